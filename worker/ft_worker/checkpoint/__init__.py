@@ -1,0 +1,1 @@
+"""Checkpoints on disk. `manifest`, `folder` and `lock` do not import torch."""

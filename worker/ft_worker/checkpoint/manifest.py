@@ -1,0 +1,89 @@
+"""The manifest of a checkpoint: its format version, its step, and a checksum for each file."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import xxhash
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class CheckpointError(Exception):
+    """Checkpoints cannot be saved or loaded as asked, and trying again will not help."""
+
+
+class DamagedCheckpoint(CheckpointError):
+    """A checkpoint's files are not what was written."""
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    xxh3_128: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    world_size: int
+    created: float
+    files: dict[str, FileRecord]
+    format_version: int = FORMAT_VERSION
+
+    def write(self, checkpoint: Path) -> None:
+        content = asdict(self)
+        with open(checkpoint / MANIFEST, "w") as file:
+            json.dump({**content, "checksum": _checksum(content)}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "Manifest":
+        try:
+            content = json.loads((checkpoint / MANIFEST).read_bytes())
+            # Every format version keeps this checksum, so that a flipped bit cannot pass for a newer version.
+            if content.pop("checksum") != _checksum(content):
+                raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
+            if content["format_version"] > FORMAT_VERSION:
+                raise CheckpointError(
+                    f"{checkpoint} has format_version {content['format_version']}, and this release of "
+                    f"ft-supervisor reads up to {FORMAT_VERSION}. Upgrade it to resume"
+                )
+            files = {name: FileRecord(**record) for name, record in content["files"].items()}
+            return cls(content["step"], content["world_size"], content["created"], files, content["format_version"])
+        except OSError as error:
+            raise DamagedCheckpoint(f"{MANIFEST} cannot be read: {error.strerror}") from error
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise DamagedCheckpoint(f"{MANIFEST} is not a manifest") from error
+
+    def verify(self, checkpoint: Path, share: int = 0, shares: int = 1) -> None:
+        """Raise DamagedCheckpoint unless the files are as written. Ranks split the work by taking a share each."""
+        for name in sorted(self.files)[share::shares]:
+            try:
+                found, expected = record_of(checkpoint / name), self.files[name]
+            except OSError as error:
+                raise DamagedCheckpoint(f"{name} cannot be read: {error.strerror}") from error
+            if found.size != expected.size:
+                raise DamagedCheckpoint(f"{name} has {found.size} bytes instead of {expected.size}")
+            if found != expected:
+                raise DamagedCheckpoint(f"{name} does not match its checksum")
+
+
+def record_of(path: Path) -> FileRecord:
+    digest, size = xxhash.xxh3_128(), 0
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(1 << 18):
+            digest.update(chunk)
+            size += len(chunk)
+    return FileRecord(size, digest.hexdigest())
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank:05d}.pt"
+
+
+def _checksum(content: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())

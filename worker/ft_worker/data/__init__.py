@@ -1,0 +1,1 @@
+"""Data order and position: the sampler, and loaders that resume in mid-epoch."""

@@ -1,0 +1,1 @@
+"""The rank's side of the rank monitor: heartbeats, sections and timeouts."""

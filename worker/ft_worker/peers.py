@@ -1,0 +1,83 @@
+"""Small JSON exchanges between ranks, through the process group's store.
+
+They stay off the group itself, so they can run on a side thread, beside the script's own collectives.
+"""
+
+import json
+import secrets
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ft_worker import collectives, torch_private
+
+# Finding hangs is the launcher's job. The store counts its wait in milliseconds, in 32 bits.
+_LONGEST_WAIT = timedelta(days=20)
+
+
+class Peers:
+    """All ranks must make the same exchanges in the same order. One object serves one thread."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, prefix: str) -> None:
+        self.rank, self.size = rank, size
+        self._store, self._prefix = store, prefix
+        self._exchanges = 0
+
+    @classmethod
+    def of_default_group(cls) -> "Peers":
+        if not collectives.has_group() or dist.get_world_size() == 1:
+            return cls(dist.HashStore(), 0, 1, "")
+        # torchrun keeps its store across restarts, so the keys of each Run get a prefix of their own.
+        prefix = f"ft/{collectives.broadcast_int(secrets.randbits(62)):x}"
+        return cls(torch_private.default_store(), dist.get_rank(), dist.get_world_size(), prefix)
+
+    def for_another_thread(self, name: str) -> "Peers":
+        """A store's connection serves one call at a time, so a thread that waits needs its own."""
+        store = self._store.clone() if self.size > 1 else self._store
+        return Peers(store, self.rank, self.size, f"{self._prefix}/{name}")
+
+    def post(self, key: str, value: Any) -> None:
+        self._store.set(f"{self._prefix}/{key}", json.dumps(value))
+
+    def is_posted(self, key: str) -> bool:
+        return self._store.check([f"{self._prefix}/{key}"])
+
+    def take(self, key: str) -> Any:
+        """Wait until some rank has posted `key`, and return its value."""
+        key = f"{self._prefix}/{key}"
+        while True:
+            try:
+                self._store.wait([key], _LONGEST_WAIT)
+            except dist.DistStoreError:
+                continue
+            return json.loads(self._store.get(key))
+
+    def decide(self, mine: Any, decide: Callable[[list[Any]], Any]) -> Any:
+        """Run `decide` on rank 0, over what every rank brings, and return its result on all ranks."""
+        if self.size == 1:
+            return decide([mine])
+        self._exchanges += 1
+        number = self._exchanges
+        if self.rank != 0:
+            self.post(f"{number}/{self.rank}", mine)
+            return self.take(f"{number}/result")
+        others = range(1, self.size)
+        result = decide([mine, *(self.take(f"{number}/{rank}") for rank in others)])
+        self.post(f"{number}/result", result)
+        for key in (f"{number - 1}/result", *(f"{number}/{rank}" for rank in others)):
+            self._store.delete_key(f"{self._prefix}/{key}")
+        return result
+
+    def broadcast(self, value: Any) -> Any:
+        """Return rank 0's `value`, once all ranks are here."""
+        return self.decide(None, lambda _: value)
+
+    def leave(self) -> None:
+        """Keep rank 0, whose process may host the store, until the others have read their last result."""
+        if self.rank != 0:
+            self.post(f"left/{self.rank}", True)
+        else:
+            for rank in range(1, self.size):
+                self.take(f"left/{rank}")

@@ -1,0 +1,1 @@
+"""What ranks and the launcher share. Nothing here imports torch."""

@@ -1,0 +1,8 @@
+"""The launcher's exit codes. A rank that exits with `STOPPED` or `HOPELESS` asks for that outcome."""
+
+FINISHED = 0
+OUT_OF_RESTARTS = 1
+BAD_INPUT = 2
+STOPPED = 75
+HOPELESS = 93
+INTERRUPTED = 130

@@ -1,0 +1,47 @@
+"""A rank's connection to its launcher."""
+
+import contextlib
+import os
+import socket
+from typing import Any
+
+from ft_worker.protocol import messages
+from ft_worker.protocol.messages import Message
+
+
+def is_supervised() -> bool:
+    return messages.SOCKET_VARIABLE in os.environ
+
+
+def tell(kind: str, **fields: Any) -> None:
+    """Send a message that needs no answer. With no launcher, nothing happens."""
+    if is_supervised():
+        with contextlib.suppress(OSError), _connect() as connection:
+            messages.send(connection, _signed(kind, fields))
+
+
+def ask(kind: str, **fields: Any) -> tuple[Message, list[int]]:
+    """Send a message and return the answer with its descriptors. Raise OSError if none comes."""
+    with _connect() as connection:
+        messages.send(connection, _signed(kind, fields))
+        try:
+            return messages.receive(connection)
+        except EOFError:
+            raise ConnectionError("the launcher did not accept this rank") from None
+
+
+def _connect() -> socket.socket:
+    # A connection per message: messages are rare, and no descriptor is left for forks or threads to share.
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.settimeout(None)
+    try:
+        connection.connect(os.environ[messages.SOCKET_VARIABLE])
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def _signed(kind: str, fields: Message) -> Message:
+    attempt, rank = os.environ[messages.ATTEMPT_VARIABLE], os.environ[messages.SENDER_VARIABLE]
+    return {"kind": kind, "attempt": int(attempt), "rank": int(rank), **fields}

@@ -1,0 +1,117 @@
+"""The shared memory in which one client keeps its heartbeat, open sections and limits.
+
+A slot is an array of doubles followed by the sections' names. Times are CLOCK_MONOTONIC, and zero means
+"never" or "no limit". The rank writes and the launcher reads with no lock, so order matters: the rank closes a
+section after it has updated the clocks, and the launcher reads the sections before the clocks.
+"""
+
+import fcntl
+import mmap
+import os
+from dataclasses import dataclass
+from enum import IntEnum
+
+MAX_SECTIONS = 64
+_NAME_BYTES = 64
+
+
+class Cell(IntEnum):
+    ATTACHED_AT = 0  # zero once the client has shut down
+    LAST_HEARTBEAT = 1
+    OUTSIDE_SINCE = 2  # when the last section closed
+    EXCUSED_UNTIL = 3  # when the last section with a limit closed
+    INITIAL_LIMIT = 4
+    HEARTBEAT_LIMIT = 5
+    OUTSIDE_LIMIT = 6
+    STEPS = 7  # finished steps plus one; zero for a client that does not count steps
+    SECTIONS_USED = 8
+
+
+_CELLS = len(Cell) + 2 * MAX_SECTIONS  # each section has an opening time and a limit
+_NAMES = 8 * _CELLS
+_SIZE = _NAMES + _NAME_BYTES * MAX_SECTIONS
+_SECTIONS_USED, _FIRST_SECTION = int(Cell.SECTIONS_USED), len(Cell)
+
+
+@dataclass(frozen=True)
+class OpenSection:
+    name: str
+    since: float
+    limit: float | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A slot's content at one moment."""
+
+    attached_at: float | None = None
+    last_heartbeat: float | None = None
+    outside_since: float = 0.0
+    excused_until: float = 0.0
+    initial_limit: float | None = None
+    heartbeat_limit: float | None = None
+    outside_limit: float | None = None
+    step: int | None = None
+    sections: tuple[OpenSection, ...] = ()
+
+
+def create_memory() -> int:
+    """Return a descriptor of a new slot. It has no name to leave behind, and nobody can shrink it under a reader."""
+    fd = os.memfd_create("ft-slot", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, _SIZE)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    return fd
+
+
+class Slot:
+    def __init__(self, fd: int = -1) -> None:
+        """Map the slot behind `fd`, or by default one that nobody watches."""
+        self._memory = mmap.mmap(fd, _SIZE)
+        self.cells = memoryview(self._memory)[:_NAMES].cast("d")
+
+    def open_section(self, index: int, name: str, since: float, limit: float | None) -> None:
+        start = _NAMES + index * _NAME_BYTES
+        self._memory[start : start + _NAME_BYTES] = name.encode()[:_NAME_BYTES].ljust(_NAME_BYTES, b"\0")
+        cells = self.cells
+        cells[_FIRST_SECTION + 2 * index + 1] = limit or 0.0
+        cells[_FIRST_SECTION + 2 * index] = since
+        if index >= cells[_SECTIONS_USED]:
+            cells[_SECTIONS_USED] = index + 1
+
+    def close_section(self, index: int) -> None:
+        self.cells[_FIRST_SECTION + 2 * index] = 0.0
+
+    def read(self) -> Reading:
+        used = min(self._count(Cell.SECTIONS_USED), MAX_SECTIONS)
+        sections = tuple(section for index in range(used) if (section := self._section(index)))
+        steps = self._count(Cell.STEPS)
+        return Reading(
+            # Limits before clocks: a rank that tightens a limit restarts the clock first.
+            initial_limit=self._positive(Cell.INITIAL_LIMIT),
+            heartbeat_limit=self._positive(Cell.HEARTBEAT_LIMIT),
+            outside_limit=self._positive(Cell.OUTSIDE_LIMIT),
+            last_heartbeat=self._positive(Cell.LAST_HEARTBEAT),
+            outside_since=self._positive(Cell.OUTSIDE_SINCE) or 0.0,
+            excused_until=self._positive(Cell.EXCUSED_UNTIL) or 0.0,
+            attached_at=self._positive(Cell.ATTACHED_AT),
+            step=steps - 1 if steps else None,
+            sections=sections,
+        )
+
+    def _section(self, index: int) -> OpenSection | None:
+        cell, start = _FIRST_SECTION + 2 * index, _NAMES + index * _NAME_BYTES
+        while since := self._positive(cell):
+            name = self._memory[start : start + _NAME_BYTES].rstrip(b"\0").decode(errors="ignore")
+            limit = self._positive(cell + 1)
+            if self.cells[cell] == since:  # else the entry went to another section while it was being read
+                return OpenSection(name, since, limit)
+        return None
+
+    # A rank can write anything here, so what is negative or not a number reads as unset.
+
+    def _positive(self, cell: int) -> float | None:
+        value: float = self.cells[cell]
+        return value if value > 0 else None
+
+    def _count(self, cell: int) -> int:
+        return int(min(self._positive(cell) or 0, 2**53))

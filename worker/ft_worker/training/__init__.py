@@ -1,0 +1,1 @@
+"""`Run`: the training loop's boundaries, and what happens at them."""
