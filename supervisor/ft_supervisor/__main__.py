@@ -1,0 +1,3 @@
+from ft_supervisor.launcher import main
+
+main()

@@ -1,0 +1,64 @@
+"""torchrun's flags. `tests/test_torchrun_parity.py` holds this table to the installed torchrun.
+
+torchrun's own parser needs torch, which takes seconds to import: too long to wait for a typo to be reported, and time
+in which the template can already load.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ft_supervisor.config import values
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    read: Callable[[str], Any] | None  # None for a switch, which takes no value
+    default: str | None
+    metavar: str
+    meaning: str
+    short: str | None = None
+
+
+_NUMA = ("node", "socket", "exclusive", "core-complex")
+_STARTS = ("spawn", "fork", "forkserver")
+
+TORCHRUN_FLAGS = [
+    Flag("nnodes", values.node_range, "1:1", "N|MIN:MAX", "Number of nodes. This release runs on one"),
+    Flag("nproc_per_node", values.text, "1", "N|auto|cpu|gpu|xpu", "Ranks on this node"),
+    Flag("rdzv_backend", values.text, "static", "NAME", "static, or a rendezvous backend such as c10d"),
+    Flag("rdzv_endpoint", values.endpoint, "", "HOST:PORT", "With static, where the ranks' store listens"),
+    Flag("rdzv_id", values.text, "none", "ID", "The run id, unless --ft-run-id is given"),
+    Flag("rdzv_conf", values.pairs, "", "KEY=VALUE,...", "Rendezvous options. One node has no use for them"),
+    Flag("standalone", None, None, "", "One node, with the ranks' store on a free port"),
+    Flag("max_restarts", values.integer(0), "10", "COUNT", "Restarts before the job ends with exit code 1"),
+    Flag("monitor_interval", values.duration, "0.1", "DURATION", "How often heartbeats are read. Exits need no poll"),
+    Flag("start_method", values.one_of(*_STARTS), "spawn", "|".join(_STARTS), "All three act as spawn does"),
+    Flag("event_log_handler", values.text, "null", "NAME", "A torch elastic handler that also gets the events"),
+    Flag("role", values.text, "default", "NAME", "The ranks' ROLE_NAME"),
+    Flag("module", None, None, "", "Run the script as `python -m` does", "-m"),
+    Flag("no_python", None, None, "", "Run the script as a program of its own"),
+    Flag("run_path", None, None, "", "Run the script with runpy.run_path"),
+    Flag("log_dir", values.text, None, "FOLDER", "For the event log and ranks' output. Default: ft_logs/<run id>"),
+    Flag("redirects", values.streams, "0", "STREAMS", "Send stdout (1), stderr (2) or both (3) to files", "-r"),
+    Flag("tee", values.streams, "0", "STREAMS", "As --redirects, and to the console too", "-t"),
+    Flag("local_ranks_filter", values.integers(0), "", "RANK,...", "The local ranks whose output is shown"),
+    Flag("duplicate_stdout_filters", values.filters, "", "TEXT,...", "Copy teed stdout lines with these to a file"),
+    Flag("duplicate_stderr_filters", values.filters, "", "TEXT,...", "Copy teed stderr lines with these to a file"),
+    Flag("node_rank", values.integer(0), "0", "N", "With static, this node's number"),
+    Flag("master_addr", values.text, "127.0.0.1", "HOST", "With static, where the ranks' store listens"),
+    Flag("master_port", values.integer(0, 65535), None, "PORT", "With static, its port. Default: a free one"),
+    Flag("local_addr", values.text, None, "HOST", "Otherwise, where the ranks' store listens"),
+    Flag("logs_specs", values.text, None, "NAME", "A torchrun.logs_specs plug-in that lays out the logs"),
+    Flag("numa_binding", values.one_of(*_NUMA), None, "|".join(_NUMA), "Bind each rank to CPUs near its GPU"),
+    Flag(
+        "signals_to_handle",
+        values.stop_signals,
+        "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        "SIGNAL,...",
+        "Signals that stop the job, and are passed on. SIGTERM, SIGINT and SIGUSR1 always stop it",
+    ),
+    Flag("shutdown_timeout", values.duration_or_zero, None, "DURATION", "The grace period of a stop. Default: 30s"),
+    Flag("virtual_local_rank", None, None, "", "Show each rank one GPU, and LOCAL_RANK=0"),
+]

@@ -1,0 +1,215 @@
+"""One checked description of the job, from the command line, the environment and the YAML file."""
+
+import importlib.machinery
+import os
+import secrets
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, Literal
+
+from ft_supervisor import torch_private
+from ft_supervisor.config import command_line, values, yaml_file
+from ft_supervisor.config.settings import KEYS, Settings
+from ft_supervisor.config.values import BadInput
+
+_ALWAYS_STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+
+
+@dataclass(frozen=True)
+class Program:
+    kind: Literal["script", "module", "run_path", "executable"]
+    target: str
+    args: list[str]
+    python: str
+
+    def command(self, args: list[str]) -> list[str]:
+        """Return the command line that torchrun would start."""
+        before = {
+            "script": [self.python, "-u"],
+            "module": [self.python, "-u", "-m"],
+            "run_path": [self.python, "-u", "-m", "ft_supervisor.node.run_path"],
+            "executable": [],
+        }
+        return [*before[self.kind], self.target, *args]
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    folder: str
+    redirects: int | dict[int, int]
+    tee: int | dict[int, int]
+    shown_ranks: frozenset[int]
+    stdout_filters: list[str]
+    stderr_filters: list[str]
+    plug_in: str | None
+    event_handler: str
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    program: Program
+    ranks: int
+    role: str
+    run_id: str
+    max_restarts: int
+    check_interval: float
+    grace: float
+    passed_on_signals: tuple[signal.Signals, ...]
+    store_host: str
+    store_port: int  # 0 for a free one
+    numa_binding: str | None
+    virtual_local_rank: bool
+    logs: LogOptions
+    settings: Settings
+    ignored_keys: list[str]
+
+    @property
+    def stop_signals(self) -> set[signal.Signals]:
+        return _ALWAYS_STOP | set(self.passed_on_signals)
+
+
+def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
+    """Raise BadInput, naming the cause, unless the job can start as described."""
+    line = command_line.parse(arguments, environment)
+    flags, given = line.torchrun, dict(line.ft)
+    if (path := given.pop("cfg_path", None)) is not None:
+        given = yaml_file.read_settings(path) | given
+    settings = Settings(**{key: value for key, value in given.items() if key in KEYS})
+    _check_one_node(flags)
+    program = _program(line, environment)
+    run_id = _run_id(settings, flags, environment)
+    grace = flags["shutdown_timeout"]
+    if grace is None:
+        variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+        grace = command_line.read(values.duration_or_zero, environment.get(variable, "30"), variable)
+    store_host, store_port = _store_address(flags)
+    return JobSpec(
+        program=program,
+        ranks=_rank_count(flags["nproc_per_node"]),
+        role=flags["role"],
+        run_id=run_id,
+        max_restarts=flags["max_restarts"],
+        check_interval=settings.workload_check_interval or flags["monitor_interval"],
+        grace=grace,
+        passed_on_signals=flags["signals_to_handle"],
+        store_host=store_host,
+        store_port=store_port,
+        numa_binding=flags["numa_binding"],
+        virtual_local_rank=flags["virtual_local_rank"],
+        logs=LogOptions(
+            folder=os.path.abspath(flags["log_dir"] or os.path.join("ft_logs", run_id)),
+            redirects=flags["redirects"],
+            tee=flags["tee"],
+            shown_ranks=flags["local_ranks_filter"],
+            stdout_filters=flags["duplicate_stdout_filters"],
+            stderr_filters=flags["duplicate_stderr_filters"],
+            plug_in=flags["logs_specs"],
+            event_handler=flags["event_log_handler"],
+        ),
+        settings=settings,
+        ignored_keys=[key for key in given if key not in KEYS],
+    )
+
+
+def _check_one_node(flags: dict[str, Any]) -> None:
+    least, most = flags["nnodes"]
+    if most > 1:
+        wanted = least if least == most else f"{least}:{most}"
+        raise BadInput(f"--nnodes {wanted} asks for several nodes, and this release runs on one node only")
+    backend = flags["rdzv_backend"]
+    if flags["standalone"]:
+        return
+    if backend == "static" and flags["node_rank"]:
+        raise BadInput(f"--node-rank {flags['node_rank']} needs several nodes, and this release runs on one node only")
+    if backend not in (built_in := ("static", "c10d", "etcd", "etcd-v2")):
+        plug_ins = metadata.entry_points(group="torchrun.handlers").names
+        command_line.read(values.one_of(*built_in, *plug_ins), backend, "--rdzv-backend")
+
+
+def _store_address(flags: dict[str, Any]) -> tuple[str, int]:
+    if flags["rdzv_backend"] == "static" and not flags["standalone"]:
+        if flags["rdzv_endpoint"]:
+            host, port = flags["rdzv_endpoint"]
+            return host.strip("[]"), port or 0
+        if flags["master_port"] is not None:
+            return flags["master_addr"].strip("[]"), flags["master_port"]
+    return (flags["local_addr"] or "127.0.0.1").strip("[]"), 0
+
+
+def _run_id(settings: Settings, flags: dict[str, Any], environment: Mapping[str, str]) -> str:
+    rdzv_id = flags["rdzv_id"] if flags["rdzv_id"] != "none" else ""
+    run_id = settings.run_id or rdzv_id or environment.get("SLURM_JOB_ID")
+    if not run_id:
+        return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    if "/" in run_id or run_id in (".", "..") or not run_id.isprintable():
+        raise BadInput(f"the run id {run_id!r} cannot be the name of a folder")
+    return str(run_id)
+
+
+def _rank_count(value: str) -> int:
+    if not value[:1].isalpha():
+        return int(command_line.read(values.integer(1, 4096), value, "--nproc-per-node"))
+    try:
+        count = torch_private.device_count(value)
+    except ValueError:
+        if value not in (kinds := ("auto", "cpu", "gpu", "xpu")):
+            command_line.read(values.one_of(*kinds), value, "--nproc-per-node")
+        count = 0
+    if count < 1:
+        raise BadInput(f"--nproc-per-node {value}: torch finds no such device on this node")
+    return count
+
+
+def _program(line: command_line.CommandLine, environment: Mapping[str, str]) -> Program:
+    flags, target, args = line.torchrun, line.script, line.script_args
+    python = environment.get("PYTHON_EXEC", sys.executable)
+    if flags["run_path"]:
+        return Program("run_path", _existing(target), args, sys.executable)
+    if flags["no_python"]:
+        if flags["module"]:
+            raise BadInput("--no-python and --module cannot be used together")
+        if shutil.which(target) is None:
+            hint = f"; did you mean ./{target}?" if os.access(target, os.X_OK) and "/" not in target else ""
+            raise BadInput(f"{_existing(target)} is not a program that can be run{hint}")
+        return Program("executable", target, args, python)
+    if shutil.which(python) is None:
+        raise BadInput(f"PYTHON_EXEC names {python}, which is not a program that can be run")
+    if not flags["module"]:
+        return Program("script", _existing(target), args, python)
+    if python == sys.executable and not _has_module(target):
+        raise BadInput(f"there is no module {target!r} in this folder or among the installed packages")
+    return Program("module", target, args, python)
+
+
+def _existing(path: str) -> str:
+    if os.path.exists(path):
+        if not os.access(path, os.R_OK):
+            raise BadInput(f"the script {path} cannot be read")
+        return path
+    folder, name = os.path.split(path)
+    try:
+        beside = [each for each in os.listdir(folder or ".") if os.path.splitext(each)[1] in (".py", ".sh")]
+    except OSError:
+        beside = []
+    hint = f"; did you mean {os.path.join(folder, values.nearest(name, beside))}?" if beside else ""
+    raise BadInput(f"the script {path} does not exist{hint}")
+
+
+def _has_module(name: str) -> bool:
+    """Look for a module without running any of its packages."""
+    top, *inner = name.split(".")
+    spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd(), *sys.path])
+    if spec is None:
+        return bool(top) and any(finder.find_spec(top, None) for finder in sys.meta_path)  # such as editable installs
+    for part in inner:
+        if spec is None or spec.submodule_search_locations is None:
+            return False
+        if spec.origin is None:
+            return True  # a namespace package can have parts anywhere
+        spec = importlib.machinery.PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return spec is not None

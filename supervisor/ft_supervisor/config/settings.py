@@ -1,0 +1,101 @@
+"""The fault-tolerance settings. Each is a YAML key, and a flag named `--ft-` and the key with dashes."""
+
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ft_supervisor.config import values
+
+
+def _setting(default: Any, read: Callable[[str], Any], metavar: str, meaning: str) -> Any:
+    metadata = {"read": read, "metavar": metavar, "meaning": meaning}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Settings:
+    initial_rank_heartbeat_timeout: float | None = _setting(
+        None, values.timeout, "DURATION", "Time from a client's start to its first heartbeat. Default: none"
+    )
+    rank_heartbeat_timeout: float | None = _setting(
+        None, values.timeout, "DURATION", "Time between two heartbeats. Default: none"
+    )
+    rank_section_timeouts: dict[str, float | None] = _setting(
+        {}, values.section_timeouts, "NAME:DURATION,...", "Time in each named section. Default: none"
+    )
+    rank_out_of_section_timeout: float | None = _setting(
+        None, values.timeout, "DURATION", "Time with no section open. Default: none"
+    )
+    safety_factor: float = _setting(
+        5.0, values.number(1), "NUMBER", "A calculated timeout is the longest gap times this. Default: 5"
+    )
+    workload_check_interval: float | None = _setting(
+        None, values.duration, "DURATION", "Another name for --monitor-interval"
+    )
+    rank_termination_signal: signal.Signals = _setting(
+        signal.SIGKILL,
+        values.signal_name,
+        "SIGNAL",
+        "Ends the ranks before a restart. Any but SIGKILL gives them the grace period. Default: SIGKILL",
+    )
+    max_no_progress_cycles: int = _setting(
+        3, values.integer(0), "COUNT", "Futile attempts that end the job with exit code 93; 0 for never. Default: 3"
+    )
+    fatal_exit_codes: frozenset[int] = _setting(
+        frozenset(), values.integers(1, 255), "CODE,...", "Exit codes of a rank that end the job at once, as 93 does"
+    )
+    warm_start: bool = _setting(
+        True, values.switch, "on|off", "Fork ranks from a process that has imported their libraries. Default: on"
+    )
+    run_id: str = _setting("", values.text, "ID", "Names the run. Default: --rdzv-id, else the Slurm job, else new")
+    gpu_memory_reclaim_timeout: float = _setting(
+        50.0, values.duration_or_zero, "DURATION", "How long a restart waits for freed GPU memory. Default: 50s"
+    )
+    gpu_memory_tolerance_mb: float = _setting(
+        512.0, values.number(0), "MB", "Memory that a GPU may still hold and count as freed. Default: 512"
+    )
+    gpu_memory_poll_interval: float = _setting(
+        0.02, values.duration, "DURATION", "How often that wait asks the driver. Default: 20ms"
+    )
+    log_level: int = _setting(
+        20, values.log_level, "LEVEL", "DEBUG, INFO, WARNING or ERROR: the least that the console shows. Default: INFO"
+    )
+
+
+KEYS = {each.name: each.metadata for each in fields(Settings)}
+
+# Keys of nvidia-resiliency-ext that have no effect here. They get a warning, where a misspelling gets an error.
+IGNORED_KEYS = frozenset(
+    {
+        "attribution_endpoint",
+        "attribution_export_url",
+        "attribution_stop_action",
+        "check_remaining_processes",
+        "checkpoint_iteration_file",
+        "cycle_info_dir",
+        "enable_dist_storage_healthcheck",
+        "enable_nic_healthcheck",
+        "enable_nic_monitor",
+        "install_exception_hook",
+        "link_down_path_template",
+        "link_state_path_template",
+        "min_progress_iterations",
+        "node_health_check_interval",
+        "num_warmup_iterations",
+        "numa_bind_strict",
+        "pci_topo_file",
+        "restart_check_interval",
+        "segment",
+        "segment_health_check_dir",
+        "skip_section_response",
+        "storage_healthcheck_path",
+        "use_infra_group_rank",
+    }
+)
+
+
+def key_for(spelling: str) -> str:
+    return spelling.strip().lower().replace("-", "_").replace(" ", "_")

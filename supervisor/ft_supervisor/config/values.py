@@ -1,0 +1,161 @@
+"""Turns the text of a flag, a variable or a YAML value into a value. Each reader raises ValueError with the cause."""
+
+import difflib
+import math
+import re
+import signal
+from collections.abc import Callable, Iterable
+
+from ft_worker.protocol.durations import parse_duration
+
+_NOTHING = ("", "none", "null", "~")
+_TRUE, _FALSE = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
+
+
+class BadInput(Exception):
+    """The job cannot start as described. The text is one line that names the cause."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(word[:200], list(known), n=1, cutoff=0)[0]
+
+
+def text(value: str) -> str:
+    return value
+
+
+def is_nothing(value: str) -> bool:
+    return value.strip().lower() in _NOTHING
+
+
+def timeout(value: str) -> float | None:
+    """A duration, or none for no limit."""
+    return None if is_nothing(value) or value.strip().lower() in ("off", "inf", ".inf") else parse_duration(value)
+
+
+def duration(value: str) -> float:
+    return parse_duration(value)
+
+
+def duration_or_zero(value: str) -> float:
+    return parse_duration(value, allow_zero=True)
+
+
+def number(least: float) -> Callable[[str], float]:
+    def read(value: str) -> float:
+        try:
+            result = float(value)
+        except ValueError:
+            result = math.nan
+        if not math.isfinite(result):
+            raise ValueError(f"{value!r} is not a number")
+        if result < least:
+            raise ValueError(f"{value!r} is below {least:g}")
+        return result
+
+    return read
+
+
+def integer(least: int, most: int = 2**31) -> Callable[[str], int]:
+    def read(value: str) -> int:
+        result = number(least)(value)
+        if not result.is_integer():
+            raise ValueError(f"{value!r} is not a whole number")
+        if result > most:
+            raise ValueError(f"{value!r} is above {most}")
+        return int(result)
+
+    return read
+
+
+def integers(least: int, most: int = 2**31) -> Callable[[str], frozenset[int]]:
+    return lambda value: frozenset(() if is_nothing(value) else map(integer(least, most), value.split(",")))
+
+
+def switch(value: str) -> bool:
+    return one_of(*_TRUE, *_FALSE)(value.strip().lower()) in _TRUE
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def read(value: str) -> str:
+        if value not in choices:
+            raise ValueError(f"{value!r} is not one of {', '.join(choices)}; did you mean {nearest(value, choices)}?")
+        return value
+
+    return read
+
+
+def signal_name(value: str) -> signal.Signals:
+    name = value.strip().upper()
+    if name.isdecimal() and int(name) in set(signal.Signals):
+        return signal.Signals(int(name))
+    name = name if name.startswith("SIG") else f"SIG{name}"
+    if name not in signal.Signals.__members__:
+        raise ValueError(f"{value!r} is not a signal; did you mean {nearest(name, signal.Signals.__members__)}?")
+    return signal.Signals[name]
+
+
+def stop_signals(value: str) -> tuple[signal.Signals, ...]:
+    signals = tuple(signal_name(name) for name in value.split(",") if name.strip())
+    for each in signals:
+        if each.name in ("SIGKILL", "SIGSTOP", "SIGCHLD", "SIGCONT", "SIGTSTP"):
+            raise ValueError(f"{each.name} cannot be used to stop the job")
+    return signals
+
+
+def log_level(value: str) -> int:
+    levels = {"DEBUG": 10, "INFO": 20, "WARNING": 30, "WARN": 30, "ERROR": 40, "CRITICAL": 50}
+    name = value.strip().upper()
+    return int(name) if name.isdecimal() else levels[one_of(*levels)(name)]
+
+
+def section_timeouts(value: str) -> dict[str, float | None]:
+    """`name:duration,name:duration`."""
+    limits = {}
+    for pair in () if is_nothing(value) else filter(str.strip, value.split(",")):
+        name, colon, limit = pair.rpartition(":")
+        if not (colon and name.strip()):
+            raise ValueError(f"{pair!r} is not name:duration")
+        limits[name.strip()] = timeout(limit)
+    return limits
+
+
+def streams(value: str) -> int | dict[int, int]:
+    """torchrun's notation: 1 is stdout, 2 is stderr, 3 is both; `0:1,1:2` chooses for each local rank."""
+    if re.fullmatch(r"[0-3]", value):
+        return int(value)
+    if not re.fullmatch(r"\d+:[0-3](,\d+:[0-3])*", value):
+        raise ValueError(f"{value!r} is neither 0 to 3 nor a list of rank:streams such as 0:1,1:3")
+    return {int(rank): int(chosen) for rank, chosen in (pair.split(":") for pair in value.split(","))}
+
+
+def filters(value: str) -> list[str]:
+    """Texts between commas, where two commas stand for one."""
+    return [item.replace("\0", ",") for item in value.replace(",,", "\0").split(",") if item]
+
+
+def pairs(value: str) -> dict[str, str]:
+    found = {}
+    for pair in filter(str.strip, value.split(",")):
+        key, _, item = map(str.strip, pair.partition("="))
+        if not (key and item):
+            raise ValueError(f"{pair!r} is not key=value")
+        found[key] = item
+    return found
+
+
+def node_range(value: str) -> tuple[int, int]:
+    low, colon, high = value.partition(":")
+    least, most = integer(1)(low), integer(1)(high if colon else low)
+    if least > most:
+        raise ValueError(f"{value!r} has its minimum above its maximum")
+    return least, most
+
+
+def endpoint(value: str) -> tuple[str, int | None] | None:
+    if not value.strip():
+        return None
+    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(\d+))?", value.strip())
+    if not match:
+        raise ValueError(f"{value!r} is not host or host:port")
+    return match[1], integer(0, 65535)(match[2]) if match[2] else None

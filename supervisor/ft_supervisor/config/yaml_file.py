@@ -1,0 +1,154 @@
+"""Reads the `fault_tolerance` section of a YAML file, at whatever depth it is.
+
+The file is composed into nodes but never constructed. So tags elsewhere in a training config do no harm, and a value
+is read from its text exactly as a flag is: YAML's own guesses would make 90 of `1:30` and 8 of `010`.
+"""
+
+import codecs
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from ft_supervisor.config import values
+from ft_supervisor.config.settings import IGNORED_KEYS, KEYS, key_for
+from ft_supervisor.config.values import BadInput
+
+SECTION = "fault_tolerance"
+_MAX_BYTES = 10_000_000
+_MAX_NODES = 10_000_000  # more than a file of that size can hold without aliases
+_MAX_DEPTH = 100
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+def read_settings(path: str) -> dict[str, Any]:
+    """Return the section's values by key. A key that has no effect here maps to None."""
+    text = _read_text(path)
+    try:
+        _check_expansion(text)
+        return _settings_in(_find_section(list(yaml.compose_all(text, _Loader))))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInput(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise BadInput(f"{path}: {' '.join(str(error).split())}") from None
+
+
+def _read_text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read the configuration {path}: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise BadInput(f"{path} is over 10 MB, which is too large for a configuration")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    return text.replace("\xa0", " ")  # indentation that was pasted from a web page
+
+
+def _check_expansion(text: str) -> None:
+    """Count the nodes that the aliases stand for, without expanding them."""
+    total, sizes = 0, dict[str, int]()
+    open_collections: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.ScalarEvent):
+            total += 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_collections.pop()
+            sizes[anchor or ""] = total - before
+        elif isinstance(event, yaml.AliasEvent):
+            is_circular = any(event.anchor == anchor for anchor, _ in open_collections)
+            total += _MAX_NODES + 1 if is_circular else sizes.get(event.anchor or "", 1)
+        if total > _MAX_NODES:
+            raise ValueError("its aliases expand without bound")
+        if len(open_collections) > _MAX_DEPTH:
+            raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep")
+
+
+def _find_section(documents: list[yaml.Node]) -> yaml.Node:
+    pending, seen, names = documents[::-1], set(), set()
+    not_mappings = []
+    while pending:
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, yaml.MappingNode):
+            named = [(key_for(key.value), value) for key, value in node.value if isinstance(key, yaml.ScalarNode)]
+            names |= {name for name, _ in named}
+            sections = [value for name, value in named if name == SECTION]
+            if len(sections) > 1:
+                raise _at(sections[1], f"{SECTION} is given twice")
+            if sections and isinstance(sections[0], yaml.MappingNode):
+                return sections[0]
+            not_mappings += sections  # such as a trainer's own `fault_tolerance: true`
+            pending += [value for _, value in reversed(node.value)]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += node.value[::-1]
+    if not_mappings:
+        return not_mappings[0]
+    if names & set(KEYS):
+        misspelt = values.nearest(SECTION, names)
+        hint = f"is {misspelt!r} meant to be it?" if misspelt not in KEYS else "put the settings under that key"
+        raise ValueError(f"it has no {SECTION} section; {hint}")
+    raise ValueError(f"it has no {SECTION} section")
+
+
+def _settings_in(section: yaml.Node) -> dict[str, Any]:
+    if isinstance(section, yaml.ScalarNode) and values.is_nothing(section.value):
+        return {}
+    if not isinstance(section, yaml.MappingNode):
+        raise _at(section, f"{SECTION} must hold keys and values")
+    settings: dict[str, Any] = {}
+    for name, node in _entries(section):
+        key = key_for(name.value)
+        if key in KEYS:
+            try:
+                settings[key] = _value(key, node)
+            except ValueError as error:
+                raise _at(node, f"{key}: {error}") from None
+        elif key in IGNORED_KEYS:
+            settings[key] = None
+        else:
+            raise _at(name, f"unknown key {name.value!r}; did you mean {values.nearest(key, KEYS)}?")
+    return settings
+
+
+def _entries(mapping: yaml.Node, depth: int = 0) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+    """Yield a mapping's keys and values, after those that `<<` merges in, so that its own win."""
+    if not isinstance(mapping, yaml.MappingNode) or depth > _MAX_DEPTH:
+        raise _at(mapping, "this cannot be merged with <<")
+    own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+    for name, node in mapping.value:
+        if not isinstance(name, yaml.ScalarNode):
+            raise _at(name, "a key must be a name")
+        if name.value == "<<":
+            for source in node.value[::-1] if isinstance(node, yaml.SequenceNode) else [node]:
+                yield from _entries(source, depth + 1)
+        elif own.setdefault(key_for(name.value), (name, node))[0] is not name:
+            raise _at(name, f"{name.value} is given twice")
+    yield from own.values()
+
+
+def _value(key: str, node: yaml.Node) -> Any:
+    if key == "rank_section_timeouts" and isinstance(node, yaml.MappingNode):
+        return {name.value.strip(): values.timeout(_text(limit)) for name, limit in _entries(node)}
+    if key == "fatal_exit_codes" and isinstance(node, yaml.SequenceNode):
+        return KEYS[key]["read"](",".join(map(_text, node.value)))
+    return KEYS[key]["read"](_text(node))
+
+
+def _text(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError(f"it takes one value, not a {node.id}")
+    return str(node.value)
+
+
+def _at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)

@@ -1,0 +1,1 @@
+"""Running the job on this node: attempts, their ranks, and what each attempt needs."""

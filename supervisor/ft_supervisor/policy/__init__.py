@@ -1,0 +1,1 @@
+"""Decisions: who is hung, who is to blame, whether to restart. No clock, socket or process."""

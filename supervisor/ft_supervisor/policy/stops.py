@@ -1,0 +1,28 @@
+"""Which exits are requests to stop, and which signal passes a stop on to a rank."""
+
+import signal
+from collections.abc import Collection
+
+from ft_worker.protocol import exit_codes
+
+
+def stop_requested_by(status: int, stop_signals: Collection[int]) -> int | None:
+    """Return the signal that a rank's exit stands for, if the rank was told to stop rather than failed."""
+    if status == exit_codes.STOPPED:
+        return signal.SIGTERM
+    # A rank that is still starting up has no handler yet. Other stop signals that end a rank are faults: SIGQUIT, say.
+    if -status in stop_signals and -status in (signal.SIGTERM, signal.SIGUSR1):
+        return -status
+    return None
+
+
+def signal_for_rank(received: int, passed_on: Collection[int], caught: Collection[int]) -> int:
+    """Choose the one signal that gives a rank, which has handlers for `caught`, its best chance to save.
+
+    Python always catches SIGINT, so that says nothing of the script, and a handler for SIGTERM is preferred.
+    """
+    if received in passed_on and received in caught and received != signal.SIGINT:
+        return received
+    if signal.SIGTERM in caught:
+        return signal.SIGTERM
+    return received if received in caught else signal.SIGTERM

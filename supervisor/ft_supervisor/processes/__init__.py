@@ -1,0 +1,1 @@
+"""Owning a tree of processes on Linux."""

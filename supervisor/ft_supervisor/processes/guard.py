@@ -1,0 +1,96 @@
+"""Makes sure that no process of the job outlives the launcher, even after SIGKILL.
+
+Nothing can clean up after its own SIGKILL, so the launcher is two processes. The one that the user started stays
+behind as the guard, and passes signals on to its child, which does the work. Both adopt orphans, and whichever
+outlives the other ends all its descendants. The child has a session of its own, so one signal to a process group
+cannot take both.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import NoReturn
+
+import psutil
+
+from ft_supervisor.processes import linux, tree
+
+_PATIENCE = 10.0
+
+
+@dataclass(frozen=True)
+class Guard:
+    pid: int
+    signals_fd: int  # a byte for each signal that the guard has received
+
+    def is_suspended(self) -> bool:
+        return linux.state_of(self.pid).is_stopped
+
+
+def split(signals: Collection[int], clean_up: Callable[[], None]) -> Guard:
+    """Return in the child, with `signals` blocked. The calling process never returns, and exits as the child does."""
+    relayed = {*signals, signal.SIGCONT}
+    awaited = relayed | {signal.SIGCHLD}
+    if signal.getsignal(signal.SIGTSTP) is not signal.SIG_IGN:
+        awaited.add(signal.SIGTSTP)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # where it is ignored, exit codes are thrown away
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    strangers = tree.children()  # as in `sidecar & exec ft_launcher`
+    guard, (reader, writer) = os.getpid(), os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+    linux.adopt_orphans()
+    if child := os.fork():
+        _stand_guard(child, awaited, writer, strangers, clean_up)
+    os.close(writer)
+    os.setsid()
+    linux.adopt_orphans()
+
+    def leave_if_orphaned(*_: object) -> None:
+        if os.getppid() != guard:
+            tree.end_all(_PATIENCE)
+            clean_up()
+            os._exit(128 + signal.SIGKILL)
+
+    # SIGCONT, because it also wakes a launcher that was suspended when its guard died.
+    signal.signal(signal.SIGCONT, leave_if_orphaned)
+    linux.signal_on_parent_death(signal.SIGCONT)
+    leave_if_orphaned()
+    signal.pthread_sigmask(signal.SIG_SETMASK, {*mask, *signals})
+    return Guard(guard, reader)
+
+
+def _stand_guard(
+    child: int, awaited: set[int], writer: int, strangers: list[int], clean_up: Callable[[], None]
+) -> NoReturn:
+    while True:
+        number = signal.sigwait(awaited)
+        if number == signal.SIGTSTP:
+            _suspend(child)
+        elif number != signal.SIGCHLD:
+            with contextlib.suppress(BlockingIOError):
+                os.write(writer, bytes([number]))
+        elif (status := dict(tree.exited_children()).get(child)) is not None:
+            if status < 0:
+                tree.end_all(_PATIENCE, strangers)
+                with contextlib.suppress(OSError):
+                    print(f"ft: the launcher was ended by signal {-status}, and the job with it.", file=sys.stderr)
+            clean_up()
+            os._exit(status if status >= 0 else 128 - status)
+
+
+def _suspend(child: int) -> None:
+    """Ctrl-Z reaches only the guard, and should rest the whole job."""
+
+    def send(family: list[psutil.Process], number: int) -> None:
+        for member in family:
+            with contextlib.suppress(psutil.Error):
+                member.send_signal(number)
+
+    launcher = psutil.Process(child)
+    send([launcher], signal.SIGSTOP)
+    family = launcher.children(recursive=True)
+    send(family, signal.SIGSTOP)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    send([*family, launcher], signal.SIGCONT)

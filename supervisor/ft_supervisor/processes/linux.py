@@ -1,0 +1,60 @@
+"""What Linux offers for watching processes and Python's standard library does not."""
+
+import ctypes
+import os
+from dataclasses import dataclass
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PF_EXITING = 0x4
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent dies, so that none can leave this tree."""
+    _set(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_on_parent_death(number: int) -> None:
+    _set(_PR_SET_PDEATHSIG, number)
+
+
+def _set(option: int, value: int) -> None:
+    if _prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) != 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    letter: str = "X"  # as in ps
+    dying_status: int | None = None  # of a process that is exiting, which can take seconds with a GPU
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.letter == "T"  # a debugger's stop is "t"
+
+
+def state_of(pid: int) -> ProcessState:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(2048).rpartition(b")")[2].split()
+        is_exiting = int(fields[6]) & _PF_EXITING
+        return ProcessState(fields[0].decode(), os.waitstatus_to_exitcode(int(fields[49])) if is_exiting else None)
+    except (OSError, IndexError, ValueError):
+        return ProcessState()
+
+
+def caught_signals(pid: int) -> set[int]:
+    return _signal_set(pid, "SigCgt")
+
+
+def pending_signals(pid: int) -> set[int]:
+    return _signal_set(pid, "ShdPnd")
+
+
+def _signal_set(pid: int, name: str) -> set[int]:
+    try:
+        with open(f"/proc/{pid}/status", errors="replace") as file:
+            mask = next((int(line.split()[1], 16) for line in file if line.startswith(name)), 0)
+    except OSError:
+        return set()
+    return {bit + 1 for bit in range(64) if mask >> bit & 1}

@@ -1,0 +1,21 @@
+"""Every private torch name that this package uses. `tests/test_torch_private.py` notices when one changes.
+
+torch is imported inside the functions, because the launcher starts the template before it pays for that import.
+"""
+
+# What torch imports only when a script makes its first optimizer, DDP module or loader iterator.
+LAZY_MODULES = ("torch._dynamo",)
+
+
+def device_count(kind: str) -> int:
+    """Return what torchrun makes of `--nproc-per-node kind`. Raise ValueError if there is no such device."""
+    from torch.distributed.run import determine_local_world_size
+
+    return int(determine_local_world_size(kind))
+
+
+def cpus_near_gpu(gpu: int, mode: str) -> set[int]:
+    from torch.numa import binding
+
+    options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))
+    return binding._get_logical_cpus_to_bind_to(gpu_index=gpu, numa_options=options)
