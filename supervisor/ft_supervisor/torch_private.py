@@ -3,8 +3,18 @@
 torch is imported inside the functions, because the launcher starts the template before it pays for that import.
 """
 
+import sys
+from types import FunctionType
+
 # What torch imports only when a script makes its first optimizer, DDP module or loader iterator.
 LAZY_MODULES = ("torch._dynamo",)
+
+
+def hide_from_compiler(*functions: FunctionType) -> None:
+    """Keep `torch.compile` from taking these for a part of the model, if it has been imported."""
+    if eval_frame := sys.modules.get("torch._dynamo.eval_frame"):
+        for function in functions:
+            eval_frame.skip_code(function.__code__)
 
 
 def device_count(kind: str) -> int:

@@ -35,7 +35,7 @@ class Peers:
 
     def for_another_thread(self, name: str) -> "Peers":
         """A store's connection serves one call at a time, so a thread that waits needs its own."""
-        store = self._store.clone() if self.size > 1 else self._store
+        store = self._store.clone() if self.size > 1 else self._store  # type: ignore[attr-defined]
         return Peers(store, self.rank, self.size, f"{self._prefix}/{name}")
 
     def post(self, key: str, value: Any) -> None:

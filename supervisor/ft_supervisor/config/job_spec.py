@@ -108,7 +108,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
             shown_ranks=flags["local_ranks_filter"],
             stdout_filters=flags["duplicate_stdout_filters"],
             stderr_filters=flags["duplicate_stderr_filters"],
-            plug_in=flags["logs_specs"],
+            plug_in=_logs_plug_in(flags["logs_specs"]),
             event_handler=flags["event_log_handler"],
         ),
         settings=settings,
@@ -129,6 +129,13 @@ def _check_one_node(flags: dict[str, Any]) -> None:
     if backend not in (built_in := ("static", "c10d", "etcd", "etcd-v2")):
         plug_ins = metadata.entry_points(group="torchrun.handlers").names
         command_line.read(values.one_of(*built_in, *plug_ins), backend, "--rdzv-backend")
+
+
+def _logs_plug_in(name: str | None) -> str | None:
+    if name is not None and name not in (known := metadata.entry_points(group="torchrun.logs_specs").names):
+        hint = f"; did you mean {values.nearest(name, known)}?" if known else ""
+        raise BadInput(f"--logs-specs: no torchrun.logs_specs plug-in is named {name!r}{hint}")
+    return name
 
 
 def _store_address(flags: dict[str, Any]) -> tuple[str, int]:

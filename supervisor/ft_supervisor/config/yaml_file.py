@@ -82,7 +82,7 @@ def _find_section(documents: list[yaml.Node]) -> yaml.Node:
         if isinstance(node, yaml.MappingNode):
             named = [(key_for(key.value), value) for key, value in node.value if isinstance(key, yaml.ScalarNode)]
             names |= {name for name, _ in named}
-            sections = [value for name, value in named if name == SECTION]
+            sections: list[yaml.Node] = [value for name, value in named if name == SECTION]
             if len(sections) > 1:
                 raise _at(sections[1], f"{SECTION} is given twice")
             if sections and isinstance(sections[0], yaml.MappingNode):
@@ -146,7 +146,7 @@ def _value(key: str, node: yaml.Node) -> Any:
 
 def _text(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
-        raise ValueError(f"it takes one value, not a {node.id}")
+        raise ValueError(f"it takes one value, not a {'list' if isinstance(node, yaml.SequenceNode) else 'mapping'}")
     return str(node.value)
 
 

@@ -1,4 +1,4 @@
-"""Which rank caused a fault. When one rank fails the others soon do too, and the first to be noticed may be a victim."""
+"""Which rank caused a fault. When one rank fails the others soon do too, so the first seen may be a victim."""
 
 import re
 import signal

@@ -37,8 +37,8 @@ def split(signals: Collection[int], clean_up: Callable[[], None]) -> Guard:
     if signal.getsignal(signal.SIGTSTP) is not signal.SIG_IGN:
         awaited.add(signal.SIGTSTP)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # where it is ignored, exit codes are thrown away
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    strangers = tree.children()  # as in `sidecar & exec ft_launcher`
+    signal.pthread_sigmask(signal.SIG_SETMASK, awaited)
+    strangers = set(tree.sessions().values())  # as in `sidecar & exec ft_launcher`
     guard, (reader, writer) = os.getpid(), os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
     linux.adopt_orphans()
     if child := os.fork():
@@ -57,12 +57,12 @@ def split(signals: Collection[int], clean_up: Callable[[], None]) -> Guard:
     signal.signal(signal.SIGCONT, leave_if_orphaned)
     linux.signal_on_parent_death(signal.SIGCONT)
     leave_if_orphaned()
-    signal.pthread_sigmask(signal.SIG_SETMASK, {*mask, *signals})
+    signal.pthread_sigmask(signal.SIG_SETMASK, signals)
     return Guard(guard, reader)
 
 
 def _stand_guard(
-    child: int, awaited: set[int], writer: int, strangers: list[int], clean_up: Callable[[], None]
+    child: int, awaited: set[int], writer: int, strangers: set[int], clean_up: Callable[[], None]
 ) -> NoReturn:
     while True:
         number = signal.sigwait(awaited)

@@ -44,17 +44,9 @@ def state_of(pid: int) -> ProcessState:
 
 
 def caught_signals(pid: int) -> set[int]:
-    return _signal_set(pid, "SigCgt")
-
-
-def pending_signals(pid: int) -> set[int]:
-    return _signal_set(pid, "ShdPnd")
-
-
-def _signal_set(pid: int, name: str) -> set[int]:
     try:
         with open(f"/proc/{pid}/status", errors="replace") as file:
-            mask = next((int(line.split()[1], 16) for line in file if line.startswith(name)), 0)
+            mask = next((int(line.split()[1], 16) for line in file if line.startswith("SigCgt")), 0)
     except OSError:
         return set()
     return {bit + 1 for bit in range(64) if mask >> bit & 1}

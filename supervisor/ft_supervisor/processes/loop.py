@@ -11,20 +11,22 @@ import socket
 import time
 from collections.abc import Callable
 
-# A wait that ends this much later than asked means that the launcher itself was not running.
-_OVERSLEPT = 0.5
+from ft_supervisor.processes import tree
 
 
 class Loop:
     def __init__(self) -> None:
         self.awake_since = time.monotonic()  # the end of the last suspension
+        self.reaped = 0  # children so far, adopted ones too
         self._selector = selectors.DefaultSelector()
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
+        self._on_exit: dict[int, Callable[[int], None]] = {}
         self._on_signal: dict[int, Callable[[], None]] = {signal.SIGCONT: self.note_suspension}
         self._signals, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self.watch(self._signals, self._take_signals)
+        self.on_signal(signal.SIGCHLD, self._reap)
 
     def watch(self, source: socket.socket | int, on_readable: Callable[[], None]) -> None:
         self._selector.register(source, selectors.EVENT_READ, on_readable)
@@ -38,16 +40,24 @@ class Loop:
         signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
 
+    def on_exit(self, child: int, callback: Callable[[int], None]) -> None:
+        """Call back with the child's exit code, or minus its signal, while its pid is still taken."""
+        self._on_exit[child] = callback
+
     def after(self, delay: float, callback: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), callback))
 
     def note_suspension(self) -> None:
         self.awake_since = time.monotonic()
 
-    def until(self, is_done: Callable[[], object], timeout: float = math.inf) -> bool:
-        """Handle events until `is_done` or the timeout, and return which came first. All that is pending is handled."""
-        deadline = time.monotonic() + timeout
+    def catch_up(self) -> None:
+        """Handle the events that are pending."""
         self._turn(0.0)
+
+    def until(self, is_done: Callable[[], object], timeout: float = math.inf) -> bool:
+        """Handle events until `is_done` or the timeout, and return which came first. No callback may call this."""
+        deadline = time.monotonic() + timeout
+        self.catch_up()
         while not is_done():
             if time.monotonic() >= deadline:
                 return False
@@ -55,12 +65,7 @@ class Loop:
         return True
 
     def _turn(self, wait: float) -> None:
-        wait = min(max(wait, 0.0), 3600.0)
-        began = time.monotonic()
-        ready = self._selector.select(wait)
-        if time.monotonic() - began > wait + _OVERSLEPT:  # a frozen cgroup gets no SIGCONT
-            self.note_suspension()
-        for key, _ in ready:
+        for key, _ in self._selector.select(min(max(wait, 0.0), 3600.0)):
             if self._selector.get_map().get(key.fd) is key:  # an earlier callback may have closed it
                 key.data()
         while self._timers and self._timers[0][0] <= time.monotonic():
@@ -70,3 +75,9 @@ class Loop:
         for number in dict.fromkeys(os.read(self._signals, 4096)):
             if number in self._on_signal:
                 self._on_signal[number]()
+
+    def _reap(self) -> None:
+        for child, status in tree.exited_children():
+            self.reaped += 1
+            if callback := self._on_exit.pop(child, None):
+                callback(status)

@@ -1,23 +1,25 @@
 """Ends this process's descendants, and nothing else.
 
-This process adopts orphans, so killing its children again and again reaches every descendant. Only children are
-signalled, because a child's pid cannot pass to another process before it is reaped here.
+This process adopts orphans, so no descendant can leave its tree, and killing what is in the tree again and again
+empties it. psutil checks a process's start time before it signals, so a reused pid is safe.
 """
 
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Collection, Iterator
 
 import psutil
 
+from ft_supervisor.processes.leftovers import Leftovers
 
-def children() -> list[int]:
-    return [child.pid for child in psutil.Process().children()]
+# These exit by themselves once their clients are dead, after removing the shared memory that the clients left.
+_TRACKER, _SHM_MANAGER = "multiprocessing.resource_tracker", "torch_shm_manager"
+_JANITORS_TIME = 3.0
 
 
 def send(pid: int, number: int) -> None:
+    """Signal a child that has not been reaped."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
@@ -45,12 +47,57 @@ def exited_children() -> Iterator[tuple[int, int]]:
             os.waitpid(found.si_pid, 0)
 
 
-def end_all(patience: float, spared: Collection[int] = ()) -> None:
+def sessions() -> dict[psutil.Process, int]:
+    """Return each descendant with its session."""
+    found = {}
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(ProcessLookupError):
+            found[process] = os.getsid(process.pid)
+    return found
+
+
+class Sweep:
+    """Kills descendants, and removes the files that they would have removed on a clean exit."""
+
+    def __init__(self) -> None:
+        self._leftovers = Leftovers()
+        self._began = time.monotonic()
+
+    def kill(self, processes: Collection[psutil.Process]) -> list[int]:
+        """Return the pids that a restart must wait for. torch's janitor lingers for 2 s, and is in nobody's way."""
+        awaited = []
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                command = _command_of(process) if time.monotonic() - self._began < _JANITORS_TIME else ""
+                if _SHM_MANAGER in command:
+                    continue
+                awaited.append(process.pid)
+                if _TRACKER not in command:
+                    self._leftovers.note(process.pid)
+                    with contextlib.suppress(psutil.AccessDenied):
+                        process.kill()
+        return awaited
+
+    def tidy(self, others: Collection[int] = ()) -> None:
+        """Call it once the processes are dead. `others` are the pids of those that died without `kill`."""
+        self._leftovers.remove(others)
+
+
+def end_all(patience: float, spared_sessions: Collection[int] = ()) -> None:
     """Kill and reap every descendant, for at most `patience` seconds. For a process that is on its way out."""
-    deadline = time.monotonic() + patience
-    while (doomed := [pid for pid in children() if pid not in spared]) and time.monotonic() < deadline:
-        for pid in doomed:
-            send(pid, signal.SIGKILL)
+    sweep, deadline = Sweep(), time.monotonic() + patience
+    while doomed := [process for process, session in sessions().items() if session not in spared_sessions]:
+        sweep.kill(doomed)
+        if time.monotonic() > deadline:
+            break
         time.sleep(0.005)
         for _ in exited_children():
             pass
+    sweep.tidy()
+
+
+def _command_of(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline())
+    except (psutil.AccessDenied, psutil.ZombieProcess):
+        return ""

@@ -39,7 +39,8 @@ class Checkpoints:
         if damage:
             problems = "; ".join(f"{path.name}: {problem}" for path, problem in damage.items())
             raise CheckpointError(
-                f"no checkpoint in {self._root} is valid ({problems}). Restore one, or move them away to start from step 0"
+                f"no checkpoint in {self._root} is valid ({problems}). "
+                "Restore one, or move them away to start from step 0"
             )
         self._tidy(damage)
         self._report("began", folder=str(self._root))
@@ -93,8 +94,7 @@ class Checkpoints:
                 raise CheckpointError(
                     f"it was saved by {manifest.world_size} ranks, and this job has {self._peers.size}"
                 )
-            progress = reader.restore(checkpoint, self._peers.rank, state)
-        return progress
+            return reader.restore(checkpoint, self._peers.rank, state)
 
     def _tidy(self, damage: dict[Path, str]) -> None:
         if self._peers.rank == 0:

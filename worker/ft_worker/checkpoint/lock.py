@@ -8,6 +8,8 @@ from pathlib import Path
 
 from ft_worker.checkpoint.manifest import CheckpointError
 
+_FILE = ".ft-lock"
+
 
 class FolderLock:
     """A POSIX lock: the kernel drops it when its process dies, and forked loader workers do not inherit it.
@@ -17,7 +19,7 @@ class FolderLock:
 
     def __init__(self, folder: Path) -> None:
         self.is_held = True
-        self._fd = os.open(folder / ".ft-lock", os.O_RDWR | os.O_CREAT, 0o666)
+        self._fd = os.open(folder / _FILE, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -33,6 +35,9 @@ class FolderLock:
             os.pwrite(self._fd, f"pid {os.getpid()} on {socket.gethostname()}".ljust(200).encode(), 0)
         except OSError:
             return  # a full disk costs only the holder's name
+
+    def guards(self, folder: Path) -> bool:
+        return (folder / _FILE).exists() and os.path.samestat(os.fstat(self._fd), os.stat(folder / _FILE))
 
     def release(self) -> None:
         os.close(self._fd)

@@ -46,7 +46,7 @@ def shielding_spawned_workers(loader: object) -> Iterator[None]:
 
 
 def _forks(loader: DataLoader[object]) -> bool:
-    return (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
+    return bool((loader.multiprocessing_context or multiprocessing).get_start_method() == "fork")
 
 
 @dataclass

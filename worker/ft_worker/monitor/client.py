@@ -7,13 +7,13 @@ import os
 import socket
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ft_worker import collectives
 from ft_worker.monitor import timeouts
 from ft_worker.monitor.pulse import Pulse
-from ft_worker.monitor.timeouts import Gaps, HeartbeatTimeouts, SectionTimeouts
+from ft_worker.monitor.timeouts import Gaps, HeartbeatTimeouts, MonitorSettings, SectionTimeouts
 from ft_worker.protocol import link
 from ft_worker.protocol.slot import Slot
 
@@ -42,17 +42,6 @@ class RankInfo:
     local_rank: int
     host: str
     pid: int
-
-
-@dataclass
-class MonitorSettings:
-    """The launcher's settings that concern a client."""
-
-    initial_rank_heartbeat_timeout: float | None = None
-    rank_heartbeat_timeout: float | None = None
-    rank_section_timeouts: dict[str, float | None] = field(default_factory=dict)
-    rank_out_of_section_timeout: float | None = None
-    safety_factor: float = 5.0
 
 
 class RankMonitorClient:

@@ -53,6 +53,12 @@ class Reading:
     outside_limit: float | None = None
     step: int | None = None
     sections: tuple[OpenSection, ...] = ()
+    has_used_sections: bool = False
+
+    @property
+    def shows_progress(self) -> bool:
+        """A client that only opens and closes sections has no need to send a heartbeat."""
+        return self.step is not None or not self.has_used_sections
 
 
 def create_memory() -> int:
@@ -96,6 +102,7 @@ class Slot:
             attached_at=self._positive(Cell.ATTACHED_AT),
             step=steps - 1 if steps else None,
             sections=sections,
+            has_used_sections=used > 0,
         )
 
     def _section(self, index: int) -> OpenSection | None:

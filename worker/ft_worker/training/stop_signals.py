@@ -42,7 +42,7 @@ class StopSignals:
             self._on_stop(number)
 
 
-def _stop_signals() -> set[int]:
+def _stop_signals() -> set[signal.Signals]:
     forwarded = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "").replace(" ", "").split(",")
     named = {signal.Signals[name] for name in forwarded if name in signal.Signals.__members__}
     return ({signal.SIGTERM, signal.SIGUSR1, signal.SIGINT} | named) - {signal.SIGKILL, signal.SIGSTOP}

@@ -1,0 +1,52 @@
+"""The event log: a line of versioned JSON for each thing that the launcher sees or decides."""
+
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ft_supervisor.config.values import BadInput
+
+VERSION = 1
+FILE_NAME = "events.jsonl"
+
+Event = dict[str, Any]
+
+
+class EventLog:
+    def __init__(self, folder: str, run_id: str) -> None:
+        """Raise BadInput if the folder cannot be written. With /dev/null for a folder, nothing is kept."""
+        self.attempt = 0
+        self.views: list[Callable[[Event], None]] = []
+        self._common = {"run": run_id, "node": socket.gethostname()}
+        self._path = os.devnull if folder == os.devnull else os.path.join(folder, FILE_NAME)
+        self._has_failed = False
+        try:
+            if folder != os.devnull:
+                os.makedirs(folder, exist_ok=True)
+            self._fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+            size = os.fstat(self._fd).st_size
+            self._is_mid_line = size > 0 and os.pread(self._fd, 1, size - 1) != b"\n"
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise BadInput(f"cannot write to the log folder {folder}: {cause}. Choose another with --log-dir") from None
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        event = {"v": VERSION, "time": time.time(), **self._common, "attempt": self.attempt, "kind": kind, **fields}
+        problem = self._write(json.dumps(event))
+        for view in self.views:
+            view(event)
+        if problem and not self._has_failed:
+            self._has_failed = True
+            self.emit("warning", text=f"cannot write to {self._path}: {problem}. The job goes on.")
+
+    def _write(self, line: str) -> str | None:
+        # A line that a full disk cut short must not spoil the next.
+        data = (f"\n{line}\n" if self._is_mid_line else f"{line}\n").encode()
+        try:
+            self._is_mid_line = os.write(self._fd, data) < len(data)
+        except OSError as error:
+            return error.strerror
+        return "the disk is full" if self._is_mid_line else None

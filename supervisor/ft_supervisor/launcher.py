@@ -1,0 +1,95 @@
+"""`ft_launcher`: checks everything that it was given, and only then starts processes."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from typing import NoReturn
+
+from ft_supervisor.config.job_spec import JobSpec, job_spec
+from ft_supervisor.config.values import BadInput
+from ft_supervisor.events import console
+from ft_supervisor.events.log import EventLog
+from ft_supervisor.node.environment import Environment
+from ft_supervisor.node.job import Ending, Job
+from ft_supervisor.node.node import Node
+from ft_supervisor.node.stores import Stores
+from ft_supervisor.processes import guard, tree
+from ft_worker.protocol import exit_codes
+
+_LONGEST_SOCKET_FOLDER = 70  # a socket's path has 107 bytes at most
+_INTERNAL_ERROR = 70
+
+
+def main() -> NoReturn:
+    inherited = dict(os.environ)  # before an import adds to it
+    _open_standard_streams()
+    # Held back until the guard stands, and for good in any thread that a library starts before then.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        spec = job_spec(sys.argv[1:], inherited)
+        environment = Environment(spec, inherited)
+        stores = Stores(spec.store_host, spec.store_port, environment.shares_store)
+        log = _open_log(spec)
+    except BadInput as error:
+        console.say(" ".join(str(error).splitlines()))
+        sys.exit(exit_codes.BAD_INPUT)
+
+    temporary = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(
+        prefix="ft-", dir=temporary if len(os.fsencode(temporary)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+    )
+    environment.place_sockets_in(folder)
+    signals = [number for number in spec.stop_signals if signal.getsignal(number) is not signal.SIG_IGN]
+    my_guard = guard.split(signals, clean_up=lambda: shutil.rmtree(folder, ignore_errors=True))
+
+    log.emit("job_started", command=sys.argv[1:], ranks=spec.ranks, logs=spec.logs.folder, pid=my_guard.pid)
+    if spec.ignored_keys:
+        log.emit("warning", text=f"these settings have no effect here: {', '.join(spec.ignored_keys)}.")
+    node = None
+    try:
+        node = Node(spec, environment, stores, log, my_guard, signals)
+        ending = Job(node, _command_line()).run()
+    except Exception as error:
+        traceback.print_exc()
+        ending = Ending(
+            _INTERNAL_ERROR, f"the launcher itself failed with {type(error).__name__}, and has ended the job."
+        )
+    _leave(node, log, ending)
+
+
+def _open_log(spec: JobSpec) -> EventLog:
+    views = [console.view(spec.settings.log_level)]
+    if spec.logs.event_handler != "null":
+        from ft_supervisor.events import elastic
+
+        views.append(elastic.view(spec.logs.event_handler))
+    log = EventLog(spec.logs.folder, spec.run_id)
+    log.views = views[::-1]  # so that the console's line is the last
+    return log
+
+
+def _open_standard_streams() -> None:
+    """A closed one would be taken by the next file that is opened, and ranks would print into that."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+
+
+def _command_line() -> str:
+    is_module = os.path.basename(sys.argv[0]) == "__main__.py"
+    return shlex.join([*([sys.executable, "-m", "ft_supervisor"] if is_module else ["ft_launcher"]), *sys.argv[1:]])
+
+
+def _leave(node: Node | None, log: EventLog, ending: Ending) -> NoReturn:
+    tree.end_all(patience=3.5)
+    if node is not None:
+        node.rank_logs.close()
+    log.emit("job_ended", **ending._asdict())
+    os._exit(ending.exit_code)  # Python's own shutdown, with torch loaded, would take much of a short grace period

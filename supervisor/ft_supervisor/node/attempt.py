@@ -1,0 +1,148 @@
+"""One attempt: its ranks, from their start to the first fault, and what they say on the way."""
+
+import functools
+import os
+import signal
+import time
+from dataclasses import fields
+from typing import Any
+
+from ft_supervisor.node import monitor
+from ft_supervisor.node.mailbox import Letter
+from ft_supervisor.node.node import Node
+from ft_supervisor.node.rank import Rank
+from ft_supervisor.node.teardown import Teardown
+from ft_supervisor.policy import blame, stops
+from ft_supervisor.policy.blame import Error, Fault
+from ft_supervisor.processes.spawn import spawn
+from ft_supervisor.warm.plan import checked_changes
+from ft_supervisor.warm.pool import Standby
+from ft_worker.monitor.timeouts import MonitorSettings
+
+_LAST_WORDS = 2.0  # for a rank that has reported its exception, to print it and run its exit handlers
+
+
+class Attempt:
+    def __init__(self, node: Node, number: int, restarts: int, before: "Attempt | None") -> None:
+        self.number, self.restarts = number, restarts
+        self.ranks: list[Rank] = []
+        self.teardown = Teardown(self.ranks, node.spec.program.kind == "executable", node.loop, node.own_sessions)
+        self.refusal: str | None = None
+        self.must_be_redone = False
+        self.failed_at: float | None = None
+        self.uses_run: bool = before is not None and before.uses_run
+        self.saved_step: int | None = before.saved_step if before else None
+        self._node = node
+        self._earlier_fault_at: float | None = (before.failed_at or before._earlier_fault_at) if before else None
+        self._earlier_step: int = max(before.last_step(), before._earlier_step) if before else 0
+
+    def start(self, standbys: list[Standby] | None) -> None:
+        """Start the ranks: from `standbys`, or else cold. Raise OSError if they, or their store, cannot be started."""
+        node, environment = self._node, self._node.environment
+        node.log.attempt, node.mailbox.deliver = self.number, self._hear
+        port = node.stores.fresh()
+        variables = [environment.own(rank, self.number, self.restarts, port) for rank in range(node.spec.ranks)]
+        for number, streams in enumerate(node.rank_logs.begin_attempt(variables)):
+            command, cpus = environment.command(number), environment.cpus[number]
+            if standbys:
+                standbys[number].start(command[2:], variables[number], streams, cpus)
+                pid = standbys[number].pid
+            else:
+                everything = environment.common | variables[number]
+                pid = spawn(command, everything, stdout=streams.get(1), stderr=streams.get(2), cpus=cpus)
+            self.ranks.append(Rank(number, pid))
+            node.loop.on_exit(pid, functools.partial(self._on_exit, self.ranks[number]))
+            for fd in streams.values():
+                os.close(fd)
+        pids = [rank.pid for rank in self.ranks]
+        node.log.emit(
+            "attempt_started", pids=pids, is_warm=bool(standbys), expects_resume=self.uses_run, **self._cost()
+        )
+        node.loop.after(0.5, node.stores.tidy)
+
+    def watch(self) -> Fault | None:
+        """Return the fault that ends the attempt. None means that it has finished, must stop or must be redone."""
+        node = self._node
+        fault = monitor.watch(self.ranks, self._is_over, node.spec, node.loop, node.guard)
+        noticed_at = time.monotonic()
+        node.loop.catch_up()  # a rank's last message, or the signal that explains its exit
+        if node.stop or self.must_be_redone or not (fault or any(rank.status for rank in self.ranks)):
+            return None
+        self.failed_at = noticed_at
+        if fault is None:
+            fault = self._blame_failure()
+            culprit = self.ranks[fault.culprit.rank]
+            if fault.culprit.status is None:
+                node.loop.until(lambda: not culprit.is_alive, _LAST_WORDS)
+                fault = self._blame_failure()
+            elif fault.cause == "signal":
+                self._note_stop(culprit, fault.culprit.status)
+        return None if node.stop else fault
+
+    def last_step(self) -> int:
+        return max((each.step or 0 for rank in self.ranks for each in rank.readings()), default=0)
+
+    def has_progressed(self) -> bool | None:
+        seen = [each for rank in self.ranks if (each := rank.has_progressed()) is not None]
+        return any(seen) if seen else None
+
+    def _is_over(self) -> bool:
+        statuses = [rank.status for rank in self.ranks]
+        return bool(self._node.stop or self.must_be_redone or any(statuses) or None not in statuses)
+
+    def _blame_failure(self) -> Fault:
+        return blame.blame_failure([rank.evidence() for rank in self.ranks], self._node.spec.settings.fatal_exit_codes)
+
+    def _on_exit(self, rank: Rank, status: int) -> None:
+        rank.status = status
+        if status == 0:
+            self.teardown.after_exit_of(rank)
+        elif self.failed_at is None:
+            self._note_stop(rank, status)
+        if status > 0 and rank.error is None:
+            rank.error = self._node.rank_logs.recorded_error(rank.number, status)
+
+    def _note_stop(self, rank: Rank, status: int) -> None:
+        if number := stops.stop_requested_by(status, self._node.spec.stop_signals):
+            self._node.stop.make(number, rank.number)
+
+    def _cost(self) -> dict[str, Any]:
+        since = time.monotonic() - self._earlier_fault_at if self._earlier_fault_at else None
+        return {"after_fault": since, "restart": self.restarts, "max_restarts": self._node.spec.max_restarts}
+
+    def _hear(self, letter: Letter) -> None:
+        if letter.attempt != self.number:
+            return  # from a process of an earlier attempt
+        if not 0 <= letter.rank < len(self.ranks):
+            raise ValueError("it names a rank that this job does not have")
+        node, rank, content = self._node, self.ranks[letter.rank], letter.fields
+        match letter.kind:
+            case "attach":
+                settings = {each.name: getattr(node.spec.settings, each.name) for each in fields(MonitorSettings)}
+                with open(rank.attach(), "rb", buffering=0) as memory:
+                    letter.answer([memory.fileno()], settings=settings)
+            case "lock":
+                letter.answer(**node.locks.claim(content["folder"]))
+            case "error":
+                rank.note_error(Error(**content))
+            case "imported":
+                node.pool.learn(content["module"], checked_changes(content["changes"]))
+            case "needs_fresh_import" if not self.must_be_redone:
+                node.pool.correct(content["module"], content["reason"], checked_changes(content["changes"]))
+                self.must_be_redone = True
+            case "stop":
+                rank.agrees_on_stop = True
+                if self.failed_at is None:  # else it is the launcher's own signal
+                    node.stop.make(signal.Signals(content["signal"]), rank.number)
+            case "no_restart":
+                self.refusal = content["reason"]
+            case "began" | "resumed":
+                self.uses_run, self.saved_step = True, content.get("step")
+                lost = max(self._earlier_step - (self.saved_step or 0), 0)
+                node.log.emit(letter.kind, **content, steps_lost=lost, **self._cost())
+                self._earlier_fault_at, self._earlier_step = None, 0
+            case "saved":
+                self.saved_step = content["step"]
+                node.log.emit("saved", **content)
+            case "warning":
+                node.log.emit("warning", **content)

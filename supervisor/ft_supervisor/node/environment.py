@@ -1,0 +1,81 @@
+"""The variables, arguments and CPUs that torchrun gives a rank."""
+
+import os
+from collections.abc import Mapping
+from string import Template
+
+from ft_supervisor import torch_private
+from ft_supervisor.config.job_spec import JobSpec
+from ft_supervisor.config.values import BadInput
+from ft_worker.protocol import messages
+
+
+class Environment:
+    def __init__(self, spec: JobSpec, inherited: Mapping[str, str]) -> None:
+        """Raise BadInput if a rank would lack the GPU that a flag counts on."""
+        self._spec = spec
+        self.shares_store = inherited.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
+        self._gpus = _gpu_of_each_rank(spec, inherited) if spec.virtual_local_rank else None
+        self.cpus = [_cpus_of(rank, spec.numa_binding) for rank in range(spec.ranks)]
+        size = str(spec.ranks)
+        self.common = {
+            **({"OMP_NUM_THREADS": "1"} if spec.ranks > 1 else {}),
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+            **inherited,
+            "GROUP_RANK": "0",
+            "GROUP_WORLD_SIZE": "1",
+            "WORLD_SIZE": size,
+            "LOCAL_WORLD_SIZE": size,
+            "ROLE_WORLD_SIZE": size,
+            "ROLE_NAME": spec.role,
+            "MASTER_ADDR": spec.store_host,
+            "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),
+            "TORCHELASTIC_RUN_ID": spec.run_id,
+            "TORCHELASTIC_USE_AGENT_STORE": str(self.shares_store),
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in spec.passed_on_signals),
+        }
+        self.varying = {*self.own(0, 0, 0, 0), "TORCHELASTIC_ERROR_FILE"}
+
+    def place_sockets_in(self, folder: str) -> None:
+        self.common[messages.SOCKET_VARIABLE] = os.path.join(folder, "socket")
+        if self.common.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
+            self.common.setdefault("TORCHELASTIC_TIMER_FILE", os.path.join(folder, "timer"))
+
+    def own(self, rank: int, attempt: int, restarts: int, store_port: int) -> dict[str, str]:
+        """Return what a rank has besides `common`, and besides its error file, which comes with its logs."""
+        return {
+            "RANK": str(rank),
+            "ROLE_RANK": str(rank),
+            "LOCAL_RANK": "0" if self._gpus else str(rank),
+            **({"CUDA_VISIBLE_DEVICES": self._gpus[rank]} if self._gpus else {}),
+            "MASTER_PORT": str(store_port),
+            "TORCHELASTIC_RESTART_COUNT": str(restarts),
+            messages.ATTEMPT_VARIABLE: str(attempt),
+            messages.SENDER_VARIABLE: str(rank),
+        }
+
+    def command(self, rank: int) -> list[str]:
+        program = self._spec.program
+        return program.command([Template(each).safe_substitute(local_rank=rank) for each in program.args])
+
+
+def _gpu_of_each_rank(spec: JobSpec, inherited: Mapping[str, str]) -> list[str]:
+    if (visible := inherited.get("CUDA_VISIBLE_DEVICES")) is None:
+        return [str(rank) for rank in range(spec.ranks)]
+    gpus = [each.strip() for each in visible.split(",")]
+    if len(gpus) < spec.ranks:
+        raise BadInput(f"--virtual-local-rank needs {spec.ranks} GPUs, but CUDA_VISIBLE_DEVICES is {visible!r}")
+    return gpus
+
+
+def _cpus_of(rank: int, numa_binding: str | None) -> set[int]:
+    if numa_binding is None:
+        return set()
+    try:
+        cpus = torch_private.cpus_near_gpu(rank, numa_binding)
+    except (AssertionError, AttributeError, OSError, RuntimeError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise BadInput(f"--numa-binding cannot find the CPUs near GPU {rank}: {cause}") from None
+    if not cpus:
+        raise BadInput(f"--numa-binding {numa_binding}: this job may use none of the CPUs near GPU {rank}")
+    return cpus

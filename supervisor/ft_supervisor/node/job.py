@@ -1,0 +1,150 @@
+"""The job: attempt after attempt, until one finishes, a stop is asked for, or restarting is given up."""
+
+import itertools
+import signal
+import time
+from dataclasses import asdict
+from typing import NamedTuple
+
+from ft_supervisor.node.attempt import Attempt
+from ft_supervisor.node.node import Node
+from ft_supervisor.policy import restarts, stops
+from ft_supervisor.policy.blame import Fault
+from ft_supervisor.policy.restarts import FailedAttempt
+from ft_supervisor.processes import linux
+from ft_worker.protocol import exit_codes
+
+_LEAST_PATIENCE = 5.0  # with a killed process, which may have gigabytes to give back
+_BROADCAST_TIME = 0.1  # for a signal that is being sent to every process, to reach the witness
+
+
+class Ending(NamedTuple):
+    exit_code: int
+    summary: str
+
+
+class Job:
+    def __init__(self, node: Node, command_line: str) -> None:
+        self._node, self._spec, self._command_line = node, node.spec, command_line
+        self._history: list[FailedAttempt] = []
+
+    def run(self) -> Ending:
+        node, attempt = self._node, None
+        for number in itertools.count():
+            standbys = node.pool.take(lambda: node.stop)
+            if node.stop:
+                return self._stopped(attempt)
+            attempt = Attempt(node, number, len(self._history), attempt)
+            try:
+                attempt.start(standbys)
+            except OSError as error:
+                self._kill(attempt, _LEAST_PATIENCE)
+                return Ending(exit_codes.HOPELESS, f"the job failed: its ranks cannot be started: {error}.")
+            if ending := self._see_out(attempt):
+                return ending
+            self._wait_for_gpus(attempt)
+        raise AssertionError("unreachable")
+
+    def _see_out(self, attempt: Attempt) -> Ending | None:
+        """Return with the attempt's processes gone: how the job ends, or None if it goes on."""
+        fault = attempt.watch()
+        if self._node.stop:
+            return self._stop(attempt)
+        if fault is None and not attempt.must_be_redone:
+            self._kill(attempt, _LEAST_PATIENCE)
+            count = len(self._history)
+            return Ending(
+                exit_codes.FINISHED, f"finished after {count} restart{'s' * (count != 1)}." if count else "finished."
+            )
+        if fault is not None and (ending := self._recover(attempt, fault)):
+            return ending
+        if survivors := self._kill(attempt, max(self._spec.grace, _LEAST_PATIENCE)):
+            return Ending(
+                exit_codes.HOPELESS, f"the job failed: it cannot restart while {survivors} may hold its devices."
+            )
+        return None
+
+    def _recover(self, attempt: Attempt, fault: Fault) -> Ending | None:
+        node, settings = self._node, self._spec.settings
+        self._report(attempt, fault)
+        self._history.append(FailedAttempt(fault, attempt.has_progressed(), attempt.refusal))
+        verdict = restarts.give_up(self._history, self._spec.max_restarts, settings.max_no_progress_cycles)
+        number = settings.rank_termination_signal
+        if verdict is not None and number == signal.SIGKILL:
+            number = signal.SIGTERM  # no restart waits, so the ranks may as well clean up
+        if number != signal.SIGKILL:
+            for rank in attempt.ranks:
+                is_frozen = rank.is_alive and linux.state_of(rank.pid).is_stopped
+                attempt.teardown.ask(rank, signal.SIGKILL if is_frozen else number)
+            attempt.teardown.wait(time.monotonic() + self._spec.grace, lambda: node.stop.is_urgent, is_broken=True)
+        if verdict is None:
+            return None
+        self._kill(attempt, _LEAST_PATIENCE)
+        node.rank_logs.pass_error_up(fault.culprit.rank, fault.culprit.status or 1)
+        return Ending(verdict.exit_code, f"the job failed at rank {fault.culprit.rank}: {verdict.reason}.")
+
+    def _report(self, attempt: Attempt, fault: Fault) -> None:
+        culprit, deadline = fault.culprit, fault.deadline
+        self._node.log.emit(
+            "fault",
+            cause=fault.cause,
+            rank=culprit.rank,
+            pid=culprit.pid,
+            status=culprit.status,
+            step=culprit.step,
+            is_stopped=culprit.is_stopped,
+            is_certain=fault.is_certain,
+            error=culprit.error and {key: value for key, value in asdict(culprit.error).items() if key != "at"},
+            timeout=deadline and {"kind": deadline.kind, "limit": deadline.limit, "section": deadline.section},
+            others=[rank.number for rank in attempt.ranks if rank.number != culprit.rank and rank.status != 0],
+        )
+
+    def _stop(self, attempt: Attempt) -> Ending:
+        node, stop, grace = self._node, self._node.stop, self._spec.grace
+        node.loop.until(lambda: stop.has_reached_everyone, min(_BROADCAST_TIME, grace / 2))
+        for rank in attempt.ranks:
+            if rank.is_alive and not rank.agrees_on_stop:
+                caught = linux.caught_signals(rank.pid)
+                number = stops.signal_for_rank(stop.signal or 0, self._spec.passed_on_signals, caught)
+                # A second signal does no harm to `Run`, and it would to a script's own handler.
+                if attempt.uses_run or not stop.has_reached_everyone:
+                    attempt.teardown.ask(rank, number)
+        attempt.teardown.wait(stop.since + grace, lambda: stop.is_urgent)
+        late = [str(rank.number) for rank in attempt.ranks if rank.is_alive]
+        if late and time.monotonic() >= stop.since + grace:
+            text = f"killed rank{'s' * (len(late) > 1)} {', '.join(late)}: the grace period of {grace:g} s is over."
+            node.log.emit("warning", text=f"{text} --shutdown-timeout sets it.")
+        self._kill(attempt, _LEAST_PATIENCE)
+        return self._stopped(attempt)
+
+    def _stopped(self, attempt: Attempt | None) -> Ending:
+        number = self._node.stop.signal or signal.SIGTERM
+        if attempt is None or not attempt.uses_run:
+            how = "To resume from the script's own checkpoints, if it has any"
+        elif attempt.saved_step is None:
+            how = "Nothing has been saved. To start again"
+        else:
+            how = f"To resume from step {attempt.saved_step}"
+        code = exit_codes.INTERRUPTED if number == signal.SIGINT else exit_codes.STOPPED
+        return Ending(code, f"stopped by {number.name}. {how}, run: {self._command_line}")
+
+    def _kill(self, attempt: Attempt, patience: float) -> str:
+        """Return the names of the processes that would not die."""
+        numbers = {rank.pid: rank.number for rank in attempt.ranks}
+        pids = attempt.teardown.kill(patience)
+        names = ", ".join(f"rank {numbers[pid]} (pid {pid})" if pid in numbers else f"pid {pid}" for pid in pids)
+        if names:
+            self._node.log.emit("warning", text=f"still there {patience:g} s after SIGKILL: {names}.")
+        return names
+
+    def _wait_for_gpus(self, attempt: Attempt) -> None:
+        node, settings = self._node, self._spec.settings
+        began, pids = time.monotonic(), {rank.pid for rank in attempt.ranks}
+        while (held := node.gpus.held(pids)) and not node.stop:
+            if time.monotonic() - began >= settings.gpu_memory_reclaim_timeout:
+                amounts = ", ".join(f"{megabytes} MB on GPU {gpu}" for gpu, megabytes in held.items())
+                waited = f"{settings.gpu_memory_reclaim_timeout:g} s"
+                node.log.emit("warning", text=f"not freed after {waited}: {amounts}. Restarting all the same.")
+                node.gpus.accept()  # or every restart would wait for it
+                return
+            node.loop.until(lambda: node.stop, settings.gpu_memory_poll_interval)

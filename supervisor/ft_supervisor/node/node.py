@@ -1,0 +1,58 @@
+"""What this node keeps for the whole job, and lends to each attempt."""
+
+import os
+import warnings
+from collections.abc import Collection
+
+from ft_supervisor.config.job_spec import JobSpec
+from ft_supervisor.events.log import EventLog
+from ft_supervisor.node.environment import Environment
+from ft_supervisor.node.locks import Locks
+from ft_supervisor.node.mailbox import Mailbox
+from ft_supervisor.node.stop_request import StopRequest
+from ft_supervisor.node.stores import Stores
+from ft_supervisor.processes.guard import Guard
+from ft_supervisor.processes.loop import Loop
+from ft_supervisor.warm.pool import Pool
+from ft_worker.protocol import messages
+
+
+class Node:
+    def __init__(
+        self,
+        spec: JobSpec,
+        environment: Environment,
+        stores: Stores,
+        log: EventLog,
+        guard: Guard,
+        signals: Collection[int],
+    ) -> None:
+        self.spec, self.environment, self.stores, self.log, self.guard = spec, environment, stores, log, guard
+        self.loop = Loop()
+        self.pool = Pool(spec, environment.common, environment.varying, self.loop, log)
+        self.stop = StopRequest(signals, spec.grace, guard, self.loop, log)
+        self.mailbox = Mailbox(environment.common[messages.SOCKET_VARIABLE], self.loop, log)
+        self.locks = Locks()
+        self._add_what_needs_torch()
+
+    def own_sessions(self) -> set[int | None]:
+        """Return the sessions of the processes that belong to no attempt."""
+        return {self.pool.session, self.stop.witness.session if self.stop.witness else None}
+
+    def _add_what_needs_torch(self) -> None:
+        """Last, so that the launcher imports torch while the template does."""
+        os.environ["OMP_NUM_THREADS"] = "1"  # the launcher does no maths. The ranks' environment is already made
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the ranks will show them
+            from torch.distributed.elastic.timer import FileTimerServer
+
+            from ft_supervisor.node.gpus import Gpus
+            from ft_supervisor.node.rank_logs import RankLogs
+
+        variables = self.environment.common
+        self.rank_logs = RankLogs(self.spec, variables, self.log)
+        self.gpus = Gpus(self.spec.settings.gpu_memory_tolerance_mb)
+        if variables.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
+            FileTimerServer(
+                variables["TORCHELASTIC_TIMER_FILE"], self.spec.run_id, max_interval=0.1, daemon=True
+            ).start()

@@ -1,0 +1,114 @@
+"""Ranks' output and error files, laid out by torchrun's `LogsSpecs` and copied to the console by its `TailLog`."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from importlib import metadata
+from string import Template
+from typing import TextIO
+
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsDest, LogsSpecs, Std
+from torch.distributed.elastic.multiprocessing.errors import ErrorHandler
+from torch.distributed.elastic.multiprocessing.tail_log import TailLog
+
+from ft_supervisor.config.job_spec import JobSpec, LogOptions
+from ft_supervisor.events.log import EventLog
+from ft_supervisor.policy.blame import Error
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
+
+
+class RankLogs:
+    def __init__(self, spec: JobSpec, inherited: Mapping[str, str], log: EventLog) -> None:
+        self._spec, self._log = spec, log
+        self._layout = _layout(spec.logs)
+        self._prefix = inherited.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        self._files = LogsDest()
+        self._tails = contextlib.ExitStack()
+        self._closers: list[threading.Thread] = []
+
+    def begin_attempt(self, own_variables: list[dict[str, str]]) -> list[dict[int, int]]:
+        """Add its error file to each rank's variables. Return what replaces its descriptors 1 and 2, for one use."""
+        self._stop_tails()
+        run = {"TORCHELASTIC_RUN_ID": self._spec.run_id}
+        streams: list[dict[int, int]] = [{} for _ in own_variables]
+        for variables in own_variables:
+            variables.update(run, TORCHELASTIC_ERROR_FILE="")
+        try:
+            self._files = files = self._layout.reify(dict(enumerate(own_variables)))
+            for rank, theirs in enumerate(streams):
+                for stream, path in ((1, files.stdouts[rank]), (2, files.stderrs[rank])):
+                    if path:
+                        theirs[stream] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+            self._start_tails(files.tee_stdouts, sys.stdout, self._spec.logs.stdout_filters, files.filtered_stdout)
+            self._start_tails(files.tee_stderrs, sys.stderr, self._spec.logs.stderr_filters, files.filtered_stderr)
+        except OSError as error:
+            self._log.emit("warning", text=f"cannot make the ranks' log files ({error}). They write to the console.")
+        return streams
+
+    def recorded_error(self, rank: int, status: int) -> Error | None:
+        """Return the exception that torch's `@record` wrote down for a rank that has failed."""
+        try:
+            with open(self._files.error_files[rank]) as file:
+                age, message = time.time() - os.fstat(file.fileno()).st_mtime, json.load(file)["message"]
+            kind, _, text = message["message"].partition(": ")
+            stack = message["extraInfo"]["py_callstack"]
+            frames = _FRAME.findall(stack)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return None
+        place = "{}:{} in {}".format(*frames[-1]) if frames else ""
+        return Error(kind, text[:2000], place, stack[-4000:], time.monotonic() - age, status)
+
+    def pass_error_up(self, rank: int, status: int) -> None:
+        """Copy the culprit's error file to the launcher's own, where whoever started the launcher has named one."""
+        if os.environ.get("TORCHELASTIC_ERROR_FILE") and self.recorded_error(rank, status):
+            with contextlib.suppress(OSError):
+                ErrorHandler().dump_error_file(self._files.error_files[rank], status)
+
+    def close(self) -> None:
+        """Return once all that the ranks wrote has been copied."""
+        self._stop_tails()
+        for closer in self._closers:
+            closer.join(timeout=5.0)  # the console may be a pipe that nobody reads
+
+    def _start_tails(self, files: dict[int, str], console: TextIO, filters: list[str], filtered_path: str) -> None:
+        if not (files := {rank: path for rank, path in files.items() if path != os.devnull}):
+            return
+        role, prefixes = self._spec.role, None
+        if self._prefix:
+            template = Template(self._prefix)
+            prefixes = {rank: template.safe_substitute(role_name=role, rank=rank, local_rank=rank) for rank in files}
+        self._tails.callback(TailLog(role, files, console, prefixes).start().stop)
+        if filters:
+            copy = self._tails.enter_context(open(filtered_path, "w", errors="replace", buffering=1))  # noqa: SIM115
+            tail = TailLog(
+                role, files, copy, prefixes, log_line_filter=lambda line: any(each in line for each in filters)
+            )
+            self._tails.callback(tail.start().stop)
+
+    def _stop_tails(self) -> None:
+        # On a thread, because a tail takes up to 0.1 s to notice.
+        closer = threading.Thread(target=self._tails.pop_all().close, daemon=True)
+        closer.start()
+        self._closers = [*filter(threading.Thread.is_alive, self._closers), closer]
+
+
+def _layout(options: LogOptions) -> LogsSpecs:
+    kind = DefaultLogsSpecs
+    if options.plug_in is not None:
+        kind = metadata.entry_points(group="torchrun.logs_specs")[options.plug_in].load()
+    return kind(
+        log_dir=options.folder,
+        redirects=_as_std(options.redirects),
+        tee=_as_std(options.tee),
+        local_ranks_filter=set(options.shown_ranks) or None,
+    )
+
+
+def _as_std(streams: int | dict[int, int]) -> Std | dict[int, Std]:
+    return Std(streams) if isinstance(streams, int) else {rank: Std(each) for rank, each in streams.items()}

@@ -1,0 +1,53 @@
+"""Whether the job has been asked to stop, by a signal to the launcher or to a rank."""
+
+import functools
+import os
+import signal
+import time
+from collections.abc import Collection
+
+from ft_supervisor.events.log import EventLog
+from ft_supervisor.processes.guard import Guard
+from ft_supervisor.processes.loop import Loop
+from ft_supervisor.processes.witness import Witness
+
+_SAME_MOMENT = 1.0
+
+
+class StopRequest:
+    def __init__(self, signals: Collection[int], grace: float, guard: Guard, loop: Loop, log: EventLog) -> None:
+        self.signal: signal.Signals | None = None
+        self.since = 0.0
+        self.witness = Witness(signals, loop) if signals else None
+        self._grace, self._guard, self._loop, self._log = grace, guard, loop, log
+        self._interrupts = 0
+        loop.watch(guard.signals_fd, self._hear_guard)
+        for number in signals:
+            loop.on_signal(number, functools.partial(self.make, number))
+
+    def __bool__(self) -> bool:
+        return self.signal is not None
+
+    @property
+    def is_urgent(self) -> bool:
+        """After a second Ctrl-C. Only the guard's count, since a signal to all processes arrives here twice."""
+        return self._interrupts > 1
+
+    @property
+    def has_reached_everyone(self) -> bool:
+        return self.witness is not None and self.witness.signalled_at > self.since - _SAME_MOMENT
+
+    def make(self, number: int, rank: int | None = None) -> None:
+        if self.signal is None:
+            self.signal, self.since = signal.Signals(number), time.monotonic()
+            self._log.emit("stop_requested", signal=self.signal.name, rank=rank, grace=self._grace)
+
+    def _hear_guard(self) -> None:
+        if not (numbers := os.read(self._guard.signals_fd, 4096)):
+            self._loop.forget(self._guard.signals_fd)
+        for number in numbers:
+            if number == signal.SIGCONT:
+                self._loop.note_suspension()
+            else:
+                self._interrupts += number == signal.SIGINT
+                self.make(number)

@@ -1,0 +1,57 @@
+"""Runs the user's script in this process as `python script.py` or `python -m module` would."""
+
+import os
+import runpy
+import sys
+from importlib.machinery import SourceFileLoader
+
+from ft_worker.protocol import link, messages
+
+_OURS = os.path.dirname(__file__)
+
+
+def take_over_interpreter(arguments: list[str]) -> None:
+    """Set `sys.argv` for `arguments`, which are what follows `python -u`."""
+    sys.orig_argv = [sys.executable, "-u", *arguments]
+    sys.argv[:] = ["-m", *arguments[2:]] if arguments[0] == "-m" else arguments
+
+
+def first_path_entry(arguments: list[str]) -> list[str]:
+    if getattr(sys.flags, "safe_path", False):
+        return []
+    return [os.getcwd() if arguments[0] == "-m" else os.path.dirname(os.path.realpath(arguments[0]))]
+
+
+def run(arguments: list[str]) -> None:
+    """Return or raise as the script does, so that the interpreter then shuts down in its usual way."""
+    take_over_interpreter(arguments)
+    pid, namespace = os.getpid(), vars(sys.modules["__main__"])
+    for name in [name for name in namespace if not name.startswith("__")]:
+        del namespace[name]
+    try:
+        if arguments[0] == "-m":
+            runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
+        else:
+            path = os.path.join(os.getcwd(), arguments[0])
+            namespace.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+            with open(path, "rb") as file:
+                code = compile(file.read(), path, "exec", dont_inherit=True)
+            exec(code, namespace)
+    except BaseException as error:
+        _drop_our_frames(error)
+        if os.getpid() == pid and (exit_code := messages.exit_code_of(error)):
+            link.tell("error", **messages.error_fields(error, exit_code))
+        hook, trace = sys.excepthook, error.__traceback__
+        sys.excepthook = lambda kind, value, _: hook(kind, value.with_traceback(trace), trace)
+        raise
+
+
+def _drop_our_frames(error: BaseException) -> None:
+    kept, trace = [], error.__traceback__
+    while trace is not None:
+        if os.path.dirname(trace.tb_frame.f_code.co_filename) != _OURS:
+            kept.append(trace)
+        trace = trace.tb_next
+    for each in reversed(kept):
+        each.tb_next, trace = trace, each
+    error.__traceback__ = trace

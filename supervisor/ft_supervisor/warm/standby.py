@@ -1,0 +1,39 @@
+"""A standby: a fork of the template that waits at its gate until the launcher makes it a rank."""
+
+import os
+import signal
+import socket
+import sys
+
+from ft_supervisor.processes import linux
+from ft_worker.protocol import messages
+
+
+def become_rank(gate: socket.socket) -> list[str]:
+    """Wait for the order to start, take on the rank's setting, and return what would follow `python -u`."""
+    _reseed()
+    try:
+        order, fds = messages.receive(gate)
+    except EOFError:
+        os._exit(0)
+    gate.close()
+    os.setsid()
+    linux.signal_on_parent_death(signal.SIGKILL)
+    if os.getppid() != order["launcher"]:
+        os._exit(0)
+    for fd, stream in zip(fds, order["streams"], strict=True):
+        os.dup2(fd, stream)
+        os.close(fd)
+    if order["cpus"]:
+        os.sched_setaffinity(0, order["cpus"])
+    os.environ.update(order["environment"])
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    return list(order["arguments"])
+
+
+def _reseed() -> None:
+    """Python's `random` does this by itself. `torch.seed` would also queue a seed for CUDA."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()

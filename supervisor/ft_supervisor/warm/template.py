@@ -1,0 +1,111 @@
+"""The template process. It imports libraries and forks standbys as the launcher asks, and never runs user code.
+
+It answers "load" with "ready" or "unfit", and "fork" with "forked". The stop signals are blocked in it.
+"""
+
+import gc
+import json
+import os
+import socket
+import sys
+
+from ft_supervisor import torch_private
+from ft_supervisor.warm import libraries, script, standby
+from ft_supervisor.warm.header import Header
+from ft_supervisor.warm.import_watch import ImportWatch
+from ft_supervisor.warm.libraries import Libraries
+from ft_supervisor.warm.plan import Import
+from ft_supervisor.warm.preload import Preloader, Unfit
+from ft_worker.protocol import messages
+from ft_worker.protocol.messages import Message
+
+
+def main(channel_fd: int, modules_at_start: set[str]) -> None:
+    """Only a rank returns from this, when its script has ended."""
+    channel = socket.socket(fileno=channel_fd)
+    channel.set_inheritable(False)
+    try:
+        template = _Template(channel, messages.receive(channel)[0])
+        template.load_header(modules_at_start)
+        gate = template.serve()
+    except Unfit as error:
+        messages.send(channel, {"kind": "unfit", "module": error.module, "reason": str(error)})
+        os._exit(0)
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    channel.close()
+    watch = ImportWatch(template.preloader.done, template.libraries)
+    arguments = standby.become_rank(gate)
+    watch.start()
+    script.run(arguments)
+
+
+class _Template:
+    def __init__(self, channel: socket.socket, setup: Message) -> None:
+        self._channel, self._setup = channel, setup
+        # The package of `python -m package.train` is the user's code, wherever it is installed.
+        own = [libraries.top_of(setup["module"])] if setup["module"] else []
+        self.libraries = Libraries([*setup["excluded"], *own])
+        self.preloader = Preloader(self.libraries, setup["corrections"], setup["varying"])
+
+    def load_header(self, modules_at_start: set[str]) -> None:
+        arguments = self._setup["arguments"]
+        script.take_over_interpreter(arguments)
+        sys.path[:0] = script.first_path_entry(arguments)
+        if name := libraries.shadowed(set(sys.modules) - modules_at_start, sys.path[:1]):
+            raise Unfit("", f"the script has its own {name}, which the launcher's code also imports")
+        header = Header(self.libraries, os.environ)
+        if module := self._setup["module"]:
+            header.read_module(f"{module}.__main__")
+        else:
+            header.read_file(self._setup["file"])
+        self._load(header.imports)
+
+    def serve(self) -> socket.socket:
+        """Return, in a standby, its gate."""
+        while True:
+            request, fds = messages.receive(self._channel)
+            if request["kind"] == "load":
+                self._load([Import(request["module"], request["changes"])])
+            elif gate := self._fork([socket.socket(fileno=fd) for fd in fds]):
+                return gate
+
+    def _load(self, imports: list[Import]) -> None:
+        before, had_torch = len(self.preloader.done), "torch" in sys.modules
+        for each in imports:
+            self._load_one(each)
+        if "torch" in sys.modules and not had_torch:
+            for module in torch_private.LAZY_MODULES:
+                self._load_one(Import(module, dict(imports[-1].changes)))
+        # Ranks' garbage collections then skip these objects, which saves the time and leaves their pages shared.
+        gc.freeze()
+        messages.send(self._channel, {"kind": "ready", "has_grown": len(self.preloader.done) > before})
+
+    def _load_one(self, source: Import) -> None:
+        messages.send(self._channel, {"kind": "loading", "module": source.module})
+        self.preloader.load(source)
+
+    def _fork(self, gates: list[socket.socket]) -> socket.socket | None:
+        """Fork through a go-between that exits, so that the launcher adopts the standbys and sees their exits."""
+        reader, writer = os.pipe()
+        if (go_between := os.fork()) == 0:
+            os.close(reader)
+            pids = []
+            while gates:
+                gate = gates.pop(0)
+                if (pid := os.fork()) == 0:
+                    os.close(writer)
+                    for other in gates:
+                        other.close()
+                    return gate
+                gate.close()
+                pids.append(pid)
+            os.write(writer, json.dumps(pids).encode())
+            os._exit(0)
+        os.close(writer)
+        for gate in gates:
+            gate.close()
+        os.waitpid(go_between, 0)
+        with open(reader, "rb") as file:
+            messages.send(self._channel, {"kind": "forked", "pids": json.loads(file.readline() or "[]")})
+        return None
