@@ -6,8 +6,8 @@ torch is imported inside the functions, because the launcher starts the template
 import sys
 from types import FunctionType
 
-# What torch imports only when a script makes its first optimizer, DDP module or loader iterator.
-LAZY_MODULES = ("torch._dynamo",)
+# What torch imports only when a script makes its first optimizer or DDP module, or saves or loads.
+LAZY_MODULES = ("torch._dynamo", "torch.utils.serialization")
 
 
 def hide_from_compiler(*functions: FunctionType) -> None:

@@ -1,7 +1,8 @@
 """Reads, without running it, which libraries a script imports at its top and which variables it sets on the way.
 
-The header of a file ends at its first loop, `with`, function or class. The headers of the user's own modules are
-followed. Whatever this misses is learned from the running ranks, and whatever it gets wrong they report.
+The header of a file ends where its work may begin: at a loop, a `with`, or other code after a function or class. The
+headers of the user's own modules are followed. What this misses is learned from the running ranks, and what it gets
+wrong they report.
 """
 
 import ast
@@ -14,7 +15,6 @@ from importlib.machinery import ModuleSpec, PathFinder
 from ft_supervisor.warm.libraries import Libraries, lineage
 from ft_supervisor.warm.plan import Import
 
-_ENDS = (ast.For, ast.While, ast.With, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _ENVIRON = ("os.environ", "environ")
 
 
@@ -44,6 +44,7 @@ class Header:
             places = list(spec.submodule_search_locations)
 
     def _read(self, statements: list[ast.stmt], package: str) -> None:
+        has_definitions = False
         for statement in statements:
             match statement:
                 case ast.Import(aliases):
@@ -63,7 +64,9 @@ class Header:
                 ):
                     if ast.unparse(owner) in _ENVIRON and key not in self._environment:
                         self._changes.setdefault(key, value)
-                case _ if isinstance(statement, _ENDS):
+                case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                    has_definitions = True
+                case _ if has_definitions or isinstance(statement, ast.For | ast.While | ast.With):
                     return
 
     def _note(self, module: str, names: list[str]) -> None:

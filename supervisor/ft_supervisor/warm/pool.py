@@ -56,6 +56,7 @@ class Pool:
         self._standbys: list[Standby] = []
         self._forked: list[Standby] = []  # of a set that is not complete yet
         self._gates: list[socket.socket] = []  # of the fork under way
+        self._running: int | None = None  # a rank that was forked from this template
         self._is_wanted = self._is_spoilt = self._is_quiet = False
         self._patience, self._deaths, self._quiet_times = _FIRST_PATIENCE, 0, 0
         if not spec.settings.warm_start:
@@ -74,6 +75,7 @@ class Pool:
         ):
             self._log.emit("cold_start", reason=f"the template was not ready after {self._patience:g} s")
         taken, self._standbys = self._standbys, []
+        self._running = taken[0].pid if taken else None
         self._is_wanted = self._is_spoilt = False
         self._patience = _LATER_PATIENCE
         self._wait_for_quiet()
@@ -118,7 +120,7 @@ class Pool:
             self._loop.forget(self._channel)
             for each in (self._channel, *self._gates, *(standby.gate for standby in self._standbys + self._forked)):
                 each.close()
-        self.session, self._standbys, self._forked, self._gates = None, [], [], []
+        self.session, self._running, self._standbys, self._forked, self._gates = None, None, [], [], []
 
     def _replace_template(self) -> None:
         self._end_template()
@@ -141,7 +143,9 @@ class Pool:
         count = min(self._spec.ranks - len(self._forked), _MOST_GATES)
         pairs = [socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(count)]
         self._gates, self._has_grown = [ours for ours, _ in pairs], False
-        self._send([theirs.fileno() for _, theirs in pairs], kind="fork")
+        self._send(
+            [theirs.fileno() for _, theirs in pairs], kind="fork", like=None if self._is_wanted else self._running
+        )
         for _, theirs in pairs:
             theirs.close()
 

@@ -1,17 +1,26 @@
 """A standby: a fork of the template that waits at its gate until the launcher makes it a rank."""
 
 import os
+import select
 import signal
 import socket
 import sys
 
 from ft_supervisor.processes import linux
+from ft_supervisor.warm import prefault
 from ft_worker.protocol import messages
 
 
-def become_rank(gate: socket.socket) -> list[str]:
-    """Wait for the order to start, take on the rank's setting, and return what would follow `python -u`."""
+def become_rank(gate: socket.socket, like: int | None) -> list[str]:
+    """Wait for the order to start, take on the rank's setting, and return what would follow `python -u`.
+
+    `like` is the pid of a rank that is running now.
+    """
     _reseed()
+    if like is not None:
+        poll = select.poll()
+        poll.register(gate, select.POLLIN)
+        prefault.follow(like, is_needed=lambda: poll.poll(0))
     try:
         order, fds = messages.receive(gate)
     except EOFError:

@@ -27,7 +27,7 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
     try:
         template = _Template(channel, messages.receive(channel)[0])
         template.load_header(modules_at_start)
-        gate = template.serve()
+        gate, like = template.serve()
     except Unfit as error:
         messages.send(channel, {"kind": "unfit", "module": error.module, "reason": str(error)})
         os._exit(0)
@@ -35,7 +35,7 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
         os._exit(0)
     channel.close()
     watch = ImportWatch(template.preloader.done, template.libraries)
-    arguments = standby.become_rank(gate)
+    arguments = standby.become_rank(gate, like)
     watch.start()
     script.run(arguments)
 
@@ -61,14 +61,14 @@ class _Template:
             header.read_file(self._setup["file"])
         self._load(header.imports)
 
-    def serve(self) -> socket.socket:
-        """Return, in a standby, its gate."""
+    def serve(self) -> tuple[socket.socket, int | None]:
+        """Return, in a standby, its gate and the pid of a running rank."""
         while True:
             request, fds = messages.receive(self._channel)
             if request["kind"] == "load":
                 self._load([Import(request["module"], request["changes"])])
             elif gate := self._fork([socket.socket(fileno=fd) for fd in fds]):
-                return gate
+                return gate, request["like"]
 
     def _load(self, imports: list[Import]) -> None:
         before, had_torch = len(self.preloader.done), "torch" in sys.modules
