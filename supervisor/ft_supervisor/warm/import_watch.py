@@ -50,6 +50,7 @@ class ImportWatch:
         if is_learning and not self._is_importing_a_library(sys._getframe()) and self._libraries.holds(name):
             link.tell("imported", module=name, changes=self._changes())
 
+    @libraries.as_import_machinery
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
     ) -> Any:

@@ -2,8 +2,11 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any, TypeVar
+
+Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _WHEREVER_THEY_ARE = {"torch", "torchgen", "functorch", "ft_worker", "ft_supervisor"}
@@ -33,6 +36,12 @@ class Libraries:
                 if not is_installed or any(each in self._excluded for each in lineage(name)):
                     return name
         return None
+
+
+def as_import_machinery(function: Hook) -> Hook:
+    """Mark a wrapper of `__import__`. `warnings` knows such frames by their file's name, and blames the importer."""
+    function.__code__ = function.__code__.replace(co_filename="<ft_supervisor, around importlib._bootstrap>")
+    return function
 
 
 def top_of(name: str) -> str:

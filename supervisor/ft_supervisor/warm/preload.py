@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ft_supervisor.warm import hazards
-from ft_supervisor.warm.libraries import Libraries, spec_of, top_of
+from ft_supervisor.warm.libraries import Libraries, as_import_machinery, spec_of, top_of
 from ft_supervisor.warm.plan import Changes, Import
 
 # With this, `torch.cuda.is_available()` asks NVML and leaves the CUDA driver alone.
@@ -115,6 +115,7 @@ def _tracing(record: Preloaded, watch: hazards.Hazards) -> Iterator[None]:
             record.reads_all |= top_of(sys._getframe(1).f_globals.get("__name__", "")) not in ("ctypes", "subprocess")
             return super().__iter__()
 
+    @as_import_machinery
     def traced_import(name: str, *args: Any, **kwargs: Any) -> Any:
         absent = [each for each in hazards.RANDOM_STREAMS if each not in sys.modules] if is_tracing else []
         module = plain_import(name, *args, **kwargs)

@@ -7,8 +7,6 @@ from importlib.machinery import SourceFileLoader
 
 from ft_worker.protocol import link, messages
 
-_OURS = os.path.dirname(__file__)
-
 
 def take_over_interpreter(arguments: list[str]) -> None:
     """Set `sys.argv` for `arguments`, which are what follows `python -u`."""
@@ -49,7 +47,7 @@ def run(arguments: list[str]) -> None:
 def _drop_our_frames(error: BaseException) -> None:
     kept, trace = [], error.__traceback__
     while trace is not None:
-        if os.path.dirname(trace.tb_frame.f_code.co_filename) != _OURS:
+        if trace.tb_frame.f_globals.get("__package__") != __package__:
             kept.append(trace)
         trace = trace.tb_next
     for each in reversed(kept):

@@ -1,0 +1,63 @@
+"""`ftctl checkpoints`. It only reads, so it is safe beside a live job."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from rich import filesize
+from rich.console import Console
+from rich.table import Table
+
+from ft_worker.checkpoint import folder
+from ft_worker.checkpoint.manifest import CheckpointError, Manifest
+
+Row = dict[str, Any]
+
+
+def show(path: Path, *, as_json: bool) -> bool:
+    _print(path, _rows(path, reads_files=False), "not verified", as_json)
+    return True
+
+
+def verify(path: Path, *, as_json: bool) -> bool:
+    rows = _rows(path, reads_files=True)
+    _print(path, rows, "valid", as_json)
+    return bool(rows) and not any(row["problem"] for row in rows)
+
+
+def _rows(path: Path, reads_files: bool) -> list[Row]:
+    rows = []
+    for checkpoint in folder.locate(path):
+        row: Row = dict.fromkeys(("step", "world_size", "bytes", "created", "problem")) | {"path": str(checkpoint)}
+        try:
+            manifest = Manifest.read(checkpoint)
+            size = sum(record.size for record in manifest.files.values())
+            row.update(step=manifest.step, world_size=manifest.world_size, bytes=size, created=manifest.created)
+            if reads_files:
+                manifest.verify(checkpoint)
+        except CheckpointError as error:
+            row["problem"] = str(error)
+        if checkpoint.exists():  # else a live job has just pruned it
+            rows.append(row)
+    return rows
+
+
+def _print(path: Path, rows: list[Row], without_problem: str, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(rows, indent=1))
+        return
+    table = Table("checkpoint", "step", "ranks", "size", "saved", "state", box=None, pad_edge=False)
+    for row in rows:
+        facts = ["?"] * 4
+        if row["step"] is not None:
+            saved = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["created"]))
+            facts = [str(row["step"]), str(row["world_size"]), filesize.decimal(row["bytes"]), saved]
+        state = f"unusable: {row['problem']}" if row["problem"] else without_problem
+        table.add_row(Path(row["path"]).name, *facts, state, style="red" if row["problem"] else None)
+    console = Console(markup=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    console.print(table if rows else f"{path} holds no checkpoint.")
+    for damaged in folder.set_aside_in(path):
+        console.print(f"{damaged.name} was found damaged by a job, and set aside.")

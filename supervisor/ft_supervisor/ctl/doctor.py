@@ -1,0 +1,130 @@
+"""`ftctl doctor`: whether this machine can run a job, and what to do if not."""
+
+import os
+import platform
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from rich.console import Console
+
+Finding = tuple[Literal["ok", "warn", "fail"], str]
+
+_OUR_SCRIPT = f"#!{sys.executable}\nfrom ft_supervisor.launcher import main\n\nmain()\n"
+_FAILS_ONCE = "import os, sys\nsys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')\n"
+_OLDEST_TORCH = (2, 11)
+_SMALL_SHM = 1 << 30
+
+
+def examine(*, fix: bool) -> bool:
+    checks: dict[str, Callable[[], Finding]] = {
+        "ft_launcher": lambda: _launcher(fix),
+        "torch": _torch,
+        "CUDA": _cuda,
+        "/dev/shm": _shared_memory,
+        "host name": _host_name,
+        "restart": _restart,
+    }
+    console, is_well = Console(markup=False, highlight=False, soft_wrap=True), True
+    for name, check in checks.items():
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                verdict, text = check()
+        except (ImportError, OSError, RuntimeError, subprocess.SubprocessError) as error:
+            verdict, text = "fail", " ".join(str(error).split())
+        console.print(f"{verdict:<5}{name:<13}{text}", style={"warn": "yellow", "fail": "red"}.get(verdict))
+        is_well &= verdict != "fail"
+    return is_well
+
+
+def _launcher(fix: bool) -> Finding:
+    home = Path(sysconfig.get_path("scripts"), "ft_launcher")
+    if fix and not (home.exists() and _owner(home) == "ours"):
+        home.write_text(_OUR_SCRIPT)
+        home.chmod(0o755)
+    if (found := shutil.which("ft_launcher")) is None:
+        return "warn", f"none is on PATH. Add {home.parent} to it, or run `python -m ft_supervisor`"
+    if (owner := _owner(Path(found))) == "ours":
+        return "ok", f"{found} is ft-supervisor's"
+    cure = "Run `ftctl doctor --fix`" if home.exists() and home.samefile(found) else f"Put {home.parent} first on PATH"
+    return "fail", f"{found} is {owner}. {cure}, or run `python -m ft_supervisor`"
+
+
+def _owner(script: Path) -> str:
+    with open(script, "rb") as file:
+        text = file.read(4096)
+    if b"ft_supervisor" in text:
+        return "ours"
+    return "nvidia-resiliency-ext's" if b"nvidia_resiliency_ext" in text else "not ft-supervisor's"
+
+
+def _torch() -> Finding:
+    import torch
+    import torch.distributed as dist
+
+    versions = f"{torch.__version__} on Python {platform.python_version()}"
+    if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST_TORCH:
+        return "fail", f"{versions} is too old. Install {_OLDEST_TORCH[0]}.{_OLDEST_TORCH[1]} or later"
+    if not dist.is_available():
+        return "fail", f"{versions} was built without torch.distributed"
+    return "ok", f"{versions}, with {', '.join(each for each in ('gloo', 'nccl') if dist.is_backend_available(each))}"
+
+
+def _cuda() -> Finding:
+    import torch
+
+    if torch.cuda.is_available():
+        return "ok", f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+    if os.path.exists("/dev/nvidiactl"):
+        return (
+            "warn",
+            "this machine has NVIDIA's driver, but torch finds no GPU. Check its build and CUDA_VISIBLE_DEVICES",
+        )
+    return "ok", "no GPU: jobs run on the CPU"
+
+
+def _shared_memory() -> Finding:
+    free = shutil.disk_usage("/dev/shm").free
+    if free < _SMALL_SHM:
+        return (
+            "warn",
+            f"{free // 2**20} MB is free, which loader workers and NCCL can exhaust. In Docker, set --shm-size",
+        )
+    return "ok", f"{free // 2**20} MB is free"
+
+
+def _host_name() -> Finding:
+    name = socket.gethostname()
+    try:
+        return "ok", f"{name} is {socket.gethostbyname(name)}"
+    except OSError:
+        return "warn", f"{name} does not resolve, and gloo looks it up at each start. Add it to /etc/hosts"
+
+
+def _restart() -> Finding:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "fails_once.py").write_text(_FAILS_ONCE)
+        command = [
+            sys.executable,
+            "-m",
+            "ft_supervisor",
+            "--standalone",
+            "--log-dir",
+            folder,
+            f"{folder}/fails_once.py",
+        ]
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("PET_")}
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    if result.returncode:
+        return "fail", f"a trial job exited with {result.returncode}: {''.join(result.stderr.splitlines()[-1:])}"
+    if "(warm)" not in result.stderr:
+        return "warn", "a trial job was restarted, but cold"
+    return "ok", "a trial job failed, and was restarted warm"

@@ -1,0 +1,50 @@
+"""`ftctl`'s command line."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from ft_supervisor.ctl import checkpoints, doctor
+from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.protocol import exit_codes
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(exit_codes.BAD_INPUT, f"{self.prog}: {message}. See {self.prog} --help\n")
+
+
+def main() -> NoReturn:
+    arguments = _parser().parse_args()
+    try:
+        if arguments.command == "doctor":
+            is_well = doctor.examine(fix=arguments.fix)
+        elif arguments.action == "verify":
+            is_well = checkpoints.verify(arguments.path, as_json=arguments.json)
+        else:
+            is_well = checkpoints.show(arguments.path, as_json=arguments.json)
+    except CheckpointError as error:
+        print(f"ftctl: {error}", file=sys.stderr)
+        sys.exit(exit_codes.BAD_INPUT)
+    sys.exit(0 if is_well else 1)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="ftctl", description="Looks at checkpoints, and at this machine.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    actions = commands.add_parser("checkpoints", help="list or verify checkpoints").add_subparsers(
+        dest="action", required=True
+    )
+    for name, meaning in {
+        "list": "show each checkpoint's step, ranks, size and age, from its manifest",
+        "verify": "read every file against its checksum, and exit with 1 if a checkpoint is damaged or there is none",
+    }.items():
+        action = actions.add_parser(name, help=meaning, description=meaning)
+        action.add_argument("path", type=Path, help="a checkpoint, or a folder of them")
+        action.add_argument("--json", action="store_true", help="print a JSON list")
+    meaning = "check that this machine can run a job, and exit with 1 if it cannot"
+    commands.add_parser("doctor", help=meaning, description=meaning).add_argument(
+        "--fix", action="store_true", help="put our ft_launcher back, where another package has overwritten it"
+    )
+    return parser
