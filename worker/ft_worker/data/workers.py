@@ -8,6 +8,7 @@ and a thread of its own obeys only those that its parent sent.
 import contextlib
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -64,13 +65,23 @@ class _ShieldThenInit:
 
 
 def _shield(signals: set[int], rank_pid: int) -> None:
+    ranks_folder = _socket_folder()
+
     def obey_the_rank() -> None:
         while signal.sigwaitinfo(signals).si_pid != rank_pid:
             pass
+        if (folder := _socket_folder()) and folder != ranks_folder:
+            shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     threading.Thread(target=obey_the_rank, name="ft-shield", daemon=True).start()
+
+
+def _socket_folder() -> str | None:
+    """Return the folder that `multiprocessing` has made for this process, and removes on a clean exit only."""
+    folder: str | None = getattr(multiprocessing.current_process(), "_config", {}).get("tempdir")
+    return folder
 
 
 def _called_by_a_loader(frame: FrameType | None) -> bool:

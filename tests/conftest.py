@@ -1,0 +1,47 @@
+import functools
+import json
+
+import pytest
+
+from harness import Job
+
+
+@pytest.fixture
+def make_job(tmp_path):
+    jobs = []
+
+    def make(name):
+        jobs.append(Job(tmp_path / name))
+        return jobs[-1]
+
+    yield make
+    for each in jobs:
+        each.clean_up()
+
+
+@pytest.fixture
+def job(make_job):
+    return make_job("job")
+
+
+@pytest.fixture(scope="session")
+def clean_outcome(tmp_path_factory):
+    """Return the outcome of the toy job with these settings and no fault."""
+
+    @functools.cache
+    def run(settings):
+        clean = Job(tmp_path_factory.mktemp("clean"))
+        try:
+            return clean.train(**json.loads(settings)).finish().outcome
+        finally:
+            clean.clean_up()
+
+    return lambda **settings: run(json.dumps(settings, sort_keys=True))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("this machine has no CUDA device")

@@ -1,0 +1,168 @@
+"""Runs real jobs for the tests, and waits for what they report."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+TOY = ROOT / "tests" / "jobs" / "toy.py"
+LAUNCHER = [sys.executable, "-m", "ft_supervisor"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+PATIENCE = 200
+
+
+def read_lines(path):
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("}\n")]
+
+
+def wait_until(condition, explain=lambda: "", is_hopeless=lambda: False):
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        was_hopeless = is_hopeless() or time.monotonic() > deadline
+        if result := condition():
+            return result
+        assert not was_hopeless, f"what the test waits for has not happened\n{explain()}"
+        time.sleep(0.005)
+
+
+class Job:
+    """A working folder, in which one command after another can be run."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.checkpoints = folder / "checkpoints"
+        self.temporary = Path(tempfile.mkdtemp(prefix="ft-test-"))
+        self.process = None
+        self._mark = secrets.token_hex(8)
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PET_", "SLURM_", "OMP_"))}
+        self.env = inherited | {
+            "FT_TEST_MARK": self._mark,
+            "TMPDIR": str(self.temporary),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONPATH": str(folder / "site-packages"),
+            "PYTHONWARNINGS": "ignore:The pynvml package is deprecated",
+        }
+        folder.mkdir(exist_ok=True)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return name
+
+    def install(self, module, text):
+        """Make a module that counts as an installed library."""
+        self.write(f"site-packages/{module}.py", text)
+
+    def execute(self, *command, **options):
+        with open(self.folder / "stdout", "w") as stdout, open(self.folder / "stderr", "w") as stderr:
+            options = {"stdout": stdout, "stderr": stderr, "stdin": subprocess.DEVNULL, **options}
+            self.process = subprocess.Popen(
+                list(map(str, command)), cwd=self.folder, env=self.env, start_new_session=True, **options
+            )
+        return self
+
+    def start(self, *arguments, ranks=2, launcher=LAUNCHER, **options):
+        """Start the launcher, with an empty event log."""
+        (self.folder / "logs" / "events.jsonl").unlink(missing_ok=True)
+        return self.execute(*launcher, "--nproc-per-node", ranks, "--log-dir", "logs", *arguments, **options)
+
+    def train(self, *flags, at=None, ranks=2, launcher=LAUNCHER, **settings):
+        """Start `jobs/toy.py`. `at` maps its points to code that runs there."""
+        return self.start(*flags, TOY, json.dumps({"at": at or {}, **settings}), ranks=ranks, launcher=launcher)
+
+    def finish(self, exit_code=0):
+        found = wait_until(lambda: self.process.poll() is not None and [self.process.returncode], self.explain)
+        assert found == [exit_code], self.explain()
+        return self
+
+    def wait_for(self, condition):
+        return wait_until(condition, self.explain, lambda: self.process.poll() is not None)
+
+    def wait_for_event(self, kind, **fields):
+        return self.wait_for(lambda: self.events(kind, **fields))[-1]
+
+    def wait_for_note(self, kind, count=1, **fields):
+        return self.wait_for(lambda: self.notes(kind, **fields)[count - 1 :])[-1]
+
+    def wait_for_pause(self, count=1):
+        return self.wait_for_note("paused", count)
+
+    def go_on(self):
+        (self.folder / "go").touch()
+        return self
+
+    def events(self, kind, **fields):
+        return _matching(read_lines(self.folder / "logs" / "events.jsonl"), kind=kind, **fields)
+
+    def notes(self, kind, **fields):
+        """Return what the toy job's ranks have noted, in all commands so far."""
+        return _matching(read_lines(self.folder / "notes.jsonl"), kind=kind, **fields)
+
+    def pid_of(self, rank):
+        return self.wait_for_event("attempt_started")["pids"][rank]
+
+    def signal_rank(self, rank, number=signal.SIGKILL):
+        os.kill(self.pid_of(rank), number)
+
+    def signal_everything(self, number):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    @property
+    def stdout(self):
+        return (self.folder / "stdout").read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return (self.folder / "stderr").read_text(errors="replace")
+
+    @property
+    def last_line(self):
+        return self.stderr.splitlines()[-1]
+
+    @property
+    def outcome(self):
+        """Each rank's final state, and the samples that it trained on in each step that stands."""
+        ranks = {note["rank"]: note["state"] for note in self.notes("done")}
+        assert ranks, self.explain()
+        samples = {(note["rank"], note["step"]): note["ids"] for note in self.notes("step")}
+        return ranks, samples
+
+    def processes(self):
+        """Return every living process that came from this job's commands, wherever it has moved in the tree."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("FT_TEST_MARK") == self._mark:
+                    found.append(process)
+        return found
+
+    def leftover_files(self):
+        return sorted(path.name for path in self.temporary.iterdir() if not path.name.startswith("torchinductor_"))
+
+    def explain(self):
+        return f"--- stdout\n{self.stdout[-3000:]}\n--- stderr\n{self.stderr[-9000:]}"
+
+    def clean_up(self):
+        self.signal_everything(signal.SIGKILL)
+        if self.process:
+            self.process.wait()
+        shutil.rmtree(self.temporary, ignore_errors=True)
+
+
+def _matching(rows, **fields):
+    return [row for row in rows if all(row.get(key) == value for key, value in fields.items())]

@@ -1,0 +1,168 @@
+"""No process, socket or shared memory outlives its attempt."""
+
+import ctypes
+import os
+import signal
+
+import psutil
+import pytest
+
+from harness import LAUNCHER, wait_until
+
+PTRACE_SEIZE = 0x4206
+
+HELPERS = """
+import subprocess
+from multiprocessing import shared_memory
+memory = shared_memory.SharedMemory(create=True, size=8)
+daemon = 'import os, time; os.setsid(); print(pid := os.fork() or "", end="", flush=True); os.close(1); pid or time.sleep(900)'
+helper = int(subprocess.run([sys.executable, "-c", daemon], stdout=subprocess.PIPE).stdout)
+import psutil
+note("family", pids=[helper, *(child.pid for child in psutil.Process().children())], memory=memory.name)
+pause()
+"""
+
+
+def start_with_helpers(job):
+    job.train(workers=2, at={"after_step": f"if step == 2 and attempt == 0: exec({HELPERS!r})\nif attempt: pause()"})
+    job.wait_for_pause(2)
+    pids = [pid for note in job.notes("family") for pid in (note["pid"], *note["pids"])]
+    assert len(pids) == 2 * 5  # the rank, a detached helper, two workers and multiprocessing's tracker
+    return [psutil.Process(pid) for pid in pids], [f"/dev/shm/{note['memory']}" for note in job.notes("family")]
+
+
+def test_a_restart_begins_with_all_of_the_old_attempt_gone(job):
+    family, segments = start_with_helpers(job)
+    job.signal_rank(1)
+    job.wait_for_event("attempt_started", attempt=1)
+    assert [process for process in family if process.is_running()] == []
+    assert list(filter(os.path.exists, segments)) == []
+    job.go_on().finish()
+    assert (job.processes(), job.leftover_files()) == ([], [])
+
+
+@pytest.mark.parametrize("victim", ["the process that was started", "its group", "its child"])
+def test_nothing_outlives_a_launcher_that_is_killed(job, victim):
+    _, segments = start_with_helpers(job)
+    if victim == "its child":
+        psutil.Process(job.process.pid).children()[0].kill()
+    else:
+        (os.killpg if victim == "its group" else os.kill)(job.process.pid, signal.SIGKILL)
+    job.finish(128 + signal.SIGKILL if victim == "its child" else -signal.SIGKILL)
+    wait_until(lambda: not job.processes(), job.explain)
+    assert (job.leftover_files(), list(filter(os.path.exists, segments))) == ([], [])
+
+
+@pytest.mark.parametrize("warm", ["on", "off"])
+def test_ranks_die_even_when_both_of_the_launchers_processes_are_killed_at_once(job, warm):
+    job.start("--ft-warm-start", warm, job.write("sleeps.py", "import time; time.sleep(900)")).pid_of(0)
+    both = [psutil.Process(job.process.pid), *psutil.Process(job.process.pid).children()]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in reversed(both):
+            process.send_signal(number)
+    assert wait_until(lambda: not job.processes(), job.explain)
+
+
+def test_a_rank_that_finishes_takes_its_children_with_it(job):
+    script = """
+        import os, subprocess, time
+        if os.environ["RANK"] == "0":
+            print(subprocess.Popen(["sleep", "900"]).pid)
+        else:
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+    """
+    job.start(job.write("leaves.py", script))
+    child = int(job.wait_for(lambda: job.stdout.endswith("\n") and job.stdout))
+    job.wait_for(lambda: not psutil.pid_exists(child))
+    assert job.go_on().finish().events("fault") == []
+
+
+def test_a_process_that_was_started_before_the_launcher_is_left_alone(job):
+    command = 'sleep 900 & echo $!; exec "$@"'
+    job.start(job.write("empty.py", ""), launcher=["sh", "-c", command, "sh", *LAUNCHER])
+    job.finish()
+    assert [process.pid for process in job.processes()] == [int(job.stdout)]
+
+
+def test_a_rank_that_ignores_sigterm_is_killed_after_the_last_fault(job):
+    script = """
+        import os, signal, time
+        if os.environ["RANK"] == "0":
+            signal.signal(signal.SIGTERM, lambda *_: print("ignored"))
+            open("ready", "w").close()
+            time.sleep(900)
+        while not os.path.exists("ready"):
+            time.sleep(0.01)
+        raise RuntimeError("crash")
+    """
+    job.start("--max-restarts", 0, "--shutdown-timeout", 2, job.write("deaf.py", script)).finish(1)
+    assert (job.stdout, job.processes()) == ("ignored\n", [])
+    assert "rank 1" in job.last_line
+
+
+def test_a_rank_that_cannot_be_killed_is_named_and_not_restarted_over(job):
+    job.start("--shutdown-timeout", 1, job.write("sleeps.py", "import time; time.sleep(900)"))
+    stuck = job.pid_of(0)
+    # A traced process stays until its tracer lets it go, as one that is stuck in a driver stays until that returns.
+    if ctypes.CDLL(None).ptrace(*map(ctypes.c_long, (PTRACE_SEIZE, stuck, 0, 0))) != 0:
+        pytest.skip("this machine does not allow ptrace")
+    try:
+        job.signal_rank(1)
+        job.finish(93)
+    finally:
+        os.kill(stuck, signal.SIGKILL)
+        os.waitpid(stuck, 0)
+    assert f"rank 0 (pid {stuck})" in job.last_line
+    assert len(job.events("attempt_started")) == 1
+
+
+def test_another_termination_signal_lets_the_survivors_clean_up(job):
+    script = """
+        import os, signal, sys, time
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("cleaned up")))
+            os.write(1, b"ready\\n")
+            time.sleep(900)
+    """
+    job.start("--ft-rank-termination-signal", "SIGTERM", job.write("tidy.py", script))
+    job.wait_for(lambda: job.stdout.count("ready") == 2)
+    job.signal_rank(1)
+    assert job.finish().stdout.count("cleaned up") == 1
+
+
+FAKE_NVML = """
+    import os, types
+    class NVMLError(Exception): pass
+    nvmlInit = lambda: None
+    nvmlDeviceGetCount = lambda: 1
+    nvmlDeviceGetHandleByIndex = lambda index: index
+    def nvmlDeviceGetComputeRunningProcesses(device):
+        return [types.SimpleNamespace(pid=1, usedGpuMemory=2**33)] if os.path.exists("neighbour") else []
+    def nvmlDeviceGetMemoryInfo(device):
+        with open("asked", "a") as file:
+            file.write(".")
+        return types.SimpleNamespace(used=2**28 + 2**32 * os.path.exists("held") + 2**33 * os.path.exists("neighbour"))
+"""
+HOLDS_THE_GPU = """
+    import os, sys
+    if (restarts := int(os.environ["TORCHELASTIC_RESTART_COUNT"])) < 2:
+        open("held" if restarts == 0 else "neighbour", "w").close()
+        sys.exit(1)
+"""
+
+
+def test_a_restart_waits_until_the_gpu_is_freed_but_not_for_another_jobs_memory(job):
+    job.install("pynvml", FAKE_NVML)
+    job.start("--ft-gpu-memory-reclaim-timeout", "1h", job.write("holds.py", HOLDS_THE_GPU), ranks=1)
+    job.wait_for_event("fault")
+    job.wait_for(lambda: (job.folder / "asked").stat().st_size > 20)
+    assert len(job.events("attempt_started")) == 1
+    (job.folder / "held").unlink()
+    assert len(job.finish().events("attempt_started")) == 3
+
+
+def test_gpu_memory_that_is_never_freed_is_named_and_waited_for_once(job):
+    job.install("pynvml", FAKE_NVML)
+    job.start("--ft-gpu-memory-reclaim-timeout", "0.2", job.write("holds.py", HOLDS_THE_GPU), ranks=1).finish()
+    assert job.stderr.count("4096 MB on GPU 0") == 1
