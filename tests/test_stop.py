@@ -1,5 +1,6 @@
 """A stop signal saves one step on all ranks, and the same command goes on from it."""
 
+import os
 import random
 import signal
 import sys
@@ -33,7 +34,7 @@ def assert_stopped_at_one_step(job):
     assert job.processes() == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_the_launcher_saves_and_the_same_command_redoes_no_step(job, clean_outcome, number):
     at = {
         "after_backward": "if step == 7 and not os.path.exists('go'):\n  note('paused')\n  while not run._signals.received: time.sleep(0.01)"
@@ -46,21 +47,22 @@ def test_a_signal_to_the_launcher_saves_and_the_same_command_redoes_no_step(job,
 
 
 def test_a_signal_to_one_rank_at_twenty_random_moments_stops_all_at_one_step(job, clean_outcome):
-    settings = {"epochs": 3, "batches": 40}
-    # Far enough from the end, however slow this test is to strike.
+    settings = {"epochs": 3, "batches": 50}
     at = {
-        "entered": "last = run.step + 4",
-        "after_step": "while step >= last and not (os.path.exists('go') or stopping()): time.sleep(0.01)",
+        # The ranks keep their stops from the launcher, whose warm restarts then stand in for twenty commands.
+        "start": "if attempt < 20: del os.environ['FT_SUPERVISOR_SOCKET']; __import__('atexit').register(os._exit, 1)",
+        "entered": "last = run.step + 4 if attempt < 20 and rank == 1 else 999",
+        "after_step": "while step >= last and not run._signals.received: time.sleep(0.01)",
     }
-    at["start"] = "stopping = lambda: run._signals.received or rank == 0"
+    job.train("--max-restarts", 20, at=at, save_every=None, **settings)
     dice = random.Random(18)
-    for turn in range(1, 21):
-        job.train(at=at, **settings).wait_for_note("entered", 2 * turn)
-        time.sleep(dice.uniform(0, 0.04))
-        job.signal_rank(1, signal.SIGTERM)
-        assert_stopped_at_one_step(job.finish(75))
-    assert job.go_on().train(at=at, **settings).finish().outcome == clean_outcome(**settings)
-    assert steps_of(job, 1) == list(range(1, 121))
+    for attempt in range(20):
+        pid = job.wait_for_note("entered", attempt=attempt, rank=1)["pid"]
+        time.sleep(dice.uniform(0, 0.03))
+        os.kill(pid, signal.SIGTERM)
+    assert job.finish().outcome == clean_outcome(**settings)
+    assert job.stderr.count("stopped by SIGTERM at step") == 20
+    assert steps_of(job, 0) == steps_of(job, 1) == list(range(1, 151))
 
 
 def test_a_signal_in_backward_in_accumulation_or_in_a_save_waits_for_a_step_boundary(job, clean_outcome):

@@ -3,18 +3,32 @@
 torch is imported inside the functions, because the launcher starts the template before it pays for that import.
 """
 
+import os
 import sys
-from types import FunctionType
+from collections.abc import Callable
 
 # What torch imports only when a script makes its first optimizer or DDP module, or saves or loads.
 LAZY_MODULES = ("torch._dynamo", "torch.utils.serialization")
 
 
-def hide_from_compiler(*functions: FunctionType) -> None:
-    """Keep `torch.compile` from taking these for a part of the model, if it has been imported."""
-    if eval_frame := sys.modules.get("torch._dynamo.eval_frame"):
+def hide_from_compiler(*functions: Callable[..., object]) -> None:
+    """Keep `torch.compile`, if it has been imported, from taking these or what they call for a part of the model."""
+    if frames := sys.modules.get("torch._dynamo.eval_frame"):
+        skip_all = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
         for function in functions:
-            eval_frame.skip_code(function.__code__)
+            frames.set_code_exec_strategy(function.__code__, skip_all)
+
+
+def serve_file_timers(path: str, run_id: str) -> None:
+    """Start torchrun's optional watchdog, which kills a rank whose `FileTimerClient` timer expires."""
+    from torch.distributed.elastic.timer import FileTimerServer
+
+    class Server(FileTimerServer):
+        def _reap_worker(self, worker_pid: int, signal: int) -> bool:
+            # torch's server goes on to kill its own process, where ours restarts the job.
+            return worker_pid == os.getpid() or super()._reap_worker(worker_pid, signal)
+
+    Server(path, run_id, max_interval=0.1, daemon=True).start()
 
 
 def device_count(kind: str) -> int:

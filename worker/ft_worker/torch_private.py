@@ -48,6 +48,11 @@ def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Or else a scheduler that steps first after a resume warns that the script has the two in the wrong order."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
 def has_live_workers(loader: Any) -> bool:
     """Say whether a DataLoader's persistent workers have been started."""
     return getattr(loader, "_iterator", None) is not None

@@ -15,11 +15,12 @@ from ft_supervisor.node.teardown import Teardown
 from ft_supervisor.policy import blame, stops
 from ft_supervisor.policy.blame import Error, Fault
 from ft_supervisor.processes.spawn import spawn
-from ft_supervisor.warm.plan import checked_changes
+from ft_supervisor.warm.plan import Changes, checked_changes
 from ft_supervisor.warm.pool import Standby
 from ft_worker.monitor.timeouts import MonitorSettings
 
 _LAST_WORDS = 2.0  # for a rank that has reported its exception, to print it and run its exit handlers
+_SKEW = 0.25  # between ranks that reach the same import
 
 
 class Attempt:
@@ -28,13 +29,17 @@ class Attempt:
         self.ranks: list[Rank] = []
         self.teardown = Teardown(self.ranks, node.spec.program.kind == "executable", node.loop, node.own_sessions)
         self.refusal: str | None = None
-        self.must_be_redone = False
         self.failed_at: float | None = None
         self.uses_run: bool = before is not None and before.uses_run
         self.saved_step: int | None = before.saved_step if before else None
         self._node = node
+        self._objections: dict[int, tuple[str, str, Changes]] = {}  # to a preloaded library, by rank
         self._earlier_fault_at: float | None = (before.failed_at or before._earlier_fault_at) if before else None
         self._earlier_step: int = max(before.last_step(), before._earlier_step) if before else 0
+
+    @property
+    def must_be_redone(self) -> bool:
+        return bool(self._objections)
 
     def start(self, standbys: list[Standby] | None) -> None:
         """Start the ranks: from `standbys`, or else cold. Raise OSError if they, or their store, cannot be started."""
@@ -66,6 +71,8 @@ class Attempt:
         fault = monitor.watch(self.ranks, self._is_over, node.spec, node.loop, node.guard)
         noticed_at = time.monotonic()
         node.loop.catch_up()  # a rank's last message, or the signal that explains its exit
+        if self.must_be_redone:
+            self._correct_template()
         if node.stop or self.must_be_redone or not (fault or any(rank.status for rank in self.ranks)):
             return None
         self.failed_at = noticed_at
@@ -85,6 +92,14 @@ class Attempt:
     def has_progressed(self) -> bool | None:
         seen = [each for rank in self.ranks if (each := rank.has_progressed()) is not None]
         return any(seen) if seen else None
+
+    def _correct_template(self) -> None:
+        """One template serves all ranks, so it can take on a rank's variables only if all have the same."""
+        objections = self._objections
+        module, reason, changes = first = next(iter(objections.values()))
+        is_everyone = self._node.loop.until(lambda: len(objections) == len(self.ranks), _SKEW)
+        is_unanimous = is_everyone and all(each == first for each in objections.values())
+        self._node.pool.correct(module, reason, changes if is_unanimous else {})
 
     def _is_over(self) -> bool:
         statuses = [rank.status for rank in self.ranks]
@@ -127,9 +142,12 @@ class Attempt:
                 rank.note_error(Error(**content))
             case "imported":
                 node.pool.learn(content["module"], checked_changes(content["changes"]))
-            case "needs_fresh_import" if not self.must_be_redone:
-                node.pool.correct(content["module"], content["reason"], checked_changes(content["changes"]))
-                self.must_be_redone = True
+            case "needs_fresh_import":
+                self._objections[rank.number] = (
+                    content["module"],
+                    content["reason"],
+                    checked_changes(content["changes"]),
+                )
             case "stop":
                 rank.agrees_on_stop = True
                 if self.failed_at is None:  # else it is the launcher's own signal

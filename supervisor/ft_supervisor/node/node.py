@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Collection
 
+from ft_supervisor import torch_private
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.node.environment import Environment
@@ -44,8 +45,6 @@ class Node:
         os.environ["OMP_NUM_THREADS"] = "1"  # the launcher does no maths. The ranks' environment is already made
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the ranks will show them
-            from torch.distributed.elastic.timer import FileTimerServer
-
             from ft_supervisor.node.gpus import Gpus
             from ft_supervisor.node.rank_logs import RankLogs
 
@@ -53,6 +52,4 @@ class Node:
         self.rank_logs = RankLogs(self.spec, variables, self.log)
         self.gpus = Gpus(self.spec.settings.gpu_memory_tolerance_mb)
         if variables.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
-            FileTimerServer(
-                variables["TORCHELASTIC_TIMER_FILE"], self.spec.run_id, max_interval=0.1, daemon=True
-            ).start()
+            torch_private.serve_file_timers(variables["TORCHELASTIC_TIMER_FILE"], self.spec.run_id)

@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 from ft_supervisor import torch_private
@@ -36,7 +36,7 @@ class ImportWatch:
         self._written = {(key, value) for record in preloaded for key, value in record.writes.items()}
         self._path, self._cpus = list(sys.path), len(os.sched_getaffinity(0))
         self._plain_import = builtins.__import__
-        torch_private.hide_from_compiler(*(each for each in vars(ImportWatch).values() if type(each) is FunctionType))
+        torch_private.hide_from_compiler(ImportWatch.find_spec, ImportWatch._import)
 
     def start(self) -> None:
         self._environment, self._pid, self._began = dict(os.environ), os.getpid(), time.monotonic()

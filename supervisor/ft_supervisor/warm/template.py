@@ -72,6 +72,7 @@ class _Template:
 
     def _load(self, imports: list[Import]) -> None:
         before, had_torch = len(self.preloader.done), "torch" in sys.modules
+        gc.disable()  # imports make little garbage, and looking for it is a fifth of their time
         for each in imports:
             self._load_one(each)
         if "torch" in sys.modules and not had_torch:
@@ -79,6 +80,7 @@ class _Template:
                 self._load_one(Import(module, dict(imports[-1].changes)))
         # Ranks' garbage collections then skip these objects, which saves the time and leaves their pages shared.
         gc.freeze()
+        gc.enable()
         messages.send(self._channel, {"kind": "ready", "has_grown": len(self.preloader.done) > before})
 
     def _load_one(self, source: Import) -> None:

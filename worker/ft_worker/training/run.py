@@ -10,7 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
 
-from ft_worker import collectives
+from ft_worker import collectives, torch_private
 from ft_worker.checkpoint import rng, tree
 from ft_worker.checkpoint.checkpoints import Checkpoints
 from ft_worker.checkpoint.manifest import CheckpointError
@@ -174,6 +174,8 @@ class Run:
     def _resume(self, path: Path, progress: dict[str, Any]) -> None:
         position, bookmark = Position(*progress["position"]), progress["bookmark"]
         self._steps.settled = progress["step"]
+        for optimizer in self._state.optimizers if self.step else ():
+            torch_private.mark_as_stepped(optimizer)
         self.monitor.load_state_dict(progress["monitor"])
         saved = Saved(position, progress["rng"], Bookmark(**bookmark) if bookmark else None)
         # A restart after the loops ended must not go back into one that the script broke out of.
@@ -219,10 +221,11 @@ class Run:
                 self._checkpoints.warn(f"{error}. Training goes on, and the next save will try again.")
 
     def _stop(self, stop_signal: int) -> None:
-        self._peers.leave()
-        self._signals.ignore_from_now_on()
         if self._peers.rank == 0 and not link.is_supervised():
             say(f"stopped by {signal.Signals(stop_signal).name} at step {self.step}. The same command resumes.")
+        self._peers.broadcast(None)  # torchrun ends all ranks when one exits with an error code
+        self._peers.leave()
+        self._signals.ignore_from_now_on()
         raise SystemExit(exit_codes.INTERRUPTED if stop_signal == signal.SIGINT else exit_codes.STOPPED)
 
     def _save(self, step: int, position: Position, finished_by: str | None = None) -> Path:

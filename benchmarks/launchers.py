@@ -1,0 +1,60 @@
+"""The launchers that the benchmarks compare, and a way to run one in a folder of its own."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+T = TypeVar("T")
+
+_NVIDIAS = "from nvidia_resiliency_ext.fault_tolerance.launcher import main; main()"
+LAUNCHERS = {
+    "ft_launcher": [sys.executable, "-m", "ft_supervisor"],
+    # With its default, a shared store, torchrun often fails to recover at all.
+    "torchrun": ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", sys.executable, "-m", "torch.distributed.run"],
+    "NVIDIA's": [sys.executable, "-c", _NVIDIAS, "--ft-rank-heartbeat-timeout", "600"],
+}
+
+
+class Running:
+    def __init__(self, process: subprocess.Popen[bytes], folder: Path) -> None:
+        self.process, self.folder = process, folder
+
+    def lines(self) -> list[list[str]]:
+        """Return the words of each line that the ranks have written to the file `report`."""
+        text = (self.folder / "report").read_text()
+        return [line.split() for line in text[: text.rfind("\n") + 1].splitlines()]
+
+    def wait_for(self, condition: Callable[[], T]) -> T:
+        deadline = time.monotonic() + 300
+        while not (result := condition()):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise SystemExit(f"the job did not get there:\n{(self.folder / 'output').read_text()[-3000:]}")
+            time.sleep(0.02)
+        return result
+
+
+@contextlib.contextmanager
+def running(launcher: str, ranks: int, *arguments: object) -> Iterator[Running]:
+    command = [*LAUNCHERS[launcher], "--standalone", "--local-addr", "127.0.0.1", "--max-restarts", "3"]
+    command += ["--nproc-per-node", str(ranks), *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w") as output:
+        Path(folder, "report").touch()
+        environment = os.environ | {"TMPDIR": folder, "GLOO_SOCKET_IFNAME": "lo"}
+        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
+        try:
+            yield Running(process, Path(folder))
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+                for member in family:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        member.kill()
+            process.wait()

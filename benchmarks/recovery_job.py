@@ -1,0 +1,41 @@
+"""A small DDP job that reports each step. By default it is a plain torchrun script; with `run` it uses `Run`."""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 64)))
+optimizer = torch.optim.AdamW(model.parameters())
+parts = {"model": model, "optimizer": optimizer}
+report = os.open("report", os.O_WRONLY | os.O_APPEND)
+
+
+def train(step: int) -> None:
+    time.sleep(0.02)  # in place of a GPU's time
+    optimizer.zero_grad()
+    model(torch.randn(16, 64)).square().mean().backward()
+    optimizer.step()
+    os.write(report, f"{time.monotonic()} {os.getpid()} {dist.get_rank()} {step}\n".encode())
+
+
+if sys.argv[1:] == ["run"]:
+    import ft_worker as ft
+
+    with ft.Run("checkpoints", parts, save_every=25) as run:
+        for step in run.steps(10_000):
+            train(step)
+else:
+    saved = torch.load("saved.pt") if os.path.exists("saved.pt") else {"step": 0}
+    for name in parts.keys() & saved.keys():
+        parts[name].load_state_dict(saved[name])
+    for step in range(saved["step"], 10_000):
+        train(step)
+        if step % 25 == 24 and dist.get_rank() == 0:
+            torch.save({name: part.state_dict() for name, part in parts.items()} | {"step": step + 1}, "saved.tmp")
+            os.replace("saved.tmp", "saved.pt")

@@ -1,0 +1,55 @@
+"""CUDA. One GPU is enough: NCCL has one rank, and several ranks share the GPU through gloo."""
+
+import signal
+
+import pytest
+import torch
+
+import ft_worker as ft
+
+pytestmark = pytest.mark.gpu
+LAYOUTS = [{"ranks": 1, "backend": "nccl", "device": "cuda"}, {"ranks": 2, "backend": "gloo", "device": "cuda"}]
+
+
+@pytest.mark.parametrize("settings", LAYOUTS, ids=lambda each: each["backend"])
+def test_a_warm_restart_and_a_stop_on_cuda_end_exact(job, clean_outcome, settings):
+    at = {"after_step": "if (rank, attempt, step) == (0, 0, 7): die()\nif step == 14: die(signal.SIGTERM)"}
+    job.train(at=at, **settings).finish(75)
+    assert [event["is_warm"] for event in job.events("attempt_started")] == [True, True]
+    assert job.train(**settings).finish().outcome == clean_outcome(**settings)
+
+
+def test_a_library_that_asks_for_cuda_is_preloaded_and_one_that_uses_it_is_not(job):
+    job.install("asks", "import torch; assert torch.cuda.is_available()")
+    job.install("uses", "import torch; torch.ones(1, device='cuda')")
+    script = "import os, time, asks, uses, torch\nprint(torch.ones(2, device='cuda').sum().item())\n"
+    job.start(
+        job.write("both.py", script + "time.sleep(900 * (os.environ['TORCHELASTIC_RESTART_COUNT'] == '0'))"), ranks=1
+    )
+    job.wait_for(lambda: job.stdout and job.events("standbys_ready"))
+    job.signal_rank(0, signal.SIGKILL)
+    assert job.finish().stdout.split() == ["2.0", "2.0"]
+    assert [event["module"] for event in job.events("not_preloaded")] == ["uses"]
+
+
+def test_a_restart_finds_the_memory_of_the_old_rank_free(job):
+    script = """
+        import os, torch
+        block = torch.empty(int(torch.cuda.mem_get_info()[0] * 0.6), dtype=torch.uint8, device="cuda")
+        print(block.numel())
+        if int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < 3:
+            os.kill(os.getpid(), 9)
+    """
+    sizes = list(map(int, job.start(job.write("fills.py", script), ranks=1).finish().stdout.split()))
+    assert len(sizes) == 4
+    assert min(sizes) > 0.9 * sizes[0]
+
+
+def test_state_comes_back_to_its_device_and_loads_on_the_cpu(tmp_path):
+    with ft.Run(tmp_path, {"state": {"there": torch.ones(2, device="cuda"), "here": torch.ones(2)}}):
+        pass
+    expected, state = torch.rand(3, device="cuda"), {}
+    with ft.Run(tmp_path, {"state": state}):
+        assert (state["there"].device.type, state["here"].device.type) == ("cuda", "cpu")
+        assert torch.equal(torch.rand(3, device="cuda"), expected)
+    assert ft.load_checkpoint(tmp_path)["state"]["there"].device.type == "cpu"

@@ -1,0 +1,44 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, DistributedSampler
+
+from ft_worker import ResumableDistributedSampler
+
+
+@settings(deadline=None)
+@given(st.integers(1, 40), st.integers(1, 5), st.booleans(), st.booleans(), st.integers(0, 3), st.data())
+def test_it_has_distributed_samplers_order_from_any_point(size, ranks, shuffle, drop_last, epoch, data):
+    arguments = range(size), ranks, data.draw(st.integers(0, ranks - 1)), shuffle, 7, drop_last
+    stock, first, second = DistributedSampler(*arguments), *(ResumableDistributedSampler(*arguments) for _ in "12")
+    stock.set_epoch(epoch)
+    first.set_epoch(epoch)
+    samples = iter(first)
+    head = [next(samples) for _ in range(data.draw(st.integers(0, len(stock))))]
+    second.load_state_dict(first.state_dict())
+    second.set_epoch(epoch)
+    assert head + list(second) == list(stock)
+    assert len(second) == len(stock)
+    for sampler in (stock, second):
+        sampler.set_epoch(epoch + 1)
+    assert list(second) == list(stock)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("is_set_first", [True, False])
+def test_start_sample_idx_skips_in_one_pass_only(workers, is_set_first):
+    sampler = ResumableDistributedSampler(range(8), shuffle=False)
+    loader = DataLoader(range(8), 2, sampler=sampler, num_workers=workers)
+    actions = [lambda: sampler.set_epoch(3), lambda: setattr(sampler, "start_sample_idx", 4)]
+    for action in reversed(actions) if is_set_first else actions:
+        action()
+    assert [batch.tolist() for batch in loader] == [[4, 5], [6, 7]]
+    assert len(list(loader)) == 4
+
+
+def test_a_position_from_another_order_or_below_zero_is_refused():
+    sampler = ResumableDistributedSampler(range(8))
+    with pytest.raises(ValueError, match="seed is 0, but the position was saved with 1"):
+        sampler.load_state_dict(ResumableDistributedSampler(range(8), seed=1).state_dict())
+    with pytest.raises(ValueError, match="negative"):
+        sampler.start_sample_idx = -1
