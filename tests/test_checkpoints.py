@@ -43,7 +43,8 @@ def test_a_kill_at_each_write_point_of_each_rank_ends_exact(job, clean_outcome):
     # Attempt 2n kills rank 0 at its nth change to the folder, and attempt 2n + 1 kills rank 1 there.
     at = {
         "start": "points = []",
-        "write": "points.append(step)\nif rank == attempt % 2 and len(points) == attempt // 2 + 1 and attempt < 36: note('killed', is_past=step > points[0]); die()",
+        "write": "points.append(step)\nif rank == attempt % 2 and len(points) == attempt // 2 + 1 and attempt < 36:"
+        " note('killed', is_past=step > points[0]); die()",
     }
     job.train("--max-restarts", 36, at=at, save_every=1, keep=1, epochs=8)
     assert job.finish().outcome == clean_outcome(epochs=8)

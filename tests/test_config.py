@@ -51,7 +51,8 @@ def test_what_is_no_duration(text):
         CLEAN.replace("90", '"90"').replace("10", "'10'"),
         CLEAN.replace("90", "1m30s  # caf\xe9").encode("latin-1"),
         "---\nmodel: !torch.nn.Linear {bias: no}\ntrainer:\n  plugins:\n  - " + CLEAN.replace("\n", "\n    "),
-        "base: &base {rank_heartbeat_timeout: 90}\nfault_tolerance: {<<: *base, rank_section_timeouts: 'step:10,save:none'}",
+        "base: &base {rank_heartbeat_timeout: 90}\n"
+        "fault_tolerance: {<<: *base, rank_section_timeouts: 'step:10,save:none'}",
     ],
 )
 def test_yaml_as_people_save_it_means_the_same(read, content):

@@ -89,7 +89,8 @@ else:
     ],
 )
 def test_each_timeout_restarts_the_job(job, flag, value, before_hanging, kind, words):
-    script = f"{CLIENT}\nif (rank, attempt) == (1, 0):\n client.init_workload_monitoring()\n {before_hanging}\n time.sleep(900)"
+    script = f"{CLIENT}\nif (rank, attempt) == (1, 0):\n client.init_workload_monitoring()\n"
+    script += f" {before_hanging}\n time.sleep(900)"
     job.start(f"--ft-{flag}", value, job.write("hangs.py", script)).finish()
     assert faults(job) == [("hang", kind)]
     assert f"hung: {words}." in job.stderr

@@ -8,7 +8,12 @@ import venv
 
 from harness import ROOT
 
-FAILS_ONCE = "import os, ft_worker\nif os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': os.kill(os.getpid(), 9)\nprint(ft_worker.__file__)"
+FAILS_ONCE = """
+    import os, ft_worker
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        os.kill(os.getpid(), 9)
+    print(ft_worker.__file__)
+"""
 
 
 def test_an_installed_wheel_recovers_a_killed_rank_and_the_doctor_restores_its_launcher(job, tmp_path):

@@ -37,7 +37,8 @@ def assert_stopped_at_one_step(job):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_the_launcher_saves_and_the_same_command_redoes_no_step(job, clean_outcome, number):
     at = {
-        "after_backward": "if step == 7 and not os.path.exists('go'):\n  note('paused')\n  while not run._signals.received: time.sleep(0.01)"
+        "after_backward": "if step == 7 and not os.path.exists('go'):\n  note('paused')\n"
+        "  while not run._signals.received: time.sleep(0.01)"
     }
     job.train(at=at).wait_for_pause(2)
     job.process.send_signal(number)
@@ -179,7 +180,8 @@ def test_the_second_ctrl_c_kills(job):
 
 
 def test_a_signal_that_was_ignored_at_the_start_stays_ignored(job):
-    script = "import os, signal, time\nos.write(1, signal.getsignal(1).name.encode())\nwhile not os.path.exists('go'): time.sleep(0.01)"
+    script = "import os, signal, time\nos.write(1, signal.getsignal(1).name.encode())\n"
+    script += "while not os.path.exists('go'): time.sleep(0.01)"
     job.start(job.write("waits.py", script), launcher=["nohup", *LAUNCHER]).wait_for(
         lambda: job.stdout == "SIG_IGN" * 2
     )

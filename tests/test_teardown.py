@@ -15,7 +15,8 @@ HELPERS = """
 import subprocess
 from multiprocessing import shared_memory
 memory = shared_memory.SharedMemory(create=True, size=8)
-daemon = 'import os, time; os.setsid(); print(pid := os.fork() or "", end="", flush=True); os.close(1); pid or time.sleep(900)'
+daemon = 'import os, time; os.setsid(); print(pid := os.fork() or "", end="", flush=True); '
+daemon += 'os.close(1); pid or time.sleep(900)'
 helper = int(subprocess.run([sys.executable, "-c", daemon], stdout=subprocess.PIPE).stdout)
 import psutil
 note("family", pids=[helper, *(child.pid for child in psutil.Process().children())], memory=memory.name)

@@ -107,7 +107,8 @@ def test_output_is_redirected_teed_and_filtered_as_by_torchrun(make_job):
 
 @pytest.mark.parametrize("flags", [["--ft-warm-start", "on"], ["--ft-warm-start", "off"], ["--run-path"]])
 def test_a_recorded_exception_is_reported_and_passed_up(job, flags):
-    script = "from torch.distributed.elastic.multiprocessing.errors import record\ndef main():\n  raise KeyError('the cause')\n"
+    script = "from torch.distributed.elastic.multiprocessing.errors import record\n"
+    script += "def main():\n  raise KeyError('the cause')\n"
     job.env["TORCHELASTIC_ERROR_FILE"] = "launcher.json"
     job.write("fails.py", script + ("main()" if "--run-path" in flags else "record(main)()"))
     job.start("--max-restarts", 0, *flags, "fails.py", ranks=1).finish(1)

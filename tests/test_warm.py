@@ -34,7 +34,7 @@ def warmth(job):
 
 
 INTROSPECTS = """
-    import atexit, gc, json, logging, os, signal, sys, threading, time, warnings
+    import atexit, gc, json, logging, os, random, signal, sys, threading, time, warnings
     import numpy, torch, sibling, deprecated
     out = open(f"{sys.argv[1]}{os.environ['RANK']}.json", "w")
     main = sys.modules["__main__"]
@@ -51,7 +51,7 @@ INTROSPECTS = """
         "torch": [torch.get_num_threads(), len(logging.root.handlers)],
         "environment": sorted(key for key in os.environ if not key.startswith("FT_SUPERVISOR_")),
     }, out)
-    print(torch.rand(1).item(), numpy.random.rand(), __import__("random").random(), file=open(f"random{os.getpid()}", "w"))
+    print(torch.rand(1).item(), numpy.random.rand(), random.random(), file=open(f"random{os.getpid()}", "w"))
     atexit.register(os.write, 1, b"atexit\\n")
     threading.Thread(target=lambda: (time.sleep(0.2), os.write(1, b"thread\\n"))).start()
 """

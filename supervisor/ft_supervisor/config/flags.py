@@ -33,7 +33,7 @@ TORCHRUN_FLAGS = [
     Flag("rdzv_conf", values.pairs, "", "KEY=VALUE,...", "Rendezvous options. One node has no use for them"),
     Flag("standalone", None, None, "", "One node, with the ranks' store on a free port"),
     Flag("max_restarts", values.integer(0), "10", "COUNT", "Restarts before the job ends with exit code 1"),
-    Flag("monitor_interval", values.duration, "0.1", "DURATION", "How often heartbeats are read. Exits need no poll"),
+    Flag("monitor_interval", values.duration, "0.5", "DURATION", "Longest time between looks at the heartbeats"),
     Flag("start_method", values.one_of(*_STARTS), "spawn", "|".join(_STARTS), "All three act as spawn does"),
     Flag("event_log_handler", values.text, "null", "NAME", "A torch elastic handler that also gets the events"),
     Flag("role", values.text, "default", "NAME", "The ranks' ROLE_NAME"),
