@@ -74,6 +74,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         (CLEAN.replace("90", "-90"), "negative"),
         (CLEAN + "  rank-heartbeat-timeout: 3\n", "given twice"),
         (CLEAN.replace("tolerance", "tolerence"), "is 'fault_tolerence' meant to be it?"),
+        (CLEAN.replace("  ", "\t"), "line 2: YAML is indented with spaces"),
+        (f"```yaml\n{CLEAN}```", "line 1: nothing can begin with '`'"),
         ("", "no fault_tolerance section"),
         ("fault_tolerance: {", "ft.yaml"),
     ],

@@ -28,8 +28,11 @@ def read_settings(path: str) -> dict[str, Any]:
         _check_expansion(text)
         return _settings_in(_find_section(list(yaml.compose_all(text, _Loader))))
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{path}{line}: {error.problem}") from None
+        mark, problem = error.problem_mark, error.problem
+        if mark and "cannot start any token" in str(problem):
+            found = text[mark.index : mark.index + 1]
+            problem = "YAML is indented with spaces, not tabs" if found == "\t" else f"nothing can begin with {found!r}"
+        raise BadInput(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise BadInput(f"{path}: {' '.join(str(error).split())}") from None
 
