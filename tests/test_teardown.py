@@ -3,6 +3,8 @@
 import ctypes
 import os
 import signal
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -62,6 +64,48 @@ def test_ranks_die_even_when_both_of_the_launchers_processes_are_killed_at_once(
         for process in reversed(both):
             process.send_signal(number)
     assert wait_until(lambda: not job.processes(), job.explain)
+
+
+def test_killing_by_the_launchers_name_leaves_one_process_to_end_the_job(job):
+    script = "import subprocess; print(subprocess.Popen(['sleep', '900']).pid); subprocess.os.wait()"
+    job.start(job.write("spawns.py", script), ranks=1, launcher=[Path(sys.executable).with_name("ft_launcher")])
+    job.wait_for(lambda: job.stdout)
+    assert [process.pid for process in job.processes() if "ft_launcher" in process.name()] == [job.process.pid]
+    job.process.kill()
+    wait_until(lambda: not job.processes(), job.explain)
+
+
+@pytest.mark.parametrize("warm", ["on", "off"])
+def test_a_signal_to_all_that_name_the_script_reaches_its_handler_once(job, warm):
+    script = """
+        import os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        print("ready")
+        while signal.sigwait([signal.SIGTERM]):
+            print("signalled")
+    """
+    job.start("--ft-warm-start", warm, "--shutdown-timeout", 1, job.write("train.py", script), "--lr=1", ranks=1)
+    job.wait_for(lambda: job.stdout)
+    for process in reversed([each for each in job.processes() if "train.py --lr=1" in " ".join(each.cmdline())]):
+        process.terminate()
+    assert job.finish(75).stdout.split() == ["ready", "signalled"]
+
+
+def test_joblibs_janitor_is_given_time_to_clean_up(job):
+    janitor = "import os, sys\ndef main():\n    print(flush=True)\n    sys.stdin.read()\n    os.unlink('segment')"
+    job.install("joblib/externals/loky/backend/resource_tracker", janitor)
+    script = """
+        import os, subprocess, sys, time
+        open("segment", "w").close()
+        command = "from joblib.externals.loky.backend.resource_tracker import main; main()"
+        janitor = subprocess.Popen([sys.executable, "-c", command], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        janitor.stdout.readline()
+        if os.fork() == 0:  # a worker, which holds the janitor's pipe until it is killed
+            time.sleep(900)
+        os._exit(0)
+    """
+    job.start(job.write("parallel.py", script), ranks=1).finish()
+    assert not (job.folder / "segment").exists()
 
 
 def test_a_rank_that_finishes_takes_its_children_with_it(job):

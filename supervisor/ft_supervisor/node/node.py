@@ -31,7 +31,7 @@ class Node:
         self.spec, self.environment, self.stores, self.log, self.guard = spec, environment, stores, log, guard
         self.loop = Loop()
         self.pool = Pool(spec, environment.common, environment.varying, self.loop, log)
-        self.stop = StopRequest(signals, spec.grace, guard, self.loop, log)
+        self.stop = StopRequest(signals, [spec.program.target, *spec.program.args], spec.grace, guard, self.loop, log)
         self.mailbox = Mailbox(environment.common[messages.SOCKET_VARIABLE], self.loop, log)
         self.locks = Locks()
         self._add_what_needs_torch()

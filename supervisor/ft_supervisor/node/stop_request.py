@@ -4,7 +4,7 @@ import functools
 import os
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.processes.guard import Guard
@@ -15,10 +15,12 @@ _SAME_MOMENT = 1.0
 
 
 class StopRequest:
-    def __init__(self, signals: Collection[int], grace: float, guard: Guard, loop: Loop, log: EventLog) -> None:
+    def __init__(
+        self, signals: Collection[int], program: Sequence[str], grace: float, guard: Guard, loop: Loop, log: EventLog
+    ) -> None:
         self.signal: signal.Signals | None = None
         self.since = 0.0
-        self.witness = Witness(signals, loop) if signals else None
+        self.witness = Witness(signals, program, loop) if signals else None
         self._grace, self._guard, self._loop, self._log = grace, guard, loop, log
         self._interrupts = 0
         loop.watch(guard.signals_fd, self._hear_guard)

@@ -2,8 +2,8 @@
 
 Nothing can clean up after its own SIGKILL, so the launcher is two processes. The one that the user started stays
 behind as the guard, and passes signals on to its child, which does the work. Both adopt orphans, and whichever
-outlives the other ends all its descendants. The child has a session of its own, so one signal to a process group
-cannot take both.
+outlives the other ends all its descendants. The child has a session and a name of its own, so neither a signal to a
+process group nor `killall` can take both.
 """
 
 import contextlib
@@ -45,6 +45,7 @@ def split(signals: Collection[int], clean_up: Callable[[], None]) -> Guard:
         _stand_guard(child, awaited, writer, strangers, clean_up)
     os.close(writer)
     os.setsid()
+    linux.rename("ft_supervisor")
     linux.adopt_orphans()
 
     def leave_if_orphaned(*_: object) -> None:

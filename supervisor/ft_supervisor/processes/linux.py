@@ -4,7 +4,7 @@ import ctypes
 import os
 from dataclasses import dataclass
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _PF_EXITING = 0x4
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 
@@ -16,6 +16,12 @@ def adopt_orphans() -> None:
 
 def signal_on_parent_death(number: int) -> None:
     _set(_PR_SET_PDEATHSIG, number)
+
+
+def rename(name: str) -> None:
+    """Set the name by which `killall` and `pkill` know this process. Linux keeps 15 bytes of it."""
+    text = ctypes.create_string_buffer(name.encode())
+    _set(_PR_SET_NAME, ctypes.addressof(text))
 
 
 def _set(option: int, value: int) -> None:

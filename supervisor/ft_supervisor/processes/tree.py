@@ -6,6 +6,7 @@ empties it. psutil checks a process's start time before it signals, so a reused 
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Collection, Iterator
 
@@ -14,7 +15,8 @@ import psutil
 from ft_supervisor.processes.leftovers import Leftovers
 
 # These exit by themselves once their clients are dead, after removing the shared memory that the clients left.
-_TRACKER, _SHM_MANAGER = "multiprocessing.resource_tracker", "torch_shm_manager"
+_TRACKER = re.compile(r"\b(multiprocessing|multiprocess|loky\.backend)\.resource_tracker\b")  # loky's is joblib's
+_SHM_MANAGER = "torch_shm_manager"
 _JANITORS_TIME = 3.0
 
 
@@ -72,7 +74,7 @@ class Sweep:
                 if _SHM_MANAGER in command:
                     continue
                 awaited.append(process.pid)
-                if _TRACKER not in command:
+                if not _TRACKER.search(command):
                     self._leftovers.note(process.pid)
                     with contextlib.suppress(psutil.AccessDenied):
                         process.kill()

@@ -8,20 +8,21 @@ import math
 import os
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.processes.spawn import spawn
 
-_PROGRAM = "import os, signal, sys\nwhile signal.sigwait(list(map(int, sys.argv[1:]))): os.write(1, b'.')"
+_PROGRAM = "import os, signal, sys\nwhile signal.sigwait(list(map(int, sys.argv[1].split(',')))): os.write(1, b'.')"
 
 
 class Witness:
-    def __init__(self, signals: Collection[int], loop: Loop) -> None:
+    def __init__(self, signals: Collection[int], program: Sequence[str], loop: Loop) -> None:
+        """`program` is the script and its arguments, so that a `pkill -f` that finds the ranks finds this too."""
         self.signalled_at = -math.inf
         self._loop = loop
         self._reader, writer = os.pipe()
-        command = [sys.executable, "-I", "-S", "-c", _PROGRAM, *(str(int(number)) for number in signals)]
+        command = [sys.executable, "-I", "-S", "-c", _PROGRAM, ",".join(str(int(each)) for each in signals), *program]
         self.session = spawn(command, os.environ, stdout=writer, blocked=signals)
         os.close(writer)
         loop.watch(self._reader, self._hear)
