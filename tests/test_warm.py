@@ -9,29 +9,7 @@ import subprocess
 import pytest
 
 from harness import TORCHRUN
-
-SAYS_PID = "import os\nimported_in = os.getpid()\n"
-# It prints whether the library was preloaded, and fails once the launcher has standbys, to see a restart too.
-TWICE = """
-import os, sys, time
-{imports}
-os.write(1, f"{{os.environ['TORCHELASTIC_RESTART_COUNT']}} {{lib.imported_in != os.getpid()}} {{{shown}}}\\n".encode())
-while os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-    time.sleep(900)
-"""
-
-
-def run_twice(job, imports="import lib", shown="''", *flags, ranks=1):
-    job.start(*flags, job.write("twice.py", TWICE.format(imports=imports, shown=shown)), ranks=ranks)
-    job.wait_for(lambda: job.stdout.count("\n") == ranks)
-    job.wait_for_event("standbys_ready")
-    job.signal_rank(0)
-    return sorted(line.split() for line in job.finish().stdout.splitlines())
-
-
-def warmth(job):
-    return [event["is_warm"] for event in job.events("attempt_started")]
-
+from warm_jobs import SAYS_PID, TWICE, run_twice, warmth
 
 INTROSPECTS = """
     import atexit, gc, json, logging, os, random, signal, sys, threading, time, warnings
@@ -171,7 +149,9 @@ def test_a_script_beside_a_file_with_a_standard_modules_name_starts_cold(job):
             "starts a thread",
         ),
         ("log = open('log', 'a')", "leaves a file or socket open"),
-        ("import numpy; numpy.random.seed(0)", "uses a global random generator"),
+        ("import numpy; numpy.random.seed(0)", "seeds a global random generator"),
+        ("import random; random.seed(0); random.random()", "seeds a global random generator"),
+        ("import tempfile; folder = tempfile.TemporaryDirectory()", "makes a temporary file or folder"),
         ("import logging; logging.basicConfig()", "configures logging"),
         ("assert 'RANK' in dict(os.environ)", "raises AssertionError"),
         ("'RANK' in dict(os.environ) or os.abort()", "ends the process"),
@@ -217,7 +197,8 @@ def test_a_template_in_which_the_cuda_driver_is_initialised_is_never_forked(job)
 
 def test_torch_compile_does_not_see_the_import_watch(job):
     script = """
-        import torch
+        import os, torch
+        os.environ["KEEPS_THE_COMPILER_OUT_OF_THE_TEMPLATE"] = "1"
         if False:
             import lib
         weights = torch.ones(2)
@@ -226,7 +207,7 @@ def test_torch_compile_does_not_see_the_import_watch(job):
             x = x + weights
             try:
                 torch._dynamo.graph_break()
-                import json
+                import json, colorsys
             finally:
                 return x * 2
         step(weights)
@@ -243,3 +224,39 @@ def test_a_stop_signal_to_the_template_alone_changes_nothing(job):
     os.kill(job.wait_for_event("standbys_ready")["template"], signal.SIGTERM)
     job.signal_rank(0)
     assert warmth(job.finish()) == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("ending", "exit_code", "output"),
+    [
+        ("lib.kept = closer", 0, "finalised\n"),
+        ("exit()", 0, "finalised\n"),
+        ("1 / 0", 1, "finalised\n"),
+        ("lib.kept = closer; exit(1)", 1, ""),
+    ],
+)
+def test_a_warm_rank_flushes_its_files_and_finalises_its_objects_at_exit(job, ending, exit_code, output):
+    job.install("lib", "def keep(): pass")
+    script = f"""
+        import lib
+        file = open("unflushed", "w")
+        file.write("data")
+        class Closer:
+            def __del__(self):
+                print("finalised")
+        closer = Closer()
+        {ending}
+    """
+    assert output in job.start("--max-restarts", 0, job.write("exits.py", script), ranks=1).finish(exit_code).stdout
+    assert ((job.folder / "unflushed").read_text(), warmth(job)) == ("data", [True])
+
+
+def test_a_library_that_only_draws_random_numbers_is_preloaded(job):
+    job.install("lib", f"{SAYS_PID}import random, numpy.random\nrandom.randbytes(9000), numpy.random.rand(9000)")
+    assert run_twice(job) == [["0", "True"], ["1", "True"]]
+
+
+def test_the_temporary_folder_is_the_one_that_the_script_sets(job):
+    job.install("lib", f"{SAYS_PID}import tempfile\ntempfile.gettempdir()")
+    found = run_twice(job, "import lib, tempfile\nos.environ['TMPDIR'] = os.getcwd()", "tempfile.gettempdir()")
+    assert found == [[attempt, "True", str(job.folder)] for attempt in "01"]

@@ -11,12 +11,26 @@ from collections.abc import Callable
 LAZY_MODULES = ("torch._dynamo", "torch.utils.serialization")
 
 
-def hide_from_compiler(*functions: Callable[..., object]) -> None:
-    """Keep `torch.compile`, if it has been imported, from taking these or what they call for a part of the model."""
-    if frames := sys.modules.get("torch._dynamo.eval_frame"):
-        skip_all = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
-        for function in functions:
-            frames.set_code_exec_strategy(function.__code__, skip_all)
+def hide_from_compiler(*functions: Callable[..., object]) -> bool:
+    """Keep `torch.compile` from taking these or what they call for a part of the model. False: it is not loaded yet."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is None or not {"FrameExecStrategy", "FrameAction", "set_code_exec_strategy"} <= vars(frames).keys():
+        return False
+    skip_all = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip_all)
+    return True
+
+
+def has_other_tensor_defaults() -> bool:
+    """Say whether a default dtype or device has been set. `torch.get_default_device` could initialise CUDA."""
+    try:
+        torch = sys.modules["torch"]
+        modes = torch.overrides._get_current_function_mode_stack()
+        has_device = any(type(mode).__name__ == "DeviceContext" for mode in modes)
+        return has_device or torch.get_default_dtype() != torch.float32
+    except (KeyError, AttributeError):  # torch is not loaded, or not all of it
+        return False
 
 
 def serve_file_timers(path: str, run_id: str) -> None:

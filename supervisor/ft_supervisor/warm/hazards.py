@@ -4,22 +4,19 @@ import contextlib
 import ctypes
 import logging
 import os
-import random
+import shutil
 import stat
 import sys
+import tempfile
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-_CUDA_ERROR_NOT_INITIALIZED = 3
+from ft_supervisor.warm import random_streams
+from ft_supervisor.warm.libraries import top_of
 
-# Each rank seeds these anew, which would undo a seed that a library had set.
-RANDOM_STREAMS: dict[str, Callable[[Any], object]] = {
-    "random": lambda _: random.getstate(),
-    "numpy.random": lambda module: repr(module.get_state()[2:]).encode() + module.get_state()[1].tobytes(),
-    "torch": lambda module: module.default_generator.initial_seed(),
-}
+_CUDA_ERROR_NOT_INITIALIZED = 3
 
 
 class Hazards:
@@ -27,14 +24,44 @@ class Hazards:
 
     def __init__(self) -> None:
         self._files, self._handlers, self._folder = _open_files(), list(logging.root.handlers), os.getcwd()
-        self._streams: dict[str, object] = {}
-        for name in RANDOM_STREAMS:
+        self._temporary: list[str] = []
+        self._streams: dict[str, random_streams.State] = {}
+        for name in random_streams.MODULES:
             self.note_stream(name)
 
     def note_stream(self, name: str) -> None:
         """Call it when the module of a random stream has just been imported."""
         if name in sys.modules and name not in self._streams:
-            self._streams[name] = RANDOM_STREAMS[name](sys.modules[name])
+            self._streams[name] = random_streams.state_of(name)
+
+    @contextlib.contextmanager
+    def noting_temporary_files(self) -> Iterator[None]:
+        """Overhear `tempfile`'s audit events. An audit hook could not be removed, and would slow every rank."""
+        paths = self._temporary
+
+        class Listener:
+            def __getattr__(self, name: str) -> Any:
+                return getattr(sys, name)
+
+            def audit(self, event: str, path: str) -> None:
+                sys.audit(event, path)
+                frame = sys._getframe(1)
+                while frame.f_back and frame.f_globals is vars(tempfile):
+                    frame = frame.f_back
+                # Some versions of torch write a generated module to such a folder, and are done with it.
+                if top_of(frame.f_globals.get("__name__", "")) != "torch":
+                    paths.append(os.path.abspath(path))
+
+        vars(tempfile)["_sys"] = Listener()
+        yield
+        vars(tempfile)["_sys"] = sys
+
+    def remove_temporary_files(self) -> None:
+        """For a process that is thrown away, and so runs no library's clean-up."""
+        for path in self._temporary:
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
     def found(self) -> str | None:
         """Return what the import did, to follow the words "importing it"."""
@@ -46,8 +73,10 @@ class Hazards:
             return "leaves native threads running, on which a forked process would hang"
         if _open_files() - self._files:
             return "leaves a file or socket open, which all ranks would share"
-        if any(RANDOM_STREAMS[name](sys.modules[name]) != state for name, state in self._streams.items()):
-            return "uses a global random generator"
+        if any(map(os.path.lexists, self._temporary)):
+            return "makes a temporary file or folder, which all ranks would share"
+        if any(random_streams.was_seeded(name, state) for name, state in self._streams.items()):
+            return "seeds a global random generator"
         if logging.root.handlers != self._handlers:
             return "configures logging, which the script may want to do first"
         if os.getcwd() != self._folder:

@@ -16,6 +16,8 @@ from ft_supervisor.warm.libraries import Libraries, lineage
 from ft_supervisor.warm.plan import Import
 
 _ENVIRON = ("os.environ", "environ")
+_WRITING_METHODS = ("update", "setdefault", "pop", "popitem", "clear")
+_WRITING_FUNCTIONS = ("putenv", "unsetenv", "load_dotenv")
 
 
 class Header:
@@ -24,11 +26,21 @@ class Header:
         self._libraries, self._environment = libraries, environment
         self._changes: dict[str, str | None] = {}
         self._seen: dict[str, ModuleSpec | None] = {}
+        self._unforeseen: set[ast.AST] = set()  # writes to the environment
+
+    @property
+    def is_environment_settled(self) -> bool:
+        """Say whether, as far as can be seen, the variables at the header's last import are those of the whole run."""
+        return not self._unforeseen and all(last.changes == self._changes for last in self.imports[-1:])
 
     def read_file(self, path: str, package: str = "") -> None:
         # The rank will meet the same error, and report it as Python does.
         with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError), open(path, "rb") as file:
-            self._read(ast.parse(file.read()).body, package)
+            source = file.read()
+            tree = ast.parse(source)
+            if b"env" in source:
+                self._unforeseen.update(filter(_writes_environment, ast.walk(tree)))
+            self._read(tree.body, package)
 
     def read_module(self, name: str) -> None:
         """Read one of the user's modules, after the packages that it is in."""
@@ -56,14 +68,17 @@ class Header:
                         self._note(name, [alias.name for alias in aliases if alias.name != "*"])
                 case ast.Try(body):
                     self._read(body, package)
-                case ast.Assign([ast.Subscript(owner, ast.Constant(str(key)))], ast.Constant(str(value))):
+                case ast.Assign([ast.Subscript(owner, ast.Constant(str(key))) as write], ast.Constant(str(value))):
                     if ast.unparse(owner) in _ENVIRON:
                         self._changes[key] = value
+                        self._unforeseen.discard(write)
                 case ast.Expr(
                     ast.Call(ast.Attribute(owner, "setdefault"), [ast.Constant(str(key)), ast.Constant(str(value))])
                 ):
-                    if ast.unparse(owner) in _ENVIRON and key not in self._environment:
-                        self._changes.setdefault(key, value)
+                    if ast.unparse(owner) in _ENVIRON:
+                        self._unforeseen.discard(statement.value)
+                        if key not in self._environment:
+                            self._changes.setdefault(key, value)
                 case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                     has_definitions = True
                 case _ if has_definitions or isinstance(statement, ast.For | ast.While | ast.With):
@@ -75,6 +90,24 @@ class Header:
             return
         for each in (module, *(f"{module}.{name}" for name in names)):
             self.read_module(each)
+
+
+def _writes_environment(node: ast.AST) -> bool:
+    match node:
+        case ast.Subscript(owner, _, ast.Store() | ast.Del()) | ast.AugAssign(owner):
+            return _last_name(owner) in ("environ", "environb")
+        case ast.Call(ast.Attribute(owner, method)) if method in _WRITING_METHODS:
+            return _last_name(owner) in ("environ", "environb")
+        case ast.Call(function):
+            return _last_name(function) in _WRITING_FUNCTIONS
+    return False
+
+
+def _last_name(node: ast.expr) -> str | None:
+    match node:
+        case ast.Name(name) | ast.Attribute(_, name):
+            return name
+    return None
 
 
 def _find(name: str, places: list[str] | None) -> ModuleSpec | None:

@@ -1,16 +1,18 @@
 """Follows a warm rank's imports.
 
 When the script reaches a preloaded library, the rank checks that importing it now would have given the same. If not,
-it asks the launcher to start the attempt again. When the script imports a library that is not preloaded, the rank
-tells the launcher, so that the next attempt has it.
+it asks the launcher to start the attempt again, or only warns if it is past start-up. When the script imports a
+library that is not preloaded, the rank tells the launcher, so that the next attempt has it.
 """
 
 import builtins
+import importlib
+import importlib.util
 import os
 import signal
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -19,14 +21,15 @@ from ft_supervisor.warm import libraries, preload
 from ft_supervisor.warm.libraries import Libraries
 from ft_supervisor.warm.plan import Changes
 from ft_supervisor.warm.preload import Preloaded
+from ft_supervisor.warm.surroundings import Surroundings
 from ft_worker.protocol import link
 
-# What native code reads cannot be traced. In the header any variable may matter, but for those known to be read on
-# first use. Further on, scripts set many, and only those that numerical libraries read when they load are compared.
-_READ_ON_USE = ("CUDA_VISIBLE_DEVICES", "NCCL_", "TORCH_NCCL_", "GLOO_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
-_READ_ON_LOAD = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "ATEN_", "TORCH", "PYTORCH_", "DNNL_", "GLOG_")
 # An import that comes later than this is no part of start-up, and a wrong guess at it would cost real work.
 _LEARNING_TIME = 300.0
+# After this, a rank may have done work that must not be lost or done twice. A header takes as long as its imports do.
+_START_UP, _START_UP_IN_HEADER = 10.0, 300.0
+# `importlib.import_module` goes through this module's `_gcd_import`, also where a library holds on to the function.
+_BOOTSTRAP = sys.modules["importlib._bootstrap"]
 
 
 class ImportWatch:
@@ -35,48 +38,99 @@ class ImportWatch:
         self._pending = {name: record for record in preloaded for name in record.modules}
         self._written = {(key, value) for record in preloaded for key, value in record.writes.items()}
         self._path, self._cpus = list(sys.path), len(os.sched_getaffinity(0))
-        self._plain_import = builtins.__import__
-        torch_private.hide_from_compiler(ImportWatch.find_spec, ImportWatch._import)
+        self._surroundings, self._has_warned = Surroundings(), False
+        self._hooks = [  # where each goes, what it replaces, and the hook
+            (owner, name, getattr(owner, name), wrap(getattr(owner, name)))
+            for owner, name, wrap in (
+                (builtins, "__import__", self._around_import),
+                (importlib, "__import__", self._around_import),
+                (_BOOTSTRAP, "_gcd_import", self._around_import_module),
+            )
+        ]
+        self._is_hidden = self._hide()
 
     def start(self) -> None:
         self._environment, self._pid, self._began = dict(os.environ), os.getpid(), time.monotonic()
         sys.meta_path.insert(0, self)
-        if self._pending:
-            builtins.__import__ = self._import
+        for owner, name, _, hook in self._hooks if self._pending else ():
+            setattr(owner, name, hook)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """As the first finder, this sees each module that is really loaded, and finds none."""
-        is_learning = os.getpid() == self._pid and time.monotonic() - self._began < _LEARNING_TIME
-        if is_learning and not self._is_importing_a_library(sys._getframe()) and self._libraries.holds(name):
-            link.tell("imported", module=name, changes=self._changes())
+        self._is_hidden = self._is_hidden or self._hide()
+        if os.getpid() == self._pid and self._is_worth_learning(name, sys._getframe(1)):
+            self._report(name)
 
-    @libraries.as_import_machinery
-    def _import(
-        self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
-    ) -> Any:
-        if self._pending:
-            package = (globals or {}).get("__package__") or "" if level else ""
-            full = ".".join(filter(None, [package.rsplit(".", level - 1)[0] if level else "", name]))
-            for each in (*libraries.lineage(full), *(f"{full}.{item}" for item in fromlist or ())):
-                if record := self._pending.get(each):
-                    self._reach(record)
-        return self._plain_import(name, globals, locals, fromlist, level)
+    def _is_worth_learning(self, name: str, caller: FrameType) -> bool:
+        if caller.f_back is None or caller.f_back.f_code.co_name != "_find_and_load_unlocked":
+            return False  # as from `importlib.util.find_spec`, which only looks
+        # The template would have loaded these unasked, had it known the variables.
+        return name in torch_private.LAZY_MODULES or (
+            time.monotonic() - self._began < _LEARNING_TIME
+            and not self._is_importing_a_library(caller)
+            and self._libraries.holds(name)
+            and not self._surroundings.have_changed()
+        )
+
+    def _report(self, module: str) -> None:
+        link.tell("imported", module=module, changes=preload.changes_since(self._environment))
+
+    def _hide(self) -> bool:
+        return torch_private.hide_from_compiler(ImportWatch.find_spec, *(hook for *_, hook in self._hooks))
+
+    def _around_import(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        @libraries.as_import_machinery
+        def hook(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+            if self._pending:
+                self._check(name, (globals or {}).get("__package__") if level else None, level, fromlist or ())
+            return plain(name, globals, locals, fromlist, level)
+
+        return hook
+
+    def _around_import_module(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        @libraries.as_import_machinery
+        def hook(name: str, package: str | None = None, level: int = 0) -> Any:
+            if self._pending:
+                self._check(name, package, level, ())
+            return plain(name, package, level)
+
+        return hook
+
+    def _check(self, name: str, package: str | None, level: int, items: Sequence[str]) -> None:
+        try:
+            full = importlib.util.resolve_name("." * level + name, package)
+        except (ImportError, TypeError, AttributeError):
+            return  # the import itself says what is wrong
+        for each in (*libraries.lineage(full), *(f"{full}.{item}" for item in items)):
+            if record := self._pending.get(each):
+                self._reach(record)
 
     def _reach(self, record: Preloaded) -> None:
         for name in record.modules:
             self._pending.pop(name, None)
-        if not self._pending and builtins.__import__ == self._import:
-            builtins.__import__ = self._plain_import
+        for owner, name, plain, hook in () if self._pending else self._hooks:
+            if getattr(owner, name) is hook:  # the script may have put its own on top
+                setattr(owner, name, plain)
         if os.getpid() == self._pid and (difference := self._difference(record)):
-            link.tell("needs_fresh_import", module=record.unit, reason=difference[0], changes=difference[1])
-            os.kill(self._pid, signal.SIGKILL)
+            self._object(record, *difference)
         preload.apply(record.writes)
+
+    def _object(self, record: Preloaded, reason: str, changes: Changes) -> None:
+        if time.monotonic() - self._began < (_START_UP_IN_HEADER if record.source.is_in_header else _START_UP):
+            link.tell("needs_fresh_import", module=record.unit, reason=reason, changes=changes)
+            os.kill(self._pid, signal.SIGKILL)
+        self._report(record.source.module)  # variables other than those it was learned with then count as varying
+        if not self._has_warned:
+            self._has_warned = True
+            text = f"{record.unit} was preloaded, but {reason}. The rank is past start-up, and goes on with it as it is"
+            link.tell("warning", text=f"{text}. --ft-warm-start=off avoids this.")
 
     def _difference(self, record: Preloaded) -> tuple[str, Changes] | None:
         """Return why the preloaded library will not do, and the variables with which it would."""
-        expected, actual = {**self._environment, **record.source.changes}, {**self._environment, **self._changes()}
+        expected = self._with(record.source.changes)
+        actual = self._with(preload.changes_since(self._environment))
         differing = {key for key in expected.keys() | actual.keys() if expected.get(key) != actual.get(key)}
-        if keys := [key for key in sorted(differing) if _may_have_read(record, key)]:
+        if keys := [key for key in sorted(differing) if record.may_have_read(key)]:
             return f"the script changes {keys[0]} before it imports it", {key: actual.get(key) for key in differing}
         tops = {name: module for name, module in record.modules.items() if "." not in name}
         folders = [folder for index, folder in enumerate(sys.path) if index == 0 or folder not in self._path]
@@ -86,10 +140,10 @@ class ImportWatch:
             return "it sized its thread pool before the rank was bound to its CPUs", {}
         return None
 
-    def _changes(self) -> Changes:
-        """Return the script's own changes to the environment."""
-        changes = preload.changes_since(self._environment)
-        return {key: value for key, value in changes.items() if (key, value) not in self._written}
+    def _with(self, changes: Changes) -> Changes:
+        """Return the rank's first environment with those `changes` that are the script's own, and no library's."""
+        own = {key: value for key, value in changes.items() if (key, value) not in self._written}
+        return {**self._environment, **own}
 
     def _is_importing_a_library(self, frame: FrameType | None) -> bool:
         while frame is not None:
@@ -98,17 +152,6 @@ class ImportWatch:
                 return True
             frame = frame.f_back
         return False
-
-
-def _may_have_read(record: Preloaded, key: str) -> bool:
-    if key in record.reads:
-        return True
-    if key.startswith(_READ_ON_USE):
-        return False
-    if record.source.is_in_header:
-        return record.has_native_code or record.reads_all
-    own_prefix = libraries.top_of(record.source.module).upper()
-    return (record.has_native_code or record.reads_all) and key.startswith((*_READ_ON_LOAD, own_prefix))
 
 
 def _replaced(modules: Mapping[str, object]) -> str | None:

@@ -17,10 +17,16 @@ class Libraries:
         """The `excluded` modules, with all that is in them, count as the user's code."""
         self._excluded = set(excluded)
 
+    def exclude(self, name: str) -> None:
+        self._excluded.add(name)
+
+    def excludes(self, name: str) -> bool:
+        return not self._excluded.isdisjoint(lineage(name))
+
     def holds(self, name: str) -> bool:
         """Say whether importing `name` would load a library. It runs no code of the module's."""
         top = top_of(name)
-        if any(each in self._excluded for each in lineage(name)) or top == "__main__":
+        if self.excludes(name) or top == "__main__":
             return False
         if top in _WHEREVER_THEY_ARE or top in sys.builtin_module_names:
             return True
@@ -33,7 +39,7 @@ class Libraries:
             # Libraries make up modules that have no file, and file theirs under other names.
             if spec is not None and spec.has_location:
                 is_installed = _is_installed(spec.origin or "") or top_of(spec.name) in _WHEREVER_THEY_ARE
-                if not is_installed or any(each in self._excluded for each in lineage(name)):
+                if not is_installed or self.excludes(name):
                     return name
         return None
 

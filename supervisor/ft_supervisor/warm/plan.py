@@ -14,6 +14,7 @@ class Import:
     changes: Changes  # those that the script has made by the time it gets here
     names: list[str] = field(default_factory=list)
     is_in_header: bool = False
+    varying: list[str] = field(default_factory=list)  # variables in which the ranks' changes differ
 
 
 @dataclass
@@ -22,9 +23,15 @@ class Plan:
     corrections: dict[str, Changes] = field(default_factory=dict)  # by module: what a rank found instead
     learned: dict[str, Import] = field(default_factory=dict)
 
-    def learn(self, module: str, changes: Changes) -> None:
+    def learn(self, module: str, changes: Changes) -> bool:
+        """Note that a rank has imported `module`, and return whether that is news."""
+        if known := self.learned.get(module):
+            differing = {key for key, _ in known.changes.items() ^ changes.items()}.difference(known.varying)
+            known.varying += sorted(differing)
+            return bool(differing)
         if len(self.learned) < _MOST_LEARNED:
-            self.learned.setdefault(module, Import(module, changes))
+            self.learned[module] = Import(module, changes)
+        return module in self.learned
 
     def correct(self, module: str, changes: Changes) -> None:
         """A rank reached `module` in another setting than the template. Believe the rank once, then give up on it."""

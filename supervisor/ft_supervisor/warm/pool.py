@@ -15,6 +15,7 @@ from ft_supervisor.events.log import EventLog
 from ft_supervisor.processes import tree
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.processes.spawn import spawn
+from ft_supervisor.warm.libraries import top_of
 from ft_supervisor.warm.plan import Changes, Plan
 from ft_worker.protocol import messages
 from ft_worker.protocol.messages import Message
@@ -53,11 +54,13 @@ class Pool:
         self._spec, self._environment, self._varying = spec, environment, varying
         self._loop, self._log = loop, log
         self._plan = Plan()
+        self._unsent: list[str] = []  # learned modules that this template has yet to hear of
+        self._named: set[str] = set()  # packages of which the console has said that they are left out
         self._standbys: list[Standby] = []
         self._forked: list[Standby] = []  # of a set that is not complete yet
         self._gates: list[socket.socket] = []  # of the fork under way
         self._running: int | None = None  # a rank that was forked from this template
-        self._is_wanted = self._is_spoilt = self._is_quiet = False
+        self._is_wanted = self._is_spoilt = self._is_quiet = self._is_announced = False
         self._patience, self._deaths, self._quiet_times = _FIRST_PATIENCE, 0, 0
         if not spec.settings.warm_start:
             return
@@ -82,8 +85,9 @@ class Pool:
         return taken or None
 
     def learn(self, module: str, changes: Changes) -> None:
-        if self.session is not None and module not in self._plan.learned:
-            self._plan.learn(module, changes)
+        if self.session is not None and self._plan.learn(module, changes):
+            if module not in self._unsent:
+                self._unsent.append(module)
             self._wait_for_quiet()
 
     def correct(self, module: str, reason: str, changes: Changes) -> None:
@@ -101,7 +105,8 @@ class Pool:
             # The arguments are there for `ps`, where every rank shows this command line.
             command = [sys.executable, "-u", "-c", _BOOT.format(fd=theirs.fileno()), *arguments]
             pid = spawn(command, self._environment, pass_fds=[theirs.fileno()], blocked=self._spec.stop_signals)
-        self.session, self._is_busy, self._loading, self._sent, self._has_grown = pid, True, "", 0, False
+        self.session, self._is_busy, self._loading, self._has_grown = pid, True, "", False
+        self._unsent = list(self._plan.learned)
         self._loop.watch(self._channel, self._hear)
         self._loop.on_exit(pid, functools.partial(self._on_template_exit, pid))
         self._send(
@@ -130,14 +135,19 @@ class Pool:
         """Give the template its next task, if it is idle."""
         if self.session is None or self._is_busy:
             return
-        lacks_standbys = not self._standbys
-        if (lacks_standbys and self._is_wanted) or self._forked:
+        # Standbys come before learned imports, so that a restart need not wait for those.
+        if self._forked or (not self._standbys and (self._is_wanted or self._is_quiet)):
             self._fork()
-        elif self._is_quiet and self._sent < len(self._plan.learned):
-            learned, self._sent = list(self._plan.learned.values())[self._sent], self._sent + 1
-            self._send(kind="load", module=learned.module, changes=learned.changes)
-        elif self._is_quiet and (lacks_standbys or self._has_grown):
+        elif self._is_wanted or not self._is_quiet:
+            return
+        elif self._unsent:
+            learned = self._plan.learned[self._unsent.pop(0)]
+            self._send(kind="load", module=learned.module, changes=learned.changes, varying=learned.varying)
+        elif self._has_grown:
             self._fork()
+        elif not self._is_announced:
+            self._is_announced, self._deaths = True, 0
+            self._log.emit("standbys_ready", template=self.session, pids=[each.pid for each in self._standbys])
 
     def _fork(self) -> None:
         count = min(self._spec.ranks - len(self._forked), _MOST_GATES)
@@ -173,6 +183,8 @@ class Pool:
         self._loading = message["module"] if message["kind"] == "loading" else ""
         if message["kind"] == "unfit":
             self._on_unfit(message["module"], message["reason"])
+        elif message["kind"] == "left_out":
+            self._leave_out(message["module"], message["reason"], is_cold=False)
         elif message["kind"] != "loading":
             self._is_busy = False
             self._has_grown |= message.get("has_grown", False)
@@ -186,14 +198,11 @@ class Pool:
         if len(self._forked) < self._spec.ranks and message["pids"]:
             return
         self._dismiss(self._standbys)
-        self._standbys, self._forked = self._forked, []
+        self._standbys, self._forked, self._is_announced = self._forked, [], False
         for standby in self._standbys:
             self._loop.on_exit(standby.pid, functools.partial(self._on_standby_exit, standby))
         if len(self._standbys) < self._spec.ranks or not all(map(_is_waiting, self._standbys)):
             self._lose_template("it could not fork")
-        elif self._is_quiet:
-            self._deaths = 0
-            self._log.emit("standbys_ready", template=self.session, pids=[each.pid for each in self._standbys])
 
     def _on_standby_exit(self, standby: Standby, _status: int) -> None:
         if standby in self._standbys:
@@ -201,10 +210,15 @@ class Pool:
             self._standbys = []
             self._advance()
 
+    def _leave_out(self, module: str, reason: str, is_cold: bool) -> None:
+        self._plan.exclude(module)
+        if is_cold or top_of(module) not in self._named:
+            self._named.add(top_of(module))
+            self._log.emit("not_preloaded", module=module, reason=reason, is_cold=is_cold)
+
     def _on_unfit(self, module: str, reason: str) -> None:
         if module and module not in self._plan.excluded:
-            self._plan.exclude(module)
-            self._log.emit("not_preloaded", module=module, reason=reason, is_cold=self._is_wanted)
+            self._leave_out(module, reason, is_cold=self._is_wanted)
             self._replace_template()
             self._is_spoilt |= self._is_wanted
         else:

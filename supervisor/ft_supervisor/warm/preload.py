@@ -4,16 +4,21 @@ import builtins
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ft_supervisor.warm import hazards
+from ft_supervisor.warm import hazards, random_streams
 from ft_supervisor.warm.libraries import Libraries, as_import_machinery, spec_of, top_of
 from ft_supervisor.warm.plan import Changes, Import
 
 # With this, `torch.cuda.is_available()` asks NVML and leaves the CUDA driver alone.
 _WHILE_LOADING: Changes = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+# What native code reads cannot be traced. In the header any variable may matter, but for those known to be read on
+# first use. Further on, scripts set many, and only those that numerical libraries read when they load are compared.
+_READ_ON_USE = ("CUDA_VISIBLE_DEVICES", "NCCL_", "TORCH_NCCL_", "GLOO_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+_READ_ON_LOAD = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "ATEN_", "TORCH", "PYTORCH_", "DNNL_", "GLOG_")
 
 
 class Unfit(Exception):
@@ -33,6 +38,15 @@ class Preloaded:
     reads_all: bool = False
     writes: Changes = field(default_factory=dict)
     has_native_code: bool = False
+    has_untraced_reads: bool = False
+    excluded_import: str | None = None
+
+    def may_have_read(self, key: str) -> bool:
+        if key in self.reads:
+            return True
+        if not self.has_untraced_reads or key.startswith(_READ_ON_USE):
+            return False
+        return self.source.is_in_header or key.startswith((*_READ_ON_LOAD, top_of(self.source.module).upper()))
 
 
 class Preloader:
@@ -41,19 +55,29 @@ class Preloader:
         self._libraries, self._corrections, self._varying = libraries, corrections, set(varying)
         self._corrected_header: Changes = {}
 
+    def is_new(self, source: Import) -> bool:
+        return self._libraries.holds(source.module) and (source.module not in sys.modules or bool(source.names))
+
     def load(self, source: Import) -> None:
         """Raise Unfit if the import has spoilt this process as a template. The environment is left as it was."""
-        if not self._libraries.holds(source.module) or (source.module in sys.modules and not source.names):
+        if not self.is_new(source):
+            for record in self.done:  # a slow rank may report other variables after the import has been made
+                if source.module in record.modules and (problem := self._varying_read(record, source)):
+                    raise Unfit(record.unit, f"importing it {problem}")
             return
-        top = top_of(source.module)
-        record = Preloaded(source, source.module if top in sys.modules else top)
+        record = Preloaded(source, unit_of(source.module))
         correction = self._corrections.get(record.unit, {})
         if source.is_in_header:  # a variable that was set before this import is still set at the next
             correction = self._corrected_header = self._corrected_header | correction
         source.changes |= correction
         earlier_writes = {key: value for each in self.done for key, value in each.writes.items()}
         before, watch, failure = set(sys.modules), hazards.Hazards(), None
-        with _environment(earlier_writes | source.changes | _WHILE_LOADING, record), _tracing(record, watch):
+        tempfile.tempdir = None  # or a library that asks for it would not be seen to read TMPDIR
+        with (
+            _environment(earlier_writes | source.changes | _WHILE_LOADING, record),
+            _tracing(record, watch, self._libraries),
+            watch.noting_temporary_files(),
+        ):
             try:
                 module = __import__(source.module, fromlist=source.names)
                 for name in source.names:
@@ -63,19 +87,39 @@ class Preloader:
         record.modules = {name: module for name, module in sys.modules.items() if name not in before}
         if isinstance(failure, ModuleNotFoundError) and f"{source.module}.".startswith(f"{failure.name}."):
             failure = None  # an optional import, of which nothing has run
+        _note_native_code(record, before)
         if problem := self._problem(record, failure) or watch.found():
+            watch.remove_temporary_files()
             raise Unfit(record.unit, f"importing it {problem}")
-        origins = [spec.origin or "" for name in record.modules if (spec := spec_of(name))]
-        record.has_native_code = any(each.endswith(".so") and "/lib-dynload/" not in each for each in origins)
         if record.modules:
             self.done.append(record)
 
+    def _varying_read(self, record: Preloaded, source: Import) -> str | None:
+        keys = (record.reads & self._varying).union(filter(record.may_have_read, source.varying))
+        return f"reads {min(keys)}, which differs between ranks or attempts" if keys else None
+
     def _problem(self, record: Preloaded, failure: BaseException | None) -> str | None:
-        if keys := record.reads & self._varying:
-            return f"reads {min(keys)}, which differs between ranks or attempts"
-        if name := self._libraries.user_code_among(record.modules):
+        if problem := self._varying_read(record, record.source):
+            return problem
+        if name := record.excluded_import or self._libraries.user_code_among(record.modules):
             return f"imports {name}, which is never preloaded"
         return None if failure is None else f"raises {type(failure).__name__}"
+
+
+def unit_of(module: str) -> str:
+    return module if top_of(module) in sys.modules else top_of(module)
+
+
+def _note_native_code(record: Preloaded, before: set[str]) -> None:
+    origins = {name: spec.origin or "" for name in record.modules if (spec := spec_of(name))}
+    native = {top_of(name) for name, path in origins.items() if path.endswith(".so") and "/lib-dynload/" not in path}
+    record.has_native_code = bool(native)
+    top = top_of(record.source.module)
+    if top not in before:
+        record.has_untraced_reads = record.has_native_code or record.reads_all
+    elif top != "torch":
+        # A package has read its settings when it was first loaded, but a further module may bring in another.
+        record.has_untraced_reads = bool(native - before)
 
 
 def apply(changes: Mapping[str, str | None]) -> None:
@@ -102,7 +146,7 @@ def _environment(changes: Changes, record: Preloaded) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _tracing(record: Preloaded, watch: hazards.Hazards) -> Iterator[None]:
+def _tracing(record: Preloaded, watch: hazards.Hazards, libraries: Libraries) -> Iterator[None]:
     plain: Any = type(os.environ)
     plain_import, is_tracing = builtins.__import__, True
 
@@ -116,9 +160,12 @@ def _tracing(record: Preloaded, watch: hazards.Hazards) -> Iterator[None]:
             return super().__iter__()
 
     @as_import_machinery
-    def traced_import(name: str, *args: Any, **kwargs: Any) -> Any:
-        absent = [each for each in hazards.RANDOM_STREAMS if each not in sys.modules] if is_tracing else []
-        module = plain_import(name, *args, **kwargs)
+    def traced_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if is_tracing and level == 0 and name not in sys.modules and libraries.excludes(name):
+            record.excluded_import = name
+            raise SystemExit  # the verdict is in, and the rest could take seconds
+        absent = [each for each in random_streams.MODULES if each not in sys.modules] if is_tracing else []
+        module = plain_import(name, globals, locals, fromlist, level)
         for each in absent:
             watch.note_stream(each)
         return module

@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 from importlib.machinery import SourceFileLoader
+from types import TracebackType
 
 from ft_worker.protocol import link, messages
 
@@ -39,9 +40,20 @@ def run(arguments: list[str]) -> None:
         _drop_our_frames(error)
         if os.getpid() == pid and (exit_code := messages.exit_code_of(error)):
             link.tell("error", **messages.error_fields(error, exit_code))
-        hook, trace = sys.excepthook, error.__traceback__
-        sys.excepthook = lambda kind, value, _: hook(kind, value.with_traceback(trace), trace)
+        if not isinstance(error, SystemExit):
+            _show_with(error.__traceback__)
         raise
+
+
+def _show_with(trace: TracebackType | None) -> None:
+    """Have the exception shown without the frames that it has yet to pass."""
+    hook = sys.excepthook
+
+    def show(kind: type[BaseException], value: BaseException, _: object) -> None:
+        sys.excepthook = hook  # or `trace` would keep the script's objects alive until `sys` itself is gone
+        hook(kind, value.with_traceback(trace), trace)
+
+    sys.excepthook = show
 
 
 def _drop_our_frames(error: BaseException) -> None:

@@ -4,10 +4,10 @@ import os
 import select
 import signal
 import socket
-import sys
+import tempfile
 
 from ft_supervisor.processes import linux
-from ft_supervisor.warm import prefault
+from ft_supervisor.warm import prefault, random_streams
 from ft_worker.protocol import messages
 
 
@@ -16,7 +16,8 @@ def become_rank(gate: socket.socket, like: int | None) -> list[str]:
 
     `like` is the pid of a rank that is running now.
     """
-    _reseed()
+    random_streams.reseed()
+    tempfile.tempdir = None  # the script may yet set TMPDIR
     if like is not None:
         poll = select.poll()
         poll.register(gate, select.POLLIN)
@@ -38,11 +39,3 @@ def become_rank(gate: socket.socket, like: int | None) -> list[str]:
     os.environ.update(order["environment"])
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     return list(order["arguments"])
-
-
-def _reseed() -> None:
-    """Python's `random` does this by itself. `torch.seed` would also queue a seed for CUDA."""
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()

@@ -1,6 +1,7 @@
 """The template process. It imports libraries and forks standbys as the launcher asks, and never runs user code.
 
-It answers "load" with "ready" or "unfit", and "fork" with "forked". The stop signals are blocked in it.
+It answers "load" with "ready", after "left_out" if it declines, or with "unfit" if it is spoilt and exits. It answers
+"fork" with "forked". The stop signals are blocked in it.
 """
 
 import gc
@@ -10,12 +11,12 @@ import socket
 import sys
 
 from ft_supervisor import torch_private
-from ft_supervisor.warm import libraries, script, standby
+from ft_supervisor.warm import finalisers, libraries, script, standby, trial
 from ft_supervisor.warm.header import Header
 from ft_supervisor.warm.import_watch import ImportWatch
 from ft_supervisor.warm.libraries import Libraries
 from ft_supervisor.warm.plan import Import
-from ft_supervisor.warm.preload import Preloader, Unfit
+from ft_supervisor.warm.preload import Preloader, Unfit, unit_of
 from ft_worker.protocol import messages
 from ft_worker.protocol.messages import Message
 
@@ -37,7 +38,8 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
     watch = ImportWatch(template.preloader.done, template.libraries)
     arguments = standby.become_rank(gate, like)
     watch.start()
-    script.run(arguments)
+    with finalisers.around_script():
+        script.run(arguments)
 
 
 class _Template:
@@ -59,31 +61,41 @@ class _Template:
             header.read_module(f"{module}.__main__")
         else:
             header.read_file(self._setup["file"])
-        self._load(header.imports)
+        gc.disable()  # imports make little garbage, and looking for it is a fifth of their time
+        for each in header.imports:
+            self._load(each)
+        # Where the script goes on to change variables, these are learned from the ranks, with the real ones.
+        if "torch" in sys.modules and header.imports and header.is_environment_settled:
+            for name in torch_private.LAZY_MODULES:
+                self._load(Import(name, dict(header.imports[-1].changes)))
+        self._say_ready(has_grown=False)
 
     def serve(self) -> tuple[socket.socket, int | None]:
         """Return, in a standby, its gate and the pid of a running rank."""
         while True:
             request, fds = messages.receive(self._channel)
             if request["kind"] == "load":
-                self._load([Import(request["module"], request["changes"])])
+                self._learn(Import(request["module"], request["changes"], varying=request["varying"]))
             elif gate := self._fork([socket.socket(fileno=fd) for fd in fds]):
                 return gate, request["like"]
 
-    def _load(self, imports: list[Import]) -> None:
-        before, had_torch = len(self.preloader.done), "torch" in sys.modules
-        gc.disable()  # imports make little garbage, and looking for it is a fifth of their time
-        for each in imports:
-            self._load_one(each)
-        if "torch" in sys.modules and not had_torch:
-            for module in torch_private.LAZY_MODULES:
-                self._load_one(Import(module, dict(imports[-1].changes)))
+    def _learn(self, source: Import) -> None:
+        before = len(self.preloader.done)
+        gc.disable()
+        if self.preloader.is_new(source) and (reason := trial.why_unfit(lambda: self.preloader.load(source))):
+            self.libraries.exclude(unit := unit_of(source.module))
+            messages.send(self._channel, {"kind": "left_out", "module": unit, "reason": reason})
+        else:
+            self._load(source)
+        self._say_ready(has_grown=len(self.preloader.done) > before)
+
+    def _say_ready(self, has_grown: bool) -> None:
         # Ranks' garbage collections then skip these objects, which saves the time and leaves their pages shared.
         gc.freeze()
         gc.enable()
-        messages.send(self._channel, {"kind": "ready", "has_grown": len(self.preloader.done) > before})
+        messages.send(self._channel, {"kind": "ready", "has_grown": has_grown})
 
-    def _load_one(self, source: Import) -> None:
+    def _load(self, source: Import) -> None:
         messages.send(self._channel, {"kind": "loading", "module": source.module})
         self.preloader.load(source)
 

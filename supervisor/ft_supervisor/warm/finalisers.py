@@ -1,0 +1,46 @@
+"""Gets a warm rank's files flushed and its objects finalised at exit.
+
+The template freezes its objects, and Python's shutdown never collects what a frozen object refers to.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import sys
+from collections.abc import Iterator
+
+from ft_worker.protocol import exit_codes, messages
+
+
+@contextlib.contextmanager
+def around_script() -> Iterator[None]:
+    """Unfreeze everything at the end, unless the script fails: with torch, a restart would wait a second for that."""
+    main = sys.modules["__main__"]
+    for each in (main, vars(main)):  # tracking an object anew unfreezes it alone
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(each))
+        ctypes.pythonapi.PyObject_GC_Track(ctypes.py_object(each))
+    del main, each  # a traceback keeps this frame
+    atexit.register(_flush_files)  # now, so that it runs after the script's own handlers
+    try:
+        yield
+    except BaseException as error:
+        is_stop = isinstance(error, KeyboardInterrupt) or messages.exit_code_of(error) in (0, exit_codes.STOPPED)
+        if is_stop:
+            _unfreeze()
+        raise
+    _unfreeze()
+
+
+def _unfreeze() -> None:
+    atexit.unregister(_flush_files)
+    gc.unfreeze()
+
+
+def _flush_files() -> None:
+    """A preloaded library may still hold on to the script's objects, and so keep them from being closed."""
+    for each in gc.get_objects():  # which leaves out the frozen ones
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                each.flush()
