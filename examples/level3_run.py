@@ -14,7 +14,9 @@ import ft_worker as ft
 
 on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
-dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+if on_gpu:
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl" if on_gpu else "gloo")
 
 torch.manual_seed(0)
 inputs = torch.randn(3200, 32)

@@ -5,6 +5,7 @@ They stay off the group itself, so they can run on a side thread, beside the scr
 
 import json
 import secrets
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -29,9 +30,10 @@ class Peers:
     def of_default_group(cls) -> "Peers":
         if not collectives.has_group() or dist.get_world_size() == 1:
             return cls(dist.HashStore(), 0, 1, "")
-        # torchrun keeps its store across restarts, so the keys of each Run get a prefix of their own.
-        prefix = f"ft/{collectives.broadcast_int(secrets.randbits(62)):x}"
-        return cls(torch_private.default_store(), dist.get_rank(), dist.get_world_size(), prefix)
+        store, rank, size = torch_private.default_store(), dist.get_rank(), dist.get_world_size()
+        peers = cls(store, rank, size, _fresh_prefix(store, rank, size))
+        peers.broadcast(None)  # so that no rank asks for its next prefix while rank 0 hands out this one
+        return peers
 
     def for_another_thread(self, name: str) -> "Peers":
         """A store's connection serves one call at a time, so a thread that waits needs its own."""
@@ -81,3 +83,23 @@ class Peers:
         else:
             for rank in range(1, self.size):
                 self.take(f"left/{rank}")
+
+
+def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """Agree on keys that nobody has used, although torchrun keeps its store, and so any key, across restarts.
+
+    A collective could do it, but under NCCL that needs a device, and the script may not have set one.
+    """
+    token = secrets.token_hex(8)
+    if rank != 0:
+        store.set(f"ft/asks/{rank}", token)
+        prefix: str = Peers(store, rank, size, "ft/answers").take(token)
+        store.set(f"{prefix}/has/{rank}", "")
+        return prefix
+    for other in range(1, size):
+        pause = 1e-4
+        while not store.check([f"ft/{token}/has/{other}"]):
+            if store.check([f"ft/asks/{other}"]):
+                store.set(f"ft/answers/{store.get(f'ft/asks/{other}').decode()}", json.dumps(f"ft/{token}"))
+            time.sleep(pause := min(pause * 1.2, 0.05))
+    return f"ft/{token}"

@@ -1,13 +1,16 @@
 """Every private torch name that this package uses. `tests/test_torch_private.py` notices when one changes."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
-
-__all__ = ["ShardedTensor"]
+from torch.utils.data import DataLoader
 
 # The classes in a DCP `.metadata` file, which is a pickle.
 DCP_METADATA_NAMES = {
@@ -25,6 +28,24 @@ DCP_METADATA_NAMES = {
         "_MEM_FORMAT_ENCODING",
     },
 }
+
+
+class Shards(torch.Tensor):
+    """FSDP1's ShardedTensor, which raises or warns at most questions, as a meta tensor that knows its local parts."""
+
+    parts: list[torch.Tensor]
+    offsets: list[list[int]]
+
+
+def with_shards(value: Any) -> Any:
+    """Replace the ShardedTensors in nested dicts, in place."""
+    if isinstance(value, dict):
+        value.update({key: with_shards(item) for key, item in value.items()})
+    elif isinstance(value, ShardedTensor):
+        local, about = value.local_shards(), value.metadata()
+        value = torch.empty(about.size, dtype=about.tensor_properties.dtype, device="meta").as_subclass(Shards)
+        value.parts, value.offsets = [each.tensor for each in local], [each.metadata.shard_offsets for each in local]
+    return value
 
 
 def default_store() -> dist.Store:
@@ -56,3 +77,89 @@ def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
 def has_live_workers(loader: Any) -> bool:
     """Say whether a DataLoader's persistent workers have been started."""
     return getattr(loader, "_iterator", None) is not None
+
+
+def end_workers(loader: Any) -> None:
+    loader._iterator._shutdown_workers()
+    loader._iterator = None
+
+
+def is_stock_loader(loader: Any) -> bool:
+    """Say whether it takes its indices as DataLoader does."""
+    names = "__iter__", "_get_iterator", "_index_sampler"
+    return all(getattr(type(loader), name, None) is getattr(DataLoader, name) for name in names)
+
+
+@contextlib.contextmanager
+def dealing_from(loader: Any, make_stand_in: Callable[[Any], Any]) -> Iterator[Any]:
+    """Have an iterator that is made or reused in this scope take its indices from a stand-in, and yield that."""
+    name = "batch_sampler" if loader.batch_sampler is not None else "sampler"
+    original = vars(loader)[name]
+    vars(loader)[name] = stand_in = make_stand_in(original)
+    if has_live_workers(loader):
+        loader._iterator._index_sampler = stand_in
+    try:
+        yield stand_in
+    finally:
+        vars(loader)[name] = original
+
+
+def local_shards(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the parts of a tensor that this rank holds."""
+    if isinstance(tensor, Shards):
+        return tensor.parts
+    return [tensor._local_tensor if isinstance(tensor, DTensor) else tensor]
+
+
+def shard_offsets(tensor: Any) -> list[list[int]]:
+    if isinstance(tensor, Shards):
+        return tensor.offsets
+    return [list(each.offsets) for each in tensor.__create_chunk_list__()]
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """From a GPU, the copies are only queued."""
+    was_enabled = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(False)  # a tenth of the time of `no_grad`, which counts at every step
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
+
+
+def dcp_place(file: str, offset: int, length: int) -> object:
+    return _StorageInfo(file, offset, length)
+
+
+def ddp_parameters(model: DistributedDataParallel) -> list[torch.Tensor]:
+    """Return the parameters that it has not been told to ignore."""
+    return list(model._module_parameters)
+
+
+def has_nccl_failed() -> bool:
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError, AttributeError):  # a group of another backend
+            if group._get_backend(torch.device("cuda")).get_error().name != "SUCCESS":
+                return True
+    return False
+
+
+def state_tables(module: torch.nn.Module) -> list[Any]:
+    """Return the dicts that decide what a stock module, without its children, puts in its `state_dict`."""
+    return [
+        module._parameters,
+        module._buffers,
+        module._modules,
+        module._state_dict_hooks,
+        module._state_dict_pre_hooks,
+    ]
+
+
+def has_stock_state(module: torch.nn.Module) -> bool:
+    names = "state_dict", "_save_to_state_dict", "get_extra_state"
+    is_stock = all(getattr(getattr(module, name), "__func__", None) is getattr(torch.nn.Module, name) for name in names)
+    return is_stock and not (module._state_dict_hooks or module._state_dict_pre_hooks)
+
+
+def has_state_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks)

@@ -143,8 +143,8 @@ def _store_address(flags: dict[str, Any]) -> tuple[str, int]:
         if flags["rdzv_endpoint"]:
             host, port = flags["rdzv_endpoint"]
             return host.strip("[]"), port or 0
-        if flags["master_port"] is not None:
-            return flags["master_addr"].strip("[]"), flags["master_port"]
+        if flags["master_port"] is not None or flags["master_addr"] != "127.0.0.1":
+            return flags["master_addr"].strip("[]"), flags["master_port"] or 0
     return (flags["local_addr"] or "127.0.0.1").strip("[]"), 0
 
 

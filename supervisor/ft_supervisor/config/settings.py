@@ -50,6 +50,13 @@ class Settings:
     warm_start: bool = _setting(
         True, values.switch, "on|off", "Fork ranks from a process that has imported their libraries. Default: on"
     )
+    snapshot_budget: float = _setting(
+        1.0, values.percentage, "PERCENT", "Of step time, for snapshots in shared memory; 0 for none. Default: 1"
+    )
+    rescue: str = _setting(
+        "auto", values.auto_switch, "auto|on|off", "Take state from a surviving rank. Default: auto, on but for NCCL"
+    )
+    rescue_timeout: float = _setting(30.0, values.duration, "DURATION", "How long a rescue may take. Default: 30s")
     run_id: str = _setting("", values.text, "ID", "Names the run. Default: --rdzv-id, else the Slurm job, else new")
     gpu_memory_reclaim_timeout: float = _setting(
         50.0, values.duration_or_zero, "DURATION", "How long a restart waits for freed GPU memory. Default: 50s"

@@ -76,6 +76,17 @@ def switch(value: str) -> bool:
     return one_of(*_TRUE, *_FALSE)(value.strip().lower()) in _TRUE
 
 
+def auto_switch(value: str) -> str:
+    word = one_of("auto", *_TRUE, *_FALSE)(value.strip().lower())
+    return word if word == "auto" else "on" if word in _TRUE else "off"
+
+
+def percentage(value: str) -> float:
+    if (result := number(0)(value.strip().removesuffix("%"))) > 100:
+        raise ValueError(f"{value!r} is above 100")
+    return result
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(value: str) -> str:
         if value not in choices:

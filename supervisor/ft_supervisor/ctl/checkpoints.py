@@ -29,14 +29,17 @@ def verify(path: Path, *, as_json: bool) -> bool:
 def _rows(path: Path, reads_files: bool) -> list[Row]:
     rows = []
     for checkpoint in folder.locate(path):
-        row: Row = dict.fromkeys(("step", "world_size", "bytes", "created", "problem")) | {"path": str(checkpoint)}
+        row: Row = dict.fromkeys(("step", "world_size", "bytes", "created", "metric", "is_permanent", "problem")) | {
+            "path": str(checkpoint)
+        }
         try:
             manifest = Manifest.read(checkpoint)
             size = sum(record.size for record in manifest.files.values())
             row.update(step=manifest.step, world_size=manifest.world_size, bytes=size, created=manifest.created)
+            row.update(metric=manifest.metric, is_permanent=manifest.is_permanent)
             if reads_files:
                 manifest.verify(checkpoint)
-        except CheckpointError as error:
+        except (CheckpointError, OSError) as error:
             row["problem"] = str(error)
         if checkpoint.exists():  # else a live job has just pruned it
             rows.append(row)
@@ -47,13 +50,18 @@ def _print(path: Path, rows: list[Row], without_problem: str, as_json: bool) -> 
     if as_json:
         print(json.dumps(rows, indent=1))
         return
-    table = Table("checkpoint", "step", "ranks", "size", "saved", "state", box=None, pad_edge=False)
+    table = Table("checkpoint", "step", "ranks", "size", "saved", "metric", "state", box=None, pad_edge=False)
     for row in rows:
-        facts = ["?"] * 4
+        facts = ["?"] * 5
         if row["step"] is not None:
             saved = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["created"]))
             facts = [str(row["step"]), str(row["world_size"]), filesize.decimal(row["bytes"]), saved]
-        state = f"unusable: {row['problem']}" if row["problem"] else without_problem
+            facts.append("" if row["metric"] is None else f"{row['metric']:g}")
+        state = (
+            f"unusable: {row['problem']}"
+            if row["problem"]
+            else without_problem + ", kept for good" * row["is_permanent"]
+        )
         table.add_row(Path(row["path"]).name, *facts, state, style="red" if row["problem"] else None)
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:

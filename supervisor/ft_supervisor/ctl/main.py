@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from ft_supervisor.ctl import checkpoints, doctor
+from ft_supervisor.ctl import checkpoints, doctor, export
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.protocol import exit_codes
 
@@ -20,11 +20,14 @@ def main() -> NoReturn:
     try:
         if arguments.command == "doctor":
             is_well = doctor.examine(fix=arguments.fix)
+        elif arguments.command == "export":
+            export.export(arguments.path, arguments.file, arguments.only, arguments.best)
+            is_well = True
         elif arguments.action == "verify":
             is_well = checkpoints.verify(arguments.path, as_json=arguments.json)
         else:
             is_well = checkpoints.show(arguments.path, as_json=arguments.json)
-    except CheckpointError as error:
+    except (CheckpointError, OSError) as error:
         print(f"ftctl: {error}", file=sys.stderr)
         sys.exit(exit_codes.BAD_INPUT)
     sys.exit(0 if is_well else 1)
@@ -43,6 +46,12 @@ def _parser() -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=meaning, description=meaning)
         action.add_argument("path", type=Path, help="a checkpoint, or a folder of them")
         action.add_argument("--json", action="store_true", help="print a JSON list")
+    meaning = "write a checkpoint as one file, for torch.load or, with its tensors only, for safetensors"
+    exporting = commands.add_parser("export", help=meaning, description=meaning)
+    exporting.add_argument("path", type=Path, help="a checkpoint, or a folder, of which the newest valid one is taken")
+    exporting.add_argument("file", type=Path, help="ends in .pt or .safetensors")
+    exporting.add_argument("--only", metavar="NAME", help="one entry of Run's state, such as model")
+    exporting.add_argument("--best", choices=["min", "max"], help="take the checkpoint with this metric instead")
     meaning = "check that this machine can run a job, and exit with 1 if it cannot"
     commands.add_parser("doctor", help=meaning, description=meaning).add_argument(
         "--fix", action="store_true", help="put our ft_launcher back, where another package has overwritten it"

@@ -38,7 +38,9 @@ def describe(event: Event) -> tuple[int, str]:
             lost = f"{_count(event['steps_lost'], 'step')} lost."
             return INFO, f"{start} in {_seconds(event['after_fault'])}. {lost} {_restart(event)}"
         case "resumed" | "began" | "saved":
-            return DEBUG if event["kind"] == "saved" else INFO, LINES[event["kind"]].format(**event)
+            return DEBUG if event["kind"] == "saved" and "is_from_launcher" not in event else INFO, LINES[
+                event["kind"]
+            ].format(**event)
         case "fault":
             return ERROR, _fault(event)
         case "cold_start":

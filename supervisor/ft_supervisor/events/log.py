@@ -23,6 +23,7 @@ class EventLog:
         self._common = {"run": run_id, "node": socket.gethostname()}
         self._path = os.devnull if folder == os.devnull else os.path.join(folder, FILE_NAME)
         self._has_failed = False
+        self._warnings: set[str] = set()
         try:
             if folder != os.devnull:
                 os.makedirs(folder, exist_ok=True)
@@ -41,6 +42,11 @@ class EventLog:
         if problem and not self._has_failed:
             self._has_failed = True
             self.emit("warning", text=f"cannot write to {self._path}: {problem}. The job goes on.")
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self.emit("warning", text=text)
 
     def _write(self, line: str) -> str | None:
         # A line that a full disk cut short must not spoil the next.

@@ -11,6 +11,7 @@ from ft_supervisor.node import monitor
 from ft_supervisor.node.mailbox import Letter
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.rank import Rank
+from ft_supervisor.node.rescuers import Rescuers
 from ft_supervisor.node.teardown import Teardown
 from ft_supervisor.policy import blame, stops
 from ft_supervisor.policy.blame import Error, Fault
@@ -28,6 +29,7 @@ class Attempt:
         self.number, self.restarts = number, restarts
         self.ranks: list[Rank] = []
         self.teardown = Teardown(self.ranks, node.spec.program.kind == "executable", node.loop, node.own_sessions)
+        self.rescuers = Rescuers(node.loop)
         self.refusal: str | None = None
         self.failed_at: float | None = None
         self.uses_run: bool = before is not None and before.uses_run
@@ -137,7 +139,15 @@ class Attempt:
                 with open(rank.attach(), "rb", buffering=0) as memory:
                     letter.answer([memory.fileno()], settings=settings)
             case "lock":
-                letter.answer(**node.locks.claim(content["folder"]))
+                letter.answer(**node.folders.claim(content["folder"]))
+            case "memory_settings":
+                letter.answer(**node.folders.memory_settings())
+            case "buffers":
+                letter.answer(node.folders.buffers(content["folder"], content["owner"]))
+            case "release":
+                node.folders.release(content["folder"])
+            case "offer_rescue":
+                self.rescuers.add(rank, letter.keep_line())
             case "error":
                 rank.note_error(Error(**content))
             case "imported":
@@ -155,12 +165,14 @@ class Attempt:
             case "no_restart":
                 self.refusal = content["reason"]
             case "began" | "resumed":
-                self.uses_run, self.saved_step = True, content.get("step")
-                lost = max(self._earlier_step - (self.saved_step or 0), 0)
+                self.uses_run, self.saved_step = True, content["step"] if content.get("path") else self.saved_step
+                lost = max(self._earlier_step - content.get("step", 0), 0)
                 node.log.emit(letter.kind, **content, steps_lost=lost, **self._cost())
                 self._earlier_fault_at, self._earlier_step = None, 0
             case "saved":
                 self.saved_step = content["step"]
                 node.log.emit("saved", **content)
+            case "notice":
+                node.log.warn_once(content["text"])
             case "warning":
                 node.log.emit("warning", **content)

@@ -6,6 +6,7 @@ import time
 from dataclasses import asdict
 from typing import NamedTuple
 
+from ft_supervisor.node import flush
 from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node
 from ft_supervisor.policy import restarts, stops
@@ -15,6 +16,7 @@ from ft_supervisor.processes import linux
 from ft_worker.protocol import exit_codes
 
 _LEAST_PATIENCE = 5.0  # with a killed process, which may have gigabytes to give back
+_OVERTIME = 3.0
 _BROADCAST_TIME = 0.1  # for a signal that is being sent to every process, to reach the witness
 
 
@@ -27,14 +29,21 @@ class Job:
     def __init__(self, node: Node, command_line: str) -> None:
         self._node, self._spec, self._command_line = node, node.spec, command_line
         self._history: list[FailedAttempt] = []
+        self._attempt: Attempt | None = None
 
     def run(self) -> Ending:
-        node, attempt = self._node, None
+        ending = self._run_attempts()
+        self._flush()
+        return ending or self._stopped()
+
+    def _run_attempts(self) -> Ending | None:
+        """Return with all ranks gone. None means that the job was stopped."""
+        node = self._node
         for number in itertools.count():
             standbys = node.pool.take(lambda: node.stop)
             if node.stop:
-                return self._stopped(attempt)
-            attempt = Attempt(node, number, len(self._history), attempt)
+                return None
+            self._attempt = attempt = Attempt(node, number, len(self._history), self._attempt)
             try:
                 attempt.start(standbys)
             except OSError as error:
@@ -46,10 +55,11 @@ class Job:
         raise AssertionError("unreachable")
 
     def _see_out(self, attempt: Attempt) -> Ending | None:
-        """Return with the attempt's processes gone: how the job ends, or None if it goes on."""
+        """Return with the attempt's processes gone: how the job ends, or None if it goes on or was stopped."""
         fault = attempt.watch()
         if self._node.stop:
-            return self._stop(attempt)
+            self._stop(attempt)
+            return None
         if fault is None and not attempt.must_be_redone:
             self._kill(attempt, _LEAST_PATIENCE)
             count = len(self._history)
@@ -67,6 +77,7 @@ class Job:
     def _recover(self, attempt: Attempt, fault: Fault) -> Ending | None:
         node, settings = self._node, self._spec.settings
         self._report(attempt, fault)
+        attempt.rescuers.rescue(fault.culprit.rank if fault.is_certain else None, settings.rescue_timeout)
         self._history.append(FailedAttempt(fault, attempt.has_progressed(), attempt.refusal))
         verdict = restarts.give_up(self._history, self._spec.max_restarts, settings.max_no_progress_cycles)
         number = settings.rank_termination_signal
@@ -99,7 +110,7 @@ class Job:
             others=[rank.number for rank in attempt.ranks if rank.number != culprit.rank and rank.status != 0],
         )
 
-    def _stop(self, attempt: Attempt) -> Ending:
+    def _stop(self, attempt: Attempt) -> None:
         node, stop, grace = self._node, self._node.stop, self._spec.grace
         node.loop.until(lambda: stop.has_reached_everyone, min(_BROADCAST_TIME, grace / 2))
         for rank in attempt.ranks:
@@ -114,11 +125,33 @@ class Job:
         if late and time.monotonic() >= stop.since + grace:
             text = f"killed rank{'s' * (len(late) > 1)} {', '.join(late)}: the grace period of {grace:g} s is over."
             node.log.emit("warning", text=f"{text} --shutdown-timeout sets it.")
+        for rank in attempt.ranks:
+            if rank.status and not stops.is_obedient(rank.status, self._spec.stop_signals):
+                how = (
+                    f"raised {rank.error.type}: {rank.error.text[:300]}"
+                    if rank.error
+                    else f"ended with status {rank.status}"
+                )
+                node.log.emit("warning", text=f"rank {rank.number} failed while stopping: it {how}.")
+        if not stop.is_urgent:
+            attempt.rescuers.rescue(None, min(self._spec.settings.rescue_timeout, _OVERTIME))
         self._kill(attempt, _LEAST_PATIENCE)
-        return self._stopped(attempt)
 
-    def _stopped(self, attempt: Attempt | None) -> Ending:
-        number = self._node.stop.signal or signal.SIGTERM
+    def _flush(self) -> None:
+        """Put the newest whole state on disk. During a stop this may overrun the grace period, but only a little."""
+        node, stop, began = self._node, self._node.stop, time.monotonic()
+
+        def is_out_of_time() -> bool:
+            return stop.is_urgent or (
+                bool(stop) and time.monotonic() > max(stop.since + self._spec.grace, began + _OVERTIME)
+            )
+
+        for step in flush.flush(node.folders.unsaved(), node.loop, node.log, is_out_of_time):
+            if self._attempt is not None:
+                self._attempt.saved_step = step
+
+    def _stopped(self) -> Ending:
+        attempt, number = self._attempt, self._node.stop.signal or signal.SIGTERM
         if attempt is None or not attempt.uses_run:
             how = "To resume from the script's own checkpoints, if it has any"
         elif attempt.saved_step is None:
@@ -132,6 +165,7 @@ class Job:
         """Return the names of the processes that would not die."""
         numbers = {rank.pid: rank.number for rank in attempt.ranks}
         pids = attempt.teardown.kill(patience)
+        attempt.rescuers.close()
         names = ", ".join(f"rank {numbers[pid]} (pid {pid})" if pid in numbers else f"pid {pid}" for pid in pids)
         if names:
             self._node.log.emit("warning", text=f"still there {patience:g} s after SIGKILL: {names}.")

@@ -23,6 +23,9 @@ class Letter:
     fields: Message
     _connection: socket.socket
 
+    def keep_line(self) -> socket.socket:
+        return self._connection.dup()
+
     def answer(self, fds: Sequence[int] = (), **fields: object) -> None:
         with contextlib.suppress(ConnectionError):  # the sender has died, and its exit will be seen
             messages.send(self._connection, {"kind": self.kind, **fields}, fds)

@@ -8,7 +8,7 @@ from ft_supervisor import torch_private
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.node.environment import Environment
-from ft_supervisor.node.locks import Locks
+from ft_supervisor.node.folders import Folders
 from ft_supervisor.node.mailbox import Mailbox
 from ft_supervisor.node.stop_request import StopRequest
 from ft_supervisor.node.stores import Stores
@@ -33,7 +33,7 @@ class Node:
         self.pool = Pool(spec, environment.common, environment.varying, self.loop, log)
         self.stop = StopRequest(signals, [spec.program.target, *spec.program.args], spec.grace, guard, self.loop, log)
         self.mailbox = Mailbox(environment.common[messages.SOCKET_VARIABLE], self.loop, log)
-        self.locks = Locks()
+        self.folders = Folders(spec)
         self._add_what_needs_torch()
 
     def own_sessions(self) -> set[int | None]:

@@ -1,7 +1,8 @@
 """Whether a rank is hung, from what the slots say.
 
 Ranks wait for each other, so one rank's slow section silences all of them. While any rank is in a section that has a
-limit, that limit stands in for everyone's heartbeat limit, and heartbeats count again from the section's end.
+limit, that limit stands in for everyone's heartbeat limit, and heartbeats count again from the section's end. `Run`
+opens the section "step" by itself, so there that limit and the out-of-section one rest as well.
 """
 
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,7 @@ def deadlines(ranks: Sequence[Watched], awake_since: float, heartbeat_limit: flo
     everyone = [reading for each in ranks for reading in each.readings]
     attached = [reading for reading in everyone if reading.attached_at is not None]
     is_excused = any(section.limit for reading in attached for section in reading.sections)
+    is_run_excused = any(each.limit and each.name != "step" for reading in attached for each in reading.sections)
     excused_until = max([awake_since, *(reading.excused_until for reading in everyone)])
     stopped_limit = max((reading.heartbeat_limit or 0 for reading in attached), default=0) or heartbeat_limit
 
@@ -51,11 +53,14 @@ def deadlines(ranks: Sequence[Watched], awake_since: float, heartbeat_limit: flo
         for reading in watched.readings:
             if reading.attached_at is None:
                 continue
+            is_run = reading.step is not None
+            rests, since = is_run and is_run_excused, excused_until if is_run else awake_since
             for section in reading.sections:
-                if section.limit:
-                    yield Deadline(rank, "section", max(section.since, awake_since), section.limit, section.name)
-            if reading.outside_limit and not reading.sections:
-                yield Deadline(rank, "out_of_section", max(reading.outside_since, awake_since), reading.outside_limit)
+                if section.limit and not (rests and section.name == "step"):
+                    began = max(section.since, since if section.name == "step" else awake_since)
+                    yield Deadline(rank, "section", began, section.limit, section.name)
+            if reading.outside_limit and not reading.sections and not rests:
+                yield Deadline(rank, "out_of_section", max(reading.outside_since, since), reading.outside_limit)
             if is_excused:
                 continue
             if reading.last_heartbeat is None and reading.initial_limit:

@@ -10,10 +10,17 @@ def stop_requested_by(status: int, stop_signals: Collection[int]) -> int | None:
     """Return the signal that a rank's exit stands for, if the rank was told to stop rather than failed."""
     if status == exit_codes.STOPPED:
         return signal.SIGTERM
-    # A rank that is still starting up has no handler yet. Other stop signals that end a rank are faults: SIGQUIT, say.
-    if -status in stop_signals and -status in (signal.SIGTERM, signal.SIGUSR1):
-        return -status
+    # A rank that is still starting up has no handler yet, and shells and handlers exit with 128 plus the signal.
+    # Other stop signals that end a rank are faults: SIGQUIT, say.
+    number = -status if status < 0 else status - 128
+    if number in stop_signals and number in (signal.SIGTERM, signal.SIGUSR1):
+        return number
     return None
+
+
+def is_obedient(status: int, stop_signals: Collection[int]) -> bool:
+    """Say whether a rank that was asked to stop has ended for that reason."""
+    return status in (exit_codes.FINISHED, exit_codes.STOPPED) or not {-status, status - 128}.isdisjoint(stop_signals)
 
 
 def signal_for_rank(received: int, passed_on: Collection[int], caught: Collection[int]) -> int:

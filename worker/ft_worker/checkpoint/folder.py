@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,13 +61,9 @@ def commit(scratch: Path, step: int) -> Path:
     return path
 
 
-def prune(folder: Path, keep: int) -> None:
-    """Keep the newest checkpoint of each of the last `keep` steps that have one."""
-    kept: set[int] = set()
+def prune(folder: Path, kept: Collection[Entry]) -> None:
     for entry in entries(folder):
-        if entry.step not in kept and len(kept) < keep:
-            kept.add(entry.step)
-        else:
+        if entry not in kept:
             entry.path.rename(scratch_path(folder))  # a half-deleted checkpoint must not have a checkpoint's name
     clear_scratch(folder)
 

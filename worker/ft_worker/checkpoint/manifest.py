@@ -1,5 +1,6 @@
 """The manifest of a checkpoint: its format version, its step, and a checksum for each file."""
 
+import errno
 import json
 import os
 from dataclasses import asdict, dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import xxhash
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 
@@ -32,6 +33,9 @@ class Manifest:
     created: float
     files: dict[str, FileRecord]
     format_version: int = FORMAT_VERSION
+    metric: float | None = None
+    is_permanent: bool = False
+    is_named: bool = False  # the script has been given its path
 
     def write(self, checkpoint: Path) -> None:
         content = asdict(self)
@@ -53,8 +57,9 @@ class Manifest:
                     f"ft-supervisor reads up to {FORMAT_VERSION}. Upgrade it to resume"
                 )
             files = {name: FileRecord(**record) for name, record in content["files"].items()}
-            return cls(content["step"], content["world_size"], content["created"], files, content["format_version"])
+            return cls(**content | {"files": files})
         except OSError as error:
+            _unless_damage(error)
             raise DamagedCheckpoint(f"{MANIFEST} cannot be read: {error.strerror}") from error
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamagedCheckpoint(f"{MANIFEST} is not a manifest") from error
@@ -65,11 +70,18 @@ class Manifest:
             try:
                 found, expected = record_of(checkpoint / name), self.files[name]
             except OSError as error:
+                _unless_damage(error)
                 raise DamagedCheckpoint(f"{name} cannot be read: {error.strerror}") from error
             if found.size != expected.size:
                 raise DamagedCheckpoint(f"{name} has {found.size} bytes instead of {expected.size}")
             if found != expected:
                 raise DamagedCheckpoint(f"{name} does not match its checksum")
+
+
+def _unless_damage(error: OSError) -> None:
+    """Raise an error that may pass, such as a stale NFS handle. It says nothing against the checkpoint."""
+    if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.EBADMSG):
+        raise error
 
 
 def record_of(path: Path) -> FileRecord:

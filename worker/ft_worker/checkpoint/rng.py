@@ -1,39 +1,63 @@
-"""This rank's random streams: Python's, NumPy's, torch's, a loader's own and CUDA's."""
+"""This rank's random streams: Python's, NumPy's, torch's and CUDA's."""
 
 import random
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 
-def capture_host(loader_generator: torch.Generator | None = None) -> dict[str, Any]:
-    version, words, gauss = random.getstate()
+def capture_host() -> dict[str, Any]:
     return {
-        "python": (version, np.array(words, dtype=np.uint32), gauss),
+        "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state().numpy(),
-        "loader": loader_generator.get_state().numpy() if loader_generator is not None else None,
     }
 
 
-def capture(loader_generator: torch.Generator | None = None) -> dict[str, Any]:
-    state = capture_host(loader_generator)
+def capture() -> dict[str, Any]:
+    return capture_host() | capture_torch()
+
+
+def capture_torch() -> dict[str, Any]:
+    state: dict[str, Any] = {"torch": torch.default_generator.get_state().numpy()}
     if torch.cuda.is_initialized():  # reading a generator makes no context on its device
-        state["cuda"] = [generator.get_state().numpy() for generator in torch.cuda.default_generators]
+        state["cuda"] = states_of(torch.cuda.default_generators)
         state["cuda_device"] = torch.cuda.current_device()
     return state
 
 
-def restore(state: dict[str, Any], loader_generator: torch.Generator | None = None) -> None:
+def restore(state: dict[str, Any]) -> None:
     version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
+    random.setstate((version, tuple(map(int, words)), gauss))
     np.random.set_state(state["numpy"])
     torch.set_rng_state(torch.from_numpy(state["torch"]))
-    if loader_generator is not None and state["loader"] is not None:
-        loader_generator.set_state(torch.from_numpy(state["loader"]))
     if "cuda" in state and torch.cuda.is_available():
         for device, stream in enumerate(state["cuda"][: torch.cuda.device_count()]):
             torch.cuda.set_rng_state(torch.from_numpy(stream), device)
         # The rank may have another device number than it had, and its stream goes with it.
         torch.cuda.set_rng_state(torch.from_numpy(state["cuda"][state["cuda_device"]]), torch.cuda.current_device())
+
+
+def branch(state: dict[str, Any], rank: int) -> dict[str, Any]:
+    """Return streams for a rank that the saving job did not have: unlike rank 0's `state`, and the same each time."""
+    seed = xxhash.xxh3_64_intdigest(state["torch"].tobytes(), seed=rank) >> 32
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    return capture()
+
+
+def digest() -> int:
+    return hash(repr(capture_host() | {"torch": torch.get_rng_state().numpy().tobytes()}))
+
+
+def states_of(generators: Sequence[torch.Generator]) -> list[Any]:
+    return [each.get_state().numpy() for each in generators]
+
+
+def set_states(generators: Sequence[torch.Generator], states: Sequence[Any]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(torch.from_numpy(state))

@@ -1,96 +1,52 @@
-"""The user's state: taking it from its objects, and putting it back."""
+"""The user's state: taking it from its objects, describing it, and putting it back."""
 
-import json
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import xxhash
 from torch.distributed.tensor import DTensor
 
 from ft_worker import torch_private
 from ft_worker.checkpoint import tree
 from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.checkpoint.parts import parts_of
+
+Spec = dict[str, Any]  # a tensor's entry in an outline
 
 
 @dataclass
-class Capture:
-    """The state at one moment. The tensors are the live ones, not copies."""
-
-    values: dict[str, Any]
+class Description:
     outline: Any
     tensors: dict[str, torch.Tensor]
     paths: dict[str, tree.Path]
 
-    def fingerprint(self, extra: Any) -> str:
-        """Return a value that changes with the state or with the JSON in `extra`, without reading any tensor."""
-        counts = [torch_private.write_count(tensor) for tensor in self.tensors.values()]
-        return xxhash.xxh3_128_hexdigest(json.dumps([self.outline, counts, extra]).encode())
+
+def describe(values: dict[str, Any], spec: Callable[[torch.Tensor], Spec]) -> Description:
+    """Give each tensor a key. Raise CheckpointError, with the key, for what cannot be saved."""
+    found = Description(None, {}, {})
+
+    def note(path: tree.Path, tensor: torch.Tensor) -> Spec:
+        key = tree.key_of(path)
+        if torch.nn.parameter.is_lazy(tensor) or (tensor.is_meta and not isinstance(tensor, torch_private.Shards)):
+            raise CheckpointError(f"state {key!r} has no values yet, since it is lazy or on the meta device")
+        while key in found.tensors:  # {"a.b": x, "a": {"b": y}}, or the keys 1 and "1"
+            key += "'"
+        found.tensors[key], found.paths[key] = tensor, path
+        return {"key": key, **spec(tensor)}
+
+    found.outline = tree.outline(values, note)
+    return found
 
 
-class State:
-    def __init__(self, parts: Mapping[str, Any]) -> None:
-        if not isinstance(parts, Mapping):
-            raise TypeError(f"state must be a dict of names to objects, not a {type(parts).__name__}")
-        for name, part in parts.items():
-            if not isinstance(name, str):
-                raise TypeError(f"the names in state must be strings, and {name!r} is not")
-            if not (_is_stateful(part) or isinstance(part, MutableMapping)):
-                raise TypeError(
-                    f"state[{name!r}] is a {type(part).__name__}, which cannot be restored in place. Give an object "
-                    "with state_dict and load_state_dict, or put the value in a dict"
-                )
-        self._parts = {name: torch_private.unwrap(part) for name, part in parts.items()}
-
-    @property
-    def optimizers(self) -> list[torch.optim.Optimizer]:
-        return [part for part in self._parts.values() if isinstance(part, torch.optim.Optimizer)]
-
-    def capture(self) -> Capture:
-        values = {name: part.state_dict() if _is_stateful(part) else dict(part) for name, part in self._parts.items()}
-        capture = Capture(values, None, {}, {})
-
-        def note(path: tree.Path, tensor: torch.Tensor) -> dict[str, Any]:
-            key = tree.key_of(path)
-            if tensor.is_meta or isinstance(tensor, torch_private.ShardedTensor):
-                kind = "on the meta device" if tensor.is_meta else "a ShardedTensor"
-                raise CheckpointError(f"state {key!r} is {kind}, which cannot be saved")
-            while key in capture.tensors:  # {"a.b": x, "a": {"b": y}}, or the keys 1 and "1"
-                key += "'"
-            capture.tensors[key], capture.paths[key] = tensor, path
-            return {
-                "key": key,
-                "shape": list(tensor.shape),
-                "dtype": tree.dtype_name(tensor.dtype),
-                "device": tensor.device.type,
-                "sharding": sharding_of(tensor),
-                "requires_grad": tensor.requires_grad,
-            }
-
-        capture.outline = tree.outline(values, note)
-        return capture
-
-    def places_own_tensors(self, name: str) -> bool:
-        """Say whether the part moves what it loads to its device. Moving it first would need twice the memory."""
-        return isinstance(self._parts[name], torch.nn.Module | torch.optim.Optimizer)
-
-    def check(self, saved: Mapping[str, Any]) -> None:
-        if set(saved) != set(self._parts):
-            raise CheckpointError(f"it holds the state {sorted(saved)}, but this job has {sorted(self._parts)}")
-
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        for name, part in self._parts.items():
-            try:
-                if _is_stateful(part):
-                    part.load_state_dict(saved[name])
-                else:
-                    part.clear()
-                    part.update(saved[name])
-            except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
-                raise  # a fault, which another attempt may not meet
-            except (RuntimeError, ValueError, KeyError) as error:
-                raise CheckpointError(f"its {name!r} does not fit: {' '.join(str(error).split())}") from error
+def spec_of(tensor: torch.Tensor) -> Spec:
+    return {
+        "shape": list(tensor.shape),
+        "dtype": tree.dtype_name(tensor.dtype),
+        "device": tensor.device.type,
+        "sharding": sharding_of(tensor),
+        "requires_grad": tensor.requires_grad,
+    }
 
 
 def sharding_of(tensor: torch.Tensor) -> str | None:
@@ -100,5 +56,40 @@ def sharding_of(tensor: torch.Tensor) -> str | None:
     return f"{list(tensor.device_mesh.shape)} {', '.join(map(str, tensor.placements))}"
 
 
-def _is_stateful(part: Any) -> bool:
-    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+class State:
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        self.parts = parts_of(parts)
+        self.owners = [part.owner for part in self.parts.values()]
+        self.optimizers = [each for each in self.owners if isinstance(each, torch.optim.Optimizer)]
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        found = [
+            *(each for module in modules for each in module.parameters()),
+            *(p for g in groups for p in g["params"]),
+        ]
+        return list({id(each): each for each in found}.values())
+
+    def values(self) -> dict[str, Any]:
+        """The tensors in it are the live ones. With FSDP1 all ranks must call it together."""
+        return {name: part.give() for name, part in self.parts.items()}
+
+    def live_tensors(self) -> dict[str, torch.Tensor]:
+        return describe(self.values(), lambda _: {}).tensors
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        if set(saved) != set(self.parts):
+            raise CheckpointError(f"it holds the state {sorted(saved)}, but this job has {sorted(self.parts)}")
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        for name, part in self.parts.items():
+            try:
+                part.take(saved[name])
+            except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
+                raise  # a fault, which another attempt may not meet
+            except (RuntimeError, ValueError, KeyError) as error:
+                if part.is_gathered and "peer" in str(error):  # gloo's word for a rank that has died
+                    raise
+                raise CheckpointError(f"its {name!r} does not fit: {' '.join(str(error).split())}") from error

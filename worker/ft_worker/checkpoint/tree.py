@@ -6,6 +6,7 @@ here can be built from it, so reading an outline runs no code of its author's ch
 
 import base64
 import collections
+import json
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -102,6 +103,24 @@ def join(node: Any, tensor: Callable[[Any], Any]) -> Any:
     if tag == "deque":
         return collections.deque(join(content[0], tensor), content[1])
     return _LEAVES[tag](content)
+
+
+def as_text(value: Any) -> str:
+    """Return JSON that holds the tensors too. It is for a loader's state, in which they are few and small."""
+
+    def whole(_: Path, tensor: torch.Tensor) -> Any:
+        data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        return [dtype_name(tensor.dtype), list(tensor.shape), base64.b64encode(data).decode()]
+
+    return json.dumps(outline(value, whole))
+
+
+def from_text(text: str) -> Any:
+    def tensor(content: list[Any]) -> torch.Tensor:
+        data = np.frombuffer(base64.b64decode(content[2]), np.uint8).copy()
+        return torch.from_numpy(data).view(dtype_named(content[0])).reshape(content[1])
+
+    return join(json.loads(text), tensor)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

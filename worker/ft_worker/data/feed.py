@@ -1,101 +1,221 @@
 """One pass over a loader that can be picked up where an earlier attempt left it."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import copy
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader
+import xxhash
 
-from ft_worker import torch_private
-from ft_worker.checkpoint import rng
+from ft_worker import collectives, torch_private
+from ft_worker.checkpoint import rng, tree
 from ft_worker.checkpoint.manifest import CheckpointError
-from ft_worker.data.sampler import ResumableDistributedSampler
-from ft_worker.data.workers import shielding_spawned_workers
+from ft_worker.data.anatomy import Anatomy
+from ft_worker.data.dealer import Dealer, StandIn
+from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
+from ft_worker.protocol.reports import notice_inexact
 
 
 @dataclass
 class Bookmark:
-    """What a pass needs, besides a count of batches, to go on in another attempt. It is saved with each rank."""
+    """How a pass began. With a count of batches and a cursor, another attempt can go on from it."""
 
     first_rng: dict[str, Any]  # a loader draws its workers' seed, and its shuffle, when the pass starts
     order: dict[str, Any] | None  # of a resumable sampler
     batch_size: int | None
     reused_workers: bool
+    generators: list[Any] = field(default_factory=list)
+    sampler_state: Any = None
+    length: int | None = None
+    world_size: int | None = None
+    dealt_samples: int = 0  # used by all ranks before their number, or the batch size, last changed in this pass
+    dealt_batches: int = 0  # by each rank, until then
+
+    @classmethod
+    def read(cls, saved: Any) -> "Bookmark":
+        if isinstance(saved, str):
+            return cls(**tree.from_text(saved))
+        generator = saved["first_rng"]["loader"]  # format 1
+        return cls(**saved, generators=[] if generator is None else [generator])
 
 
 class Feed:
-    def __init__(self, loader: Iterable[Any], epoch: int | None) -> None:
-        self._loader = loader
-        self._sampler, self._batch_size = _resumable_sampler(loader)
-        self.generator = getattr(loader, "generator", None)
-        if epoch is not None:
-            for owner in _epoch_owners(loader):
-                owner.set_epoch(epoch)
-        order = self._sampler._order() if self._sampler is not None else None
-        reused_workers = torch_private.has_live_workers(loader)
-        self.bookmark = Bookmark(rng.capture_host(self.generator), order, self._batch_size, reused_workers)
+    def __init__(self, source: Iterable[Any], epoch: int | None, name: str) -> None:
+        """`name` is that of the pass, and differs from any other's."""
+        self.parts, self.epoch, self._name = Anatomy(source), epoch, name
+        self.is_exhausted = False
+        self._dealer: Dealer | None = None
+        self._held: Any = None
 
-    def start(self, *, keep_rng: bool = False) -> Iterator[Any]:
-        """Begin the pass. With `keep_rng`, do not let the start of persistent workers draw from the random streams."""
-        if self._sampler is not None:
-            self._sampler.start_sample_idx = 0
-        batches = self._iterate()
-        if keep_rng and torch_private.has_live_workers(self._loader) and not self.bookmark.reused_workers:
-            self.bookmark.reused_workers = True
-            rng.restore(self.bookmark.first_rng, self.generator)
-        return batches
+    def start(self, was_used_before: bool) -> Iterator[Any]:
+        """`was_used_before`: by an earlier attempt, whose persistent workers would still be running."""
+        parts = self.parts
+        self._set_epoch()
+        had_workers = restart_unshielded_workers(parts.loader) or torch_private.has_live_workers(parts.loader)
+        self._mark(
+            Bookmark(
+                rng.capture_host(),
+                parts.counted._order() if parts.counted is not None else None,
+                parts.batch_size,
+                parts.has_persistent_workers and (had_workers or was_used_before),
+                rng.states_of(parts.generators),
+                None if parts.stateful_sampler is None else copy.deepcopy(parts.stateful_sampler.state_dict()),
+                parts.length,
+                collectives.world_size(),
+            )
+        )
+        if parts.counted is not None:
+            parts.counted._deal(0, 0)
+        if was_used_before and parts.workers and parts.has_persistent_workers and not parts.deals_indices:
+            notice_inexact("random numbers that a stream's persistent workers draw start anew", if_drawn=True)
+        return self._shown(self._iterate(Dealer.begin))
 
-    def resume(self, bookmark: Bookmark, done: int, heartbeat: Callable[[], None]) -> Iterator[Any]:
+    def resume(self, bookmark: Bookmark, cursor_text: str, done: int, heartbeat: Callable[[], None]) -> Iterator[Any]:
         """Begin the pass after `done` batches. The caller restores the random streams afterwards."""
-        self._check(bookmark)
+        parts = self.parts
+        self._set_epoch()
+        restart_unshielded_workers(parts.loader)
+        self._mark(marked := self._dealt_anew(bookmark, done))
+        is_changed = marked.dealt_batches == done
+        cursor = tree.from_text(cursor_text) if cursor_text and not is_changed else {}
+        skip = (
+            done - marked.dealt_batches + marked.dealt_samples // (collectives.world_size() * (parts.batch_size or 1))
+        )
+        if is_changed and parts.counted is None:
+            notice_inexact(
+                "only a DistributedSampler's data can be dealt anew, so this epoch may repeat or miss samples"
+            )
+        if parts.workers and not getattr(parts.loader, "in_order", True):
+            notice_inexact("the loader has in_order=False")
+        self._rewind()
+        if parts.counted is not None:
+            parts.counted._deal(marked.dealt_samples, (done - marked.dealt_batches) * (parts.batch_size or 1))
+            batches = self._iterate(lambda dealer: dealer.begin(done))
+        elif parts.deals_indices:
+            batches = self._iterate(lambda dealer: self._seek(dealer, cursor, done, skip))
+        elif parts.holder is not None and cursor.get("held") is not None:
+            self._held = cursor["held"]
+            parts.holder.load_state_dict(copy.deepcopy(self._held))
+            batches = self._iterate(Dealer.begin)
+            if parts.workers:
+                notice_inexact("random numbers that a stateful loader's workers draw start anew", if_drawn=True)
+        else:
+            batches = self._replay(skip, heartbeat, is_changed)
+        return self._shown(batches, done)
+
+    def cursor(self, done: int) -> str:
+        if self._dealer is not None and self.parts.counted is None:
+            return tree.as_text(self._dealer.cursor(done))
+        return tree.as_text({"held": self._held}) if self._held is not None else ""
+
+    def _set_epoch(self) -> None:
+        if self.epoch is not None:
+            self.parts.set_epoch(self.epoch)
+
+    def _mark(self, bookmark: Bookmark) -> None:
         self.bookmark = bookmark
-        rng.restore(bookmark.first_rng, self.generator)
-        if self._sampler is not None and self._batch_size is not None:
-            self._sampler.start_sample_idx = done * self._batch_size
-            return self._iterate()
-        batches = self._iterate()
-        if bookmark.reused_workers:
-            rng.restore(bookmark.first_rng, self.generator)
-        for count in range(done):
-            try:
-                next(batches)
-            except StopIteration:
-                raise CheckpointError(
-                    f"the loader has {count} batches, but the checkpoint is at batch {done}"
-                ) from None
-            heartbeat()
-        return batches
+        self.bookmark_text = tree.as_text(vars(bookmark))  # once, since it goes into every snapshot of the pass
 
-    def _iterate(self) -> Iterator[Any]:
-        with shielding_spawned_workers(self._loader):
-            return iter(self._loader)
-
-    def _check(self, saved: Bookmark) -> None:
-        if self._sampler is None or saved.order is None:
-            return
+    def _dealt_anew(self, saved: Bookmark, done: int) -> Bookmark:
+        parts, size = self.parts, collectives.world_size()
         try:
-            self._sampler._check_order(saved.order)
+            if parts.counted is not None and saved.order is not None:
+                parts.counted._check_order(saved.order)
+            elif None not in (saved.length, parts.length) and saved.length != parts.length:
+                raise ValueError(
+                    f"the dataset's length is {parts.length}, but the position was saved with {saved.length}"
+                )
         except ValueError as error:
             raise CheckpointError(f"cannot resume in mid-epoch: {error}") from None
-        if saved.batch_size != self._batch_size:
-            raise CheckpointError(
-                f"cannot resume in mid-epoch: the batch size is {self._batch_size}, "
-                f"but the position was saved with {saved.batch_size}"
+        order = parts.counted._order() if parts.counted is not None else None
+        before = saved.order["num_replicas"] if order and saved.order else saved.world_size or size
+        if (before, saved.batch_size or parts.batch_size) == (
+            order["num_replicas"] if order else size,
+            parts.batch_size,
+        ):
+            return saved
+        used = saved.dealt_samples + (done - saved.dealt_batches) * (saved.batch_size or 1) * before
+        return replace(
+            saved, order=order, batch_size=parts.batch_size, world_size=size, dealt_samples=used, dealt_batches=done
+        )
+
+    def _rewind(self) -> None:
+        rng.restore(self.bookmark.first_rng)
+        rng.set_states(self.parts.generators, self.bookmark.generators)
+
+    def _iterate(self, position: Callable[[Dealer], None]) -> Iterator[Any]:
+        parts, bookmark = self.parts, self.bookmark
+        loader: Iterable[Any] = parts.loader
+        # Starting workers draws their seed, which would not have happened had they been kept alive.
+        undoes_seed = bookmark.reused_workers and not torch_private.has_live_workers(parts.loader)
+        if not parts.deals_indices:
+            with shielding_spawned_workers(parts.loader):
+                batches = iter(loader)
+            if undoes_seed:
+                self._rewind()
+            return batches
+        drawn_from = (bookmark.generators or [bookmark.first_rng["torch"]])[0]
+        seed = f"{xxhash.xxh3_64_hexdigest(drawn_from.tobytes())}/{collectives.rank()}/{self._name}"
+        self._dealer = dealer = Dealer(parts.indices, parts.stateful_sampler, seed if parts.workers else None)
+
+        # Emptied once used. The loader's iterator keeps this list, and a cycle would put off the end of its workers.
+        to_do = [lambda: position(dealer), *[self._rewind] * undoes_seed]
+        with torch_private.dealing_from(parts.loader, StandIn) as stand_in, shielding_spawned_workers(parts.loader):
+            stand_in.next_pass = _after(to_do, dealer)
+            batches = iter(loader)
+        next(_after(to_do, ()), None)  # a loader with no workers has not asked for a batch yet
+        return batches
+
+    def _seek(self, dealer: Dealer, cursor: dict[str, Any], done: int, skip: int) -> None:
+        streams, generators, sampler = rng.capture_host(), self.parts.generators, self.parts.stateful_sampler
+        states = rng.states_of(generators)
+
+        def rewind() -> None:
+            rng.restore(streams)
+            rng.set_states(generators, states)
+            if sampler is not None and self.bookmark.sampler_state is not None:
+                sampler.load_state_dict(copy.deepcopy(self.bookmark.sampler_state))
+
+        if not dealer.seek(done, skip, cursor, rewind) and cursor:
+            notice_inexact("the sampler gave other indices than before, so this epoch may repeat or miss samples")
+
+    def _replay(self, count: int, heartbeat: Callable[[], None], may_fall_short: bool) -> Iterator[Any]:
+        parts, loader = self.parts, self.parts.loader
+        if isinstance(loader, Iterator) and not isinstance(loader, Generator):
+            notice_inexact(
+                "run.batches was given an iterator, which may have drawn its order already. Give it the loader"
             )
+        if parts.workers and self.bookmark.reused_workers:
+            notice_inexact("random numbers that a stream's persistent workers draw start anew", if_drawn=True)
+        batches, found, streams = self._iterate(Dealer.begin), 0, None
+        for found, _ in enumerate(itertools.islice(batches, count), 1):
+            streams = rng.digest() if found == 1 else streams
+            heartbeat()
+        if found < count and not may_fall_short:
+            raise CheckpointError(f"the loader has {found} batches, but the checkpoint is at batch {count}")
+        if streams not in (None, rng.digest()):
+            notice_inexact(
+                "the loader draws from the training's random streams, so its order may have changed", if_drawn=True
+            )
+        return batches
+
+    def _shown(self, batches: Iterator[Any], done: int = 0) -> Iterator[Any]:
+        bar, holder = self.parts.bar, self.parts.holder
+        if bar is not None:
+            bar.update(done)
+        for batch in batches:
+            if holder is not None:  # now, since it may no longer be had once the pass has ended
+                self._held = copy.deepcopy(holder.state_dict())
+            yield batch
+            if bar is not None:
+                bar.update()
+        self.is_exhausted = True
+        if bar is not None:
+            bar.close()
 
 
-def _resumable_sampler(loader: Iterable[Any]) -> tuple[ResumableDistributedSampler | None, int | None]:
-    """Return the loader's resumable sampler and the samples in a batch, if batches can be skipped by counting."""
-    if isinstance(loader, DataLoader):
-        batching = loader.batch_sampler
-        if batching is None and isinstance(loader.sampler, ResumableDistributedSampler):
-            return loader.sampler, 1
-        if type(batching) is BatchSampler and isinstance(batching.sampler, ResumableDistributedSampler):
-            return batching.sampler, batching.batch_size
-    return None, None
-
-
-def _epoch_owners(loader: Iterable[Any]) -> list[Any]:
-    batching = getattr(loader, "batch_sampler", None)
-    candidates = [loader, getattr(loader, "sampler", None), batching, getattr(batching, "sampler", None)]
-    return list({id(each): each for each in candidates if hasattr(each, "set_epoch")}.values())
+def _after(to_do: list[Callable[[], None]], items: Iterable[Any]) -> Iterator[Any]:
+    while to_do:
+        to_do.pop()()
+    yield from items

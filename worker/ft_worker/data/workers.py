@@ -12,13 +12,18 @@ import shutil
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ft_worker import torch_private
+
 _shielded: set[int] = set()
+_seen: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
 _forking = threading.local()
 
 
@@ -44,6 +49,16 @@ def shielding_spawned_workers(loader: object) -> Iterator[None]:
         yield
     finally:
         loader.worker_init_fn = own
+
+
+def restart_unshielded_workers(loader: Any) -> bool:
+    """End persistent workers that the script started before this loop ever did. Return whether there were any."""
+    is_new = isinstance(loader, DataLoader) and loader not in _seen
+    if is_new:
+        _seen.add(loader)
+    if has_workers := is_new and loader.persistent_workers and torch_private.has_live_workers(loader):
+        torch_private.end_workers(loader)
+    return bool(has_workers)
 
 
 def _forks(loader: DataLoader[object]) -> bool:

@@ -14,6 +14,7 @@ from ft_worker import collectives
 from ft_worker.monitor import timeouts
 from ft_worker.monitor.pulse import Pulse
 from ft_worker.monitor.timeouts import Gaps, HeartbeatTimeouts, MonitorSettings, SectionTimeouts
+from ft_worker.peers import Peers
 from ft_worker.protocol import link
 from ft_worker.protocol.slot import Slot
 
@@ -212,7 +213,10 @@ class RankMonitorClient:
 
     def _gaps_of_all_ranks(self) -> Gaps:
         gaps = self._pulse.gaps
-        for theirs in collectives.all_gather_json(vars(gaps)):
+        peers = Peers.of_default_group()
+        everyone = peers.decide(vars(gaps), list)
+        peers.leave()
+        for theirs in everyone:
             gaps.widen(Gaps(**theirs))
         return gaps
 

@@ -30,6 +30,19 @@ def ask(kind: str, **fields: Any) -> tuple[Message, list[int]]:
             raise ConnectionError("the launcher did not accept this rank") from None
 
 
+def open_line(kind: str) -> socket.socket:
+    """Send a message, and keep its connection for what the launcher will ask."""
+    connection = _connect()
+    messages.send(connection, _signed(kind, {}))
+    return connection
+
+
+def close_line(connection: socket.socket) -> None:
+    """Wake a thread that waits on the line. Closing it would not, and forked workers hold it too."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 def _connect() -> socket.socket:
     # A connection per message: messages are rare, and no descriptor is left for forks or threads to share.
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -11,6 +11,7 @@ SOCKET_VARIABLE = "FT_SUPERVISOR_SOCKET"
 ATTEMPT_VARIABLE = "FT_SUPERVISOR_ATTEMPT"
 SENDER_VARIABLE = "FT_SUPERVISOR_RANK"  # scripts overwrite RANK, so the launcher's own name for a rank is kept apart
 MAX_BYTES = 128 * 1024
+BUFFERS_PER_RANK = 7
 _MAX_FDS = 250  # the kernel passes 253 at most
 _MAX_TEXT = 2000
 
@@ -26,9 +27,14 @@ FROM_RANK: dict[str, dict[str, type]] = {
     "stop": {"signal": int},
     "no_restart": {"reason": str},
     "began": {"folder": str},
-    "resumed": {"step": int, "path": str},
+    "resumed": {"step": int, "origin": str, "path": str},
     "saved": {"step": int, "path": str, "seconds": float},
     "warning": {"text": str},
+    "notice": {"text": str},  # a warning that is given once in a job
+    "memory_settings": {},
+    "buffers": {"folder": str, "owner": int},
+    "release": {"folder": str},
+    "offer_rescue": {},  # its connection stays open
 }
 
 

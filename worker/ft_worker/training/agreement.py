@@ -1,4 +1,4 @@
-"""Lets any rank have all ranks save, or stop, at the same boundary. Until one asks, it costs no communication.
+"""Lets any rank have all ranks save, stop or change pace at one boundary. Until one asks, it costs nothing.
 
 A side thread on each rank waits for a round to be called. It then holds its rank at the next boundary and proposes
 that one. The latest proposal wins, since no rank has passed it, and the ranks behind it run on until they reach it.
@@ -9,6 +9,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+from ft_worker.memory.pace import Pace
 from ft_worker.peers import Peers
 
 
@@ -16,9 +17,13 @@ from ft_worker.peers import Peers
 class Wish:
     save: bool = False
     stop_signal: int = 0
+    pace: Pace | None = None
 
     def __or__(self, other: "Wish") -> "Wish":
-        return Wish(self.save or other.save, self.stop_signal or other.stop_signal)
+        return Wish(self.save or other.save, self.stop_signal or other.stop_signal, other.pace or self.pace)
+
+
+_NOTHING = Wish()
 
 
 class Agreement:
@@ -28,6 +33,7 @@ class Agreement:
         # A signal handler sets these two, and it may interrupt the holder of any lock.
         self._save = False
         self._stop_signal = 0
+        self._pace: Pace | None = None
         self._passed = 0  # boundaries behind this rank
         self._round = 0
         self._is_holding = False
@@ -42,26 +48,29 @@ class Agreement:
     def ask_to_save(self) -> None:
         self._save = True
 
+    def ask_for(self, pace: Pace) -> None:
+        self._pace = pace
+
     def ask_to_stop(self, signal: int) -> None:
         """Safe in a signal handler. The round is called at once, before the other ranks pass another boundary."""
         self._stop_signal = self._stop_signal or signal
         with contextlib.suppress(RuntimeError):
             self._call_round()
 
-    def at_boundary(self) -> Wish | None:
-        """Return what all ranks do at this boundary, if anything."""
+    def at_boundary(self) -> Wish:
+        """Return what all ranks do at this boundary."""
         if self._caller is None:
-            wish, self._save = Wish(self._save, self._stop_signal), False
-            return wish if wish != Wish() else None
+            wish, self._save, self._pace = Wish(self._save, self._stop_signal, self._pace), False, None
+            return wish
         with self._changed:
             while not self._is_over and (self._is_holding or self._has_unheard_wish()):
                 if not self._is_holding:
                     self._call_round()
                 self._changed.wait()
             self._passed += 1
-            agreed = self._agreed.pop(self._passed, None)
-            if agreed:
-                self._save = False
+            agreed = self._agreed.pop(self._passed, _NOTHING)
+            if agreed is not _NOTHING:
+                self._save, self._pace = self._save and not agreed.save, None if agreed.pace else self._pace
             return agreed
 
     def close(self) -> None:
@@ -76,7 +85,7 @@ class Agreement:
     def _has_unheard_wish(self) -> bool:
         if self._stop_signal:
             return not any(wish.stop_signal for wish in self._agreed.values())
-        return self._save and not self._agreed
+        return bool(self._save or self._pace) and not self._agreed
 
     def _call_round(self) -> None:
         if self._caller is not None:
@@ -87,11 +96,12 @@ class Agreement:
             while peers.take(f"call/{self._round}") and not peers.is_posted("over"):
                 with self._changed:
                     self._is_holding = True
-                    proposal = [self._passed + 1, self._save, self._stop_signal]
-                boundary, save, stop_signal = peers.decide(proposal, _latest)
+                    proposal = [self._passed + 1, self._save, self._stop_signal, list(self._pace or ())]
+                boundary, save, stop_signal, pace = peers.decide(proposal, _latest)
                 with self._changed:
-                    if save or stop_signal:
-                        self._agreed[boundary] = self._agreed.get(boundary, Wish()) | Wish(save, stop_signal)
+                    if save or stop_signal or pace:
+                        wish = Wish(save, stop_signal, Pace(*pace) if pace else None)
+                        self._agreed[boundary] = self._agreed.get(boundary, _NOTHING) | wish
                     self._round += 1
                     self._is_holding = False
                     self._changed.notify_all()

@@ -4,16 +4,18 @@ A boundary is a point from which the run can go on exactly: after a batch on whi
 epoch that leaves no gradients waiting.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
-
-import torch
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ft_worker.checkpoint import rng
+from ft_worker.data import sampler
 from ft_worker.data.feed import Bookmark, Feed
+from ft_worker.data.feeds import Feeds
+from ft_worker.memory.shortcuts import Streams
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol.reports import report
+from ft_worker.training.global_batch import GlobalBatch
 from ft_worker.training.steps import StepCounter
 
 T = TypeVar("T")
@@ -29,53 +31,71 @@ class Position(NamedTuple):
         return Position(self.stage, self.epoch + 1)
 
 
+class Listener(Protocol):
+    def on_boundary(self) -> None: ...
+
+    def on_training_loop_end(self) -> None: ...
+
+    def on_skipping(self) -> None:
+        """A resumed script is about to run code that the earlier attempt had run already."""
+
+    def on_arrival(self) -> None:
+        """It has reached the saved position."""
+
+
 @dataclass
-class Saved:
+class _Saved:
     """Where an earlier attempt was. It is held until the script's loops have skipped to it."""
 
     position: Position
     rng: dict[str, Any]
-    bookmark: Bookmark | None
+    bookmark: Any
+    cursor: str
 
 
 class Loops:
-    def __init__(
-        self,
-        steps: StepCounter,
-        monitor: RankMonitorClient,
-        on_boundary: Callable[[], None],
-        on_batches_end: Callable[[], None],
-    ) -> None:
+    def __init__(self, steps: StepCounter, monitor: RankMonitorClient, listener: Listener) -> None:
         self.position = Position()
-        self._skips_everything = False
         self.was_broken = False  # whether the last outermost loop was left before its end
-        self._saved: Saved | None = None
-        self._bookmark: Bookmark | None = None
-        self._loader_generator: torch.Generator | None = None
-        self._steps, self._monitor = steps, monitor
-        self._on_boundary, self._on_batches_end = on_boundary, on_batches_end
+        self._skips_everything = False
+        self._saved: _Saved | None = None
+        self._feed: Feed | None = None
+        self._feeds, self._global_batch, self._streams = Feeds(), GlobalBatch(), Streams()
+        self._steps, self._monitor, self._listener = steps, monitor, listener
         self._stages = 0  # begun so far
         self._epoch: Position | None = None  # the start of the epoch under way
         self._loops_in_epoch = 0
+        self._is_loop_finished = False
         self._body: object | None = None  # stands for the loop whose body is running
-        self._resumed_after_first_epoch = False
-        self._unclaimed_generator: torch.Generator | None = None
-        self._has_warned = False
 
-    def resume(self, saved: Saved, *, is_finished: bool) -> None:
-        """Have the loops skip to `saved`, or with `is_finished` skip all of them."""
-        self.position, self._saved, self._bookmark = saved.position, saved, saved.bookmark
+    def resume(self, progress: dict[str, Any], *, is_finished: bool) -> None:
+        """Have the loops skip to where `progress` was made, or with `is_finished` skip all of them."""
+        self.position = Position(*progress["position"])
+        self._saved = _Saved(self.position, progress["rng"], progress["bookmark"], progress.get("cursor", ""))
         self._skips_everything = self.was_broken = is_finished
-        self._resumed_after_first_epoch = saved.position.epoch > 0
-        if saved.rng["loader"] is not None:  # saved again as it is, until the script reaches its loader
-            self._loader_generator = torch.Generator()
-        self._unclaimed_generator = self._loader_generator
-        rng.restore(saved.rng, self._loader_generator)
+        self._feeds.resume(progress)
+        self._global_batch = GlobalBatch(progress.get("global_batch"))
+        rng.restore(progress["rng"])
 
-    def streams_at(self, position: Position) -> dict[str, Any]:
-        """Return what this rank needs, besides `position`, to draw the same data and random numbers from there."""
-        bookmark = vars(self._bookmark) if self._bookmark and position.done else None
-        return {"rng": rng.capture(self._loader_generator), "bookmark": bookmark}
+    def close(self) -> None:
+        """Let go of the script's loaders, so that their workers end with them."""
+        self._feed, self._feeds = None, Feeds()
+
+    def progress_at(self, position: Position) -> dict[str, Any]:
+        """Return what this rank needs to draw the same data and random numbers from `position`, for `freeze`."""
+        bookmark, cursor = None, ""
+        if self._saved is not None:
+            bookmark, cursor = self._saved.bookmark, self._saved.cursor
+        elif self._feed is not None and position.done:
+            bookmark, cursor = self._feed.bookmark_text, self._feed.cursor(position.done)
+        return {
+            "position": tuple(position),
+            "rng": self._streams.capture(),
+            "bookmark": bookmark,
+            "cursor": cursor,
+            "loaders": self._feeds.state(),
+            "global_batch": self._global_batch.usual,
+        }
 
     @property
     def is_in_batch(self) -> bool:
@@ -85,99 +105,118 @@ class Loops:
     def is_in_epoch_tail(self) -> bool:
         return self._epoch is not None and self._loops_in_epoch > 0 and not self.is_in_batch
 
+    @property
+    def is_skipping(self) -> bool:
+        return self._saved is not None and self._stages > 0 and not self._skips_everything
+
     def epochs(self, count: int) -> Iterator[int]:
         if self._epoch is not None or self.is_in_batch:
             raise RuntimeError("run.epochs() cannot be nested in another of Run's loops")
-        stage, self._stages = self._stages, self._stages + 1
+        stage = self._begin_stage()
         if self._skips_everything or (self._saved and self._saved.position.stage > stage):
             return
         if self._saved is None:
             self.position = Position(stage)
-        elif self.position.loop == self.position.done == 0:
+        elif self.position.loop == self.position.done == 0 or self.position.epoch >= count:
             self._arrive()
         self.was_broken = True
         try:
             for epoch in range(self.position.epoch, count):
-                self._epoch, self._loops_in_epoch = Position(stage, epoch), 0
+                self._epoch, self._loops_in_epoch, self._is_loop_finished = Position(stage, epoch), 0, False
+                sampler.set_epoch_of_all(epoch)  # for one that is hidden inside the script's own wrapper
                 yield epoch
                 self._leave_body()  # of a loop that was broken out of, and that something still refers to
                 self._steps.settle()
-                self.position, self._saved, self._bookmark = self._epoch.next_epoch(), None, None
+                self.position, self._saved, self._feed = self._epoch.next_epoch(), None, None
                 self._epoch = None
                 self._monitor._pulse.excuse()
                 if not self._steps.has_waiting_gradients():
-                    self._on_boundary()
+                    self._listener.on_boundary()
             self.was_broken = False
         finally:
+            if self._epoch is not None and self._is_loop_finished:  # a `break` in the epoch's tail, which has run
+                self.position = self._epoch.next_epoch()
             self._epoch = None
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
         if self.is_in_batch:
             yield from self._nested(loader)
             return
-        if (start := self._begin_loop()) is None:
+        here, start = self._begin_loop()
+        loop, saved = f"{here.stage}/{here.loop}", self._saved
+        was_used = self._feeds.claim(loop, loader, is_under_way=start is not None and start.done > 0)
+        if start is None:
             return
-        if (generator := getattr(loader, "generator", None)) is not None:
-            if self._unclaimed_generator is not None:
-                generator.set_state(self._unclaimed_generator.get_state())
-            self._loader_generator, self._unclaimed_generator = generator, None
-        feed = Feed(loader, start.epoch if self._epoch is not None else None)
-        if self._saved and self._saved.bookmark:
-            batches = feed.resume(self._saved.bookmark, start.done, self._monitor._pulse.excuse)
+        self._feed = feed = Feed(loader, start.epoch if self._epoch is not None else None, str(here[:3]))
+        self._feeds.begin(loop, feed)
+        if saved and saved.bookmark and start.done:
+            batches = feed.resume(Bookmark.read(saved.bookmark), saved.cursor, start.done, self._monitor._pulse.excuse)
         else:
-            batches = feed.start(keep_rng=self._resumed_after_first_epoch)
-        self._bookmark = feed.bookmark
-        yield from self._run(batches, start)
+            self._arrive()
+            batches = feed.start(was_used)
+        try:
+            yield from self._run(batches, start, feed.parts.batch_size)
+        finally:
+            self._feeds.end(loop, self.position.done)
 
     def steps(self, count: int) -> Iterator[int]:
         if self.is_in_batch:
             yield from self._nested(range(count))
-        elif (start := self._begin_loop()) is not None:
-            self._bookmark = None
-            yield from self._run(iter(range(start.done, count)), start)
+        elif (start := self._begin_loop()[1]) is not None:
+            self._feed = None
+            yield from self._run(iter(range(start.done, count)), start, None)
 
-    def _begin_loop(self) -> Position | None:
-        """Return where this loop starts, or None if an earlier attempt finished it."""
+    def _begin_stage(self) -> int:
+        if self._stages == 0 and self._saved and not self._skips_everything:
+            self._listener.on_skipping()
+        self._stages += 1
+        return self._stages - 1
+
+    def _begin_loop(self) -> tuple[Position, Position | None]:
+        """Return the loop's beginning, and where it starts now: None if an earlier attempt finished it."""
         if self._epoch is None:
-            start, self._stages = Position(self._stages), self._stages + 1
+            here = Position(self._begin_stage())
         else:
-            start = self._epoch._replace(loop=self._loops_in_epoch)
+            here = self._epoch._replace(loop=self._loops_in_epoch)
             self._loops_in_epoch += 1
-        if self._skips_everything or (self._saved and self._saved.position[:3] > start[:3]):
-            return None
-        if self._saved and self._saved.position[:3] < start[:3]:
+        if self._skips_everything or (self._saved and self._saved.position[:3] > here[:3]):
+            return here, None
+        if self._saved and self._saved.position[:3] < here[:3]:
             self._saved = None
-        return self._saved.position if self._saved else start
+        return here, self._saved.position if self._saved else here
 
     def _arrive(self) -> None:
-        # Again, though `Run` did it on entry: the code on the way here may have drawn from the streams.
-        if self._saved:
-            rng.restore(self._saved.rng, self._loader_generator)
+        if saved := self._saved:
             self._saved = None
+            self._listener.on_arrival()
+            rng.restore(saved.rng)  # again, since the code on the way here may have drawn from the streams
 
-    def _run(self, items: Iterator[T], start: Position) -> Iterator[T]:
+    def _run(self, items: Iterator[T], start: Position, batch_size: int | None) -> Iterator[T]:
         self._arrive()
         self._steps.settle()
-        self.position, self.was_broken, this = start, True, object()
+        self.position, self.was_broken, self._is_loop_finished, this = start, True, False, object()
         before = None if self._steps.has_waiting_gradients() else self._steps.mark()
-        for item in items:
-            self._body = this
-            self._monitor.start_section("step")
-            try:
+        self._global_batch.begin_loop(batch_size)
+        try:
+            for item in items:
+                self._body = this
+                self._monitor.start_section("step")
                 yield item
-            except GeneratorExit:  # a `break`, or an exception on its way out
-                if self._body is this and self._leave_body() and self._steps.batch_has_stepped:
-                    self._finish_batch()
-                raise
-            self._leave_body()
-            stepped = self._finish_batch()
-            self._monitor.send_heartbeat()
-            if stepped:
-                self._on_boundary()
-        if self._steps.mark() == before:
-            self._steps.forget_evaluation()
-        self.was_broken = self._epoch is not None
-        self._on_batches_end()
+                self._leave_body()
+                is_boundary = self._finish_batch()
+                self._monitor.send_heartbeat()
+                if is_boundary:
+                    self._listener.on_boundary()
+        except GeneratorExit:  # a `break`, or an exception on its way out
+            if self._body is this and self._leave_body() and self._steps.batch_has_stepped:
+                self._finish_batch()
+            raise
+        finally:
+            if is_evaluation := self._steps.mark() == before:
+                self._steps.forget_evaluation()
+        self.was_broken, self._is_loop_finished = self._epoch is not None, True
+        if not is_evaluation or start.done:
+            self._listener.on_training_loop_end()
 
     def _leave_body(self) -> bool:
         was_in_body, self._body = self.is_in_batch and self._monitor.is_initialized, None
@@ -186,10 +225,11 @@ class Loops:
         return was_in_body
 
     def _finish_batch(self) -> bool:
-        stepped = self._steps.end_batch()
-        self.position = self.position._replace(done=self.position.done + 1)
+        is_boundary = self._steps.end_batch()
+        self.position = Position(*self.position[:3], self.position.done + 1)
         self._monitor._pulse.count_steps(self._steps.settled)
-        return stepped
+        self._global_batch.count(is_boundary)
+        return is_boundary
 
     def _nested(self, items: Iterable[T]) -> Iterator[T]:
         """A loop inside a batch, such as a validation. It is part of that batch, and is redone with it."""
@@ -197,6 +237,5 @@ class Loops:
         for item in items:
             yield item
             self._monitor.send_heartbeat()
-            if self._steps.total != step and not self._has_warned:
-                self._has_warned = True
-                report("warning", text="a loop of Run's trains inside another. Only the outer one's position is saved.")
+        if self._steps.total != step:
+            report("notice", text="a loop of Run's trains inside another. Only the outer one's position is saved.")

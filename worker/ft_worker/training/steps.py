@@ -1,11 +1,14 @@
 """Counts optimizer steps, and knows whether gradients are waiting for one."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
 from ft_worker import torch_private
+
+# An optimizer that has not stepped for this many batches of the others' is taken to be at rest, not accumulating.
+_LONGEST_ACCUMULATION = 64
 
 
 class StepCounter:
@@ -16,6 +19,7 @@ class StepCounter:
         self._optimizers = optimizers
         self._fresh = Counter[int]()
         self._is_accumulating = False
+        self._used: dict[int, tuple[int, object]] = {}  # by optimizer: when it last stepped, and on which gradients
         self._hooks = [each.register_step_post_hook(self._count) for each in optimizers]
 
     @property
@@ -26,13 +30,20 @@ class StepCounter:
     def batch_has_stepped(self) -> bool:
         return bool(self._fresh) or not self._optimizers
 
+    @property
+    def batch_ends_on_boundary(self) -> bool:
+        return self.batch_has_stepped and (len(self._optimizers) < 2 or not any(map(self._is_behind, self._optimizers)))
+
     def end_batch(self) -> bool:
-        """Return whether the batch ended on a step."""
-        stepped = self.batch_has_stepped
+        """Return whether the batch ended on a boundary."""
+        is_boundary = self.batch_ends_on_boundary
         self.settled = self.total if self._optimizers else self.settled + 1
+        for each in self._optimizers if len(self._optimizers) > 1 else ():
+            if id(each) in self._fresh:
+                self._used[id(each)] = self.settled, _mark(_gradients([each]))
         self._fresh.clear()
-        self._is_accumulating = not stepped
-        return stepped
+        self._is_accumulating = not is_boundary
+        return is_boundary
 
     def settle(self) -> None:
         """Take in steps that were made outside a batch."""
@@ -43,11 +54,11 @@ class StepCounter:
         return self.total if self._optimizers else self.settled + 1
 
     def has_waiting_gradients(self) -> bool:
-        return self._is_accumulating and not self._fresh and any(True for _ in self._gradients())
+        return self._is_accumulating and not self._fresh and any(True for _ in _gradients(self._optimizers))
 
     def mark(self) -> object:
         """Return a value that stays the same through a loop that does not train."""
-        return self.total, [(id(grad), torch_private.write_count(grad)) for grad in self._gradients()]
+        return self.total, _mark(_gradients(self._optimizers))
 
     def forget_evaluation(self) -> None:
         self._is_accumulating = False
@@ -59,6 +70,21 @@ class StepCounter:
     def _count(self, optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
         self._fresh[id(optimizer)] += 1
 
-    def _gradients(self) -> Iterator[torch.Tensor]:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        return (each.grad for group in groups for each in group["params"] if each.grad is not None)
+    def _is_behind(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Say whether it has new gradients, on which no optimizer has stepped in this batch."""
+        if id(optimizer) in self._fresh:
+            return False
+        when, used = self._used.setdefault(id(optimizer), (self.settled, []))
+        taken = set(map(id, _gradients([each for each in self._optimizers if id(each) in self._fresh])))
+        gradients = list(_gradients([optimizer]))
+        is_new = any(id(each) not in taken for each in gradients) and _mark(gradients) != used
+        return is_new and self.settled - when < _LONGEST_ACCUMULATION
+
+
+def _gradients(optimizers: Collection[torch.optim.Optimizer]) -> Iterator[torch.Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return (each.grad for group in groups for each in group["params"] if each.grad is not None)
+
+
+def _mark(gradients: Iterable[torch.Tensor]) -> object:
+    return [(id(each), torch_private.write_count(each)) for each in gradients]

@@ -1,0 +1,53 @@
+"""Writes one checkpoint at a time on a side thread, while training goes on."""
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ft_worker.checkpoint import writer
+from ft_worker.checkpoint.writer import SaveFailed
+from ft_worker.memory.image import Image
+from ft_worker.peers import Peers
+from ft_worker.protocol.reports import report
+
+
+class Background:
+    def __init__(self, peers: Peers, root: Path) -> None:
+        self._peers, self._root = peers.for_another_thread("writer"), root
+        self._thread: threading.Thread | None = None
+        self._outcome: Path | BaseException | None = None
+
+    def start(self, read: Callable[[], Image], when_done: Callable[[], None]) -> None:
+        """All ranks call it, once `wait` has returned."""
+
+        def work() -> None:
+            began = time.monotonic()
+            try:
+                image = read()
+                self._outcome = path = writer.write(self._peers, self._root, image)
+                if self._peers.rank == 0:
+                    report("saved", step=image.progress["step"], path=str(path), seconds=time.monotonic() - began)
+            except BaseException as error:
+                self._outcome = error
+                if isinstance(error, SaveFailed) and self._peers.rank == 0:
+                    report("warning", text=f"{error}.")
+            finally:
+                when_done()
+
+        self._outcome = None
+        # A daemon, because it waits for the other ranks, of which one may be dead.
+        self._thread = threading.Thread(target=work, name="ft-writer", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> Path | SaveFailed | None:
+        """Return how the last write ended, which is the same on all ranks."""
+        self.is_idle(None)
+        if isinstance(self._outcome, BaseException) and not isinstance(self._outcome, SaveFailed):
+            raise self._outcome
+        return self._outcome
+
+    def is_idle(self, timeout: float | None) -> bool:
+        if self._thread is not None:
+            self._thread.join(timeout)
+        return self._thread is None or not self._thread.is_alive()

@@ -1,0 +1,135 @@
+"""How each kind of object in `Run`'s state gives its state and takes it back."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from ft_worker import torch_private
+
+
+class Part:
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    is_gathered = False  # whether all ranks must give their state together, and each takes back whole tensors
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    def give(self) -> Any:
+        return self.owner.state_dict()
+
+    def take(self, state: Any) -> None:
+        self.owner.load_state_dict(state)
+
+
+class _Dict(Part):
+    def give(self) -> Any:
+        return dict(self.owner)
+
+    def take(self, state: Any) -> None:
+        self.owner.clear()
+        self.owner.update(state)
+
+
+class _Generator(Part):
+    def give(self) -> Any:
+        return self.owner.get_state().numpy()
+
+    def take(self, state: Any) -> None:
+        self.owner.set_state(torch.from_numpy(state))
+
+
+class _Zero(Part):
+    """ZeroRedundancyOptimizer's own `state_dict` needs all of the state moved to one rank first."""
+
+    def give(self) -> Any:
+        settings = [{key: value for key, value in each.items() if key != "params"} for each in self.owner.param_groups]
+        return {"local": self.owner.optim.state_dict(), "param_groups": settings}
+
+    def take(self, state: Any) -> None:
+        self.owner.optim.load_state_dict(state["local"])
+        for group, settings in zip(self.owner.param_groups, state["param_groups"], strict=True):
+            group.update(settings)
+
+
+class _Fsdp1(Part):
+    """FSDP1 keeps flat shards that mean nothing to another number of ranks. These are shards of each parameter."""
+
+    is_gathered = True
+
+    def __init__(self, owner: Any, model: torch.nn.Module) -> None:
+        super().__init__(owner)
+        self._model = model
+
+    def give(self) -> Any:
+        with self._in_form("SHARDED_STATE_DICT") as fsdp:
+            if self.owner is self._model:
+                return torch_private.with_shards(self.owner.state_dict())
+            return torch_private.with_shards(fsdp.optim_state_dict(self._model, self.owner))
+
+    def take(self, state: Any) -> None:
+        with self._in_form("FULL_STATE_DICT") as fsdp:
+            is_model = self.owner is self._model
+            self.owner.load_state_dict(
+                state if is_model else fsdp.optim_state_dict_to_load(self._model, self.owner, state)
+            )
+
+    @contextlib.contextmanager
+    def _in_form(self, form: str) -> Iterator[Any]:
+        from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that these functions are old
+            with FullyShardedDataParallel.state_dict_type(self._model, StateDictType[form]):
+                yield FullyShardedDataParallel
+
+
+def parts_of(state: Mapping[str, Any]) -> dict[str, Part]:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a dict of names to objects, not a {type(state).__name__}")
+    owners = {name: torch_private.unwrap(owner) for name, owner in state.items()}
+    flat = [each for each in owners.values() if _has_fsdp1(each)]
+    return {name: _part(name, owner, flat) for name, owner in owners.items()}
+
+
+def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module]) -> Part:
+    if not isinstance(name, str):
+        raise TypeError(f"the names in state must be strings, and {name!r} is not")
+    for model in fsdp1_models:
+        if owner is model or (isinstance(owner, torch.optim.Optimizer) and trains(owner, model.parameters())):
+            return _Fsdp1(owner, model)
+    if isinstance(owner, _class_if_imported("torch.distributed.optim", "ZeroRedundancyOptimizer")):
+        return _Zero(owner)
+    if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
+        return Part(owner)
+    if isinstance(owner, torch.Generator):
+        return _Generator(owner)
+    if isinstance(owner, MutableMapping):
+        if {"state", "param_groups"} <= set(owner) or {"last_epoch", "_step_count"} <= set(owner):
+            raise TypeError(
+                f"state[{name!r}] is a state_dict(), which is a copy that training leaves behind. Give its owner"
+            )
+        return _Dict(owner)
+    raise TypeError(
+        f"state[{name!r}] is a {type(owner).__name__}, which cannot be restored in place. Give an object "
+        "with state_dict and load_state_dict, or put the value in a dict"
+    )
+
+
+def trains(optimizer: torch.optim.Optimizer, parameters: Iterator[torch.Tensor]) -> bool:
+    return not {id(each) for group in optimizer.param_groups for each in group["params"]}.isdisjoint(
+        map(id, parameters)
+    )
+
+
+def _has_fsdp1(owner: Any) -> bool:
+    kind = _class_if_imported("torch.distributed.fsdp", "FullyShardedDataParallel")
+    return isinstance(owner, torch.nn.Module) and any(isinstance(each, kind) for each in owner.modules())
+
+
+def _class_if_imported(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, ())

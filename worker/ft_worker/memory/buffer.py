@@ -1,0 +1,135 @@
+"""A file in memory that holds one image: a header, the tensors' pieces, and then the rest.
+
+The stamp is cleared first and set last, in one store each, so a buffer whose writer was killed is empty.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ft_worker import torch_private
+from ft_worker.memory import room
+from ft_worker.memory.device import Device
+from ft_worker.memory.image import Image, pack_odd
+from ft_worker.memory.layout import Layout, pieces_in
+
+_HEADER = struct.Struct("=8q")
+
+
+class Header(NamedTuple):
+    stamp: int = 0  # the same on all ranks at one boundary, and higher at any later one. Zero in an empty buffer
+    step: int = 0
+    is_for_disk: int = 0
+    writer: int = 0
+    tensor_bytes: int = 0
+    frozen_bytes: int = 0
+    table_bytes: int = 0
+    odd_bytes: int = 0
+
+
+@dataclass
+class Moment:
+    """The live state at a boundary."""
+
+    header: Header
+    frozen: bytes
+    tensors: list[torch.Tensor]
+
+    def as_image(self, layout: Layout) -> Image:
+        return Image(
+            self.frozen, layout.table, pack_odd(self.tensors, layout.odd_indices), layout.sources(self.tensors)
+        )
+
+
+class Buffer:
+    def __init__(self, fd: int) -> None:
+        self.is_held = False  # for a checkpoint that is being written from it
+        self._fd = fd
+        self._memory = memoryview(b"")
+        self._unpin: Callable[[], object] = lambda: None
+        self._growing = threading.Lock()
+        self._layout: Layout | None = None
+        self._targets: list[torch.Tensor] = []
+        self._header: Header | None = None
+
+    @property
+    def header(self) -> Header:
+        """As this process last saw it. Use `reread` for a buffer that another writes."""
+        return self._header or self.reread()
+
+    @property
+    def size(self) -> int:
+        return len(self._memory)
+
+    def reread(self) -> Header:
+        data = os.pread(self._fd, _HEADER.size, 0)
+        self._header = Header(*_HEADER.unpack(data)) if len(data) == _HEADER.size else Header()
+        return self._header
+
+    def clear(self) -> None:
+        os.pwrite(self._fd, bytes(8), 0)
+        self._header = Header()
+
+    def reserve(self, size: int, device: Device) -> None:
+        """Have `size` bytes allocated, mapped and pinned, or raise NoRoom. Any thread may call it."""
+        with self._growing:
+            if size <= len(self._memory):
+                return
+            room.grow(self._fd, size)
+            self._unpin()
+            self._memory = memoryview(mmap.mmap(self._fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+            self._unpin = device.pin(torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr(), len(self._memory))
+            self._layout = None
+
+    def make_room_for(self, moment: Moment, layout: Layout, device: Device, odd_bytes: int = 0) -> None:
+        rest = len(moment.frozen) + len(layout.table) + odd_bytes
+        if _HEADER.size + layout.nbytes + rest > len(self._memory):
+            self.reserve(_HEADER.size + layout.nbytes + 2 * rest, device)
+
+    def write(self, moment: Moment, layout: Layout, device: Device, is_valid: Callable[[], bool]) -> bool:
+        """Copy `moment`, which the device must have reached. It counts only if `is_valid` afterwards."""
+        odd = pack_odd(moment.tensors, layout.odd_indices)
+        self.make_room_for(moment, layout, device, len(odd))
+        with self._growing:
+            memory, stamp = self._memory, self._memory[:8].cast("q")
+            if layout is not self._layout:
+                self._layout, self._targets = layout, pieces_in(memory[_HEADER.size :], layout.table)
+            stamp[0], self._header = 0, Header()
+            if self._targets:
+                with device.aside():
+                    torch_private.copy_all(self._targets, layout.sources(moment.tensors))
+            rest, start = moment.frozen + layout.table + odd, _HEADER.size + layout.nbytes
+            memory[start : start + len(rest)] = rest
+            header = Header(*moment.header[:4], layout.nbytes, len(moment.frozen), len(layout.table), len(odd))
+            _HEADER.pack_into(memory, 0, 0, *header[1:])
+            if not is_valid():
+                return False
+            stamp[0], self._header = header.stamp, header
+            return True
+
+    def image(self) -> Image:
+        header, at = self.header, _HEADER.size + self.header.tensor_bytes
+        memory = self._memory if len(self._memory) == os.fstat(self._fd).st_size else memoryview(mmap.mmap(self._fd, 0))
+        frozen, table, odd = (bytes(memory[at : (at := at + size)]) for size in header[5:])
+        return Image(frozen, table, odd, pieces_in(memory[_HEADER.size :], table))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        # Opened anew, because ranks that were handed one descriptor would all hold its lock.
+        with open(f"/proc/self/fd/{self._fd}", "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def close(self) -> None:
+        with self._growing:
+            self._unpin()
+            os.close(self._fd)
+            self._fd, self._memory, self._targets, self._unpin = -1, memoryview(b""), [], lambda: None

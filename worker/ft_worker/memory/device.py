@@ -1,0 +1,69 @@
+"""All that snapshots and the rescue need to know of a device. On CUDA the CPU runs ahead of the work it has queued."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+
+from ft_worker import torch_private
+
+
+class Device:
+    """The CPU, on which work is done when its call returns."""
+
+    runs_ahead = False
+
+    def settle(self) -> None:
+        """Wait for the work that has been queued."""
+
+    def mark(self) -> Callable[[], bool]:
+        """Return a function that says whether the work that is queued from now on may have begun."""
+        return lambda: True
+
+    def is_sound(self) -> bool:
+        """False once a communicator has failed: its abort lets queued steps run on unfinished gradients."""
+        return True
+
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        """Run work that does not wait for what is queued, and is finished when the block ends."""
+        return contextlib.nullcontext()
+
+    def pin(self, address: int, size: int) -> Callable[[], object]:
+        """Make host memory quick to copy to, and return what undoes that."""
+        return lambda: None
+
+
+class Cuda(Device):
+    runs_ahead = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    def settle(self) -> None:
+        torch.cuda.synchronize(self._device)
+
+    def mark(self) -> Callable[[], bool]:
+        event = torch.cuda.current_stream(self._device).record_event()
+        return lambda: bool(event.query())
+
+    def is_sound(self) -> bool:
+        return not torch_private.has_nccl_failed()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()
+
+    def pin(self, address: int, size: int) -> Callable[[], object]:
+        runtime = torch.cuda.cudart()
+        with torch.cuda.device(self._device):
+            if int(runtime.cudaHostRegister(address, size, 0)) == 0:
+                return lambda: runtime.cudaHostUnregister(address)
+            with contextlib.suppress(RuntimeError):  # CUDA would report the refusal at the script's next kernel
+                torch.zeros(1, device=self._device).add_(1)
+        return lambda: None
+
+
+def device_of(tensors: Iterable[torch.Tensor]) -> Device:
+    return next((Cuda(each.device) for each in tensors if each.is_cuda), Device())

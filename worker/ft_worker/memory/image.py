@@ -1,0 +1,102 @@
+"""One rank's state at one boundary, read from a buffer: what a checkpoint is written from, or a rank restored from."""
+
+import io
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ft_worker import torch_private
+from ft_worker.checkpoint import tree
+from ft_worker.checkpoint.state import Spec, describe
+from ft_worker.memory import freeze
+
+
+class Piece(NamedTuple):
+    offsets: tuple[int, ...]
+    tensor: torch.Tensor
+
+
+class Image:
+    """Its tensors are views of the buffer, and last only until that is written again."""
+
+    def __init__(self, frozen: bytes, table: bytes, odd: bytes, pieces: Iterable[torch.Tensor]) -> None:
+        rows, pieces = json.loads(table), iter(pieces)
+        found = [[Piece(tuple(offsets), next(pieces)) for offsets, _, _ in places] for _, _, places in rows]
+        odd_tensors = torch.load(io.BytesIO(odd), map_location="cpu", weights_only=True) if odd else {}
+        stand_ins = [torch.empty(0, device="cpu") for _ in rows]
+        numbers = {id(each): number for number, each in enumerate(stand_ins)}
+        state, progress, self.notes = freeze.thaw(frozen, lambda number: stand_ins[number])
+        self.values: dict[str, Any] = state  # with stand-ins for tensors
+        self.progress: dict[str, Any] = progress
+        description = describe(state, lambda stand_in: rows[numbers[id(stand_in)]][0])
+        self.outline, self.paths = description.outline, description.paths
+        self.specs: dict[str, Spec] = {}
+        self.own: dict[str, torch.Tensor] = {}
+        self.replicas: dict[str, list[Piece]] = {}
+        self.shards: dict[str, list[Piece]] = {}
+        for key, stand_in in description.tensors.items():
+            number = numbers[id(stand_in)]
+            self.specs[key], kind, _ = rows[number]
+            if kind in ("replica", "shard"):
+                (self.replicas if kind == "replica" else self.shards)[key] = found[number]
+            elif number in odd_tensors or found[number]:
+                self.own[key] = odd_tensors[number] if kind == "odd" else found[number][0].tensor
+
+    @property
+    def shared(self) -> dict[str, list[Piece]]:
+        return self.replicas | self.shards
+
+    def rank_file(self, own_keys: Iterable[str]) -> dict[str, Any]:
+        """Return the content of this rank's file in a checkpoint."""
+        return {
+            "state": json.dumps(self.outline),
+            "progress": json.dumps(tree.outline(self.progress, lambda *_: None)),
+            "tensors": {key: self.own[key] for key in own_keys},
+        }
+
+
+def pack_odd(tensors: Sequence[torch.Tensor], indices: Sequence[int]) -> bytes:
+    if not indices:
+        return b""
+    file = io.BytesIO()
+    torch.save({index: tensors[index].detach().cpu() for index in indices}, file)
+    return file.getvalue()
+
+
+class Whole:
+    """The images of all ranks at one boundary."""
+
+    def __init__(self, images: Sequence[Image]) -> None:
+        self.images, self.world_size = images, len(images)
+        self._pieces: dict[str, dict[tuple[int, ...], torch.Tensor]] = {}
+        for image in images:
+            for key, pieces in image.shared.items():
+                self._pieces.setdefault(key, {}).update(each for each in pieces if each.tensor.numel())
+
+    def is_complete(self) -> bool:
+        """Say whether the replicas were the same on all ranks, and every piece of them is here."""
+        return len({image.notes["glance"] for image in self.images}) == 1 and all(
+            sum(each.numel() for each in self._pieces[key].values()) == math.prod(image.specs[key]["shape"])
+            for image in self.images
+            for key in image.shared
+        )
+
+    def read_own(self, rank: int) -> dict[str, Any]:
+        content = self.images[rank].rank_file(self.images[rank].own)
+        return content | {"tensors": {key: each.clone() for key, each in content["tensors"].items()}}
+
+    @torch.no_grad()
+    def read_shared(self, targets: dict[str, Any]) -> None:
+        for key, target in targets.items():
+            if isinstance(target, DTensor):  # laid out as it was, so its shard is one of the pieces
+                (offsets,), local = torch_private.shard_offsets(target), target.to_local()
+                if local.numel():
+                    local.copy_(self._pieces[key][tuple(offsets)])
+                continue
+            for corner, piece in self._pieces[key].items():
+                box = tuple(slice(start, start + size) for start, size in zip(corner, piece.shape, strict=True))
+                target[box].copy_(piece)

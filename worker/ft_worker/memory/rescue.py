@@ -1,0 +1,125 @@
+"""After a fault, puts this rank's replicas in shared memory, if they are still those of a boundary that all recorded.
+
+The main thread may be blocked in a collective, so a side thread does it when the launcher asks. A rank that leaves
+`Run` on an exception does it itself.
+"""
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ft_worker import torch_private
+from ft_worker.memory.bank import Bank
+from ft_worker.memory.buffer import Moment
+from ft_worker.memory.device import Device
+from ft_worker.memory.layout import Layout
+from ft_worker.memory.replicas import Replicas
+from ft_worker.memory.room import NoRoom
+from ft_worker.protocol import link, messages
+
+_LONGEST_WAIT = 2.0  # for the slower ranks to reach the boundary
+
+
+@dataclass
+class _Boundary:
+    moment: Moment
+    replicas: list[torch.Tensor]
+    write_counts: list[int]
+    glance: int
+    stamps: set[int]  # with earlier ones of the same step, at which the replicas were the same
+    has_stepped: Callable[[], bool] | None = None  # set when an optimizer is next called
+
+
+class Rescue:
+    def __init__(self, bank: Bank, replicas: Replicas, device: Device, optimizers: Sequence[torch.optim.Optimizer]):
+        self.step_time = 0.0
+        self._bank, self._replicas, self._device = bank, replicas, device
+        self._boundary: _Boundary | None = None
+        self._no_step = threading.Lock()
+        self._hooks = [each.register_step_pre_hook(self._before_step) for each in optimizers]
+        self._connection = link.open_line("offer_rescue")
+        self._thread = threading.Thread(target=self._serve, name="ft-rescue", daemon=True)
+        self._thread.start()
+
+    def note(self, moment: Moment, layout: Layout, glance: int) -> None:
+        """Call it at a boundary, before its record or snapshot is written."""
+        replicas = [moment.tensors[index] for index in layout.replica_indices]
+        now = _Boundary(moment, replicas, list(map(torch_private.write_count, replicas)), glance, {moment.header.stamp})
+        with self._no_step:
+            before, self._boundary = self._boundary, now
+            if before and not before.has_stepped and (before.write_counts, before.glance) == (now.write_counts, glance):
+                now.stamps |= before.stamps
+
+    def run(self, culprit: int | None = None, *, may_reach_boundary: bool = False) -> bool:
+        """Return whether the newest boundary that all ranks have recorded is now whole."""
+        deadline = time.monotonic() + min(2 * self.step_time + 0.1, _LONGEST_WAIT)
+        limit = None if culprit is None else max(self._bank.stamps(culprit), default=0)
+        while boundary := self._boundary:
+            is_intact = self._is_intact(boundary)
+            if is_intact and (stamps := boundary.stamps & self._bank.common_stamps()):
+                return self._write(boundary, max(stamps))
+            if is_intact:
+                is_hopeless = limit is not None and limit < min(boundary.stamps)
+            else:
+                is_hopeless = not may_reach_boundary or (limit is not None and limit <= max(boundary.stamps))
+            if is_hopeless or time.monotonic() > deadline:
+                break
+            time.sleep(0.002)
+        return False
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        link.close_line(self._connection)
+        self._thread.join()
+        self._connection.close()
+
+    def _serve(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while request := messages.receive(self._connection)[0]:
+                messages.send(self._connection, {"kind": "begun"})
+                try:
+                    is_whole = self.run(request["culprit"], may_reach_boundary=True)
+                except RuntimeError:  # such as a CUDA error, after which this rank's memory cannot be read
+                    is_whole = False
+                messages.send(self._connection, {"kind": "whole" if is_whole else "failed"})
+
+    def _before_step(self, *_: object) -> None:
+        with self._no_step:
+            if (boundary := self._boundary) and not boundary.has_stepped:
+                boundary.has_stepped = self._device.mark() if self._is_unwritten(boundary) else lambda: True
+
+    def _is_unwritten(self, boundary: _Boundary) -> bool:
+        return list(map(torch_private.write_count, boundary.replicas)) == boundary.write_counts
+
+    def _is_intact(self, boundary: _Boundary) -> bool:
+        is_unchanged = not boundary.has_stepped() if boundary.has_stepped else self._is_unwritten(boundary)
+        return is_unchanged and self._device.is_sound()
+
+    def _write(self, boundary: _Boundary, stamp: int) -> bool:
+        def is_valid() -> bool:
+            with self._device.aside():  # a write through `.data` is not counted, and only this can show it
+                return self._is_intact(boundary) and self._replicas.glance() == boundary.glance
+
+        target, moment = self._bank.rescue, boundary.moment
+        with target.locked(), self._no_step:
+            if any(found.header.stamp >= stamp for found in self._bank.candidates()):
+                return True
+            layout = Layout(moment.tensors, {each.data_ptr() for each in boundary.replicas}, 0, 1, "only replicas")
+            stamped = dataclasses.replace(moment, header=moment.header._replace(stamp=stamp, is_for_disk=0))
+            try:
+                return is_valid() and target.write(stamped, layout, _Unpinned(self._device), is_valid)
+            except NoRoom:
+                return False
+
+
+class _Unpinned(Device):
+    """Pinning memory waits for the device, which may be stuck in a collective."""
+
+    def __init__(self, device: Device) -> None:
+        self.aside = device.aside  # type: ignore[method-assign]

@@ -1,0 +1,97 @@
+"""Writes this rank's snapshots and records, so that there is always an older one that all ranks have."""
+
+import contextlib
+import threading
+import time
+
+from ft_worker.memory.bank import Bank, Buffers, private_files
+from ft_worker.memory.buffer import Buffer, Moment
+from ft_worker.memory.device import Device
+from ft_worker.memory.layout import Holds, Layout
+from ft_worker.memory.replicas import Replicas
+from ft_worker.memory.room import NoRoom
+from ft_worker.protocol.reports import report
+
+
+class Snapshots:
+    def __init__(self, shared: Buffers | None, replicas: Replicas, device: Device, rank: int, size: int) -> None:
+        """`shared` outlives this rank. Without it there is one private buffer, for checkpoints to be written from."""
+        self.copy_time = 0.0  # of the last snapshot or record, without the time to get its memory
+        self._shared, self._private = shared, Bank(1, private_files)
+        self._replicas, self._device, self._rank, self._size = replicas, device, rank, size
+        self._layouts: dict[Holds, Layout] = {}
+
+    @property
+    def is_shared(self) -> bool:
+        return self._shared is not None
+
+    def layout(self, moment: Moment, holds: Holds) -> Layout:
+        layout = self._layouts.get(holds)
+        if layout is None or not layout.fits(moment.tensors):
+            layout = Layout(moment.tensors, self._replicas.addresses(), self._rank, self._size, holds)
+            self._layouts[holds] = layout
+        return layout
+
+    def forget_layouts(self) -> None:
+        self._layouts.clear()
+
+    def take(self, moment: Moment, *, has_spare: bool) -> Buffer | None:
+        """Return the buffer with the snapshot, or None if there is no room for one.
+
+        With `has_spare`, a third buffer stands in for one that a checkpoint is being written from.
+        """
+        layout = self.layout(moment, "share")
+        if self._shared is not None:
+            free = [each for each in self._shared.snapshots[: 2 + has_spare] if not each.is_held][:2]
+            try:
+                target = self._write(_to_replace(free, moment.header.step), moment, layout)
+            except NoRoom as error:
+                self._give_up_shared(error)
+            else:
+                if not has_spare:
+                    self._prepare(free, target.size)
+                return target
+        if moment.header.is_for_disk:
+            with contextlib.suppress(NoRoom):
+                return self._write(self._private.of(0).snapshots[0], moment, layout)
+        return None
+
+    def record(self, moment: Moment) -> None:
+        if self._shared is not None:
+            try:
+                oldest = min(self._shared.records, key=lambda each: each.header.stamp)
+                self._write(oldest, moment, self.layout(moment, "no replicas"))
+            except NoRoom as error:
+                self._give_up_shared(error)
+
+    def close(self) -> None:
+        self._private.close()
+
+    def _write(self, target: Buffer, moment: Moment, layout: Layout) -> Buffer:
+        target.make_room_for(moment, layout, self._device)
+        began = time.perf_counter()
+        if not target.write(moment, layout, self._device, self._device.is_sound):
+            raise RuntimeError("a communicator has failed, and the state on the device cannot be trusted")
+        self.copy_time = time.perf_counter() - began
+        return target
+
+    def _prepare(self, buffers: list[Buffer], size: int) -> None:
+        """Fresh memory takes several times as long to fill, so a thread gets the other buffer ready."""
+
+        def reserve(buffer: Buffer) -> None:
+            with contextlib.suppress(NoRoom, OSError):  # its first use will say so
+                buffer.reserve(size, self._device)
+
+        for each in buffers:
+            if each.size == 0:
+                threading.Thread(target=reserve, args=[each], name="ft-reserve").start()
+
+    def _give_up_shared(self, error: NoRoom) -> None:
+        self._shared = None
+        report("notice", text=f"{error}. A restart resumes from the last checkpoint on disk.")
+
+
+def _to_replace(buffers: list[Buffer], step: int) -> Buffer:
+    """A step's collectives prove that all ranks have the snapshot before it. Between two of one step there are none."""
+    by_age = sorted(buffers, key=lambda each: each.header.stamp)
+    return by_age[-1] if by_age[0].header.stamp and by_age[-1].header.step == step else by_age[0]

@@ -1,0 +1,206 @@
+"""Keeps the state of each boundary in the tiers that it is due for: a record, a snapshot, a checkpoint.
+
+All ranks call each method at the same boundaries.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ft_worker import collectives
+from ft_worker.checkpoint.background import Background
+from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.checkpoint.retention import Retention
+from ft_worker.checkpoint.state import State
+from ft_worker.checkpoint.writer import SaveFailed
+from ft_worker.memory import freeze, shortcuts
+from ft_worker.memory.bank import Bank
+from ft_worker.memory.buffer import Buffer, Header, Moment
+from ft_worker.memory.device import device_of
+from ft_worker.memory.layout import is_plain
+from ft_worker.memory.pace import Load, Pace, Pacer
+from ft_worker.memory.replicas import Replicas
+from ft_worker.memory.rescue import Rescue
+from ft_worker.memory.snapshots import Snapshots
+from ft_worker.peers import Peers
+from ft_worker.protocol import link
+from ft_worker.protocol.messages import Message
+from ft_worker.protocol.reports import report
+
+Progress = Callable[[], dict[str, Any]]
+
+_REVIEW_EVERY = 16  # boundaries
+_LAST_WAIT = 30.0  # after an exception, for a checkpoint that has no other copy
+
+
+class Keeper:
+    def __init__(self, peers: Peers, root: Path, state: State, replicas: Replicas, retention: Retention) -> None:
+        """Call it once the folder has been claimed."""
+        self.bank: Bank | None = None
+        self.pace: Pace | None = None  # until the first boundary
+        self._peers, self._root, self._state, self._replicas, self._retention = peers, root, state, replicas, retention
+        self._device = device_of(state.parameters)
+        self._givers = {name: shortcuts.giver_for(part) for name, part in state.parts.items()}
+        settings = self._open_bank()
+        is_allowed = settings["rescue"] == "on" or (settings["rescue"] == "auto" and not collectives.uses_nccl())
+        self._may_rescue = is_allowed and (bool(replicas) and self.bank is not None)
+        self._pacer = Pacer(settings["snapshot_budget"] / 100)
+        shared = self.bank.of(peers.rank) if self.bank else None
+        self._snapshots = Snapshots(shared, replicas, self._device, peers.rank, peers.size)
+        self._background = Background(peers, root)
+        self._rescue: Rescue | None = None
+        self._load: Load | None = None
+        self._stamp = self._boundaries = self._since_snapshot = 0
+        self._left_at = 0.0
+
+    def begin(self, first_stamp: int, unsaved: int) -> None:
+        self._stamp = first_stamp
+        if self.bank and self._may_rescue:
+            self._rescue = Rescue(self.bank, self._replicas, self._device, self._state.optimizers)
+        if self.bank and (buffer := self.bank.of(self._peers.rank).with_stamp(unsaved) if unsaved else None):
+            self._write_from(buffer)
+
+    def at_boundary(self, step: int, progress: Progress) -> None:
+        if not self._snapshots.is_shared and self.pace is not None:
+            return
+        if self._left_at:
+            self._pacer.steps.append(time.perf_counter() - self._left_at)
+            if self._rescue:
+                self._rescue.step_time = self._pacer.steps[-1]
+        self._since_snapshot += 1
+        if self.pace is None:
+            self._first_boundary(step, progress)
+        elif 0 < self.pace.interval <= self._since_snapshot:
+            self._copy(step, progress, is_snapshot=True)
+        elif self.pace.has_records:
+            self._copy(step, progress, is_snapshot=False)
+        self._left_at = time.perf_counter()
+
+    def is_slow_next(self) -> bool:
+        """Say whether this boundary may take longer than a step is allowed to, as a large first snapshot does."""
+        return self.pace is None or 1 < self.pace.interval <= self._since_snapshot + 1
+
+    def better_pace(self) -> Pace | None:
+        """Return, on rank 0, a pace that the ranks should agree on."""
+        self._boundaries += 1
+        is_due = self._boundaries == 3 or self._boundaries % _REVIEW_EVERY == 0
+        if not (
+            is_due and self._load and self.pace is not None and self._peers.rank == 0 and self._snapshots.is_shared
+        ):
+            return None
+        return pace if (pace := self._pace_for(self._load)) != self.pace else None
+
+    def save(self, step: int, progress: Progress, labels: dict[str, Any]) -> None:
+        """Copy the state, and start writing it. It waits for the checkpoint before, if that is still being written."""
+        self.wait()
+        self._check_replicas()
+        moment = self._moment(step, progress, labels)
+        if buffer := self._snapshots.take(moment, has_spare=self._has_spare):
+            self._since_snapshot = 0
+            self._write_from(buffer)
+        else:  # with no memory for a copy, training must wait until the live state is on disk
+            self._background.start(lambda: moment.as_image(self._snapshots.layout(moment, "share")), lambda: None)
+            self.wait()
+        self._left_at = 0.0
+
+    def wait(self) -> Path | SaveFailed | None:
+        return self._background.wait()
+
+    def release_memory(self) -> None:
+        """Call it when the newest state is on disk."""
+        if self.bank and self._peers.rank == 0:
+            link.tell("release", folder=str(self._root))
+
+    def after_exception(self) -> None:
+        if self._rescue:
+            with contextlib.suppress(OSError, RuntimeError):  # the exception at hand is the one to report
+                self._rescue.run()
+        if self._snapshots.is_shared:
+            self._background.is_idle(0.5)  # the next attempt, or the launcher, writes it from the same snapshot
+        else:
+            self._background.is_idle(None if self._peers.size == 1 else _LAST_WAIT)
+
+    def close(self) -> None:
+        if self._rescue:
+            self._rescue.close()
+        if self._background.is_idle(0):
+            self._snapshots.close()
+            if self.bank:
+                self.bank.close()
+
+    @property
+    def _has_spare(self) -> bool:
+        return self.pace is not None and self.pace.interval == 1
+
+    def _open_bank(self) -> Message:
+        def open_files(rank: int) -> list[int]:
+            return link.ask("buffers", folder=str(self._root), owner=rank)[1]
+
+        settings = link.ask("memory_settings")[0] if link.is_supervised() else {"rescue": "off", "snapshot_budget": 0}
+        if settings.get("problem"):
+            report("notice", text=f"{settings['problem']}. A restart resumes from the last checkpoint on disk.")
+        elif settings["snapshot_budget"] or settings["rescue"] != "off":
+            self.bank = Bank(self._peers.size, open_files)
+        return settings
+
+    def _first_boundary(self, step: int, progress: Progress) -> None:
+        """The optimizers have made their state by now, and what is no replica has had a step in which to show it."""
+        if self.bank is None:
+            self.pace = Pace()
+            return
+        self._check_replicas()
+        moment = self._moment(step, progress, None)
+        is_cheap = not self._device.runs_ahead and all(map(is_plain, moment.tensors))
+        share, own = (self._snapshots.layout(moment, holds).nbytes for holds in ("share", "no replicas"))
+        self._load = Load(share, own, len(moment.tensors), is_cheap)
+        self.pace = Pace(*self._peers.broadcast(self._pace_for(self._load)))
+        if self._pacer.budget or self.pace.has_records:
+            self._copy(step, progress, is_snapshot=bool(self._pacer.budget))
+
+    def _pace_for(self, load: Load) -> Pace:
+        return self._pacer.pace(load, self.pace or Pace(), self._may_rescue and bool(self._replicas))
+
+    def _copy(self, step: int, progress: Progress, is_snapshot: bool) -> None:
+        self._device.settle()  # before the clock starts: this wait is the step's own time
+        began = time.perf_counter()
+        moment = self._moment(step, progress, None)
+        overhead = time.perf_counter() - began
+        if is_snapshot:
+            self._snapshots.take(moment, has_spare=self._has_spare)
+            self._since_snapshot = 0
+        else:
+            self._snapshots.record(moment)
+        (self._pacer.snapshots if is_snapshot else self._pacer.records).append(overhead + self._snapshots.copy_time)
+
+    def _moment(self, step: int, progress: Progress, labels: dict[str, Any] | None) -> Moment:
+        glance = self._replicas.glance()
+        notes = {"glance": glance, "labels": labels or {}, "retention": tuple(self._retention)}
+        try:
+            frozen, tensors = freeze.freeze(({name: give() for name, give in self._givers.items()}, progress(), notes))
+        except CheckpointError:
+            self._state.live_tensors()  # raises the same, with the key
+            raise
+        self._device.settle()  # FSDP1 gathers its state
+        self._stamp += 1
+        moment = Moment(Header(self._stamp, step, labels is not None, self._peers.rank), frozen, tensors)
+        if self._rescue and self.pace and self.pace.has_records:
+            self._rescue.note(moment, self._snapshots.layout(moment, "no replicas"), glance)
+        return moment
+
+    def _check_replicas(self) -> None:
+        if self._peers.size == 1:
+            return
+        agree = self._peers.decide(
+            self._replicas.digests(), lambda everyone: [len(set(each)) == 1 for each in zip(*everyone, strict=True)]
+        )
+        if self._replicas.trust_only(*agree):
+            self._snapshots.forget_layouts()
+            if self._peers.rank == 0:
+                what = "the optimizer's state differs" if agree[0] else "DDP's parameters differ"
+                report("notice", text=f"{what} between ranks, so each rank keeps its own copy, and none can rescue it.")
+
+    def _write_from(self, buffer: Buffer) -> None:
+        buffer.is_held = True
+        self._background.start(buffer.image, lambda: setattr(buffer, "is_held", False))

@@ -1,0 +1,279 @@
+"""The life of one entered `Run`: it resumes, acts at each boundary, and finishes or stops."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ft_worker import collectives, torch_private
+from ft_worker.checkpoint import restore, rng
+from ft_worker.checkpoint.checkpoints import Checkpoints
+from ft_worker.checkpoint.fingerprint import fingerprint
+from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.checkpoint.state import State
+from ft_worker.checkpoint.writer import SaveFailed
+from ft_worker.data.workers import shielding_forked_workers
+from ft_worker.memory.replicas import Replicas
+from ft_worker.monitor.client import RankMonitorClient
+from ft_worker.peers import Peers
+from ft_worker.protocol import exit_codes, link, messages
+from ft_worker.protocol.reports import notice_inexact, say
+from ft_worker.training import resume, surroundings
+from ft_worker.training.agreement import Agreement
+from ft_worker.training.buckets import Buckets
+from ft_worker.training.keeper import Keeper, Progress
+from ft_worker.training.loops import Loops, Position
+from ft_worker.training.schedule import Schedule
+from ft_worker.training.steps import StepCounter
+from ft_worker.training.stop_signals import StopSignals
+
+Section = Callable[[str], contextlib.AbstractContextManager[None]]
+
+_ANY_LAUNCHER = "*"
+
+
+class Session:
+    def __init__(self, state: State, schedule: Schedule, monitor: RankMonitorClient, section: Section) -> None:
+        self._state, self._schedule, self._monitor, self._section = state, schedule, monitor, section
+        self._resources = contextlib.ExitStack()
+        self.steps = StepCounter(state.optimizers)
+        self._resources.callback(self.steps.close)
+        self.loops = Loops(self.steps, monitor, self)
+        self._resources.callback(self.loops.close)
+        self._keeper: Keeper | None = None
+        self._source: restore.Source | None = None  # until the loops have arrived
+        self._before_skipping = ""
+        self._on_disk: object = None  # the mark of the state in the newest checkpoint, where that is known
+        self._at_loop_end: tuple[str, dict[str, Any]] | None = None
+        self._must_save_again = self._was_final = self._is_finishing = False
+
+    def enter(self, folder: Path) -> None:
+        if not collectives.has_group() and collectives.world_size() > 1:
+            raise CheckpointError(
+                f"this job has {collectives.world_size()} ranks and no process group: "
+                "call torch.distributed.init_process_group before entering Run"
+            )
+        resources = self._resources
+        self._monitor.init_workload_monitoring()
+        resources.callback(self._monitor.shutdown_workload_monitoring)
+        self._monitor._pulse.count_steps(0)
+        self._peers = Peers.of_default_group()
+        self._agreement = Agreement(self._peers)
+        resources.callback(self._agreement.close)
+        self.signals = StopSignals(self._on_stop_signal)
+        resources.callback(self.signals.restore)
+        resources.enter_context(shielding_forked_workers(self.signals.numbers))
+        self._checkpoints = Checkpoints(self._peers, folder)
+        resources.callback(self._checkpoints.release)
+        with self._section("resume"):
+            self._state.live_tensors()  # state that cannot be saved fails now, not at the first save
+            self._checkpoints.claim()
+            self._begin(folder)
+        self._monitor._pulse.count_steps(self.steps.total)
+        self._peers.broadcast(None)  # the folder is tidy, and every rank handles the stop signals
+
+    def save(self, metric: float | None, wait: bool) -> Path | None:
+        loops, steps = self.loops, self.steps
+        if loops.is_skipping:
+            return None  # the attempt that first came this way has made this save
+        step, position, progress = steps.total, loops.position, None
+        if loops.is_in_batch and steps.batch_ends_on_boundary:
+            step, position = steps.total_with_this_batch(), position._replace(done=position.done + 1)
+        elif loops.is_in_batch or self._peers.decide(steps.has_waiting_gradients(), any):
+            self._schedule.defer(metric)
+            return None
+        elif loops.is_in_epoch_tail:
+            # A tail cannot be entered in its middle. A resumed job runs it again if that is harmless, else not at all.
+            unchanged, progress = self._at_loop_end or ("", None)
+            if self._peers.decide(fingerprint(self._state.values()) != unchanged, any):
+                position, progress = position.next_epoch(), None
+        self._save(step, self._progress(step, position) if progress is None else lambda: progress, metric, wait)
+        self._on_disk, self._must_save_again = self._mark(step, position), progress is None
+        return self._saved_path() if wait else None
+
+    def finish(self) -> None:
+        self.steps.settle()
+        if self._source is not None and self._was_final and self._before_skipping:
+            # The loops had nothing left, and the code after them has now run twice.
+            is_saved = self._on_disk is not None
+            self._restore_again(self._source)
+            self._on_disk = self._mark(self.steps.total, self.loops.position) if is_saved else None
+        self._is_finishing = True
+        stop_signal = self._peers.decide(self.signals.received, max)
+        # A restart after the loops ended must not go back into one that the script broke out of, and nor must the
+        # command that resumes after a stop. At the end of its loops the position says so by itself.
+        finished_by = (_ANY_LAUNCHER if stop_signal else _launcher()) if self.loops.was_broken else None
+        self._save_last(finished_by)
+        if stop_signal := self._peers.decide(self.signals.received, max):
+            self._stop(stop_signal)
+        self._peers.leave()
+
+    def leave(self, error: BaseException | None) -> None:
+        with self._resources:
+            if error is not None and (code := _exit_code(error)):
+                link.tell("error", **messages.error_fields(error, code))
+                if self._keeper is not None and code not in (exit_codes.STOPPED, exit_codes.INTERRUPTED):
+                    self._keeper.after_exception()
+
+    def on_boundary(self) -> None:
+        assert self._keeper is not None
+        step, position, keeper = self.steps.total, self.loops.position, self._keeper
+        self._source = None
+        for each in self._buckets:
+            each.count_step()
+        if self._peers.rank == 0 and self._schedule.is_due_by_clock():
+            self._agreement.ask_to_save()
+        if pace := keeper.better_pace():
+            self._agreement.ask_for(pace)
+        wish = self._agreement.at_boundary()
+        if wish.stop_signal:
+            self._save_last(None)
+            self._stop(wish.stop_signal)
+        keeper.pace = wish.pace or keeper.pace
+        is_due = self._schedule.is_due(step) or wish.save
+        if self._must_save_again and not is_due:  # if the script did more after its own save
+            is_due = self._peers.decide(self._mark(step, position) != self._on_disk, any)
+        self._must_save_again = False
+        if is_due:
+            self._save(step, self._progress(step, position))
+        elif keeper.is_slow_next():
+            with self._section("snapshot"):
+                keeper.at_boundary(step, self._progress(step, position))
+        else:
+            keeper.at_boundary(step, self._progress(step, position))
+
+    def on_training_loop_end(self) -> None:
+        if self.loops.is_in_epoch_tail:
+            self._at_loop_end = (
+                fingerprint(self._state.values()),
+                self._progress(self.steps.total, self.loops.position)(),
+            )
+
+    def on_skipping(self) -> None:
+        self._before_skipping = fingerprint(self._state.values())
+
+    def on_arrival(self) -> None:
+        """Undo what the script did on the way, such as stepping a scheduler at the top of the epoch."""
+        if self._source is not None and self._peers.decide(
+            fingerprint(self._state.values()) != self._before_skipping, any
+        ):
+            self._restore_again(self._source)
+        self._source = self._source if self._was_final else None
+
+    def _restore_again(self, source: restore.Source) -> None:
+        with self._section("resume"):
+            restore.restore(source, self._peers.rank, self._peers.size, self._state)
+            self._peers.broadcast(None)
+
+    def _begin(self, folder: Path) -> None:
+        around = surroundings.survey(self._state)
+        self._buckets = [Buckets(each) for each in around.wrappers]
+        replicas = Replicas(around.replicated, self._state.optimizers)
+        self._keeper = keeper = Keeper(self._peers, folder, self._state, replicas, self._schedule.retention)
+        self._resources.callback(keeper.close)
+        start = resume.resume(self._peers, self._checkpoints, keeper.bank, self._state)
+        if start.source is not None and start.progress is not None:
+            self._source = start.source
+            self._take_up(start.progress, start.source.world_size)
+            self._on_disk = start.path and self._mark(
+                self.steps.total, self.loops.position, start.progress["finished_by"]
+            )
+        if around.omitted:
+            notice_inexact(f"Run's state lacks the script's {', '.join(around.omitted)}, which a restart would reset")
+        for each in self._buckets:
+            each.watch()
+            self._resources.callback(each.close)
+        keeper.begin(start.first_stamp, start.unsaved)
+        saved_step = self.steps.total if start.unsaved else self._checkpoints.newest_step
+        self._schedule.begin(saved_step, 0.0 if start.path or start.unsaved else self._age_of_last_save(start.progress))
+
+    def _take_up(self, progress: dict[str, Any], world_size: int) -> None:
+        self.steps.settled, self._was_final = progress["step"], progress.get("is_final", False)
+        for optimizer in self._state.optimizers if progress["step"] else ():
+            torch_private.mark_as_stepped(optimizer)
+        self._monitor.load_state_dict(progress["monitor"])
+        if world_size != self._peers.size:
+            notice_inexact(f"it was saved by {world_size} ranks, and this job has {self._peers.size}")
+        elif "buckets" not in progress and world_size > 2 and self._buckets:
+            notice_inexact("a checkpoint of format 1 does not say in which order DDP summed the gradients")
+        for each, saved in zip(self._buckets, progress.get("buckets", ()), strict=False):
+            each.restore(saved)
+        if self._peers.rank >= world_size:
+            progress["rng"] = rng.branch(progress["rng"], self._peers.rank)
+        is_finished = progress["finished_by"] is not None and progress["finished_by"] in (_launcher(), _ANY_LAUNCHER)
+        self.loops.resume(progress, is_finished=is_finished)
+
+    @staticmethod
+    def _age_of_last_save(progress: dict[str, Any] | None) -> float:
+        """Or frequent faults would put the next timed save off for ever."""
+        return max(time.monotonic() - progress["saved_at"], 0.0) if progress else 0.0
+
+    def _progress(self, step: int, position: Position, finished_by: str | None = None) -> Progress:
+        return lambda: {
+            "step": step,
+            "monitor": self._monitor.state_dict(),
+            "buckets": [each.state() for each in self._buckets],
+            "finished_by": finished_by,
+            "is_final": self._is_finishing,
+            "saved_at": self._schedule.saved_at,
+            **self.loops.progress_at(position),
+        }
+
+    def _mark(self, step: int, position: Position, finished_by: str | None = None) -> object:
+        return (
+            step,
+            position,
+            finished_by,
+            fingerprint([self._state.values(), self._monitor.state_dict()]),
+            rng.digest(),
+        )
+
+    def _save(self, step: int, progress: Progress, metric: float | None = None, is_named: bool = False) -> None:
+        assert self._keeper is not None
+        self._peers.broadcast(None)  # before the section opens, so that a rank that never comes is not excused
+        with self._section("checkpoint"):
+            self._keeper.save(step, progress, self._schedule.labels_for(step, metric) | {"is_named": is_named})
+        self._on_disk = self._source = None
+
+    def _save_last(self, finished_by: str | None) -> None:
+        """Return with the state on disk, or raise SaveFailed."""
+        assert self._keeper is not None
+        step, position = self.steps.total, self.loops.position
+        self._peers.broadcast(None)
+        with self._section("checkpoint"):
+            has_failed = isinstance(self._keeper.wait(), SaveFailed) or self._schedule.has_deferred
+        if self._peers.decide(has_failed or self._mark(step, position, finished_by) != self._on_disk, any):
+            self._save(step, self._progress(step, position, finished_by))
+            self._saved_path()
+        self._keeper.release_memory()
+
+    def _saved_path(self) -> Path | None:
+        assert self._keeper is not None
+        with self._section("checkpoint"):
+            if isinstance(outcome := self._keeper.wait(), SaveFailed):
+                raise outcome
+        return outcome
+
+    def _on_stop_signal(self, number: int) -> None:
+        link.tell("stop", signal=number)
+        self._agreement.ask_to_stop(number)
+
+    def _stop(self, stop_signal: int) -> None:
+        if self._peers.rank == 0 and not link.is_supervised():
+            say(f"stopped by {signal.Signals(stop_signal).name} at step {self.steps.total}. The same command resumes.")
+        self._peers.broadcast(None)  # torchrun ends all ranks when one exits with an error code
+        self._peers.leave()
+        self.signals.ignore_from_now_on()
+        raise SystemExit(exit_codes.INTERRUPTED if stop_signal == signal.SIGINT else exit_codes.STOPPED)
+
+
+def _exit_code(error: BaseException) -> int:
+    return exit_codes.HOPELESS if isinstance(error, CheckpointError) else messages.exit_code_of(error)
+
+
+def _launcher() -> str | None:
+    """Return what tells this start of the launcher from any other."""
+    return os.environ.get(messages.SOCKET_VARIABLE)
