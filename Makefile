@@ -8,6 +8,7 @@ demo: .venv/core
 	$(BIN)/python examples/demo.py
 
 test: .venv/test lint
+	$(BIN)/python -m compileall -q supervisor worker
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/test
@@ -18,6 +19,9 @@ lint: .venv/test
 benchmark: .venv/test
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/saving.py
+	$(BIN)/python benchmarks/faults.py
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv

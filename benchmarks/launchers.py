@@ -32,18 +32,18 @@ class Running:
         text = (self.folder / "report").read_text()
         return [line.split() for line in text[: text.rfind("\n") + 1].splitlines()]
 
-    def wait_for(self, condition: Callable[[], T]) -> T:
+    def wait_for(self, condition: Callable[[], T], pause: float = 0.02) -> T:
         deadline = time.monotonic() + 300
         while not (result := condition()):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit(f"the job did not get there:\n{(self.folder / 'output').read_text()[-3000:]}")
-            time.sleep(0.02)
+            time.sleep(pause)
         return result
 
 
 @contextlib.contextmanager
 def running(launcher: str, ranks: int, *arguments: object) -> Iterator[Running]:
-    command = [*LAUNCHERS[launcher], "--standalone", "--local-addr", "127.0.0.1", "--max-restarts", "3"]
+    command = [*LAUNCHERS[launcher], "--standalone", "--local-addr", "127.0.0.1", "--max-restarts", "999"]
     command += ["--nproc-per-node", str(ranks), *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w") as output:
         Path(folder, "report").touch()

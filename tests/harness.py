@@ -20,6 +20,8 @@ TOY = ROOT / "tests" / "jobs" / "toy.py"
 LAUNCHER = [sys.executable, "-m", "ft_supervisor"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PATIENCE = 200
+DISK_ONLY = ("--ft-snapshot-budget", 0, "--ft-rescue", "off")
+RESCUE_ONLY = ("--ft-snapshot-budget", 0)
 
 
 def read_lines(path):

@@ -14,6 +14,7 @@ CASES = [
     ("--ft-rank-heartbeat-timeout nan train.py", "is not a duration"),
     ("--ft-rank-section-timeouts step train.py", "is not name:duration"),
     ("--ft-warm-start=of train.py", "did you mean off?"),
+    ("--ft-snapshot-budget 200% train.py", "above 100"),
     ("--max-restarts 1.5 train.py", "not a whole number"),
     ("--max-restarts", "needs a value"),
     ("--nproc-per-node 0 train.py", "below 1"),
@@ -73,10 +74,12 @@ def test_no_message_from_a_rank_ends_the_launcher(job):
             dict: [{"": ""}, {"A": 1}, {"A": "\ud800"}],
         }
         for kind, fields in {**messages.FROM_RANK, "unknown": {}}.items():
-            for turn in range(4) if kind != "needs_fresh_import" else ():
+            for turn in range(4) if kind not in ("needs_fresh_import", "lock") else ():
                 content = {name: odd[type][turn % len(odd[type])] for name, type in fields.items()}
                 for extra in ({}, {"rank": 7}, {"rank": -1}, {"attempt": None}, dict.fromkeys(fields, [])):
                     send(json.dumps({"kind": kind, "attempt": 0, "rank": 0, **content, **extra}).encode()).close()
+        for folder in odd[str][1:]:
+            send(json.dumps({"kind": "lock", "attempt": 0, "rank": 0, "folder": folder}).encode()).close()
         silent = [send(None) for _ in range(400)]
         _, (fd,) = link.ask("attach")
         with mmap.mmap(fd, 0) as slot:

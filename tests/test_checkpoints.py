@@ -1,11 +1,13 @@
 """A checkpoint is whole or absent, a damaged one is never used, and one folder has one live job."""
 
+import errno
 import json
 import os
 import pickle
 import shutil
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -13,10 +15,9 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import ft_worker as ft
-from ft_worker.checkpoint.manifest import Manifest, record_of
-from harness import ROOT, TORCHRUN, TOY
+from ft_worker.checkpoint.manifest import FORMAT_VERSION, Manifest, record_of
+from harness import DISK_ONLY, ROOT, TORCHRUN, TOY
 
-FORMAT_1 = ROOT / "tests" / "data" / "format-1"
 DAMAGE = {
     "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
     "emptied": lambda path: os.truncate(path, 0),
@@ -41,16 +42,18 @@ def save_steps(folder, steps=2):
 
 def test_a_kill_at_each_write_point_of_each_rank_ends_exact(job, clean_outcome):
     # Attempt 2n kills rank 0 at its nth change to the folder, and attempt 2n + 1 kills rank 1 there.
+    kill = "saves = len([each for each in points if each.endswith('.distcp')]); note('killed', saves=saves); die()"
     at = {
         "start": "points = []",
-        "write": "points.append(step)\nif rank == attempt % 2 and len(points) == attempt // 2 + 1 and attempt < 36:"
-        " note('killed', is_past=step > points[0]); die()",
+        "write": f"points.append(path)\nif attempt < 34 and (rank, len(points)) == (attempt % 2, attempt // 2 + 1):"
+        f" {kill}",
     }
-    job.train("--max-restarts", 36, at=at, save_every=1, keep=1, epochs=8)
+    job.train(*DISK_ONLY, "--max-restarts", 34, at=at, save_every=1, keep=1, epochs=8)
     assert job.finish().outcome == clean_outcome(epochs=8)
-    assert {note["rank"] for note in job.notes("killed", is_past=True)} == {0, 1}, "not every point was reached"
-    assert len(job.events("fault")) == 36
+    assert {note["rank"] for note in job.notes("killed", saves=2)} == {0, 1}, "not every point was reached"
+    assert len(job.events("fault")) == 34
     assert "skipped" not in job.stderr
+    assert len(job.events("began")) < 20, "the one checkpoint that is kept was lost"
     assert [name.partition(".1")[0] for name in sorted(os.listdir(job.checkpoints))] == [".ft-lock", "step-00000096"]
 
 
@@ -67,7 +70,9 @@ def test_a_damaged_checkpoint_is_skipped_with_a_warning_and_kept(tmp_path, capsy
 
 
 def test_all_ranks_fall_back_together_and_stop_when_nothing_is_valid(job, clean_outcome):
-    job.train("--max-restarts", 0, at={"after_step": "if step == 17: die()"}).finish(1)
+    job.train("--max-restarts", 0, at={"before_backward": "if step == 16: run._session._keeper.wait(); die()"}).finish(
+        1
+    )
     DAMAGE["flipped"](job.checkpoints / "step-00000015" / "rank-00001.pt")
     DAMAGE["truncated"](job.checkpoints / "step-00000010" / "__0_0.distcp")
     assert job.train().finish().outcome == clean_outcome()
@@ -82,7 +87,12 @@ def test_all_ranks_fall_back_together_and_stop_when_nothing_is_valid(job, clean_
 
 
 def test_a_second_live_job_is_refused_and_a_dead_jobs_lock_is_no_obstacle(job, make_job):
-    job.train(at={"after_step": "if step == 7 and rank == 0: die()", "start": "if attempt: pause()"}).wait_for_pause(2)
+    job.train(
+        at={
+            "after_step": "if step == 7 and rank == 0: run._session._keeper.wait(); die()",
+            "start": "if attempt: pause()",
+        }
+    ).wait_for_pause(2)
     second = make_job("second").train(folder=str(job.checkpoints)).finish(93)  # between two attempts of the first
     assert "is in use by another live job" in second.stderr
     job.signal_everything(signal.SIGKILL)
@@ -90,12 +100,66 @@ def test_a_second_live_job_is_refused_and_a_dead_jobs_lock_is_no_obstacle(job, m
     assert "resumed from step 5 " in second.train(folder=str(job.checkpoints)).finish().stderr
 
 
-def test_a_failed_save_is_reported_and_only_the_last_fails_the_job(job):
-    full = "if rank == 1 and step in {steps}: raise OSError(28, 'No space left on device')"
-    job.train("--max-restarts", 0, at={"write": full.format(steps=(10, 24))}).finish(1)
+def test_a_failed_save_is_reported_and_tried_again_and_only_the_last_fails_the_job(job):
+    full = "saves += path.endswith('.distcp')\n"
+    full += "if rank == 1 and saves in (2, 5): raise OSError(28, 'No space left on device')"
+    job.train("--max-restarts", 0, at={"start": "saves = 0", "write": full}).finish(1)
     assert "step 10 was not saved" in job.stderr
     assert "step 24 was not saved" in job.stderr
-    assert [event["step"] for event in job.events("saved")] == [5, 15, 20]
+    saves = [(event["step"], "is_from_launcher" in event) for event in job.events("saved")]
+    assert saves == [(5, False), (15, False), (20, False), (24, True)]
+
+
+@pytest.mark.parametrize("file", ["__0_0.distcp", "rank-00000.pt", ".metadata", "manifest.json", "step-00000002"])
+def test_a_full_disk_at_any_write_leaves_the_last_save_and_the_step_can_be_saved_again(tmp_path, monkeypatch, file):
+    def refusing(function, place):
+        def call(*arguments, **options):
+            if threading.current_thread().name == "ft-writer" and Path(arguments[place]).name.startswith(file):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return function(*arguments, **options)
+
+        return call
+
+    save_steps(tmp_path, 1)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"step 2 was not saved.*No space left"):
+        patch.setattr("builtins.open", refusing(open, 0))
+        patch.setattr(Path, "open", refusing(Path.open, 0))
+        patch.setattr(Path, "rename", refusing(Path.rename, 1))
+        save_steps(tmp_path, 2)
+    assert sorted(os.listdir(tmp_path)) == [".ft-lock", "step-00000001"]
+    assert save_steps(tmp_path, 2) == (1, 2)
+
+
+def test_training_goes_on_beside_a_slow_shard_and_one_commit_follows_it(job, clean_outcome):
+    at = {"write": "if rank == 1 and path.endswith('.distcp'): pause()", "after_step": "if step == 9: pause()"}
+    job.train(at=at).wait_for_pause(3)
+    job.wait_for(lambda: list(job.checkpoints.glob("*/rank-00000.pt")))
+    assert list(job.checkpoints.glob("step-*")) == []
+    assert job.go_on().finish().outcome == clean_outcome()
+    assert [event["step"] for event in job.events("saved")] == [5, 10, 15, 20, 24]
+
+
+def test_an_error_that_may_pass_is_not_taken_for_damage(tmp_path, monkeypatch):
+    def stale(path):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    save_steps(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Stale"):
+        patch.setattr("ft_worker.checkpoint.manifest.record_of", stale)
+        save_steps(tmp_path)
+    assert save_steps(tmp_path) == (2, 2)
+
+
+def test_the_newest_the_best_and_every_nth_stay(tmp_path):
+    metrics = {2: 0.5, 3: 0.1, 5: float("nan"), 7: 0.3, 9: 0.4}
+    for until in (6, 14):  # and across a resume
+        state = {"step": 0}
+        with ft.Run(tmp_path, {"state": state}, save_every=1, keep=2, keep_best=2, keep_every=4) as run:
+            for state["step"] in (each + 1 for each in run.steps(until)):
+                if state["step"] in metrics:
+                    run.save(metric=torch.tensor(metrics[state["step"]]))
+    assert sorted(int(path.name[5:13]) for path in tmp_path.glob("step-*")) == [3, 4, 7, 8, 12, 13, 14]
+    assert [ft.load_checkpoint(tmp_path, best=best)["state"]["step"] for best in ("min", "max")] == [3, 7]
 
 
 def test_the_same_script_resumes_under_torchrun_and_plain_python(make_job, clean_outcome):
@@ -111,36 +175,6 @@ def test_the_same_script_resumes_under_torchrun_and_plain_python(make_job, clean
         in job.execute(sys.executable, TOY, json.dumps({"at": at})).finish(75).stderr
     )
     assert job.execute(sys.executable, TOY, '{"at": {}}').finish().outcome == clean_outcome(ranks=1)
-
-
-def test_fsdp_resumes_exact_and_loads_whole_in_one_process(job):
-    script = """
-        import os, sys, torch, torch.distributed as dist, ft_worker as ft
-        from torch.distributed.fsdp import fully_shard
-        dist.init_process_group("gloo")
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 3))
-        fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
-        optimizer = torch.optim.Adam(model.parameters())
-        torch.manual_seed(dist.get_rank())
-        for folder in ("clean", "killed"):
-            with ft.Run(folder, {"model": model, "optimizer": optimizer}, save_every=2) as run:
-                if run.step == 0 and folder == "clean":
-                    first = run.save()
-                    os.system(f"mkdir -p killed; cp -rn {first} killed/") if dist.get_rank() == 0 else None
-                for step in run.steps(6):
-                    optimizer.zero_grad()
-                    model(torch.randn(4, 5)).square().sum().backward()
-                    optimizer.step()
-                    if (folder, step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("killed", 4, "0"):
-                        os.kill(os.getpid(), 9)
-        dist.destroy_process_group()
-    """
-    assert len(job.start(job.write("fsdp.py", script)).finish().events("fault")) == 1
-    clean, killed = (ft.load_checkpoint(job.folder / name) for name in ("clean", "killed"))
-    assert clean["model"]["0.weight"].shape == (7, 5)
-    torch.testing.assert_close(killed["model"], clean["model"], rtol=0, atol=0)
-    torch.testing.assert_close(killed["optimizer"]["state"], clean["optimizer"]["state"], rtol=0, atol=0)
 
 
 class Trap:
@@ -172,7 +206,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     save_steps(tmp_path)
     newest = tmp_path / "step-00000002"
     Manifest(**vars(Manifest.read(newest)) | {"format_version": 99}).write(newest)
-    with pytest.raises(ft.CheckpointError, match="Upgrade"):
+    with pytest.raises(ft.CheckpointError, match=r"format_version 99.*up to 2"):
         save_steps(tmp_path)
     assert newest.exists()
 
@@ -183,10 +217,14 @@ def test_torchs_own_tools_read_a_checkpoint(tmp_path):
     assert torch.load(tmp_path / "plain.pt")["state"]["total"].tolist() == [2] * 100
 
 
-def test_a_checkpoint_of_format_1_opens_and_resumes(job):
-    """`jobs/toy.py` wrote it on two ranks, in mid-epoch."""
-    state = ft.load_checkpoint(FORMAT_1)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_checkpoint_of_each_format_opens_and_resumes(job, clean_outcome, version):
+    """`jobs/toy.py` wrote them on two ranks, in mid-epoch."""
+    folder = ROOT / "tests" / "data" / f"format-{version}"
+    assert Manifest.read(folder / "step-00000015").format_version == version
+    state = ft.load_checkpoint(folder)
     assert (state["model"]["1.num_batches_tracked"], state["scheduler"]["last_epoch"]) == (15, 1)
     assert state["optimizer"]["state"][0]["step"] == 15
-    shutil.copytree(FORMAT_1, job.checkpoints)
-    assert [note["step"] for note in job.train().finish().notes("step", rank=1)] == list(range(16, 25))
+    shutil.copytree(folder, job.checkpoints)
+    # Only the samples: the weights depend on the CPU that trained the first fifteen steps.
+    assert job.train().finish().outcome[1] == {key: ids for key, ids in clean_outcome()[1].items() if key[1] > 15}

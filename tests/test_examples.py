@@ -7,7 +7,7 @@ from harness import ROOT
 DIES_AT_STEP_200 = """
     import builtins, os
     def print_or_die(*words, plain=print, **options):
-        if str(words).startswith("('step 200:"):
+        if str(words).startswith("('step 200:") and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             os.kill(os.getpid(), 9)
         plain(*words, **options)
     builtins.print = print_or_die

@@ -4,7 +4,10 @@ import shutil
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+import ft_worker as ft
 from harness import ROOT
 
 FTCTL = [sys.executable, "-c", "from ft_supervisor.ctl.main import main; main()"]
@@ -35,6 +38,19 @@ def test_verify_names_the_damaged_file(job, checkpoint):
 def test_verify_does_not_pass_an_empty_or_missing_folder(job):
     assert "holds no checkpoint" in job.execute(*FTCTL, "checkpoints", "verify", ".").finish(1).stdout
     assert job.execute(*FTCTL, "checkpoints", "verify", "typo").finish(2).stderr.count("\n") == 1
+
+
+def test_export_writes_one_plain_file(job, checkpoint):
+    expected = ft.load_checkpoint(checkpoint)
+    job.execute(*FTCTL, "export", "checkpoints", "all.pt").finish()
+    torch.testing.assert_close(torch.load(job.folder / "all.pt")["optimizer"]["state"], expected["optimizer"]["state"])
+    job.execute(*FTCTL, "export", checkpoint, "model.safetensors", "--only", "model").finish()
+    torch.testing.assert_close(load_file(job.folder / "model.safetensors"), dict(expected["model"]), rtol=0, atol=0)
+    assert (
+        "did you mean model?" in job.execute(*FTCTL, "export", checkpoint, "x.pt", "--only", "modle").finish(2).stderr
+    )
+    assert "must end in" in job.execute(*FTCTL, "export", checkpoint, "x.bin").finish(2).stderr
+    assert list(job.folder.glob("*x.*")) == []
 
 
 def test_doctor_says_whose_launcher_is_on_the_path(job):

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import ft_worker as ft
+from ft_worker.memory.device import Cuda
+from harness import RESCUE_ONLY
 
 pytestmark = pytest.mark.gpu
 LAYOUTS = [{"ranks": 1, "backend": "nccl", "device": "cuda"}, {"ranks": 2, "backend": "gloo", "device": "cuda"}]
@@ -17,6 +19,28 @@ def test_a_warm_restart_and_a_stop_on_cuda_end_exact(job, clean_outcome, setting
     job.train(at=at, **settings).finish(75)
     assert [event["is_warm"] for event in job.events("attempt_started")] == [True, True]
     assert job.train(**settings).finish().outcome == clean_outcome(**settings)
+
+
+@pytest.mark.parametrize("settings", LAYOUTS, ids=lambda each: each["backend"])
+def test_a_rescue_and_a_snapshot_on_cuda_end_exact(make_job, clean_outcome, settings):
+    at = {"before_backward": "time.sleep(0.2)\nif (rank, attempt, step) == (0, 0, 9): raise ValueError"}
+    for origin, flags in {"rescued": (*RESCUE_ONLY, "--ft-rescue", "on"), "snapshot": ("--ft-rescue", "off")}.items():
+        job = make_job(origin).train(*flags, at=at, save_every=None, **settings).finish()
+        assert job.events("resumed")[0]["origin"].startswith(origin)
+        assert job.outcome == clean_outcome(**settings)
+
+
+def test_the_side_stream_copies_while_the_main_one_is_stuck_and_a_mark_is_not_reached():
+    device, source, target = Cuda(torch.device("cuda", 0)), torch.ones(4, device="cuda"), torch.zeros(4)
+    device.settle()
+    torch.cuda._sleep(5 * 10**9)
+    has_begun = device.mark()
+    source += 1
+    with device.aside():
+        target.copy_(source, non_blocking=True)
+    assert (target.tolist(), has_begun()) == ([1] * 4, False)
+    device.settle()
+    assert has_begun()
 
 
 def test_a_library_that_asks_for_cuda_is_preloaded_and_one_that_uses_it_is_not(job):

@@ -31,19 +31,19 @@ def test_long_phases_have_their_own_limits_and_a_stalled_step_is_still_caught(jo
     at = {
         "start": f"if attempt == 0: {slow}",
         "entered": f"with run.section('setup', timeout='1m'):\n  if attempt == 0: {slow}",
-        "write": f"if (rank, attempt, step) == (0, 0, 5) and 'slept' not in globals(): slept = {slow}",
+        "write": f"if (rank, attempt) == (0, 0) and 'slept' not in globals(): slept = {slow}",
         "after_batches": f"if (rank, attempt) == (0, 0):\n  with run.section('validate'): {slow}",
         "after_backward": "if (rank, attempt, step) == (1, 0, 17): time.sleep(900)",
     }
-    job.train(*WATCHED, "--ft-rank-section-timeouts", "validate:1m,checkpoint:1m", at=at)
+    job.train(*WATCHED, "--ft-rank-section-timeouts", f"validate:1m,checkpoint:1m,step:{LIMIT + 0.5}", at=at)
     assert job.finish().outcome == clean_outcome()
     assert faults(job) == [("hang", "heartbeat")]
-    assert (job.events("fault")[0]["timeout"]["limit"], job.events("resumed")[0]["step"]) == (LIMIT, 15)
+    assert (job.events("fault")[0]["timeout"]["limit"], job.events("resumed")[0]["step"]) == (LIMIT, 16)
 
 
 def test_a_kill_inside_a_save_causes_one_restart_and_its_late_messages_none(job, clean_outcome):
     late = """
-if (rank, attempt, step) == (0, 1, 6):
+if (rank, attempt, step) == (0, 1, 7):
     from ft_worker.protocol import link
     os.environ["FT_SUPERVISOR_ATTEMPT"] = "0"
     link.tell("stop", signal=15)
@@ -51,7 +51,8 @@ if (rank, attempt, step) == (0, 1, 6):
     os.environ["FT_SUPERVISOR_ATTEMPT"] = "1"
 time.sleep(attempt * 3 * 2 / 19)
 """
-    at = {"write": "if (rank, attempt, step) == (1, 0, 10): die()", "after_step": late}
+    at = {"write": "if (rank, attempt) == (1, 0): die()", "after_step": late}
+    at["before_backward"] = "if (attempt, step) == (0, 6):\n with run.section('checkpoint'): pause()"
     job.train("--ft-rank-section-timeouts", "checkpoint:2", at=at)
     assert job.finish().outcome == clean_outcome()
     assert (faults(job), len(job.events("attempt_started"))) == ([("signal", None)], 2)

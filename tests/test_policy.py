@@ -33,6 +33,16 @@ def test_a_section_with_a_limit_stands_in_for_every_ranks_heartbeat():
     assert first(beating(0, 10.0, excused_until=50.0), beating(1, 10.0))[2] == 53.0
 
 
+def test_under_run_such_a_section_also_stands_in_for_the_step_and_out_of_section_limits():
+    validating = beating(0, 10.0, step=4, sections=(OpenSection("step", 9.0, 1.0), OpenSection("validate", 10.0, 60.0)))
+    waiting = [
+        beating(1, 10.0, step=4, sections=(OpenSection("step", 10.0, 1.0),)),
+        beating(2, 10.0, step=4, outside_limit=1.0),
+    ]
+    assert first(validating, *waiting) == (0, "section", 70.0)
+    assert first(beating(0, 10.0, step=4, excused_until=50.0), *waiting)[2] == 51.0
+
+
 def test_a_section_with_no_limit_excuses_nothing():
     assert first(beating(0, 10.0, sections=(OpenSection("step", 10.0, None),))) == (0, "heartbeat", 13.0)
 
@@ -95,5 +105,5 @@ def test_when_restarting_is_given_up(history, exit_code):
 
 def test_only_a_signal_that_asks_to_stop_is_no_fault():
     handled = {signal.SIGTERM, signal.SIGQUIT}
-    statuses = (75, -signal.SIGTERM, -signal.SIGQUIT, -signal.SIGKILL, 1)
-    assert [stops.stop_requested_by(each, handled) for each in statuses] == [signal.SIGTERM] * 2 + [None] * 3
+    statuses = (75, 143, -signal.SIGTERM, -signal.SIGQUIT, -signal.SIGKILL, 1)
+    assert [stops.stop_requested_by(each, handled) for each in statuses] == [signal.SIGTERM] * 3 + [None] * 3

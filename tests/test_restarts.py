@@ -15,14 +15,15 @@ FAILS_TWICE = "import os, sys; sys.exit(int(os.environ['TORCHELASTIC_RESTART_COU
 
 @pytest.mark.parametrize("warm", ["on", "off"])
 def test_a_killed_rank_resumes_to_the_same_state(job, clean_outcome, warm):
-    job.train("--ft-warm-start", warm, at={"before_backward": "if (rank, attempt, step) == (1, 0, 8): pause()"})
-    pid = job.wait_for_pause()["pid"]
+    job.train("--ft-warm-start", warm, at={"before_backward": "if (attempt, step) == (0, 8): pause()"})
+    job.wait_for_pause(2)
+    pid = job.pid_of(1)
     job.signal_rank(1)
     assert job.finish().outcome == clean_outcome()
     assert [event["is_warm"] for event in job.events("attempt_started")] == [warm == "on"] * 2
     assert f"pid {pid}) was ended by SIGKILL in step 8." in job.stderr
-    assert "ft: resumed from step 5 (checkpoint" in job.stderr
-    assert "2 steps lost. Restart 1 of 10." in job.stderr
+    assert "ft: resumed from step 7 (snapshot) in" in job.stderr
+    assert "0 steps lost. Restart 1 of 10." in job.stderr
 
 
 def test_a_hundred_kills_at_random_moments_give_a_hundred_recoveries(job, clean_outcome):

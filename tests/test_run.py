@@ -128,7 +128,7 @@ def test_save_saves_now_and_the_batch_under_way_is_not_redone(tmp_path):
         for step in run.steps(10):
             state["seen"].append(step)
             if step == 3:
-                assert ft.load_checkpoint(run.save()) == {"state": {"seen": [0, 1, 2, 3]}}
+                assert ft.load_checkpoint(run.save(wait=True)) == {"state": {"seen": [0, 1, 2, 3]}}
                 raise Killed
     assert count(tmp_path, None) == list(range(10))
 

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -34,6 +36,24 @@ def test_start_sample_idx_skips_in_one_pass_only(workers, is_set_first):
         action()
     assert [batch.tolist() for batch in loader] == [[4, 5], [6, 7]]
     assert len(list(loader)) == 4
+
+
+@settings(deadline=None)
+@given(
+    st.integers(20, 60),
+    st.lists(st.tuples(st.integers(1, 4), st.integers(0, 2)), min_size=1, max_size=3),
+    st.integers(1, 4),
+)
+def test_another_number_of_ranks_deals_the_rest_of_the_epoch_anew(size, stages, last_ranks):
+    seen, state = [], None
+    for ranks, count in [*stages, (last_ranks, None)]:
+        samplers = [ResumableDistributedSampler(range(size), ranks, rank) for rank in range(ranks)]
+        for sampler in samplers:
+            sampler.load_state_dict(state or sampler.state_dict())
+            seen += itertools.islice(sampler, count)
+        state = samplers[0].state_dict()
+    assert set(seen) == set(range(size))
+    assert len(seen) < size + 4  # only padding comes twice
 
 
 def test_a_position_from_another_order_or_below_zero_is_refused():

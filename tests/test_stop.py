@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from harness import LAUNCHER, TOY
+from harness import DISK_ONLY, LAUNCHER, TOY
 
 PAUSE_AT_7 = {"after_backward": "if step == 7: pause()"}
 OWN_HANDLER = """
@@ -38,7 +38,7 @@ def assert_stopped_at_one_step(job):
 def test_a_signal_to_the_launcher_saves_and_the_same_command_redoes_no_step(job, clean_outcome, number):
     at = {
         "after_backward": "if step == 7 and not os.path.exists('go'):\n  note('paused')\n"
-        "  while not run._signals.received: time.sleep(0.01)"
+        "  while not stopping(): time.sleep(0.01)"
     }
     job.train(at=at).wait_for_pause(2)
     job.process.send_signal(number)
@@ -53,7 +53,7 @@ def test_a_signal_to_one_rank_at_twenty_random_moments_stops_all_at_one_step(job
         # The ranks keep their stops from the launcher, whose warm restarts then stand in for twenty commands.
         "start": "if attempt < 20: del os.environ['FT_SUPERVISOR_SOCKET']; __import__('atexit').register(os._exit, 1)",
         "entered": "last = run.step + 4 if attempt < 20 and rank == 1 else 999",
-        "after_step": "while step >= last and not run._signals.received: time.sleep(0.01)",
+        "after_step": "while step >= last and not stopping(): time.sleep(0.01)",
     }
     job.train("--max-restarts", 20, at=at, save_every=None, **settings)
     dice = random.Random(18)
@@ -71,7 +71,10 @@ def test_a_signal_in_backward_in_accumulation_or_in_a_save_waits_for_a_step_boun
     moments = [
         {"before_backward": "if (rank, step) == (1, 1): loss.register_hook(lambda _: die(signal.SIGTERM))"},
         {"after_backward": "if (rank, step, len(ids)) == (0, 3, 8): die(signal.SIGTERM)"},
-        {"write": "if rank == 1: die(signal.SIGTERM)"},
+        {
+            "write": "if rank == 1: die(signal.SIGTERM)",
+            "after_step": "while step == 6 and rank and not stopping(): pass",
+        },
     ]
     for at in moments:
         assert_stopped_at_one_step(job.train(at=at, **settings).finish(75))
@@ -89,7 +92,8 @@ def test_a_signal_to_every_process_saves_although_loader_workers_get_it_too(job,
 
 SLOW_SAVE = {
     "after_step": "if step == 7: die(signal.SIGTERM)",
-    "write": "if step >= 7 and rank == 1 and 'slept' not in globals(): slept = time.sleep(35)",
+    "write": "if stopping() and rank == 1 and 'slept' not in globals(): slept = time.sleep(35)",
+    "before_backward": "if step == 7: run._session._keeper.wait()",
 }
 
 
@@ -98,7 +102,7 @@ def test_a_save_may_take_all_of_a_long_grace_period(job):
 
 
 def test_a_save_that_outlasts_the_grace_period_is_cut_off_and_the_earlier_one_loads(job, clean_outcome):
-    job.train("--shutdown-timeout", 2, at=SLOW_SAVE).finish(75)
+    job.train(*DISK_ONLY, "--shutdown-timeout", 2, at=SLOW_SAVE).finish(75)
     assert "the grace period of 2 s is over" in job.stderr
     assert "To resume from step 5," in job.last_line
     assert job.train().finish().outcome == clean_outcome()
@@ -106,12 +110,13 @@ def test_a_save_that_outlasts_the_grace_period_is_cut_off_and_the_earlier_one_lo
 
 
 def test_a_rank_that_dies_in_the_stop_does_not_make_the_others_sit_out_the_grace_period(job):
-    at = {"after_step": "if step == 7: die(signal.SIGTERM)", "write": "if step >= 7 and rank == 1: die()"}
-    assert "To resume from step 5," in job.train("--shutdown-timeout", "1h", at=at).finish(75).last_line
+    at = SLOW_SAVE | {"write": "if stopping() and rank == 1: die()"}
+    assert "rank 1 failed while stopping" in job.train("--shutdown-timeout", "1h", at=at).finish(75).stderr
+    assert_stopped_at_one_step(job)  # the launcher has written it from memory
 
 
 def test_one_command_starts_and_resumes_after_sigterm_and_sigkill_and_says_which(job, clean_outcome):
-    at = {"after_step": "if step == 7: die(signal.SIGTERM)\nif step == 17: pause()"}
+    at = {"after_step": "if step == 7: die(signal.SIGTERM)\nif step == 17: run._session._keeper.wait(); pause()"}
     assert "starting from step 0" in job.train(at=at).finish(75).stderr
     stopped_at = job.events("saved")[-1]["step"]
     job.train(at=at).wait_for_pause(2)

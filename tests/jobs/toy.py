@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 
 import numpy as np
@@ -40,16 +41,23 @@ def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
 
 
-def at(point):
+def at(point, **names):
+    globals().update(names)
     exec(settings["at"].get(point, ""), globals())
 
 
 def on_file_event(event, arguments):
-    is_change = event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir") or (
-        event == "open" and "w" in str(arguments[1])
-    )
-    if is_change and "checkpoint" in run.monitor._pulse.open_sections and "notes" not in str(arguments[0]):
-        at("write")
+    is_write = event == "open" and "w" in str(arguments[1]) and "notes" not in str(arguments[0])
+    if (is_write or event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir")) and is_writer():
+        at("write", path=str(arguments[0]))
+
+
+def is_writer():
+    return threading.current_thread().name == "ft-writer"
+
+
+def stopping():
+    return run._session.signals.received
 
 
 def digest(*values):
@@ -67,9 +75,11 @@ size = settings["batches"] * 4 * int(os.environ.get("WORLD_SIZE", 1))
 data = TensorDataset(torch.arange(size), torch.randn(size, 8), torch.randn(size, 1))
 loader = DataLoader(data, 4, sampler=ft.ResumableDistributedSampler(data), num_workers=settings["workers"])
 net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 1)).to(device)
-model = DistributedDataParallel(net) if is_distributed else net
+at("net")
+model = DistributedDataParallel(net, **settings.get("ddp", {})) if is_distributed else net
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+at("optimizer")
 for seed in (torch.manual_seed, random.seed, np.random.seed):
     seed(1 + rank)
 
@@ -79,7 +89,7 @@ with run:
     note("entered", step=run.step)
     at("entered")
     if "write" in settings["at"]:
-        sys.addaudithook(lambda event, arguments: run.monitor.is_initialized and on_file_event(event, arguments))
+        sys.addaudithook(on_file_event)
     ids = []
     for _ in run.epochs(settings["epochs"]):
         for some_ids, x, y in run.batches(loader):
@@ -102,3 +112,5 @@ moments = [tensor for each in optimizer.state.values() for tensor in each.values
 note("done", state=digest(*net.state_dict().values(), *moments, torch.tensor(scheduler.get_last_lr())))
 if is_distributed:
     dist.destroy_process_group()
+if device.type == "cpu":
+    os._exit(0)  # shutting torch down takes a second, and there are many of these jobs

@@ -1,0 +1,54 @@
+"""Trains one of three models, with or without `Run`, and reports the mean step and the part of it between bodies."""
+
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+import char_gpt
+
+import ft_worker as ft
+
+kind, api, count = sys.argv[1], sys.argv[2], int(sys.argv[3])
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+if kind == "gpt":
+    net, x = char_gpt.GPT(100), torch.randint(100, (char_gpt.BATCH, char_gpt.CONTEXT))
+elif kind == "100M":
+    net, x = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(24))), torch.randn(64, 2048)
+else:
+    layers = [nn.Linear(64, 256), nn.ReLU(), nn.Dropout(0.1), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1)]
+    net, x = nn.Sequential(*layers), torch.randn(16, 64)
+model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.AdamW(model.parameters())
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+
+
+def train(steps: object) -> None:
+    starts, ends = [], []
+    for _ in steps:
+        starts.append(time.perf_counter())
+        optimizer.zero_grad()
+        if kind == "small":
+            time.sleep(0.02)  # in place of a GPU's time
+        model(x).square().mean().backward()
+        optimizer.step()
+        scheduler.step()
+        ends.append(time.perf_counter())
+        if len(starts) == count:
+            first = max(count // 10, 4)  # after the warm-up
+            between = sum(starts[first + 1 :]) - sum(ends[first:-1])
+            with open("report", "a") as file:
+                file.write(f"{(starts[-1] - starts[first]) / (count - 1 - first)} {between / (count - 1 - first)}\n")
+            time.sleep(3600)
+
+
+if api == "run":
+    with ft.Run("checkpoints", {"model": model, "optimizer": optimizer, "scheduler": scheduler}) as run:
+        train(run.steps(count))
+else:
+    train(range(count))
