@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 
 import pytest
@@ -37,6 +38,10 @@ def clean_outcome(tmp_path_factory):
             clean.clean_up()
 
     return lambda **settings: run(json.dumps(settings, sort_keys=True))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # entering a Run looks through the collector's objects, and torch alone has a million
 
 
 def pytest_runtest_setup(item):

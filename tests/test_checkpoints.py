@@ -15,6 +15,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import ft_worker as ft
+from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.manifest import FORMAT_VERSION, Manifest, record_of
 from harness import DISK_ONLY, ROOT, TORCHRUN, TOY
 
@@ -31,9 +32,9 @@ def flip(data):
     return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
 
 
-def save_steps(folder, steps=2):
+def save_steps(path, steps=2):
     state = {"total": torch.zeros(100)}
-    with ft.Run(folder, {"state": state}, save_every=1) as run:
+    with ft.Run(path, {"state": state}, save_every=1) as run:
         resumed_at = run.step
         for _ in run.steps(steps):
             state["total"] += 1
@@ -139,6 +140,26 @@ def test_training_goes_on_beside_a_slow_shard_and_one_commit_follows_it(job, cle
     assert [event["step"] for event in job.events("saved")] == [5, 10, 15, 20, 24]
 
 
+def test_the_save_after_a_failed_one_that_was_for_good_stays_in_its_place(tmp_path, monkeypatch):
+    def commit(scratch, step, plain=folder.commit):
+        if step == 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return plain(scratch, step)
+
+    monkeypatch.setattr(folder, "commit", commit)
+    with ft.Run(tmp_path, {}, save_every=1, keep=1, keep_every=4) as run:
+        list(run.steps(7))
+    assert sorted(path.name for path in tmp_path.glob("step-*")) == ["step-00000005", "step-00000007"]
+
+
+def test_an_optimizer_may_keep_more_than_dicts_in_its_state(tmp_path):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+    optimizer.state["count"] = torch.tensor([3])
+    with ft.Run(tmp_path, {"optimizer": optimizer}):
+        pass
+    assert ft.load_checkpoint(tmp_path)["optimizer"]["state"]["count"] == 3
+
+
 def test_an_error_that_may_pass_is_not_taken_for_damage(tmp_path, monkeypatch):
     def stale(path):
         raise OSError(errno.ESTALE, "Stale file handle")
@@ -157,7 +178,8 @@ def test_the_newest_the_best_and_every_nth_stay(tmp_path):
         with ft.Run(tmp_path, {"state": state}, save_every=1, keep=2, keep_best=2, keep_every=4) as run:
             for state["step"] in (each + 1 for each in run.steps(until)):
                 if state["step"] in metrics:
-                    run.save(metric=torch.tensor(metrics[state["step"]]))
+                    for _ in "12":  # as a resumed job may
+                        run.save(metric=torch.tensor(metrics[state["step"]]))
     assert sorted(int(path.name[5:13]) for path in tmp_path.glob("step-*")) == [3, 4, 7, 8, 12, 13, 14]
     assert [ft.load_checkpoint(tmp_path, best=best)["state"]["step"] for best in ("min", "max")] == [3, 7]
 
@@ -220,11 +242,11 @@ def test_torchs_own_tools_read_a_checkpoint(tmp_path):
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_checkpoint_of_each_format_opens_and_resumes(job, clean_outcome, version):
     """`jobs/toy.py` wrote them on two ranks, in mid-epoch."""
-    folder = ROOT / "tests" / "data" / f"format-{version}"
-    assert Manifest.read(folder / "step-00000015").format_version == version
-    state = ft.load_checkpoint(folder)
+    fixture = ROOT / "tests" / "data" / f"format-{version}"
+    assert Manifest.read(fixture / "step-00000015").format_version == version
+    state = ft.load_checkpoint(fixture)
     assert (state["model"]["1.num_batches_tracked"], state["scheduler"]["last_epoch"]) == (15, 1)
     assert state["optimizer"]["state"][0]["step"] == 15
-    shutil.copytree(folder, job.checkpoints)
+    shutil.copytree(fixture, job.checkpoints)
     # Only the samples: the weights depend on the CPU that trained the first fifteen steps.
     assert job.train().finish().outcome[1] == {key: ids for key, ids in clean_outcome()[1].items() if key[1] > 15}

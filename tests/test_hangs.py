@@ -35,10 +35,15 @@ def test_long_phases_have_their_own_limits_and_a_stalled_step_is_still_caught(jo
         "after_batches": f"if (rank, attempt) == (0, 0):\n  with run.section('validate'): {slow}",
         "after_backward": "if (rank, attempt, step) == (1, 0, 17): time.sleep(900)",
     }
-    job.train(*WATCHED, "--ft-rank-section-timeouts", f"validate:1m,checkpoint:1m,step:{LIMIT + 0.5}", at=at)
+    job.train(*WATCHED, "--ft-rank-section-timeouts", f"validate:1m,checkpoint:1m,step:{LIMIT}", at=at)
     assert job.finish().outcome == clean_outcome()
-    assert faults(job) == [("hang", "heartbeat")]
+    assert faults(job) == [("hang", "section")]
     assert (job.events("fault")[0]["timeout"]["limit"], job.events("resumed")[0]["step"]) == (LIMIT, 16)
+
+
+def test_a_rank_that_hangs_after_an_attempts_first_step_is_not_excused_by_the_others_snapshot(job):
+    at = {"after_step": "if (rank, attempt) == (1, 0): time.sleep(900)"}
+    assert faults(job.train(*WATCHED, at=at).finish()) == [("hang", "heartbeat")]
 
 
 def test_a_kill_inside_a_save_causes_one_restart_and_its_late_messages_none(job, clean_outcome):

@@ -46,6 +46,16 @@ def a_save_before_the_rest_of_the_tail(run, train, mark, loader):
         mark("tail")
 
 
+def a_validation_inside_a_batch_that_shares_the_generator(run, train, mark, _):
+    generator = torch.Generator().manual_seed(1)
+    loader, validation = (DataLoader(range(4), shuffle=True, generator=generator) for _ in "12")
+    for _ in run.epochs(3):
+        for batch in run.batches(loader):
+            mark(batch.item())
+            train()
+            list(validation)
+
+
 def accumulation_by_the_index(run, train, mark, loader):
     for _ in run.epochs(3):
         for _ in run.batches(loader):
@@ -90,6 +100,7 @@ def execute(folder, script, dies_at=None):
         a_plain_range_of_epochs,
         a_validation_loop_and_a_save,
         a_save_before_the_rest_of_the_tail,
+        a_validation_inside_a_batch_that_shares_the_generator,
         accumulation_by_the_index,
         two_optimizers_at_two_rates,
     ],
@@ -99,6 +110,17 @@ def test_kills_all_along_the_script_change_nothing(tmp_path, script):
         with contextlib.suppress(InterruptedError):
             execute(tmp_path / "broken", script, dies_at)
     assert execute(tmp_path / "broken", script) == execute(tmp_path / "clean", script)
+
+
+def test_more_epochs_train_on_although_a_test_loop_had_followed(tmp_path):
+    def script(run, train, mark, loader):
+        for _ in run.epochs(epochs):
+            for _ in run.batches(loader):
+                train()
+        list(run.batches(loader))
+
+    for epochs in (1, 2):
+        assert execute(tmp_path, script)[0]["marks"] == list(range(3 * epochs))
 
 
 def test_a_stop_in_the_epoch_that_ends_early_does_not_make_the_next_command_train_on(tmp_path):

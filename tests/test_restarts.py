@@ -107,7 +107,9 @@ def test_a_declared_fatal_error_ends_the_job_at_once(job, flags, code):
 
 
 def test_the_same_exception_at_the_same_step_ends_the_job_the_third_time(job):
-    job.train(at={"after_backward": "if (rank, step) == (1, 8): raise ValueError('bad batch')"}).finish(93)
+    job.train(
+        "--shutdown-timeout", "1h", at={"after_backward": "if (rank, step) == (1, 8): raise ValueError('bad batch')"}
+    ).finish(93)
     assert [(each["rank"], each["error"]["type"]) for each in job.events("fault")] == [(1, "ValueError")] * 3
     assert "raised ValueError in step 8" in job.stderr
     assert "the same fault came 3 times after step 7" in job.last_line

@@ -62,6 +62,7 @@ def test_a_snapshot_covers_the_loss_of_all_ranks_and_the_launcher_saves_it_befor
 
 def test_a_checkpoint_that_a_kill_cut_off_is_written_by_the_next_attempt(job):
     at = {"write": "if attempt == 0: time.sleep(900)", "after_backward": "if (attempt, step) == (0, 9): die()"}
+    at["run"] = "state = {'views': {} if rank else {'of a parameter': net[0].weight.detach()}, **state}"
     job.train(at=at, keep=9).finish()
     assert [each["step"] for each in job.events("saved")] == [5, 10, 15, 20, 24]
     assert (resumes(job), ft.load_checkpoint(job.checkpoints / "step-00000005")["model"]["1.num_batches_tracked"]) == (

@@ -66,6 +66,8 @@ def test_no_other_module_names_a_private_part_of_torch():
         ]
         names = [ast.unparse(node).removeprefix("from ").replace(" import ", ".") for node in nodes]
         private = [
-            name for name in names if name.startswith(("torch.", "dist.", "dcp.")) and "._" in name.replace(".__", "")
+            name
+            for name in names
+            if name.startswith(("torch.", "dist.", "dcp.")) and "._" in name.partition("(")[0].replace(".__", "")
         ]
         assert private == [] or path.name == "torch_private.py", path

@@ -84,6 +84,7 @@ for seed in (torch.manual_seed, random.seed, np.random.seed):
     seed(1 + rank)
 
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+at("run")
 run = ft.Run(settings.get("folder", "checkpoints"), state, save_every=settings["save_every"], keep=settings["keep"])
 with run:
     note("entered", step=run.step)

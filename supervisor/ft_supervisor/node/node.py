@@ -1,5 +1,6 @@
 """What this node keeps for the whole job, and lends to each attempt."""
 
+import gc
 import os
 import warnings
 from collections.abc import Collection
@@ -43,11 +44,14 @@ class Node:
     def _add_what_needs_torch(self) -> None:
         """Last, so that the launcher imports torch while the template does."""
         os.environ["OMP_NUM_THREADS"] = "1"  # the launcher does no maths. The ranks' environment is already made
+        gc.disable()  # imports make little garbage, and looking for it is a fifth of their time
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the ranks will show them
             from ft_supervisor.node.gpus import Gpus
             from ft_supervisor.node.rank_logs import RankLogs
 
+        gc.freeze()
+        gc.enable()
         variables = self.environment.common
         self.rank_logs = RankLogs(self.spec, variables, self.log)
         self.gpus = Gpus(self.spec.settings.gpu_memory_tolerance_mb)

@@ -26,6 +26,11 @@ class Rank:
     def is_alive(self) -> bool:
         return self.status is None
 
+    @property
+    def is_in_run(self) -> bool:
+        """It then stops with all ranks or not at all. It may be too deep in a wait for them to say so."""
+        return self.agrees_on_stop or any(each.attached_at and each.step is not None for each in self.readings())
+
     def attach(self) -> int:
         """Return the descriptor of a new slot, which the caller closes."""
         fd = slot.create_memory()

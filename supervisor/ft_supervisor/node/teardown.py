@@ -56,6 +56,6 @@ class Teardown:
         is_broken |= any(rank.status not in _CLEAN for rank in self._ranks) and not self._are_wrappers
         for rank in self._ranks:
             is_alive = rank.is_alive or (self._are_wrappers and tree.send_to_group(rank.pid, 0))
-            if is_alive and not (is_broken and rank.agrees_on_stop):
+            if is_alive and not (is_broken and rank.is_in_run):
                 return True
         return False

@@ -68,6 +68,8 @@ class _Template:
         if "torch" in sys.modules and header.imports and header.is_environment_settled:
             for name in torch_private.LAZY_MODULES:
                 self._load(Import(name, dict(header.imports[-1].changes)))
+            if "ft_worker" in sys.modules:  # it loads its names on first use
+                self._load(Import("ft_worker.training.run", dict(header.imports[-1].changes)))
         self._say_ready(has_grown=False)
 
     def serve(self) -> tuple[socket.socket, int | None]:

@@ -18,7 +18,7 @@ class Background:
         self._thread: threading.Thread | None = None
         self._outcome: Path | BaseException | None = None
 
-    def start(self, read: Callable[[], Image], when_done: Callable[[], None]) -> None:
+    def start(self, read: Callable[[], Image], when_done: Callable[[bool], None]) -> None:
         """All ranks call it, once `wait` has returned."""
 
         def work() -> None:
@@ -33,7 +33,7 @@ class Background:
                 if isinstance(error, SaveFailed) and self._peers.rank == 0:
                     report("warning", text=f"{error}.")
             finally:
-                when_done()
+                when_done(isinstance(self._outcome, Path))
 
         self._outcome = None
         # A daemon, because it waits for the other ranks, of which one may be dead.

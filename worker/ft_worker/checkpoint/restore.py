@@ -26,8 +26,8 @@ class Source(Protocol):
 
 
 def restore(source: Source, rank: int, size: int, state: State) -> dict[str, Any]:
-    """Return this rank's progress. A rank that the saving job did not have starts from rank 0's."""
-    own = source.read_own(rank if rank < source.world_size else 0)
+    """Return this rank's progress. A rank that the saving job did not have starts from the last one's."""
+    own = source.read_own(min(rank, source.world_size - 1))
     parts = dict(json.loads(own["state"])["dict"])
     state.check(parts)
     owners = {spec["key"]: state.parts[name] for name, outline in parts.items() for spec in _specs_in(outline)}

@@ -19,7 +19,9 @@ class Retention(NamedTuple):
         last_of_step = {entry.step: entry for entry in reversed(entries)}
         manifests = {entry: found for entry in entries if (found := _manifest(entry.path))}
         steps = sorted(last_of_step)[-self.keep :] + [each.step for each in manifests.values() if each.is_permanent]
-        best = by_metric([entry.path for entry in entries], self.best)[: self.keep_best]
+        # A resumed job may repeat a save, which must not take a second place.
+        distinct = {(entry.step, found.metric): entry.path for entry, found in reversed(manifests.items())}
+        best = by_metric(list(distinct.values())[::-1], self.best)[: self.keep_best]
         named = (entry for entry, found in manifests.items() if found.is_named and entry.step in steps)
         return {*map(last_of_step.__getitem__, steps), *named, *(entry for entry in entries if entry.path in best)}
 

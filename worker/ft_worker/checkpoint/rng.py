@@ -42,7 +42,7 @@ def restore(state: dict[str, Any]) -> None:
 
 
 def branch(state: dict[str, Any], rank: int) -> dict[str, Any]:
-    """Return streams for a rank that the saving job did not have: unlike rank 0's `state`, and the same each time."""
+    """Return streams for a rank that the saving job did not have: unlike `state`, and the same each time."""
     seed = xxhash.xxh3_64_intdigest(state["torch"].tobytes(), seed=rank) >> 32
     random.seed(seed)
     np.random.seed(seed)

@@ -11,7 +11,7 @@ import io
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -67,7 +67,7 @@ def write(peers: Peers, root: Path, image: Image) -> Path:
         problems = [problem for _, _, theirs in reports for problem in theirs]
         if not problems:
             with _noting(problems, 0):
-                _write_metadata(scratch, [theirs for _, theirs, _ in reports])
+                _write_metadata(scratch, [theirs for _, theirs, _ in reports], image.shared)
                 records = {name: FileRecord(**record) for theirs, _, _ in reports for name, record in theirs.items()}
                 records[".metadata"] = record_of(scratch / ".metadata")
                 Manifest(step, peers.size, time.time(), records, **image.notes["labels"]).write(scratch)
@@ -153,7 +153,7 @@ def _saved(outline: str) -> bytes:
     return file.getvalue()
 
 
-def _write_metadata(scratch: Path, items_by_rank: list[list[Item]]) -> None:
+def _write_metadata(scratch: Path, items_by_rank: list[list[Item]], needed: Iterable[str]) -> None:
     entries: dict[str, Any] = {}
     results, paths = [], {}
     for rank, items in enumerate(items_by_rank):
@@ -169,9 +169,17 @@ def _write_metadata(scratch: Path, items_by_rank: list[list[Item]]) -> None:
             results.append(
                 WriteResult(index, length, torch_private.dcp_place(f"__{rank}_0.distcp", item["start"], length))
             )
+    for key in {*needed, *entries}:
+        entry = entries.get(key)
+        if entry is None or sum(each.sizes.numel() for each in getattr(entry, "chunks", ())) != _size_of(entry):
+            raise OSError(f"the ranks' pieces of {key!r} do not make a whole, since their states differ in structure")
     storage = dcp.FileSystemWriter(scratch)
     storage.set_up_storage_writer(is_coordinator=True)
     storage.finish(dcp.Metadata(entries, planner_data=paths), [results])
+
+
+def _size_of(entry: object) -> int:
+    return entry.size.numel() if isinstance(entry, dcp.TensorStorageMetadata) else 0
 
 
 def _leaves(value: Any, path: tree.Path = ()) -> Iterator[tuple[tree.Path, Any]]:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
-_REMEMBERED = 1024  # batches, of which all but the last few are there only to cover any depth of prefetch
+from ft_worker.checkpoint import tree
 
 
 class StandIn:
@@ -35,11 +35,11 @@ class StandIn:
 
 
 class Dealer:
-    def __init__(self, batches: Any, stateful: Any, seed: str | None) -> None:
+    def __init__(self, batches: Any, stateful: Any, seed: str | None, prefetch: int) -> None:
         """`stateful` is the sampler in `batches` that has a `state_dict`, if any. `seed` is for workers."""
         self._batches, self._stateful, self._seed = batches, stateful, seed
         self._dealt: dict[int, tuple[Any, Any]] = {}  # by count: the last batch, and the sampler's state after it
-        self._count = 0
+        self._count, self._remembered = 0, prefetch + 4
         self._iterator: Iterator[Any] = iter(())
 
     def begin(self, count: int = 0) -> None:
@@ -57,8 +57,9 @@ class Dealer:
 
         A sampler's state may or may not hold its position, so each way is tried until one deals that batch.
         """
-        ways = [(cursor.get("before"), 1)] * (cursor.get("before") is not None) + [(None, skip)]
-        ways += [(cursor.get("after"), 0)] * (cursor.get("after") is not None)
+        before, after = cursor.get("before"), cursor.get("after")
+        has_position = before is not None and tree.as_text(before) != tree.as_text(after)
+        ways = [(before, 1), (None, skip), (after, 0)] if has_position else [(None, skip)]
         for state, count in ways:
             rewind()
             if state is not None:
@@ -84,7 +85,7 @@ class Dealer:
         for indices in self._iterator:
             self._count += 1
             self._dealt[self._count] = indices, self._state()
-            self._dealt.pop(self._count - _REMEMBERED, None)
+            self._dealt.pop(self._count - self._remembered, None)
             return True
         return False
 

@@ -157,7 +157,8 @@ class Feed:
             return batches
         drawn_from = (bookmark.generators or [bookmark.first_rng["torch"]])[0]
         seed = f"{xxhash.xxh3_64_hexdigest(drawn_from.tobytes())}/{collectives.rank()}/{self._name}"
-        self._dealer = dealer = Dealer(parts.indices, parts.stateful_sampler, seed if parts.workers else None)
+        prefetch = parts.workers * (parts.loader.prefetch_factor or 0)
+        self._dealer = dealer = Dealer(parts.indices, parts.stateful_sampler, seed if parts.workers else None, prefetch)
 
         # Emptied once used. The loader's iterator keeps this list, and a cycle would put off the end of its workers.
         to_do = [lambda: position(dealer), *[self._rewind] * undoes_seed]

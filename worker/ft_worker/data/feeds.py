@@ -1,6 +1,7 @@
 """What each of the script's loaders carries from one pass to the next: its generators, and any state of its own."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ft_worker import collectives
@@ -57,6 +58,13 @@ class Feeds:
                 self._restored.append(generator)
         self._passes[loop] = feed, saved | {"generators": generators}
         return True
+
+    @contextlib.contextmanager
+    def keeping_generators(self) -> Iterator[None]:
+        """A resumed pass replays its own draws, and others may have drawn from its generators since it began."""
+        states = rng.states_of(self._restored)
+        yield
+        rng.set_states(self._restored, states)
 
     def begin(self, loop: str, feed: Feed) -> None:
         before, known = self._passes.pop(loop, (None, {}))

@@ -9,17 +9,18 @@ import mmap
 import os
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ft_worker import torch_private
 from ft_worker.memory import room
 from ft_worker.memory.device import Device
+from ft_worker.memory.freeze import freeze
 from ft_worker.memory.image import Image, pack_odd
-from ft_worker.memory.layout import Layout, pieces_in
+from ft_worker.memory.layout import Holds, Layout, is_plain, pieces_in
 
 _HEADER = struct.Struct("=8q")
 
@@ -42,6 +43,13 @@ class Moment:
     header: Header
     frozen: bytes
     tensors: list[torch.Tensor]
+    loose: list[Any]  # the parts whose tensors come last, and are never replicas
+
+    def layout(self, replicas: Collection[int], rank: int, size: int, holds: Holds) -> Layout:
+        """`replicas` has the addresses of the tensors that are the same on all `size` ranks."""
+        candidates = self.tensors[: len(self.tensors) - len(freeze(self.loose)[1])]
+        found = {index for index, each in enumerate(candidates) if is_plain(each) and each.data_ptr() in replicas}
+        return Layout(self.tensors, found, rank, size, holds)
 
     def as_image(self, layout: Layout) -> Image:
         return Image(
@@ -77,6 +85,9 @@ class Buffer:
     def clear(self) -> None:
         os.pwrite(self._fd, bytes(8), 0)
         self._header = Header()
+
+    def mark_as_saved(self) -> None:
+        os.pwrite(self._fd, bytes(8), 8 * Header._fields.index("is_for_disk"))
 
     def reserve(self, size: int, device: Device) -> None:
         """Have `size` bytes allocated, mapped and pinned, or raise NoRoom. Any thread may call it."""

@@ -7,6 +7,8 @@ import torch
 
 from ft_worker import torch_private
 
+_FOR_ALL_DEVICES = 1
+
 
 class Device:
     """The CPU, on which work is done when its call returns."""
@@ -36,29 +38,33 @@ class Device:
 class Cuda(Device):
     runs_ahead = True
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+    def __init__(self, *devices: torch.device) -> None:
+        self._device, self._streams = devices[0], [torch.cuda.Stream(each) for each in devices]
 
     def settle(self) -> None:
-        torch.cuda.synchronize(self._device)
+        for each in self._streams:
+            torch.cuda.synchronize(each.device)
 
     def mark(self) -> Callable[[], bool]:
-        event = torch.cuda.current_stream(self._device).record_event()
-        return lambda: bool(event.query())
+        events = [torch.cuda.current_stream(each.device).record_event() for each in self._streams]
+        return lambda: any(each.query() for each in events)
 
     def is_sound(self) -> bool:
         return not torch_private.has_nccl_failed()
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.device(self._device), contextlib.ExitStack() as scopes:
+            for each in self._streams:
+                scopes.enter_context(torch.cuda.stream(each))
             yield
-        self._stream.synchronize()
+        for each in self._streams:
+            each.synchronize()
 
     def pin(self, address: int, size: int) -> Callable[[], object]:
         runtime = torch.cuda.cudart()
         with torch.cuda.device(self._device):
-            if int(runtime.cudaHostRegister(address, size, 0)) == 0:
+            if int(runtime.cudaHostRegister(address, size, _FOR_ALL_DEVICES)) == 0:
                 return lambda: runtime.cudaHostUnregister(address)
             with contextlib.suppress(RuntimeError):  # CUDA would report the refusal at the script's next kernel
                 torch.zeros(1, device=self._device).add_(1)
@@ -66,4 +72,5 @@ class Cuda(Device):
 
 
 def device_of(tensors: Iterable[torch.Tensor]) -> Device:
-    return next((Cuda(each.device) for each in tensors if each.is_cuda), Device())
+    devices = dict.fromkeys(each.device for each in tensors if each.is_cuda)
+    return Cuda(*devices) if devices else Device()

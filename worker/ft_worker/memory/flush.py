@@ -17,9 +17,12 @@ def flush(root: Path, files: Sequence[Sequence[int]]) -> list[tuple[int, Path]]:
     """`files` has each rank's buffers. Return the steps that were saved, with their paths, or raise SaveFailed."""
     bank = Bank(len(files), lambda rank: list(map(os.dup, files[rank])))
     on_disk = max((entry.step for entry in folder.entries(root)), default=0)
-    newer = [(found, whole) for found, whole in bank.wholes() if found.header.step > on_disk]
-    # An older one too, if its save was cut off: it may be the best so far, or one to keep for good.
-    chosen = [each for age, each in enumerate(newer) if age == 0 or each[0].header.is_for_disk]
+    # Besides the newest, one whose save was cut off: it may be the best so far, or one to keep for good.
+    chosen = [
+        (found, whole)
+        for age, (found, whole) in enumerate(bank.wholes())
+        if (age == 0 and found.header.step > on_disk) or (found.header.is_for_disk and found.header.step >= on_disk)
+    ]
     folder.clear_scratch(root)
     return [(found.header.step, _write(root, whole)) for found, whole in reversed(chosen)]
 

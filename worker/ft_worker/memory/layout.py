@@ -24,7 +24,7 @@ _SPLIT_ABOVE = 1 << 20  # bytes. A smaller replica goes whole to the rank that h
 
 class Layout:
     def __init__(self, tensors: Sequence[torch.Tensor], replicas: Collection[int], rank: int, size: int, holds: Holds):
-        """`replicas` has the addresses of the tensors that are the same on all `size` ranks."""
+        """`replicas` has the indices of the tensors that are the same on all `size` ranks."""
         self.nbytes = 0
         self.replica_indices: list[int] = []
         self.odd_indices: list[int] = []
@@ -33,7 +33,7 @@ class Layout:
         self._loads = [0] * size
         rows = []
         for index, tensor in enumerate(tensors):
-            kind = _kind(tensor, replicas)
+            kind = _kind(tensor, index in replicas)
             cuts: list[tuple[slice | int | None, list[int]]] = []
             if kind == "replica":
                 self.replica_indices.append(index)
@@ -87,12 +87,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and not tensor.is_quantized and not tensor.is_nested
 
 
-def _kind(tensor: torch.Tensor, replicas: Collection[int]) -> str:
+def _kind(tensor: torch.Tensor, is_replica: bool) -> str:
     if isinstance(tensor, DTensor | torch_private.Shards):
         return "shard"
     if not is_plain(tensor):
         return "odd"
-    return "replica" if tensor.numel() and tensor.data_ptr() in replicas else "own"
+    return "replica" if tensor.numel() and is_replica else "own"
 
 
 def _piece(tensor: torch.Tensor, cut: slice | int) -> torch.Tensor:

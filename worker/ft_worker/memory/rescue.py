@@ -29,6 +29,7 @@ _LONGEST_WAIT = 2.0  # for the slower ranks to reach the boundary
 class _Boundary:
     moment: Moment
     replicas: list[torch.Tensor]
+    indices: set[int]
     write_counts: list[int]
     glance: int
     stamps: set[int]  # with earlier ones of the same step, at which the replicas were the same
@@ -49,7 +50,8 @@ class Rescue:
     def note(self, moment: Moment, layout: Layout, glance: int) -> None:
         """Call it at a boundary, before its record or snapshot is written."""
         replicas = [moment.tensors[index] for index in layout.replica_indices]
-        now = _Boundary(moment, replicas, list(map(torch_private.write_count, replicas)), glance, {moment.header.stamp})
+        counts = list(map(torch_private.write_count, replicas))
+        now = _Boundary(moment, replicas, set(layout.replica_indices), counts, glance, {moment.header.stamp})
         with self._no_step:
             before, self._boundary = self._boundary, now
             if before and not before.has_stepped and (before.write_counts, before.glance) == (now.write_counts, glance):
@@ -110,7 +112,7 @@ class Rescue:
         with target.locked(), self._no_step:
             if any(found.header.stamp >= stamp for found in self._bank.candidates()):
                 return True
-            layout = Layout(moment.tensors, {each.data_ptr() for each in boundary.replicas}, 0, 1, "only replicas")
+            layout = Layout(moment.tensors, boundary.indices, 0, 1, "only replicas")
             stamped = dataclasses.replace(moment, header=moment.header._replace(stamp=stamp, is_for_disk=0))
             try:
                 return is_valid() and target.write(stamped, layout, _Unpinned(self._device), is_valid)

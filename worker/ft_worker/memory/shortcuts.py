@@ -69,7 +69,7 @@ class _OptimizerGiver:
 
     def __call__(self) -> Any:
         optimizer = self._optimizer
-        if torch_private.has_state_hooks(optimizer):
+        if torch_private.has_state_hooks(optimizer) or set(map(type, optimizer.state.values())) - {dict}:
             return optimizer.state_dict()
         values = _contents(optimizer.state.values())
         objects = [*values, *optimizer.state, *chain.from_iterable([each["params"] for each in optimizer.param_groups])]

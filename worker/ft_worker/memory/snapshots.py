@@ -28,7 +28,7 @@ class Snapshots:
     def layout(self, moment: Moment, holds: Holds) -> Layout:
         layout = self._layouts.get(holds)
         if layout is None or not layout.fits(moment.tensors):
-            layout = Layout(moment.tensors, self._replicas.addresses(), self._rank, self._size, holds)
+            layout = moment.layout(self._replicas.addresses(), self._rank, self._size, holds)
             self._layouts[holds] = layout
         return layout
 

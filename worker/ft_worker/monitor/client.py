@@ -5,16 +5,15 @@ import enum
 import logging
 import os
 import socket
+import sys
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ft_worker import collectives
 from ft_worker.monitor import timeouts
 from ft_worker.monitor.pulse import Pulse
 from ft_worker.monitor.timeouts import Gaps, HeartbeatTimeouts, MonitorSettings, SectionTimeouts
-from ft_worker.peers import Peers
 from ft_worker.protocol import link
 from ft_worker.protocol.slot import Slot
 
@@ -86,7 +85,7 @@ class RankMonitorClient:
         self._attached = Pulse(self._attach())
         self._warmup_left = num_warmup_iters or 0
         local_rank = int(os.environ.get("LOCAL_RANK", -1))
-        self.rank_info = RankInfo(collectives.rank(), local_rank, socket.gethostname(), os.getpid())
+        self.rank_info = RankInfo(_global_rank(), local_rank, socket.gethostname(), os.getpid())
         cfg = self.cfg
         self.hb_timeouts = HeartbeatTimeouts(cfg.initial_rank_heartbeat_timeout, cfg.rank_heartbeat_timeout)
         self.section_timeouts = SectionTimeouts(dict(cfg.rank_section_timeouts), cfg.rank_out_of_section_timeout)
@@ -213,6 +212,8 @@ class RankMonitorClient:
 
     def _gaps_of_all_ranks(self) -> Gaps:
         gaps = self._pulse.gaps
+        from ft_worker.peers import Peers  # only now: heartbeats need no torch
+
         peers = Peers.of_default_group()
         everyone = peers.decide(vars(gaps), list)
         peers.leave()
@@ -225,3 +226,8 @@ class RankMonitorClient:
         if skip:
             return False
         raise RankMonitorClientError(f"cannot calculate timeouts yet: {reason}")
+
+
+def _global_rank() -> int:
+    dist = sys.modules.get("torch.distributed")
+    return int(dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else os.environ.get("RANK", 0))

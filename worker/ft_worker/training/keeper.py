@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ft_worker import collectives
 from ft_worker.checkpoint.background import Background
 from ft_worker.checkpoint.manifest import CheckpointError
@@ -41,8 +43,12 @@ class Keeper:
         self.bank: Bank | None = None
         self.pace: Pace | None = None  # until the first boundary
         self._peers, self._root, self._state, self._replicas, self._retention = peers, root, state, replicas, retention
-        self._device = device_of(state.parameters)
-        self._givers = {name: shortcuts.giver_for(part) for name, part in state.parts.items()}
+        self._device = device_of([*state.parameters, *state.live_tensors().values()])
+        # Only modules and optimizers hold replicas. Any other part comes after them, whatever its tensors are views of.
+        kinds = torch.nn.Module | torch.optim.Optimizer
+        self._loose = [name for name, part in state.parts.items() if not isinstance(part.owner, kinds)]
+        names = sorted(state.parts, key=self._loose.__contains__)
+        self._givers = {name: shortcuts.giver_for(state.parts[name]) for name in names}
         settings = self._open_bank()
         is_allowed = settings["rescue"] == "on" or (settings["rescue"] == "auto" and not collectives.uses_nccl())
         self._may_rescue = is_allowed and (bool(replicas) and self.bank is not None)
@@ -53,6 +59,7 @@ class Keeper:
         self._rescue: Rescue | None = None
         self._load: Load | None = None
         self._stamp = self._boundaries = self._since_snapshot = 0
+        self._labels: dict[str, Any] = {}
         self._left_at = 0.0
 
     def begin(self, first_stamp: int, unsaved: int) -> None:
@@ -63,8 +70,7 @@ class Keeper:
             self._write_from(buffer)
 
     def at_boundary(self, step: int, progress: Progress) -> None:
-        if not self._snapshots.is_shared and self.pace is not None:
-            return
+        """A rank that has run out of room keeps the pace all the same, since FSDP1 gathers its state from all."""
         if self._left_at:
             self._pacer.steps.append(time.perf_counter() - self._left_at)
             if self._rescue:
@@ -82,26 +88,31 @@ class Keeper:
         """Say whether this boundary may take longer than a step is allowed to, as a large first snapshot does."""
         return self.pace is None or 1 < self.pace.interval <= self._since_snapshot + 1
 
+    def meets_others_next(self) -> bool:
+        is_first = self.pace is None and self.bank is not None
+        return is_first or (self.pace is not None and any(part.is_gathered for part in self._state.parts.values()))
+
     def better_pace(self) -> Pace | None:
         """Return, on rank 0, a pace that the ranks should agree on."""
         self._boundaries += 1
         is_due = self._boundaries == 3 or self._boundaries % _REVIEW_EVERY == 0
-        if not (
-            is_due and self._load and self.pace is not None and self._peers.rank == 0 and self._snapshots.is_shared
-        ):
+        if not (is_due and self._load and self._peers.rank == 0):
             return None
-        return pace if (pace := self._pace_for(self._load)) != self.pace else None
+        pace = self._pace_for(self._load) if self._snapshots.is_shared else Pace()
+        return pace if pace != self.pace else None
 
     def save(self, step: int, progress: Progress, labels: dict[str, Any]) -> None:
         """Copy the state, and start writing it. It waits for the checkpoint before, if that is still being written."""
-        self.wait()
+        if isinstance(self.wait(), SaveFailed) and self._labels.get("is_permanent"):
+            labels = labels | {"is_permanent": True}  # in the place of the one that failed
+        self._labels = labels
         self._check_replicas()
         moment = self._moment(step, progress, labels)
         if buffer := self._snapshots.take(moment, has_spare=self._has_spare):
             self._since_snapshot = 0
             self._write_from(buffer)
         else:  # with no memory for a copy, training must wait until the live state is on disk
-            self._background.start(lambda: moment.as_image(self._snapshots.layout(moment, "share")), lambda: None)
+            self._background.start(lambda: moment.as_image(self._snapshots.layout(moment, "share")), lambda _: None)
             self.wait()
         self._left_at = 0.0
 
@@ -177,14 +188,16 @@ class Keeper:
     def _moment(self, step: int, progress: Progress, labels: dict[str, Any] | None) -> Moment:
         glance = self._replicas.glance()
         notes = {"glance": glance, "labels": labels or {}, "retention": tuple(self._retention)}
+        values = {name: give() for name, give in self._givers.items()}
         try:
-            frozen, tensors = freeze.freeze(({name: give() for name, give in self._givers.items()}, progress(), notes))
+            frozen, tensors = freeze.freeze((values, progress(), notes))
         except CheckpointError:
             self._state.live_tensors()  # raises the same, with the key
             raise
         self._device.settle()  # FSDP1 gathers its state
         self._stamp += 1
-        moment = Moment(Header(self._stamp, step, labels is not None, self._peers.rank), frozen, tensors)
+        header = Header(self._stamp, step, labels is not None, self._peers.rank)
+        moment = Moment(header, frozen, tensors, [values[name] for name in self._loose])
         if self._rescue and self.pace and self.pace.has_records:
             self._rescue.note(moment, self._snapshots.layout(moment, "no replicas"), glance)
         return moment
@@ -202,5 +215,10 @@ class Keeper:
                 report("notice", text=f"{what} between ranks, so each rank keeps its own copy, and none can rescue it.")
 
     def _write_from(self, buffer: Buffer) -> None:
+        def let_go(is_saved: bool) -> None:
+            if is_saved:
+                buffer.mark_as_saved()
+            buffer.is_held = False
+
         buffer.is_held = True
-        self._background.start(buffer.image, lambda: setattr(buffer, "is_held", False))
+        self._background.start(buffer.image, let_go)

@@ -4,6 +4,7 @@ A boundary is a point from which the run can go on exactly: after a batch on whi
 epoch that leaves no gradients waiting.
 """
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -65,7 +66,7 @@ class Loops:
         self._stages = 0  # begun so far
         self._epoch: Position | None = None  # the start of the epoch under way
         self._loops_in_epoch = 0
-        self._is_loop_finished = False
+        self._is_loop_finished = self._was_evaluation = False
         self._body: object | None = None  # stands for the loop whose body is running
 
     def resume(self, progress: dict[str, Any], *, is_finished: bool) -> None:
@@ -147,24 +148,38 @@ class Loops:
         was_used = self._feeds.claim(loop, loader, is_under_way=start is not None and start.done > 0)
         if start is None:
             return
-        self._feed = feed = Feed(loader, start.epoch if self._epoch is not None else None, str(here[:3]))
-        self._feeds.begin(loop, feed)
-        if saved and saved.bookmark and start.done:
-            batches = feed.resume(Bookmark.read(saved.bookmark), saved.cursor, start.done, self._monitor._pulse.excuse)
-        else:
-            self._arrive()
-            batches = feed.start(was_used)
-        try:
-            yield from self._run(batches, start, feed.parts.batch_size)
-        finally:
-            self._feeds.end(loop, self.position.done)
+        with self._unless_evaluation():
+            self._feed = feed = Feed(loader, start.epoch if self._epoch is not None else None, str(here[:3]))
+            self._feeds.begin(loop, feed)
+            if saved and saved.bookmark and start.done:
+                with self._feeds.keeping_generators():
+                    bookmark, excuse = Bookmark.read(saved.bookmark), self._monitor._pulse.excuse
+                    batches = feed.resume(bookmark, saved.cursor, start.done, excuse)
+            else:
+                self._arrive()
+                batches = feed.start(was_used)
+            try:
+                yield from self._run(batches, start, feed.parts.batch_size)
+            finally:
+                self._feeds.end(loop, self.position.done)
 
     def steps(self, count: int) -> Iterator[int]:
         if self.is_in_batch:
             yield from self._nested(range(count))
         elif (start := self._begin_loop()[1]) is not None:
-            self._feed = None
-            yield from self._run(iter(range(start.done, count)), start, None)
+            with self._unless_evaluation():
+                self._feed = None
+                yield from self._run(iter(range(start.done, count)), start, None)
+
+    @contextlib.contextmanager
+    def _unless_evaluation(self) -> Iterator[None]:
+        """A loop that does not train leaves the position where it was. Only some ranks may run it."""
+        before, self._was_evaluation = (self.position, self.was_broken, self._is_loop_finished, self._feed), False
+        try:
+            yield
+        finally:
+            if self._was_evaluation:
+                self.position, self.was_broken, self._is_loop_finished, self._feed = before
 
     def _begin_stage(self) -> int:
         if self._stages == 0 and self._saved and not self._skips_everything:
@@ -214,8 +229,9 @@ class Loops:
         finally:
             if is_evaluation := self._steps.mark() == before:
                 self._steps.forget_evaluation()
+            self._was_evaluation = is_evaluation and not start.done
         self.was_broken, self._is_loop_finished = self._epoch is not None, True
-        if not is_evaluation or start.done:
+        if not self._was_evaluation:
             self._listener.on_training_loop_end()
 
     def _leave_body(self) -> bool:

@@ -34,7 +34,7 @@ def resume(peers: Peers, checkpoints: Checkpoints, bank: Bank | None, state: Sta
         start.source, origin = OnDisk(start.path, manifest.world_size), f"checkpoint {start.path}"
     elif found and bank:
         start.source, origin = whole or bank.read(found), found.origin
-        start.unsaved = next((stamp for stamp, step in for_disk if step > checkpoints.newest_step), 0)
+        start.unsaved = next((stamp for stamp, step in for_disk if step >= checkpoints.newest_step), 0)
     if start.source:
         with checkpoints.failing_together(f"cannot resume from {start.path or 'the state in memory'}: "):
             start.progress = restore.restore(start.source, peers.rank, peers.size, state)

@@ -139,7 +139,10 @@ class Session:
         self._must_save_again = False
         if is_due:
             self._save(step, self._progress(step, position))
+            self._on_disk = self._mark(step, position)  # so that leaving at this step does not save it again
         elif keeper.is_slow_next():
+            if keeper.meets_others_next():
+                self._peers.broadcast(None)  # before the section opens, so that a rank that never comes is not excused
             with self._section("snapshot"):
                 keeper.at_boundary(step, self._progress(step, position))
         else:
