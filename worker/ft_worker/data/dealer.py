@@ -40,6 +40,7 @@ class Dealer:
         self._batches, self._stateful, self._seed = batches, stateful, seed
         self._dealt: dict[int, tuple[Any, Any]] = {}  # by count: the last batch, and the sampler's state after it
         self._count, self._remembered = 0, prefetch + 4
+        self._resumed_at: tuple[int, dict[str, Any]] | None = None
         self._iterator: Iterator[Any] = iter(())
 
     def begin(self, count: int = 0) -> None:
@@ -49,6 +50,8 @@ class Dealer:
 
     def cursor(self, done: int) -> dict[str, Any]:
         """Return what `seek` needs to go on after `done` batches."""
+        if self._resumed_at and self._resumed_at[0] == done:
+            return self._resumed_at[1]
         last, after = self._dealt.get(done, (None, None))
         return {"last": _digest(last), "before": self._dealt.get(done - 1, (None, None))[1], "after": after}
 
@@ -67,11 +70,12 @@ class Dealer:
             self.begin(done - count)
             for _ in itertools.islice(self._iterator, max(count - 1, 0)):
                 self._count += 1
-            if count == 0:
-                return True
-            self._dealt = {self._count: (None, self._state())}
-            self._draw()
-            if self._count == done and cursor.get("last") in (None, _digest(self._dealt[done][0])):
+            if count:
+                self._draw()
+            last = _digest(self._dealt[done][0]) if done in self._dealt else None
+            if count == 0 or (self._count == done and cursor.get("last") in (None, last)):
+                self._resumed_at = (done, cursor) if cursor else None
+                self._dealt[done] = None, after if cursor else self._state()  # it may not show what it has just loaded
                 return True
         self._count = done
         return False

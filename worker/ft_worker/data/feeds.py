@@ -25,11 +25,13 @@ class Feeds:
             self._unclaimed[f"{progress['position'][0]}/0"] = {"generators": [] if generator is None else [generator]}
 
     def state(self) -> dict[str, Any]:
-        live = {
-            loop: known | {"generators": rng.states_of(known["generators"])}
-            for loop, (_, known) in self._passes.items()
-        }
-        return self._unclaimed | live
+        state = dict(self._unclaimed)
+        for loop, (feed, known) in self._passes.items():
+            state[loop] = {"is_exhausted": feed.is_exhausted, **known, "generators": rng.states_of(known["generators"])}
+        return state
+
+    def was_exhausted(self, loop: str) -> bool:
+        return loop in self._passes and bool(self._passes[loop][1].get("is_exhausted"))
 
     def claim(self, loop: str, source: Iterable[Any], *, is_under_way: bool) -> bool:
         """Put the loader back as an earlier attempt left it, and return whether one had used it."""

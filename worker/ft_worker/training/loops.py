@@ -5,6 +5,7 @@ epoch that leaves no gradients waiting.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -150,11 +151,14 @@ class Loops:
             return
         with self._unless_evaluation():
             self._feed = feed = Feed(loader, start.epoch if self._epoch is not None else None, str(here[:3]))
+            was_exhausted = self._feeds.was_exhausted(loop)
             self._feeds.begin(loop, feed)
             if saved and saved.bookmark and start.done:
                 with self._feeds.keeping_generators():
                     bookmark, excuse = Bookmark.read(saved.bookmark), self._monitor._pulse.excuse
                     batches = feed.resume(bookmark, saved.cursor, start.done, excuse)
+                    if was_exhausted:  # a sampler may draw as it ends, and the saved streams have that draw
+                        batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
             else:
                 self._arrive()
                 batches = feed.start(was_used)
