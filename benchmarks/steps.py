@@ -1,35 +1,51 @@
-"""A step under `Run` and `ft_launcher`, beside the same step with no protection under torchrun, on two ranks."""
+"""A step under `Run` and `ft_launcher`, beside the same step with no protection under torchrun, on two ranks.
+
+A machine's speed drifts by more than the difference. So both jobs are alive at once, and take turns at a few steps.
+"""
 
 import argparse
+import contextlib
+import os
 import statistics
+import time
 from pathlib import Path
 
-from launchers import running
+from launchers import Running, running
 
 JOB = Path(__file__).absolute().with_name("steps_job.py")
-STEPS = {"small": 300, "gpt": 150, "100M": 24}
+BLOCKS = {"small": (10, 100), "gpt": (4, 150), "100M": (1, 40)}  # the steps in a turn, and the turns
+WARM_UP = 4
 
 
-def measure(launcher: str, model: str, api: str) -> list[float]:
-    with running(launcher, 2, JOB, model, api, STEPS[model]) as job:
-        return list(map(float, job.wait_for(job.lines, pause=0.5)[0]))
+def take_turn(job: Running, gates: list[int]) -> float:
+    before = len(job.wait_for(job.lines))
+    for gate in gates:
+        os.write(gate, b".")
+    return float(job.wait_for(lambda: job.lines()[before:], pause=0.05)[0][0])
+
+
+def measure(model: str, steps: int, turns: int) -> list[list[float]]:
+    with contextlib.ExitStack() as stack:
+        sides = []
+        for launcher, api in (("torchrun", "plain"), ("ft_launcher", "run")):
+            job = stack.enter_context(running(launcher, 2, JOB, model, api, steps))
+            job.wait_for(lambda: len(list(job.folder.glob("turn?"))) == 2)  # noqa: B023
+            gates = [stack.enter_context(open(job.folder / f"turn{rank}", "wb")).fileno() for rank in (0, 1)]
+            sides.append((job, gates))
+        time.sleep(2)  # for the standbys to be forked
+        return [[take_turn(*side) for side in sides] for _ in range(WARM_UP + turns)][WARM_UP:]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--models", nargs="+", choices=STEPS, default=list(STEPS))
-    arguments = parser.parse_args()
-    for model in arguments.models:
-        pairs = [
-            (measure("torchrun", model, "plain"), measure("ft_launcher", model, "run")) for _ in range(arguments.rounds)
-        ]
-        ratios = sorted(ours[0] / theirs[0] for theirs, ours in pairs)
-        step, share = (statistics.median(each) for each in zip(*((t[0], o[1] / o[0]) for t, o in pairs), strict=True))
+    parser.add_argument("--models", nargs="+", choices=BLOCKS, default=list(BLOCKS))
+    for model in parser.parse_args().models:
+        pairs = measure(model, *BLOCKS[model])
+        theirs, ours = map(statistics.mean, zip(*pairs, strict=True))
+        error = statistics.stdev(mine - other for other, mine in pairs) / len(pairs) ** 0.5 / theirs
+        median = statistics.median(mine / other for other, mine in pairs)
         print(
-            f"{model:<6} a step takes {step * 1e3:.1f} ms. Under Run: {statistics.median(ratios):.3f} x "
-            f"({ratios[0]:.3f} to {ratios[-1]:.3f}), with {share:.2%} of the time inside Run",
-            flush=True,
+            f"{model:<6} {theirs * 1e3:.1f} ms a step. Run: {ours / theirs:.3f} x +- {error:.3f}, median {median:.3f}"
         )
 
 

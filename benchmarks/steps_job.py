@@ -1,5 +1,6 @@
-"""Trains one of three models, with or without `Run`, and reports the mean step and the part of it between bodies."""
+"""Trains one of three models, with or without `Run`, in blocks for which it waits its turn, and times them."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ import char_gpt
 
 import ft_worker as ft
 
-kind, api, count = sys.argv[1], sys.argv[2], int(sys.argv[3])
+kind, api, block = sys.argv[1], sys.argv[2], int(sys.argv[3])
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 if kind == "gpt":
@@ -29,26 +30,27 @@ scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
 
 
 def train(steps: object) -> None:
-    starts, ends = [], []
-    for _ in steps:
-        starts.append(time.perf_counter())
-        optimizer.zero_grad()
-        if kind == "small":
-            time.sleep(0.02)  # in place of a GPU's time
-        model(x).square().mean().backward()
-        optimizer.step()
-        scheduler.step()
-        ends.append(time.perf_counter())
-        if len(starts) == count:
-            first = max(count // 10, 4)  # after the warm-up
-            between = sum(starts[first + 1 :]) - sum(ends[first:-1])
-            with open("report", "a") as file:
-                file.write(f"{(starts[-1] - starts[first]) / (count - 1 - first)} {between / (count - 1 - first)}\n")
-            time.sleep(3600)
+    began = time.perf_counter()
+    with open(f"turn{dist.get_rank()}", "rb", buffering=0) as turns:
+        for step in steps:
+            if step % block == 0:
+                if dist.get_rank() == 0:
+                    with open("report", "a") as file:
+                        file.write(f"{(time.perf_counter() - began) / block}\n")
+                turns.read(1)
+                dist.barrier()
+                began = time.perf_counter()
+            optimizer.zero_grad()
+            if kind == "small":
+                time.sleep(0.02)  # in place of a GPU's time
+            model(x).square().mean().backward()
+            optimizer.step()
+            scheduler.step()
 
 
+os.mkfifo(f"turn{dist.get_rank()}")
 if api == "run":
     with ft.Run("checkpoints", {"model": model, "optimizer": optimizer, "scheduler": scheduler}) as run:
-        train(run.steps(count))
+        train(run.steps(10**9))
 else:
-    train(range(count))
+    train(range(10**9))

@@ -1,7 +1,7 @@
 """Turns all of the state but its tensors into bytes, fast enough to do at every step.
 
 Pickle's C code does the walking. Whatever is not a built-in type goes through `tree`, so the bytes can name only the
-few callables below, and they hold exactly what a checkpoint can.
+two classes in `thaw`, and they hold exactly what a checkpoint can.
 """
 
 import collections
@@ -18,17 +18,8 @@ from ft_worker.checkpoint import tree
 from ft_worker.checkpoint.manifest import CheckpointError
 
 
-# These only stand for what `thaw` puts in their place.
-class _Tensor: ...
-
-
-class _Array: ...
-
-
-class _Outlined: ...
-
-
-class _Nested: ...
+class _Made:
+    """Stands for what `thaw` makes of a tag and its arguments. One class, since pickle is slow to look each up."""
 
 
 @dataclass(frozen=True)
@@ -39,25 +30,28 @@ class Frozen:
     tensors: list[torch.Tensor]
 
 
-_BY_NAME = frozenset({_Nested, _Tensor, _Array, _Outlined, collections.OrderedDict})
-
-
 class _Freezer(pickle.Pickler):
     tensors: list[torch.Tensor]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is collections.OrderedDict or (kind is type and value in _BY_NAME):
+        if value is _Made or kind is collections.OrderedDict or value is collections.OrderedDict:
             return NotImplemented
         if kind is Frozen:
             self.tensors += value.tensors
-            return _Nested, (value.data, len(self.tensors) - len(value.tensors))
+            return _Made, ("nested", value.data, len(self.tensors) - len(value.tensors))
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
-            return _Tensor, (len(self.tensors) - 1,)
+            return _Made, (
+                "tensor",
+                len(self.tensors) - 1,
+            )
         if kind is np.ndarray and value.dtype.kind in "biufc":
-            return _Array, (value.dtype.str, value.shape, value.tobytes())
-        return _Outlined, (tree.outline(value, self._number),)
+            return _Made, ("array", value.dtype.str, value.shape, value.tobytes())
+        return _Made, (
+            "outlined",
+            tree.outline(value, self._number),
+        )
 
     def _number(self, _path: tree.Path, tensor: torch.Tensor) -> int:
         self.tensors.append(tensor)
@@ -76,17 +70,17 @@ def freeze(value: Any, *, is_canonical: bool = False) -> tuple[bytes, list[torch
 def thaw(frozen: bytes, tensor: Callable[[int], Any]) -> Any:
     """Return the value, with what `tensor` returns for each number."""
     makers: dict[str, Any] = {
-        "_Tensor": tensor,
-        "_Nested": lambda data, first: thaw(data, lambda number: tensor(first + number)),
-        "_Array": lambda dtype, shape, data: np.frombuffer(data, dtype).reshape(shape).copy(),
-        "_Outlined": lambda outline: tree.join(outline, tensor),
-        "OrderedDict": collections.OrderedDict,
+        "tensor": tensor,
+        "nested": lambda data, first: thaw(data, lambda number: tensor(first + number)),
+        "array": lambda dtype, shape, data: np.frombuffer(data, dtype).reshape(shape).copy(),
+        "outlined": lambda outline: tree.join(outline, tensor),
     }
+    classes = {"_Made": lambda tag, *arguments: makers[tag](*arguments), "OrderedDict": collections.OrderedDict}
 
     class Thawer(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            if name not in makers:
+            if name not in classes:
                 raise CheckpointError(f"a snapshot asks for {module}.{name}, which is not part of its format")
-            return makers[name]
+            return classes[name]
 
     return Thawer(io.BytesIO(frozen)).load()

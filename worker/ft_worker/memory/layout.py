@@ -6,6 +6,7 @@ A tensor is a *replica* (the same on all ranks, which split the work), a *shard*
 
 import json
 import math
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from ft_worker.checkpoint.state import spec_of
 
 Holds = Literal["share", "no replicas", "only replicas"]
 
+_traits = operator.attrgetter("__class__", "shape", "dtype")
 _ALIGNMENT = 64
 _SPLIT_ABOVE = 1 << 20  # bytes. A smaller replica goes whole to the rank that has least
 
@@ -100,4 +102,4 @@ def _piece(tensor: torch.Tensor, cut: slice | int) -> torch.Tensor:
 
 
 def _signature(tensors: Sequence[torch.Tensor]) -> list[object]:
-    return [(type(each), each.shape, each.dtype) for each in tensors]
+    return list(map(_traits, tensors))

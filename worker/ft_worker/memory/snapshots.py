@@ -68,7 +68,8 @@ class Snapshots:
         self._private.close()
 
     def _write(self, target: Buffer, moment: Moment, layout: Layout) -> Buffer:
-        target.make_room_for(moment, layout, self._device)
+        if target.size < layout.nbytes:
+            target.make_room_for(moment, layout, self._device)
         began = time.perf_counter()
         if not target.write(moment, layout, self._device, self._device.is_sound):
             raise RuntimeError("a communicator has failed, and the state on the device cannot be trusted")

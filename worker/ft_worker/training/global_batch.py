@@ -21,7 +21,8 @@ class GlobalBatch:
             return
         seen, batches, self._batches = self._seen, self._batches, 0
         seen[batches] += 1
-        self.usual = now = self._ranks, self._batch_size, max(seen, key=lambda each: (seen[each], each))
+        most = batches if len(seen) == 1 else max(seen, key=lambda each: (seen[each], each))
+        self.usual = now = self._ranks, self._batch_size, most
         # From the second step on, since the last of an epoch may be short.
         if self._saved and seen.total() > 1:
             before, self._saved = self._saved, None
