@@ -103,7 +103,7 @@ def test_a_second_live_job_is_refused_and_a_dead_jobs_lock_is_no_obstacle(job, m
 
 def test_a_failed_save_is_reported_and_tried_again_and_only_the_last_fails_the_job(job):
     full = "saves += path.endswith('.distcp')\n"
-    full += "if rank == 1 and saves in (2, 5): raise OSError(28, 'No space left on device')"
+    full += "if rank == 1 and saves in (2, 5) and 'distcp' in path: raise OSError(28, 'No space left on device')"
     job.train("--max-restarts", 0, at={"start": "saves = 0", "write": full}).finish(1)
     assert "step 10 was not saved" in job.stderr
     assert "step 24 was not saved" in job.stderr

@@ -12,21 +12,20 @@ _SEGMENT = re.compile(r"torch_(\d+)_\d+_\d+")
 class Leftovers:
     def __init__(self) -> None:
         self._pids: set[int] = set()
-        self._listeners: dict[str, str] | None = None
         self._paths: set[str] = set()
 
-    def note(self, pid: int) -> None:
-        """Look at a process that is about to be killed."""
-        if pid in self._pids:
-            return
-        self._pids.add(pid)
-        with contextlib.suppress(OSError):
-            if self._listeners is None:
-                with open("/proc/net/unix", errors="surrogateescape") as table:
-                    self._listeners = {f"socket:[{inode}]": path for inode, path in _LISTENER.findall(table.read())}
-            for fd in os.listdir(f"/proc/{pid}/fd") if self._listeners else ():
-                with contextlib.suppress(OSError, KeyError):
-                    self._paths.add(self._listeners[os.readlink(f"/proc/{pid}/fd/{fd}")])
+    def note(self, pids: Collection[int]) -> None:
+        """Look at processes that are about to be killed."""
+        new, listeners = set(pids) - self._pids, {}
+        self._pids |= new
+        if new:
+            with contextlib.suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as table:
+                listeners = {f"socket:[{inode}]": path for inode, path in _LISTENER.findall(table.read())}
+        for pid in new if listeners else ():
+            with contextlib.suppress(OSError):
+                for fd in os.listdir(f"/proc/{pid}/fd"):
+                    with contextlib.suppress(OSError, KeyError):
+                        self._paths.add(listeners[os.readlink(f"/proc/{pid}/fd/{fd}")])
 
     def remove(self, other_pids: Collection[int]) -> None:
         for path in self._paths:

@@ -67,7 +67,7 @@ class Sweep:
 
     def kill(self, processes: Collection[psutil.Process]) -> list[int]:
         """Return the pids that a restart must wait for. torch's janitor lingers for 2 s, and is in nobody's way."""
-        awaited = []
+        awaited, doomed = [], []
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 command = _command_of(process) if time.monotonic() - self._began < _JANITORS_TIME else ""
@@ -75,9 +75,13 @@ class Sweep:
                     continue
                 awaited.append(process.pid)
                 if not _TRACKER.search(command):
-                    self._leftovers.note(process.pid)
+                    doomed.append(process)
                     with contextlib.suppress(psutil.AccessDenied):
-                        process.kill()
+                        process.suspend()  # so that it makes no file between the look and the kill
+        self._leftovers.note([process.pid for process in doomed])
+        for process in doomed:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         return awaited
 
     def tidy(self, others: Collection[int] = ()) -> None:
