@@ -1,6 +1,7 @@
 """The launchers that the benchmarks compare, and a way to run one in a folder of its own."""
 
 import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -19,8 +20,9 @@ LAUNCHERS = {
     "ft_launcher": [sys.executable, "-m", "ft_supervisor"],
     # With its default, a shared store, torchrun often fails to recover at all.
     "torchrun": ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", sys.executable, "-m", "torch.distributed.run"],
-    "NVIDIA's": [sys.executable, "-c", _NVIDIAS, "--ft-rank-heartbeat-timeout", "600"],
 }
+if importlib.util.find_spec("nvidia_resiliency_ext"):
+    LAUNCHERS["NVIDIA's"] = [sys.executable, "-c", _NVIDIAS, "--ft-rank-heartbeat-timeout", "600"]
 
 
 class Running:

@@ -1,4 +1,4 @@
-"""The time from a fault in rank 1 of 2 to the first step of the restarted job, for three launchers in turn."""
+"""The time from a fault in the last rank to the first step of the restarted job, for three launchers in turn."""
 
 import argparse
 import os
@@ -13,10 +13,10 @@ JOB = Path(__file__).absolute().with_name("recovery_job.py")
 FAULT_STEP = 60
 
 
-def recovery_time(launcher: str, fault: int, *arguments: object) -> float:
-    with running(launcher, 2, *arguments) as job:
+def recovery_time(ranks: int, launcher: str, fault: int, *arguments: object) -> float:
+    with running(launcher, ranks, *arguments) as job:
         victim = job.wait_for(
-            lambda: [pid for _, pid, rank, step in job.lines() if rank == "1" and int(step) >= FAULT_STEP]
+            lambda: [pid for _, pid, rank, step in job.lines() if int(rank) == ranks - 1 and int(step) >= FAULT_STEP]
         )
         old, struck = {pid for _, pid, _, _ in job.lines()}, time.monotonic()
         os.kill(int(victim[0]), fault)
@@ -26,6 +26,8 @@ def recovery_time(launcher: str, fault: int, *arguments: object) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--ranks", type=int, default=2)
+    arguments = parser.parse_args()
     cases = {f"{name}, SIGKILL": (name, signal.SIGKILL, JOB) for name in LAUNCHERS} | {
         "ft_launcher, SIGKILL, cold": ("ft_launcher", signal.SIGKILL, "--ft-warm-start=off", JOB),
         "ft_launcher, SIGKILL, Run": ("ft_launcher", signal.SIGKILL, JOB, "run"),
@@ -37,7 +39,9 @@ def main() -> None:
             "run",
         ),
     }
-    rounds = [{name: recovery_time(*case) for name, case in cases.items()} for _ in range(parser.parse_args().rounds)]
+    rounds = [
+        {name: recovery_time(arguments.ranks, *case) for name, case in cases.items()} for _ in range(arguments.rounds)
+    ]
     ours = statistics.median(each["ft_launcher, SIGKILL"] for each in rounds)
     for name in cases:
         times = sorted(each[name] for each in rounds)

@@ -4,13 +4,15 @@ import os
 import sys
 import time
 
+import ranks
 import torch
 import torch.distributed as dist
 from torch import nn
 
-dist.init_process_group("gloo")
+device = ranks.join()
 torch.manual_seed(0)
-model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 64)))
+net = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 64))
+model = nn.parallel.DistributedDataParallel(net.to(device))
 optimizer = torch.optim.AdamW(model.parameters())
 parts = {"model": model, "optimizer": optimizer}
 report = os.open("report", os.O_WRONLY | os.O_APPEND)
@@ -19,8 +21,9 @@ report = os.open("report", os.O_WRONLY | os.O_APPEND)
 def train(step: int) -> None:
     time.sleep(0.02)  # in place of a GPU's time
     optimizer.zero_grad()
-    model(torch.randn(16, 64)).square().mean().backward()
+    model(torch.randn(16, 64, device=device)).square().mean().backward()
     optimizer.step()
+    net[0].bias[0].item()  # waits for the device
     os.write(report, f"{time.monotonic()} {os.getpid()} {dist.get_rank()} {step}\n".encode())
 
 
