@@ -1,5 +1,6 @@
 """How long saving 1 GiB stalls training, beside a plain copy of it into memory that is ready."""
 
+import argparse
 import statistics
 from pathlib import Path
 
@@ -9,7 +10,9 @@ JOB = Path(__file__).absolute().with_name("saving_job.py")
 
 
 def main() -> None:
-    for ranks in (1, 2):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    for ranks in parser.parse_args().ranks:
         with running("ft_launcher", ranks, JOB) as job:
             job.wait_for(lambda: job.lines()[-1:] and job.lines()[-1][0] == "end", pause=0.5)
             lines = job.lines()[:-1]

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 
+import ranks
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -11,10 +12,10 @@ from torch import nn
 
 import ft_worker as ft
 
-dist.init_process_group("gloo")
-net = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(64)))
+device = ranks.join()
+net = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(64))).to(device)
 model = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
-state, twin = net.state_dict(), [each.detach().clone() for each in net.parameters()]
+state, twin = net.state_dict(), [torch.zeros(each.shape, pin_memory=each.is_cuda) for each in net.parameters()]
 
 
 def timed(name: str, action: object) -> object:

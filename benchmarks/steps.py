@@ -1,4 +1,4 @@
-"""A step under `Run` and `ft_launcher`, beside the same step with no protection under torchrun, on two ranks.
+"""A step under `Run` and `ft_launcher`, beside the same step with no protection under torchrun.
 
 A machine's speed drifts by more than the difference. So both jobs are alive at once, and take turns at a few steps.
 """
@@ -24,13 +24,13 @@ def take_turn(job: Running, gates: list[int]) -> float:
     return float(job.wait_for(lambda: job.lines()[before:], pause=0.05)[0][0])
 
 
-def measure(model: str, steps: int, turns: int) -> list[list[float]]:
+def measure(ranks: int, model: str, steps: int, turns: int) -> list[list[float]]:
     with contextlib.ExitStack() as stack:
         sides = []
         for launcher, api in (("torchrun", "plain"), ("ft_launcher", "run")):
-            job = stack.enter_context(running(launcher, 2, JOB, model, api, steps))
-            job.wait_for(lambda: len(list(job.folder.glob("turn?"))) == 2)  # noqa: B023
-            gates = [stack.enter_context(open(job.folder / f"turn{rank}", "wb")).fileno() for rank in (0, 1)]
+            job = stack.enter_context(running(launcher, ranks, JOB, model, api, steps))
+            job.wait_for(lambda: len(list(job.folder.glob("turn?"))) == ranks)  # noqa: B023
+            gates = [stack.enter_context(open(job.folder / f"turn{rank}", "wb")).fileno() for rank in range(ranks)]
             sides.append((job, gates))
         time.sleep(2)  # for the standbys to be forked
         return [[take_turn(*side) for side in sides] for _ in range(WARM_UP + turns)][WARM_UP:]
@@ -39,8 +39,11 @@ def measure(model: str, steps: int, turns: int) -> list[list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=BLOCKS, default=list(BLOCKS))
-    for model in parser.parse_args().models:
-        pairs = measure(model, *BLOCKS[model])
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--block", type=int, nargs=2, metavar=("STEPS", "TURNS"), help="for a GPU's shorter steps")
+    arguments = parser.parse_args()
+    for model in arguments.models:
+        pairs = measure(arguments.ranks, model, *(arguments.block or BLOCKS[model]))
         theirs, ours = map(statistics.mean, zip(*pairs, strict=True))
         error = statistics.stdev(mine - other for other, mine in pairs) / len(pairs) ** 0.5 / theirs
         median = statistics.median(mine / other for other, mine in pairs)

@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import ranks
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,7 +16,7 @@ import char_gpt
 import ft_worker as ft
 
 kind, api, block = sys.argv[1], sys.argv[2], int(sys.argv[3])
-dist.init_process_group("gloo")
+device = ranks.join()
 torch.manual_seed(0)
 if kind == "gpt":
     net, x = char_gpt.GPT(100), torch.randint(100, (char_gpt.BATCH, char_gpt.CONTEXT))
@@ -24,7 +25,7 @@ elif kind == "100M":
 else:
     layers = [nn.Linear(64, 256), nn.ReLU(), nn.Dropout(0.1), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1)]
     net, x = nn.Sequential(*layers), torch.randn(16, 64)
-model = nn.parallel.DistributedDataParallel(net)
+model, x = nn.parallel.DistributedDataParallel(net.to(device)), x.to(device)
 optimizer = torch.optim.AdamW(model.parameters())
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
 
@@ -34,6 +35,7 @@ def train(steps: object) -> None:
     with open(f"turn{dist.get_rank()}", "rb", buffering=0) as turns:
         for step in steps:
             if step % block == 0:
+                x.flatten()[0].item()  # waits for the device
                 if dist.get_rank() == 0:
                     with open("report", "a") as file:
                         file.write(f"{(time.perf_counter() - began) / block}\n")

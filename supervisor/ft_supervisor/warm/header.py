@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 
 from ft_supervisor.warm.libraries import Libraries, lineage
-from ft_supervisor.warm.plan import Import
+from ft_supervisor.warm.plan import READ_ON_USE, Import
 
 _ENVIRON = ("os.environ", "environ")
 _WRITING_METHODS = ("update", "setdefault", "pop", "popitem", "clear")
@@ -94,6 +94,10 @@ class Header:
 
 def _writes_environment(node: ast.AST) -> bool:
     match node:
+        case ast.Subscript(_, ast.Constant(str(key))) | ast.Call(_, [ast.Constant(str(key)), *_]) if key.startswith(
+            READ_ON_USE
+        ):
+            return False
         case ast.Subscript(owner, _, ast.Store() | ast.Del()) | ast.AugAssign(owner):
             return _last_name(owner) in ("environ", "environb")
         case ast.Call(ast.Attribute(owner, method)) if method in _WRITING_METHODS:

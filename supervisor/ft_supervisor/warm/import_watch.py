@@ -79,10 +79,15 @@ class ImportWatch:
         return torch_private.hide_from_compiler(ImportWatch.find_spec, *(hook for *_, hook in self._hooks))
 
     def _around_import(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        checked: set[tuple[str, ...]] = set()  # torch has import statements in functions that run at every step
+
         @libraries.as_import_machinery
         def hook(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-            if self._pending:
-                self._check(name, (globals or {}).get("__package__") if level else None, level, fromlist or ())
+            if level and self._pending:
+                self._check(name, (globals or {}).get("__package__"), level, fromlist or ())
+            elif self._pending and (statement := (name, *(fromlist or ()))) not in checked:
+                checked.add(statement)
+                self._check(name, None, 0, statement[1:])
             return plain(name, globals, locals, fromlist, level)
 
         return hook

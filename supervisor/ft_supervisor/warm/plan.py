@@ -5,6 +5,11 @@ from typing import Any
 
 Changes = dict[str, str | None]  # to the environment. None removes a variable
 
+# The beginnings of variables that torch and its libraries do not read while they are imported.
+READ_ON_USE = (
+    *("CUDA_VISIBLE_DEVICES", "CUBLAS_WORKSPACE_CONFIG", "NCCL_", "TORCH_NCCL_", "GLOO_"),
+    *("MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "WANDB_", "TOKENIZERS_PARALLELISM"),
+)
 _MOST_LEARNED = 2000
 
 

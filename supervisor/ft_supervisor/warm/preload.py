@@ -11,13 +11,12 @@ from typing import Any
 
 from ft_supervisor.warm import hazards, random_streams
 from ft_supervisor.warm.libraries import Libraries, as_import_machinery, spec_of, top_of
-from ft_supervisor.warm.plan import Changes, Import
+from ft_supervisor.warm.plan import READ_ON_USE, Changes, Import
 
 # With this, `torch.cuda.is_available()` asks NVML and leaves the CUDA driver alone.
 _WHILE_LOADING: Changes = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 # What native code reads cannot be traced. In the header any variable may matter, but for those known to be read on
 # first use. Further on, scripts set many, and only those that numerical libraries read when they load are compared.
-_READ_ON_USE = ("CUDA_VISIBLE_DEVICES", "NCCL_", "TORCH_NCCL_", "GLOO_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 _READ_ON_LOAD = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "ATEN_", "TORCH", "PYTORCH_", "DNNL_", "GLOG_")
 
 
@@ -44,7 +43,7 @@ class Preloaded:
     def may_have_read(self, key: str) -> bool:
         if key in self.reads:
             return True
-        if not self.has_untraced_reads or key.startswith(_READ_ON_USE):
+        if not self.has_untraced_reads or key.startswith(READ_ON_USE):
             return False
         return self.source.is_in_header or key.startswith((*_READ_ON_LOAD, top_of(self.source.module).upper()))
 

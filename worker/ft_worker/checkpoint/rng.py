@@ -8,6 +8,8 @@ import numpy as np
 import torch
 import xxhash
 
+from ft_worker.memory.freeze import freeze
+
 
 def capture_host() -> dict[str, Any]:
     return {
@@ -18,15 +20,14 @@ def capture_host() -> dict[str, Any]:
 
 
 def capture() -> dict[str, Any]:
-    return capture_host() | capture_torch()
+    return capture_host() | capture_cuda()
 
 
-def capture_torch() -> dict[str, Any]:
-    state: dict[str, Any] = {"torch": torch.default_generator.get_state().numpy()}
-    if torch.cuda.is_initialized():  # reading a generator makes no context on its device
-        state["cuda"] = states_of(torch.cuda.default_generators)
-        state["cuda_device"] = torch.cuda.current_device()
-    return state
+def capture_cuda() -> dict[str, Any]:
+    if not torch.cuda.is_initialized():
+        return {}
+    # Reading a generator makes no context on its device.
+    return {"cuda": states_of(torch.cuda.default_generators), "cuda_device": torch.cuda.current_device()}
 
 
 def restore(state: dict[str, Any]) -> None:
@@ -51,7 +52,7 @@ def branch(state: dict[str, Any], rank: int) -> dict[str, Any]:
 
 
 def digest() -> int:
-    return hash(repr(capture_host() | {"torch": torch.get_rng_state().numpy().tobytes()}))
+    return xxhash.xxh3_64_intdigest(freeze(capture(), is_canonical=True)[0])
 
 
 def states_of(generators: Sequence[torch.Generator]) -> list[Any]:

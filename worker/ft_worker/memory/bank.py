@@ -73,8 +73,9 @@ class Bank:
                 yield found, whole
 
     def read(self, found: Found) -> Whole:
-        self.common_stamps()  # rereads the headers
-        self.rescue.reread()
+        for rank in range(self._size):
+            for each in self.of(rank).all:
+                each.reread()
         buffers = [self.of(rank).with_stamp(found.header.stamp) for rank in range(self._size)]
         images = [each.image() for each in buffers if each is not None]
         if found.is_rescue:

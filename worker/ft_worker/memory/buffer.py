@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ft_worker import torch_private
 from ft_worker.memory import room
 from ft_worker.memory.device import Device
 from ft_worker.memory.freeze import freeze
@@ -34,6 +33,9 @@ class Header(NamedTuple):
     frozen_bytes: int = 0
     table_bytes: int = 0
     odd_bytes: int = 0
+
+
+_EMPTY = Header()
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Buffer:
     def __init__(self, fd: int) -> None:
         self.is_held = False  # for a checkpoint that is being written from it
         self._fd = fd
-        self._memory = memoryview(b"")
+        self._memory = self._stamp = memoryview(b"")
         self._unpin: Callable[[], object] = lambda: None
         self._growing = threading.Lock()
         self._layout: Layout | None = None
@@ -107,23 +109,26 @@ class Buffer:
 
     def write(self, moment: Moment, layout: Layout, device: Device, is_valid: Callable[[], bool]) -> bool:
         """Copy `moment`, which the device must have reached. It counts only if `is_valid` afterwards."""
-        odd = pack_odd(moment.tensors, layout.odd_indices)
-        self.make_room_for(moment, layout, device, len(odd))
+        odd = pack_odd(moment.tensors, layout.odd_indices) if layout.odd_indices else b""
+        frozen, table, start = moment.frozen, layout.table, _HEADER.size + layout.nbytes
+        middle = start + len(frozen)
+        end = middle + len(table) + len(odd)
+        if end > len(self._memory):
+            self.make_room_for(moment, layout, device, len(odd))
         with self._growing:
-            memory, stamp = self._memory, self._memory[:8].cast("q")
+            memory = self._memory
             if layout is not self._layout:
-                self._layout, self._targets = layout, pieces_in(memory[_HEADER.size :], layout.table)
-            stamp[0], self._header = 0, Header()
+                self._layout, self._targets = layout, pieces_in(memory[_HEADER.size :], table)
+                self._stamp = memory[:8].cast("q")
+            self._stamp[0], self._header = 0, _EMPTY
             if self._targets:
-                with device.aside():
-                    torch_private.copy_all(self._targets, layout.sources(moment.tensors))
-            rest, start = moment.frozen + layout.table + odd, _HEADER.size + layout.nbytes
-            memory[start : start + len(rest)] = rest
-            header = Header(*moment.header[:4], layout.nbytes, len(moment.frozen), len(layout.table), len(odd))
+                device.copy(self._targets, layout.sources(moment.tensors))
+            memory[start:middle], memory[middle:end] = frozen, table + odd
+            header = Header._make((*moment.header[:4], layout.nbytes, len(frozen), len(table), len(odd)))
             _HEADER.pack_into(memory, 0, 0, *header[1:])
             if not is_valid():
                 return False
-            stamp[0], self._header = header.stamp, header
+            self._stamp[0], self._header = header[0], header
             return True
 
     def image(self) -> Image:
@@ -143,4 +148,5 @@ class Buffer:
         with self._growing:
             self._unpin()
             os.close(self._fd)
-            self._fd, self._memory, self._targets, self._unpin = -1, memoryview(b""), [], lambda: None
+            self._fd, self._targets, self._unpin = -1, [], lambda: None
+            self._memory = self._stamp = memoryview(b"")

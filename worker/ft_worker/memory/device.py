@@ -30,6 +30,10 @@ class Device:
         """Run work that does not wait for what is queued, and is finished when the block ends."""
         return contextlib.nullcontext()
 
+    def copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        """Copy to host memory, `aside`."""
+        torch_private.copy_all(targets, sources)
+
     def pin(self, address: int, size: int) -> Callable[[], object]:
         """Make host memory quick to copy to, and return what undoes that."""
         return lambda: None
@@ -60,6 +64,10 @@ class Cuda(Device):
             yield
         for each in self._streams:
             each.synchronize()
+
+    def copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+        with self.aside():
+            torch_private.copy_all(targets, sources)
 
     def pin(self, address: int, size: int) -> Callable[[], object]:
         runtime = torch.cuda.cudart()

@@ -9,6 +9,7 @@ import io
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,28 +31,33 @@ class Frozen:
     tensors: list[torch.Tensor]
 
 
+class Octets(bytes):
+    """Thaws as a NumPy array of bytes, and is quicker to make and to freeze than one."""
+
+
+# Pickle looks a class up through the import machinery each time, unless it has it in its memo. So each result begins
+# with the instructions that put `_Made` there, and takes that memo for granted.
+_PREAMBLE = pickle.dumps(_Made, 2).removesuffix(pickle.STOP) + pickle.POP
+_MEMO = {id(_Made): (0, _Made)}
+
+
 class _Freezer(pickle.Pickler):
     tensors: list[torch.Tensor]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if value is _Made or kind is collections.OrderedDict or value is collections.OrderedDict:
-            return NotImplemented
         if kind is Frozen:
             self.tensors += value.tensors
             return _Made, ("nested", value.data, len(self.tensors) - len(value.tensors))
+        if kind is Octets:
+            return _Made, ("array", "u1", len(value), bytes(value))
+        if kind is collections.OrderedDict or value is collections.OrderedDict:
+            return NotImplemented
         if isinstance(value, torch.Tensor):
-            self.tensors.append(value)
-            return _Made, (
-                "tensor",
-                len(self.tensors) - 1,
-            )
+            return _Made, ("tensor", self._number((), value))
         if kind is np.ndarray and value.dtype.kind in "biufc":
             return _Made, ("array", value.dtype.str, value.shape, value.tobytes())
-        return _Made, (
-            "outlined",
-            tree.outline(value, self._number),
-        )
+        return _Made, ("outlined", tree.outline(value, self._number))
 
     def _number(self, _path: tree.Path, tensor: torch.Tensor) -> int:
         self.tensors.append(tensor)
@@ -60,11 +66,11 @@ class _Freezer(pickle.Pickler):
 
 def freeze(value: Any, *, is_canonical: bool = False) -> tuple[bytes, list[torch.Tensor]]:
     """Return the bytes, and the live tensors that they number. With `is_canonical`, equal values give equal bytes."""
-    file = io.BytesIO()
-    freezer = _Freezer(file, protocol=4)
-    freezer.tensors, freezer.fast = [], is_canonical
+    chunks = [_PREAMBLE]
+    freezer = _Freezer(SimpleNamespace(write=chunks.append), 4)
+    freezer.tensors, freezer.fast, freezer.memo = [], is_canonical, _MEMO  # type: ignore[attr-defined]
     freezer.dump(value)
-    return file.getvalue(), freezer.tensors
+    return b"".join(chunks), freezer.tensors
 
 
 def thaw(frozen: bytes, tensor: Callable[[int], Any]) -> Any:

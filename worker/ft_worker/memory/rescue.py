@@ -124,4 +124,4 @@ class _Unpinned(Device):
     """Pinning memory waits for the device, which may be stuck in a collective."""
 
     def __init__(self, device: Device) -> None:
-        self.aside = device.aside  # type: ignore[method-assign]
+        self.copy = device.copy  # type: ignore[method-assign]

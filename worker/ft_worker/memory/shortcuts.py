@@ -4,8 +4,9 @@ Each applies only where it is sure to give what `state_dict` would, and falls ba
 """
 
 import ctypes
+import operator
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from itertools import chain
 from typing import Any
 
@@ -15,12 +16,14 @@ import torch
 from ft_worker import torch_private
 from ft_worker.checkpoint import rng
 from ft_worker.checkpoint.parts import Part
-from ft_worker.memory.freeze import Frozen, freeze
+from ft_worker.memory.freeze import Frozen, Octets, freeze
 from ft_worker.memory.layout import is_plain
 
 _MT19937_BYTES = 624 * 4 + 4
 _PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
 _PYTHONS_BYTES = random.Random.__mro__[-2].__basicsize__ - object.__basicsize__  # its C base class holds the state
+_TorchsState = ctypes.c_char * len(torch.get_rng_state())
+_parameters_of = operator.itemgetter("params")
 
 
 def giver_for(part: Part) -> Callable[[], Any]:
@@ -32,56 +35,63 @@ def giver_for(part: Part) -> Callable[[], Any]:
     return part.give
 
 
-def _contents(tables: Iterable[Any]) -> list[Any]:
-    return list(chain.from_iterable([each.values() for each in tables]))
-
-
 class _Same:
-    """Whether a list holds the very objects that it did. It keeps them, so that no new one can have an old one's id."""
+    """Whether some live views of dicts, and lists, still hold the very objects that they did."""
 
-    def __init__(self, objects: list[Any]) -> None:
-        self._objects, self._ids = objects, list(map(id, objects))
+    def __init__(self, views: list[Collection[Any]]) -> None:
+        self._views, self._objects = views, [*chain.from_iterable(views)]
 
-    def holds_for(self, objects: list[Any]) -> bool:
-        return list(map(id, objects)) == self._ids
+    def __bool__(self) -> bool:
+        now = [*chain.from_iterable(self._views)]
+        return len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
 
 
 class _ModuleGiver:
     def __init__(self, module: torch.nn.Module) -> None:
-        self._module, self._tables, self._same = module, list[Any](), _Same([None])
+        self._module = module
+        self._same: _Same | None = None
         self._frozen: Frozen | None = None
 
     def __call__(self) -> Any:
-        if not self._same.holds_for(_contents(self._tables)):
+        if not self._same:
             modules = list(self._module.modules())
-            self._tables = [table for each in modules for table in torch_private.state_tables(each)]
-            self._same, self._frozen = _Same(_contents(self._tables)), None
-            if all(map(torch_private.has_stock_state, modules)):
-                self._frozen = Frozen(*freeze(self._module.state_dict(keep_vars=True)))
+            self._same = _Same([table.values() for each in modules for table in torch_private.state_tables(each)])
+            is_stock = all(map(torch_private.has_stock_state, modules))
+            self._frozen = Frozen(*freeze(self._module.state_dict(keep_vars=True))) if is_stock else None
         return self._frozen or self._module.state_dict()
 
 
 class _OptimizerGiver:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer, self._same = optimizer, _Same([None])
+        self._optimizer = optimizer
+        self._same: _Same | None = None
+        self._state: object = None
+        self._lists: list[object] = []
         self._frozen: Frozen | None = None
-        self._numbers: list[list[int]] = []
+        self._numbers: list[dict[str, list[int]]] = []
 
     def __call__(self) -> Any:
         optimizer = self._optimizer
-        if torch_private.has_state_hooks(optimizer) or set(map(type, optimizer.state.values())) - {dict}:
+        groups = optimizer.param_groups
+        lists = [*map(_parameters_of, groups)]
+        if torch_private.has_state_hooks(optimizer):
             return optimizer.state_dict()
-        values = _contents(optimizer.state.values())
-        objects = [*values, *optimizer.state, *chain.from_iterable([each["params"] for each in optimizer.param_groups])]
-        if not self._same.holds_for(objects) or len(self._numbers) != len(optimizer.param_groups):
-            state = optimizer.state_dict()
-            is_fixed = all(each is None or (isinstance(each, torch.Tensor) and is_plain(each)) for each in values)
-            self._same, self._frozen = _Same(objects), Frozen(*freeze(state["state"])) if is_fixed else None
-            self._numbers = [each["params"] for each in state["param_groups"]]
+        is_same = optimizer.state is self._state and len(lists) == len(self._lists)
+        if not (is_same and all(map(operator.is_, lists, self._lists)) and self._same):
+            self._learn(lists)
         if self._frozen is None:
             return optimizer.state_dict()
-        groups = zip(optimizer.param_groups, self._numbers, strict=True)
-        return {"state": self._frozen, "param_groups": [group | {"params": numbers} for group, numbers in groups]}
+        return {"state": self._frozen, "param_groups": [*map(operator.or_, groups, self._numbers)]}
+
+    def _learn(self, lists: list[Any]) -> None:
+        live, state = self._optimizer.state, self._optimizer.state_dict()
+        tables = [each.values() for each in live.values() if type(each) is dict]
+        is_fixed = len(tables) == len(live) and all(
+            each is None or (isinstance(each, torch.Tensor) and is_plain(each)) for each in chain(*tables)
+        )
+        self._state, self._lists, self._same = live, lists, _Same([live.keys(), live.values(), *tables, *lists])
+        self._frozen = Frozen(*freeze(state["state"])) if is_fixed else None
+        self._numbers = [{"params": each["params"]} for each in state["param_groups"]]
 
 
 class Streams:
@@ -94,16 +104,27 @@ class Streams:
     def __init__(self) -> None:
         self._python: tuple[object, Frozen | None] = None, None
         self._numpy: tuple[object, Frozen | None] = None, None
+        self._pythons_memory = _memory_at(id(_PYTHONS) + object.__basicsize__, _PYTHONS_BYTES)
+        self._numpys_generator: object = None
+        self._numpys_memory: memoryview | None = None
 
     def capture(self) -> dict[str, Any]:
-        python = ctypes.string_at(id(_PYTHONS) + object.__basicsize__, _PYTHONS_BYTES), _PYTHONS.gauss_next
+        python = self._pythons_memory.tobytes(), _PYTHONS.gauss_next
         if python != self._python[0]:
             self._python = python, Frozen(*freeze(random.getstate()))
-        generator, raw = np.random.get_bit_generator(), None  # type: ignore[attr-defined]
-        if type(generator) is np.random.MT19937:
-            raw = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+        if (generator := np.random.get_bit_generator()) is not self._numpys_generator:  # type: ignore[attr-defined]
+            is_usual, self._numpys_generator = type(generator) is np.random.MT19937, generator
+            self._numpys_memory = _memory_at(generator.ctypes.state_address, _MT19937_BYTES) if is_usual else None
+        raw = self._numpys_memory and self._numpys_memory.tobytes()
         if raw is None or raw != self._numpy[0]:
             state = np.random.get_state(legacy=False)
             # A normal number that is kept for the next call can be used up with no change to the generator.
             self._numpy = None if state["has_gauss"] else raw, Frozen(*freeze(state))
-        return {"python": self._python[1], "numpy": self._numpy[1], **rng.capture_torch()}
+        torchs = torch.default_generator.get_state()
+        streams = {"python": self._python[1], "numpy": self._numpy[1], **rng.capture_cuda()}
+        streams["torch"] = Octets(_TorchsState.from_address(torchs.data_ptr()))
+        return streams
+
+
+def _memory_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address))

@@ -89,10 +89,16 @@ class Snapshots:
 
     def _give_up_shared(self, error: NoRoom) -> None:
         self._shared = None
-        report("notice", text=f"{error}. A restart resumes from the last checkpoint on disk.")
+        notice_disk_only(str(error))
+
+
+def notice_disk_only(cause: str) -> None:
+    report("notice", text=f"{cause}. A restart resumes from the last checkpoint on disk.")
 
 
 def _to_replace(buffers: list[Buffer], step: int) -> Buffer:
     """A step's collectives prove that all ranks have the snapshot before it. Between two of one step there are none."""
-    by_age = sorted(buffers, key=lambda each: each.header.stamp)
-    return by_age[-1] if by_age[0].header.stamp and by_age[-1].header.step == step else by_age[0]
+    older, newer = buffers[0], buffers[-1]
+    if older.header.stamp > newer.header.stamp:
+        older, newer = newer, older
+    return newer if older.header.stamp and newer.header.step == step else older

@@ -25,7 +25,7 @@ from ft_worker.memory.layout import is_plain
 from ft_worker.memory.pace import Load, Pace, Pacer
 from ft_worker.memory.replicas import Replicas
 from ft_worker.memory.rescue import Rescue
-from ft_worker.memory.snapshots import Snapshots
+from ft_worker.memory.snapshots import Snapshots, notice_disk_only
 from ft_worker.peers import Peers
 from ft_worker.protocol import link
 from ft_worker.protocol.messages import Message
@@ -151,7 +151,7 @@ class Keeper:
 
         settings = link.ask("memory_settings")[0] if link.is_supervised() else {"rescue": "off", "snapshot_budget": 0}
         if settings.get("problem"):
-            report("notice", text=f"{settings['problem']}. A restart resumes from the last checkpoint on disk.")
+            notice_disk_only(settings["problem"])
         elif settings["snapshot_budget"] or settings["rescue"] != "off":
             self.bank = Bank(self._peers.size, open_files)
         return settings
