@@ -18,7 +18,12 @@ from launchers import Running, running
 JOB = Path(__file__).absolute().with_name("faults_job.py")
 FAULTS_IN_A_RUN = 25
 MOST_STEPS_BETWEEN = 30
-MODELS = {"small": ("ddp", 64), "large": ("ddp", 1400), "fsdp2": ("fsdp2", 64)}
+MODELS = {
+    "small": ("ddp", 64, 0.01),
+    "slow": ("ddp", 64, 0.04),
+    "large": ("ddp", 1400, 0.01),
+    "fsdp2": ("fsdp2", 64, 0.01),
+}
 
 
 def events(job: Running, kind: str) -> list[dict]:
@@ -72,7 +77,7 @@ def main() -> bool:
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3, 4])
-    parser.add_argument("--model", choices=MODELS, default="small", help="large is too dear to copy at every step")
+    parser.add_argument("--model", choices=MODELS, default="small", help="the others are not copied at every step")
     parser.add_argument("--least", type=float, default=95, help="the percent of faults that must redo at most one step")
     parser.add_argument("--timeout", default="1s", help="the heartbeat timeout, which finds a freeze")
     arguments = parser.parse_args()

@@ -32,7 +32,7 @@ def report(*words: object) -> None:
         file.write(f"{os.environ['TORCHELASTIC_RESTART_COUNT']} {dist.get_rank()} {' '.join(map(str, words))}\n")
 
 
-kind, width, epochs = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+kind, width, pause, epochs = sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4])
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 layers = [nn.Linear(32, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.1), nn.Linear(width, width), nn.ReLU()]
@@ -54,7 +54,7 @@ with ft.Run("checkpoints", state, save_every=50) as run:
     for _ in run.epochs(epochs):
         for x in run.batches(loader):
             optimizer.zero_grad()
-            time.sleep(0.01)  # in place of a GPU's time
+            time.sleep(pause)  # in place of a GPU's time
             loss = (model(x) - x).square().mean()
             loss.backward()
             optimizer.step()

@@ -130,3 +130,16 @@ def test_snapshots_come_as_often_as_the_budget_allows(load, budget, pace):
     pacer.steps.append(0.5)
     pacer.snapshots.append(0.25)
     assert pacer.pace(load, Pace(), may_rescue=True) == pace
+
+
+@pytest.mark.parametrize(
+    ("step", "tail", "interval"), [(0.025, 0.001, 2), (0.025, 0.003, 1), (0.1, 0.001, 1), (0.004, 0.0001, 1)]
+)
+def test_a_small_state_skips_every_second_snapshot_only_if_it_is_dear_and_few_faults_would_redo_two_steps(
+    step, tail, interval
+):
+    pacer = Pacer(0.01)
+    pacer.steps.append(step)
+    pacer.snapshots.append(0.0005)
+    pacer.tails.extend([tail] * 9)
+    assert pacer.pace(Load(10**6, 10**3, 20, True), Pace(1), may_rescue=True) == Pace(interval, False)

@@ -68,7 +68,7 @@ def freeze(value: Any, *, is_canonical: bool = False) -> tuple[bytes, list[torch
     """Return the bytes, and the live tensors that they number. With `is_canonical`, equal values give equal bytes."""
     chunks = [_PREAMBLE]
     freezer = _Freezer(SimpleNamespace(write=chunks.append), 4)
-    freezer.tensors, freezer.fast, freezer.memo = [], is_canonical, _MEMO  # type: ignore[attr-defined]
+    freezer.tensors, freezer.fast, freezer.memo = [], is_canonical, _MEMO
     freezer.dump(value)
     return b"".join(chunks), freezer.tensors
 

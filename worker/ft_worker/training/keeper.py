@@ -69,10 +69,12 @@ class Keeper:
         if self.bank and (buffer := self.bank.of(self._peers.rank).with_stamp(unsaved) if unsaved else None):
             self._write_from(buffer)
 
-    def at_boundary(self, step: int, progress: Progress) -> None:
+    def at_boundary(self, step: int, progress: Progress, stepped_at: float) -> None:
         """A rank that has run out of room keeps the pace all the same, since FSDP1 gathers its state from all."""
         if self._left_at:
-            self._pacer.steps.append(time.perf_counter() - self._left_at)
+            now = time.perf_counter()
+            self._pacer.steps.append(now - self._left_at)
+            self._pacer.tails.append(now - stepped_at)
             if self._rescue:
                 self._rescue.step_time = self._pacer.steps[-1]
         self._since_snapshot += 1
@@ -86,7 +88,7 @@ class Keeper:
 
     def is_slow_next(self) -> bool:
         """Say whether this boundary may take longer than a step is allowed to, as a large first snapshot does."""
-        return self.pace is None or 1 < self.pace.interval <= self._since_snapshot + 1
+        return self.pace is None or (not self.pace.is_frequent and 0 < self.pace.interval <= self._since_snapshot + 1)
 
     def meets_others_next(self) -> bool:
         is_first = self.pace is None and self.bank is not None
@@ -143,7 +145,7 @@ class Keeper:
 
     @property
     def _has_spare(self) -> bool:
-        return self.pace is not None and self.pace.interval == 1
+        return self.pace is not None and self.pace.is_frequent
 
     def _open_bank(self) -> Message:
         def open_files(rank: int) -> list[int]:
@@ -151,7 +153,7 @@ class Keeper:
 
         settings = link.ask("memory_settings")[0] if link.is_supervised() else {"rescue": "off", "snapshot_budget": 0}
         if settings.get("problem"):
-            notice_disk_only(settings["problem"])
+            notice_disk_only(str(settings["problem"]))
         elif settings["snapshot_budget"] or settings["rescue"] != "off":
             self.bank = Bank(self._peers.size, open_files)
         return settings

@@ -144,9 +144,9 @@ class Session:
             if keeper.meets_others_next():
                 self._peers.broadcast(None)  # before the section opens, so that a rank that never comes is not excused
             with self._section("snapshot"):
-                keeper.at_boundary(step, self._progress(step, position))
+                keeper.at_boundary(step, self._progress(step, position), self.steps.began_at)
         else:
-            keeper.at_boundary(step, self._progress(step, position))
+            keeper.at_boundary(step, self._progress(step, position), self.steps.began_at)
 
     def on_training_loop_end(self) -> None:
         if self.loops.is_in_epoch_tail:

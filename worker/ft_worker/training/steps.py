@@ -1,5 +1,6 @@
 """Counts optimizer steps, and knows whether gradients are waiting for one."""
 
+import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
@@ -16,11 +17,13 @@ class StepCounter:
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         self.settled = 0
+        self.began_at = 0.0  # when the latest batch that stepped first called an optimizer, by `perf_counter`
         self._optimizers = optimizers
         self._fresh = Counter[int]()
         self._is_accumulating = False
         self._used: dict[int, tuple[int, object]] = {}  # by optimizer: when it last stepped, and on which gradients
         self._hooks = [each.register_step_post_hook(self._count) for each in optimizers]
+        self._hooks += [each.register_step_pre_hook(self._note_start) for each in optimizers]
 
     @property
     def total(self) -> int:
@@ -66,6 +69,10 @@ class StepCounter:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+    def _note_start(self, *_: object) -> None:
+        if not self._fresh and not torch.compiler.is_compiling():
+            self.began_at = time.perf_counter()
 
     def _count(self, optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
         self._fresh[id(optimizer)] += 1
