@@ -56,6 +56,7 @@ class JobSpec:
     ranks: int
     role: str
     run_id: str
+    run_folder: str  # for what ranks keep from one start of the run to the next
     max_restarts: int
     check_interval: float
     grace: float
@@ -93,6 +94,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
         ranks=_rank_count(flags["nproc_per_node"]),
         role=flags["role"],
         run_id=run_id,
+        run_folder=_run_folder(flags["log_dir"], run_id),
         max_restarts=flags["max_restarts"],
         check_interval=settings.workload_check_interval or flags["monitor_interval"],
         grace=grace,
@@ -156,6 +158,11 @@ def _run_id(settings: Settings, flags: dict[str, Any], environment: Mapping[str,
     if "/" in run_id or run_id in (".", "..") or not run_id.isprintable():
         raise BadInput(f"the run id {run_id!r} cannot be the name of a folder")
     return str(run_id)
+
+
+def _run_folder(log_dir: str | None, run_id: str) -> str:
+    is_given = log_dir and log_dir != os.devnull  # and then perhaps shared by many runs
+    return os.path.abspath(f"{log_dir}/state/{run_id}" if is_given else f"ft_logs/{run_id}/state")
 
 
 def _rank_count(value: str) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ft_supervisor.config import values
+from ft_worker.protocol.variables import ADAPTERS
 
 
 def _setting(default: Any, read: Callable[[str], Any], metavar: str, meaning: str) -> Any:
@@ -34,6 +35,27 @@ class Settings:
     )
     workload_check_interval: float | None = _setting(
         None, values.duration, "DURATION", "Another name for --monitor-interval"
+    )
+    hang_detection: bool = _setting(
+        True, values.switch, "on|off", "Find hangs with no heartbeats, by the five limits below. Default: on"
+    )
+    freeze_timeout: float | None = _setting(
+        10.0, values.timeout, "DURATION", "Time that a rank may be stopped, or outlive its exception. Default: 10s"
+    )
+    collective_timeout: float | None = _setting(
+        60.0, values.timeout, "DURATION", "Time that all ranks may wait in collectives. Default: 60s"
+    )
+    idle_timeout: float | None = _setting(
+        600.0, values.timeout, "DURATION", "Time with no step, collective, I/O or CPU use anywhere. Default: 10m"
+    )
+    stall_warning: float | None = _setting(
+        60.0, values.timeout, "DURATION", "Time with no progress until a warning with stacks. Default: 60s"
+    )
+    gap_factor: float = _setting(
+        10.0, values.number(1), "NUMBER", "The last three are at least the longest gap times this. Default: 10"
+    )
+    adapters: frozenset[str] = _setting(
+        frozenset(ADAPTERS), values.some_of(*ADAPTERS), "NAME,...", "Of lightning, nvidia and wandb. Default: all"
     )
     rank_termination_signal: signal.Signals = _setting(
         signal.SIGKILL,

@@ -87,6 +87,14 @@ def percentage(value: str) -> float:
     return result
 
 
+def some_of(*choices: str) -> Callable[[str], frozenset[str]]:
+    def read(value: str) -> frozenset[str]:
+        names = [] if is_nothing(value) else [each.strip().lower() for each in value.split(",")]
+        return frozenset(map(one_of(*choices), filter(None, names)))
+
+    return read
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(value: str) -> str:
         if value not in choices:

@@ -7,7 +7,7 @@ from string import Template
 from ft_supervisor import torch_private
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.config.values import BadInput
-from ft_worker.protocol import messages
+from ft_worker.protocol import messages, variables
 
 
 class Environment:
@@ -21,7 +21,8 @@ class Environment:
         self.common = {
             **({"OMP_NUM_THREADS": "1"} if spec.ranks > 1 else {}),
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
-            **inherited,
+            **{key: value for key, value in inherited.items() if not key.startswith("FT_SUPERVISOR_")},
+            **_startup(spec, inherited),
             "GROUP_RANK": "0",
             "GROUP_WORLD_SIZE": "1",
             "WORLD_SIZE": size,
@@ -57,6 +58,14 @@ class Environment:
     def command(self, rank: int) -> list[str]:
         program = self._spec.program
         return program.command([Template(each).safe_substitute(local_rank=rank) for each in program.args])
+
+
+def _startup(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables with which `ft_worker.startup` runs in each Python process, however that is started."""
+    features = [*sorted(spec.settings.adapters), *["probe"] * spec.settings.hang_detection]
+    path = os.pathsep.join(filter(None, [variables.STARTUP_PATH, inherited.get("PYTHONPATH")]))
+    common = {variables.FEATURES: " ".join(features), variables.RUN_FOLDER: spec.run_folder}
+    return common | ({"PYTHONPATH": path} if features else {})
 
 
 def _gpu_of_each_rank(spec: JobSpec, inherited: Mapping[str, str]) -> list[str]:

@@ -10,7 +10,7 @@ from ft_worker.protocol.messages import Message
 
 
 def is_supervised() -> bool:
-    return messages.SOCKET_VARIABLE in os.environ
+    return messages.SOCKET_VARIABLE in os.environ and messages.SENDER_VARIABLE in os.environ  # the template is no rank
 
 
 def tell(kind: str, **fields: Any) -> None:

@@ -1,0 +1,1 @@
+"""What other libraries get under `ft_launcher`. Each module has an `install`, which must not import its library."""

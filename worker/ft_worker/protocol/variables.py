@@ -1,0 +1,18 @@
+"""What the launcher tells every process of a job through its environment."""
+
+import os
+
+FEATURES = "FT_SUPERVISOR_FEATURES"
+RUN_FOLDER = "FT_SUPERVISOR_RUN_FOLDER"
+ADAPTERS = ("lightning", "nvidia", "wandb")
+STARTUP_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup", "path")
+
+
+def features() -> list[str]:
+    """Return the adapters that are on, and "probe" if hang detection is."""
+    return os.environ.get(FEATURES, "").split()
+
+
+def run_folder() -> str | None:
+    """Return the folder for what belongs to the run id, which may not exist yet. None outside `ft_launcher`."""
+    return os.environ.get(RUN_FOLDER)

@@ -1,0 +1,31 @@
+"""Switches on the features that the launcher has asked for."""
+
+import os
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+
+from ft_worker.protocol import variables
+
+_HOMES = {
+    "probe": "ft_worker.probe.probe",
+    "lightning": "ft_worker.adapters.lightning",
+    "nvidia": "ft_worker.adapters.nvidia",
+    "wandb": "ft_worker.adapters.wandb",
+}
+
+
+def install() -> None:
+    """It also runs in the template, where there is no rank yet and no thread may be started."""
+    for feature in variables.features():
+        import_module(_HOMES[feature]).install()
+
+
+def make_way_for_script(loaded: Iterable[str]) -> None:
+    """Forget those of the `loaded` modules of which the script has its own, since its folder is not on the path yet."""
+    script = sys.argv[0] if getattr(sys, "argv", None) else ""
+    folder = os.path.dirname(os.path.realpath(script)) if os.path.isfile(script) else "."
+    for name in loaded:
+        path = os.path.join(folder, name.partition(".")[0])
+        if not name.startswith("ft_worker") and any(map(os.path.exists, (f"{path}.py", f"{path}/__init__.py"))):
+            del sys.modules[name]
