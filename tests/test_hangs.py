@@ -23,7 +23,7 @@ def test_a_frozen_rank_is_named_and_the_run_ends_exact(job, clean_outcome):
     job.train(*WATCHED, at={"before_backward": "if (rank, attempt, step) == (1, 0, 7): die(signal.SIGSTOP)"})
     assert job.finish().outcome == clean_outcome()
     assert [each["rank"] for each in job.events("fault")] == [1]
-    assert "hung in step 7: frozen for 3.0 s. Rank 0 waited for it." in job.stderr
+    assert "hung in step 7: frozen for 3.0 s, at " in job.stderr and " in die. Rank 0 waited for it." in job.stderr
 
 
 def test_long_phases_have_their_own_limits_and_a_stalled_step_is_still_caught(job, clean_outcome):
@@ -99,7 +99,7 @@ def test_each_timeout_restarts_the_job(job, flag, value, before_hanging, kind, w
     script += f" {before_hanging}\n time.sleep(900)"
     job.start(f"--ft-{flag}", value, job.write("hangs.py", script)).finish()
     assert faults(job) == [("hang", kind)]
-    assert f"hung: {words}." in job.stderr
+    assert f"hung: {words}, at {job.folder}/hangs.py:9 in <module>." in job.stderr
 
 
 def test_a_calculated_timeout_comes_from_the_slowest_rank_and_outlasts_a_restart(job):

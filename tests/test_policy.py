@@ -4,10 +4,13 @@ import signal
 
 import pytest
 
-from ft_supervisor.policy import stops
-from ft_supervisor.policy.blame import Error, Evidence, blame_failure, blame_hang
-from ft_supervisor.policy.hangs import Watched, deadlines
+from ft_supervisor.policy import life, stops
+from ft_supervisor.policy.blame import Error, Evidence, blame_failure, blame_hang, blame_timeout, has_timed_out
+from ft_supervisor.policy.hangs import Deadline, Watched, deadlines
+from ft_supervisor.policy.life import Use
 from ft_supervisor.policy.restarts import FailedAttempt, give_up
+from ft_supervisor.policy.sight import Collective, Sight
+from ft_supervisor.policy.stalls import Ailing, Limits, Sample, StallClock
 from ft_worker.protocol.slot import OpenSection, Reading
 
 LOST_PEER = Error("RuntimeError", "Connection closed by peer", "train.py:9", "", 1.0, 1)
@@ -76,6 +79,87 @@ def test_a_frozen_rank_is_blamed_although_another_is_overdue_first():
     running = deadlines([beating(0, 9.0), beating(1, 9.1)], 0.0, None)
     assert blame_hang([Evidence(0, 10), Evidence(1, 11, is_stopped=True)], running[0], running).culprit.rank == 1
     assert not blame_hang([Evidence(0, 10), Evidence(1, 11)], running[0], running).is_certain
+
+
+def waiting(rank, name="nccl:all_reduce", **fields):
+    return Evidence(rank, 10 + rank, sight=Sight(pending=(Collective(name, "0", 7, ""),)), **fields)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "verdict"),
+    [
+        ([waiting(0), Evidence(1, 11), waiting(2)], (1, "hang", True)),
+        ([waiting(0), Evidence(1, 11), Evidence(2, 12)], (1, "hang", False)),
+        ([waiting(0), waiting(1), waiting(2, "nccl:broadcast")], (2, "mismatch", True)),
+        ([waiting(0), waiting(1, "nccl:broadcast")], (0, "mismatch", False)),
+        ([waiting(0), waiting(1)], (0, "hang", False)),
+        ([waiting(0), Evidence(1, 11, status=0)], (1, "hang", True)),
+        (
+            [waiting(0, is_spawned=True), Evidence(1, 11, is_spawned=True), Evidence(0, 9, is_host=True)],
+            (1, "hang", True),
+        ),
+    ],
+)
+def test_the_rank_that_the_others_wait_for_is_blamed(ranks, verdict):
+    passed = Deadline(0, "collective", 0.0, 60.0)
+    fault = blame_hang(ranks, passed, [passed])
+    assert (fault.culprit.rank, fault.diagnosis, fault.is_certain) == verdict
+
+
+def test_a_rank_that_nccls_watchdog_aborts_is_the_victim_of_the_one_that_never_came():
+    ranks = [waiting(0, status=-signal.SIGABRT), waiting(1), Evidence(2, 12)]
+    assert has_timed_out(ranks[0]) and not has_timed_out(Evidence(0, 10, -signal.SIGABRT))
+    assert blame_timeout(ranks, Deadline(0, "gave_up", 0.0, 600.0)).culprit.rank == 2
+
+
+def test_of_two_killed_ranks_the_first_is_blamed():
+    ranks = [Evidence(0, 10, -signal.SIGKILL, ended_at=9.0), Evidence(1, 11, -signal.SIGKILL, ended_at=4.0)]
+    assert blame_failure(ranks, ()).culprit.rank == 1
+
+
+DEFAULTS = Limits(freeze=10, collective=60, idle=600, warning=60, gap_factor=10)
+
+
+def due(clock, has_timeout=False):
+    return {each.kind: each.at for each in clock.deadlines([Ailing(0)], has_timeout)}
+
+
+def test_limits_stretch_with_the_longest_gap_of_their_own_phase_in_any_attempt():
+    clock = StallClock(DEFAULTS, gaps := {}, 0.0)
+    assert due(clock) == {"collective": 60, "idle": 600}
+    clock.note_progress(100.0, ["step"])
+    assert due(clock) == {"collective": 160, "idle": 700}
+    clock.note_progress(120.0, ["step"])
+    assert due(clock) == {"collective": 320, "idle": 720}
+    assert due(StallClock(DEFAULTS, gaps, 0.0)) == {"collective": 1000, "idle": 1000}
+
+
+def test_life_puts_the_idle_limit_off_and_a_users_timeout_replaces_it():
+    clock = StallClock(DEFAULTS, {}, 0.0)
+    clock.note_sample(50.0, Sample(has_life=True, is_deadlocked=True))
+    assert (due(clock), due(clock, has_timeout=True)) == ({"collective": 60, "idle": 650}, {"collective": 60})
+
+
+def test_a_rest_is_neither_counted_nor_learned():
+    clock = StallClock(DEFAULTS, gaps := {}, 0.0)
+    clock.rest_until(5000.0)
+    assert clock.deadlines([Ailing(1, stopped_since=1.0)], False)[0].at == 5010
+    clock.note_progress(5001.0, ["step"])
+    assert gaps == {"start-up": 1.0}
+
+
+def test_a_stall_is_warned_of_once_and_a_busy_program_that_cannot_show_progress_never():
+    clock = StallClock(DEFAULTS, {}, 0.0)
+    clock.note_sample(70.0, Sample())
+    assert [clock.take_warning(70.0, shows, False) for shows in (False, True, True)] == [False, True, False]
+
+
+def test_a_rank_that_spins_for_nccl_and_a_telemetry_process_are_no_life():
+    spinning = Use(cpu=2.0, main_cpu=2.0, net_bytes=700)
+    assert life.is_life(spinning, 2.0, uses_nccl=True) and life.works_on(spinning, 2.0, spins=False)
+    assert not life.is_life(spinning, 2.0, uses_nccl=True, spins=True) and not life.works_on(spinning, 2.0, spins=True)
+    assert not life.is_life(Use("wandb-core", cpu=0.5, io_bytes=10**5), 2.0)
+    assert life.is_life(Use("wandb-core", net_bytes=10**6), 2.0)
 
 
 def failed(status=1, step=None, progressed=False):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import shutil
 import signal
 import sys
@@ -12,7 +11,7 @@ from typing import NoReturn
 
 from ft_supervisor.config.job_spec import JobSpec, job_spec
 from ft_supervisor.config.values import BadInput
-from ft_supervisor.events import console
+from ft_supervisor.events import console, stacks
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.node.environment import Environment
 from ft_supervisor.node.job import Ending, Job
@@ -53,7 +52,7 @@ def main() -> NoReturn:
     node = None
     try:
         node = Node(spec, environment, stores, log, my_guard, signals)
-        ending = Job(node, _command_line()).run()
+        ending = Job(node, _program(), sys.argv[1:]).run()
     except Exception as error:
         traceback.print_exc()
         ending = Ending(
@@ -63,7 +62,7 @@ def main() -> NoReturn:
 
 
 def _open_log(spec: JobSpec) -> EventLog:
-    views = [console.view(spec.settings.log_level)]
+    views = [console.view(spec.settings.log_level), stacks.view]
     if spec.logs.event_handler != "null":
         from ft_supervisor.events import elastic
 
@@ -82,9 +81,9 @@ def _open_standard_streams() -> None:
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
 
-def _command_line() -> str:
+def _program() -> list[str]:
     is_module = os.path.basename(sys.argv[0]) == "__main__.py"
-    return shlex.join([*([sys.executable, "-m", "ft_supervisor"] if is_module else ["ft_launcher"]), *sys.argv[1:]])
+    return [sys.executable, "-m", "ft_supervisor"] if is_module else ["ft_launcher"]
 
 
 def _leave(node: Node | None, log: EventLog, ending: Ending) -> NoReturn:

@@ -1,14 +1,17 @@
-"""Every private torch name that this package uses. `tests/test_torch_private.py` notices when one changes."""
+"""Every private torch name that this package uses. `tests/test_torch_private.py` notices when one changes.
+
+Every rank that imports torch loads this, so it imports no more of torch than `import torch` does.
+"""
 
 import contextlib
+import functools
+import json
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed._shard.sharded_tensor import ShardedTensor
-from torch.distributed.checkpoint.filesystem import _StorageInfo
-from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -39,6 +42,8 @@ class Shards(torch.Tensor):
 
 def with_shards(value: Any) -> Any:
     """Replace the ShardedTensors in nested dicts, in place."""
+    from torch.distributed._shard.sharded_tensor import ShardedTensor
+
     if isinstance(value, dict):
         value.update({key: with_shards(item) for key, item in value.items()})
     elif isinstance(value, ShardedTensor):
@@ -108,7 +113,7 @@ def local_shards(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Return the parts of a tensor that this rank holds."""
     if isinstance(tensor, Shards):
         return tensor.parts
-    return [tensor._local_tensor if isinstance(tensor, DTensor) else tensor]
+    return [getattr(tensor, "_local_tensor", tensor)]
 
 
 def shard_offsets(tensor: Any) -> list[list[int]]:
@@ -128,6 +133,8 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 def dcp_place(file: str, offset: int, length: int) -> object:
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
     return _StorageInfo(file, offset, length)
 
 
@@ -142,6 +149,57 @@ def has_nccl_failed() -> bool:
             if group._get_backend(torch.device("cuda")).get_error().name != "SUCCESS":
                 return True
     return False
+
+
+def group_size() -> int:
+    """Return the size of the default group, or 0. It may be called while another thread makes or ends the group."""
+    group = dist.distributed_c10d._world.default_pg if dist.is_available() else None
+    return group.size() if group else 0
+
+
+def flight_records(with_entries: bool) -> dict[str, dict[str, Any]]:
+    dumps = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+    return {
+        backend: json.loads(dump(includeCollectives=with_entries, onlyActive=True))
+        for backend, name in dumps.items()
+        if (dump := getattr(torch._C._distributed_c10d, name, None))
+    }
+
+
+def on_default_group(callback: Callable[[int], None]) -> None:
+    """Call back with this process's rank whenever it has joined a default group."""
+    plain = dist.distributed_c10d._update_default_pg
+
+    @functools.wraps(plain)
+    def update(group: Any) -> None:
+        plain(group)
+        if isinstance(group, dist.ProcessGroup):
+            callback(group.rank())
+
+    dist.distributed_c10d._update_default_pg = update  # type: ignore[assignment]
+
+
+def share_agent_store_if(is_agents: Callable[[int], bool]) -> None:
+    """Have rank 0 host the store at any other port. Under an elastic launcher, torch waits there for one for ever."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    plain, uses_agents = rendezvous._create_c10d_store, rendezvous._torchelastic_use_agent_store
+
+    @functools.wraps(plain)
+    def create(hostname: str, port: int, *arguments: Any, **options: Any) -> Any:
+        rendezvous._torchelastic_use_agent_store = lambda: uses_agents() and is_agents(port)
+        try:
+            return plain(hostname, port, *arguments, **options)
+        finally:
+            rendezvous._torchelastic_use_agent_store = uses_agents
+
+    rendezvous._create_c10d_store = create
+
+
+def wrap_spawned_functions(wrap: Callable[[Callable[..., object]], Callable[..., object]]) -> None:
+    """Have a child of `mp.spawn` run its function through `wrap`."""
+    spawn: Any = sys.modules["torch.multiprocessing.spawn"]
+    plain = spawn._wrap
+    spawn._wrap = functools.wraps(plain)(lambda function, *arguments: plain(wrap(function), *arguments))
 
 
 def state_tables(module: torch.nn.Module) -> list[Any]:

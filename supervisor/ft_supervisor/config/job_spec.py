@@ -56,6 +56,7 @@ class JobSpec:
     ranks: int
     role: str
     run_id: str
+    is_run_id_given: bool
     run_folder: str  # for what ranks keep from one start of the run to the next
     max_restarts: int
     check_interval: float
@@ -94,6 +95,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
         ranks=_rank_count(flags["nproc_per_node"]),
         role=flags["role"],
         run_id=run_id,
+        is_run_id_given=run_id in (settings.run_id, flags["rdzv_id"]),
         run_folder=_run_folder(flags["log_dir"], run_id),
         max_restarts=flags["max_restarts"],
         check_interval=settings.workload_check_interval or flags["monitor_interval"],

@@ -7,28 +7,30 @@ import time
 from dataclasses import fields
 from typing import Any
 
-from ft_supervisor.node import monitor
 from ft_supervisor.node.mailbox import Letter
+from ft_supervisor.node.monitor import Monitor
 from ft_supervisor.node.node import Node
+from ft_supervisor.node.probes import Probe
 from ft_supervisor.node.rank import Rank
 from ft_supervisor.node.rescuers import Rescuers
+from ft_supervisor.node.roster import Roster
 from ft_supervisor.node.teardown import Teardown
-from ft_supervisor.policy import blame, stops
+from ft_supervisor.policy import stops
 from ft_supervisor.policy.blame import Error, Fault
 from ft_supervisor.processes.spawn import spawn
 from ft_supervisor.warm.plan import Changes, checked_changes
 from ft_supervisor.warm.pool import Standby
 from ft_worker.monitor.timeouts import MonitorSettings
 
-_LAST_WORDS = 2.0  # for a rank that has reported its exception, to print it and run its exit handlers
 _SKEW = 0.25  # between ranks that reach the same import
 
 
 class Attempt:
     def __init__(self, node: Node, number: int, restarts: int, before: "Attempt | None") -> None:
         self.number, self.restarts = number, restarts
-        self.ranks: list[Rank] = []
-        self.teardown = Teardown(self.ranks, node.spec.program.kind == "executable", node.loop, node.own_sessions)
+        self.roster = Roster(node.loop)
+        self.ranks = self.roster.started
+        self.teardown = Teardown(self.roster, node.spec.program.kind == "executable", node.loop, node.own_sessions)
         self.rescuers = Rescuers(node.loop)
         self.refusal: str | None = None
         self.failed_at: float | None = None
@@ -70,29 +72,25 @@ class Attempt:
     def watch(self) -> Fault | None:
         """Return the fault that ends the attempt. None means that it has finished, must stop or must be redone."""
         node = self._node
-        fault = monitor.watch(self.ranks, self._is_over, node.spec, node.loop, node.guard)
-        noticed_at = time.monotonic()
+        monitor = Monitor(node, self.roster, self._is_over)
+        fault = monitor.watch()
         node.loop.catch_up()  # a rank's last message, or the signal that explains its exit
         if self.must_be_redone:
             self._correct_template()
         if node.stop or self.must_be_redone or not (fault or any(rank.status for rank in self.ranks)):
             return None
-        self.failed_at = noticed_at
-        if fault is None:
-            fault = self._blame_failure()
-            culprit = self.ranks[fault.culprit.rank]
-            if fault.culprit.status is None:
-                node.loop.until(lambda: not culprit.is_alive, _LAST_WORDS)
-                fault = self._blame_failure()
-            elif fault.cause == "signal":
-                self._note_stop(culprit, fault.culprit.status)
+        self.failed_at = monitor.noticed_at
+        fault = fault or monitor.blame_failure()
+        culprit = fault.culprit
+        if culprit.status and (fault.cause == "signal" or culprit.is_spawned):
+            self._note_stop(culprit.rank, culprit.status)
         return None if node.stop else fault
 
     def last_step(self) -> int:
-        return max((each.step or 0 for rank in self.ranks for each in rank.readings()), default=0)
+        return max((each.step or 0 for rank in self.roster.everyone for each in rank.readings()), default=0)
 
     def has_progressed(self) -> bool | None:
-        seen = [each for rank in self.ranks if (each := rank.has_progressed()) is not None]
+        seen = [each for rank in self.roster.everyone if (each := rank.has_progressed()) is not None]
         return any(seen) if seen else None
 
     def _correct_template(self) -> None:
@@ -107,21 +105,18 @@ class Attempt:
         statuses = [rank.status for rank in self.ranks]
         return bool(self._node.stop or self.must_be_redone or any(statuses) or None not in statuses)
 
-    def _blame_failure(self) -> Fault:
-        return blame.blame_failure([rank.evidence() for rank in self.ranks], self._node.spec.settings.fatal_exit_codes)
-
     def _on_exit(self, rank: Rank, status: int) -> None:
-        rank.status = status
+        rank.status, rank.ended_at = status, time.monotonic()
         if status == 0:
             self.teardown.after_exit_of(rank)
         elif self.failed_at is None:
-            self._note_stop(rank, status)
+            self._note_stop(rank.number, status)
         if status > 0 and rank.error is None:
             rank.error = self._node.rank_logs.recorded_error(rank.number, status)
 
-    def _note_stop(self, rank: Rank, status: int) -> None:
+    def _note_stop(self, rank: int, status: int) -> None:
         if number := stops.stop_requested_by(status, self._node.spec.stop_signals):
-            self._node.stop.make(number, rank.number)
+            self._node.stop.make(number, rank)
 
     def _cost(self) -> dict[str, Any]:
         since = time.monotonic() - self._earlier_fault_at if self._earlier_fault_at else None
@@ -132,7 +127,8 @@ class Attempt:
             return  # from a process of an earlier attempt
         if not 0 <= letter.rank < len(self.ranks):
             raise ValueError("it names a rank that this job does not have")
-        node, rank, content = self._node, self.ranks[letter.rank], letter.fields
+        node, content, sender = self._node, letter.fields, self.roster.with_pid(letter.sender)
+        rank = sender or self.ranks[letter.rank]
         match letter.kind:
             case "attach":
                 settings = {each.name: getattr(node.spec.settings, each.name) for each in fields(MonitorSettings)}
@@ -141,15 +137,25 @@ class Attempt:
             case "lock":
                 letter.answer(**node.folders.claim(content["folder"]))
             case "memory_settings":
-                letter.answer(**node.folders.memory_settings())
+                letter.answer(**node.folders.memory_settings(content["size"]))
             case "buffers":
-                letter.answer(node.folders.buffers(content["folder"], content["owner"]))
+                letter.answer(node.folders.buffers(content["folder"], content["owner"], content["size"]))
             case "release":
                 node.folders.release(content["folder"])
             case "offer_rescue":
                 self.rescuers.add(rank, letter.keep_line())
             case "error":
-                rank.note_error(Error(**content))
+                rank.note_error(Error(**content), is_uncaught=False)
+            case "uncaught" if sender:
+                rank.note_error(Error(**content), is_uncaught=True)
+            case "probe" if sender:
+                if rank.probe:  # of the program that it was before an `exec`
+                    rank.probe.close()
+                rank.probe = Probe(letter.keep_line(), node.loop)
+            case "is_rank":
+                self.roster.enrol(self.ranks[letter.rank], letter.sender, **content)
+            case "reaped":
+                self.roster.note_exit(content["child"], content["status"])
             case "imported":
                 node.pool.learn(content["module"], checked_changes(content["changes"]))
             case "needs_fresh_import":
@@ -160,7 +166,8 @@ class Attempt:
                 )
             case "stop":
                 rank.agrees_on_stop = True
-                if self.failed_at is None:  # else it is the launcher's own signal
+                # Else it is the launcher's own signal, or that of a parent that ends the peers of a failed child.
+                if self.failed_at is None and not (rank.parent and any(each.status for each in rank.peers)):
                     node.stop.make(signal.Signals(content["signal"]), rank.number)
             case "no_restart":
                 self.refusal = content["reason"]

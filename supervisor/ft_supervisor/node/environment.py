@@ -50,6 +50,7 @@ class Environment:
             "LOCAL_RANK": "0" if self._gpus else str(rank),
             **({"CUDA_VISIBLE_DEVICES": self._gpus[rank]} if self._gpus else {}),
             "MASTER_PORT": str(store_port),
+            variables.STORE_PORT: str(store_port),
             "TORCHELASTIC_RESTART_COUNT": str(restarts),
             messages.ATTEMPT_VARIABLE: str(attempt),
             messages.SENDER_VARIABLE: str(rank),

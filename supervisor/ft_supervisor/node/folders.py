@@ -18,6 +18,7 @@ _SHARED_MEMORY = "/dev/shm"
 class _Folder:
     path: Path
     lock: FolderLock
+    size: int = 0  # of the process group, which a script that spawns ranks chooses
     buffers: dict[int, list[int]] = field(default_factory=dict)  # by rank
 
 
@@ -41,19 +42,22 @@ class Folders:
                 _close(each)
         return {"refusal": None, "is_held": held.lock.is_held}
 
-    def memory_settings(self) -> Message:
+    def memory_settings(self, size: int) -> Message:
         settings, problem = self._spec.settings, None
         if not os.access(_SHARED_MEMORY, os.W_OK):
             problem = f"{_SHARED_MEMORY} cannot be written"
         # Each rank opens the buffers of all, and maps some.
-        elif 2 * BUFFERS_PER_RANK * self._spec.ranks > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+        elif 2 * BUFFERS_PER_RANK * size > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
             problem = "snapshots need more open files than `ulimit -n` allows"
         return {"snapshot_budget": settings.snapshot_budget, "rescue": settings.rescue, "problem": problem}
 
-    def buffers(self, folder: str, rank: int) -> list[int]:
+    def buffers(self, folder: str, rank: int, size: int) -> list[int]:
         """Return descriptors that stay the launcher's. The files start empty, and have no name to leave behind."""
-        if (held := self._find(folder)) is None or not 0 <= rank < self._spec.ranks:
+        if (held := self._find(folder)) is None or not 0 <= rank < size:
             raise ValueError("it asks for buffers that this job does not have")
+        if size != held.size:
+            _close(held)
+            held.size = size
         files = held.buffers.setdefault(rank, [])
         while len(files) < BUFFERS_PER_RANK:
             with tempfile.TemporaryFile(prefix="ft-", dir=_SHARED_MEMORY) as file:
@@ -66,12 +70,12 @@ class Folders:
 
     def unsaved(self) -> dict[Path, list[list[int]]]:
         """Return each rank's buffers, for the folders whose newest state may be in memory only."""
-        ranks = range(self._spec.ranks)
         return {
-            each.path: [each.buffers[rank] for rank in ranks]
+            each.path: [each.buffers[rank] for rank in range(each.size)]
             for each in self._held
-            if each.lock.guards(each.path)
-            and all(any(os.fstat(fd).st_size for fd in each.buffers.get(rank, ())) for rank in ranks)
+            if each.size
+            and each.lock.guards(each.path)
+            and all(any(os.fstat(fd).st_size for fd in each.buffers.get(rank, ())) for rank in range(each.size))
         }
 
     def _find(self, folder: str) -> _Folder | None:

@@ -1,15 +1,16 @@
 """The job: attempt after attempt, until one finishes, a stop is asked for, or restarting is given up."""
 
 import itertools
+import os
+import shlex
 import signal
 import time
-from dataclasses import asdict
 from typing import NamedTuple
 
-from ft_supervisor.node import flush
+from ft_supervisor.node import flush, stopping, testimony
 from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node
-from ft_supervisor.policy import restarts, stops
+from ft_supervisor.policy import restarts
 from ft_supervisor.policy.blame import Fault
 from ft_supervisor.policy.restarts import FailedAttempt
 from ft_supervisor.processes import linux
@@ -17,7 +18,6 @@ from ft_worker.protocol import exit_codes
 
 _LEAST_PATIENCE = 5.0  # with a killed process, which may have gigabytes to give back
 _OVERTIME = 3.0
-_BROADCAST_TIME = 0.1  # for a signal that is being sent to every process, to reach the witness
 
 
 class Ending(NamedTuple):
@@ -26,8 +26,9 @@ class Ending(NamedTuple):
 
 
 class Job:
-    def __init__(self, node: Node, command_line: str) -> None:
-        self._node, self._spec, self._command_line = node, node.spec, command_line
+    def __init__(self, node: Node, program: list[str], arguments: list[str]) -> None:
+        """`program` and `arguments` are the launcher's own command line."""
+        self._node, self._spec, self._program, self._arguments = node, node.spec, program, arguments
         self._history: list[FailedAttempt] = []
         self._attempt: Attempt | None = None
 
@@ -84,56 +85,23 @@ class Job:
         if verdict is not None and number == signal.SIGKILL:
             number = signal.SIGTERM  # no restart waits, so the ranks may as well clean up
         if number != signal.SIGKILL:
-            for rank in attempt.ranks:
+            for rank in attempt.roster.everyone:
                 is_frozen = rank.is_alive and linux.state_of(rank.pid).is_stopped
                 attempt.teardown.ask(rank, signal.SIGKILL if is_frozen else number)
             attempt.teardown.wait(time.monotonic() + self._spec.grace, lambda: node.stop.is_urgent, is_broken=True)
         if verdict is None:
             return None
         self._kill(attempt, _LEAST_PATIENCE)
-        node.rank_logs.pass_error_up(fault.culprit.rank, fault.culprit.status or 1)
+        node.rank_logs.pass_error_up(0 if fault.culprit.is_spawned else fault.culprit.rank, fault.culprit.status or 1)
         return Ending(verdict.exit_code, f"the job failed at rank {fault.culprit.rank}: {verdict.reason}.")
 
     def _report(self, attempt: Attempt, fault: Fault) -> None:
-        culprit, deadline = fault.culprit, fault.deadline
-        self._node.log.emit(
-            "fault",
-            cause=fault.cause,
-            rank=culprit.rank,
-            pid=culprit.pid,
-            status=culprit.status,
-            step=culprit.step,
-            is_stopped=culprit.is_stopped,
-            is_certain=fault.is_certain,
-            error=culprit.error and {key: value for key, value in asdict(culprit.error).items() if key != "at"},
-            timeout=deadline and {"kind": deadline.kind, "limit": deadline.limit, "section": deadline.section},
-            others=[rank.number for rank in attempt.ranks if rank.number != culprit.rank and rank.status != 0],
-        )
+        evidence = attempt.roster.evidence()
+        self._node.log.emit("fault", **testimony.of_fault(fault, evidence), **testimony.fields(evidence, self._node))
 
     def _stop(self, attempt: Attempt) -> None:
-        node, stop, grace = self._node, self._node.stop, self._spec.grace
-        node.loop.until(lambda: stop.has_reached_everyone, min(_BROADCAST_TIME, grace / 2))
-        for rank in attempt.ranks:
-            if rank.is_alive and not rank.agrees_on_stop:
-                caught = linux.caught_signals(rank.pid)
-                number = stops.signal_for_rank(stop.signal or 0, self._spec.passed_on_signals, caught)
-                # A second signal does no harm to `Run`, and it would to a script's own handler.
-                if attempt.uses_run or not stop.has_reached_everyone:
-                    attempt.teardown.ask(rank, number)
-        attempt.teardown.wait(stop.since + grace, lambda: stop.is_urgent)
-        late = [str(rank.number) for rank in attempt.ranks if rank.is_alive]
-        if late and time.monotonic() >= stop.since + grace:
-            text = f"killed rank{'s' * (len(late) > 1)} {', '.join(late)}: the grace period of {grace:g} s is over."
-            node.log.emit("warning", text=f"{text} --shutdown-timeout sets it.")
-        for rank in attempt.ranks:
-            if rank.status and not stops.is_obedient(rank.status, self._spec.stop_signals):
-                how = (
-                    f"raised {rank.error.type}: {rank.error.text[:300]}"
-                    if rank.error
-                    else f"ended with status {rank.status}"
-                )
-                node.log.emit("warning", text=f"rank {rank.number} failed while stopping: it {how}.")
-        if not stop.is_urgent:
+        stopping.stop_ranks(attempt, self._node)
+        if not self._node.stop.is_urgent:
             attempt.rescuers.rescue(None, min(self._spec.settings.rescue_timeout, _OVERTIME))
         self._kill(attempt, _LEAST_PATIENCE)
 
@@ -159,11 +127,18 @@ class Job:
         else:
             how = f"To resume from step {attempt.saved_step}"
         code = exit_codes.INTERRUPTED if number == signal.SIGINT else exit_codes.STOPPED
-        return Ending(code, f"stopped by {number.name}. {how}, run: {self._command_line}")
+        return Ending(code, f"stopped by {number.name}. {how}, run: {self._resume_command()}")
+
+    def _resume_command(self) -> str:
+        """What the adapters keep belongs to the run id, which may be a new one, or a Slurm job's."""
+        arguments = self._arguments
+        if os.path.isdir(self._spec.run_folder) and not self._spec.is_run_id_given:
+            arguments = ["--ft-run-id", self._spec.run_id, *arguments]
+        return shlex.join([*self._program, *arguments])
 
     def _kill(self, attempt: Attempt, patience: float) -> str:
         """Return the names of the processes that would not die."""
-        numbers = {rank.pid: rank.number for rank in attempt.ranks}
+        numbers = {rank.pid: rank.number for rank in attempt.roster.everyone}
         pids = attempt.teardown.kill(patience)
         attempt.rescuers.close()
         names = ", ".join(f"rank {numbers[pid]} (pid {pid})" if pid in numbers else f"pid {pid}" for pid in pids)
@@ -173,7 +148,7 @@ class Job:
 
     def _wait_for_gpus(self, attempt: Attempt) -> None:
         node, settings = self._node, self._spec.settings
-        began, pids = time.monotonic(), {rank.pid for rank in attempt.ranks}
+        began, pids = time.monotonic(), {rank.pid for rank in attempt.roster.everyone}
         while (held := node.gpus.held(pids)) and not node.stop:
             if time.monotonic() - began >= settings.gpu_memory_reclaim_timeout:
                 amounts = ", ".join(f"{megabytes} MB on GPU {gpu}" for gpu, megabytes in held.items())

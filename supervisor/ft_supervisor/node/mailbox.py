@@ -23,6 +23,10 @@ class Letter:
     fields: Message
     _connection: socket.socket
 
+    @property
+    def sender(self) -> int:
+        return messages.peer_of(self._connection)
+
     def keep_line(self) -> socket.socket:
         return self._connection.dup()
 

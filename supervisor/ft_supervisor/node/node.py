@@ -35,6 +35,7 @@ class Node:
         self.stop = StopRequest(signals, [spec.program.target, *spec.program.args], spec.grace, guard, self.loop, log)
         self.mailbox = Mailbox(environment.common[messages.SOCKET_VARIABLE], self.loop, log)
         self.folders = Folders(spec)
+        self.gaps: dict[str, float] = {}  # the longest time without progress, by phase
         self._add_what_needs_torch()
 
     def own_sessions(self) -> set[int | None]:

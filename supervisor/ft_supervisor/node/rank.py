@@ -1,30 +1,52 @@
 """What the launcher knows of one rank of one attempt."""
 
 import os
+import time
 from dataclasses import dataclass, field
 
+from ft_supervisor.node.probes import Probe
 from ft_supervisor.policy.blame import Error, Evidence
 from ft_supervisor.policy.hangs import Watched
+from ft_supervisor.policy.sight import Sight
+from ft_supervisor.policy.stalls import Ailing
 from ft_supervisor.processes import linux
-from ft_worker.protocol import slot
+from ft_worker.protocol import exit_codes, slot
 from ft_worker.protocol.slot import Reading, Slot
 
 _MOST_SLOTS = 16
 
 
-@dataclass
+@dataclass(eq=False)
 class Rank:
     number: int
     pid: int
     status: int | None = None  # its exit code, or minus its signal
     error: Error | None = None
     agrees_on_stop: bool = False  # `Run` has taken a stop signal, and needs all ranks to act on it
+    ended_at: float | None = None
+    stopped_since: float | None = None
+    probe: Probe | None = None
+    sight: Sight | None = None  # as of the last look, if it had an answer
+    has_joined: bool = False  # a process group
+    parent: "Rank | None" = None  # for a rank that the script has spawned
+    children: list["Rank"] = field(default_factory=list)
     _slots: list[Slot] = field(default_factory=list)
-    _stopped_since: float | None = None
+    _raised_at: float | None = None
 
     @property
     def is_alive(self) -> bool:
         return self.status is None
+
+    @property
+    def is_host(self) -> bool:
+        """It has spawned ranks, and is not one of their group."""
+        return bool(self.children) and not self.has_joined
+
+    @property
+    def peers(self) -> list["Rank"]:
+        """The others of a group that the script has spawned."""
+        head = self.parent or self
+        return [each for each in (head, *head.children) if each is not self and each.has_joined]
 
     @property
     def is_in_run(self) -> bool:
@@ -44,18 +66,34 @@ class Rank:
         self.error = None  # the script has caught it, and goes on
         return fd
 
-    def note_error(self, error: Error) -> None:
+    def note_error(self, error: Error, is_uncaught: bool) -> None:
         """Keep the first report of one failure: `Run`'s says more than the interpreter's, or than a `sys.exit`."""
         if self.error is None or error.type not in ("SystemExit", self.error.type):
             self.error = error
+        if is_uncaught and error.exit_code not in (exit_codes.STOPPED, exit_codes.INTERRUPTED):
+            self._raised_at = self._raised_at or time.monotonic()
 
     def readings(self) -> list[Reading]:
         return [each.read() for each in self._slots]
 
     def watched(self, now: float) -> Watched:
         is_stopped = linux.state_of(self.pid).is_stopped
-        self._stopped_since = (self._stopped_since or now) if is_stopped else None
-        return Watched(self.number, self.readings(), self._stopped_since)
+        self.stopped_since = (self.stopped_since or now) if is_stopped else None
+        return Watched(self.number, self.readings(), self.stopped_since)
+
+    def ailing(self) -> Ailing | None:
+        """None for a rank whose end holds nobody up."""
+        if self.is_alive:
+            return Ailing(self.number, self.stopped_since, self._raised_at)
+        is_awaited = self.parent and self.has_joined and any(each.is_alive for each in self.peers)
+        return Ailing(self.number, deserted_at=self.ended_at) if self.status and is_awaited else None
+
+    def marks(self) -> tuple[object, ...]:
+        """Return what changes whenever the rank makes a step, sends a heartbeat, or opens or closes a section."""
+        readings = [
+            (each.last_heartbeat, each.outside_since, each.excused_until, each.sections) for each in self.readings()
+        ]
+        return self.probe.steps if self.probe else 0, readings
 
     def evidence(self) -> Evidence:
         readings, state = self.readings(), linux.state_of(self.pid) if self.is_alive else linux.ProcessState()
@@ -68,6 +106,11 @@ class Rank:
             is_stopped=state.is_stopped,
             step=next((each.step for each in reversed(readings) if each.step is not None), None),
             is_attached=any(each.attached_at is not None for each in readings),
+            sight=self.sight,
+            optimizer_steps=self.probe.steps if self.probe else None,
+            is_spawned=self.parent is not None,
+            is_host=self.is_host,
+            ended_at=self.ended_at or (None if status is None else time.monotonic()),
         )
 
     def has_progressed(self) -> bool | None:

@@ -2,11 +2,13 @@
 
 import re
 import signal
+from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ft_supervisor.policy.hangs import Deadline
+from ft_supervisor.policy.sight import Sight
 from ft_worker.protocol import exit_codes
 
 # What a process brings on itself. Any other signal came from outside.
@@ -14,6 +16,15 @@ _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.
 _LOST_PEER = re.compile(
     r"(closed|reset) by peer|Connection (refused|was likely closed)|Broken pipe|remote process exit"
 )
+_TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout|failed to pass monitoredBarrier")
+_CUDA = re.compile(
+    r"CUDA (driver )?error|CUDA out of memory|CU(BLAS|DNN|SPARSE|SOLVER|FFT)_STATUS_|unhandled cuda error"
+)
+_MISMATCH = re.compile(r"mismatch between collectives|DDP expects same model|params\[\d+\] in this process")
+_KILLED_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly)")
+_OF_THE_JOB = ("collective", "idle")  # deadlines that are no one rank's
+
+Diagnosis = Literal["signal", "exception", "exit", "hang", "out_of_memory", "cuda_error", "freeze", "mismatch"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +40,15 @@ class Error:
 
     @property
     def is_from_a_lost_peer(self) -> bool:
-        return (self.type == "RuntimeError" or self.type.startswith("Dist")) and bool(_LOST_PEER.search(self.text))
+        return self._is_c10ds and bool(_LOST_PEER.search(self.text))
+
+    @property
+    def is_from_waiting(self) -> bool:
+        return self._is_c10ds and bool(_TIMED_OUT.search(self.text))
+
+    @property
+    def _is_c10ds(self) -> bool:
+        return self.type == "RuntimeError" or self.type.startswith("Dist")
 
 
 @dataclass(frozen=True)
@@ -41,6 +60,19 @@ class Evidence:
     is_stopped: bool = False
     step: int | None = None  # finished steps, where the rank counts them
     is_attached: bool = False
+    sight: Sight | None = None  # of a dead rank, the last one since any progress
+    optimizer_steps: int | None = None  # in this attempt
+    is_spawned: bool = False  # by another process of the job
+    is_host: bool = False  # it has spawned ranks, and does not train
+    ended_at: float | None = None
+
+    @property
+    def place(self) -> str:
+        return self.error.place if self.error else self.sight.place if self.sight and self.status is None else ""
+
+    @property
+    def waits(self) -> bool:
+        return self.sight is not None and self.sight.waits_in is not None
 
 
 @dataclass(frozen=True)
@@ -51,6 +83,15 @@ class Fault:
     is_from_outside: bool = False
     deadline: Deadline | None = None
     is_certain: bool = True  # False where the ranks are all silent, and nothing tells which waits for which
+    finding: Diagnosis | None = None
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        """The cause, more closely where there is evidence."""
+        text = self.culprit.error.text if self.cause == "exception" and self.culprit.error else ""
+        return self.finding or (
+            "cuda_error" if _CUDA.search(text) else "mismatch" if _MISMATCH.search(text) else self.cause
+        )
 
     @property
     def signature(self) -> str | None:
@@ -61,44 +102,110 @@ class Fault:
         return None if self.cause == "hang" else f"status {self.culprit.status}"
 
 
-def blame_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int]) -> Fault:
-    """Blame one of `ranks`, of which at least one has failed."""
-    fatal_codes = {exit_codes.HOPELESS, *fatal_codes}
-
-    def is_fatal(each: Evidence) -> bool:
-        return each.status in fatal_codes or (each.error is not None and each.error.exit_code in fatal_codes)
+def blame_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], has_oom_kill: bool = False) -> Fault:
+    """Blame one of `ranks`, of which at least one has failed. `has_oom_kill`: the kernel has just counted one."""
 
     def innocence(each: Evidence) -> tuple[int, float]:
-        at = each.error.at if each.error else 0.0
-        if is_fatal(each):
+        at = each.error.at if each.error and not _was_killed(each) else each.ended_at or 0.0
+        if _is_fatal(each, fatal_codes):
             return 0, at
-        if each.error and not each.error.is_from_a_lost_peer and not _was_killed(each):
-            return 2, at
-        if each.error and not _was_killed(each):
-            return 5, at
+        if each.is_spawned and each.status in (-signal.SIGTERM, -signal.SIGINT):
+            return 6, at  # which is how `mp.spawn` ends the others
+        if _was_killed(each):
+            return 1, at
+        if each.is_host:
+            return 7, at
+        if each.error:
+            return (5 if each.error.is_from_a_lost_peer or each.error.is_from_waiting else 2), at
         # NCCL's watchdog aborts the ranks that waited, and a rank that reports nothing may be a victim too.
         return (4 if each.status == -signal.SIGABRT else 1 if (each.status or 0) < 0 else 3), at
 
     culprit = min((each for each in ranks if each.status or each.error), key=innocence)
+    is_fatal = any(_is_fatal(each, fatal_codes) for each in ranks)
+    was_oom = culprit.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _has_lost_a_worker(culprit)
+    finding: Diagnosis | None = "out_of_memory" if has_oom_kill and was_oom else None
     if _was_killed(culprit) or ((culprit.status or 0) < 0 and not culprit.error):
-        return Fault("signal", culprit, is_fatal(culprit), is_from_outside=_was_killed(culprit))
+        return Fault("signal", culprit, is_fatal, is_from_outside=_was_killed(culprit), finding=finding)
     is_exception = culprit.error is not None and culprit.error.type != "SystemExit"
-    return Fault("exception" if is_exception else "exit", culprit, is_fatal(culprit))
+    return Fault("exception" if is_exception else "exit", culprit, is_fatal, finding=finding)
 
 
-def blame_hang(ranks: Sequence[Evidence], passed: Deadline, running: Sequence[Deadline]) -> Fault:
-    """Blame a living rank for the deadline that has `passed`. `running` holds all the deadlines."""
-    living = [each for each in ranks if each.status is None]
+def blame_hang(
+    ranks: Sequence[Evidence], passed: Deadline, running: Sequence[Deadline], fatal_codes: Collection[int] = ()
+) -> Fault:
+    """Blame a rank for the deadline that has `passed`, of a living one. `running` holds all the deadlines."""
+    living = sorted((each for each in ranks if each.status is None), key=lambda each: each.is_host)
     if stopped := [each for each in living if each.is_stopped]:
-        return Fault("hang", stopped[0], is_from_outside=True, deadline=passed)
-    if raised := [each for each in living if each.error]:
-        return Fault("exception", raised[0], deadline=passed)
+        return Fault("hang", stopped[0], is_from_outside=True, deadline=passed, finding="freeze")
+    if raised := [each for each in living if each.error and not each.error.is_from_waiting]:
+        return replace(blame_failure(raised, fatal_codes), deadline=passed)
     late = next(each for each in living if each.rank == passed.rank)
+    trainers = [each for each in living if not each.is_host]
+    if suspects := awaited(ranks):
+        culprit = late if late in suspects and passed.kind not in _OF_THE_JOB else suspects[0]
+        return Fault("hang", culprit, deadline=passed, is_certain=len(suspects) == 1)
+    if trainers and all(each.waits for each in trainers):
+        return _blame_deadlock(ranks, trainers, passed)
     if passed.kind == "first_heartbeat" and (absent := [each for each in living if not each.is_attached]):
         return Fault("hang", absent[0], deadline=passed)
+    if passed.kind in _OF_THE_JOB:
+        return Fault("hang", (trainers or living)[0], deadline=passed, is_certain=len(trainers) <= 1)
     alike = {each.rank for each in running if (each.kind, each.section) == (passed.kind, passed.section)}
     silent = {each.rank for each in running if each.rank in alike and each.since < passed.since + passed.limit / 2}
     return Fault("hang", late, deadline=passed, is_certain=silent == {passed.rank})
+
+
+def has_timed_out(rank: Evidence) -> bool:
+    """Say whether a rank has failed because it waited too long for another. Under NCCL it is aborted, with no word."""
+    return rank.error.is_from_waiting if rank.error else rank.status == -signal.SIGABRT and rank.waits
+
+
+def blame_timeout(ranks: Sequence[Evidence], passed: Deadline) -> Fault | None:
+    """Blame the living rank that another has given up on, if there is one."""
+    suspects = [each for each in ranks if _is_at_large(each)]
+    if not suspects:
+        return None
+    culprit = min(suspects, key=lambda each: not each.is_stopped)
+    is_frozen = culprit.is_stopped
+    is_certain = is_frozen or len(suspects) == 1
+    return Fault("hang", culprit, False, is_frozen, passed, is_certain, "freeze" if is_frozen else None)
+
+
+def awaited(ranks: Sequence[Evidence]) -> list[Evidence]:
+    """Return the living ranks that wait for nobody, provided that others wait."""
+    has_waiters = any(each.status is None and not _is_at_large(each) and not each.is_host for each in ranks)
+    return [each for each in ranks if has_waiters and _is_at_large(each)]
+
+
+def _is_at_large(rank: Evidence) -> bool:
+    has_given_up = rank.error is not None and (rank.error.is_from_waiting or rank.error.is_from_a_lost_peer)
+    return rank.status is None and not rank.is_host and (rank.is_stopped or not (rank.waits or has_given_up))
+
+
+def _blame_deadlock(ranks: Sequence[Evidence], waiting: Sequence[Evidence], passed: Deadline) -> Fault:
+    """All wait. The culprit is the one that waits for something else than the others, or one that has left."""
+
+    def wish(each: Evidence) -> object:
+        assert each.sight is not None
+        return each.sight.pending[0] if each.sight.pending else each.sight.waits_in
+
+    counts = Counter(map(wish, waiting))
+    odd = min(waiting, key=lambda each: counts[wish(each)])
+    if len(counts) > 1:
+        is_certain = counts[wish(odd)] == 1 and sorted(counts.values())[1] > 1
+        return Fault("hang", odd, deadline=passed, is_certain=is_certain, finding="mismatch")
+    if gone := [each for each in ranks if each.status == 0 and not each.is_host and not each.is_spawned]:
+        return Fault("hang", gone[0], deadline=passed, is_certain=len(gone) == 1)
+    return Fault("hang", odd, deadline=passed, is_certain=len(waiting) == 1)
+
+
+def _is_fatal(rank: Evidence, fatal_codes: Collection[int]) -> bool:
+    codes = {rank.status, rank.error and rank.error.exit_code}
+    return not codes.isdisjoint({exit_codes.HOPELESS, *fatal_codes})
+
+
+def _has_lost_a_worker(rank: Evidence) -> bool:
+    return rank.error is not None and bool(_KILLED_WORKER.search(rank.error.text))
 
 
 def _was_killed(each: Evidence) -> bool:

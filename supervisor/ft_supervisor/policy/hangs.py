@@ -11,6 +11,20 @@ from typing import Literal
 
 from ft_worker.protocol.slot import Reading
 
+Kind = Literal[
+    "first_heartbeat",
+    "heartbeat",
+    "section",
+    "out_of_section",
+    "stopped",
+    # These need no heartbeats. See `stalls`.
+    "exit",
+    "deserted",
+    "collective",
+    "idle",
+    "gave_up",  # the timeout of the script's own process group
+]
+
 
 @dataclass(frozen=True)
 class Watched:
@@ -24,7 +38,7 @@ class Watched:
 @dataclass(frozen=True)
 class Deadline:
     rank: int
-    kind: Literal["first_heartbeat", "heartbeat", "section", "out_of_section", "stopped"]
+    kind: Kind
     since: float
     limit: float
     section: str | None = None

@@ -38,6 +38,14 @@ class ProcessState:
     def is_stopped(self) -> bool:
         return self.letter == "T"  # a debugger's stop is "t"
 
+    @property
+    def is_held(self) -> bool:
+        return self.letter in "Tt"
+
+    @property
+    def is_gone(self) -> bool:
+        return self.letter == "X"
+
 
 def state_of(pid: int) -> ProcessState:
     try:
@@ -50,9 +58,17 @@ def state_of(pid: int) -> ProcessState:
 
 
 def caught_signals(pid: int) -> set[int]:
+    mask = int(_status_field(pid, "SigCgt"), 16)
+    return {bit + 1 for bit in range(64) if mask >> bit & 1}
+
+
+def is_traced(pid: int) -> bool:
+    return _status_field(pid, "TracerPid") != "0"
+
+
+def _status_field(pid: int, name: str) -> str:
     try:
         with open(f"/proc/{pid}/status", errors="replace") as file:
-            mask = next((int(line.split()[1], 16) for line in file if line.startswith("SigCgt")), 0)
+            return next((line.split()[1] for line in file if line.startswith(f"{name}:")), "0")
     except OSError:
-        return set()
-    return {bit + 1 for bit in range(64) if mask >> bit & 1}
+        return "0"

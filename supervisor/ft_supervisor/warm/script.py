@@ -39,7 +39,7 @@ def run(arguments: list[str]) -> None:
     except BaseException as error:
         _drop_our_frames(error)
         if os.getpid() == pid and (exit_code := messages.exit_code_of(error)):
-            link.tell("error", **messages.error_fields(error, exit_code))
+            link.tell("uncaught", **messages.error_fields(error, exit_code))
         if not isinstance(error, SystemExit):
             _show_with(error.__traceback__)
         raise

@@ -19,6 +19,7 @@ from ft_supervisor.warm.plan import Import
 from ft_supervisor.warm.preload import Preloader, Unfit, unit_of
 from ft_worker.protocol import messages
 from ft_worker.protocol.messages import Message
+from ft_worker.startup import install
 
 
 def main(channel_fd: int, modules_at_start: set[str]) -> None:
@@ -37,6 +38,7 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
     channel.close()
     watch = ImportWatch(template.preloader.done, template.libraries)
     arguments = standby.become_rank(gate, like)
+    install.become_rank()
     watch.start()
     with finalisers.around_script():
         script.run(arguments)

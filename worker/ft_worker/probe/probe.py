@@ -1,2 +1,123 @@
+"""Counts a rank's optimizer steps, reports its uncaught exception, and tells the launcher what it is doing when asked.
+
+While steps are made, the launcher only reads their count, and the thread that answers it sleeps.
+"""
+
+import _thread
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+from types import ModuleType
+from typing import Any
+
+from ft_worker.probe.recorder import Recorder
+from ft_worker.probe.stacks import Stacks
+from ft_worker.protocol import link, messages
+from ft_worker.protocol.messages import Message
+from ft_worker.protocol.slot import Cell, Slot
+from ft_worker.startup.imports import when_imported
+
+_STEPS = int(Cell.STEPS)
+_PR_SET_PTRACER = 0x59616D61
+_LONGEST_ANSWER = 2.0
+
+
+class _Probe:
+    def __init__(self) -> None:
+        self.cells: Any = [0.0] * len(Cell)  # until the launcher has sent a slot
+        self.line = link.open_line("probe")
+        self._pid, self._stacks, self._recorder = os.getpid(), Stacks(), Recorder()
+        self._is_answering = threading.Lock()
+        self._has_reported = False
+
+    def start(self) -> None:
+        _allow_reading_by(messages.peer_of(self.line))
+        threading._register_atexit(self._report_uncaught)  # type: ignore[attr-defined]  # before threads are joined
+        atexit.register(self._retire)
+        # Not through `threading`, where the script would find it. It inherits the mask, and so takes no signal.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._serve, ())
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _serve(self) -> None:
+        with contextlib.suppress(Exception):  # the launcher then does without it
+            _, (fd,) = messages.receive(self.line)
+            cells = Slot(fd).cells
+            os.close(fd)
+            cells[_STEPS], self.cells = self.cells[_STEPS], cells
+            while request := messages.receive(self.line)[0]:
+                with self._is_answering:
+                    self._report_uncaught()
+                    messages.send(self.line, self._look(request["is_thorough"]))
+
+    def _look(self, is_thorough: bool) -> Message:
+        about = {"kind": "sight", "thread": threading.get_native_id()}
+        return about | self._stacks.look() | self._recorder.look(is_thorough)
+
+    def _report_uncaught(self) -> None:
+        error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+        # pytest and consoles also set these, for an exception that they have caught further down the stack.
+        if error and trace and trace.tb_frame.f_back is None and not self._has_reported and os.getpid() == self._pid:
+            self._has_reported = True
+            link.tell("uncaught", **messages.error_fields(error))
+
+    def _retire(self) -> None:
+        """A thread that comes back from torch's native code while Python shuts down aborts the process."""
+        if os.getpid() == self._pid:
+            self._is_answering.acquire(timeout=_LONGEST_ANSWER)
+            link.close_line(self.line)
+
+
+_probe: _Probe | None = None
+
+
 def install() -> None:
-    pass
+    when_imported("torch", _watch_torch)
+    os.register_at_fork(after_in_child=_forget)
+    if os.getsid(0) == os.getpid():  # as a rank does. What it starts is attached once it joins a process group
+        attach()
+
+
+def attach() -> None:
+    global _probe
+    if _probe is None and link.is_supervised():
+        with contextlib.suppress(OSError, RuntimeError):  # no launcher, or no thread to be had
+            _probe = _Probe()
+            _probe.start()
+
+
+def _forget() -> None:
+    global _probe
+    if _probe is not None:
+        with contextlib.suppress(OSError):
+            _probe.line.close()
+    _probe = None
+
+
+def _watch_torch(torch: ModuleType) -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from ft_worker import torch_private
+
+    is_compiling = torch.compiler.is_compiling
+
+    def count_step(*_: object) -> None:
+        if not is_compiling() and _probe is not None:  # or the compiler would guard on the count
+            _probe.cells[_STEPS] += 1
+
+    register_optimizer_step_post_hook(count_step)
+    Recorder.source = torch_private
+
+
+def _allow_reading_by(launcher: int) -> None:
+    """Under Yama, only an ancestor may read a process's memory, and py-spy is the launcher's child."""
+    with contextlib.suppress(OSError, ImportError), open("/proc/sys/kernel/yama/ptrace_scope", "rb") as file:
+        if file.read(1) == b"1":
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (launcher, 0, 0, 0)))

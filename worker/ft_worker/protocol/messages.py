@@ -2,10 +2,13 @@
 
 import json
 import socket
+import struct
 import time
 import traceback
 from collections.abc import Sequence
 from typing import Any
+
+from ft_worker.protocol import places
 
 SOCKET_VARIABLE = "FT_SUPERVISOR_SOCKET"
 ATTEMPT_VARIABLE = "FT_SUPERVISOR_ATTEMPT"
@@ -17,11 +20,16 @@ _MAX_TEXT = 2000
 
 Message = dict[str, Any]
 
+_ERROR = {"type": str, "text": str, "place": str, "stack": str, "at": float, "exit_code": int}
 # What a rank may say, besides `attempt` and `rank`, which every message carries.
 FROM_RANK: dict[str, dict[str, type]] = {
     "attach": {},
     "lock": {"folder": str},
-    "error": {"type": str, "text": str, "place": str, "stack": str, "at": float, "exit_code": int},
+    "error": _ERROR,  # has left `Run`, and the script may yet catch it
+    "uncaught": _ERROR,
+    "probe": {},  # its connection stays open
+    "is_rank": {"number": int, "has_joined": bool},  # a process group
+    "reaped": {"child": int, "status": int},
     "imported": {"module": str, "changes": dict},
     "needs_fresh_import": {"module": str, "reason": str, "changes": dict},
     "stop": {"signal": int},
@@ -31,8 +39,8 @@ FROM_RANK: dict[str, dict[str, type]] = {
     "saved": {"step": int, "path": str, "seconds": float},
     "warning": {"text": str},
     "notice": {"text": str},  # a warning that is given once in a job
-    "memory_settings": {},
-    "buffers": {"folder": str, "owner": int},
+    "memory_settings": {"size": int},
+    "buffers": {"folder": str, "owner": int, "size": int},
     "release": {"folder": str},
     "offer_rescue": {},  # its connection stays open
 }
@@ -64,6 +72,12 @@ def receive(connection: socket.socket) -> tuple[Message, list[int]]:
     return message, fds
 
 
+def peer_of(connection: socket.socket) -> int:
+    """Return the pid at the other end."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    return int(struct.unpack("3i", credentials)[0])
+
+
 def checked_fields(message: Message) -> Message:
     """Return the fields that a rank's message of this kind must have, or raise ValueError."""
     fields = FROM_RANK.get(message["kind"])
@@ -78,12 +92,10 @@ def checked_fields(message: Message) -> Message:
 def error_fields(error: BaseException, exit_code: int = 1) -> Message:
     """Describe an exception that is about to end this rank with `exit_code`."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if "-packages/" not in frame.filename and "/ft_worker/" not in frame.filename]
-    last = (own or frames)[-1:]
     return {
         "type": type(error).__name__,
         "text": str(error)[:_MAX_TEXT],
-        "place": "".join(f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in last)[-_MAX_TEXT:],
+        "place": places.place_in([(each.filename, each.lineno or 0, each.name) for each in frames])[-_MAX_TEXT:],
         "stack": "".join(frames.format())[-2 * _MAX_TEXT :],
         "at": time.monotonic(),
         "exit_code": exit_code,

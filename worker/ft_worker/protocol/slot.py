@@ -88,9 +88,9 @@ class Slot:
         self.cells[_FIRST_SECTION + 2 * index] = 0.0
 
     def read(self) -> Reading:
-        used = min(self._count(Cell.SECTIONS_USED), MAX_SECTIONS)
+        used = min(self.count(Cell.SECTIONS_USED), MAX_SECTIONS)
         sections = tuple(section for index in range(used) if (section := self._section(index)))
-        steps = self._count(Cell.STEPS)
+        steps = self.count(Cell.STEPS)
         return Reading(
             # Limits before clocks: a rank that tightens a limit restarts the clock first.
             initial_limit=self._positive(Cell.INITIAL_LIMIT),
@@ -120,5 +120,5 @@ class Slot:
         value: float = self.cells[cell]
         return value if value > 0 else None
 
-    def _count(self, cell: int) -> int:
+    def count(self, cell: int) -> int:
         return int(min(self._positive(cell) or 0, 2**53))

@@ -4,7 +4,8 @@ import os
 
 FEATURES = "FT_SUPERVISOR_FEATURES"
 RUN_FOLDER = "FT_SUPERVISOR_RUN_FOLDER"
-ADAPTERS = ("lightning", "nvidia", "wandb")
+STORE_PORT = "FT_SUPERVISOR_STORE_PORT"  # scripts overwrite MASTER_PORT
+ADAPTERS = ("lightning", "nvidia", "spawn", "wandb")
 STARTUP_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup", "path")
 
 

@@ -11,6 +11,7 @@ _HOMES = {
     "probe": "ft_worker.probe.probe",
     "lightning": "ft_worker.adapters.lightning",
     "nvidia": "ft_worker.adapters.nvidia",
+    "spawn": "ft_worker.adapters.spawn",
     "wandb": "ft_worker.adapters.wandb",
 }
 
@@ -19,6 +20,12 @@ def install() -> None:
     """It also runs in the template, where there is no rank yet and no thread may be started."""
     for feature in variables.features():
         import_module(_HOMES[feature]).install()
+
+
+def become_rank() -> None:
+    """Do in a fork of the template what `install` has left out."""
+    if "probe" in variables.features():
+        import_module(_HOMES["probe"]).attach()
 
 
 def make_way_for_script(loaded: Iterable[str]) -> None:

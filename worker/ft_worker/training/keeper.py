@@ -149,9 +149,11 @@ class Keeper:
 
     def _open_bank(self) -> Message:
         def open_files(rank: int) -> list[int]:
-            return link.ask("buffers", folder=str(self._root), owner=rank)[1]
+            return link.ask("buffers", folder=str(self._root), owner=rank, size=self._peers.size)[1]
 
-        settings = link.ask("memory_settings")[0] if link.is_supervised() else {"rescue": "off", "snapshot_budget": 0}
+        settings: Message = {"rescue": "off", "snapshot_budget": 0}
+        if link.is_supervised():
+            settings = link.ask("memory_settings", size=self._peers.size)[0]
         if settings.get("problem"):
             notice_disk_only(str(settings["problem"]))
         elif settings["snapshot_budget"] or settings["rescue"] != "off":

@@ -1,0 +1,136 @@
+"""Gathers what `policy.stalls` decides on. While steps are made it only reads counters, and asks no rank anything."""
+
+import math
+import time
+from collections.abc import Callable
+
+from ft_supervisor.node import testimony
+from ft_supervisor.node.node import Node
+from ft_supervisor.node.rank import Rank
+from ft_supervisor.node.roster import Roster
+from ft_supervisor.policy import blame, life
+from ft_supervisor.policy.hangs import Deadline
+from ft_supervisor.policy.life import Usage
+from ft_supervisor.policy.sight import Sight
+from ft_supervisor.policy.stalls import Limits, Sample, StallClock
+from ft_supervisor.processes import linux, usage
+
+_TIME_TO_ATTACH = 30.0
+
+
+class StallWatch:
+    def __init__(self, node: Node, roster: Roster, is_over: Callable[[], object]) -> None:
+        settings = node.spec.settings
+        self._limits = Limits(
+            settings.freeze_timeout,
+            settings.collective_timeout,
+            settings.idle_timeout,
+            settings.stall_warning,
+            settings.gap_factor,
+        )
+        self._node, self._roster, self._is_over = node, roster, is_over
+        self._began = self._sampled_at = time.monotonic()
+        self.clock = StallClock(self._limits, node.gaps, self._began)
+        self._marks: object = self._current_marks()
+        self._counts: dict[int, tuple[int, int]] = {}
+        self._usage: dict[int, Usage] | None = None  # at the last sample of this stall
+
+    def check(self, now: float, has_timeout: bool) -> list[Deadline]:
+        """Return the limits that are running. One has passed only if a look at the ranks has just confirmed it."""
+        self._read_marks(now)
+        running = self._deadlines(now, has_timeout)
+        is_due = now >= max(self.clock.progress_at, self._sampled_at) + self._limits.sample_period
+        if is_due or (running and running[0].at <= now):
+            self._sample()
+            self._read_marks(time.monotonic())
+            running = self._deadlines(now, has_timeout)
+            self._warn(now, has_timeout)
+        return running
+
+    def _read_marks(self, now: float) -> None:
+        if (marks := self._current_marks()) != self._marks:
+            self._marks, self._usage = marks, None
+            for rank in self._roster.living:
+                rank.sight = None
+            self._note_progress(now)
+
+    def _deadlines(self, now: float, has_timeout: bool) -> list[Deadline]:
+        trainers = self._roster.trainers
+        others = [rank for rank in self._roster.everyone if rank not in trainers]
+        self.clock.rest_until(self._node.loop.awake_since)
+        if all(rank.stopped_since is not None for rank in trainers):
+            self.clock.rest_until(now)
+        return self.clock.deadlines([each for rank in [*trainers, *others] if (each := rank.ailing())], has_timeout)
+
+    def _current_marks(self) -> object:
+        return [marks for rank in self._roster.everyone if any(marks := rank.marks())]
+
+    def _note_progress(self, now: float) -> None:
+        self.clock.rest_until(self._node.loop.awake_since)
+        ranks = self._roster.everyone
+        readings = [each for rank in ranks for each in rank.readings()]
+        sections = {f"section {each.name}" for reading in readings for each in reading.sections if each.name != "step"}
+        has_stepped = any(rank.probe and rank.probe.steps for rank in ranks) or any(r.last_heartbeat for r in readings)
+        self.clock.note_progress(now, sections or ["step" if has_stepped else "start-up"])
+
+    def _sample(self) -> None:
+        before = {rank.pid: rank.sight for rank in self._roster.living}
+        self._roster.look(until=self._is_over)
+        ranks, now = self._roster.living, time.monotonic()
+        threads = {rank.pid: rank.probe.thread for rank in ranks if rank.probe and rank.probe.thread}
+        earlier, self._usage = self._usage, usage.measure(self._node.own_sessions(), threads)
+        seconds, self._sampled_at = now - self._sampled_at, now
+        if any(linux.is_traced(rank.pid) or (rank.sight and rank.sight.is_in_debugger) for rank in ranks):
+            self.clock.rest_until(now)
+        sights = {rank.pid: rank.probe.sight for rank in ranks if rank.probe and rank.probe.sight}
+        counts = {pid: (sight.collectives, sight.forwards) for pid, sight in sights.items()}
+        if any(each != self._counts.get(pid, (0, 0)) for pid, each in counts.items()):
+            self._note_progress(now)
+        self._counts = counts
+        if earlier is None:
+            self.clock.note_sample(now, Sample())
+            return
+        uses = {pid: each.since(earlier.get(pid, Usage())) for pid, each in self._usage.items()}
+        spinning = {rank.pid for rank in ranks if _spins(rank.sight, before.get(rank.pid))}
+        on_nccl = {pid for pid, sight in sights.items() if sight.uses_nccl}
+        has_life = uses.keys() != earlier.keys() or any(
+            life.is_life(use, seconds, uses_nccl=pid in on_nccl, spins=pid in spinning) for pid, use in uses.items()
+        )
+        is_deadlocked = self._all_wait() and not any(
+            life.works_on(uses.get(rank.pid, life.Use()), seconds, spins=rank.pid in spinning)
+            for rank in self._roster.trainers
+        )
+        self.clock.note_sample(now, Sample(has_life, is_deadlocked))
+
+    def _all_wait(self) -> bool:
+        """A group may have members that are not this launcher's, and those may be at work."""
+        known = sum(not rank.is_host for rank in self._roster.everyone)
+        sights = [rank.sight for rank in self._roster.trainers]
+        return all(each and each.waits_in and 0 < each.group_size <= known for each in sights)
+
+    def _warn(self, now: float, has_timeout: bool) -> None:
+        ranks, log = self._roster.everyone, self._node.log
+        patience = min(_TIME_TO_ATTACH, self._limits.warning or math.inf)
+        if self._node.spec.program.kind == "executable" and now - self._began >= patience / 2 and _are_opaque(ranks):
+            log.warn_once("no rank reports steps or collectives, so only processes, CPU use and I/O are watched.")
+        shows_progress = any(rank.probe and rank.probe.sight and rank.probe.sight.has_torch for rank in ranks)
+        if self.clock.take_warning(now, shows_progress, has_timeout):
+            self._roster.look(is_thorough=True, until=self._is_over)
+            evidence = self._roster.evidence()
+            awaited = blame.awaited(evidence)
+            log.emit(
+                "stall",
+                seconds=now - self.clock.progress_at,
+                is_idle=self.clock.is_idle(now),
+                rank=awaited[0].rank if len(awaited) == 1 else None,
+                **testimony.fields(evidence, self._node),
+            )
+
+
+def _spins(now: Sight | None, before: Sight | None) -> bool:
+    is_on_gpu = now is not None and any(each.name.startswith("nccl") for each in now.pending)
+    return is_on_gpu and before is not None and now is not None and now.main == before.main
+
+
+def _are_opaque(ranks: list[Rank]) -> bool:
+    return not any(rank.probe or rank.readings() for rank in ranks)

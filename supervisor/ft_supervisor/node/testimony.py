@@ -1,0 +1,57 @@
+"""Evidence as the event log holds it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from ft_supervisor.events import stacks
+from ft_supervisor.node.node import Node
+from ft_supervisor.policy.blame import Error, Evidence, Fault
+from ft_supervisor.policy.sight import Sight
+
+
+def fields(ranks: Sequence[Evidence], node: Node) -> dict[str, Any]:
+    folder = node.spec.logs.folder
+    path = None if folder == os.devnull else os.path.join(folder, stacks.FILE_NAME)
+    return {"ranks": [_of_rank(each) for each in ranks], "stacks": path}
+
+
+def of_fault(fault: Fault, ranks: Sequence[Evidence]) -> dict[str, Any]:
+    culprit, deadline = fault.culprit, fault.deadline
+    others = [each for each in ranks if each.pid != culprit.pid and each.status != 0 and not each.is_host]
+    return {
+        "cause": fault.cause,
+        "diagnosis": fault.diagnosis,
+        "rank": culprit.rank,
+        "pid": culprit.pid,
+        "status": culprit.status,
+        "step": culprit.step,
+        "place": culprit.place,
+        "is_stopped": culprit.is_stopped,
+        "is_certain": fault.is_certain,
+        "error": _of_error(culprit.error),
+        "timeout": deadline and {"kind": deadline.kind, "limit": deadline.limit, "section": deadline.section},
+        "others": sorted(each.rank for each in others),
+    }
+
+
+def _of_rank(rank: Evidence) -> dict[str, Any]:
+    sight = rank.sight or Sight()
+    return {
+        "rank": rank.rank,
+        "pid": rank.pid,
+        "is_host": rank.is_host,
+        "status": rank.status,
+        "is_stopped": rank.is_stopped,
+        "optimizer_steps": rank.optimizer_steps,
+        "place": rank.place,
+        "error": _of_error(rank.error),
+        "waits_in": sight.waits_in,
+        "pending": [asdict(each) for each in sight.pending],
+        "threads": [asdict(each) for each in sight.threads],
+    }
+
+
+def _of_error(error: Error | None) -> dict[str, Any] | None:
+    return {key: value for key, value in asdict(error).items() if key != "at"} if error else None

@@ -1,0 +1,205 @@
+"""Scripts that send no heartbeats: their hangs are found and blamed, and a healthy one is left alone."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+
+from harness import ROOT
+
+PLAIN = ROOT / "tests" / "jobs" / "plain.py"
+IDLE = 2
+LIMITS = ("--ft-freeze-timeout", 0.5, "--ft-collective-timeout", 1, "--ft-idle-timeout", IDLE, "--ft-stall-warning", 1)
+QUICK = (*LIMITS, "--ft-gap-factor", 1, "--monitor-interval", 0.2)
+
+
+def place_of(function):
+    line = next(number for number, text in enumerate(PLAIN.read_text().splitlines(), 1) if f"# in {function}" in text)
+    return f"{PLAIN}:{line} in {function}"
+
+
+def verdicts(job):
+    assert all(each["is_certain"] for each in job.events("fault")), job.explain()
+    return [
+        (each["rank"], each["diagnosis"], each["timeout"] and each["timeout"]["kind"], each["place"])
+        for each in job.events("fault")
+    ]
+
+
+def test_each_kind_of_hang_is_blamed_on_its_rank_and_line_and_a_busy_one_is_only_warned_of(job):
+    hangs = {
+        "freezes": ("freeze", "stopped"),
+        "mismatches": ("mismatch", "collective"),
+        "sleeps": ("hang", "idle"),
+        "sleeps_with_the_gil": ("hang", "idle"),
+        "outlives_its_exception": ("exception", "exit"),
+        "outsleeps_a_timeout": ("hang", "gave_up"),
+    }
+    busy = ["spins", "spins_with_the_gil"]
+    job.start(*QUICK, PLAIN, ",".join([*hangs, *busy]), ranks=3)
+    for attempt, name in enumerate(busy, len(hangs)):
+        stall = job.wait_for_event("stall", attempt=attempt, rank=1)
+        assert (stall["is_idle"], stall["ranks"][1]["place"]) == (False, place_of(name))
+        time.sleep(IDLE + 1)  # in which an idle job would be restarted
+        job.signal_rank(1)
+    expected = [(1, *verdict, place_of(name)) for name, verdict in hangs.items()]
+    assert verdicts(job.finish()) == [*expected, *[(1, "signal", None, "")] * len(busy)]
+    assert all(each["others"] == [0, 2] for each in job.events("fault") if each["timeout"])
+
+    asleep = job.events("fault")[2]["ranks"]
+    assert [(each["optimizer_steps"], each["waits_in"]) for each in asleep] == [
+        (3, "all_reduce"),
+        (3, None),
+        (3, "all_reduce"),
+    ]
+    assert f"at {place_of('sleeps')}. Ranks 0, 2 waited for it. Stacks: {job.folder}/logs/stacks.txt" in job.stderr
+    assert f"Ranks 0, 2 wait for rank 1, at {place_of('spins')}." in job.stderr
+    stacks = (job.folder / "logs" / "stacks.txt").read_text()
+    assert "Pending: gloo:broadcast on [[3]]" in stacks and "in sleeps_with_the_gil" in stacks
+
+
+def test_a_run_with_no_timeout_that_sleeps_freezes_and_holds_the_gil_ends_exact(job, clean_outcome):
+    hangs = "time.sleep(900)", "die(signal.SIGSTOP)", "__import__('ctypes').PyDLL(None).sleep(900)"
+    code = f"if rank == 1 and attempt < 3 and step == 7 + attempt: exec({hangs}[attempt])"
+    assert job.train(*QUICK, at={"before_backward": code}).finish().outcome == clean_outcome()
+    faults = job.events("fault")
+    assert [(each["rank"], each["step"], each["is_certain"]) for each in faults] == [(1, 6 + n, True) for n in range(3)]
+    assert all(rank["threads"] for each in faults for rank in each["ranks"])
+
+
+def serve(converse):
+    listener = socket.create_server(("127.0.0.1", 0))
+
+    def accept():
+        with listener, listener.accept()[0] as connection:
+            converse(connection)
+
+    threading.Thread(target=accept, daemon=True).start()
+    return str(listener.getsockname()[1])
+
+
+def test_no_healthy_job_is_killed(job):
+    long = IDLE + 1
+
+    def trickle(connection):
+        for _ in range(10 * long):
+            connection.sendall(b"." * 100)
+            time.sleep(0.1)
+
+    def think(connection):
+        time.sleep(long)
+        connection.sendall(b"continue\n")
+        connection.makefile().read()
+
+    job.env |= {"LONG": str(long), "SERVER": serve(trickle), "TERMINAL": serve(think)}
+    phases = "evaluates", "is_debugged", "is_traced", "computes", "compiles", "saves", "downloads"
+    job.start(*QUICK, PLAIN, "+".join(phases))
+    pid = int(job.wait_for(lambda: job.stdout.split()[1:])[0])
+    ptrace = ctypes.CDLL(None).ptrace
+    if ptrace(16, pid, 0, 0) == 0:  # PTRACE_ATTACH, which stops it as gdb does
+        os.waitpid(pid, 0)
+        time.sleep(long)
+        job.go_on()
+        ptrace(17, pid, 0, 0)
+    assert job.go_on().finish().events("fault") == []
+    assert {each["is_idle"] for each in job.events("stall")} == {False}
+
+
+def test_a_job_whose_ranks_are_all_stopped_counts_as_suspended(job):
+    script = "import os, time\nos.write(1, b'.')\nwhile not os.path.exists('go'): sum(range(10**4)); time.sleep(0.001)"
+    job.start(*QUICK, job.write("busy.py", script)).wait_for(lambda: job.stdout == "..")
+    for number in (signal.SIGSTOP, signal.SIGCONT):
+        job.signal_rank(0, number)
+        job.signal_rank(1, number)
+        time.sleep((IDLE + 1) * (number == signal.SIGSTOP))  # the suspension itself
+    assert job.go_on().finish().events("fault") == []
+
+
+def test_one_flag_turns_it_all_off(job):
+    script = f"import os, time\ntime.sleep({IDLE + 1})\nprint(len(os.listdir('/proc/self/task')))"
+    job.start(*QUICK, "--ft-hang-detection", "off", job.write("sleeps.py", script), ranks=1).finish()
+    assert (job.stdout, job.events("fault"), job.events("stall")) == ("1\n", [], [])
+
+
+def test_a_program_that_is_not_python_is_watched_from_outside(job):
+    script = "case $TORCHELASTIC_RESTART_COUNT$RANK in 01) kill -STOP $$$$;; 0?|1?) exec sleep 900;; esac"
+    job.start(*QUICK, "--no-python", "sh", "-c", script).finish()
+    assert [(each["diagnosis"], each["timeout"]["kind"]) for each in job.events("fault")] == [
+        ("freeze", "stopped"),
+        ("hang", "idle"),
+    ]
+    assert job.events("fault")[0]["rank"] == 1
+    assert job.stderr.count("only processes, CPU use and I/O are watched") == 1
+
+
+def test_failures_are_told_apart_and_the_job_ends_with_the_first_cause(job):
+    counter = job.folder / job.write("cgroup/memory.events", "oom_kill 0\n")
+    job.env["OOM_COUNTER"] = str(counter)
+    with_counter = f"from ft_supervisor import launcher, node; node.oom.CGROUPS = node.oom.Path('{counter.parent}')"
+    launcher = [sys.executable, "-c", f"{with_counter}; launcher.main()"]
+    failures = "dies,runs_out_of_memory,dies,raises,raises_and_lingers,has_a_cuda_error"
+    job.start("--max-restarts", 5, PLAIN, failures, launcher=launcher).finish(1)
+    assert verdicts(job) == [
+        (1, "signal", None, ""),
+        (1, "out_of_memory", None, ""),
+        (1, "signal", None, ""),
+        (1, "exception", None, place_of("raises")),
+        (1, "exception", None, place_of("raises_and_lingers")),
+        (1, "cuda_error", None, place_of("has_a_cuda_error")),
+    ]
+    first, last, ending = job.stderr.splitlines()[-3:]
+    assert first.startswith("ft: the first fault, in attempt 0: rank 1 (")
+    assert first.endswith(") was ended by SIGKILL. Rank 0 was a victim.")
+    assert "the last fault, in attempt 5" in last and "had a CUDA error" in last
+    assert ending.startswith("ft: the job failed at rank 1") and "ft_supervisor/" not in job.stderr
+
+
+def test_a_cold_rank_reports_its_exception_and_is_ended_if_it_outlives_it(job):
+    script = """
+    import os, threading, time
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        threading.Thread(target=time.sleep, args=[900]).start()
+    raise KeyError("x")
+    """
+    flags = "--ft-warm-start", "off", "--max-restarts", 1
+    job.start(*QUICK, *flags, job.write("cold.py", script), ranks=1).finish(1)
+    place = f"{job.folder}/cold.py:5 in <module>"
+    assert verdicts(job) == [(0, "exception", "exit", place), (0, "exception", None, place)]
+
+
+def test_ranks_that_a_script_spawns_are_watched_blamed_and_ended(job):
+    job.env["START_METHOD"] = "fork"
+    job.start(*QUICK, PLAIN, "dies,raises,freezes,sleeps,is_terminated", ranks=1).wait_for(lambda: job.stdout)
+    job.process.terminate()
+    assert verdicts(job.finish(75)) == [
+        (1, "signal", None, ""),
+        (1, "exception", None, place_of("raises")),
+        (1, "freeze", "stopped", place_of("freezes")),
+        (1, "hang", "idle", place_of("sleeps")),
+    ]
+    assert all(each["others"] == [0] for each in job.events("fault"))
+    assert {each["pid"] for each in job.events("fault")}.isdisjoint(
+        each["pids"][0] for each in job.events("attempt_started")
+    )
+    assert (job.processes(), job.events("warning")) == ([], [])
+
+
+def test_being_watched_makes_torch_compile_compile_nothing_more(job):
+    script = """
+    import time, torch
+    from torch._dynamo.utils import counters
+    torch._dynamo.config.error_on_recompile = True
+    net = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    model, step = torch.compile(net, backend="eager"), torch.compile(optimizer.step, backend="eager")
+    for _ in range(10):
+        model(torch.ones(2)).backward()
+        step()
+        time.sleep(0.1)  # for the launcher to look
+    print(counters["stats"]["unique_graphs"])
+    """
+    flags = "--ft-stall-warning", 1, "--monitor-interval", 0.05
+    assert job.start(*flags, job.write("compiled.py", script), ranks=1).finish().stdout == "2\n"

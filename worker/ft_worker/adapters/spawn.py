@@ -1,0 +1,60 @@
+"""For scripts that spawn their own ranks: tells the launcher who those are and how they end, and lets them meet."""
+
+import functools
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ft_worker.protocol import link, messages, variables
+from ft_worker.startup.imports import when_imported
+
+
+def install() -> None:
+    when_imported("torch", _adapt_torch)
+    when_imported("multiprocessing.popen_fork", _report_exits)
+
+
+def _adapt_torch(torch: ModuleType) -> None:
+    from ft_worker import torch_private
+
+    if torch.distributed.is_available():
+        torch_private.on_default_group(functools.partial(_announce, has_joined=True))
+        torch_private.share_agent_store_if(lambda port: str(port) == os.environ.get(variables.STORE_PORT, str(port)))
+        torch_private.wrap_spawned_functions(_reporting)
+
+
+def _announce(rank: int, has_joined: bool) -> None:
+    link.tell("is_rank", number=rank, has_joined=has_joined)
+    if "probe" in variables.features():
+        from ft_worker.probe import probe
+
+        probe.attach()
+
+
+def _reporting(function: Callable[..., object]) -> Callable[..., object]:
+    """`mp.spawn` names the first child that it sees end, which may be a victim."""
+
+    def spawned(index: int, *arguments: object) -> object:
+        _announce(index, has_joined=False)
+        try:
+            return function(index, *arguments)
+        except Exception as error:
+            link.tell("uncaught", **messages.error_fields(error))
+            raise
+
+    return spawned
+
+
+def _report_exits(popen_fork: ModuleType) -> None:
+    """Only a process's parent learns its exit code. This comes before it ends the others for that."""
+    plain = popen_fork.Popen.poll
+
+    @functools.wraps(plain)
+    def poll(self: Any, *arguments: Any, **options: Any) -> Any:
+        was_known = self.returncode is not None
+        if (status := plain(self, *arguments, **options)) and not was_known:
+            link.tell("reaped", child=self.pid, status=status)
+        return status
+
+    popen_fork.Popen.poll = poll
