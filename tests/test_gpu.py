@@ -77,3 +77,32 @@ def test_state_comes_back_to_its_device_and_loads_on_the_cpu(tmp_path):
         assert (state["there"].device.type, state["here"].device.type) == ("cuda", "cpu")
         assert torch.equal(torch.rand(3, device="cuda"), expected)
     assert ft.load_checkpoint(tmp_path)["state"]["there"].device.type == "cpu"
+
+
+def test_hangs_and_errors_under_nccl_are_told_apart_and_a_long_kernel_is_left_alone(job):
+    script = """
+        import os, time, torch, torch.distributed as dist
+        attempt, x = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), torch.ones(4, device="cuda")
+        dist.init_process_group("nccl")
+        torch.cuda._sleep(1)
+        dist.all_reduce(x)
+        torch.optim.SGD([x], 0.1).step()
+        if attempt == 0:
+            torch.cuda._sleep(10**12)  # the collective waits behind it, and the CPU spins
+            dist.all_reduce(x)
+        if attempt == 1:
+            time.sleep(900)
+        if attempt == 2:
+            x = x[torch.tensor([9], device="cuda")]
+        torch.cuda._sleep(10**10)
+        x.sum().item()
+        dist.destroy_process_group()
+    """
+    limits = "--ft-collective-timeout", 2, "--ft-idle-timeout", 3
+    faults = job.start(*limits, job.write("nccl.py", script), ranks=1).finish().events("fault")
+    assert [(each["diagnosis"], each["timeout"] and each["timeout"]["kind"]) for each in faults] == [
+        ("hang", "collective"),
+        ("hang", "idle"),
+        ("cuda_error", None),
+    ]
+    assert faults[0]["ranks"][0]["pending"][0]["name"] == "nccl:all_reduce"
