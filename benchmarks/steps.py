@@ -1,4 +1,4 @@
-"""A step under `Run` and `ft_launcher`, beside the same step with no protection under torchrun.
+"""A step under `ft_launcher`, with `Run` or only watched, beside the same step with no protection under torchrun.
 
 A machine's speed drifts by more than the difference. So both jobs are alive at once, and take turns at a few steps.
 """
@@ -24,10 +24,10 @@ def take_turn(job: Running, gates: list[int]) -> float:
     return float(job.wait_for(lambda: job.lines()[before:], pause=0.05)[0][0])
 
 
-def measure(ranks: int, model: str, steps: int, turns: int) -> list[list[float]]:
+def measure(ranks: int, ours: str, model: str, steps: int, turns: int) -> list[list[float]]:
     with contextlib.ExitStack() as stack:
         sides = []
-        for launcher, api in (("torchrun", "plain"), ("ft_launcher", "run")):
+        for launcher, api in (("torchrun", "plain"), ("ft_launcher", ours)):
             job = stack.enter_context(running(launcher, ranks, JOB, model, api, steps))
             job.wait_for(lambda: len(list(job.folder.glob("turn?"))) == ranks)  # noqa: B023
             gates = [stack.enter_context(open(job.folder / f"turn{rank}", "wb")).fileno() for rank in range(ranks)]
@@ -39,16 +39,17 @@ def measure(ranks: int, model: str, steps: int, turns: int) -> list[list[float]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=BLOCKS, default=list(BLOCKS))
+    parser.add_argument("--api", choices=["run", "plain"], default="run", help="of the job under ft_launcher")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--block", type=int, nargs=2, metavar=("STEPS", "TURNS"), help="for a GPU's shorter steps")
     arguments = parser.parse_args()
     for model in arguments.models:
-        pairs = measure(arguments.ranks, model, *(arguments.block or BLOCKS[model]))
+        pairs = measure(arguments.ranks, arguments.api, model, *(arguments.block or BLOCKS[model]))
         theirs, ours = map(statistics.mean, zip(*pairs, strict=True))
         error = statistics.stdev(mine - other for other, mine in pairs) / len(pairs) ** 0.5 / theirs
         median = statistics.median(mine / other for other, mine in pairs)
         print(
-            f"{model:<6} {theirs * 1e3:.1f} ms a step. Run: {ours / theirs:.3f} x +- {error:.3f}, median {median:.3f}"
+            f"{model:<6} {theirs * 1e3:.1f} ms a step. Ours: {ours / theirs:.4f} x +- {error:.4f}, median {median:.4f}"
         )
 
 

@@ -106,3 +106,17 @@ def test_hangs_and_errors_under_nccl_are_told_apart_and_a_long_kernel_is_left_al
         ("cuda_error", None),
     ]
     assert faults[0]["ranks"][0]["pending"][0]["name"] == "nccl:all_reduce"
+
+
+def test_a_rank_whose_nccl_waits_block_is_not_taken_to_be_waiting(job):
+    script = """
+        import hashlib, torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        dist.all_reduce(torch.ones(4, device="cuda"))
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 3 * 10**7)  # one long call, in which the stack stands still
+        dist.destroy_process_group()
+    """
+    job.env["TORCH_NCCL_BLOCKING_WAIT"] = "1"
+    assert (
+        job.start("--ft-collective-timeout", 1, job.write("blocks.py", script), ranks=1).finish().events("fault") == []
+    )

@@ -35,7 +35,8 @@ def test_long_phases_have_their_own_limits_and_a_stalled_step_is_still_caught(jo
         "after_batches": f"if (rank, attempt) == (0, 0):\n  with run.section('validate'): {slow}",
         "after_backward": "if (rank, attempt, step) == (1, 0, 17): time.sleep(900)",
     }
-    job.train(*WATCHED, "--ft-rank-section-timeouts", f"validate:1m,checkpoint:1m,step:{LIMIT}", at=at)
+    sections = "--ft-rank-section-timeouts", f"validate:1m,checkpoint:1m,step:{LIMIT}"
+    job.train(*WATCHED, *sections, "--ft-snapshot-budget", 100, at=at)
     assert job.finish().outcome == clean_outcome()
     assert faults(job) == [("hang", "section")]
     assert (job.events("fault")[0]["timeout"]["limit"], job.events("resumed")[0]["step"]) == (LIMIT, 16)

@@ -1,5 +1,6 @@
 """Reads from torch's flight recorder how many collectives a rank has finished, and which it waits for."""
 
+import os
 from typing import Any
 
 from ft_worker.protocol.messages import Message
@@ -25,7 +26,8 @@ class Recorder:
                 pending = self._pending
             elif (pending := self._from_counts()) and (is_thorough or is_still):
                 pending = self._from_entries()
-                self._pending = pending if is_still else None  # an entry is retired just after it is counted
+                # An entry is retired just after it is counted. NCCL's are few, and may end with no change of count.
+                self._pending = pending if is_still and "nccl" not in status else None
             done = sum(int(each["last_completed_collective"]) for groups in status.values() for each in groups.values())
         except (RuntimeError, ValueError, LookupError, TypeError, AttributeError):  # the group has just gone, say
             size, done, pending = 0, 0, []
@@ -56,9 +58,16 @@ class Recorder:
         ]
 
     def _from_counts(self) -> list[Message]:
+        """With TORCH_NCCL_BLOCKING_WAIT nothing is ever counted as finished, and every rank would seem to wait."""
         return [
             {"name": f"{backend}:", "group": group, "number": done + 1, "shapes": []}
             for backend, groups in self._status.items()
+            if backend != "nccl" or not _do_waits_block()
             for group, counts in groups.items()
             if (done := max(int(counts["last_completed_collective"]), 0)) < int(counts["last_enqueued_collective"])
         ]
+
+
+def _do_waits_block() -> bool:
+    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
+    return value.lower() in ("1", "y", "yes", "t", "true")
