@@ -5,22 +5,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ft_supervisor.config import values
+from ft_supervisor.config import nvidia, values
 from ft_supervisor.config.flags import TORCHRUN_FLAGS, Flag
-from ft_supervisor.config.settings import IGNORED_KEYS, KEYS, key_for
+from ft_supervisor.config.settings import KEYS, key_for
 from ft_supervisor.config.values import BadInput
 
 _CFG_PATH = Flag("cfg_path", values.text, None, "FILE", "A YAML file with a fault_tolerance section. Flags win over it")
 _FT_FLAGS = {"cfg_path": _CFG_PATH} | {
     key: Flag(key, about["read"], None, about["metavar"], about["meaning"]) for key, about in KEYS.items()
 }
+_ALL_FT_FLAGS = nvidia.FLAGS | _FT_FLAGS
 _BY_NAME = {flag.name: flag for flag in TORCHRUN_FLAGS}
 
 
 @dataclass
 class CommandLine:
     torchrun: dict[str, Any] = field(default_factory=dict)  # every flag: given, from PET_*, or its default
-    ft: dict[str, Any] = field(default_factory=dict)  # the --ft-* flags that were given
+    ft: dict[str, Any] = field(default_factory=dict)  # the --ft-* flags, and NVIDIA's others, that were given
     script: str = ""
     script_args: list[str] = field(default_factory=list)
 
@@ -53,6 +54,9 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> CommandLine:
     for flag in TORCHRUN_FLAGS:
         if flag.name not in line.torchrun:
             line.torchrun[flag.name] = _unspoken(flag, environment)
+    for variable, key in nvidia.VARIABLES.items():
+        if key not in line.ft and environment.get(variable):
+            line.ft[key] = read(_ALL_FT_FLAGS[key].read or values.switch, environment[variable], variable)
     return line
 
 
@@ -73,12 +77,10 @@ def _unspoken(flag: Flag, environment: Mapping[str, str]) -> Any:
 
 def _find(spelling: str, line: CommandLine) -> tuple[Flag, dict[str, Any]]:
     name = key_for(spelling.lstrip("-"))
-    if spelling.startswith(("--ft-", "--ft_")) or name == "fault_tol_cfg_path":
-        key = name.removeprefix("fault_tol_").removeprefix("ft_").removeprefix("param_")
-        if key in _FT_FLAGS:
-            return _FT_FLAGS[key], line.ft
-        if key in IGNORED_KEYS:
-            return Flag(key, values.text, None, "", ""), line.ft
+    if spelling.startswith(("--ft-", "--ft_")) or name in nvidia.SPELLINGS:
+        key = nvidia.SPELLINGS.get(name) or name.removeprefix("ft_").removeprefix("param_")
+        if key in _ALL_FT_FLAGS:
+            return _ALL_FT_FLAGS[key], line.ft
         raise BadInput(f"unknown flag {spelling}; did you mean {_spell('ft_' + values.nearest(key, _FT_FLAGS))}?")
     if not spelling.startswith("--"):
         matches = [flag for flag in TORCHRUN_FLAGS if flag.short == spelling]

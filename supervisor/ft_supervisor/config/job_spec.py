@@ -79,13 +79,16 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
     """Raise BadInput, naming the cause, unless the job can start as described."""
     line = command_line.parse(arguments, environment)
     flags, given = line.torchrun, dict(line.ft)
+    is_optional, term_timeout = given.pop("ignore_missing_cfg", False), given.pop("term_timeout", None)
     if (path := given.pop("cfg_path", None)) is not None:
-        given = yaml_file.read_settings(path) | given
-    settings = Settings(**{key: value for key, value in given.items() if key in KEYS})
+        given = yaml_file.read_settings(path, is_optional=is_optional) | given
+    if given.get("restart_policy") == "any-failed":  # which is what this launcher does
+        del given["restart_policy"]
+    settings = _settings(given)
     _check_one_node(flags)
     program = _program(line, environment)
     run_id = _run_id(settings, flags, environment)
-    grace = flags["shutdown_timeout"]
+    grace = term_timeout if flags["shutdown_timeout"] is None else flags["shutdown_timeout"]
     if grace is None:
         variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
         grace = command_line.read(values.duration_or_zero, environment.get(variable, "30"), variable)
@@ -118,6 +121,11 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
         settings=settings,
         ignored_keys=[key for key in given if key not in KEYS],
     )
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    known = {key: value for key, value in given.items() if key in KEYS}
+    return Settings(**known, given={key: value for key, value in known.items() if not isinstance(value, frozenset)})
 
 
 def _check_one_node(flags: dict[str, Any]) -> None:
@@ -159,6 +167,10 @@ def _run_id(settings: Settings, flags: dict[str, Any], environment: Mapping[str,
         return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     if "/" in run_id or run_id in (".", "..") or not run_id.isprintable():
         raise BadInput(f"the run id {run_id!r} cannot be the name of a folder")
+    try:
+        os.fsencode(run_id)
+    except UnicodeEncodeError as error:
+        raise BadInput(f"the run id {run_id!a} cannot name a folder in this locale ({error.encoding})") from None
     return str(run_id)
 
 

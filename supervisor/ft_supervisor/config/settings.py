@@ -33,6 +33,9 @@ class Settings:
     safety_factor: float = _setting(
         5.0, values.number(1), "NUMBER", "A calculated timeout is the longest gap times this. Default: 5"
     )
+    num_warmup_iterations: int = _setting(
+        0, values.integer(0), "COUNT", "First steps that are free of the step and out-of-section timeouts. Default: 0"
+    )
     workload_check_interval: float | None = _setting(
         None, values.duration, "DURATION", "Another name for --monitor-interval"
     )
@@ -64,7 +67,7 @@ class Settings:
         "Ends the ranks before a restart. Any but SIGKILL gives them the grace period. Default: SIGKILL",
     )
     max_no_progress_cycles: int = _setting(
-        3, values.integer(0), "COUNT", "Futile attempts that end the job with exit code 93; 0 for never. Default: 3"
+        3, values.count_or_never, "COUNT", "Futile attempts that end the job with exit code 93; 0 for never. Default: 3"
     )
     fatal_exit_codes: frozenset[int] = _setting(
         frozenset(), values.integers(1, 255), "CODE,...", "Exit codes of a rank that end the job at once, as 93 does"
@@ -92,38 +95,11 @@ class Settings:
     log_level: int = _setting(
         20, values.log_level, "LEVEL", "DEBUG, INFO, WARNING or ERROR: the least that the console shows. Default: INFO"
     )
+    # For a client's `cfg`, which must tell a timeout that was turned off from one that was not mentioned.
+    given: dict[str, Any] = field(default_factory=dict, compare=False)
 
 
-KEYS = {each.name: each.metadata for each in fields(Settings)}
-
-# Keys of nvidia-resiliency-ext that have no effect here. They get a warning, where a misspelling gets an error.
-IGNORED_KEYS = frozenset(
-    {
-        "attribution_endpoint",
-        "attribution_export_url",
-        "attribution_stop_action",
-        "check_remaining_processes",
-        "checkpoint_iteration_file",
-        "cycle_info_dir",
-        "enable_dist_storage_healthcheck",
-        "enable_nic_healthcheck",
-        "enable_nic_monitor",
-        "install_exception_hook",
-        "link_down_path_template",
-        "link_state_path_template",
-        "min_progress_iterations",
-        "node_health_check_interval",
-        "num_warmup_iterations",
-        "numa_bind_strict",
-        "pci_topo_file",
-        "restart_check_interval",
-        "segment",
-        "segment_health_check_dir",
-        "skip_section_response",
-        "storage_healthcheck_path",
-        "use_infra_group_rank",
-    }
-)
+KEYS = {each.name: each.metadata for each in fields(Settings) if each.metadata}
 
 
 def key_for(spelling: str) -> str:

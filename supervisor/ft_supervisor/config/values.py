@@ -68,6 +68,11 @@ def integer(least: int, most: int = 2**31) -> Callable[[str], int]:
     return read
 
 
+def count_or_never(value: str) -> int:
+    """NVIDIA's launcher takes -1 for never, as well as 0."""
+    return 0 if value.strip() == "-1" else integer(0)(value)
+
+
 def integers(least: int, most: int = 2**31) -> Callable[[str], frozenset[int]]:
     return lambda value: frozenset(() if is_nothing(value) else map(integer(least, most), value.split(",")))
 
@@ -123,7 +128,7 @@ def stop_signals(value: str) -> tuple[signal.Signals, ...]:
 
 
 def log_level(value: str) -> int:
-    levels = {"DEBUG": 10, "INFO": 20, "WARNING": 30, "WARN": 30, "ERROR": 40, "CRITICAL": 50}
+    levels = {"DEBUG": 10, "DBG": 10, "INFO": 20, "WARNING": 30, "WARN": 30, "ERROR": 40, "CRITICAL": 50}
     name = value.strip().upper()
     return int(name) if name.isdecimal() else levels[one_of(*levels)(name)]
 

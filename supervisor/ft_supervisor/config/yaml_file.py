@@ -11,22 +11,30 @@ from typing import Any
 import yaml
 
 from ft_supervisor.config import values
-from ft_supervisor.config.settings import IGNORED_KEYS, KEYS, key_for
+from ft_supervisor.config.nvidia import IGNORED_KEYS
+from ft_supervisor.config.settings import KEYS, key_for
 from ft_supervisor.config.values import BadInput
 
 SECTION = "fault_tolerance"
+_COMMON_KEYS = {"adapters", "log_level", "num_warmup_iterations", "run_id", "warm_start"}  # in any training config
+_NULL = "tag:yaml.org,2002:null"
 _MAX_BYTES = 10_000_000
 _MAX_NODES = 10_000_000  # more than a file of that size can hold without aliases
 _MAX_DEPTH = 100
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-def read_settings(path: str) -> dict[str, Any]:
-    """Return the section's values by key. A key that has no effect here maps to None."""
+def read_settings(path: str, *, is_optional: bool = False) -> dict[str, Any]:
+    """Return the section's values by key. A key that has no effect here maps to None.
+
+    With `is_optional`, a file that shows no sign of the section gives no values, instead of an error.
+    """
     text = _read_text(path)
     try:
         _check_expansion(text)
-        return _settings_in(_find_section(list(yaml.compose_all(text, _Loader))))
+        if (section := _find_section(list(yaml.compose_all(text, _Loader)))) is None and not is_optional:
+            raise ValueError(f"it has no {SECTION} section")
+        return {} if section is None else _settings_in(section)
     except yaml.MarkedYAMLError as error:
         mark, problem = error.problem_mark, error.problem
         if mark and "cannot start any token" in str(problem):
@@ -74,7 +82,7 @@ def _check_expansion(text: str) -> None:
             raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep")
 
 
-def _find_section(documents: list[yaml.Node]) -> yaml.Node:
+def _find_section(documents: list[yaml.Node]) -> yaml.Node | None:
     pending, seen, names = documents[::-1], set(), set()
     not_mappings = []
     while pending:
@@ -96,11 +104,11 @@ def _find_section(documents: list[yaml.Node]) -> yaml.Node:
             pending += node.value[::-1]
     if not_mappings:
         return not_mappings[0]
-    if names & set(KEYS):
+    if names & set(KEYS) - _COMMON_KEYS:
         misspelt = values.nearest(SECTION, names)
         hint = f"is {misspelt!r} meant to be it?" if misspelt not in KEYS else "put the settings under that key"
         raise ValueError(f"it has no {SECTION} section; {hint}")
-    raise ValueError(f"it has no {SECTION} section")
+    return None
 
 
 def _settings_in(section: yaml.Node) -> dict[str, Any]:
@@ -111,11 +119,15 @@ def _settings_in(section: yaml.Node) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for name, node in _entries(section):
         key = key_for(name.value)
-        if key in KEYS:
+        if key == "run_id" and node.tag == _NULL:
+            settings.pop(key, None)
+        elif key in KEYS:
             try:
                 settings[key] = _value(key, node)
             except ValueError as error:
-                raise _at(node, f"{key}: {error}") from None
+                if node.tag != _NULL:
+                    raise _at(node, f"{key}: {error}") from None
+                settings.pop(key, None)  # it cannot be "none", so it is left to its default
         elif key in IGNORED_KEYS:
             settings[key] = None
         else:

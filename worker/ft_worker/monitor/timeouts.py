@@ -17,6 +17,8 @@ class MonitorSettings:
     rank_section_timeouts: dict[str, float | None] = field(default_factory=dict)
     rank_out_of_section_timeout: float | None = None
     safety_factor: float = 5.0
+    num_warmup_iterations: int = 0
+    given: dict[str, Any] = field(default_factory=dict)  # the settings that are not left to their defaults
 
 
 @dataclass
