@@ -1,7 +1,10 @@
 """`RankMonitorClient`, against NVIDIA's."""
 
+import argparse
+import dataclasses
 import inspect
 import json
+import signal
 
 import pytest
 from nvidia_resiliency_ext import fault_tolerance as nvrx
@@ -9,6 +12,7 @@ from nvidia_resiliency_ext.fault_tolerance import data as nvrx_data
 
 import ft_worker as ft
 from ft_worker.monitor import pulse
+from ft_worker.monitor.config import FaultToleranceConfig
 
 
 @pytest.fixture
@@ -36,6 +40,39 @@ def test_it_has_nvidias_methods_with_their_arguments():
             expected = [(each.name, each.default) for each in inspect.signature(theirs).parameters.values()]
             ours = inspect.signature(getattr(ft.RankMonitorClient, name)).parameters.values()
             assert [(each.name, each.default) for each in ours][: len(expected)] == expected
+
+
+def test_it_has_nvidias_attributes(client):
+    assert [name for name in vars(nvrx.RankMonitorClient()) if name[0] != "_" and not hasattr(client, name)] == []
+
+
+def test_the_spellings_and_the_state_of_release_0_2(clock, client):
+    client.load_state_dict({"current_timeouts": {"initial": 30.0, "subsequent": 20.0, "were_calculated": True}})
+    client.init_workload_monitoring()
+    assert client.timeouts.are_valid
+    assert client.loaded_timeouts.subsequent == 20
+    for _ in range(2):
+        assert not client.timeouts_calc.can_get_timeouts()
+        clock(2)
+        client.send_heartbeat()
+    assert client.timeouts_calc.can_get_timeouts()
+    assert client.calculate_and_set_timeouts()
+    assert (client.timeouts.initial, client.timeouts.subsequent, client.rank_info.rank) == (20, 15, 0)
+
+
+def test_our_config_and_nvidias_read_each_others_files_and_the_same_arguments(tmp_path):
+    path = tmp_path / "ft.yaml"
+    given = {"rank_heartbeat_timeout": None, "rank_termination_signal": "sigterm", "log_level": "dbg", "other": 1}
+    arguments = argparse.Namespace(ft_cfg_path=path, ft_safety_factor=2.0, ft_rank_section_timeouts="a:1, b:none")
+    for writer in (nvrx.FaultToleranceConfig, FaultToleranceConfig):
+        writer.from_kwargs(**given).to_yaml_file(path)
+        theirs, ours = nvrx.FaultToleranceConfig.from_args(arguments), FaultToleranceConfig.from_args(arguments)
+        assert dataclasses.asdict(theirs).items() <= dataclasses.asdict(ours).items()
+        assert (ours.rank_termination_signal, ours.rank_section_timeouts) == (signal.SIGTERM, {"a": 1, "b": None})
+    path.write_text("jobs:\n- fault_tolerance: {rank_heartbeat_timeout: 5m, other: 1}")
+    assert FaultToleranceConfig.from_yaml_file(path).rank_heartbeat_timeout == 300
+    with pytest.raises(ValueError, match="other"):
+        FaultToleranceConfig.from_yaml_file(path, ignore_not_recognized=False)
 
 
 def test_a_timeout_is_the_longest_gap_times_the_factor_averaged_with_the_last(clock, client):

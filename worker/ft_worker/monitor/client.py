@@ -8,11 +8,14 @@ import socket
 import sys
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ft_worker.monitor import timeouts
+from ft_worker.monitor import nvidia_line, timeouts
+from ft_worker.monitor.calculator import TimeoutsCalc
+from ft_worker.monitor.config import FaultToleranceConfig
 from ft_worker.monitor.pulse import Pulse
+from ft_worker.monitor.relay import Relay
 from ft_worker.monitor.timeouts import Gaps, HeartbeatTimeouts, MonitorSettings, SectionTimeouts
 from ft_worker.protocol import link
 from ft_worker.protocol.slot import Slot
@@ -33,7 +36,7 @@ class WorkloadControlRequest:
     """What the launcher should do after the next fault, and why."""
 
     action: WorkloadAction
-    description: str
+    description: str = "no reason given"
 
 
 @dataclass
@@ -43,26 +46,47 @@ class RankInfo:
     host: str
     pid: int
 
+    @property
+    def rank(self) -> int:
+        return self.global_rank
+
+    @staticmethod
+    def get_for_current_rank() -> "RankInfo":
+        return RankInfo(_global_rank(), int(os.environ.get("LOCAL_RANK", -1)), socket.gethostname(), os.getpid())
+
 
 class RankMonitorClient:
     """Tells the launcher that this rank is alive, so that it can restart the job when a timeout passes.
 
     Timeouts come from the launcher's `--ft-*` settings, unless they have been calculated or loaded. While any rank is
-    in a section that has a timeout, that timeout stands in for the heartbeat timeouts. Outside `ft_launcher` every
-    method works, but nobody watches.
+    in a section that has a timeout, that timeout stands in for the heartbeat timeouts. Under NVIDIA's launcher,
+    its settings apply and its monitor watches. Elsewhere every method works, but nobody watches.
     """
 
     CURRENT_TIMEOUTS_STATE_KEY = "current_timeouts"
 
     def __init__(self) -> None:
-        self.cfg = MonitorSettings()
+        self.cfg = self._config_from(MonitorSettings())
+        self.timeouts_calc: TimeoutsCalc | None = None
         self.rank_info: RankInfo | None = None
         self.hb_timeouts = HeartbeatTimeouts()
         self.section_timeouts = SectionTimeouts()
         self.loaded_hb_timeouts: HeartbeatTimeouts | None = None
         self.loaded_section_timeouts: SectionTimeouts | None = None
         self.logger = logging.getLogger("RankMonitorClient")
+        # NVIDIA's client has these too. It never sets the first two, and we have no connections to put in the others.
+        self.iter_idx = 0
+        self.chkpt_manager = self.rank_monitor_socket = self.launcher_connector = None
         self._attached: Pulse | None = None
+
+    @property
+    def timeouts(self) -> HeartbeatTimeouts:
+        """The name of `hb_timeouts` in NVIDIA's release 0.2."""
+        return self.hb_timeouts
+
+    @property
+    def loaded_timeouts(self) -> HeartbeatTimeouts | None:
+        return self.loaded_hb_timeouts
 
     @property
     def is_initialized(self) -> bool:
@@ -77,35 +101,40 @@ class RankMonitorClient:
     def init_workload_monitoring(self, num_warmup_iters: int | None = None) -> None:
         """Start being watched. The first-heartbeat and out-of-section timeouts count from here.
 
-        For the first `num_warmup_iters` openings of the section "step", neither its timeout nor the out-of-section
-        timeout applies.
+        For the first `num_warmup_iters` openings of the section "step", it has the timeout of the section "warmup", if
+        any, and the out-of-section timeout does not apply. The default is the setting `num_warmup_iterations`.
         """
         if self.is_initialized:
             raise RankMonitorClientError("RankMonitorClient is already initialized")
-        self._attached = Pulse(self._attach())
-        self._warmup_left = num_warmup_iters or 0
-        local_rank = int(os.environ.get("LOCAL_RANK", -1))
-        self.rank_info = RankInfo(_global_rank(), local_rank, socket.gethostname(), os.getpid())
-        cfg = self.cfg
+        self._attached = self._attach()
+        self.rank_info, cfg = RankInfo.get_for_current_rank(), self.cfg
+        self._warmup_left = cfg.num_warmup_iterations if num_warmup_iters is None else num_warmup_iters
+        self.timeouts_calc = TimeoutsCalc(self._attached.gaps, cfg.rank_section_timeouts, cfg.safety_factor)
         self.hb_timeouts = HeartbeatTimeouts(cfg.initial_rank_heartbeat_timeout, cfg.rank_heartbeat_timeout)
         self.section_timeouts = SectionTimeouts(dict(cfg.rank_section_timeouts), cfg.rank_out_of_section_timeout)
         self._adopt_loaded()
         # Python can take longer to shut down than a heartbeat is allowed to.
         atexit.register(self.shutdown_workload_monitoring)
 
-    def _attach(self) -> Slot:
+    def _attach(self) -> Pulse:
         if not link.is_supervised():
+            if line := nvidia_line.connect():
+                self.cfg = FaultToleranceConfig.from_kwargs(**{"num_warmup_iterations": 0} | vars(line.cfg))
+                return Relay(line)
             self.logger.info("Not started by ft_launcher: nothing watches the heartbeats.")
-            return Slot()
+            return Pulse(Slot())
         try:
             answer, (fd,) = link.ask("attach")
         except OSError as error:
             raise RankMonitorClientError(f"cannot reach the launcher: {error}") from error
-        self.cfg = MonitorSettings(**answer["settings"])
+        self.cfg = self._config_from(MonitorSettings(**answer["settings"]))
         try:
-            return Slot(fd)
+            return Pulse(Slot(fd))
         finally:
             os.close(fd)
+
+    def _config_from(self, settings: MonitorSettings) -> FaultToleranceConfig:
+        return FaultToleranceConfig.from_kwargs(**settings.given | vars(settings))
 
     def shutdown_workload_monitoring(self) -> None:
         """Stop being watched. Does nothing if the client is not initialized."""
@@ -121,7 +150,7 @@ class RankMonitorClient:
 
     def start_section(self, section: str) -> None:
         """Open a section. Sections may nest and overlap, but one name is open once at a time."""
-        limit = None if section == "step" and self._warmup_left else self._section_limit(section)
+        limit = self._section_limit("warmup" if section == "step" and self._warmup_left else section)
         try:
             self._pulse.open(section, limit)
         except ValueError as error:
@@ -152,6 +181,10 @@ class RankMonitorClient:
         self.hb_timeouts = new
         self._apply()
         return True
+
+    def calculate_and_set_timeouts(self, skip_if_not_ready: bool = False) -> bool:
+        """The name of `calculate_and_set_hb_timeouts` in NVIDIA's release 0.2."""
+        return self.calculate_and_set_hb_timeouts(skip_if_not_ready)
 
     def calculate_and_set_section_timeouts(
         self,
@@ -186,8 +219,11 @@ class RankMonitorClient:
 
     def send_workload_control_request(self, req: WorkloadControlRequest) -> None:
         """Ask the launcher not to restart after the next fault. On one node, excluding it ends the job too."""
-        if req.action is not WorkloadAction.Continue:
-            link.tell("no_restart", reason=f"{req.action.name} ({req.description[:500]})")
+        action, description = req.action.name, str(req.description)[:500]  # by name, since it may be NVIDIA's class
+        if isinstance(self._attached, Relay):
+            self._attached.line.request(action, description)
+        elif action != WorkloadAction.Continue.name:
+            link.tell("no_restart", reason=f"{action} ({description})")
 
     def _adopt_loaded(self) -> None:
         if self.loaded_hb_timeouts and self.loaded_hb_timeouts.were_calculated:
@@ -200,11 +236,15 @@ class RankMonitorClient:
     def _apply(self) -> None:
         heartbeat, sections = self.hb_timeouts, self.section_timeouts
         outside = timeouts.enforced(sections.out_of_section, sections.is_out_of_section_calculated)
-        self._pulse.set_limits(
-            timeouts.enforced(heartbeat.initial, heartbeat.were_calculated),
-            timeouts.enforced(heartbeat.subsequent, heartbeat.were_calculated),
-            None if self._warmup_left else outside,
-        )
+        initial = timeouts.enforced(heartbeat.initial, heartbeat.were_calculated)
+        subsequent = timeouts.enforced(heartbeat.subsequent, heartbeat.were_calculated)
+        self._pulse.set_limits(initial, subsequent, None if self._warmup_left else outside)
+        if isinstance(self._attached, Relay):
+            limits = {name: self._section_limit(name) for name in sections.section}
+            self._attached.set_calculated(
+                replace(heartbeat, initial=initial, subsequent=subsequent),
+                replace(sections, section=limits, out_of_section=outside),
+            )
 
     def _section_limit(self, name: str) -> float | None:
         sections = self.section_timeouts
@@ -212,13 +252,8 @@ class RankMonitorClient:
 
     def _gaps_of_all_ranks(self) -> Gaps:
         gaps = self._pulse.gaps
-        from ft_worker.peers import Peers  # only now: heartbeats need no torch
-
-        peers = Peers.of_default_group()
-        everyone = peers.decide(vars(gaps), list)
-        peers.leave()
-        for theirs in everyone:
-            gaps.widen(Gaps(**theirs))
+        assert self.timeouts_calc is not None
+        self.timeouts_calc.synchronize_all()
         return gaps
 
     @staticmethod
