@@ -1,0 +1,141 @@
+"""Scripts for nvidia-resiliency-ext under our launcher, and `Run` under theirs."""
+
+import json
+import sys
+import venv
+from importlib import metadata
+
+import pytest
+
+THEIR_LAUNCHER = [sys.executable, "-m", "nvidia_resiliency_ext.fault_tolerance.launcher"]
+LOOPBACK = ("--standalone", "--local-addr", "127.0.0.1")
+HAS_HEARTBEAT_DEFAULTS = metadata.version("nvidia-resiliency-ext").startswith(("0.4", "0.5"))
+
+HANGS_THEN_GIVES_UP = """
+    import os, sys, threading
+    import probe
+    from nvidia_resiliency_ext import fault_tolerance as ft
+    from nvidia_resiliency_ext.fault_tolerance.data import WorkloadAction
+    from nvidia_resiliency_ext.fault_tolerance.rank_monitor_client import RankMonitorClient
+
+    client = RankMonitorClient()
+    client.init_workload_monitoring()
+    assert isinstance(client.cfg, ft.config.FaultToleranceConfig)
+    print(probe.IS_INSTALLED, client.timeouts.are_valid, "torch" in sys.modules)
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        client.send_heartbeat()
+        threading.Event().wait()
+    client.send_workload_control_request(ft.WorkloadControlRequest(WorkloadAction.ExcludeThisNode))
+    sys.exit(1)
+"""
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_script_gets_our_client_whether_or_not_their_package_is_installed(job, is_installed):
+    if not is_installed:
+        venv.create(job.folder / "bare", symlinks=True)
+        job.env["PYTHON_EXEC"] = str(job.folder / "bare" / "bin" / "python")
+    job.write("probe.py", "import importlib.util as u\nIS_INSTALLED = bool(u.find_spec('nvidia_resiliency_ext'))")
+    flags = ("--ft-param-rank_heartbeat_timeout", 0.2, "--ft-rdzv-impl", "legacy", "--ft-enable_nic_monitor", "no")
+    job.start(*flags, job.write("train.py", HANGS_THEN_GIVES_UP), ranks=1).finish(93)
+    assert job.stdout == f"{is_installed} {HAS_HEARTBEAT_DEFAULTS or not is_installed} False\n" * 2
+    assert job.events("fault")[0]["timeout"]["kind"] == "heartbeat"
+    assert [each["is_warm"] for each in job.events("attempt_started")] == [is_installed] * 2  # PYTHON_EXEC is cold
+    assert job.events("not_preloaded") == []
+    assert "ExcludeThisNode" in job.stderr
+    assert job.stderr.count("have no effect here: rdzv_impl, enable_nic_monitor.") == 1
+
+
+def test_their_lightning_callbacks_and_the_rest_of_their_package_work(job):
+    script = """
+        import json
+        import lightning, torch
+        import nvidia_resiliency_ext.checkpointing.local.base_state_dict
+        import nvidia_resiliency_ext.fault_tolerance as ft
+        import nvidia_resiliency_ext.inprocess
+        import nvidia_resiliency_ext.shared_utils.health_check
+        from nvidia_resiliency_ext.fault_tolerance.data import SectionAction, WorkloadAction
+        from nvidia_resiliency_ext.ptl_resiliency import FaultToleranceCallback, FaultToleranceSectionsCallback
+
+        print(ft.RankMonitorClient.__module__.partition(".")[0], ft.RankMonitorServer.__name__, SectionAction(1).name)
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+            def training_step(self, batch, index):
+                if index == 20:
+                    raise ValueError("bad data")
+                return self.layer(batch).sum()
+
+        def fit(callback, batches):
+            off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+            trainer = lightning.Trainer(max_epochs=1, callbacks=callback, devices=1, **dict.fromkeys(off, False))
+            trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(batches, 1)))
+
+        def policy(error):
+            return ft.WorkloadControlRequest(WorkloadAction.ShutdownWorkload, str(error))
+
+        torch.distributed.init_process_group("gloo")
+        fit(FaultToleranceCallback(False, False, exp_dir="."), 2)
+        fit(FaultToleranceSectionsCallback(False, True, exp_dir="."), 20)
+        print(json.load(open("_ft_state_.json"))["current_timeouts"]["section"]["calculated_sections"])
+        fit(FaultToleranceSectionsCallback(True, False, exp_dir=".", exc_handling_policy=policy), 21)
+    """
+    job.env["FAULT_TOL_FINISHED_FLAG_FILE"] = "finished"
+    flags = ["--ft-rank-heartbeat-timeout", 99, "--ft-initial-rank-heartbeat-timeout", 99, "--ft-warm-start", "off"]
+    flags += ["--ft-rank-section-timeouts", "setup:none,step:99,checkpointing:none"]
+    job.start(*flags, job.write("train.py", script), ranks=1).finish(93)
+    assert job.stdout == "ft_worker RankMonitorServer OPEN\n['step']\n"
+    assert "ShutdownWorkload (bad data)" in job.stderr
+    assert (job.folder / "finished").exists()
+
+
+def test_under_their_launcher_run_outlasts_the_timeouts_in_a_section_and_a_save_but_not_in_a_hang(job):
+    settings = {
+        "initial_rank_heartbeat_timeout": 100,
+        "rank_heartbeat_timeout": 2,
+        "rank_section_timeouts": {"step": 2},
+        "rank_out_of_section_timeout": 2,
+        "workload_check_interval": 0.1,
+        "rank_termination_signal": "SIGURG",  # which does nothing, so that one job can show each timeout
+        "num_warmup_iterations": 0,
+        "enable_nic_monitor": False,
+    }
+    job.write("ft.yaml", json.dumps({"fault_tolerance": settings}))
+    at = {
+        "start": "def wait_for(text):\n while text not in open('stderr').read(): time.sleep(0.02)",
+        "run": "import nvidia_resiliency_ext.fault_tolerance; dist.barrier()",  # so that no rank is late
+        "entered": "second = ft.RankMonitorClient(); second.init_workload_monitoring()",
+        "after_step": """
+if step == 2 and rank == 0:
+    with run.section("validate"):
+        time.sleep(3)
+if step == 4:
+    run.save(wait=True)
+if step == 6:
+    note("healthy", log=open("stderr").read())
+    wait_for("Section 'step' has been open")
+""",
+        "write": "if rank == 1 and not globals().get('was_slow'): was_slow = True; time.sleep(3)",
+        "before_leaving": """
+with run.section("hung", timeout=0.1):
+    wait_for("Did not get subsequent heartbeat")
+    wait_for("Was out of section")
+run.monitor.send_workload_control_request(ft.WorkloadControlRequest(ft.WorkloadAction.ShutdownWorkload))
+from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient
+RankMonitorClient().init_workload_monitoring()
+dist.barrier()
+die()
+""",
+    }
+    flags = (*LOOPBACK, "--max-restarts", 1, "--workers-stop-timeout", 1, "--ft-cfg-path", "ft.yaml")
+    job.train(*flags, at=at, launcher=THEIR_LAUNCHER, epochs=1, save_every=None)
+    job.wait_for(lambda: job.process.poll() is not None)
+    assert ["Timeout is" in note["log"] or "Did not get" in note["log"] for note in job.notes("healthy")] == [False] * 2
+    assert "the script uses NVIDIA's client itself" in job.stderr
+    assert job.notes("entered", attempt=1) == []
