@@ -91,10 +91,13 @@ class StallClock:
         return now - self._life_at >= (now - self.progress_at) / 2
 
     def take_warning(self, now: float, shows_progress: bool, has_timeout: bool) -> bool:
-        """Say, once in a stall, that it is time to warn. Where progress cannot be seen, only idleness is a stall."""
-        since = self.progress_at if shows_progress else self._life_at
-        if self._has_warned or has_timeout or not self._limits.warning:
+        """Say, once in a stall, that it is time to warn.
+
+        Where progress cannot be seen, or the user has a timeout for it, only idleness is a stall.
+        """
+        if self._has_warned or not self._limits.warning:
             return False
+        since = self.progress_at if shows_progress and not has_timeout else self._life_at
         self._has_warned = now - since >= self._stretched(self._limits.warning)
         return self._has_warned
 
