@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -91,7 +92,20 @@ class Rescue:
                     is_whole = False
                 messages.send(self._connection, {"kind": "whole" if is_whole else "failed"})
 
-    def _before_step(self, *_: object) -> None:
+    def _before_step(self, _optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A step with a closure, as each of Lightning's is, has the forward and backward passes still before it."""
+        if (closure := kwargs.get("closure")) is None:
+            self._note_step()
+            return None
+
+        def closure_then_note() -> Any:
+            loss = closure()
+            self._note_step()
+            return loss
+
+        return args, kwargs | {"closure": closure_then_note}
+
+    def _note_step(self) -> None:
         with self._no_step:
             if (boundary := self._boundary) and not boundary.has_stepped:
                 boundary.has_stepped = self._device.mark() if self._is_unwritten(boundary) else lambda: True
