@@ -18,6 +18,7 @@ from typing import Any
 
 from ft_supervisor import torch_private
 from ft_supervisor.warm import libraries, preload
+from ft_supervisor.warm.amendments import Amendments
 from ft_supervisor.warm.libraries import Libraries
 from ft_supervisor.warm.plan import Changes
 from ft_supervisor.warm.preload import Preloaded
@@ -39,6 +40,7 @@ class ImportWatch:
         self._written = {(key, value) for record in preloaded for key, value in record.writes.items()}
         self._path, self._cpus = list(sys.path), len(os.sched_getaffinity(0))
         self._surroundings, self._has_warned = Surroundings(), False
+        self._amendments = Amendments()
         self._hooks = [  # where each goes, what it replaces, and the hook
             (owner, name, getattr(owner, name), wrap(getattr(owner, name)))
             for owner, name, wrap in (
@@ -51,6 +53,7 @@ class ImportWatch:
 
     def start(self) -> None:
         self._environment, self._pid, self._began = dict(os.environ), os.getpid(), time.monotonic()
+        self._amendments.at_start()
         sys.meta_path.insert(0, self)
         for owner, name, _, hook in self._hooks if self._pending else ():
             setattr(owner, name, hook)
@@ -119,6 +122,7 @@ class ImportWatch:
         if os.getpid() == self._pid and (difference := self._difference(record)):
             self._object(record, *difference)
         preload.apply(record.writes)
+        self._amendments.at_import(record.modules)
 
     def _object(self, record: Preloaded, reason: str, changes: Changes) -> None:
         if time.monotonic() - self._began < (_START_UP_IN_HEADER if record.source.is_in_header else _START_UP):

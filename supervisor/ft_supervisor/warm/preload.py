@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ft_supervisor.warm import hazards, random_streams
+from ft_supervisor.warm import amendments, hazards, random_streams
 from ft_supervisor.warm.libraries import Libraries, as_import_machinery, spec_of, top_of
 from ft_supervisor.warm.plan import READ_ON_USE, Changes, Import
 
@@ -116,7 +116,7 @@ def _note_native_code(record: Preloaded, before: set[str]) -> None:
     top = top_of(record.source.module)
     if top not in before:
         record.has_untraced_reads = record.has_native_code or record.reads_all
-    elif top != "torch":
+    elif top != "torch" and not (top == "ft_worker" and "torch" in before):
         # A package has read its settings when it was first loaded, but a further module may bring in another.
         record.has_untraced_reads = bool(native - before)
 
@@ -140,7 +140,7 @@ def _environment(changes: Changes, record: Preloaded) -> Iterator[None]:
     apply(changes)
     given = dict(os.environ)
     yield
-    record.writes = changes_since(given)
+    record.writes |= changes_since(given)
     apply({key: original.get(key) for key in changes_since(original)})
 
 
@@ -151,8 +151,17 @@ def _tracing(record: Preloaded, watch: hazards.Hazards, libraries: Libraries) ->
 
     class Traced(plain):  # type: ignore[misc]
         def __getitem__(self, key: str) -> Any:
-            record.reads.add(key)
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+                frame = frame.f_back
+            if not amendments.is_redone(frame.f_globals.get("__name__", ""), key):
+                record.reads.add(key)
             return super().__getitem__(key)
+
+        def __setitem__(self, key: str, value: str) -> None:
+            if key in _WHILE_LOADING:  # where a comparison of before and after would miss it
+                record.writes[key] = value
+            super().__setitem__(key, value)
 
         def __iter__(self) -> Any:
             record.reads_all |= top_of(sys._getframe(1).f_globals.get("__name__", "")) not in ("ctypes", "subprocess")
