@@ -89,6 +89,11 @@ def end_workers(loader: Any) -> None:
     loader._iterator = None
 
 
+def draw_worker_seed(loader: Any) -> None:
+    """Make the draw that `iter(loader)` makes, with or without workers."""
+    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+
+
 def is_stock_loader(loader: Any) -> bool:
     """Say whether it takes its indices as DataLoader does."""
     names = "__iter__", "_get_iterator", "_index_sampler"

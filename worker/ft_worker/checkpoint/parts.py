@@ -99,6 +99,8 @@ def parts_of(state: Mapping[str, Any]) -> dict[str, Part]:
 def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module]) -> Part:
     if not isinstance(name, str):
         raise TypeError(f"the names in state must be strings, and {name!r} is not")
+    if isinstance(owner, Part):
+        return owner
     for model in fsdp1_models:
         if owner is model or (isinstance(owner, torch.optim.Optimizer) and trains(owner, model.parameters())):
             return _Fsdp1(owner, model)

@@ -48,8 +48,11 @@ class Feed:
         self._dealer: Dealer | None = None
         self._held: Any = None
 
-    def start(self, was_used_before: bool) -> Iterator[Any]:
-        """`was_used_before`: by an earlier attempt, whose persistent workers would still be running."""
+    def start(self, was_used_before: bool, *, is_seed_drawn: bool = False) -> Iterator[Any]:
+        """`was_used_before`: by an earlier attempt, whose persistent workers would still be running.
+
+        `is_seed_drawn`: the caller has made the draw with which a DataLoader begins a pass.
+        """
         parts = self.parts
         self._set_epoch()
         had_workers = restart_unshielded_workers(parts.loader) or torch_private.has_live_workers(parts.loader)
@@ -58,7 +61,7 @@ class Feed:
                 rng.capture_host(),
                 parts.counted._order() if parts.counted is not None else None,
                 parts.batch_size,
-                parts.has_persistent_workers and (had_workers or was_used_before),
+                is_seed_drawn or (parts.has_persistent_workers and (had_workers or was_used_before)),
                 rng.states_of(parts.generators),
                 None if parts.stateful_sampler is None else copy.deepcopy(parts.stateful_sampler.state_dict()),
                 parts.length,
@@ -103,6 +106,11 @@ class Feed:
         else:
             batches = self._replay(skip, heartbeat, is_changed)
         return self._shown(batches, done)
+
+    def batches_behind(self, done: int) -> int:
+        """Return `done` in batches of the present size and number of ranks, rounded up."""
+        samples = collectives.world_size() * (self.parts.batch_size or 1)
+        return done - self.bookmark.dealt_batches - (-self.bookmark.dealt_samples // samples)
 
     def cursor(self, done: int) -> str:
         if self._dealer is not None and self.parts.counted is None:

@@ -1,7 +1,6 @@
 """`Run`: what a training script sees."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from ft_worker.checkpoint.state import State
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol.durations import parse_duration
 from ft_worker.training.schedule import Schedule
+from ft_worker.training.sections import own_timeout
 from ft_worker.training.session import Session
 
 T = TypeVar("T")
@@ -84,15 +84,8 @@ class Run:
         Without `timeout`, the launcher's setting for a section of this name applies. Without that, there is no limit.
         """
         self._entered()
-        limit = parse_duration(timeout) if timeout is not None else self.monitor._section_limit(name) or math.inf
-        pulse = self.monitor._pulse
-        while name in pulse.open_sections:
-            name += "+"
-        pulse.open(name, limit)
-        try:
+        with own_timeout(self.monitor, name, None if timeout is None else parse_duration(timeout)):
             yield
-        finally:
-            pulse.close(name)
 
     def save(self, *, metric: SupportsFloat | None = None, wait: bool = False) -> Path | None:
         """Copy the state now, and write it in the background. All ranks must call it.

@@ -25,10 +25,11 @@ from ft_worker.training import resume, surroundings
 from ft_worker.training.agreement import Agreement
 from ft_worker.training.buckets import Buckets
 from ft_worker.training.keeper import Keeper, Progress
-from ft_worker.training.loops import Loops, Position
+from ft_worker.training.loops import Listener, Loops, Position
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.steps import StepCounter
 from ft_worker.training.stop_signals import StopSignals
+from ft_worker.training.surroundings import Surroundings
 
 Section = Callable[[str], contextlib.AbstractContextManager[None]]
 
@@ -36,12 +37,22 @@ _ANY_LAUNCHER = "*"
 
 
 class Session:
-    def __init__(self, state: State, schedule: Schedule, monitor: RankMonitorClient, section: Section) -> None:
+    def __init__(
+        self,
+        state: State,
+        schedule: Schedule,
+        monitor: RankMonitorClient,
+        section: Section,
+        make_loops: Callable[[StepCounter, RankMonitorClient, Listener], Loops] = Loops,
+        survey: Callable[[State], Surroundings] = surroundings.survey,
+    ) -> None:
+        """A framework that runs the loops itself brings its own `make_loops` and `survey`."""
         self._state, self._schedule, self._monitor, self._section = state, schedule, monitor, section
+        self._survey = survey
         self._resources = contextlib.ExitStack()
         self.steps = StepCounter(state.optimizers)
         self._resources.callback(self.steps.close)
-        self.loops = Loops(self.steps, monitor, self)
+        self.loops = make_loops(self.steps, monitor, self)
         self._resources.callback(self.loops.close)
         self._keeper: Keeper | None = None
         self._source: restore.Source | None = None  # until the loops have arrived
@@ -172,7 +183,7 @@ class Session:
             self._peers.broadcast(None)
 
     def _begin(self, folder: Path) -> None:
-        around = surroundings.survey(self._state)
+        around = self._survey(self._state)
         self._buckets = [Buckets(each) for each in around.wrappers]
         replicas = Replicas(around.replicated, self._state.optimizers)
         self._keeper = keeper = Keeper(self._peers, folder, self._state, replicas, self._schedule.retention)

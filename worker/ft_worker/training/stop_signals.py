@@ -14,7 +14,7 @@ class StopSignals:
         self._was_interrupted = False
         self._previous: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
-            for number in _stop_signals():
+            for number in stop_signals():
                 if signal.getsignal(number) is not signal.SIG_IGN:
                     self._previous[number] = signal.signal(number, self._handle)
         _installed.append(self)
@@ -42,7 +42,7 @@ class StopSignals:
             self._on_stop(number)
 
 
-def _stop_signals() -> set[signal.Signals]:
+def stop_signals() -> set[signal.Signals]:
     forwarded = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "").replace(" ", "").split(",")
     named = {signal.Signals[name] for name in forwarded if name in signal.Signals.__members__}
     return ({signal.SIGTERM, signal.SIGUSR1, signal.SIGINT} | named) - {signal.SIGKILL, signal.SIGSTOP}

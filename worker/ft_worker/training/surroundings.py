@@ -47,12 +47,16 @@ def _survey(state: State) -> Surroundings:
 
     wrappers = [each for each in found if isinstance(each, DistributedDataParallel) and hasattr(each, "reducer")]
     wrappers = sorted((each for each in wrappers if first_place(each) >= 0), key=first_place)
+    return Surroundings(wrappers, replicated_among(state, wrappers), _omitted(found, state))
+
+
+def replicated_among(state: State, wrappers: list[DistributedDataParallel]) -> list[torch.Tensor]:
     replicated = state.parameters
     if (size := collectives.world_size()) > 1:
         whole = [each for each in wrappers if each.process_group.size() == size]
         synced = {id(parameter) for each in whole for parameter in torch_private.ddp_parameters(each)}
         replicated = [each for each in replicated if id(each) in synced]
-    return Surroundings(wrappers, replicated, _omitted(found, state))
+    return replicated
 
 
 def _detach_seeds(loaders: list[DataLoader[Any]]) -> None:

@@ -1,0 +1,21 @@
+"""A section whose own timeout stands in for those of a step."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from ft_worker.monitor.client import RankMonitorClient
+
+
+@contextlib.contextmanager
+def own_timeout(monitor: RankMonitorClient, name: str, limit: float | None = None) -> Iterator[None]:
+    """Without `limit`, the launcher's setting for a section of this name applies. Without that, there is no limit."""
+    limit = monitor._section_limit(name) or math.inf if limit is None else limit
+    pulse = monitor._pulse
+    while name in pulse.open_sections:
+        name += "+"
+    pulse.open(name, limit)
+    try:
+        yield
+    finally:
+        pulse.close(name)
