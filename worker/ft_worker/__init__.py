@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ft_worker.adapters.lightning.callback import LightningCallback
     from ft_worker.checkpoint.manifest import CheckpointError
     from ft_worker.checkpoint.reader import load_checkpoint
     from ft_worker.data.sampler import ResumableDistributedSampler
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointError",
+    "LightningCallback",
     "RankMonitorClient",
     "RankMonitorClientError",
     "ResumableDistributedSampler",
@@ -29,6 +31,7 @@ __all__ = [
 # Names load on first use, because the launcher imports this package's torch-free modules.
 _HOMES = {
     "CheckpointError": "checkpoint.manifest",
+    "LightningCallback": "adapters.lightning.callback",
     "RankMonitorClient": "monitor.client",
     "RankMonitorClientError": "monitor.client",
     "ResumableDistributedSampler": "data.sampler",

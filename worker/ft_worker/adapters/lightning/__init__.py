@@ -1,2 +1,18 @@
+"""PyTorch Lightning, under both of its import names. Every process of a job imports this file, so it stays light."""
+
+from types import ModuleType
+
+from ft_worker.startup.imports import when_imported
+
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
 def install() -> None:
-    pass
+    for name in PACKAGES:
+        when_imported(name, _adapt)
+
+
+def _adapt(package: ModuleType) -> None:
+    from ft_worker.adapters.lightning import unchanged
+
+    unchanged.adapt(package)

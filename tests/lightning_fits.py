@@ -1,0 +1,160 @@
+"""Small Lightning fits, in many set-ups, that run in the test's own process."""
+
+import random
+import signal
+
+import lightning as L
+import numpy as np
+import torch
+from lightning.pytorch import callbacks
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torchmetrics import MeanMetric
+
+QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+
+
+class Points(Dataset):
+    def __init__(self, count=8, noise=0.1):
+        self.count, self.noise = count, noise
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        noise = random.random() + np.random.rand() + torch.rand(4) if self.noise else 0
+        return torch.arange(4.0).add(index).sin() + self.noise * noise
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return map(Points(noise=0).__getitem__, range(7))
+
+
+def shuffled(count=8, noise=0.1, **options):
+    return DataLoader(Points(count, noise), batch_size=2, shuffle=True, **options)
+
+
+class Model(L.LightningModule):
+    def __init__(self, width=4, loader=shuffled, val_loader=None):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, width), nn.LayerNorm(width), nn.Dropout(0.2))
+        self.head, self.mean = nn.Linear(width, 4), MeanMetric()
+        self.train_dataloader = loader
+        self.val_dataloader = val_loader or (lambda: DataLoader(Points(2), batch_size=2))
+        self.trained = []
+
+    def loss(self, batch):
+        batch = torch.cat(batch) if isinstance(batch, list) else batch
+        return (self.head(self.body(batch)) - batch).square().mean()
+
+    def training_step(self, batch, index):
+        self.trained.append((self.current_epoch, index))
+        self.mean.update(loss := self.loss(batch))
+        self.log("loss", loss, on_step=True, on_epoch=True, batch_size=2)
+        self.log("mean", self.mean, on_step=False, on_epoch=True)
+        self.log("most", loss, on_step=False, on_epoch=True, reduce_fx=max)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val", self.loss(batch))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam([each for each in self.parameters() if each.requires_grad], lr=0.05)
+        schedule = torch.optim.lr_scheduler
+        plateau = schedule.ReduceLROnPlateau(optimizer, "max", patience=0, threshold=10)
+        return [optimizer], [
+            {"scheduler": schedule.ExponentialLR(optimizer, 0.9), "interval": "step"},
+            {"scheduler": schedule.ExponentialLR(optimizer, 0.8), "interval": "epoch"},
+            {"scheduler": plateau, "monitor": "loss_epoch"},
+        ]
+
+
+class Unscheduled(Model):
+    def configure_optimizers(self):
+        return torch.optim.SGD([each for each in self.parameters() if each.requires_grad], lr=0.05, momentum=0.9)
+
+
+class Manual(Model):
+    """Its second optimizer steps on the gradients of two batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.manual_backward(super().training_step(batch, index))
+        for optimizer in self.optimizers()[: 1 + index % 2]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(each.parameters(), lr=0.05) for each in (self.body, self.head)]
+
+
+class Hooked(Model):
+    """Its hooks draw random numbers, change weights, and keep a number of their own in checkpoints."""
+
+    drift = 0.0
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches == 8
+        return super().configure_optimizers()
+
+    def on_train_epoch_start(self):
+        with torch.no_grad():
+            self.head.bias += torch.rand(4)
+        self.drift += 1
+
+    def on_train_batch_end(self, *_):
+        self.drift += random.random()
+
+    def on_train_end(self):
+        with torch.no_grad():
+            self.head.bias += self.drift
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["drift"] = self.drift
+
+    def on_load_checkpoint(self, checkpoint):
+        self.drift = checkpoint["drift"]
+
+
+class Thaw(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.body)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.body, optimizer)
+
+
+class Stop(L.Callback):
+    """Asks for a stop at the first boundary, or at that of `step`."""
+
+    def __init__(self, step=None):
+        self.step = step
+
+    def on_train_start(self, *_):
+        if self.step is None:
+            signal.raise_signal(signal.SIGTERM)
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def make_trainer(folder, extra=(), **options):
+    options = {"max_epochs": 2, "enable_checkpointing": False, **QUIET, **options}
+    return L.Trainer(default_root_dir=folder, callbacks=[*options.pop("callbacks", ()), *extra], **options)
+
+
+def outcome(trainer):
+    """Return all that the script could go on to use."""
+    return {
+        "weights": {name: each.tolist() for name, each in trainer.lightning_module.state_dict().items()},
+        "rates": [group["lr"] for each in trainer.optimizers for group in each.param_groups],
+        "metrics": {name: each.item() for name, each in trainer.callback_metrics.items()},
+        "counters": trainer.fit_loop.state_dict() | {"state_dict": None},
+        "random": [random.random(), np.random.rand(), torch.rand(1).item()],
+    }

@@ -1,0 +1,271 @@
+"""A Lightning fit that is stopped at any boundary goes on to the same bits. These run in the test's own process."""
+
+import logging
+import multiprocessing
+import os
+import pickle
+import re
+import warnings
+
+import lightning as L
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch import callbacks
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import ft_worker as ft
+from ft_worker.adapters.lightning import private
+from lightning_fits import (
+    Hooked,
+    Manual,
+    Model,
+    Points,
+    Stop,
+    Stream,
+    Thaw,
+    Unscheduled,
+    make_trainer,
+    outcome,
+    shuffled,
+)
+
+
+@pytest.fixture(autouse=True)
+def quiet(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Lightning leaves its seed there
+    logging.disable(logging.INFO)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+    logging.disable(logging.NOTSET)
+
+
+def fit(folder, setup, *extra, ckpt_path=None, **more):
+    """Return the trainer, and whether it has finished."""
+    L.seed_everything(1, verbose=False)
+    model, options = setup()
+    trainer = make_trainer(folder, extra, **options | more)
+    try:
+        trainer.fit(model, ckpt_path=ckpt_path)
+    except SystemExit as stop:
+        assert stop.code == 75
+        return trainer, False
+    return trainer, True
+
+
+def fit_in_pieces(folder, setup, **more):
+    """Stop at every boundary. Return the last trainer, and the batches of all."""
+    trained = []
+    for _ in range(40):
+        trainer, is_finished = fit(folder, setup, ft.LightningCallback(folder / "state"), Stop(), **more)
+        trained += trainer.lightning_module.trained
+        if is_finished:
+            return trainer, trained
+    raise AssertionError("the fit gets nowhere")
+
+
+def scaler():
+    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**18, growth_interval=2))
+
+
+def with_workers():
+    return shuffled(4, noise=0, num_workers=1, persistent_workers=True)
+
+
+SETUPS = {
+    "accumulation, validation in the epoch, schedulers": lambda: (
+        Model(loader=lambda: shuffled(10)),
+        {"accumulate_grad_batches": 2, "val_check_interval": 2},
+    ),
+    "hooks with effects": lambda: (Hooked(), {"limit_val_batches": 0}),
+    "manual optimisation": lambda: (Manual(), {}),
+    "max_steps, and a scaler that skips steps": lambda: (Unscheduled(), {"max_steps": 6, "plugins": scaler()}),
+    "early stopping": lambda: (
+        Model(loader=lambda: shuffled(4)),
+        {"max_epochs": 9, "callbacks": [callbacks.EarlyStopping("mean", min_delta=99, patience=2)]},
+    ),
+    "fine-tuning and averaged weights": lambda: (
+        Unscheduled(loader=lambda: shuffled(4)),
+        {"callbacks": [Thaw(), callbacks.EMAWeightAveraging(decay=0.5)], "max_epochs": 3, "limit_val_batches": 0},
+    ),
+    "stochastic weight averaging": lambda: (
+        Unscheduled(loader=lambda: shuffled(4)),
+        {"callbacks": [callbacks.StochasticWeightAveraging(0.01, 2)], "max_epochs": 3, "limit_val_batches": 0},
+    ),
+    "two loaders, made anew each second epoch": lambda: (
+        Unscheduled(loader=lambda: [shuffled(6), shuffled(random_size())]),
+        {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 3, "limit_val_batches": 0},
+    ),
+    "a stream": lambda: (Model(loader=lambda: DataLoader(Stream(), batch_size=2)), {}),
+    "a stateful loader": lambda: (
+        Unscheduled(loader=lambda: StatefulDataLoader(Points(6), batch_size=2, shuffle=True)),
+        {"limit_val_batches": 0},
+    ),
+    "persistent workers": lambda: (
+        Unscheduled(loader=with_workers, val_loader=with_workers),
+        {"num_sanity_val_steps": 0},
+    ),
+}
+
+
+def random_size():
+    return 3 + int(torch.randint(2, ()))
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_fit_that_stops_at_every_boundary_ends_as_lightning_alone_does(tmp_path, name, capsys):
+    alone, _ = fit(tmp_path, SETUPS[name])
+    expected = outcome(alone)
+    trainer, trained = fit_in_pieces(tmp_path, SETUPS[name])
+    assert outcome(trainer) == expected
+    assert trained == alone.lightning_module.trained
+    assert "exact" not in capsys.readouterr().err
+
+
+def plain():
+    return Unscheduled(), {"limit_val_batches": 0}
+
+
+def resumable(folder):
+    return ft.LightningCallback(folder / "state")
+
+
+def stopped_once(folder, setup, step, **more):
+    assert not fit(folder, setup, resumable(folder), Stop(step), **more)[1]
+    return fit(folder, setup, resumable(folder), **more)[0]
+
+
+def test_random_numbers_in_workers_resume_exactly(tmp_path):
+    def setup():
+        return Unscheduled(loader=lambda: shuffled(num_workers=1)), {"limit_val_batches": 0}
+
+    before = multiprocessing.active_children()
+    expected = outcome(fit(tmp_path, setup, ft.LightningCallback(tmp_path / "clean"))[0])
+    assert outcome(stopped_once(tmp_path, setup, 6)) == expected
+    assert multiprocessing.active_children() == before
+
+
+def test_a_ckpt_path_is_where_the_first_attempt_starts(tmp_path):
+    fit(tmp_path, plain, max_epochs=1)[0].save_checkpoint(path := tmp_path / "start.ckpt")
+    expected = outcome(fit(tmp_path, plain, ckpt_path=path)[0])
+    trainer = stopped_once(tmp_path, plain, 6, ckpt_path=path)
+    assert trainer.lightning_module.trained == [(1, 2), (1, 3)]
+    assert outcome(trainer) == expected
+
+
+def test_a_finished_fit_goes_on_if_it_is_given_more_epochs(tmp_path):
+    expected = outcome(fit(tmp_path, plain)[0])
+    fit(tmp_path, plain, resumable(tmp_path), max_epochs=1)
+    assert outcome(fit(tmp_path, plain, resumable(tmp_path))[0]) == expected
+
+
+def test_a_tuner_finds_the_same_and_leaves_no_state(tmp_path):
+    def tune(*extra):
+        L.seed_everything(1, verbose=False)
+        model, trainer = Unscheduled(), make_trainer(tmp_path, extra, limit_val_batches=0)
+        return Tuner(trainer).lr_find(model, num_training=6, update_attr=False).results
+
+    assert tune(resumable(tmp_path)) == tune()
+    assert not (tmp_path / "state").exists()
+
+
+def test_with_another_batch_size_the_rest_of_the_epoch_is_dealt_anew(tmp_path):
+    def setup(size):
+        data = Points(12, noise=0)
+        loader = DataLoader(data, size, sampler=DistributedSampler(data, 1, 0))
+        return lambda: (Model(loader=lambda: loader), {"max_epochs": 1})
+
+    fit(tmp_path, setup(2), resumable(tmp_path), Stop(4))
+    trainer, _ = fit(tmp_path, setup(4), resumable(tmp_path))
+    assert trainer.lightning_module.trained == [(0, 2)]
+    assert "val" in trainer.callback_metrics
+
+
+def test_the_state_of_another_model_is_refused_and_other_hyperparameters_are_named(tmp_path, capsys):
+    def setup(width, rate):
+        (model := Unscheduled(width)).hparams["rate"] = rate
+        return lambda: (model, {"max_steps": 1})
+
+    fit(tmp_path, setup(4, 0.1), resumable(tmp_path))
+    with pytest.raises(ft.CheckpointError, match=r"state of Unscheduled \(48 param.* trains Unscheduled \(59 param"):
+        fit(tmp_path, setup(5, 0.1), resumable(tmp_path))
+    fit(tmp_path, setup(4, 0.2), resumable(tmp_path))
+    assert "rate is 0.2, but the state that resumes was made with 0.1" in capsys.readouterr().err
+
+
+def test_a_callback_whose_state_is_late_or_odd_keeps_the_rest_of_it(tmp_path, capsys):
+    class Counts(L.Callback):
+        def on_train_start(self, *_):
+            self.count = 0
+
+        def on_train_batch_end(self, *_):
+            self.count += 1
+
+        def state_dict(self):
+            return {"count": self.count, "setting": range(3)}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    trainer = stopped_once(tmp_path, lambda: (Unscheduled(), {"callbacks": [Counts()]}), 3)
+    assert trainer.callbacks[0].count == 8
+    assert re.findall(r"a resume .*: (\w+) of", capsys.readouterr().err) == ["setting"]
+
+
+class Lazy(Unscheduled):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.LazyLinear(4)
+
+
+class Renews(Unscheduled):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "line"),
+    [
+        (Unscheduled, "9.0.0", "not saved or resumed: lightning.pytorch is 9.0.0"),
+        (Lazy, L.__version__, "not saved or resumed: the module has lazy parameters"),
+        (Renews, L.__version__, "has replaced its optimizers by step 5"),
+    ],
+)
+def test_a_fit_that_cannot_be_saved_runs_with_one_line(tmp_path, monkeypatch, capsys, kind, version, line):
+    monkeypatch.setattr(L.pytorch, "__version__", version)
+    trainer, is_finished = fit(tmp_path, lambda: (kind(), {}), resumable(tmp_path))
+    assert (is_finished, trainer.global_step) == (True, 8)
+    assert capsys.readouterr().err.count(line) == 1
+
+
+def test_the_callback_is_of_both_packages_and_checks_its_arguments(tmp_path):
+    callback = pickle.loads(pickle.dumps(resumable(tmp_path)))  # as `ddp_spawn` does
+    assert all(isinstance(callback, each) for each in (L.Callback, pytorch_lightning.Callback, ft.LightningCallback))
+    with pytest.raises(ValueError, match="needs a folder"):
+        ft.LightningCallback()
+    with pytest.raises(ValueError, match="save_every"):
+        ft.LightningCallback(tmp_path, save_every=0)
+
+
+def test_lightning_has_no_counter_or_field_that_a_resume_does_not_know(tmp_path):
+    """The tests above call the other private names."""
+    trainer, _ = fit(tmp_path, lambda: (Model(), {"max_steps": 1, "enable_checkpointing": True}))
+    assert private.is_supported(L.pytorch) and private.is_supported(pytorch_lightning)
+
+    def trackers(path, node):
+        if "ready" in node:
+            return [path]
+        return [
+            each for key, item in node.items() if isinstance(item, dict) for each in trackers(f"{path}.{key}", item)
+        ]
+
+    known = trackers("", trainer.fit_loop.state_dict())
+    assert sorted(each[1:] for each in known) == sorted(private.counters(trainer)["trackers"])
+    assert len(private.unsaved_fields(trainer.checkpoint_callback)) == 4
+    spawning = L.Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn", logger=False)
+    assert private.only_waits_for_ranks(spawning) and not private.only_waits_for_ranks(trainer)

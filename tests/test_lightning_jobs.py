@@ -1,0 +1,139 @@
+"""Unchanged Lightning scripts under the launcher, with real faults."""
+
+import csv
+import itertools
+import json
+import re
+
+import pytest
+
+from harness import RESCUE_ONLY, ROOT, Job
+
+# With the strategy by which Lightning starts its own ranks after the stop. `ddp_fork` is `ddp_spawn` with no imports.
+EXAMPLES = {"lightning_timed_checkpoints": "ddp_fork", "lightning_own_sampler": "ddp"}
+# It notes each step of a script that it does not change, and has a rank signal itself in some.
+SABOTEUR = """
+    import gc, json, os, signal
+    from ft_worker.startup.imports import when_imported
+
+    def before_backward(module, _loss):
+        step, rank = module.global_step, module.global_rank
+        with open("notes.jsonl", "a") as file:
+            print(json.dumps({"kind": "step", "step": step, "rank": rank}), file=file)
+        name = json.loads(os.environ.get("FAULTS", "{}")).get(f"{rank} {step}")
+        if name and not os.path.exists(f"fault {step}"):
+            open(f"fault {step}", "w").close()
+            os.kill(os.getpid(), signal.Signals[name])
+
+    gc.unfreeze = lambda: None  # a rank's last collection would take seconds
+    for name in "lightning.pytorch", "pytorch_lightning":
+        when_imported(name, lambda package: setattr(package.LightningModule, "on_before_backward", before_backward))
+"""
+
+
+def sabotage(job, faults):
+    job.install("sitecustomize", SABOTEUR)
+    job.env |= {"FAULTS": json.dumps(faults), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def results(job):
+    return re.findall(r"validation loss.*", job.stdout)
+
+
+def files(job, pattern):
+    """Leave out what is reached through a link."""
+    return sorted({path.resolve() for path in job.folder.glob(f"outputs/{pattern}")})
+
+
+def logged(job, example):
+    """Return the rows of the one log that there is, and the names of the best checkpoints."""
+    if example == "lightning_timed_checkpoints":
+        (path,) = files(job, "*/log/*/metrics.csv")
+        return list(csv.DictReader(path.read_text().splitlines())), [each.name for each in files(job, "*/best/*")]
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (path,) = files(job, "blobs/*")
+    events = EventAccumulator(str(path)).Reload()
+    rows = {(tag, each.step, each.value) for tag in events.Tags()["scalars"] for each in events.Scalars(tag)}
+    return rows, [each.name for each in files(job, "blobs/*/checkpoints/*")]
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    """Run both examples with no fault, and with Lightning left alone."""
+    job = Job(tmp_path_factory.mktemp("clean"))
+    sabotage(job, {})
+    job.env["PYTHONPATH"] += f":{ROOT / 'examples'}"
+    script = "".join(f"import {name}\n" for name in EXAMPLES) + "".join(f"{name}.main()\n" for name in EXAMPLES)
+    try:
+        job.start("--ft-adapters", "none", job.write("both.py", script)).finish()
+        assert not job.events("began")
+        return {name: (result, logged(job, name)) for name, result in zip(EXAMPLES, results(job), strict=True)}
+    finally:
+        job.clean_up()
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_that_is_killed_frozen_and_stopped_ends_as_a_clean_run_does(job, clean, example):
+    sabotage(job, {"1 13": "SIGKILL", "0 28": "SIGSTOP", "1 45": "SIGTERM", "1 52": "SIGKILL"})
+    command = "--ft-run-id", "one", "--ft-freeze-timeout", 1, ROOT / "examples" / f"{example}.py"
+    job.start(*command).finish(75)
+    assert [(each["rank"], each["is_stopped"]) for each in job.events("fault")] == [(1, False), (0, True)]
+    assert [each["is_warm"] for each in job.events("attempt_started")] == [True] * 3
+    assert not job.events("not_preloaded")
+    assert "exact" not in job.stderr
+    job.start(*command, "--devices", 2, "--strategy", EXAMPLES[example], ranks=1).finish()
+    assert [each["rank"] for each in job.events("fault")] == [1]
+    assert job.events("resumed")[0]["step"] in (46, 47)
+    assert job.events("resumed")[1]["origin"] == "snapshot"
+    assert "preloaded" not in job.stderr
+    assert (*results(job), logged(job, example)) == clean[example]
+    steps = [each["step"] for each in job.notes("step", rank=0)]
+    assert set(steps) == set(range(60))
+    assert all(before - after < 2 for before, after in itertools.pairwise(steps))
+
+
+SEVERAL_FITS = """
+    import logging, os, sys, time
+    logging.basicConfig(filename="library.log")
+    import lightning as L, torch, torchmetrics
+    from lightning.pytorch.utilities import rank_zero_only
+    from lightning_fits import Unscheduled, make_trainer, shuffled
+
+    attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
+    assert rank_zero_only.rank == torchmetrics.utilities.prints.rank_zero_only.rank == rank
+    assert os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] == "1"
+
+    class Hangs(Unscheduled):
+        def training_step(self, batch, index):
+            if (attempt, rank, self.global_step) == (0, 1, 5):
+                time.sleep(900)
+            return super().training_step(batch, index)
+
+    def fit(name, kind, width=4, **options):
+        L.seed_everything(2)
+        model = kind(width, lambda: shuffled(16))
+        make_trainer(".", devices=2, **options).fit(model)
+        if rank == 0:
+            print(attempt, name, len(model.trained), [each.sum().item() for each in model.parameters()], flush=True)
+
+    fit("first", Unscheduled, 5 if attempt == 2 else 4)
+    fit("trial", Unscheduled, fast_dev_run=True)
+    fit("second", Hangs)
+    torch.distributed.barrier()
+    sys.exit(1)
+"""
+
+
+def test_each_fit_of_a_warm_script_has_its_own_state_which_no_other_model_may_load(job):
+    job.env |= {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    flags = *RESCUE_ONLY, "--ft-rank-section-timeouts", "step:4"
+    job.start(*flags, job.write("fits.py", SEVERAL_FITS)).finish(93)
+    assert [each["is_warm"] for each in job.events("attempt_started")] == [True] * 3
+    assert "Seed set to 2" in (job.folder / "library.log").read_text()
+    assert job.events("fault")[0]["timeout"]["section"] == "step"
+    assert [(each["step"], each["origin"][:7]) for each in job.events("resumed")] == [(8, "checkpo"), (5, "rescued")]
+    lines = [line.split(maxsplit=3) for line in job.stdout.splitlines() if line[0].isdigit() and "trial" not in line]
+    assert [line[:3] for line in lines] == [["0", "first", "8"], ["1", "first", "0"], ["1", "second", "3"]]
+    assert len({line[3] for line in lines}) == 1
+    assert re.search(r"state of Unscheduled \(48 parameters.* trains Unscheduled \(59 parameters", job.stderr)

@@ -1,0 +1,121 @@
+"""`LightningCallback`: heartbeats and sections from Lightning's public hooks, and a `Fit` where one is possible."""
+
+import contextlib
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ft_worker.adapters.lightning import PACKAGES, places
+from ft_worker.monitor.client import RankMonitorClient
+from ft_worker.protocol import variables
+from ft_worker.training.schedule import Schedule
+
+
+class LightningCallback:
+    """Checkpoints, exact resume, heartbeats and a graceful stop for `trainer.fit`. `ft_launcher` adds one by itself.
+
+    It is a `Callback` of `lightning` and of `pytorch_lightning`, whichever have been imported.
+
+    Args:
+        folder: Where the checkpoints are, in `fit-0` for the first fit with this callback, and so on. Without it they
+            belong to `ft_launcher`'s run id.
+        save_every: An int counts optimizer steps. A string such as "10m" is a duration. None turns periodic saves off.
+        keep: How many of the newest checkpoints stay.
+    """
+
+    def __new__(cls, *_args: Any, **_kwargs: Any) -> "LightningCallback":
+        if not (bases := tuple(sys.modules[name].Callback for name in PACKAGES if name in sys.modules)):
+            raise RuntimeError("import lightning or pytorch_lightning before making a LightningCallback")
+        return object.__new__(cls if issubclass(cls, bases) else _joined(cls, bases))  # type: ignore[arg-type]
+
+    def __init__(
+        self, folder: str | os.PathLike[str] | None = None, *, save_every: int | str | None = "10m", keep: int = 2
+    ) -> None:
+        if folder is None and variables.run_folder() is None:
+            raise ValueError("LightningCallback needs a folder, since ft_launcher has not started this script")
+        self._schedule = functools.partial(Schedule, save_every, keep, 0, "min", None)
+        self._schedule()  # refuses bad arguments now
+        self._folder = None if folder is None else Path(folder).absolute()
+        self._fits = 0
+        self._place: Path | None = None  # in the run's folder
+        self._is_unasked = False
+        self._monitor: RankMonitorClient | None = None
+        self._undo: contextlib.ExitStack | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind = vars(type(self)).get("_declared", type(self))
+        return _remade, (kind, [name for name in PACKAGES if name in sys.modules]), vars(self) | _AT_REST
+
+    def setup(self, trainer: Any, _module: Any, stage: str) -> None:
+        from ft_worker.adapters.lightning import fit  # only now, since it brings in DCP
+
+        self._end()
+        if stage != "fit" or self is not next(
+            each for each in trainer.callbacks if isinstance(each, LightningCallback)
+        ):
+            return
+        folder = self._folder / f"fit-{self._fits}" if self._folder else self._place or places.next_place("fit")
+        assert folder is not None
+        self._fits, self._place = self._fits + 1, None
+        self._monitor, self._undo = RankMonitorClient(), contextlib.ExitStack()
+        self._undo.callback(self._monitor.shutdown_workload_monitoring)
+        self._undo.enter_context(fit.attached(trainer, folder, self._schedule(), self._monitor, self._is_unasked))
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._end()
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._end()
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._open("step")
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._close("step")
+        if self._monitor is not None and self._monitor.is_initialized:
+            self._monitor.send_heartbeat()
+
+    def on_train_epoch_end(self, *_: Any, **__: Any) -> None:
+        self._close("step")  # of a batch whose hook has ended the epoch
+
+    def on_validation_start(self, *_: Any, **__: Any) -> None:
+        self._open("validation")
+
+    def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if self._monitor is not None and self._monitor.is_initialized and not trainer.sanity_checking:
+            self._monitor.send_heartbeat()
+
+    def on_validation_end(self, *_: Any, **__: Any) -> None:
+        self._close("validation")
+
+    def _open(self, section: str) -> None:
+        if self._monitor is not None:
+            if not self._monitor.is_initialized:  # a fit that cannot be resumed is watched all the same
+                self._monitor.init_workload_monitoring()
+            self._close(section)
+            self._monitor.start_section(section)
+
+    def _close(self, section: str) -> None:
+        if self._monitor is not None and self._monitor.is_initialized and section in self._monitor._pulse.open_sections:
+            self._monitor.end_section(section)
+
+    def _end(self) -> None:
+        undo, self._undo, self._monitor = self._undo, None, None
+        if undo is not None:
+            undo.close()
+
+
+_AT_REST = {"_monitor": None, "_undo": None}
+
+
+@functools.cache
+def _joined(kind: type, bases: tuple[type, ...]) -> Any:
+    return type(kind.__name__, (kind, *bases), {"__module__": kind.__module__, "_declared": kind})
+
+
+def _remade(kind: type[LightningCallback], packages: list[str]) -> LightningCallback:
+    for name in packages:
+        __import__(name)
+    return kind.__new__(kind)

@@ -1,0 +1,205 @@
+"""One `trainer.fit` as a `Session`: it decides whether that is possible, and passes on what Lightning's loops do."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ft_worker import collectives
+from ft_worker.adapters.lightning import private
+from ft_worker.adapters.lightning.position import FitLoops
+from ft_worker.adapters.lightning.state import TrainerState
+from ft_worker.adapters.lightning.supply import Supply
+from ft_worker.checkpoint import rng, tree
+from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.checkpoint.state import State
+from ft_worker.checkpoint.writer import SaveFailed
+from ft_worker.data.workers import shielding_forked_workers
+from ft_worker.monitor.client import RankMonitorClient
+from ft_worker.peers import Peers
+from ft_worker.protocol import link
+from ft_worker.protocol.reports import report
+from ft_worker.training.schedule import Schedule
+from ft_worker.training.sections import own_timeout
+from ft_worker.training.session import Session
+from ft_worker.training.stop_signals import stop_signals
+from ft_worker.training.surroundings import Surroundings, replicated_among
+
+_STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
+
+
+@contextlib.contextmanager
+def attached(
+    trainer: Any, folder: Path, schedule: Schedule, monitor: RankMonitorClient, is_unasked: bool
+) -> Iterator[None]:
+    """Enter it in the `setup` hook, since `configure_optimizers` may already begin the first pass over the data."""
+    plain_save = trainer.save_checkpoint
+
+    @functools.wraps(plain_save)
+    def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
+        with own_timeout(monitor, "checkpoint") if monitor.is_initialized else contextlib.nullcontext():
+            return plain_save(*args, **kwargs)
+
+    with contextlib.ExitStack() as undo:
+        private.replace(undo, trainer, "save_checkpoint", save_checkpoint)
+        if problem := _problem_with(trainer):
+            _say_unresumable(problem)
+        elif not trainer.fast_dev_run:
+            undo.enter_context(private.listening(trainer, _Fit(trainer, folder, schedule, monitor, is_unasked)))
+        yield
+
+
+def _problem_with(trainer: Any) -> str | None:
+    package, strategy = private.package_of(trainer), trainer.strategy
+    if not private.is_supported(package):
+        versions = " to ".join(dict.fromkeys(f"{major}.{minor}" for major, minor in (private.OLDEST, private.NEWEST)))
+        return f"{package.__name__} is {package.__version__}, and the supported versions are {versions}"
+    kinds = tuple(getattr(package.strategies, name, ()) for name in _STRATEGIES)
+    if not isinstance(strategy, kinds) or strategy.handles_gradient_accumulation or strategy.root_device.type == "xla":
+        return f"{type(strategy).__name__} is not supported"
+    if trainer.world_size != collectives.world_size():
+        return f"the Trainer uses {trainer.world_size} of the job's {collectives.world_size()} ranks"
+    return None
+
+
+def _say_unresumable(problem: str) -> None:
+    if link.is_supervised() or collectives.rank() == 0:
+        report("notice", text=f"trainer.fit sends heartbeats, but is not saved or resumed: {problem}.")
+
+
+class _Fit:
+    def __init__(
+        self, trainer: Any, folder: Path, schedule: Schedule, monitor: RankMonitorClient, is_unasked: bool
+    ) -> None:
+        self._trainer, self._folder, self._schedule, self._monitor = trainer, folder, schedule, monitor
+        self._is_unasked = is_unasked
+        self._supply = Supply(lambda: monitor._pulse.excuse())
+        self._loads: dict[str, str] = {}
+        self._is_loading = False
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._session: Session | None = None
+        self._loops: FitLoops | None = None
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self._loops is not None and self._loops.is_unfinished
+
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        return self._loops is not None and self._loops.is_in_mid_epoch
+
+    def run_stage(self, plain: Callable[[], Any]) -> Any:
+        if (state := self._agree_on_state()) is None:
+            return plain()
+        self._state, self._optimizers = state, list(self._trainer.optimizers)
+        section = functools.partial(own_timeout, self._monitor)
+        self._monitor.shutdown_workload_monitoring()  # a tuner's steps have started it
+        self._session = session = Session(state, self._schedule, self._monitor, section, self._make_loops, self._survey)
+        try:
+            session.enter(self._folder)
+            assert self._loops is not None
+            self._loops.set_out()
+            result = plain()
+            self._finish()
+        except BaseException as error:
+            self._leave(error)
+            raise
+        self._leave(None)
+        return result
+
+    def check_sanity(self, plain: Callable[[], None]) -> None:
+        if self._loops is None or not self._loops.is_resuming:
+            plain()
+
+    def load_data(self, kind: str, plain: Callable[[], None]) -> None:
+        if self._loops is not None and self._loops.is_resuming and private.loaders_of(self._trainer, kind):
+            return  # a reload that is due belongs after the arrival
+        self._loads[kind] = tree.as_text([private.epoch_of(self._trainer), rng.capture_host()])
+        self._is_loading = True
+        with shielding_forked_workers(set() if self._session else set(stop_signals())):
+            plain()
+        self._is_loading = False
+
+    def begin_training(self, plain: Callable[[], None]) -> None:
+        plain()
+        if self._loops is not None and not self._loops.is_in_mid_epoch:
+            self._loops.arrive()
+
+    def begin_batches(self, plain: Callable[[], None]) -> None:
+        plain()
+        if self._loops is not None:
+            self._loops.begin_batches()
+
+    def end_batch(self, plain: Callable[[], None]) -> None:
+        if loops := self._loops_if_sound():
+            self._state.sieve.is_training = True
+            loops.end_batch(plain)
+        else:
+            plain()
+
+    def end_epoch(self, plain: Callable[[], None]) -> None:
+        plain()
+        if loops := self._loops_if_sound():
+            loops.end_epoch()
+
+    def tap(self, loaders: list[Any]) -> list[Any]:
+        epoch = private.epoch_of(self._trainer)
+        if self._is_loading:  # Lightning sets the epoch after it has begun this pass
+            private.set_sampler_epoch(self._trainer, loaders, epoch)
+        return self._supply.taps(loaders, epoch)
+
+    def before_fetch_ahead(self) -> None:
+        self._supply.note_fetch()
+
+    def _agree_on_state(self) -> TrainerState | None:
+        """A script that has not asked for any of this must run even where it cannot be had."""
+        state, problem, peers = None, "", Peers.of_default_group()
+        try:
+            if any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters())):
+                raise CheckpointError("the module has lazy parameters")
+            (state := TrainerState(self._trainer)).live_tensors()
+            if self._is_unasked and peers.rank == 0:
+                os.makedirs(self._folder, exist_ok=True)
+        except (CheckpointError, OSError) as error:
+            problem = str(error)
+        problem, folder = peers.decide(problem, lambda all_: [next(filter(None, all_), ""), str(self._folder)])
+        self._folder = Path(folder)
+        if problem:
+            _say_unresumable(problem)
+        return None if problem else state
+
+    def _make_loops(self, *arguments: Any) -> FitLoops:
+        self._loops = FitLoops(self._trainer, self._supply, self._loads, *arguments)
+        return self._loops
+
+    def _survey(self, state: State) -> Surroundings:
+        model = self._trainer.strategy.model
+        wrappers = [model] if isinstance(model, DistributedDataParallel) else []
+        return Surroundings(wrappers, replicated_among(state, wrappers), [])
+
+    def _loops_if_sound(self) -> FitLoops | None:
+        if self._loops is not None and self._trainer.optimizers != self._optimizers:
+            text = f"the script has replaced its optimizers by step {self._trainer.global_step}"
+            report("notice", text=f"{text}. Nothing is saved from here on, and a restart goes back to before it.")
+            self._leave(None)
+        return self._loops
+
+    def _finish(self) -> None:
+        if self._loops is None or self._session is None:
+            return
+        self._loops.end_training()
+        try:
+            self._session.finish()
+        except SaveFailed:  # it has been reported
+            if not self._is_unasked:
+                raise
+
+    def _leave(self, error: BaseException | None) -> None:
+        session, self._session, self._loops = self._session, None, None
+        if session is not None:
+            session.leave(error)

@@ -1,0 +1,156 @@
+"""Where a fit is, and the way back there for a resumed one.
+
+There are three kinds of boundary: after a step whose validation is still to come, after a step and all that follows it,
+and after an epoch. Lightning's own restart is not used. A resumed fit starts like a new one, runs the hooks that begin
+the training and the epoch, and is then put back to the saved state, counters and data position.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ft_worker import torch_private
+from ft_worker.adapters.lightning import logs, private
+from ft_worker.adapters.lightning.supply import Supply
+from ft_worker.checkpoint import rng, tree
+from ft_worker.data.anatomy import Anatomy
+from ft_worker.monitor.client import RankMonitorClient
+from ft_worker.training.loops import Listener, Loops, Position
+from ft_worker.training.steps import StepCounter
+
+_AFTER_BATCH, _BEFORE_VALIDATION = 0, 1  # as `Position.loop`
+
+
+class FitLoops(Loops):
+    def __init__(
+        self,
+        trainer: Any,
+        supply: Supply,
+        loads: dict[str, str],
+        steps: StepCounter,
+        monitor: RankMonitorClient,
+        listener: Listener,
+    ) -> None:
+        """`loads` has, for each kind of loader, the epoch and random streams with which the script last made it."""
+        super().__init__(steps, monitor, listener)
+        self._trainer, self._supply, self._loads, self._feeds = trainer, supply, loads, supply.feeds
+        self._way: dict[str, Any] | None = None  # Lightning's part of the saved progress, until the fit has arrived
+        self._was_final = self._is_on_boundary = self._has_counted = False
+        self._started: list[Any] = []
+        steps.settled = trainer.global_step
+
+    @property
+    def is_resuming(self) -> bool:
+        return self._way is not None
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.is_resuming and not self._was_final
+
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        return self.is_resuming and self.position.done > 0
+
+    def resume(self, progress: dict[str, Any], *, is_finished: bool) -> None:
+        super().resume(progress, is_finished=False)
+        self._way, self._was_final = progress["lightning"], progress["is_final"]
+
+    def progress_at(self, position: Position) -> dict[str, Any]:
+        trainer, fetcher = self._trainer, private.fetcher_state(self._trainer) if position.done else None
+        own = {
+            "counters": private.counters(trainer),
+            "fetcher": fetcher,
+            "data": self._supply.position(fetcher["is_ahead"]) if fetcher else None,
+            "batches": trainer.num_training_batches,
+            "loads": {kind: (each, private.reload_epoch(trainer, kind)) for kind, each in self._loads.items()},
+            "has_workers": list(map(torch_private.has_live_workers, private.loaders_of(trainer, "val"))),
+            "rows": logs.count_rows(trainer.loggers),
+        }
+        return super().progress_at(position) | {"lightning": own}
+
+    def close(self) -> None:
+        super().close()
+        for loader in filter(torch_private.has_live_workers, self._started):  # Lightning ends only those it has used
+            torch_private.end_workers(loader)
+
+    def set_out(self) -> None:
+        """Call it before Lightning's loop starts."""
+        if (way := self._way) is None:
+            logs.forget_rows(None, self._trainer.loggers)
+            return
+        trainer, self._supply.is_parked = self._trainer, True
+        private.forget_own_restart(trainer)
+        private.set_counters(trainer, way["counters"], has_arrived=False)
+        for kind, (load, reloaded) in way["loads"].items():
+            if self._loads.get(kind) != load:
+                epoch, streams = tree.from_text(load)
+                rng.restore(streams)
+                private.load_data_as_in(trainer, kind, epoch, reloaded)
+                self._loads[kind] = load
+        # Persistent workers draw a seed when they start, which they had done.
+        for loader, has_workers in zip(private.loaders_of(trainer, "val"), way["has_workers"], strict=False):
+            if has_workers and Anatomy(loader).has_persistent_workers:
+                iter(loader)
+                self._started.append(loader)
+        (logs.keep_rows if self._was_final else logs.forget_rows)(way["rows"], trainer.loggers)
+        self._listener.on_skipping()
+
+    def begin_batches(self) -> None:
+        self._global_batch.begin_loop(self._supply.batch_size)
+        if self.is_resuming:
+            self.arrive()
+            if self.position.loop == _BEFORE_VALIDATION:
+                self._has_counted = True
+                private.end_batch(self._trainer)
+
+    def end_batch(self, validate_if_due: Callable[[], None]) -> None:
+        trainer = self._trainer
+        if not self._has_counted:
+            self._count_batch()
+            if self._is_on_boundary and private.validates_next(trainer):
+                self._pass(_BEFORE_VALIDATION)
+        self._has_counted = False
+        validate_if_due()
+        if self._is_on_boundary:
+            self._pass(_AFTER_BATCH)
+
+    def end_epoch(self) -> None:
+        self._supply.end_epoch()
+        self._steps.settle()
+        self.position = Position(0, private.epoch_of(self._trainer))
+        self._monitor._pulse.excuse()
+        if self._is_on_boundary:
+            self._listener.on_boundary()
+
+    def end_training(self) -> None:
+        self.arrive()  # if there was nothing left to train
+        self.was_broken = not self._was_final  # the position does not show that `on_train_end` has run
+
+    def arrive(self) -> None:
+        if (way := self._way) is None:
+            return
+        trainer, loaders = self._trainer, private.loaders_of(self._trainer, "train")
+        if not self.is_in_mid_epoch:  # the end of the last pass may be played again
+            private.set_sampler_epoch(trainer, loaders, max(self.position.epoch - 1, 0))
+        self._supply.take_up(loaders, way["data"])
+        if self.is_in_mid_epoch:
+            private.begin_fetching(trainer, way["fetcher"])
+        private.set_counters(trainer, way["counters"], has_arrived=self.is_in_mid_epoch)
+        if not self.is_in_mid_epoch:
+            trainer.accumulate_grad_batches = way["counters"]["values"]["accumulate_grad_batches"]
+        elif way["batches"] != (length := trainer.num_training_batches) and not way["fetcher"]["done"]:
+            private.set_batches_done(trainer, min(self._supply.batches_behind(), length - 1))
+        self._way, self._is_on_boundary = None, True
+        self._arrive()
+
+    def _count_batch(self) -> None:
+        trainer, steps = self._trainer, self._steps
+        had_stepped, self._is_on_boundary = steps.settled, steps.end_batch()
+        if trainer.lightning_module.automatic_optimization:  # Lightning also counts a step that the scaler has skipped
+            steps.settled = trainer.global_step
+            self._is_on_boundary = steps.settled > had_stepped and not private.is_accumulating(trainer)
+        self._monitor._pulse.count_steps(steps.settled)
+        self._global_batch.count(self._is_on_boundary)
+
+    def _pass(self, kind: int) -> None:
+        self.position = Position(0, private.epoch_of(self._trainer), kind, private.batches_done(self._trainer))
+        self._listener.on_boundary()

@@ -1,0 +1,375 @@
+"""Every private name of Lightning and torchmetrics that this package uses. A test notices when one changes."""
+
+import builtins
+import contextlib
+import dataclasses
+import functools
+import operator
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, Protocol
+
+import torch
+
+from ft_worker.adapters.lightning import PACKAGES
+
+OLDEST, NEWEST = (2, 4), (2, 6)
+
+_TRACKERS = {
+    f"{path}.{which}": operator.attrgetter(f"{path}.{which}")
+    for which in ("total", "current")
+    for path in (
+        "epoch_progress",
+        "epoch_loop.batch_progress",
+        "epoch_loop.scheduler_progress",
+        "epoch_loop.automatic_optimization.optim_progress.optimizer.step",
+        "epoch_loop.automatic_optimization.optim_progress.optimizer.zero_grad",
+        "epoch_loop.manual_optimization.optim_step_progress",
+        "epoch_loop.val_loop.batch_progress",
+    )
+}
+_VALUES = (  # from the trainer
+    "should_stop",
+    "fit_loop.epoch_loop.batch_progress.is_last_batch",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop.val_loop.batch_progress.is_last_batch",
+)
+# These would mislead the hooks on the way to a saved position, and so are set on arrival.
+_LATE_VALUES = ("accumulate_grad_batches", "fit_loop._restarting", "_logger_connector._first_loop_iter")
+_SHOWN_METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+_OF_A_RESULT = ("has_reset", "_update_count", "_forward_cache")
+_OF_MODEL_CHECKPOINT = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+
+
+def package_of(trainer: Any) -> ModuleType:
+    return next(sys.modules[each] for each in PACKAGES if each in sys.modules and _is_of(trainer, each))
+
+
+def _is_of(trainer: Any, package: str) -> bool:
+    return isinstance(trainer, sys.modules[package].Trainer)
+
+
+def is_supported(package: ModuleType) -> bool:
+    return OLDEST <= tuple(map(int, re.findall(r"\d+", getattr(package, "__version__", ""))[:2])) <= NEWEST
+
+
+class Listener(Protocol):
+    """Each method is called in the place of `plain`."""
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a resumed fit has hooks left to run, even if its counters are at their limits."""
+
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        """The same for its epoch."""
+
+    def run_stage(self, plain: Callable[[], Any]) -> Any: ...
+
+    def check_sanity(self, plain: Callable[[], None]) -> None: ...
+
+    def load_data(self, kind: str, plain: Callable[[], None]) -> None: ...
+
+    def begin_training(self, plain: Callable[[], None]) -> None: ...
+
+    def begin_batches(self, plain: Callable[[], None]) -> None: ...
+
+    def end_batch(self, plain: Callable[[], None]) -> None: ...
+
+    def end_epoch(self, plain: Callable[[], None]) -> None: ...
+
+    def tap(self, loaders: list[Any]) -> list[Any]: ...
+
+    def before_fetch_ahead(self) -> None: ...
+
+
+@contextlib.contextmanager
+def listening(trainer: Any, listener: Listener) -> Iterator[None]:
+    """Lightning's hooks come before a batch's or an epoch's last effects, so the listener goes into the loops."""
+    fit_loop, epoch_loop, val_loop = _loops(trainer)
+    with contextlib.ExitStack() as undo:
+
+        def mix_in(mixin: type, into: Any) -> None:
+            undo.callback(setattr, into, "__class__", kind := type(into))
+            undo.callback(vars(into).pop, "ft_listener", None)
+            into.__class__, into.ft_listener = _mixed(mixin, kind), listener
+
+        def wrap(owner: Any, name: str, around: Callable[[Any], Any]) -> None:
+            plain = getattr(owner, name)
+            replace(undo, owner, name, lambda *args: around(functools.partial(plain, *args)))
+
+        def tap_loader(plain: Callable[[], None]) -> None:
+            plain()
+            if not isinstance(fit_loop._combined_loader, _CombinedLoader):
+                mix_in(_CombinedLoader, fit_loop._combined_loader)
+
+        def load_if_due(kind: str, plain: Callable[[], None]) -> None:
+            loop = loop_of(trainer, kind)
+            if loop._combined_loader is None or getattr(loop, f"_should_reload_{kind}_dl"):
+                listener.load_data(kind, plain)
+
+        mix_in(_FitLoop, fit_loop)
+        wrap(trainer, "_run_stage", listener.run_stage)
+        wrap(trainer, "_run_sanity_check", listener.check_sanity)
+        wrap(fit_loop, "setup_data", functools.partial(load_if_due, "train"))
+        wrap(val_loop, "setup_data", functools.partial(load_if_due, "val"))
+        wrap(fit_loop, "_load_combined_loader_states", tap_loader)  # the last call before a new loader's first pass
+        wrap(fit_loop, "on_run_start", listener.begin_training)
+        wrap(fit_loop, "on_advance_end", listener.end_epoch)
+        wrap(epoch_loop, "on_run_start", listener.begin_batches)
+        wrap(epoch_loop, "on_advance_end", listener.end_batch)
+        yield
+
+
+def replace(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(vars(owner).pop, name, None)
+    setattr(owner, name, value)
+
+
+def _mixed(mixin: Any, kind: type) -> type:
+    return type(kind.__name__, (kind, mixin), {key: vars(mixin)[key] for key in mixin.OVERRIDES} | {"ft_plain": kind})
+
+
+class _FitLoop:
+    OVERRIDES = ("skip", "done")
+
+    @property
+    def skip(self: Any) -> bool:
+        return not self.ft_listener.is_unfinished and bool(self.ft_plain.skip.fget(self))
+
+    @property
+    def done(self: Any) -> bool:
+        return not self.ft_listener.is_in_mid_epoch and bool(self.ft_plain.done.fget(self))
+
+
+class _CombinedLoader:
+    OVERRIDES = ("__iter__", "__next__")
+
+    def __iter__(self: Any) -> Any:
+        loaders, self._flattened = self._flattened, self.ft_listener.tap(self._flattened)
+        try:
+            self.ft_plain.__iter__(self)
+        finally:
+            self._flattened = loaders
+        try:
+            self.ft_has_length = len(self) >= 0
+        except (TypeError, NotImplementedError):
+            self.ft_has_length = False
+        return self
+
+    def __next__(self: Any) -> Any:
+        if not self.ft_has_length:
+            self.ft_listener.before_fetch_ahead()
+        return self.ft_plain.__next__(self)
+
+
+def _loops(trainer: Any) -> tuple[Any, Any, Any]:
+    return trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop
+
+
+def loop_of(trainer: Any, kind: str) -> Any:
+    return _loops(trainer)[0 if kind == "train" else 2]
+
+
+def counters(trainer: Any) -> dict[str, Any]:
+    """Lightning's own `state_dict` of its loops takes ten times as long, and loading it switches on a lossy restart."""
+    loop = trainer.fit_loop
+    return {
+        "trackers": {name: vars(find(loop)).copy() for name, find in _TRACKERS.items()},
+        "values": dict(zip(_VALUES + _LATE_VALUES, _all_values(trainer), strict=True)),
+        "validated": dict(loop.epoch_loop.val_loop._seen_batches_per_dataloader),
+    }
+
+
+_all_values = operator.attrgetter(*_VALUES, *_LATE_VALUES)
+
+
+def set_counters(trainer: Any, saved: dict[str, Any], *, has_arrived: bool) -> None:
+    for name, find in _TRACKERS.items():
+        vars(find(trainer.fit_loop)).update(saved["trackers"][name])
+    for name in _VALUES + _LATE_VALUES * has_arrived:
+        path, _, last = name.rpartition(".")
+        setattr(operator.attrgetter(path)(trainer) if path else trainer, last, saved["values"][name])
+    trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader.update(saved["validated"])
+
+
+def forget_own_restart(trainer: Any) -> None:
+    """Lightning may have loaded the script's `ckpt_path`."""
+    fit_loop, epoch_loop, val_loop = _loops(trainer)
+    for loop in (fit_loop, epoch_loop, val_loop, epoch_loop.automatic_optimization, epoch_loop.manual_optimization):
+        loop._restarting = False
+        if hasattr(loop, "on_iteration_done"):  # from 2.5 on
+            loop.on_iteration_done()
+    fit_loop._combined_loader_states_to_load = []
+
+
+def epoch_of(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_progress.current.processed)
+
+
+def batches_done(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.completed)
+
+
+def is_accumulating(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def validates_next(trainer: Any) -> bool:
+    """Ranks may disagree on a validation by the clock, so that one is left out."""
+    is_by_clock = getattr(trainer, "_val_check_time_interval", None) is not None
+    return not is_by_clock and bool(trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher))
+
+
+def end_batch(trainer: Any) -> None:
+    trainer.fit_loop.epoch_loop.on_advance_end(trainer.fit_loop._data_fetcher)
+
+
+def loaders_of(trainer: Any, kind: str) -> list[Any]:
+    combined = loop_of(trainer, kind)._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def reload_epoch(trainer: Any, kind: str) -> float:
+    return float(getattr(loop_of(trainer, kind), f"_last_{kind}_dl_reload_epoch"))
+
+
+def load_data_as_in(trainer: Any, kind: str, epoch: int, reloaded: float) -> None:
+    loop, tracker, stage = loop_of(trainer, kind), trainer.fit_loop.epoch_progress.current, trainer.state.stage
+    now = vars(tracker).copy()
+    vars(tracker).update(dict.fromkeys(now, epoch))
+    loop._combined_loader, trainer.validating = None, kind == "val"
+    loop.setup_data()
+    vars(tracker).update(now)
+    trainer.state.stage = stage
+    setattr(loop, f"_last_{kind}_dl_reload_epoch", reloaded)
+
+
+def set_sampler_epoch(trainer: Any, loaders: list[Any], epoch: int) -> None:
+    for each in loaders:
+        sys.modules[f"{package_of(trainer).__name__}.loops.fit_loop"]._set_sampler_epoch(each, epoch)
+
+
+def fetcher_state(trainer: Any) -> dict[str, Any]:
+    fetcher = trainer.fit_loop._data_fetcher
+    ahead = len(getattr(fetcher, "batches", ()))
+    consumed = list(getattr(fetcher.combined_loader._iterator, "_consumed", ()))
+    return {"fetched": fetcher.fetched - ahead, "is_ahead": bool(ahead), "done": fetcher.done, "consumed": consumed}
+
+
+def begin_fetching(trainer: Any, saved: dict[str, Any]) -> None:
+    fetcher = trainer.fit_loop._data_fetcher
+    iter(fetcher)
+    iterator = fetcher.combined_loader._iterator
+    iterator._idx += saved["fetched"]
+    fetcher.fetched, fetcher.done = fetcher.fetched + saved["fetched"], saved["done"]
+    if saved["consumed"]:
+        iterator._consumed = list(map(operator.or_, iterator._consumed, saved["consumed"]))
+
+
+def set_batches_done(trainer: Any, count: int) -> None:
+    tracker = trainer.fit_loop.epoch_loop.batch_progress.current
+    vars(tracker).update(dict.fromkeys(vars(tracker), count))
+    trainer.fit_loop._data_fetcher.fetched = count
+
+
+def real_optimizers(trainer: Any) -> list[torch.optim.Optimizer]:
+    """Leave out the stand-in of a module that has none."""
+    return [each for each in trainer.optimizers if type(each).__name__ != "_MockOptimizer"]
+
+
+def logged(trainer: Any) -> dict[str, Any]:
+    """Return what `self.log` has gathered in this epoch, and the metrics that schedulers and callbacks look at."""
+    results = {}
+    for key, result in trainer.fit_loop.epoch_loop._results.items():
+        fields, meta = vars(result), result.meta
+        about = vars(meta) | {
+            "reduce_fx": meta.reduce_fx.__name__,
+            "_sync": (meta.sync.should, meta.sync.rank_zero_only),
+        }
+        if meta.sync.group is None or meta.sync.group is torch.distributed.group.WORLD:
+            about["has_group"], about["is_builtin"] = meta.sync.group is not None, meta.reduce_fx in (sum, min, max)
+            results[key] = about, result.is_tensor, {name: fields[name] for name in (*_OF_A_RESULT, *result._defaults)}
+    return {"results": results, **{name: dict(getattr(trainer._logger_connector, name)) for name in _SHOWN_METRICS}}
+
+
+def set_logged(trainer: Any, saved: dict[str, Any]) -> None:
+    home = sys.modules[type(results := trainer.fit_loop.epoch_loop._results).__module__]
+    results.clear()
+    for key, (about, is_tensor, fields) in saved["results"].items():
+        meta = home._Metadata(**{each.name: about[each.name] for each in dataclasses.fields(home._Metadata)})
+        (should, rank_zero_only), group = about["_sync"], torch.distributed.group.WORLD if about["has_group"] else None
+        meta.reduce_fx = getattr(builtins if about["is_builtin"] else torch, about["reduce_fx"])
+        meta.sync = home._Sync(trainer.strategy.reduce, should, rank_zero_only, _group=group)
+        results[key] = result = home._ResultMetric(meta, is_tensor).to(trainer.strategy.root_device)
+        vars(result).update(fields)
+        if not is_tensor:
+            try:
+                result.value = trainer.lightning_module.get_submodule(meta.metric_attribute)
+            except AttributeError:  # a metric outside the module, which starts anew when it is next logged
+                del results[key]
+    for name in _SHOWN_METRICS:
+        setattr(trainer._logger_connector, name, saved[name])
+
+
+def metrics_in(module: torch.nn.Module) -> dict[str, Any]:
+    kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+    return {name: each for name, each in module.named_modules() if isinstance(each, kind)}
+
+
+def metric_state(metric: Any) -> dict[str, Any]:
+    """A metric leaves its sums out of `state_dict`."""
+    return {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
+
+
+def set_metric_state(metric: Any, saved: dict[str, Any]) -> None:
+    for name, value in (saved | {"_computed": None}).items():
+        setattr(metric, name, value)
+
+
+def unsaved_fields(checkpoint_callback: Any) -> dict[str, Any]:
+    names = "current_score", *_OF_MODEL_CHECKPOINT
+    return {name: value for name, value in vars(checkpoint_callback).items() if name in names}
+
+
+def override_detected_environment(package: ModuleType, choose: Callable[[Any, int], Any]) -> None:
+    """`choose` gets the environment that Lightning has detected, and the processes that it wants on one node."""
+    kind = sys.modules[f"{package.__name__}.trainer.connectors.accelerator_connector"]._AcceleratorConnector
+    plain = kind._choose_and_init_cluster_environment
+
+    def chosen(connector: Any) -> Any:
+        detected = plain(connector)
+        if detected is connector._cluster_environment_flag or connector._num_nodes_flag > 1:
+            return detected
+        return choose(detected, len(connector._parallel_devices))
+
+    kind._choose_and_init_cluster_environment = chosen
+
+
+def only_waits_for_ranks(trainer: Any) -> bool:
+    return type(getattr(trainer.strategy, "launcher", None)).__name__ == "_MultiProcessingLauncher"
+
+
+def move_logger(logger: Any, folder: str, name: str, version: int | str) -> bool:
+    """Return whether the script had named another place."""
+    has_moved = (logger.save_dir, logger.name) != (folder, name) or logger._version not in (None, version)
+    logger._root_dir, logger._name, logger._version = folder, name, version
+    if hasattr(logger, "_save_dir"):
+        logger._save_dir = folder
+    return has_moved
+
+
+def csv_writers(loggers: list[Any]) -> list[Any]:
+    writers = (vars(each).get("_experiment") for each in loggers)
+    return [each for each in writers if hasattr(type(each), "ft_rows")]
+
+
+def spare_csv_file(writer_kind: Any, take_over: Callable[[Any], bool]) -> None:
+    """A new writer deletes the rows that it finds, unless `take_over` returns True."""
+    plain = writer_kind._check_log_dir_exists
+    writer_kind._check_log_dir_exists = lambda writer: take_over(writer) or plain(writer)

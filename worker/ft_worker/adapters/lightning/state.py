@@ -1,0 +1,185 @@
+"""All that a Trainer's next steps depend on, besides its counters, data and random streams, as a `State`."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from ft_worker import torch_private
+from ft_worker.adapters.lightning import private
+from ft_worker.adapters.lightning.hooks import CheckpointHooks
+from ft_worker.adapters.lightning.sieve import Sieve, load
+from ft_worker.checkpoint import tree
+from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.checkpoint.parts import Part
+from ft_worker.checkpoint.state import State
+from ft_worker.protocol.reports import report
+
+
+class TrainerState(State):
+    def __init__(self, trainer: Any) -> None:
+        module, model, optimizers = trainer.lightning_module, trainer.strategy.model, private.real_optimizers(trainer)
+        self.sieve = sieve = Sieve()
+        self._about: dict[str, Any] = {"model": _name_of(trainer), "numbers": _numbers_among(module.hparams)}
+        is_lenient = torch_private.unwrap(model) is module and not module.strict_loading
+        # They are loaded in this order.
+        super().__init__(
+            {
+                "about": _Constant(self._about),
+                "trainer": _Belongings(trainer, sieve),
+                "model": _LenientModule(module) if is_lenient else model,
+                **{f"optimizer{index or ''}": each for index, each in enumerate(optimizers)},
+                "schedulers": _Schedulers(trainer, sieve),
+            }
+        )
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        if "about" in saved:
+            theirs, ours = tree.join(saved["about"], lambda _: None), self._about
+            if theirs["model"] != ours["model"]:
+                raise CheckpointError(
+                    f"it is the state of {theirs['model']}, and this fit trains {ours['model']}. "
+                    "To start anew, use another run id or folder"
+                )
+            for name, value in ours["numbers"].items():
+                if repr(before := theirs["numbers"].get(name, value)) != repr(value):
+                    text = f"the hyperparameter {name} is {value}, but the state that resumes was made with {before}"
+                    report("notice", text=f"{text}. To start anew, use another run id or folder.")
+        super().check(saved)
+
+
+def _name_of(trainer: Any) -> str:
+    module, optimizers = trainer.lightning_module, private.real_optimizers(trainer)
+    name, kinds = type(module).__name__, " and ".join(type(each).__name__ for each in optimizers) or "no optimizer"
+    parameters = dict(module.named_parameters())
+    if isinstance(trainer.strategy, private.package_of(trainer).strategies.FSDPStrategy):
+        return f"{name} (with {kinds})"  # its shapes depend on the number of ranks, and loading checks them
+    digest = zlib.crc32(repr([(key, tuple(each.shape)) for key, each in parameters.items()]).encode())
+    return f"{name} ({sum(each.numel() for each in parameters.values())} parameters, shapes {digest:08x}, with {kinds})"
+
+
+def _numbers_among(hyperparameters: Any) -> dict[str, float]:
+    items = hyperparameters.items() if isinstance(hyperparameters, Mapping) else ()
+    return {str(name): value for name, value in items if type(value) in (int, float, bool)}
+
+
+class _Constant(Part):
+    def give(self) -> Any:
+        return self.owner
+
+    def take(self, state: Any) -> None:
+        pass
+
+
+class _LenientModule(Part):
+    """Its `state_dict` may leave out what is frozen."""
+
+    def take(self, state: Any) -> None:
+        self.owner.load_state_dict(state, strict=False)
+
+
+class _Schedulers(Part):
+    """Looked up each time, since a callback may swap them when an epoch starts."""
+
+    def __init__(self, trainer: Any, sieve: Sieve) -> None:
+        super().__init__(trainer)
+        self._sieve = sieve
+
+    def give(self) -> Any:
+        return [(name := type(each).__name__, self._sieve.sift(each.state_dict, name)) for each in self._schedulers()]
+
+    def take(self, state: Any) -> None:
+        for each, (name, saved) in zip(self._schedulers(), state, strict=False):
+            if type(each).__name__ == name:
+                load(each, saved)
+
+    def _schedulers(self) -> list[Any]:
+        return [each.scheduler for each in self.owner.lr_scheduler_configs]
+
+
+class _Belongings(Part):
+    """Callbacks, the data module, the precision plugin, metrics, and what hooks have done to the module's set-up."""
+
+    def __init__(self, trainer: Any, sieve: Sieve) -> None:
+        super().__init__(trainer)
+        self._sieve = sieve
+        module, self._package = trainer.lightning_module, private.package_of(trainer)
+        self._modules, self._parameters = list(module.modules()), list(module.parameters())
+        self._metrics, self._hooks = private.metrics_in(module), CheckpointHooks(trainer)
+        self._groups: tuple[list[list[int]], str] = [], ""
+
+    def give(self) -> Any:
+        sift = self._sieve.sift
+        checkpointers = {name: private.unsaved_fields(each) for name, each in self._checkpointers().items()}
+        return {
+            "states": {
+                name: state for name, each in self._stateful().items() if (state := sift(each.state_dict, name))
+            },
+            "checkpointers": checkpointers,
+            "metrics": {name: sift(partial(private.metric_state, each), name) for name, each in self._metrics.items()},
+            "hooks": sift(self._hooks.save, "on_save_checkpoint"),
+            "logged": private.logged(self.owner),
+            "training": bytes([each.training for each in self._modules]),
+            "requires_grad": bytes([each.requires_grad for each in self._parameters]),
+            "groups": self._members_of_groups(),
+        }
+
+    def take(self, state: Any) -> None:
+        self._hooks.load(state["hooks"])
+        for name, each in self._checkpointers().items():
+            _move_back(each, state["states"].get(name, {}).get("dirpath"))
+            vars(each).update(state["checkpointers"].get(name, {}))
+        for name, each in self._stateful().items():
+            if name in state["states"]:
+                load(each, state["states"][name])
+        for name in self._metrics.keys() & state["metrics"].keys():
+            private.set_metric_state(self._metrics[name], state["metrics"][name])
+        private.set_logged(self.owner, state["logged"])
+        if len(state["training"]) == len(self._modules):
+            for module, is_training in zip(self._modules, state["training"], strict=True):
+                module.training = bool(is_training)
+        for parameter, requires_grad in zip(self._parameters, state["requires_grad"], strict=False):
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad_(bool(requires_grad))
+        for optimizer, groups in zip(private.real_optimizers(self.owner), tree.from_text(state["groups"]), strict=True):
+            self._regroup(optimizer, groups)
+
+    def _stateful(self) -> dict[str, Any]:
+        trainer = self.owner
+        others = {"the precision plugin": trainer.precision_plugin, "the data module": trainer.datamodule}
+        callbacks = {each.state_key: each for each in trainer.callbacks}
+        return callbacks | {name: each for name, each in others.items() if each is not None}
+
+    def _checkpointers(self) -> dict[str, Any]:
+        kind = self._package.callbacks.ModelCheckpoint
+        return {each.state_key: each for each in self.owner.callbacks if isinstance(each, kind)}
+
+    def _members_of_groups(self) -> str:
+        optimizers = [[group["params"] for group in each.param_groups] for each in private.real_optimizers(self.owner)]
+        if (sizes := [list(map(len, each)) for each in optimizers]) != self._groups[0] or not self._groups[1]:
+            places = {id(each): place for place, each in enumerate(self._parameters)}
+            members = [[[places.get(id(each)) for each in group] for group in groups] for groups in optimizers]
+            self._groups = sizes, tree.as_text(members)
+        return self._groups[1]
+
+    def _regroup(self, optimizer: torch.optim.Optimizer, groups: list[list[Any]]) -> None:
+        """Fine-tuning adds groups as it goes, and an optimizer loads only the state of the groups that it has."""
+        if len(groups) != len(optimizer.param_groups) and not any(None in each for each in groups):
+            first = optimizer.param_groups[0]
+            optimizer.param_groups[:] = [first | {"params": [self._parameters[at] for at in each]} for each in groups]
+
+
+def _move_back(checkpointer: Any, folder: str | None) -> None:
+    """A `ModelCheckpoint` forgets its best checkpoints in another folder, as one with a new uuid is at each start."""
+    if folder is None or (named := checkpointer.dirpath) == folder:
+        return
+    checkpointer.dirpath = folder
+    if "://" not in f"{named}{folder}" and os.path.realpath(named) != os.path.realpath(folder):
+        with contextlib.suppress(OSError):  # for a script that goes on to read from the folder that it has named
+            os.makedirs(os.path.dirname(named), exist_ok=True)
+            os.symlink(os.path.abspath(folder), named)
+    report("notice", text=f"the script names a new folder for its checkpoints, which go on in {folder} instead.")

@@ -1,0 +1,28 @@
+"""Gives a script that knows nothing of `ft_launcher` the callback, one log, and Lightning's own launcher."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from ft_worker.adapters.lightning import logs, own_ranks, places, private
+from ft_worker.adapters.lightning.callback import LightningCallback
+
+
+def adapt(package: ModuleType) -> None:
+    plain = package.Trainer.fit
+
+    @functools.wraps(plain)
+    def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (found := [each for each in trainer.callbacks if isinstance(each, LightningCallback)]):
+            found = [LightningCallback()]
+            found[0]._is_unasked = True
+            trainer.callbacks = [*found, *trainer.callbacks]
+        # Here, since `ddp_spawn` runs the callback's hooks in a new process for each fit.
+        found[0]._place = places.next_place("fit")
+        with own_ranks.passing_stops_on(trainer):
+            return plain(trainer, *args, **kwargs)
+
+    package.Trainer.fit = fit
+    if private.is_supported(package):
+        own_ranks.adapt(package)
+        logs.adapt(package)
