@@ -11,7 +11,7 @@ from typing import Any
 
 from ft_worker import collectives
 from ft_worker.adapters.lightning import private
-from ft_worker.protocol import exit_codes
+from ft_worker.protocol import exit_codes, link
 
 _MARK = "FT_SUPERVISOR_LIGHTNING_SPAWNS"
 # With these, Lightning and its children would take each process for rank 0 of one, and each spawn would find the keys
@@ -34,6 +34,16 @@ def adapt(package: ModuleType) -> None:
         return environments.LightningEnvironment() if _MARK in os.environ else detected
 
     private.override_detected_environment(package, choose)
+    private.override_killing_of_ranks(package, _end_after_child)
+
+
+def _end_after_child(children: list[Any]) -> None:
+    """Lightning would send SIGKILL to this rank, which would then be blamed, and also in the middle of a stop."""
+    ended = [each for each in children if each.returncode]
+    for each in ended:
+        link.tell("reaped", child=each.pid, status=each.returncode)
+    if any(each.returncode not in (exit_codes.STOPPED, exit_codes.INTERRUPTED) for each in ended):
+        os._exit(1)  # the main thread may be stuck in a collective. The launcher ends the other children
 
 
 @contextlib.contextmanager

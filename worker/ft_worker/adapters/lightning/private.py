@@ -351,6 +351,13 @@ def override_detected_environment(package: ModuleType, choose: Callable[[Any, in
     kind._choose_and_init_cluster_environment = chosen
 
 
+def override_killing_of_ranks(package: ModuleType, end: Callable[[list[Any]], None]) -> None:
+    """`end` gets the processes of the `ddp` launcher, when a thread of its own has seen one of them fail."""
+    launcher = sys.modules[f"{package.__name__}.strategies.launchers.subprocess_script"]
+    observer = sys.modules[launcher._launch_process_observer.__module__]._ChildProcessObserver
+    observer._terminate_all = lambda thread: end(thread._child_processes)
+
+
 def only_waits_for_ranks(trainer: Any) -> bool:
     return type(getattr(trainer.strategy, "launcher", None)).__name__ == "_MultiProcessingLauncher"
 
