@@ -146,7 +146,7 @@ class Attempt:
                 self.rescuers.add(rank, letter.keep_line())
             case "error":
                 rank.note_error(Error(**content), is_uncaught=False)
-                self.roster.notice_exits()  # of a child that caused it, and that is reaped when this rank exits
+                self.roster.notice_exits()  # of a child that caused it, before this rank reaps that
             case "uncaught" if sender:
                 rank.note_error(Error(**content), is_uncaught=True)
             case "probe" if sender:

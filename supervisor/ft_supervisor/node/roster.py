@@ -5,6 +5,7 @@ since its parent may be prepared for it, as in a sweep. It is blamed when its pa
 """
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -55,6 +56,7 @@ class Roster:
             if any(each.number == number and not each.is_alive for each in started.children):  # the next of a sweep
                 started.children = [each for each in started.children if each.is_alive]
             started.children.append(rank := Rank(number, pid, parent=started))
+            self._loop.on_exit(pid, functools.partial(self.note_exit, pid))  # should its parent exit without reaping it
         rank.has_joined |= has_joined
         if rank.parent:
             rank.number = number
@@ -90,7 +92,7 @@ class Roster:
     def notice_exits(self) -> None:
         for parent in self.started:
             for rank in filter(lambda each: each.is_alive, parent.children):
-                if (state := linux.state_of(rank.pid)).is_gone or state.dying_status is not None:
+                if (state := linux.state_of(rank.pid)).has_ended or state.dying_status:
                     # Of one that has been reaped, only its parent can tell how it ended.
                     self.note_exit(rank.pid, state.dying_status or (rank.error.exit_code if rank.error else 0))
 

@@ -43,8 +43,8 @@ class ProcessState:
         return self.letter in "Tt"
 
     @property
-    def is_gone(self) -> bool:
-        return self.letter == "X"
+    def has_ended(self) -> bool:
+        return self.letter in "XZ"
 
 
 def state_of(pid: int) -> ProcessState:

@@ -61,5 +61,7 @@ class CheckpointHooks:
 
 
 def _has_both(owner: Any) -> bool:
+    if any(kind.__module__.startswith("nvidia_resiliency_ext.") for kind in type(owner).__mro__):
+        return False  # these calculate timeouts there, from a real save
     bases = ("callbacks.callback", "core.hooks")
     return not any(getattr(getattr(owner, name), "__module__", "").endswith(bases) for name in _HOOKS)
