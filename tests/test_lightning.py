@@ -1,5 +1,6 @@
 """A Lightning fit that is stopped at any boundary goes on to the same bits. These run in the test's own process."""
 
+import copy
 import logging
 import multiprocessing
 import os
@@ -214,6 +215,26 @@ def test_a_callback_whose_state_is_late_or_odd_keeps_the_rest_of_it(tmp_path, ca
     trainer = stopped_once(tmp_path, lambda: (Unscheduled(), {"callbacks": [Counts()]}), 3)
     assert trainer.callbacks[0].count == 8
     assert re.findall(r"a resume .*: (\w+) of", capsys.readouterr().err) == ["setting"]
+
+
+class Data(L.LightningDataModule):
+    def train_dataloader(self):
+        return shuffled()
+
+
+class Copies(Unscheduled):
+    def on_train_batch_end(self, *_):
+        data = self.trainer.datamodule
+        for each in copy.deepcopy(data), pickle.loads(pickle.dumps(data)):
+            assert type(each.trainer.fit_loop) is type(make_trainer(".").fit_loop)
+            assert each.trainer.global_step == self.global_step
+
+
+def test_a_trainer_can_be_copied_and_pickled_during_its_fit(tmp_path):
+    trainer, model = make_trainer(tmp_path, [resumable(tmp_path)], max_steps=2, limit_val_batches=0), Copies()
+    del model.val_dataloader  # a lambda
+    trainer.fit(model, Data())
+    assert trainer.global_step == 2
 
 
 class Lazy(Unscheduled):

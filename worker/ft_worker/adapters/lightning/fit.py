@@ -11,7 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import collectives
-from ft_worker.adapters.lightning import private
+from ft_worker.adapters.lightning import disguise, private
 from ft_worker.adapters.lightning.position import FitLoops
 from ft_worker.adapters.lightning.state import TrainerState
 from ft_worker.adapters.lightning.supply import Supply
@@ -38,15 +38,13 @@ def attached(
     trainer: Any, folder: Path, schedule: Schedule, monitor: RankMonitorClient, is_unasked: bool
 ) -> Iterator[None]:
     """Enter it in the `setup` hook, since `configure_optimizers` may already begin the first pass over the data."""
-    plain_save = trainer.save_checkpoint
 
-    @functools.wraps(plain_save)
-    def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
+    def save_checkpoint(plain: Callable[[], Any]) -> Any:
         with own_timeout(monitor, "checkpoint") if monitor.is_initialized else contextlib.nullcontext():
-            return plain_save(*args, **kwargs)
+            return plain()
 
     with contextlib.ExitStack() as undo:
-        private.replace(undo, trainer, "save_checkpoint", save_checkpoint)
+        disguise.wrap(undo, trainer, "save_checkpoint", save_checkpoint)
         if problem := _problem_with(trainer):
             _say_unresumable(problem)
         elif not trainer.fast_dev_run:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ft_worker.adapters.lightning import PACKAGES
+from ft_worker.adapters.lightning import PACKAGES, disguise
 
 OLDEST, NEWEST = (2, 4), (2, 6)
 
@@ -90,27 +90,19 @@ def listening(trainer: Any, listener: Listener) -> Iterator[None]:
     """Lightning's hooks come before a batch's or an epoch's last effects, so the listener goes into the loops."""
     fit_loop, epoch_loop, val_loop = _loops(trainer)
     with contextlib.ExitStack() as undo:
-
-        def mix_in(mixin: type, into: Any) -> None:
-            undo.callback(setattr, into, "__class__", kind := type(into))
-            undo.callback(vars(into).pop, "ft_listener", None)
-            into.__class__, into.ft_listener = _mixed(mixin, kind), listener
-
-        def wrap(owner: Any, name: str, around: Callable[[Any], Any]) -> None:
-            plain = getattr(owner, name)
-            replace(undo, owner, name, lambda *args: around(functools.partial(plain, *args)))
+        wrap = functools.partial(disguise.wrap, undo)
 
         def tap_loader(plain: Callable[[], None]) -> None:
             plain()
             if not isinstance(fit_loop._combined_loader, _CombinedLoader):
-                mix_in(_CombinedLoader, fit_loop._combined_loader)
+                disguise.mix_in(undo, fit_loop._combined_loader, _CombinedLoader, listener)
 
         def load_if_due(kind: str, plain: Callable[[], None]) -> None:
             loop = loop_of(trainer, kind)
             if loop._combined_loader is None or getattr(loop, f"_should_reload_{kind}_dl"):
                 listener.load_data(kind, plain)
 
-        mix_in(_FitLoop, fit_loop)
+        disguise.mix_in(undo, fit_loop, _FitLoop, listener)
         wrap(trainer, "_run_stage", listener.run_stage)
         wrap(trainer, "_run_sanity_check", listener.check_sanity)
         wrap(fit_loop, "setup_data", functools.partial(load_if_due, "train"))
@@ -121,18 +113,6 @@ def listening(trainer: Any, listener: Listener) -> Iterator[None]:
         wrap(epoch_loop, "on_run_start", listener.begin_batches)
         wrap(epoch_loop, "on_advance_end", listener.end_batch)
         yield
-
-
-def replace(undo: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
-    if name in vars(owner):
-        undo.callback(setattr, owner, name, vars(owner)[name])
-    else:
-        undo.callback(vars(owner).pop, name, None)
-    setattr(owner, name, value)
-
-
-def _mixed(mixin: Any, kind: type) -> type:
-    return type(kind.__name__, (kind, mixin), {key: vars(mixin)[key] for key in mixin.OVERRIDES} | {"ft_plain": kind})
 
 
 class _FitLoop:

@@ -1,6 +1,7 @@
 """The training loaders of a fit, as passes that can be picked up where an earlier attempt left them."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -81,6 +82,10 @@ class _Tap:
         self._feed: Feed | None = None
         self._passes = self._done = 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the Trainer has the loader itself."""
+        return operator.getitem, ([self._loader], 0)
+
     def __len__(self) -> int:
         return len(self._loader)
 
@@ -89,14 +94,14 @@ class _Tap:
         if self._supply.is_parked:
             return iter(())
         if saved is not None:
-            return self._counting(self._resume(*saved))
+            return _Pass(self._counting(self._resume(*saved)))
         self.end_pass()
         self._feed, self._passes, self._done = None, self._passes + 1, 0
         if self.parts.deals_indices and not self.parts.workers:
             # Such a loader shuffles when its first batch is asked for, and hooks and other loaders may draw until then.
             torch_private.draw_worker_seed(self._loader)
-            return self._counting(self._start_later())
-        return self._counting(self._begin().start(self._supply.was_used_before(self._loader)))
+            return _Pass(self._counting(self._start_later()))
+        return _Pass(self._counting(self._begin().start(self._supply.was_used_before(self._loader))))
 
     def mark(self) -> Any:
         if self._feed is None or not self._done:
@@ -134,6 +139,19 @@ class _Tap:
         for batch in batches:
             self._done += 1
             yield batch
+
+
+class _Pass(Iterator[Any]):
+    """A copy of the Trainer has None in its place, as Lightning arranges for a loader's own iterator."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 def _key(index: int) -> str:
