@@ -237,6 +237,21 @@ def test_a_trainer_can_be_copied_and_pickled_during_its_fit(tmp_path):
     assert trainer.global_step == 2
 
 
+class SumsUp(Unscheduled):
+    def on_train_epoch_end(self):
+        assert self.trained
+        self.trained.clear()
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_steps": 3}])
+def test_a_resumed_epoch_has_a_batch_for_the_hook_that_sums_it_up(tmp_path, limit):
+    def setup():
+        return SumsUp(), {"max_epochs": 1} | limit
+
+    expected = outcome(fit(tmp_path, setup)[0])
+    assert outcome(stopped_once(tmp_path, setup, limit.get("max_steps", 4))) == expected
+
+
 class Lazy(Unscheduled):
     def __init__(self):
         super().__init__()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ft_worker import torch_private
-from ft_worker.adapters.lightning import logs, private
+from ft_worker.adapters.lightning import PACKAGES, logs, private
 from ft_worker.adapters.lightning.supply import Supply
 from ft_worker.checkpoint import rng, tree
 from ft_worker.data.anatomy import Anatomy
@@ -36,6 +36,7 @@ class FitLoops(Loops):
         self._way: dict[str, Any] | None = None  # Lightning's part of the saved progress, until the fit has arrived
         self._was_final = self._is_on_boundary = self._has_counted = False
         self._started: list[Any] = []
+        self._sums_up_epochs = any(map(_has_own_epoch_end, [trainer.lightning_module, *trainer.callbacks]))
         steps.settled = trainer.global_step
 
     @property
@@ -152,5 +153,11 @@ class FitLoops(Loops):
         self._global_batch.count(self._is_on_boundary)
 
     def _pass(self, kind: int) -> None:
+        if self._sums_up_epochs and private.has_no_batch_left(self._trainer):
+            return  # resumed here, the hook would find its list of outputs empty, and fail at every attempt
         self.position = Position(0, private.epoch_of(self._trainer), kind, private.batches_done(self._trainer))
         self._listener.on_boundary()
+
+
+def _has_own_epoch_end(owner: Any) -> bool:
+    return not getattr(owner.on_train_epoch_end, "__module__", "").startswith((*PACKAGES, "ft_worker."))

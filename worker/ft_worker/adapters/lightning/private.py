@@ -196,6 +196,10 @@ def batches_done(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.current.completed)
 
 
+def has_no_batch_left(trainer: Any) -> bool:
+    return bool(trainer.fit_loop.epoch_loop.done)
+
+
 def is_accumulating(trainer: Any) -> bool:
     return bool(trainer.fit_loop._should_accumulate())
 
