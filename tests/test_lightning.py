@@ -7,6 +7,7 @@ import os
 import pickle
 import re
 import warnings
+from collections import Counter
 
 import lightning as L
 import pytest
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ft_worker as ft
-from ft_worker.adapters.lightning import private
+from ft_worker.adapters.lightning import places, private, unchanged
 from lightning_fits import (
     Hooked,
     Manual,
@@ -250,6 +251,23 @@ def test_a_resumed_epoch_has_a_batch_for_the_hook_that_sums_it_up(tmp_path, limi
 
     expected = outcome(fit(tmp_path, setup)[0])
     assert outcome(stopped_once(tmp_path, setup, limit.get("max_steps", 4))) == expected
+
+
+@pytest.fixture
+def adapted(tmp_path, monkeypatch):
+    """`Trainer.fit` as it is under the launcher."""
+    monkeypatch.setattr(places.variables, "run_folder", lambda: str(tmp_path))
+    monkeypatch.setattr(places, "_taken", Counter())
+    monkeypatch.setattr(L.Trainer, "fit", L.Trainer.fit)
+    for module in (unchanged.logs, unchanged.own_ranks):
+        monkeypatch.setattr(module, "adapt", lambda _: None)
+    unchanged.adapt(L.pytorch)
+
+
+def test_after_a_fit_the_callbacks_are_the_scripts_own(tmp_path, adapted):
+    trainer, _ = fit(tmp_path, plain, own := L.Callback(), max_steps=1)
+    assert trainer.callbacks == [own]
+    assert list(tmp_path.glob("lightning/**/fit-0/step-*"))
 
 
 class Lazy(Unscheduled):

@@ -19,8 +19,11 @@ def adapt(package: ModuleType) -> None:
             trainer.callbacks = [*found, *trainer.callbacks]
         # Here, since `ddp_spawn` runs the callback's hooks in a new process for each fit.
         found[0]._place = places.next_place("fit")
-        with own_ranks.passing_stops_on(trainer):
-            return plain(trainer, *args, **kwargs)
+        try:
+            with own_ranks.passing_stops_on(trainer):
+                return plain(trainer, *args, **kwargs)
+        finally:  # a script may go on to read `trainer.callbacks[0]`
+            trainer.callbacks = [each for each in trainer.callbacks if not getattr(each, "_is_unasked", False)]
 
     package.Trainer.fit = fit
     if private.is_supported(package):
