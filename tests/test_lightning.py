@@ -270,6 +270,20 @@ def test_after_a_fit_the_callbacks_are_the_scripts_own(tmp_path, adapted):
     assert list(tmp_path.glob("lightning/**/fit-0/step-*"))
 
 
+def test_a_fit_inside_a_hook_never_gets_the_state_of_an_earlier_one(tmp_path, adapted):
+    trained = []
+
+    class Probes(L.Callback):
+        def on_train_epoch_end(self, *_):
+            make_trainer(tmp_path, max_steps=1, limit_val_batches=0).fit(probe := Unscheduled())
+            trained.append(len(probe.trained))
+
+    assert not fit(tmp_path, plain, Probes(), Stop(6))[1]
+    places._taken.clear()  # as in a new process
+    fit(tmp_path, plain, Probes())
+    assert trained == [1, 1]
+
+
 class Lazy(Unscheduled):
     def __init__(self):
         super().__init__()

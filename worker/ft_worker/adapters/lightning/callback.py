@@ -57,7 +57,8 @@ class LightningCallback:
         ):
             return
         folder = self._folder / f"fit-{self._fits}" if self._folder else self._place or places.next_place("fit")
-        assert folder is not None
+        if folder is None:  # inside another fit
+            return
         self._fits, self._place = self._fits + 1, None
         self._monitor, self._undo = RankMonitorClient(), contextlib.ExitStack()
         self._undo.callback(self._monitor.shutdown_workload_monitoring)

@@ -1,20 +1,32 @@
 """Where in the run's folder a fit or a logger keeps what a restart needs. The nth of a program has the nth place."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from ft_worker.protocol import variables
 
 _taken = Counter[str]()
+_fits_under_way: list[None] = []
+
+
+@contextlib.contextmanager
+def inside_fit() -> Iterator[None]:
+    _fits_under_way.append(None)
+    try:
+        yield
+    finally:
+        _fits_under_way.pop()
 
 
 def next_place(kind: str) -> Path | None:
-    """Return None outside `ft_launcher`."""
-    if (folder := variables.run_folder()) is None:
+    """Return None outside `ft_launcher`, and inside a fit, since a resumed one skips hooks and would count less."""
+    if _fits_under_way or (folder := variables.run_folder()) is None:
         return None
     _taken[kind] += 1
     return Path(folder, "lightning", _program(), f"{kind}-{_taken[kind] - 1}")

@@ -13,14 +13,16 @@ def adapt(package: ModuleType) -> None:
 
     @functools.wraps(plain)
     def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        # Here, since `ddp_spawn` runs the callback's hooks in a new process for each fit.
+        if (place := places.next_place("fit")) is None:
+            return plain(trainer, *args, **kwargs)
         if not (found := [each for each in trainer.callbacks if isinstance(each, LightningCallback)]):
             found = [LightningCallback()]
             found[0]._is_unasked = True
             trainer.callbacks = [*found, *trainer.callbacks]
-        # Here, since `ddp_spawn` runs the callback's hooks in a new process for each fit.
-        found[0]._place = places.next_place("fit")
+        found[0]._place = place
         try:
-            with own_ranks.passing_stops_on(trainer):
+            with places.inside_fit(), own_ranks.passing_stops_on(trainer):
                 return plain(trainer, *args, **kwargs)
         finally:  # a script may go on to read `trainer.callbacks[0]`
             trainer.callbacks = [each for each in trainer.callbacks if not getattr(each, "_is_unasked", False)]
