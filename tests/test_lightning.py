@@ -284,6 +284,14 @@ def test_a_fit_inside_a_hook_never_gets_the_state_of_an_earlier_one(tmp_path, ad
     assert trained == [1, 1]
 
 
+def test_the_state_of_another_command_does_not_resume_in_silence(tmp_path, monkeypatch, capsys):
+    for seed in "112":
+        assert "the command" not in capsys.readouterr().err
+        monkeypatch.setattr("sys.argv", ["train.py", "--seed", seed])
+        fit(tmp_path, plain, resumable(tmp_path), max_steps=1)
+    assert re.search(r"command is `train.py --seed 2`, but .* `train.py --seed 1`", capsys.readouterr().err)
+
+
 class Lazy(Unscheduled):
     def __init__(self):
         super().__init__()

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shlex
+import sys
 import zlib
 from collections.abc import Mapping
 from functools import partial
@@ -25,6 +27,8 @@ class TrainerState(State):
         module, model, optimizers = trainer.lightning_module, trainer.strategy.model, private.real_optimizers(trainer)
         self.sieve = sieve = Sieve()
         self._about: dict[str, Any] = {"model": _name_of(trainer), "numbers": _numbers_among(module.hparams)}
+        # Of rank 0 alone, since Lightning's launcher gives the others more arguments.
+        self._about["command"] = shlex.join(sys.argv) if trainer.is_global_zero else ""
         is_lenient = torch_private.unwrap(model) is module and not module.strict_loading
         # They are loaded in this order.
         super().__init__(
@@ -47,9 +51,15 @@ class TrainerState(State):
                 )
             for name, value in ours["numbers"].items():
                 if repr(before := theirs["numbers"].get(name, value)) != repr(value):
-                    text = f"the hyperparameter {name} is {value}, but the state that resumes was made with {before}"
-                    report("notice", text=f"{text}. To start anew, use another run id or folder.")
+                    _say_changed(f"the hyperparameter {name}", value, before)
+            if ours["command"] and theirs["command"] not in ("", ours["command"]):
+                _say_changed("the command", f"`{ours['command']}`", f"`{theirs['command']}`")
         super().check(saved)
+
+
+def _say_changed(what: str, now: object, before: object) -> None:
+    text = f"{what} is {now}, but the state that resumes was made with {before}"
+    report("notice", text=f"{text}. To start anew, use another run id or folder.")
 
 
 def _name_of(trainer: Any) -> str:
