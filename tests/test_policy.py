@@ -155,11 +155,35 @@ def test_a_stall_is_warned_of_once_and_a_busy_program_that_cannot_show_progress_
 
 
 def test_a_rank_that_spins_for_nccl_and_a_telemetry_process_are_no_life():
-    spinning = Use(cpu=2.0, main_cpu=2.0, net_bytes=700)
-    assert life.is_life(spinning, 2.0, uses_nccl=True) and life.works_on(spinning, 2.0, spins=False)
-    assert not life.is_life(spinning, 2.0, uses_nccl=True, spins=True) and not life.works_on(spinning, 2.0, spins=True)
+    spinning = Use(cpu=2.0, net_bytes=700)
+    assert life.is_life(spinning, 2.0, uses_nccl=True) and life.is_work(spinning, 2.0, spins=False)
+    assert not life.is_life(spinning, 2.0, uses_nccl=True, spins=True) and not life.is_work(spinning, 2.0, spins=True)
     assert not life.is_life(Use("wandb-core", cpu=0.5, io_bytes=10**5), 2.0)
     assert life.is_life(Use("wandb-core", net_bytes=10**6), 2.0)
+    assert life.is_life(Use("wandb_train.sh", cpu=0.5), 2.0)
+
+
+def test_a_save_in_the_background_is_work_that_a_collective_may_wait_for():
+    assert life.is_work(Use(io_bytes=10**6), 2.0, spins=True) and not life.is_work(Use(io_bytes=1000), 2.0, spins=False)
+
+
+@pytest.mark.parametrize(
+    ("child", "raised", "at", "is_childs"),
+    [
+        ({"status": -signal.SIGTERM}, "ValueError", 2.1, False),
+        ({"status": -signal.SIGTERM}, "SystemExit", 2.1, False),
+        ({"status": -signal.SIGTERM}, "ProcessExitedException", 2.1, True),
+        ({"status": 1, "error": BUG}, "ProcessRaisedException", 30.0, True),
+        ({"status": 1, "error": BUG}, "RuntimeError", 2.1, True),
+        ({"status": 1, "error": BUG}, "RuntimeError", 5.0, False),
+    ],
+)
+def test_a_parents_failure_is_blamed_on_its_child_only_if_it_follows_from_that(child, raised, at, is_childs):
+    parent = Evidence(0, 9, 1, Error(raised, "", "train.py:20", "", at, 1), is_host=True)
+    assert (
+        blame_failure([Evidence(0, 10, is_spawned=True, ended_at=2.0, **child), parent], ()).culprit.is_spawned
+        == is_childs
+    )
 
 
 def failed(status=1, step=None, progressed=False):

@@ -187,6 +187,37 @@ def test_ranks_that_a_script_spawns_are_watched_blamed_and_ended(job):
     assert (job.processes(), job.events("warning")) == ([], [])
 
 
+def test_a_helper_or_trial_that_ends_badly_is_no_fault_and_the_next_trial_is_watched(job):
+    script = """
+    import os, sys, time, torch.distributed as dist, torch.multiprocessing as mp
+    def join(name, rank, size):
+        dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/{name}", rank=rank, world_size=size)
+    def trial(name, rank):
+        join(name, rank, 2)
+        dist.barrier()
+        if name == "bad":
+            os._exit(1)
+        end = time.monotonic() + 2
+        while time.monotonic() < end: pass
+    def engine():
+        join("engine", 0, 1)
+        os.kill(os.getpid(), 15)
+    def mismatch(rank):
+        join("last", rank, 2)
+        dist.broadcast(__import__("torch").ones(1), src=1 - rank)
+    def run(*jobs):
+        children = [mp.get_context("fork").Process(target=each[0], args=each[1:]) for each in jobs]
+        for action in ("start", "join"):
+            for each in children: getattr(each, action)()
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        run([engine], *([trial, name, rank] for name in ("good", "bad") for rank in (0, 1)))
+        print("swept")
+        run([mismatch, 0], [mismatch, 1])
+    """
+    faults = job.start(*QUICK, job.write("sweep.py", script), ranks=1).finish().events("fault")
+    assert (job.stdout, [each["timeout"]["kind"] for each in faults]) == ("swept\n", ["collective"])
+
+
 def test_being_watched_makes_torch_compile_compile_nothing_more(job):
     script = """
     import time, torch

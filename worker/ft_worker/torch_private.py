@@ -6,6 +6,7 @@ Every rank that imports torch loads this, so it imports no more of torch than `i
 import contextlib
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -171,15 +172,19 @@ def flight_records(with_entries: bool) -> dict[str, dict[str, Any]]:
     }
 
 
-def on_default_group(callback: Callable[[int], None]) -> None:
-    """Call back with this process's rank whenever it has joined a default group."""
+def on_default_group(callback: Callable[[int, str], None]) -> None:
+    """Whenever this process has joined a default group, call back with its rank, and a name that all members share."""
     plain = dist.distributed_c10d._update_default_pg
 
     @functools.wraps(plain)
     def update(group: Any) -> None:
         plain(group)
         if isinstance(group, dist.ProcessGroup):
-            callback(group.rank())
+            _, store = dist.distributed_c10d._world.pg_map.get(group, (None, None))
+            while isinstance(store, dist.PrefixStore):
+                store = store.underlying_store
+            place = getattr(store, "port", getattr(store, "path", "")) if group.size() > 1 else os.getpid()
+            callback(group.rank(), f"{group.size()} at {place}")
 
     dist.distributed_c10d._update_default_pg = update  # type: ignore[assignment]
 

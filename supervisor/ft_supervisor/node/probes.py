@@ -38,6 +38,10 @@ class Probe:
         """Optimizer steps in this attempt."""
         return self._slot.count(Cell.STEPS)
 
+    @property
+    def may_train(self) -> bool:
+        return self.is_awaited or bool(self.steps or (self.sight and self.sight.has_torch))
+
     def ask(self, is_thorough: bool) -> bool:
         """Return whether an answer can be expected. It cannot while the last request has had none."""
         if self.is_awaited or not self.is_open:

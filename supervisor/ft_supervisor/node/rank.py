@@ -27,7 +27,7 @@ class Rank:
     stopped_since: float | None = None
     probe: Probe | None = None
     sight: Sight | None = None  # as of the last look, if it had an answer
-    has_joined: bool = False  # a process group
+    group: str = ""  # names the process group that it has joined
     parent: "Rank | None" = None  # for a rank that the script has spawned
     children: list["Rank"] = field(default_factory=list)
     _slots: list[Slot] = field(default_factory=list)
@@ -40,13 +40,13 @@ class Rank:
     @property
     def is_host(self) -> bool:
         """It has spawned ranks, and is not one of their group."""
-        return bool(self.children) and not self.has_joined
+        return bool(self.children) and not self.group
 
     @property
     def peers(self) -> list["Rank"]:
         """The others of a group that the script has spawned."""
         head = self.parent or self
-        return [each for each in (head, *head.children) if each is not self and each.has_joined]
+        return [each for each in (head, *head.children) if each is not self and self.group and each.group == self.group]
 
     @property
     def is_in_run(self) -> bool:
@@ -85,7 +85,7 @@ class Rank:
         """None for a rank whose end holds nobody up."""
         if self.is_alive:
             return Ailing(self.number, self.stopped_since, self._raised_at)
-        is_awaited = self.parent and self.has_joined and any(each.is_alive for each in self.peers)
+        is_awaited = self.parent and any(each.is_alive for each in self.peers)
         return Ailing(self.number, deserted_at=self.ended_at) if self.status and is_awaited else None
 
     def marks(self) -> tuple[object, ...]:

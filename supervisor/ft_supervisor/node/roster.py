@@ -46,23 +46,22 @@ class Roster:
     def with_pid(self, pid: int) -> Rank | None:
         return next((rank for rank in self.everyone if rank.pid == pid), None)
 
-    def enrol(self, started: Rank, pid: int, number: int, has_joined: bool) -> None:
-        """Note that `pid`, which is `started` or comes from it, is rank `number`, and perhaps of a process group."""
+    def enrol(self, started: Rank, pid: int, number: int, group: str) -> None:
+        """Note that `pid`, which is `started` or comes from it, is rank `number`, of `group` if that is not empty."""
         if (rank := self.with_pid(pid)) is None:
-            # What one of several real ranks spawns is a helper, such as an inference engine with a group of its own.
-            if (started.has_joined and len(self.started) > 1) or not _is_descendant(pid):
+            if not _is_descendant(pid):
                 return
             self.notice_exits()
             if any(each.number == number and not each.is_alive for each in started.children):  # the next of a sweep
-                started.children = [each for each in started.children if each.is_alive]
+                self._keep(started, lambda each: each.is_alive)
             started.children.append(rank := Rank(number, pid, parent=started))
             self._loop.on_exit(pid, functools.partial(self.note_exit, pid))  # should its parent exit without reaping it
-        rank.has_joined |= has_joined
-        if rank.parent:
-            rank.number = number
-            rank.parent.children.sort(key=lambda each: each.number)
-            if not self._is_polling:
-                self._poll()
+        rank.group, rank.number = group or rank.group, number if rank.parent else rank.number
+        started.children.sort(key=lambda each: each.number)
+        # What a real rank spawns outside its group is a helper, such as an inference engine.
+        self._keep(started, lambda each: started.group in ("", each.group))
+        if not self._is_polling:
+            self._poll()
 
     def note_exit(self, pid: int, status: int) -> None:
         if (rank := self.with_pid(pid)) and rank.parent:
@@ -102,11 +101,18 @@ class Roster:
             if rank.probe:
                 rank.probe.close()
 
+    @staticmethod
+    def _keep(parent: Rank, is_kept: Callable[[Rank], object]) -> None:
+        for rank in [each for each in parent.children if not is_kept(each)]:
+            parent.children.remove(rank)
+            if rank.probe:
+                rank.probe.close()
+
     def _poll(self) -> None:
         self.notice_exits()
+        long_ago = time.monotonic() - _REMEMBERED
         for parent in self.started:
-            for rank in [each for each in parent.children if time.monotonic() - (each.ended_at or 1e99) > _REMEMBERED]:
-                parent.children.remove(rank)
+            self._keep(parent, lambda each: each.ailing() or (each.ended_at or 0) > long_ago)
         self._is_polling = not self._is_closed and any(each.children for each in self.started)
         if self._is_polling:
             self._loop.after(_POLL, self._poll)

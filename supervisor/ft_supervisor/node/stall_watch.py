@@ -96,11 +96,8 @@ class StallWatch:
         has_life = uses.keys() != earlier.keys() or any(
             life.is_life(use, seconds, uses_nccl=pid in on_nccl, spins=pid in spinning) for pid, use in uses.items()
         )
-        is_deadlocked = self._all_wait() and not any(
-            life.works_on(uses.get(rank.pid, life.Use()), seconds, spins=rank.pid in spinning)
-            for rank in self._roster.trainers
-        )
-        self.clock.note_sample(now, Sample(has_life, is_deadlocked))
+        has_work = any(life.is_work(use, seconds, spins=pid in spinning) for pid, use in uses.items())
+        self.clock.note_sample(now, Sample(has_life, is_deadlocked=self._all_wait() and not has_work))
 
     def _all_wait(self) -> bool:
         """A group may have members that are not this launcher's, and those may be at work."""
@@ -113,7 +110,7 @@ class StallWatch:
         patience = min(_TIME_TO_ATTACH, self._limits.warning or math.inf)
         if self._node.spec.program.kind == "executable" and now - self._began >= patience / 2 and _are_opaque(ranks):
             log.warn_once("no rank reports steps or collectives, so only processes, CPU use and I/O are watched.")
-        shows_progress = any(rank.probe and rank.probe.sight and rank.probe.sight.has_torch for rank in ranks)
+        shows_progress = any(rank.probe and rank.probe.may_train for rank in ranks)
         if self.clock.take_warning(now, shows_progress, has_timeout):
             self._roster.look(is_thorough=True, until=self._is_over)
             evidence = self._roster.evidence()

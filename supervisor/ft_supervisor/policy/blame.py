@@ -1,5 +1,6 @@
 """Which rank caused a fault. When one rank fails the others soon do too, so the first seen may be a victim."""
 
+import math
 import re
 import signal
 from collections import Counter
@@ -22,6 +23,8 @@ _CUDA = re.compile(
 )
 _MISMATCH = re.compile(r"mismatch between collectives|DDP expects same model|params\[\d+\] in this process")
 _KILLED_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly)")
+_ABOUT_A_CHILD = ("ProcessExitedException", "ProcessRaisedException", "CalledProcessError", "SystemExit")
+_REACTION = 1.0  # a parent that raises later than this after its children have ended has got over them
 _OF_THE_JOB = ("collective", "idle")  # deadlines that are no one rank's
 
 Diagnosis = Literal["signal", "exception", "exit", "hang", "out_of_memory", "cuda_error", "freeze", "mismatch"]
@@ -105,15 +108,23 @@ class Fault:
 def blame_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], has_oom_kill: bool = False) -> Fault:
     """Blame one of `ranks`, of which at least one has failed. `has_oom_kill`: the kernel has just counted one."""
 
+    host = next((each.error for each in ranks if each.is_host and each.error), None)
+    last_end = max((each.ended_at or math.inf for each in ranks if each.is_spawned), default=math.inf)
+    has_own_error = host is not None and host.type not in _ABOUT_A_CHILD
+    has_gone_on = host is not None and has_own_error and host.at > last_end + _REACTION
+
     def innocence(each: Evidence) -> tuple[int, float]:
         at = each.error.at if each.error and not _was_killed(each) else each.ended_at or 0.0
+        if each.is_spawned and has_gone_on:
+            return 9, at
         if _is_fatal(each, fatal_codes):
             return 0, at
         if each.is_spawned and each.status in (-signal.SIGTERM, -signal.SIGINT):
-            return 6, at  # which is how `mp.spawn` ends the others
+            # From its parent, unless that complains of it.
+            return (6 if host and host.type == "ProcessExitedException" else 8), at
         if _was_killed(each):
             return 1, at
-        if each.is_host:
+        if each.is_host and not has_own_error:
             return 7, at
         if each.error:
             return (5 if each.error.is_from_a_lost_peer or each.error.is_from_waiting else 2), at
@@ -121,7 +132,7 @@ def blame_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], has_o
         return (4 if each.status == -signal.SIGABRT else 1 if (each.status or 0) < 0 else 3), at
 
     culprit = min((each for each in ranks if each.status or each.error), key=innocence)
-    is_fatal = any(_is_fatal(each, fatal_codes) for each in ranks)
+    is_fatal = _is_fatal(culprit, fatal_codes)
     was_oom = culprit.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _has_lost_a_worker(culprit)
     finding: Diagnosis | None = "out_of_memory" if has_oom_kill and was_oom else None
     if _was_killed(culprit) or ((culprit.status or 0) < 0 and not culprit.error):

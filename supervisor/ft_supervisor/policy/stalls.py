@@ -42,7 +42,7 @@ class Sample:
     """What the time since the sample before has shown."""
 
     has_life: bool = True
-    is_deadlocked: bool = False  # every rank waits in a collective, and none computes or transfers
+    is_deadlocked: bool = False  # every rank waits in a collective, and no process computes or transfers
 
 
 class StallClock:

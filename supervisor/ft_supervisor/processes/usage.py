@@ -36,8 +36,7 @@ def _usage(process: psutil.Process, carried: Mapping[int, int], probe_thread: in
         io = process.io_counters()
         io_bytes = io.read_chars + io.write_chars + io.read_bytes
     sockets = {inode: carried[inode] for inode in _sockets_of(process.pid) if inode in carried}
-    ours, main = _thread_time(process.pid, probe_thread), _thread_time(process.pid, process.pid)
-    return Usage(name, cpu - ours, main, io_bytes, sockets, is_waiting)
+    return Usage(name, cpu - _thread_time(process.pid, probe_thread), io_bytes, sockets, is_waiting)
 
 
 def _thread_time(pid: int, thread: int | None) -> float:

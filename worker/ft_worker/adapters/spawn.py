@@ -19,13 +19,13 @@ def _adapt_torch(torch: ModuleType) -> None:
     from ft_worker import torch_private
 
     if torch.distributed.is_available():
-        torch_private.on_default_group(functools.partial(_announce, has_joined=True))
+        torch_private.on_default_group(_announce)
         torch_private.share_agent_store_if(lambda port: str(port) == os.environ.get(variables.STORE_PORT, str(port)))
         torch_private.wrap_spawned_functions(_reporting)
 
 
-def _announce(rank: int, has_joined: bool) -> None:
-    link.tell("is_rank", number=rank, has_joined=has_joined)
+def _announce(rank: int, group: str) -> None:
+    link.tell("is_rank", number=rank, group=group)
     if "probe" in variables.features():
         from ft_worker.probe import probe
 
@@ -36,7 +36,7 @@ def _reporting(function: Callable[..., object]) -> Callable[..., object]:
     """`mp.spawn` names the first child that it sees end, which may be a victim."""
 
     def spawned(index: int, *arguments: object) -> object:
-        _announce(index, has_joined=False)
+        _announce(index, group="")
         try:
             return function(index, *arguments)
         except Exception as error:

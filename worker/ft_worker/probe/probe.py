@@ -33,6 +33,10 @@ class _Probe:
         self._is_answering = threading.Lock()
         self._has_reported = False
 
+    @property
+    def has_slot(self) -> bool:
+        return isinstance(self.cells, memoryview)
+
     def start(self) -> None:
         _allow_reading_by(messages.peer_of(self.line))
         threading._register_atexit(self._report_uncaught)  # type: ignore[attr-defined]  # before threads are joined
@@ -84,9 +88,12 @@ def install() -> None:
 
 
 def attach() -> None:
+    """The launcher hangs up on a process that it does not take for a rank, so a spawned one calls again."""
     global _probe
-    if _probe is None and link.is_supervised():
+    if link.is_supervised() and not (_probe and _probe.has_slot and os.getsid(0) == os.getpid()):
         with contextlib.suppress(OSError, RuntimeError):  # no launcher, or no thread to be had
+            if _probe:
+                link.close_line(_probe.line)
             _probe = _Probe()
             _probe.start()
 

@@ -28,7 +28,7 @@ FROM_RANK: dict[str, dict[str, type]] = {
     "error": _ERROR,  # has left `Run`, and the script may yet catch it
     "uncaught": _ERROR,
     "probe": {},  # its connection stays open
-    "is_rank": {"number": int, "has_joined": bool},  # a process group
+    "is_rank": {"number": int, "group": str},  # which names its process group, if it has joined one
     "reaped": {"child": int, "status": int},
     "imported": {"module": str, "changes": dict},
     "needs_fresh_import": {"module": str, "reason": str, "changes": dict},
