@@ -1,11 +1,12 @@
-"""The files that a killed loader worker leaves: its listening socket, and the batch that it was just sharing."""
+"""The files that a killed loader worker or wandb service leaves: its listening socket, and a batch that it shared."""
 
 import contextlib
 import os
 import re
 from collections.abc import Collection
 
-_LISTENER = re.compile(r" (\d+) (/\S*/pymp-[^/\s]+/[^/\s]+)$", re.MULTILINE)  # multiprocessing's, in /proc/net/unix
+_OWN_FOLDER = r"/\S*/(?:pymp-[^/\s]+|wandb-\d+-\d+-\d+)/[^/\s]+"
+_LISTENER = re.compile(rf" (\d+) ({_OWN_FOLDER}|/\S*/wandb_\w+-[\d-]+\.sock)$", re.MULTILINE)  # in /proc/net/unix
 _SEGMENT = re.compile(r"torch_(\d+)_\d+_\d+")
 
 
@@ -31,7 +32,8 @@ class Leftovers:
         for path in self._paths:
             with contextlib.suppress(OSError):
                 os.unlink(path)
-                os.rmdir(os.path.dirname(path))
+                if re.fullmatch(_OWN_FOLDER, path):
+                    os.rmdir(os.path.dirname(path))
         pids = {*self._pids, *other_pids}
         with contextlib.suppress(OSError):
             for name in os.listdir("/dev/shm"):
