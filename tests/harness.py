@@ -1,6 +1,8 @@
 """Runs real jobs for the tests, and waits for what they report."""
 
+import atexit
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -15,11 +17,19 @@ from pathlib import Path
 
 import psutil
 
+from fork_server import MARK, MARK_LENGTH, ForkServer
+
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests" / "jobs" / "toy.py"
-LAUNCHER = [sys.executable, "-m", "ft_supervisor"]
+LAUNCHER = [sys.executable, "-m", "ft_supervisor"]  # forked where that makes no difference: see fork_server.py
+FRESH_LAUNCHER = [sys.executable, "-mft_supervisor"]  # never forked
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PATIENCE = 200
+_NOT_INHERITED = ("PET_", "SLURM_", "OMP_", "WANDB_")
+_WARNINGS = {"PYTHONWARNINGS": "ignore:The pynvml package is deprecated"}
+# What a launcher would meet while Python starts or torch is imported.
+_READ_AT_START = ("PYTHON", "LD_", "TORCH_LOGS", "CUDA_")
+_LOADED_AT_START = ("sitecustomize*", "pynvml*", "torch*", "numpy*")
 DISK_ONLY = ("--ft-snapshot-budget", 0, "--ft-rescue", "off")
 RESCUE_ONLY = ("--ft-snapshot-budget", 0)
 
@@ -39,6 +49,13 @@ def wait_until(condition, explain=lambda: "", is_hopeless=lambda: False):
         time.sleep(0.005)
 
 
+@functools.cache
+def _fork_server():
+    server = ForkServer({key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | _WARNINGS)
+    atexit.register(server.close)
+    return server
+
+
 class Job:
     """A working folder, in which one command after another can be run."""
 
@@ -47,15 +64,19 @@ class Job:
         self.checkpoints = folder / "checkpoints"
         self.temporary = Path(tempfile.mkdtemp(prefix="ft-test-"))
         self.process = None
-        self._mark = secrets.token_hex(8)
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PET_", "SLURM_", "OMP_"))}
+        self._mark = secrets.token_hex(MARK_LENGTH // 2)
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(_NOT_INHERITED)}
         self.env = inherited | {
-            "FT_TEST_MARK": self._mark,
+            MARK: self._mark,
             "TMPDIR": str(self.temporary),
             "GLOO_SOCKET_IFNAME": "lo",
             "PYTHONPATH": str(folder / "site-packages"),
-            "PYTHONWARNINGS": "ignore:The pynvml package is deprecated",
+            **_WARNINGS,
+            "WANDB_MODE": "offline",
+            "WANDB_ERROR_REPORTING": "false",
+            **{f"WANDB_{name}_DIR": str(folder / "wandb-home") for name in ("CACHE", "CONFIG", "DATA")},
         }
+        self._first_env = dict(self.env)
         folder.mkdir(exist_ok=True)
 
     def write(self, name, text):
@@ -69,12 +90,30 @@ class Job:
         self.write(f"site-packages/{module}.py", text)
 
     def execute(self, *command, **options):
-        with open(self.folder / "stdout", "w") as stdout, open(self.folder / "stderr", "w") as stderr:
-            options = {"stdout": stdout, "stderr": stderr, "stdin": subprocess.DEVNULL, **options}
-            self.process = subprocess.Popen(
-                list(map(str, command)), cwd=self.folder, env=self.env, start_new_session=True, **options
-            )
+        command = list(map(str, command))
+        with (
+            open(os.devnull) as stdin,
+            open(self.folder / "stdout", "w") as stdout,
+            open(self.folder / "stderr", "w") as stderr,
+        ):
+            if not options and command[:3] == LAUNCHER and self._may_fork():
+                self.process = _fork_server().start(
+                    command[2], command[3:], self.folder, self.env, [stdin, stdout, stderr]
+                )
+            else:
+                options = {"stdin": stdin, "stdout": stdout, "stderr": stderr, **options}
+                self.process = subprocess.Popen(
+                    command, cwd=self.folder, env=self.env, start_new_session=True, **options
+                )
         return self
+
+    def _may_fork(self):
+        changed = {key for key, _ in self.env.items() ^ self._first_env.items()}
+        return not (
+            os.environ.get("FT_TEST_NO_FORK")
+            or any(key.startswith(_READ_AT_START) for key in changed)
+            or any(any(self.folder.glob(f"site-packages/{name}")) for name in _LOADED_AT_START)
+        )
 
     def start(self, *arguments, ranks=2, launcher=LAUNCHER, **options):
         """Start the launcher, with an empty event log."""
@@ -149,7 +188,7 @@ class Job:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("FT_TEST_MARK") == self._mark:
+                if process.environ().get(MARK) == self._mark:
                     found.append(process)
         return found
 
