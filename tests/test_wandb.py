@@ -1,0 +1,127 @@
+"""A job stays one wandb run, and separate runs stay separate. wandb is offline throughout."""
+
+import pytest
+
+from ft_worker.adapters.wandb.records import Call, Record, to_continue
+
+HEADER = """
+import json, os, sys, uuid, wandb
+rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+def note(kind, run):
+    with open("notes.jsonl", "a") as file:
+        file.write(json.dumps({"kind": kind, "rank": rank, "id": run.id, "resume": run.settings.resume}) + "\\n")
+"""
+ONE_RUN_FOR_EACH_RANK = f"""{HEADER}
+import time
+run = wandb.init(name=str(uuid.uuid4()), config={{"rate": 0.1, "folder": str(uuid.uuid4())}})
+os.makedirs(f"output/{{wandb.run.id}}", exist_ok=True)
+if attempt:
+    wandb.config.folder = "as a server may have another value"
+wandb.log({{"loss": 1}})
+note("run", run)
+while not os.path.exists("go"):
+    time.sleep(0.01)
+"""
+# wandb's disabled mode makes the same choice of an id, and starts no service.
+MANY_RUNS = f"""{HEADER}
+def start(kind, variables={{}}, **options):
+    wandb.teardown()
+    os.environ.update(variables)
+    with wandb.init(group=kind, mode="disabled", **options) as run:
+        note(kind, run)
+    for key in variables:
+        del os.environ[key]
+
+for fold in range(attempt, 3):  # a restart skips the first
+    start(f"fold {{fold}}", config={{"fold": fold}})
+for _ in "12":
+    start("twins")
+start("argument", id=f"argument{{attempt}}")
+start("settings", settings=wandb.Settings(run_id=f"settings{{attempt}}"))
+start("dict", settings={{"run_id": f"dict{{attempt}}"}})
+start("variable", {{"WANDB_RUN_ID": f"variable{{attempt}}"}})
+start("never", resume="never")
+start("never by variable", {{"WANDB_RESUME": "never"}})
+start("sweep", {{"WANDB_SWEEP_ID": "sweep"}})
+os._exit(attempt == 0)
+"""
+LIGHTNING = f"""{HEADER}
+from lightning.pytorch.loggers import WandbLogger
+note("run", WandbLogger(offline=True).experiment)
+attempt or os.kill(os.getpid(), 9)
+"""
+
+
+def ids(job, kind, **fields):
+    return [note["id"] for note in job.notes(kind, **fields)]
+
+
+def test_a_warm_restart_and_a_rerun_continue_each_ranks_run_and_another_run_id_does_not(job):
+    script = job.write("train.py", ONE_RUN_FOR_EACH_RANK)
+    job.start("--ft-run-id", "first", script).wait_for_note("run", 2)
+    services = [each for each in job.processes() if each.name() == "wandb-core"]
+    job.signal_rank(0)
+    job.wait_for_note("run", 4)
+    assert (len(services), [each for each in services if each.is_running()]) == (2, [])
+    job.go_on().finish()
+    assert ([each["is_warm"] for each in job.events("attempt_started")], job.events("not_preloaded")) == (
+        [True] * 2,
+        [],
+    )
+    assert (job.processes(), job.leftover_files()) == ([], [])
+    assert [note["resume"] for note in job.notes("run", rank=0)] == [None, "allow"]
+    assert [len(set(ids(job, "run", rank=rank))) for rank in (0, 1)] == [1, 1]
+    assert len(list(job.folder.glob("output/*"))) == 2
+
+    for run_id in ("first", "second"):
+        job.start("--ft-run-id", run_id, script, ranks=1).finish()
+    first, _, rerun, other = ids(job, "run", rank=0)
+    assert first == rerun != other
+    assert len(list(job.folder.glob(f"wandb/offline-run-*-{first}*"))) == 3
+
+
+def test_separate_runs_stay_separate_and_the_users_choice_stands(job):
+    job.start(job.write("train.py", MANY_RUNS), ranks=1).finish()
+    folds = [set(ids(job, f"fold {fold}")) for fold in range(3)]
+    assert ([len(each) for each in folds], len(set.union(*folds)), len(ids(job, "fold 1"))) == ([1, 1, 1], 3, 2)
+    assert len(set(ids(job, "twins"))) == 4
+    assert job.stderr.count("several earlier wandb runs have the same name and config") == 1
+    for kind in ("argument", "settings", "dict", "variable"):
+        assert ids(job, kind) == [f"{kind}0", f"{kind}1"]
+    for kind in ("never", "never by variable", "sweep"):
+        assert len(set(ids(job, kind))) == 2
+
+
+def test_lightnings_logger_continues_its_run(job):
+    first, second = ids(job.start(job.write("train.py", LIGHTNING), ranks=1).finish(), "run")
+    assert first == second
+
+
+def test_a_run_folder_that_cannot_be_written_costs_one_line_and_media_can_still_be_logged(job):
+    job.write("logs/state", "a file")
+    script = f"{HEADER}\nnote('run', wandb.init())\nwandb.log({{'page': wandb.Html('hello')}})"
+    job.start(job.write("train.py", script), ranks=1).finish()
+    assert job.stderr.count("a restart will begin a new wandb run: NotADirectoryError") == 1
+    assert (len(list(job.folder.glob("wandb/offline-*/files/media/html/*"))), job.leftover_files()) == (1, [])
+
+
+CALL, RENAMED = Call("place", "name", "0.1"), Call("place", "another name", "0.1")
+
+
+@pytest.mark.parametrize(
+    ("records", "is_restart", "expected"),
+    [
+        ([Record("a", CALL, "earlier", is_finished=True)], False, "a"),
+        ([Record("a", CALL, "now")], True, None),
+        ([Record("a", RENAMED, "earlier")], True, "a"),
+        ([Record("a", RENAMED, "earlier", is_finished=True)], True, None),
+        ([Record("a", RENAMED, "earlier"), Record("b", RENAMED, "earlier")], True, None),
+        ([Record("a", RENAMED, "long ago"), Record("b", RENAMED, "earlier")], True, "b"),
+        ([Record("a", Call("another project", "name", "0.1"), "earlier")], True, None),
+        ([Record("a", Call("place", "another trial", "0.2"), "earlier")], True, None),
+        ([Record("a", Call("place", "an edited config", "0.2"), "earlier")], False, "a"),
+    ],
+)
+def test_a_call_continues_a_run_only_where_there_is_no_doubt(records, is_restart, expected):
+    found = to_continue(records, CALL, "now", is_restart)
+    assert (found and found.id) == expected
