@@ -10,6 +10,7 @@ from torch.distributed.run import get_args_parser
 
 from ft_supervisor.config import command_line
 from ft_supervisor.config.flags import TORCHRUN_FLAGS
+from ft_worker.protocol.variables import STARTUP_PATH
 from harness import LAUNCHER, TORCHRUN
 
 THEIRS = [action for action in get_args_parser()._actions if action.option_strings and action.dest != "help"]
@@ -48,6 +49,9 @@ def both(job, *arguments):
         for rank in ranks:
             rank["MASTER_PORT"] = rank["MASTER_PORT"].isdecimal()
             rank["TORCHELASTIC_ERROR_FILE"] = re.sub(r".*logs/run_\w+/", "", rank["TORCHELASTIC_ERROR_FILE"])
+            if who == "ours":
+                startup, rank["PYTHONPATH"] = rank["PYTHONPATH"].split(os.pathsep, 1)
+                assert startup == STARTUP_PATH
         seen.append(
             [{k: v for k, v in rank.items() if not k.startswith(("FT_SUP", "TORCHINDUCTOR_CACHE"))} for rank in ranks]
         )
