@@ -28,7 +28,7 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
     channel.set_inheritable(False)
     try:
         template = _Template(channel, messages.receive(channel)[0])
-        template.load_header(modules_at_start)
+        template.load_header(modules_at_start - install.imported)
         gate, like = template.serve()
     except Unfit as error:
         messages.send(channel, {"kind": "unfit", "module": error.module, "reason": str(error)})

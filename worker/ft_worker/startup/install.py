@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from importlib import import_module
 
 from ft_worker.protocol import variables
@@ -14,6 +14,8 @@ _HOMES = {
     "spawn": "ft_worker.adapters.spawn",
     "wandb": "ft_worker.adapters.wandb",
 }
+
+imported: set[str] = set()  # the modules that Python would not have loaded before the script, but for us
 
 
 def install() -> None:
@@ -28,10 +30,11 @@ def become_rank() -> None:
         import_module(_HOMES["probe"]).attach()
 
 
-def make_way_for_script(loaded: Iterable[str]) -> None:
+def make_way_for_script(loaded: Collection[str]) -> None:
     """Forget those of the `loaded` modules of which the script has its own, since its folder is not on the path yet."""
     script = sys.argv[0] if getattr(sys, "argv", None) else ""
     folder = os.path.dirname(os.path.realpath(script)) if os.path.isfile(script) else "."
+    imported.update(loaded)
     for name in loaded:
         path = os.path.join(folder, name.partition(".")[0])
         if not name.startswith("ft_worker") and any(map(os.path.exists, (f"{path}.py", f"{path}/__init__.py"))):
