@@ -12,10 +12,13 @@ from harness import TORCHRUN
 from warm_jobs import SAYS_PID, TWICE, run_twice, warmth
 
 INTROSPECTS = """
-    import atexit, gc, json, logging, os, random, signal, sys, threading, time, warnings
+    import atexit, contextlib, gc, json, logging, os, random, signal, sys, threading, time, warnings
     import numpy, torch, sibling, deprecated
     out = open(f"{sys.argv[1]}{os.environ['RANK']}.json", "w")
     main = sys.modules["__main__"]
+    def opened(fd):
+        with contextlib.suppress(FileNotFoundError):
+            return os.path.basename(os.readlink(f"/proc/self/fd/{fd}")).partition(":[")[0].replace(sys.argv[1], "")
     json.dump({
         "name": [__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__, main.__file__],
         "globals": sorted(vars(main)),
@@ -24,7 +27,7 @@ INTROSPECTS = """
         "flags": [list(sys.flags), sys.stdout.write_through, gc.isenabled(), sys.getrecursionlimit()],
         "signals": [str(signal.getsignal(number)) for number in range(1, 32)],
         "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
-        "descriptors": sorted(os.listdir("/proc/self/fd")),
+        "descriptors": sorted(filter(None, map(opened, os.listdir("/proc/self/fd")))),
         "process": [os.getsid(0) == os.getpid(), os.getcwd(), os.umask(0), threading.active_count()],
         "torch": [torch.get_num_threads(), len(logging.root.handlers)],
         "environment": sorted(key for key in os.environ if not key.startswith("FT_SUPERVISOR_")),
@@ -49,6 +52,9 @@ def test_a_warm_rank_sees_what_torchruns_does(job, program):
         # torchrun's own import of torch leaves this one to its ranks.
         theirs["environment"] = [key for key in theirs["environment"] if key != "TORCHINDUCTOR_CACHE_DIR"]
         ours["environment"] = [key for key in ours["environment"] if key != "TORCHINDUCTOR_CACHE_DIR"]
+        # Hang detection has a line to the launcher, and is sent a slot on it.
+        ours["descriptors"].remove("socket")
+        ours["descriptors"] = [each for each in ours["descriptors"] if not each.startswith("memfd:ft-slot")]
         assert ours == theirs
     assert sorted(job.stdout.split()) == ["atexit", "atexit", "thread", "thread"]
     draws = [word for path in job.folder.glob("random*") for word in path.read_text().split()]
