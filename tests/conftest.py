@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import Job
+from harness import TOY, Job
 
 
 @pytest.fixture
@@ -27,24 +27,23 @@ def job(make_job):
 
 @pytest.fixture(scope="session")
 def clean_outcome(tmp_path_factory):
-    """Return the outcome of the toy job with these settings and no fault."""
+    """Return the outcome of the toy job with these settings, with no fault, no launcher and one thread a rank."""
 
     @functools.cache
-    def run(settings):
+    def run(settings, ranks):
         clean = Job(tmp_path_factory.mktemp("clean"))
         try:
-            return clean.train(**json.loads(settings)).finish().outcome
+            return clean.run_unsupervised(TOY, settings, ranks=ranks).outcome
         finally:
             clean.clean_up()
 
-    return lambda **settings: run(json.dumps(settings, sort_keys=True))
-
-
-def pytest_collection_finish():
-    gc.freeze()  # entering a Run looks through the collector's objects, and torch alone has a million
+    return lambda ranks=2, **settings: run(json.dumps({"at": {}, **settings}, sort_keys=True), ranks)
 
 
 def pytest_runtest_setup(item):
+    # Entering a Run looks through the collector's objects, and torch alone has a million.
+    gc.collect()
+    gc.freeze()
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -1,7 +1,7 @@
-"""Forks launchers from a process that has imported torch, which is a third of what a short test job costs.
+"""Forks Python programs from a process that has imported torch, which is a third of what a short test job costs.
 
-A launcher is still a process with its own session, environment, folder and streams, and imports our code afresh. It
-starts its template and ranks as always. Only its command line and its parent differ.
+Each is a process with its own session, environment, folder and streams, and imports our code afresh. A launcher starts
+its template and ranks as always. Only its command line in `ps` and its parent differ.
 """
 
 import contextlib
@@ -22,16 +22,16 @@ MARK_LENGTH = 16
 
 
 class ForkServer:
-    def __init__(self, environment):
+    def __init__(self, environment, *modules):
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         environment = environment | {MARK: "0" * MARK_LENGTH, "OMP_NUM_THREADS": "1"}  # no thread, for the fork
         with theirs:
-            self._process = subprocess.Popen([sys.executable, __file__], stdin=theirs, env=environment)
+            self._process = subprocess.Popen([sys.executable, __file__, *modules], stdin=theirs, env=environment)
 
-    def start(self, module, arguments, folder, environment, streams):
-        """As `python -m module`, in a new session. `streams` are the files for descriptors 0, 1 and 2."""
+    def start(self, arguments, folder, environment, streams):
+        """As `python *arguments`, in a new session. `streams` are the files for descriptors 0, 1 and 2."""
         reader, writer = os.pipe()
-        request = json.dumps([module, arguments, str(folder), environment]).encode()
+        request = json.dumps([arguments, str(folder), environment]).encode()
         socket.send_fds(self._channel, [request], [writer, *(each.fileno() for each in streams)])
         os.close(writer)
         return Forked(reader)
@@ -72,7 +72,7 @@ class Forked:
 
 
 def _serve():
-    """Return in a new launcher, with its module."""
+    """Return in a new process, with its arguments."""
     channel = socket.socket(fileno=os.dup(0))
     while True:
         request, fds, *_ = socket.recv_fds(channel, 1 << 20, 4)
@@ -86,11 +86,11 @@ def _serve():
             reports, *streams = fds
             if pid := os.fork():
                 _report_exit(pid, reports, streams)
-            module, *setting = json.loads(request)
+            arguments, *setting = json.loads(request)
             _take_on(*setting, streams)
             os.write(reports, b"%d\n" % os.getpid())
             os.close(reports)
-            return module
+            return arguments
         for fd in fds:
             os.close(fd)
 
@@ -103,7 +103,7 @@ def _report_exit(pid, reports, streams):
     os._exit(0)
 
 
-def _take_on(arguments, folder, environment, streams):
+def _take_on(folder, environment, streams):
     os.setsid()
     for number, fd in enumerate(streams):
         os.dup2(fd, number)
@@ -117,13 +117,25 @@ def _take_on(arguments, folder, environment, streams):
     os.chdir(folder)
     tempfile.tempdir = None
     sys.path[:1] = [folder, environment["PYTHONPATH"]]
-    sys.argv[1:] = arguments
+
+
+def _run(first, *rest):
+    if first == "-m":
+        sys.argv[:] = rest
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    elif first == "-c":
+        sys.argv[:] = [first, *rest[1:]]
+        exec(rest[0], {"__name__": "__main__"})
+    else:
+        sys.argv[:] = [first, *rest]
+        sys.path[0] = os.path.dirname(os.path.abspath(first))
+        runpy.run_path(first, run_name="__main__")
 
 
 if __name__ == "__main__":
     gc.disable()
-    import torch.distributed.elastic.multiprocessing  # noqa: F401
-
+    for name in sys.argv[1:]:
+        __import__(name)
     gc.freeze()
     gc.enable()
-    runpy.run_module(_serve(), run_name="__main__", alter_sys=True)
+    _run(*_serve())

@@ -18,12 +18,13 @@ from pathlib import Path
 import psutil
 
 from fork_server import MARK, MARK_LENGTH, ForkServer
+from ft_supervisor.node.stores import Stores
 
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests" / "jobs" / "toy.py"
-LAUNCHER = [sys.executable, "-m", "ft_supervisor"]  # forked where that makes no difference: see fork_server.py
-FRESH_LAUNCHER = [sys.executable, "-mft_supervisor"]  # never forked
+LAUNCHER = [sys.executable, "-m", "ft_supervisor"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+FTCTL = [sys.executable, "-c", "from ft_supervisor.ctl.main import main; main()"]
 PATIENCE = 200
 _NOT_INHERITED = ("PET_", "SLURM_", "OMP_", "WANDB_")
 _WARNINGS = {"PYTHONWARNINGS": "ignore:The pynvml package is deprecated"}
@@ -50,8 +51,8 @@ def wait_until(condition, explain=lambda: "", is_hopeless=lambda: False):
 
 
 @functools.cache
-def _fork_server():
-    server = ForkServer({key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | _WARNINGS)
+def _fork_server(*modules):
+    server = ForkServer({key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | _WARNINGS, *modules)
     atexit.register(server.close)
     return server
 
@@ -76,7 +77,7 @@ class Job:
             "WANDB_ERROR_REPORTING": "false",
             **{f"WANDB_{name}_DIR": str(folder / "wandb-home") for name in ("CACHE", "CONFIG", "DATA")},
         }
-        self._first_env = dict(self.env)
+        self._first_env, self._loaded_at_start = dict(self.env), set(_LOADED_AT_START)
         folder.mkdir(exist_ok=True)
 
     def write(self, name, text):
@@ -89,17 +90,41 @@ class Job:
         """Make a module that counts as an installed library."""
         self.write(f"site-packages/{module}.py", text)
 
-    def execute(self, *command, **options):
-        command = list(map(str, command))
+    def customize_ranks(self, text):
+        """Run code at the start of each rank, template or child. Unlike a plain `install`, it may skip the launcher."""
+        self.install("sitecustomize", text)
+        self._loaded_at_start.remove("sitecustomize*")
+
+    def run_unsupervised(self, *arguments, ranks=2):
+        """Run `python *arguments` to its end as a reference: with no launcher, and one thread for each rank."""
+        stores = Stores("127.0.0.1", 0, is_hosted_here=True)
+        variables = self.env | {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(stores.fresh())}
+        variables |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        server, started = _fork_server("torch._dynamo", "torch.distributed.checkpoint"), []
+        with self._streams() as streams:
+            for rank in map(str, range(ranks)):
+                own = variables | {"RANK": rank, "LOCAL_RANK": rank}
+                started.append(server.start(list(map(str, arguments)), self.folder, own, streams))
+        wait_until(lambda: any(codes := [each.poll() for each in started]) or None not in codes, self.explain)
+        assert [each.poll() for each in started] == [0] * ranks, self.explain()
+        return self
+
+    @contextlib.contextmanager
+    def _streams(self):
         with (
             open(os.devnull) as stdin,
             open(self.folder / "stdout", "w") as stdout,
             open(self.folder / "stderr", "w") as stderr,
         ):
-            if not options and command[:3] == LAUNCHER and self._may_fork():
-                self.process = _fork_server().start(
-                    command[2], command[3:], self.folder, self.env, [stdin, stdout, stderr]
-                )
+            yield stdin, stdout, stderr
+
+    def execute(self, *command, **options):
+        """Launchers and `ftctl` come from a fork server, unless the test could tell or FT_TEST_NO_FORK is set."""
+        command = list(map(str, command))
+        with self._streams() as (stdin, stdout, stderr):
+            if not options and command[:3] in (LAUNCHER, TORCHRUN, FTCTL) and self._may_fork():
+                server = _fork_server("torch.distributed.elastic.multiprocessing")
+                self.process = server.start(command[1:], self.folder, self.env, [stdin, stdout, stderr])
             else:
                 options = {"stdin": stdin, "stdout": stdout, "stderr": stderr, **options}
                 self.process = subprocess.Popen(
@@ -112,7 +137,7 @@ class Job:
         return not (
             os.environ.get("FT_TEST_NO_FORK")
             or any(key.startswith(_READ_AT_START) for key in changed)
-            or any(any(self.folder.glob(f"site-packages/{name}")) for name in _LOADED_AT_START)
+            or any(any(self.folder.glob(f"site-packages/{name}")) for name in self._loaded_at_start)
         )
 
     def start(self, *arguments, ranks=2, launcher=LAUNCHER, **options):

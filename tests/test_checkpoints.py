@@ -192,6 +192,7 @@ def test_the_same_script_resumes_under_torchrun_and_plain_python(make_job, clean
     assert len(job.notes("step")) == 2 * 24
 
     job = make_job("python")
+    job.env["OMP_NUM_THREADS"] = "1"
     assert (
         "at step 7. The same command resumes"
         in job.execute(sys.executable, TOY, json.dumps({"at": at})).finish(75).stderr

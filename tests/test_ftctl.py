@@ -1,16 +1,13 @@
 import json
 import os
 import shutil
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import ft_worker as ft
-from harness import ROOT
-
-FTCTL = [sys.executable, "-c", "from ft_supervisor.ctl.main import main; main()"]
+from harness import FTCTL, ROOT
 
 
 @pytest.fixture

@@ -81,7 +81,8 @@ def test_a_fixed_port_has_a_fresh_store_for_each_attempt(job):
 
 
 def test_the_store_listens_on_loopback_only(job):
-    job.train(at={"start": "pause()"}).wait_for_pause(2)
+    job.start(job.write("waits.py", "import os, time; os.write(1, b'.'); time.sleep(900)"))
+    job.wait_for(lambda: job.stdout == "..")
     listening = [
         each.laddr.ip for process in job.processes() for each in process.net_connections() if each.status == "LISTEN"
     ]

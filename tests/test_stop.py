@@ -34,16 +34,13 @@ def assert_stopped_at_one_step(job):
     assert job.processes() == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_to_the_launcher_saves_and_the_same_command_redoes_no_step(job, clean_outcome, number):
-    at = {
-        "after_backward": "if step == 7 and not os.path.exists('go'):\n  note('paused')\n"
-        "  while not stopping(): time.sleep(0.01)"
-    }
-    job.train(at=at).wait_for_pause(2)
-    job.process.send_signal(number)
-    assert_stopped_at_one_step(job.finish(75))
-    assert job.go_on().train(at=at).finish().outcome == clean_outcome()
+def test_a_signal_to_the_launcher_saves_and_the_same_command_redoes_no_step(job, clean_outcome):
+    at = {"after_backward": "if step in (7, 15):\n  note('paused')\n  while not stopping(): time.sleep(0.01)"}
+    for pauses, number in ((2, signal.SIGTERM), (4, signal.SIGUSR1)):
+        job.train(at=at).wait_for_pause(pauses)
+        job.process.send_signal(number)
+        assert_stopped_at_one_step(job.finish(75))
+    assert job.train(at=at).finish().outcome == clean_outcome()
     assert steps_of(job, 0) == list(range(1, 25))
 
 
