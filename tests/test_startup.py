@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -82,3 +83,18 @@ def test_a_failing_import_callback_is_a_notice_and_leaves_the_module_as_it_was(j
     """
     assert python(job, job.write("train.py", script)).stdout == "SourceFileLoader SourceFileLoader\n"
     assert "this version of lib runs without ft_launcher's support" in job.last_line
+
+
+def test_ranks_form_a_group_at_a_port_of_the_scripts_own_and_at_the_launchers(job):
+    script = """
+        import os, sys, torch.distributed as dist
+        os.environ["MASTER_PORT"], launchers = sys.argv[1], os.environ["MASTER_PORT"]
+        for method in ("env://", *(f"tcp://127.0.0.1:{port}" for port in (sys.argv[2], launchers))):
+            dist.init_process_group("gloo", method, rank=int(os.environ["RANK"]), world_size=2)
+            dist.barrier()
+            dist.destroy_process_group()
+        os._exit(0)
+    """
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        ports = one.getsockname()[1], other.getsockname()[1]
+    assert job.start(job.write("train.py", script), *ports).finish().events("fault") == []
