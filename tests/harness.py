@@ -23,6 +23,7 @@ from ft_supervisor.node.stores import Stores
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests" / "jobs" / "toy.py"
 LAUNCHER = [sys.executable, "-m", "ft_supervisor"]
+FRESH_LAUNCHER = ["env", *LAUNCHER]  # never from the fork server, so `ps` shows its command line
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 FTCTL = [sys.executable, "-c", "from ft_supervisor.ctl.main import main; main()"]
 PATIENCE = 200
@@ -35,9 +36,18 @@ DISK_ONLY = ("--ft-snapshot-budget", 0, "--ft-rescue", "off")
 RESCUE_ONLY = ("--ft-snapshot-budget", 0)
 
 
+_parsed = {}  # by path: whole lines, and their rows. A test that waits reads the same lines hundreds of times
+
+
 def read_lines(path):
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("}\n")]
+    text = path.read_text() if path.exists() else ""
+    known, rows = _parsed.get(path, ("", []))
+    if not text.startswith(known):
+        known, rows = "", []
+    text = text[: text.rfind("\n") + 1]
+    rows = rows + [json.loads(line) for line in text[len(known) :].split("\n") if line.endswith("}")]
+    _parsed[path] = text, rows
+    return list(rows)
 
 
 def wait_until(condition, explain=lambda: "", is_hopeless=lambda: False):
@@ -231,4 +241,6 @@ class Job:
 
 
 def _matching(rows, **fields):
-    return [row for row in rows if all(row.get(key) == value for key, value in fields.items())]
+    for key, value in fields.items():
+        rows = [row for row in rows if row.get(key) == value]
+    return rows

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import LAUNCHER, wait_until
+from harness import FRESH_LAUNCHER, LAUNCHER, wait_until
 
 PTRACE_SEIZE = 0x4206
 
@@ -84,7 +84,8 @@ def test_a_signal_to_all_that_name_the_script_reaches_its_handler_once(job, warm
         while signal.sigwait([signal.SIGTERM]):
             print("signalled")
     """
-    job.start("--ft-warm-start", warm, "--shutdown-timeout", 1, job.write("train.py", script), "--lr=1", ranks=1)
+    arguments = "--ft-warm-start", warm, "--shutdown-timeout", 1, job.write("train.py", script), "--lr=1"
+    job.start(*arguments, ranks=1, launcher=FRESH_LAUNCHER)
     job.wait_for(lambda: job.stdout)
     for process in reversed([each for each in job.processes() if "train.py --lr=1" in " ".join(each.cmdline())]):
         process.terminate()
