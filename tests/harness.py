@@ -1,6 +1,8 @@
 """Runs real jobs for the tests, and waits for what they report."""
 
+import atexit
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -15,18 +17,37 @@ from pathlib import Path
 
 import psutil
 
+from fork_server import MARK, MARK_LENGTH, ForkServer
+from ft_supervisor.node.stores import Stores
+
 ROOT = Path(__file__).parent.parent
 TOY = ROOT / "tests" / "jobs" / "toy.py"
 LAUNCHER = [sys.executable, "-m", "ft_supervisor"]
+FRESH_LAUNCHER = ["env", *LAUNCHER]  # never from the fork server, so `ps` shows its command line
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+FTCTL = [sys.executable, "-c", "from ft_supervisor.ctl.main import main; main()"]
 PATIENCE = 200
+_NOT_INHERITED = ("PET_", "SLURM_", "OMP_", "WANDB_")
+_WARNINGS = {"PYTHONWARNINGS": "ignore:The pynvml package is deprecated"}
+# What a launcher would meet while Python starts or torch is imported.
+_READ_AT_START = ("PYTHON", "LD_", "TORCH_LOGS", "CUDA_")
+_LOADED_AT_START = ("sitecustomize*", "pynvml*", "torch*", "numpy*")
 DISK_ONLY = ("--ft-snapshot-budget", 0, "--ft-rescue", "off")
 RESCUE_ONLY = ("--ft-snapshot-budget", 0)
 
 
+_parsed = {}  # by path: whole lines, and their rows. A test that waits reads the same lines hundreds of times
+
+
 def read_lines(path):
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("}\n")]
+    text = path.read_text() if path.exists() else ""
+    known, rows = _parsed.get(path, ("", []))
+    if not text.startswith(known):
+        known, rows = "", []
+    text = text[: text.rfind("\n") + 1]
+    rows = rows + [json.loads(line) for line in text[len(known) :].split("\n") if line.endswith("}")]
+    _parsed[path] = text, rows
+    return list(rows)
 
 
 def wait_until(condition, explain=lambda: "", is_hopeless=lambda: False):
@@ -39,6 +60,13 @@ def wait_until(condition, explain=lambda: "", is_hopeless=lambda: False):
         time.sleep(0.005)
 
 
+@functools.cache
+def _fork_server(*modules):
+    server = ForkServer({key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | _WARNINGS, *modules)
+    atexit.register(server.close)
+    return server
+
+
 class Job:
     """A working folder, in which one command after another can be run."""
 
@@ -47,15 +75,19 @@ class Job:
         self.checkpoints = folder / "checkpoints"
         self.temporary = Path(tempfile.mkdtemp(prefix="ft-test-"))
         self.process = None
-        self._mark = secrets.token_hex(8)
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PET_", "SLURM_", "OMP_"))}
+        self._mark = secrets.token_hex(MARK_LENGTH // 2)
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(_NOT_INHERITED)}
         self.env = inherited | {
-            "FT_TEST_MARK": self._mark,
+            MARK: self._mark,
             "TMPDIR": str(self.temporary),
             "GLOO_SOCKET_IFNAME": "lo",
             "PYTHONPATH": str(folder / "site-packages"),
-            "PYTHONWARNINGS": "ignore:The pynvml package is deprecated",
+            **_WARNINGS,
+            "WANDB_MODE": "offline",
+            "WANDB_ERROR_REPORTING": "false",
+            **{f"WANDB_{name}_DIR": str(folder / "wandb-home") for name in ("CACHE", "CONFIG", "DATA")},
         }
+        self._first_env, self._loaded_at_start = dict(self.env), set(_LOADED_AT_START)
         folder.mkdir(exist_ok=True)
 
     def write(self, name, text):
@@ -68,13 +100,55 @@ class Job:
         """Make a module that counts as an installed library."""
         self.write(f"site-packages/{module}.py", text)
 
-    def execute(self, *command, **options):
-        with open(self.folder / "stdout", "w") as stdout, open(self.folder / "stderr", "w") as stderr:
-            options = {"stdout": stdout, "stderr": stderr, "stdin": subprocess.DEVNULL, **options}
-            self.process = subprocess.Popen(
-                list(map(str, command)), cwd=self.folder, env=self.env, start_new_session=True, **options
-            )
+    def customize_ranks(self, text):
+        """Run code at the start of each rank, template or child. Unlike a plain `install`, it may skip the launcher."""
+        self.install("sitecustomize", text)
+        self._loaded_at_start.remove("sitecustomize*")
+
+    def run_unsupervised(self, *arguments, ranks=2):
+        """Run `python *arguments` to its end as a reference: with no launcher, and one thread for each rank."""
+        stores = Stores("127.0.0.1", 0, is_hosted_here=True)
+        variables = self.env | {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(stores.fresh())}
+        variables |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        server, started = _fork_server("torch._dynamo", "torch.distributed.checkpoint"), []
+        with self._streams() as streams:
+            for rank in map(str, range(ranks)):
+                own = variables | {"RANK": rank, "LOCAL_RANK": rank}
+                started.append(server.start(list(map(str, arguments)), self.folder, own, streams))
+        wait_until(lambda: any(codes := [each.poll() for each in started]) or None not in codes, self.explain)
+        assert [each.poll() for each in started] == [0] * ranks, self.explain()
         return self
+
+    @contextlib.contextmanager
+    def _streams(self):
+        with (
+            open(os.devnull) as stdin,
+            open(self.folder / "stdout", "w") as stdout,
+            open(self.folder / "stderr", "w") as stderr,
+        ):
+            yield stdin, stdout, stderr
+
+    def execute(self, *command, **options):
+        """Launchers and `ftctl` come from a fork server, unless the test could tell or FT_TEST_NO_FORK is set."""
+        command = list(map(str, command))
+        with self._streams() as (stdin, stdout, stderr):
+            if not options and command[:3] in (LAUNCHER, TORCHRUN, FTCTL) and self._may_fork():
+                server = _fork_server("torch.distributed.elastic.multiprocessing")
+                self.process = server.start(command[1:], self.folder, self.env, [stdin, stdout, stderr])
+            else:
+                options = {"stdin": stdin, "stdout": stdout, "stderr": stderr, **options}
+                self.process = subprocess.Popen(
+                    command, cwd=self.folder, env=self.env, start_new_session=True, **options
+                )
+        return self
+
+    def _may_fork(self):
+        changed = {key for key, _ in self.env.items() ^ self._first_env.items()}
+        return not (
+            os.environ.get("FT_TEST_NO_FORK")
+            or any(key.startswith(_READ_AT_START) for key in changed)
+            or any(any(self.folder.glob(f"site-packages/{name}")) for name in self._loaded_at_start)
+        )
 
     def start(self, *arguments, ranks=2, launcher=LAUNCHER, **options):
         """Start the launcher, with an empty event log."""
@@ -149,7 +223,7 @@ class Job:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("FT_TEST_MARK") == self._mark:
+                if process.environ().get(MARK) == self._mark:
                     found.append(process)
         return found
 
@@ -167,4 +241,6 @@ class Job:
 
 
 def _matching(rows, **fields):
-    return [row for row in rows if all(row.get(key) == value for key, value in fields.items())]
+    for key, value in fields.items():
+        rows = [row for row in rows if row.get(key) == value]
+    return rows
