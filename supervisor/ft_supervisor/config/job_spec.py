@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any, Literal
 
 from ft_supervisor import torch_private
-from ft_supervisor.config import command_line, values, yaml_file
+from ft_supervisor.config import command_line, run_folder, values, yaml_file
 from ft_supervisor.config.settings import KEYS, Settings
 from ft_supervisor.config.values import BadInput
 
@@ -88,6 +88,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
     _check_one_node(flags)
     program = _program(line, environment)
     run_id = _run_id(settings, flags, environment)
+    is_run_id_given, command = run_id in (settings.run_id, flags["rdzv_id"]), [program.target, *program.args]
     grace = term_timeout if flags["shutdown_timeout"] is None else flags["shutdown_timeout"]
     if grace is None:
         variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -98,8 +99,8 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
         ranks=_rank_count(flags["nproc_per_node"]),
         role=flags["role"],
         run_id=run_id,
-        is_run_id_given=run_id in (settings.run_id, flags["rdzv_id"]),
-        run_folder=_run_folder(flags["log_dir"], run_id),
+        is_run_id_given=is_run_id_given,
+        run_folder=run_folder.choose(flags["log_dir"], run_id, is_run_id_given, command, environment),
         max_restarts=flags["max_restarts"],
         check_interval=settings.workload_check_interval or flags["monitor_interval"],
         grace=grace,
@@ -172,11 +173,6 @@ def _run_id(settings: Settings, flags: dict[str, Any], environment: Mapping[str,
     except UnicodeEncodeError as error:
         raise BadInput(f"the run id {run_id!a} cannot name a folder in this locale ({error.encoding})") from None
     return str(run_id)
-
-
-def _run_folder(log_dir: str | None, run_id: str) -> str:
-    is_given = log_dir and log_dir != os.devnull  # and then perhaps shared by many runs
-    return os.path.abspath(f"{log_dir}/state/{run_id}" if is_given else f"ft_logs/{run_id}/state")
 
 
 def _rank_count(value: str) -> int:

@@ -7,6 +7,7 @@ import signal
 import time
 from typing import NamedTuple
 
+from ft_supervisor.config import run_folder
 from ft_supervisor.node import flush, stopping, testimony
 from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node
@@ -63,6 +64,7 @@ class Job:
             return None
         if fault is None and not attempt.must_be_redone:
             self._kill(attempt, _LEAST_PATIENCE)
+            run_folder.mark_as_finished(self._spec.run_folder)
             count = len(self._history)
             return Ending(
                 exit_codes.FINISHED, f"finished after {count} restart{'s' * (count != 1)}." if count else "finished."
