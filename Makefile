@@ -9,7 +9,7 @@ demo: .venv/core
 
 test: .venv/test lint
 	$(BIN)/python -m compileall -q supervisor worker
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 lint: .venv/test
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 Frame = tuple[str, int, str]  # file, line, function
 
-_NOT_THE_USERS = re.compile(r"-packages/|/ft_worker/|\bft_supervisor[/,]|/lib(64)?/python3\.\d+t?/|^<frozen ")
+_NOT_THE_USERS = re.compile(r"-packages/|[/<]ft_(worker|supervisor)[/,]|/lib(64)?/python3\.\d+t?/|^<frozen ")
 
 
 def place_in(frames: Sequence[Frame]) -> str:
