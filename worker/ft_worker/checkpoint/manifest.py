@@ -40,7 +40,7 @@ class Manifest:
     def write(self, checkpoint: Path) -> None:
         content = asdict(self)
         with open(checkpoint / MANIFEST, "w") as file:
-            json.dump({**content, "checksum": _checksum(content)}, file, indent=1)
+            file.write(json.dumps({**content, "checksum": _checksum(content)}, indent=1))
             file.flush()
             os.fsync(file.fileno())
 

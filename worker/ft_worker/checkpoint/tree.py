@@ -21,6 +21,7 @@ Path = tuple[Any, ...]
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict, "counter": collections.Counter}
 _FACTORIES: dict[str, Any] = {each.__name__: each for each in (int, float, list, dict, set, str, bool)}
+_SCALARS = {type(None), bool, int, float, str}
 _TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _MAPPINGS).items()}
 
 
@@ -37,10 +38,12 @@ def outline(value: Any, on_tensor: Callable[[Path, torch.Tensor], Any], path: Pa
         ]
 
     def members(collection: Any) -> list[Any]:
+        if _SCALARS.issuperset(map(type, collection)):  # such as the 625 words of Python's random stream
+            return list(collection)
         return [outline(item, on_tensor, (*path, index)) for index, item in enumerate(collection)]
 
     kind = type(value)
-    if value is None or kind in (bool, int, float, str):
+    if kind in _SCALARS:
         return value
     if isinstance(value, torch.Tensor):
         return {"tensor": on_tensor(path, value)}

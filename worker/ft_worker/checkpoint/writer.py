@@ -132,7 +132,10 @@ def _write_pieces(file: BinaryIO, image: Image, pieces: dict[str, list[Piece]], 
         for corner, tensor in some:
             if (key, corner) not in skipped and (tensor.numel() or 0 in spec["shape"]):
                 start = file.tell()
-                torch.save(_alone(tensor), file)
+                if tensor.dim() == 0 and tensor.dtype == torch.float32 and (number := tensor.item()) > 0:
+                    file.write(_saved_count(number))
+                else:
+                    torch.save(_alone(tensor), file)
                 box = {"dtype": spec["dtype"], "shape": spec["shape"], "corner": corner, "sizes": list(tensor.shape)}
                 yield {"key": key, "path": path, "start": start, "end": file.tell(), **box}
 
@@ -150,6 +153,14 @@ def _write_leaves(file: BinaryIO, image: Image) -> Iterator[Item]:
 def _saved(outline: str) -> bytes:
     file = io.BytesIO()
     torch.save(tree.join(json.loads(outline), lambda _: None), file)
+    return file.getvalue()
+
+
+@functools.lru_cache(maxsize=4)
+def _saved_count(number: float) -> bytes:
+    """An optimizer keeps the same step count for every parameter, and that is a quarter of a checkpoint's tensors."""
+    file = io.BytesIO()
+    torch.save(torch.tensor(number, dtype=torch.float32, device="cpu"), file)
     return file.getvalue()
 
 

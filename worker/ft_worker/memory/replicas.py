@@ -71,5 +71,7 @@ def _digest(tensors: list[torch.Tensor]) -> str:
         if not is_small and len(flat) > 2 * _SAMPLE:
             flat = torch.cat([flat[:_SAMPLE], flat[:: len(flat) // 256]])
         digest.update(str(tensor.shape).encode())
-        digest.update(flat.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
+        if flat.stride() != (1,) or flat.is_conj() or flat.is_neg():
+            flat = flat.clone(memory_format=torch.contiguous_format)
+        digest.update(flat.cpu().view(torch.uint8).numpy().data)
     return digest.hexdigest()

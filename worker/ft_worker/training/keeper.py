@@ -103,12 +103,18 @@ class Keeper:
         pace = self._pace_for(self._load) if self._snapshots.is_shared else Pace()
         return pace if pace != self.pace else None
 
-    def save(self, step: int, progress: Progress, labels: dict[str, Any]) -> None:
+    def compare_replicas(self) -> list[bool]:
+        """Return, once all ranks are here, whether their parameters are alike, and whether their optimizer state is."""
+        if self._peers.size == 1:
+            return [True, True]
+        return list(self._peers.decide(self._replicas.digests(), _are_alike))
+
+    def save(self, step: int, progress: Progress, labels: dict[str, Any], likeness: list[bool]) -> None:
         """Copy the state, and start writing it. It waits for the checkpoint before, if that is still being written."""
         if isinstance(self.wait(), SaveFailed) and self._labels.get("is_permanent"):
             labels = labels | {"is_permanent": True}  # in the place of the one that failed
         self._labels = labels
-        self._check_replicas()
+        self._trust(likeness)
         moment = self._moment(step, progress, labels)
         if buffer := self._snapshots.take(moment, has_spare=self._has_spare):
             self._since_snapshot = 0
@@ -165,7 +171,7 @@ class Keeper:
         if self.bank is None:
             self.pace = Pace()
             return
-        self._check_replicas()
+        self._trust(self.compare_replicas())
         moment = self._moment(step, progress, None)
         is_cheap = not self._device.runs_ahead and all(map(is_plain, moment.tensors))
         share, own = (self._snapshots.layout(moment, holds).nbytes for holds in ("share", "no replicas"))
@@ -206,16 +212,11 @@ class Keeper:
             self._rescue.note(moment, self._snapshots.layout(moment, "no replicas"), glance)
         return moment
 
-    def _check_replicas(self) -> None:
-        if self._peers.size == 1:
-            return
-        agree = self._peers.decide(
-            self._replicas.digests(), lambda everyone: [len(set(each)) == 1 for each in zip(*everyone, strict=True)]
-        )
-        if self._replicas.trust_only(*agree):
+    def _trust(self, likeness: list[bool]) -> None:
+        if self._replicas.trust_only(*likeness):
             self._snapshots.forget_layouts()
             if self._peers.rank == 0:
-                what = "the optimizer's state differs" if agree[0] else "DDP's parameters differ"
+                what = "the optimizer's state differs" if likeness[0] else "DDP's parameters differ"
                 report("notice", text=f"{what} between ranks, so each rank keeps its own copy, and none can rescue it.")
 
     def _write_from(self, buffer: Buffer) -> None:
@@ -226,3 +227,7 @@ class Keeper:
 
         buffer.is_held = True
         self._background.start(buffer.image, let_go)
+
+
+def _are_alike(digests_by_rank: list[list[str]]) -> list[bool]:
+    return [len(set(each)) == 1 for each in zip(*digests_by_rank, strict=True)]

@@ -150,7 +150,8 @@ class Session:
         self._must_save_again = False
         if is_due:
             self._save(step, self._progress(step, position))
-            self._on_disk = self._mark(step, position)  # so that leaving at this step does not save it again
+            if not self.loops.is_in_epoch_tail:  # else the position moves on before the script can leave
+                self._on_disk = self._mark(step, position)  # so that leaving at this step does not save it again
         elif keeper.is_slow_next():
             if keeper.meets_others_next():
                 self._peers.broadcast(None)  # before the section opens, so that a rank that never comes is not excused
@@ -247,9 +248,10 @@ class Session:
 
     def _save(self, step: int, progress: Progress, metric: float | None = None, is_named: bool = False) -> None:
         assert self._keeper is not None
-        self._peers.broadcast(None)  # before the section opens, so that a rank that never comes is not excused
+        likeness = self._keeper.compare_replicas()  # before the section, so that a rank that never comes is not excused
         with self._section("checkpoint"):
-            self._keeper.save(step, progress, self._schedule.labels_for(step, metric) | {"is_named": is_named})
+            labels = self._schedule.labels_for(step, metric) | {"is_named": is_named}
+            self._keeper.save(step, progress, labels, likeness)
         self._on_disk = self._source = None
 
     def _save_last(self, finished_by: str | None) -> None:
