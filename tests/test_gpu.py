@@ -32,6 +32,8 @@ def test_a_rescue_and_a_snapshot_on_cuda_end_exact(make_job, clean_outcome, sett
 
 def test_the_side_stream_copies_while_the_main_one_is_stuck_and_a_mark_is_not_reached():
     device, source, target = Cuda(torch.device("cuda", 0)), torch.ones(4, device="cuda"), torch.zeros(4)
+    source += 0  # loading a kernel waits for the device
+    torch.cuda._sleep(1)
     device.settle()
     torch.cuda._sleep(5 * 10**9)
     has_begun = device.mark()
@@ -53,7 +55,7 @@ def test_a_library_that_asks_for_cuda_is_preloaded_and_one_that_uses_it_is_not(j
     job.wait_for(lambda: job.stdout and job.events("standbys_ready"))
     job.signal_rank(0, signal.SIGKILL)
     assert job.finish().stdout.split() == ["2.0", "2.0"]
-    assert [event["module"] for event in job.events("not_preloaded")] == ["uses"]
+    assert [event["module"] for event in job.events("not_preloaded")] == ["uses"], job.explain()
 
 
 def test_a_restart_finds_the_memory_of_the_old_rank_free(job):

@@ -3,6 +3,7 @@
 torch is imported inside the functions, because the launcher starts the template before it pays for that import.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -20,6 +21,13 @@ def hide_from_compiler(*functions: Callable[..., object]) -> bool:
     for function in functions:
         frames.set_code_exec_strategy(function.__code__, skip_all)
     return True
+
+
+def route_nvml_queries(through: Callable[[Callable[[], object]], object]) -> None:
+    """Have `torch.cuda`, which has been imported, make its two queries of NVML `through` a function."""
+    cuda = sys.modules["torch.cuda"]
+    for name in ("_raw_device_count_nvml", "_raw_device_uuid_nvml"):
+        setattr(cuda, name, functools.partial(through, getattr(cuda, name)))
 
 
 def has_other_tensor_defaults() -> bool:

@@ -11,7 +11,7 @@ import socket
 import sys
 
 from ft_supervisor import torch_private
-from ft_supervisor.warm import finalisers, libraries, script, standby, trial
+from ft_supervisor.warm import finalisers, gpu_queries, libraries, script, standby, trial
 from ft_supervisor.warm.header import Header
 from ft_supervisor.warm.import_watch import ImportWatch
 from ft_supervisor.warm.libraries import Libraries
@@ -26,6 +26,7 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
     """Only a rank returns from this, when its script has ended."""
     channel = socket.socket(fileno=channel_fd)
     channel.set_inheritable(False)
+    gpu_queries.install()
     try:
         template = _Template(channel, messages.receive(channel)[0])
         template.load_header(modules_at_start - install.imported)
@@ -39,6 +40,7 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
     watch = ImportWatch(template.preloader.done, template.libraries)
     arguments = standby.become_rank(gate, like)
     install.become_rank()
+    gpu_queries.become_rank()
     watch.start()
     with finalisers.around_script():
         script.run(arguments)
