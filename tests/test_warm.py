@@ -181,24 +181,35 @@ def test_a_library_that_runs_a_parallel_operation_does_not_hang_the_ranks(job):
     assert "leaves native threads running" in job.stderr
 
 
-def test_a_template_in_which_the_cuda_driver_is_initialised_is_never_forked(job):
+def build_stand_in(job, name, soname, source):
     if not shutil.which("gcc"):
-        pytest.skip("building a stand-in for the CUDA driver needs gcc")
-    job.write(
-        "driver.c",
-        "int state = 3; int cuInit(int f) { return state = 0; } int cuDeviceGetCount(int *n) { return state; }",
-    )
-    subprocess.run(
-        ["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "driver.so", "driver.c"],
-        cwd=job.folder,
-        check=True,
-    )
+        pytest.skip("building a stand-in for NVIDIA's libraries needs gcc")
+    command = ["gcc", "-shared", "-fPIC", f"-Wl,-soname,{soname}", "-o", name, job.write(f"{name}.c", source)]
+    subprocess.run(command, cwd=job.folder, check=True)
+
+
+def test_a_template_in_which_the_cuda_driver_is_initialised_is_never_forked(job):
+    source = "int state = 3; int cuInit(int f) { return state = 0; } int cuDeviceGetCount(int *n) { return state; }"
+    build_stand_in(job, "driver.so", "libcuda.so.1", source)
     job.install("loads_only", f"{SAYS_PID}import ctypes\ndriver = ctypes.CDLL('./driver.so')")
     job.install("lib", f"{SAYS_PID}import loads_only\nloads_only.driver.cuInit(0)")
     found = run_twice(job, "import loads_only, lib", "loads_only.imported_in != os.getpid()")
     assert found == [["0", "False", "False"], ["1", "False", "True"]]
     assert "ranks start cold" in job.stderr
     assert "initialises the CUDA driver" in job.stderr
+
+
+def test_a_library_that_counts_the_gpus_is_preloaded_although_nvml_leaves_a_socket_open(job):
+    source = """
+        #include <sys/socket.h>
+        int nvmlInit(void) { return socket(AF_UNIX, SOCK_STREAM, 0) < 0; }
+        int nvmlDeviceGetCount_v2(int *count) { *count = 8; return 0; }
+    """
+    build_stand_in(job, "libnvidia-ml.so.1", "libnvidia-ml.so.1", source)
+    job.env["LD_LIBRARY_PATH"] = str(job.folder)
+    job.install("lib", f"{SAYS_PID}import torch\ncount = torch.cuda._device_count_nvml()")
+    script = "import os, lib, torch\nprint(lib.imported_in != os.getpid(), lib.count, torch.cuda._device_count_nvml())"
+    assert job.start(job.write("counts.py", script), ranks=1).finish().stdout == "True 8 8\n"
 
 
 def test_torch_compile_does_not_see_the_import_watch(job):
