@@ -15,6 +15,7 @@ from ft_supervisor.policy.hangs import Deadline
 
 # A check that comes this late means that the launcher itself was not running. A frozen cgroup gets no SIGCONT.
 _OVERSLEPT = 0.5
+_LONGEST_LOOK = 4.0  # at ranks that do not answer. A check that takes longer has been suspended too
 _LAST_WORDS = 2.0  # for a rank that has reported its exception, to print it and run its exit handlers
 
 
@@ -39,7 +40,7 @@ class Monitor:
             if running and running[0].at <= now and (fault := self._blame_hang(running)):
                 return fault
             due = min([now + node.spec.check_interval, *(each.at for each in running if each.at > now)])
-            due = max(due, time.monotonic())  # a look at the ranks takes time too
+            due = max(due, min(time.monotonic(), now + _LONGEST_LOOK))
         self.noticed_at = time.monotonic()
         return None
 
