@@ -20,7 +20,7 @@ FAULTS_IN_A_RUN = 25
 MOST_STEPS_BETWEEN = 30
 MODELS = {
     "small": ("ddp", 64, 0.01),
-    "slow": ("ddp", 64, 0.03),
+    "slow": ("ddp", 64, 0.04),
     "large": ("ddp", 1400, 0.01),
     "fsdp2": ("fsdp2", 64, 0.01),
 }

@@ -133,7 +133,7 @@ def test_snapshots_come_as_often_as_the_budget_allows(load, budget, pace):
 
 
 @pytest.mark.parametrize(
-    ("step", "tail", "interval"), [(0.025, 0.001, 2), (0.025, 0.003, 1), (0.04, 0.001, 1), (0.004, 0.0001, 1)]
+    ("step", "tail", "interval"), [(0.025, 0.001, 2), (0.025, 0.003, 1), (0.1, 0.001, 1), (0.004, 0.0001, 1)]
 )
 def test_a_small_state_skips_every_second_snapshot_only_if_it_is_dear_and_few_faults_would_redo_two_steps(
     step, tail, interval

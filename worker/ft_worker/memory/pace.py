@@ -11,7 +11,6 @@ _SMALL_BYTES, _SMALL_COUNT = 4 << 20, 250
 # With a snapshot at every second step, a fault redoes two only if it comes in the *tail* of a step that is due one:
 # between the optimizer's start and the snapshot's end. With tails up to this part of a step, under 5% of faults do.
 _SHORT_TAIL = 0.09
-_OVERDRAFTS = {1: 1.45, 2: 1.3}  # of the budget, by the interval so far: what is worth never redoing two steps
 _SETTLED = 1.25  # the ranks agree on a new interval only if it differs by more than this factor
 
 
@@ -46,20 +45,19 @@ class Pacer:
 
     def pace(self, load: Load, current: Pace, may_rescue: bool) -> Pace:
         is_small = load.is_cheap and load.tensors <= _SMALL_COUNT
-        if self.budget and is_small and load.snapshot_bytes <= _SMALL_BYTES:
-            return Pace(2 if self._should_skip_every_second(current) else 1)
         interval = self._interval(current)
+        if self.budget and is_small and load.snapshot_bytes <= _SMALL_BYTES:
+            return Pace(2 if interval > 1 and self._has_short_tails() else 1)
         can_record = is_small and load.record_bytes <= _SMALL_BYTES
         if not can_record and self.step_time:
             cost = min(self.records, default=_guess(load))
             can_record = cost <= max(self.budget, 0.01) * self.step_time * (_SETTLED if current.has_records else 1)
         return Pace(interval, may_rescue and interval != 1 and can_record)
 
-    def _should_skip_every_second(self, current: Pace) -> bool:
-        if len(self.tails) != self.tails.maxlen or not self.snapshots:
+    def _has_short_tails(self) -> bool:
+        if len(self.tails) != self.tails.maxlen:
             return False
-        cost, allowed = statistics.median(self.snapshots), _OVERDRAFTS.get(current.interval, 1.0) * self.budget
-        return cost > allowed * self.step_time and statistics.median(self.tails) + cost <= _SHORT_TAIL * self.step_time
+        return statistics.median(self.tails) + statistics.median(self.snapshots) <= _SHORT_TAIL * self.step_time
 
     def _interval(self, current: Pace) -> int:
         if not (self.budget and self.snapshots and self.step_time):
