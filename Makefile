@@ -20,7 +20,6 @@ benchmark: .venv/test
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/steps.py
-	$(BIN)/python benchmarks/steps.py --api plain --models gpt
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/faults.py
 

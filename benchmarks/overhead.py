@@ -1,4 +1,4 @@
-"""What supervision costs a healthy job: a heartbeat, a step of `Run`, and the idle launcher's CPU and memory."""
+"""What supervision costs a healthy job: a heartbeat, a step of `Run`, being watched, and the launcher itself."""
 
 import json
 import time
@@ -17,9 +17,9 @@ def microseconds(launcher: str, ranks: int, what: str) -> float:
         return float(job.wait_for(job.lines)[0][0]) * 1e6
 
 
-def idle(ranks: int) -> tuple[float, float, float]:
-    """Return the percent of a core used by all but the ranks, and the MB of the launcher and of one standby."""
-    with running("ft_launcher", ranks, "--log-dir", ".", "--ft-rank-heartbeat-timeout", "1h", JOB, "idle") as job:
+def beside(ranks: int, what: str) -> tuple[float, float, float, float]:
+    """Return the percent of a core that all but the ranks use, the MB of launcher and standby, and rank 0's report."""
+    with running("ft_launcher", ranks, "--log-dir", ".", "--ft-rank-heartbeat-timeout", "1h", JOB, what) as job:
         job.wait_for(lambda: len(job.lines()) == ranks)
         time.sleep(5)  # for the template to take in what the ranks have imported
         events = map(json.loads, (job.folder / "events.jsonl").read_text().splitlines())
@@ -30,7 +30,8 @@ def idle(ranks: int) -> tuple[float, float, float]:
         time.sleep(IDLE_TIME)
         percent = (sum(map(cpu_seconds, ours)) - before) / IDLE_TIME * 100
         launcher = sum(each.memory_info().rss for each in (guard, *guard.children()))
-        return percent, launcher / 1e6, psutil.Process(pids["standbys_ready"][0]).memory_full_info().uss / 1e6
+        standby = psutil.Process(pids["standbys_ready"][0]).memory_full_info().uss
+        return percent, launcher / 1e6, standby / 1e6, float(job.lines()[0][0])
 
 
 def cpu_seconds(process: psutil.Process) -> float:
@@ -41,8 +42,10 @@ def main() -> None:
     ours, theirs = (microseconds(launcher, 1, "beat") for launcher in ("ft_launcher", "NVIDIA's"))
     print(f"heartbeat: {ours:.2f} us; NVIDIA's: {theirs:.1f} us, {theirs / ours:.0f} x ours")
     print(f"an empty step of Run, on 2 ranks: {microseconds('ft_launcher', 2, 'step'):.1f} us")
-    results = {ranks: idle(ranks) for ranks in (FEW, MANY)}
-    for ranks, (percent, launcher, standby) in results.items():
+    percent, _, _, share = beside(2, "watched")
+    print(f"the demo GPT, unchanged: the hook takes {share:.3%} of a step, and the launcher {percent:.2f}% of a core")
+    results = {ranks: beside(ranks, "idle") for ranks in (FEW, MANY)}
+    for ranks, (percent, launcher, standby, _) in results.items():
         print(
             f"idle with {ranks} ranks: {percent:.2f}% of a core; launcher {launcher:.1f} MB; a standby {standby:.0f} MB"
         )

@@ -1,12 +1,15 @@
-"""Times heartbeats, or `Run`'s loop, or does nothing with a client attached."""
+"""Times heartbeats, `Run`'s loop or the hook that counts steps, or does nothing with a client attached."""
 
 import os
 import statistics
 import sys
 import time
 import timeit
+from pathlib import Path
 
+import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import ft_worker as ft
 
@@ -16,7 +19,21 @@ def report(seconds: float) -> None:
         file.write(f"{seconds}\n")
 
 
-if sys.argv[1] == "step":
+if sys.argv[1] == "watched":
+    sys.path.append(str(Path(__file__).parent.parent / "examples"))
+    import char_gpt
+
+    net, x = char_gpt.GPT(100), torch.randint(100, (char_gpt.BATCH, char_gpt.CONTEXT))
+    optimizer, before, after = torch.optim.AdamW(net.parameters()), [], []
+    # The launcher's hook runs between these two.
+    optimizer.register_step_post_hook(lambda *_: before.append(time.perf_counter()))
+    register_optimizer_step_post_hook(lambda *_: after.append(time.perf_counter()))
+    for step in range(10**9):
+        net(x).square().mean().backward()
+        optimizer.step()
+        if step == 100:
+            report((sum(after) - sum(before)) / (after[-1] - before[0]))
+elif sys.argv[1] == "step":
     dist.init_process_group("gloo")
     with ft.Run("checkpoints", {}) as run:
         began = time.perf_counter()
