@@ -171,7 +171,6 @@ def test_a_cold_rank_reports_its_exception_and_is_ended_if_it_outlives_it(job):
 
 
 def test_ranks_that_a_script_spawns_are_watched_blamed_and_ended(job):
-    job.env["START_METHOD"] = "fork"
     job.start(*QUICK, PLAIN, "dies,raises,freezes,sleeps,is_terminated", ranks=1).wait_for(lambda: job.stdout)
     job.process.terminate()
     assert verdicts(job.finish(75)) == [

@@ -164,7 +164,7 @@ if __name__ == "__main__":
     if os.environ["WORLD_SIZE"] == "1":
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        torch.multiprocessing.start_processes(spawned, (port,), 2, start_method=os.environ["START_METHOD"])
+        torch.multiprocessing.start_processes(spawned, (port,), 2, start_method="fork")
     else:
         train(int(os.environ["RANK"]))
     os._exit(0)

@@ -147,7 +147,7 @@ def blame_hang(
     """Blame a rank for the deadline that has `passed`, of a living one. `running` holds all the deadlines."""
     living = sorted((each for each in ranks if each.status is None), key=lambda each: each.is_host)
     if stopped := [each for each in living if each.is_stopped]:
-        return Fault("hang", stopped[0], is_from_outside=True, deadline=passed, finding="freeze")
+        return _freeze(stopped[0], passed)
     if raised := [each for each in living if each.error and not each.error.is_from_waiting]:
         return replace(blame_failure(raised, fatal_codes), deadline=passed)
     late = next(each for each in living if each.rank == passed.rank)
@@ -176,16 +176,19 @@ def blame_timeout(ranks: Sequence[Evidence], passed: Deadline) -> Fault | None:
     suspects = [each for each in ranks if _is_at_large(each)]
     if not suspects:
         return None
-    culprit = min(suspects, key=lambda each: not each.is_stopped)
-    is_frozen = culprit.is_stopped
-    is_certain = is_frozen or len(suspects) == 1
-    return Fault("hang", culprit, False, is_frozen, passed, is_certain, "freeze" if is_frozen else None)
+    if stopped := [each for each in suspects if each.is_stopped]:
+        return _freeze(stopped[0], passed)
+    return Fault("hang", suspects[0], deadline=passed, is_certain=len(suspects) == 1)
 
 
 def awaited(ranks: Sequence[Evidence]) -> list[Evidence]:
     """Return the living ranks that wait for nobody, provided that others wait."""
     has_waiters = any(each.status is None and not _is_at_large(each) and not each.is_host for each in ranks)
     return [each for each in ranks if has_waiters and _is_at_large(each)]
+
+
+def _freeze(rank: Evidence, passed: Deadline) -> Fault:
+    return Fault("hang", rank, is_from_outside=True, deadline=passed, finding="freeze")
 
 
 def _is_at_large(rank: Evidence) -> bool:
