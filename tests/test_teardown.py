@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -90,6 +91,36 @@ def test_a_signal_to_all_that_name_the_script_reaches_its_handler_once(job, warm
     for process in reversed([each for each in job.processes() if "train.py --lr=1" in " ".join(each.cmdline())]):
         process.terminate()
     assert job.finish(75).stdout.split() == ["ready", "signalled"]
+
+
+@pytest.mark.parametrize("warm", ["on", "off"])
+def test_the_socket_of_a_worker_that_died_by_itself_goes_with_the_job_and_a_strangers_stays(job, warm):
+    script = """
+        import os
+        from multiprocessing.connection import Listener
+        if os.fork() == 0:
+            listener = Listener()
+            print(os.path.exists(listener.address))
+            os._exit(0)
+        os.wait()
+    """
+    (job.temporary / "pymp-stranger").mkdir()
+    with socket.socket(socket.AF_UNIX) as stranger:
+        stranger.bind(str(job.temporary / "pymp-stranger" / "listener-stranger"))
+    assert job.start("--ft-warm-start", warm, job.write("listens.py", script), ranks=1).finish().stdout == "True\n"
+    assert [path.name for path in job.temporary.rglob("*")] == ["pymp-stranger", "listener-stranger"]
+
+
+@pytest.mark.parametrize("is_the_scripts_choice", [True, False])
+def test_a_worker_can_listen_in_the_scripts_tmpdir_and_in_one_that_leaves_no_room_to_spare(job, is_the_scripts_choice):
+    folder = job.temporary / "long".ljust(69 - len(str(job.temporary)), "g")
+    folder.mkdir()
+    if not is_the_scripts_choice:
+        job.env["TMPDIR"] = str(folder)
+    script = (
+        f"import os, multiprocessing.connection as c; os.environ['TMPDIR'] = '{folder}'; print(c.Listener().address)"
+    )
+    assert Path(job.start(job.write("listens.py", script), ranks=1).finish().stdout).parent.parent == folder
 
 
 def test_joblibs_janitor_is_given_time_to_clean_up(job):

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from importlib import import_module
 
 from ft_worker.protocol import variables
+from ft_worker.startup import socket_folders
 
 _HOMES = {
     "probe": "ft_worker.probe.probe",
@@ -20,6 +21,7 @@ imported: set[str] = set()  # the modules that Python would not have loaded befo
 
 def install() -> None:
     """It also runs in the template, where there is no rank yet and no thread may be started."""
+    socket_folders.install()
     for feature in variables.features():
         import_module(_HOMES[feature]).install()
 
