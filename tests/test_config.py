@@ -93,8 +93,8 @@ def test_bad_yaml_is_refused_with_its_cause(read, content, cause):
 
 
 def test_a_key_of_nvidias_that_has_no_effect_is_noted_and_not_refused(tmp_path):
-    (tmp_path / "ft.yaml").write_text(CLEAN + "  enable_nic_monitor: true\n")
-    assert job_spec(["--ft-cfg-path", str(tmp_path / "ft.yaml"), __file__], {}).ignored_keys == ["enable_nic_monitor"]
+    (tmp_path / "ft.yaml").write_text(CLEAN + "  numa_bind_strict: true\n")
+    assert job_spec(["--ft-cfg-path", str(tmp_path / "ft.yaml"), __file__], {}).ignored_keys == ["numa_bind_strict"]
 
 
 @pytest.mark.parametrize("flag", ["--ft-safety-factor", "--ft_safety_factor", "--ft-param-safety_factor"])
@@ -104,7 +104,12 @@ def test_the_spellings_of_a_setting(flag):
 
 def test_every_spelling_of_nvidias_launcher_is_read(monkeypatch):
     monkeypatch.setattr("sys.argv", ["ft_launcher"])
-    special = {"ft_rank_section_timeouts": "a:3", "ft_log_level": "DBG", "rdzv_conf": "a=1"}
+    special = {
+        "ft_rank_section_timeouts": "a:3",
+        "ft_log_level": "DBG",
+        "rdzv_conf": "a=1",
+        "ft_enable_nic_monitor": "1",
+    }
     for action in launcher.get_args_parser()._actions:
         value = [] if action.nargs == 0 else [special.get(action.dest) or (action.choices or "3")[-1]]
         for spelling in set(action.option_strings) - {"-h", "--help"}:
@@ -125,7 +130,8 @@ def test_nvidias_other_flags_act_or_are_noted(tmp_path):
     flags = "--term-timeout 90 --restart-policy any-failed --ft-max_no_progress_cycles -1 --workers_stop_timeout 5"
     spec = job_spec([*flags.split(), "--ft_storage_health_check_path", "/x", "--ft-rdzv-impl=legacy", __file__], {})
     assert (spec.grace, spec.settings.max_no_progress_cycles) == (90, 0)
-    assert spec.ignored_keys == ["workers_stop_timeout", "storage_healthcheck_path", "rdzv_impl"]
+    assert spec.ignored_keys == ["workers_stop_timeout", "rdzv_impl"]
+    assert spec.settings.storage_healthcheck_path == "/x"
     assert job_spec(["--ft-restart-policy", "min-healthy", __file__], {}).ignored_keys == ["restart_policy"]
     (tmp_path / "train.yaml").write_text("log_level: INFO\n")
     arguments = ["--fault-tol-cfg-path", str(tmp_path / "train.yaml"), __file__]

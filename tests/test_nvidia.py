@@ -36,14 +36,14 @@ def test_a_script_gets_our_client_whether_or_not_their_package_is_installed(job,
         venv.create(job.folder / "bare", symlinks=True)
         job.env["PYTHON_EXEC"] = str(job.folder / "bare" / "bin" / "python")
     job.write("probe.py", "import importlib.util as u\nIS_INSTALLED = bool(u.find_spec('nvidia_resiliency_ext'))")
-    flags = ("--ft-param-rank_heartbeat_timeout", 0.2, "--ft-rdzv-impl", "legacy", "--ft-enable_nic_monitor", "no")
+    flags = ("--ft-param-rank_heartbeat_timeout", 0.2, "--ft-rdzv-impl", "legacy", "--ft-numa_bind_strict", "no")
     job.start(*flags, job.write("train.py", HANGS_THEN_GIVES_UP), ranks=1).finish(93)
     assert job.stdout == f"{is_installed} {HAS_HEARTBEAT_DEFAULTS or not is_installed} False\n" * 2
     assert job.events("fault")[0]["timeout"]["kind"] == "heartbeat"
     assert [each["is_warm"] for each in job.events("attempt_started")] == [is_installed] * 2  # PYTHON_EXEC is cold
     assert job.events("not_preloaded") == []
     assert "ExcludeThisNode" in job.stderr
-    assert job.stderr.count("have no effect here: rdzv_impl, enable_nic_monitor.") == 1
+    assert job.stderr.count("have no effect here: rdzv_impl, numa_bind_strict.") == 1
 
 
 def test_their_lightning_callbacks_and_the_rest_of_their_package_work(job):

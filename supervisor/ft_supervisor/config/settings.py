@@ -92,6 +92,31 @@ class Settings:
     gpu_memory_poll_interval: float = _setting(
         0.02, values.duration, "DURATION", "How often that wait asks the driver. Default: 20ms"
     )
+    health_command: str = _setting(
+        "", values.text_or_nothing, "COMMAND", "A shell command that fails on an unhealthy node. Default: none"
+    )
+    health_timeout: float = _setting(30.0, values.duration, "DURATION", "Deadline of each health check. Default: 30s")
+    enable_gpu_healthcheck: bool = _setting(
+        True, values.switch, "on|off", "NVIDIA's GPU check, where the nvrx extra is installed. Default: on"
+    )
+    enable_nic_healthcheck: bool = _setting(
+        True, values.switch, "on|off", "An RDMA link that was active must still be. Default: on"
+    )
+    link_state_path_template: str = _setting(
+        "", values.nic_path, "PATH", "Where a link's state is read, with {nic} for the device. Default: sysfs"
+    )
+    enable_nic_monitor: bool = _setting(
+        False, values.switch, "on|off", "NVIDIA's check for a link that keeps going down. Default: off"
+    )
+    link_down_path_template: str = _setting(
+        "", values.nic_path, "PATH", "Where that check reads its counter, with {nic} for the device. Default: sysfs"
+    )
+    pci_topo_file: str = _setting(
+        "", values.text_or_nothing, "FILE", "Tells that check which NIC is beside which GPU. Default: sysfs"
+    )
+    storage_healthcheck_path: str = _setting(
+        "", values.text_or_nothing, "PATH,...", "Files or folders that a healthy node can read. Default: none"
+    )
     log_level: int = _setting(
         20, values.log_level, "LEVEL", "DEBUG, INFO, WARNING or ERROR: the least that the console shows. Default: INFO"
     )

@@ -28,6 +28,18 @@ def is_nothing(value: str) -> bool:
     return value.strip().lower() in _NOTHING
 
 
+def text_or_nothing(value: str) -> str:
+    return "" if is_nothing(value) else value
+
+
+def nic_path(value: str) -> str:
+    """NVIDIA's own documentation calls the placeholder {dev_name}."""
+    template = text_or_nothing(value).replace("{dev_name}", "{nic}")
+    if re.search(r"[{}]", template.replace("{nic}", "")):
+        raise ValueError(f"{value!r} has a placeholder other than {{nic}}")
+    return template
+
+
 def timeout(value: str) -> float | None:
     """A duration, or none for no limit."""
     return None if is_nothing(value) or value.strip().lower() in ("off", "inf", ".inf") else parse_duration(value)

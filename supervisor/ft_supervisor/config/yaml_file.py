@@ -154,7 +154,7 @@ def _entries(mapping: yaml.Node, depth: int = 0) -> Iterator[tuple[yaml.Node, ya
 def _value(key: str, node: yaml.Node) -> Any:
     if key == "rank_section_timeouts" and isinstance(node, yaml.MappingNode):
         return {name.value.strip(): values.timeout(_text(limit)) for name, limit in _entries(node)}
-    if key in ("fatal_exit_codes", "adapters") and isinstance(node, yaml.SequenceNode):
+    if key in ("fatal_exit_codes", "adapters", "storage_healthcheck_path") and isinstance(node, yaml.SequenceNode):
         return KEYS[key]["read"](",".join(map(_text, node.value)))
     return KEYS[key]["read"](_text(node))
 

@@ -1,0 +1,110 @@
+"""Runs one of nvidia-resiliency-ext's checks each time that the launcher asks.
+
+Theirs return a bool, log the reason, and return False for an error of their own too. The log tells these apart.
+"""
+
+import functools
+import importlib
+import json
+import logging
+import os
+import re
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from ft_supervisor.health.check import HEALTHY, Answer
+
+_NEEDS_RECOVERY = re.compile(r"GPU (\d+): (?!Unknown)")
+_LOST = re.compile(r"GPU is lost|fallen off the bus|GPU requires re", re.IGNORECASE)
+_FLAPS = 2  # checks in a row, and so faults, that a link must have gone down before
+
+
+class _Complaints(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.last = "NVIDIA's check gave no reason"
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.last = record.getMessage().strip().partition("\n")[0].removesuffix(".")[:300]
+
+
+def main() -> None:
+    line, order = socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2])
+    pynvml.nvmlInit()  # NVML counts its users, so the checks' own set-up is cheap from here on
+    theirs = importlib.import_module("nvidia_resiliency_ext.shared_utils.health_check")
+    complaints = _Complaints()
+    getattr(theirs, "logger", logging.getLogger(theirs.__name__)).addHandler(complaints)
+    look = _gpu_check(theirs, complaints) if order["kind"] == "gpus" else _NicCheck(theirs, order)
+    while line.recv(1):
+        line.send(json.dumps(look()).encode())
+
+
+def _gpu_check(theirs: Any, complaints: _Complaints) -> Callable[[], Answer]:
+    check, own = theirs.GPUHealthCheck(), _own_gpus()
+    if not check.enabled:
+        return functools.partial(Answer, "unknown", complaints.last)
+    has_all = len(own) == pynvml.nvmlDeviceGetCount()
+
+    def look() -> Answer:
+        if check():
+            return HEALTHY
+        # It goes through all of the node's GPUs, and stops at the first that fails.
+        if found := _NEEDS_RECOVERY.match(reason := complaints.last):
+            is_own = int(found[1]) in own
+            return Answer("unhealthy", reason) if is_own else Answer("unknown", f"{reason} (not one of this job's)")
+        return Answer("unhealthy" if has_all and _LOST.search(reason) else "unknown", reason)
+
+    return look
+
+
+def _own_gpus() -> list[int]:
+    """Return NVML's numbers for the job's GPUs. CUDA's are the same, unless a node mixes models."""
+    everyone = range(pynvml.nvmlDeviceGetCount())
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(everyone)
+    names = [name.strip() for name in visible.split(",") if name.strip()]
+    return [gpu for name in names for gpu in everyone if name == str(gpu) or _has_uuid(gpu, name)]
+
+
+def _has_uuid(gpu: int, start: str) -> bool:
+    try:
+        return str(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(gpu))).startswith(start)
+    except pynvml.NVMLError:
+        return False
+
+
+class _NicCheck:
+    """Counts how often the link nearest to each of the job's GPUs has gone down."""
+
+    def __init__(self, theirs: Any, order: dict[str, Any]) -> None:
+        gpus = _own_gpus()[: order["ranks"]]
+        self._make = functools.partial(
+            theirs.NicHealthCheck,
+            pci_topo_file=order["topology"] or None,
+            link_down_path_template=order["template"] or None,
+        )
+        self._checks = {gpu: self._watch(gpu) for gpu in gpus}
+        self._flaps = dict.fromkeys(gpus, 0)
+
+    def __call__(self) -> Answer:
+        if all(check.nic_name is None for check in self._checks.values()):
+            return Answer("unknown", "NVIDIA's check finds no NIC beside this job's GPUs; --ft-pci-topo-file may help")
+        answer = HEALTHY
+        for gpu, check in self._checks.items():
+            self._flaps[gpu] = 0 if check() else self._flaps[gpu] + 1
+            if self._flaps[gpu] >= _FLAPS:
+                return Answer("unhealthy", f"the link of {check.nic_name} went down before {_FLAPS} faults in a row")
+            if self._flaps[gpu]:
+                answer = Answer("unknown", f"the link of {check.nic_name} has gone down since the last check")
+                self._checks[gpu] = self._watch(gpu)  # theirs never forgives
+        return answer
+
+    def _watch(self, gpu: int) -> Any:
+        check = self._make()
+        check.set_nic_device(gpu)
+        check()  # its first reading
+        return check
