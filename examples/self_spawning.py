@@ -64,6 +64,7 @@ def train(local_rank: int, args: argparse.Namespace) -> None:
             torch.save(state, checkpoint.with_suffix(".tmp"))
             os.replace(checkpoint.with_suffix(".tmp"), checkpoint)
             print(f"step {step}: loss {loss.item():.4f}")
+    del model  # if DDP outlives the group, it can deadlock with gloo's thread when it is freed
     dist.destroy_process_group()
 
 
