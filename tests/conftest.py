@@ -1,18 +1,23 @@
 import functools
 import gc
 import json
+import signal
 
 import pytest
 
 from harness import TOY, Job
 
+# A shell's background jobs ignore it, and every launcher would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture
-def make_job(tmp_path):
+def make_job(tmp_path, request):
     jobs = []
 
     def make(name):
         jobs.append(Job(tmp_path / name))
+        jobs[-1].has_real_template = any(map(request.node.get_closest_marker, ("real_template", "gpu")))
         return jobs[-1]
 
     yield make

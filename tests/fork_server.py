@@ -1,7 +1,7 @@
 """Forks Python programs from a process that has imported torch, which is a third of what a short test job costs.
 
-Each is a process with its own session, environment, folder and streams, and imports our code afresh. A launcher starts
-its template and ranks as always. Only its command line in `ps` and its parent differ.
+Each is a process with its own session, environment, folder and streams, and imports our code afresh. Only its command
+line in `ps` and its parent differ.
 """
 
 import contextlib
@@ -17,6 +17,8 @@ import subprocess
 import sys
 import tempfile
 
+import forked_template
+
 MARK = "FT_TEST_MARK"
 MARK_LENGTH = 16
 
@@ -28,10 +30,10 @@ class ForkServer:
         with theirs:
             self._process = subprocess.Popen([sys.executable, __file__, *modules], stdin=theirs, env=environment)
 
-    def start(self, arguments, folder, environment, streams):
+    def start(self, arguments, folder, environment, streams, forks_template=False):
         """As `python *arguments`, in a new session. `streams` are the files for descriptors 0, 1 and 2."""
         reader, writer = os.pipe()
-        request = json.dumps([arguments, str(folder), environment]).encode()
+        request = json.dumps([arguments, forks_template, str(folder), environment]).encode()
         socket.send_fds(self._channel, [request], [writer, *(each.fileno() for each in streams)])
         os.close(writer)
         return Forked(reader)
@@ -86,10 +88,13 @@ def _serve():
             reports, *streams = fds
             if pid := os.fork():
                 _report_exit(pid, reports, streams)
-            arguments, *setting = json.loads(request)
+            arguments, forks_template, *setting = json.loads(request)
+            standard_path = sys.path[1:]
             _take_on(*setting, streams)
             os.write(reports, b"%d\n" % os.getpid())
             os.close(reports)
+            if forks_template:
+                forked_template.install(standard_path)
             return arguments
         for fd in fds:
             os.close(fd)
@@ -116,7 +121,7 @@ def _take_on(folder, environment, streams):
     os.environ.update(environment)
     os.chdir(folder)
     tempfile.tempdir = None
-    sys.path[:1] = [folder, environment["PYTHONPATH"]]
+    sys.path[:1] = [folder, *environment["PYTHONPATH"].split(os.pathsep)]
 
 
 def _run(first, *rest):

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -32,6 +33,11 @@ _WARNINGS = {"PYTHONWARNINGS": "ignore:The pynvml package is deprecated"}
 # What a launcher would meet while Python starts or torch is imported.
 _READ_AT_START = ("PYTHON", "LD_", "TORCH_LOGS", "CUDA_")
 _LOADED_AT_START = ("sitecustomize*", "pynvml*", "torch*", "numpy*")
+_READ_LATER = {"PYTHONPATH", "CUDA_VISIBLE_DEVICES"}
+_READ_BY_A_TEMPLATE = ("TORCH", "PYTORCH_", "OMP_", "MKL_")
+_LAUNCHERS_IMPORTS = ("torch.distributed.elastic.multiprocessing",)
+_RANKS_IMPORTS = (*_LAUNCHERS_IMPORTS, "torch._dynamo", "torch.distributed.checkpoint", "torch.utils.serialization")
+_USES_TORCH = re.compile(r"\b(import .*|from )(torch|lightning)\b|\bft\.Run\b")
 DISK_ONLY = ("--ft-snapshot-budget", 0, "--ft-rescue", "off")
 RESCUE_ONLY = ("--ft-snapshot-budget", 0)
 
@@ -51,13 +57,22 @@ def read_lines(path):
 
 
 def wait_until(condition, explain=lambda: "", is_hopeless=lambda: False):
-    deadline = time.monotonic() + PATIENCE
+    began = time.monotonic()
     while True:
-        was_hopeless = is_hopeless() or time.monotonic() > deadline
+        was_hopeless = is_hopeless() or time.monotonic() > began + PATIENCE
         if result := condition():
             return result
         assert not was_hopeless, f"what the test waits for has not happened\n{explain()}"
-        time.sleep(0.005)
+        time.sleep(0.005 if time.monotonic() < began + 1 else 0.02)
+
+
+def ask_each(processes, method):
+    """Return the answers by process, less those that have ended: a launcher's helpers come and go at any time."""
+    answers = {}
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            answers[process] = method(process)
+    return answers
 
 
 @functools.cache
@@ -75,6 +90,7 @@ class Job:
         self.checkpoints = folder / "checkpoints"
         self.temporary = Path(tempfile.mkdtemp(prefix="ft-test-"))
         self.process = None
+        self.has_real_template = False  # which imports torch itself, at about 4 s of CPU time
         self._mark = secrets.token_hex(MARK_LENGTH // 2)
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(_NOT_INHERITED)}
         self.env = inherited | {
@@ -110,7 +126,7 @@ class Job:
         stores = Stores("127.0.0.1", 0, is_hosted_here=True)
         variables = self.env | {"OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(stores.fresh())}
         variables |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-        server, started = _fork_server("torch._dynamo", "torch.distributed.checkpoint"), []
+        server, started = _fork_server(*_RANKS_IMPORTS), []
         with self._streams() as streams:
             for rank in map(str, range(ranks)):
                 own = variables | {"RANK": rank, "LOCAL_RANK": rank}
@@ -129,12 +145,14 @@ class Job:
             yield stdin, stdout, stderr
 
     def execute(self, *command, **options):
-        """Launchers and `ftctl` come from a fork server, unless the test could tell or FT_TEST_NO_FORK is set."""
+        """Launchers, `ftctl` and the toy job are forked, unless the test could tell or FT_TEST_NO_FORK is set."""
         command = list(map(str, command))
         with self._streams() as (stdin, stdout, stderr):
-            if not options and command[:3] in (LAUNCHER, TORCHRUN, FTCTL) and self._may_fork():
-                server = _fork_server("torch.distributed.elastic.multiprocessing")
-                self.process = server.start(command[1:], self.folder, self.env, [stdin, stdout, stderr])
+            is_toy = command[:2] == [sys.executable, str(TOY)]
+            if not options and (is_toy or command[:3] in (LAUNCHER, TORCHRUN, FTCTL)) and self._may_fork():
+                forks_template = command[:3] == LAUNCHER and self._may_fork_template(command)
+                server = _fork_server(*_RANKS_IMPORTS if forks_template or is_toy else _LAUNCHERS_IMPORTS)
+                self.process = server.start(command[1:], self.folder, self.env, [stdin, stdout, stderr], forks_template)
             else:
                 options = {"stdin": stdin, "stdout": stdout, "stderr": stderr, **options}
                 self.process = subprocess.Popen(
@@ -142,11 +160,22 @@ class Job:
                 )
         return self
 
-    def _may_fork(self):
+    def _has_changed(self, prefixes):
         changed = {key for key, _ in self.env.items() ^ self._first_env.items()}
+        return any(key.startswith(prefixes) for key in changed - _READ_LATER)
+
+    def _may_fork_template(self, command):
+        """Only for a script that imports torch anyway."""
+        scripts = [self.folder / each for each in command if each.endswith(".py")]
+        uses_torch = any(
+            os.path.isfile(each) and _USES_TORCH.search(each.read_text(errors="replace")) for each in scripts
+        )
+        return uses_torch and not self.has_real_template and not self._has_changed(_READ_BY_A_TEMPLATE)
+
+    def _may_fork(self):
         return not (
             os.environ.get("FT_TEST_NO_FORK")
-            or any(key.startswith(_READ_AT_START) for key in changed)
+            or self._has_changed(_READ_AT_START)
             or any(any(self.folder.glob(f"site-packages/{name}")) for name in self._loaded_at_start)
         )
 
@@ -194,9 +223,7 @@ class Job:
         os.kill(self.pid_of(rank), number)
 
     def signal_everything(self, number):
-        for process in self.processes():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
+        ask_each(self.processes(), lambda process: process.send_signal(number))
 
     @property
     def stdout(self):

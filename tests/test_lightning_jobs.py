@@ -32,7 +32,7 @@ SABOTEUR = """
 
 
 def sabotage(job, faults):
-    job.install("sitecustomize", SABOTEUR)
+    job.customize_ranks(SABOTEUR)
     job.env |= {"FAULTS": json.dumps(faults), "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -125,6 +125,7 @@ SEVERAL_FITS = """
 """
 
 
+@pytest.mark.real_template
 def test_each_fit_of_a_warm_script_has_its_own_state_which_no_other_model_may_load(job):
     job.env |= {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
     flags = *RESCUE_ONLY, "--ft-rank-section-timeouts", "step:4"

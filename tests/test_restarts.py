@@ -10,9 +10,12 @@ import time
 import psutil
 import pytest
 
+from harness import ask_each
+
 FAILS_TWICE = "import os, sys; sys.exit(int(os.environ['TORCHELASTIC_RESTART_COUNT']) < 2)"
 
 
+@pytest.mark.real_template
 @pytest.mark.parametrize("warm", ["on", "off"])
 def test_a_killed_rank_resumes_to_the_same_state(job, clean_outcome, warm):
     job.train("--ft-warm-start", warm, at={"before_backward": "if (attempt, step) == (0, 8): pause()"})
@@ -83,9 +86,8 @@ def test_a_fixed_port_has_a_fresh_store_for_each_attempt(job):
 def test_the_store_listens_on_loopback_only(job):
     job.start(job.write("waits.py", "import os, time; os.write(1, b'.'); time.sleep(900)"))
     job.wait_for(lambda: job.stdout == "..")
-    listening = [
-        each.laddr.ip for process in job.processes() for each in process.net_connections() if each.status == "LISTEN"
-    ]
+    connections = ask_each(job.processes(), psutil.Process.net_connections).values()
+    listening = [each.laddr.ip for some in connections for each in some if each.status == "LISTEN"]
     assert set(listening) == {"127.0.0.1"}
 
 
@@ -146,6 +148,11 @@ def test_the_job_outlives_its_template_and_its_standbys(job, clean_outcome):
     job.wait_for_pause(4)
     assert job.go_on().finish().outcome == clean_outcome()
     assert [event["is_warm"] for event in job.events("attempt_started")] == [True, True]
+
+
+def test_the_harness_forks_a_template_from_its_launcher_for_a_script_that_imports_torch(job):
+    script = job.write("train.py", "import sys, torch; print('forked_template' in sys.modules)")
+    assert job.start(script, ranks=1).finish().stdout == f"{not os.environ.get('FT_TEST_NO_FORK')}\n"
 
 
 def test_the_event_log_is_versioned_json_and_the_record_of_the_job(job):

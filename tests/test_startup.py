@@ -11,6 +11,8 @@ import pytest
 from ft_worker.protocol import variables
 from harness import ROOT
 
+pytestmark = pytest.mark.real_template
+
 SHOWS_THE_SITE = """
     import sys, sitecustomize
     print(sitecustomize.whose, "ft_worker.startup.install" in sys.modules, any("startup" in each for each in sys.path))

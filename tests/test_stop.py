@@ -6,9 +6,10 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
 
-from harness import DISK_ONLY, LAUNCHER, TOY
+from harness import DISK_ONLY, LAUNCHER, TOY, ask_each
 
 PAUSE_AT_7 = {"after_backward": "if step == 7: pause()"}
 OWN_HANDLER = """
@@ -78,6 +79,7 @@ def test_a_signal_in_backward_in_accumulation_or_in_a_save_waits_for_a_step_boun
     assert job.train(**settings).finish().outcome == clean_outcome(**settings)
 
 
+@pytest.mark.real_template
 def test_a_signal_to_every_process_saves_although_loader_workers_get_it_too(job, clean_outcome):
     job.train(workers=2, at=PAUSE_AT_7).wait_for_pause(2)
     job.signal_everything(signal.SIGTERM)
@@ -133,8 +135,7 @@ def test_a_script_with_its_own_handler_gets_sigterm_once_and_is_not_called_finis
     if target == "launcher":
         job.process.send_signal(signal.SIGUSR1)
     else:
-        for process in reversed(job.processes()):
-            process.terminate()
+        ask_each(reversed(job.processes()), psutil.Process.terminate)
     assert job.finish(75).stdout.count("saved after [15]") == 2
     assert job.last_line.endswith(f"--ft-warm-start {warm} own.py")
 
@@ -160,12 +161,8 @@ def test_a_signal_during_start_up_stops_the_job(job):
     assert (job.finish(75).events("attempt_started"), job.processes()) == ([], [])
 
 
-def with_default_sigint():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 def test_the_first_ctrl_c_saves_and_stops(job):
-    job.start(TOY, '{"at": {"after_step": "if step == 7: pause()"}}', preexec_fn=with_default_sigint).wait_for_pause(2)
+    job.start(TOY, '{"at": {"after_step": "if step == 7: pause()"}}').wait_for_pause(2)
     job.process.send_signal(signal.SIGINT)
     job.wait_for_event("stop_requested")
     job.go_on().finish(130)
@@ -174,7 +171,7 @@ def test_the_first_ctrl_c_saves_and_stops(job):
 
 def test_the_second_ctrl_c_kills(job):
     arguments = "--shutdown-timeout", "1h", TOY, '{"at": {"after_step": "pause()"}}'
-    job.start(*arguments, preexec_fn=with_default_sigint).wait_for_pause(2)
+    job.start(*arguments).wait_for_pause(2)
     job.process.send_signal(signal.SIGINT)
     job.wait_for_event("stop_requested")
     job.process.send_signal(signal.SIGINT)

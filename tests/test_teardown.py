@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import FRESH_LAUNCHER, LAUNCHER, wait_until
+from harness import FRESH_LAUNCHER, LAUNCHER, ask_each, wait_until
 
 PTRACE_SEIZE = 0x4206
 
@@ -71,7 +71,8 @@ def test_killing_by_the_launchers_name_leaves_one_process_to_end_the_job(job):
     script = "import subprocess; print(subprocess.Popen(['sleep', '900']).pid); subprocess.os.wait()"
     job.start(job.write("spawns.py", script), ranks=1, launcher=[Path(sys.executable).with_name("ft_launcher")])
     job.wait_for(lambda: job.stdout)
-    assert [process.pid for process in job.processes() if "ft_launcher" in process.name()] == [job.process.pid]
+    names = ask_each(job.processes(), psutil.Process.name)
+    assert [process.pid for process, name in names.items() if "ft_launcher" in name] == [job.process.pid]
     job.process.kill()
     wait_until(lambda: not job.processes(), job.explain)
 
@@ -88,8 +89,8 @@ def test_a_signal_to_all_that_name_the_script_reaches_its_handler_once(job, warm
     arguments = "--ft-warm-start", warm, "--shutdown-timeout", 1, job.write("train.py", script), "--lr=1"
     job.start(*arguments, ranks=1, launcher=FRESH_LAUNCHER)
     job.wait_for(lambda: job.stdout)
-    for process in reversed([each for each in job.processes() if "train.py --lr=1" in " ".join(each.cmdline())]):
-        process.terminate()
+    commands = ask_each(reversed(job.processes()), psutil.Process.cmdline)
+    ask_each([each for each in commands if "train.py --lr=1" in " ".join(commands[each])], psutil.Process.terminate)
     assert job.finish(75).stdout.split() == ["ready", "signalled"]
 
 

@@ -1,8 +1,10 @@
 """A job stays one wandb run, and separate runs stay separate. wandb is offline throughout."""
 
+import psutil
 import pytest
 
 from ft_worker.adapters.wandb.records import Call, Record, to_continue
+from harness import ask_each
 
 HEADER = """
 import json, os, sys, uuid, wandb
@@ -56,10 +58,11 @@ def ids(job, kind, **fields):
     return [note["id"] for note in job.notes(kind, **fields)]
 
 
+@pytest.mark.real_template
 def test_a_warm_restart_and_a_rerun_continue_each_ranks_run_and_another_run_id_does_not(job):
     script = job.write("train.py", ONE_RUN_FOR_EACH_RANK)
     job.start("--ft-run-id", "first", script).wait_for_note("run", 2)
-    services = [each for each in job.processes() if each.name() == "wandb-core"]
+    services = [each for each, name in ask_each(job.processes(), psutil.Process.name).items() if name == "wandb-core"]
     job.signal_rank(0)
     job.wait_for_note("run", 4)
     assert (len(services), [each for each in services if each.is_running()]) == (2, [])

@@ -11,6 +11,8 @@ import pytest
 from harness import TORCHRUN
 from warm_jobs import SAYS_PID, TWICE, run_twice, warmth
 
+pytestmark = pytest.mark.real_template
+
 INTROSPECTS = """
     import atexit, contextlib, gc, json, logging, os, random, signal, sys, threading, time, warnings
     import numpy, torch, sibling, deprecated

@@ -6,6 +6,8 @@ from ft_supervisor.warm.header import Header
 from ft_supervisor.warm.libraries import Libraries
 from warm_jobs import SAYS_PID, TWICE, run_twice, warmth
 
+pytestmark = pytest.mark.real_template
+
 
 @pytest.mark.parametrize(
     "call", ["importlib.import_module('lib')", "importlib.__import__('lib')", "holder.import_module('lib')"]
