@@ -13,11 +13,14 @@ from ft_supervisor.config.job_spec import JobSpec, job_spec
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.events import console, stacks
 from ft_supervisor.events.log import EventLog
+from ft_supervisor.node.ending import Ending
 from ft_supervisor.node.environment import Environment
-from ft_supervisor.node.job import Ending, Job
+from ft_supervisor.node.job import Job
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.stores import Stores
 from ft_supervisor.processes import guard, tree
+from ft_supervisor.team.contact import Contact
+from ft_supervisor.team.team import Parted
 from ft_worker.protocol import exit_codes
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's path has 107 bytes at most
@@ -32,26 +35,38 @@ def main() -> NoReturn:
     try:
         spec = job_spec(sys.argv[1:], inherited)
         environment = Environment(spec, inherited)
-        stores = Stores(spec.store_host, spec.store_port, environment.shares_store)
-        log = _open_log(spec)
+        access = (
+            Contact(spec.rendezvous)
+            if spec.rendezvous
+            else Stores(spec.store_host, spec.store_port, environment.shares_store)
+        )
     except BadInput as error:
-        console.say(" ".join(str(error).splitlines()))
-        sys.exit(exit_codes.BAD_INPUT)
+        _refuse(str(error), exit_codes.BAD_INPUT)
 
     temporary = tempfile.gettempdir()
     folder = tempfile.mkdtemp(
         prefix="ft-", dir=temporary if len(os.fsencode(temporary)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
     )
-    environment.place_sockets_in(folder)
     signals = [number for number in spec.stop_signals if signal.getsignal(number) is not signal.SIG_IGN]
     my_guard = guard.split(signals, clean_up=lambda: shutil.rmtree(folder, ignore_errors=True))
+    try:
+        if isinstance(access, Contact) and spec.is_run_id_new:  # all nodes take the first one's
+            access.make(spec.run_id, my_guard.is_signalled_within)
+            spec = job_spec(sys.argv[1:], inherited, access.run_id)
+            environment = Environment(spec, inherited)
+        log = _open_log(spec, shows_echoes="SLURM_STEP_ID" not in inherited)
+    except BadInput as error:
+        _refuse(str(error), exit_codes.BAD_INPUT)
+    except Parted as error:
+        _refuse(str(error) or "stopped before the job had begun.", error.exit_code)
+    environment.place_sockets_in(folder)
 
     log.emit("job_started", command=sys.argv[1:], ranks=spec.ranks, logs=spec.logs.folder, pid=my_guard.pid)
     if spec.ignored_keys:
         log.emit("warning", text=f"these settings have no effect here: {', '.join(spec.ignored_keys)}.")
     node = None
     try:
-        node = Node(spec, environment, stores, log, my_guard, signals)
+        node = Node(spec, environment, access, log, my_guard, signals)
         ending = Job(node, _program(), sys.argv[1:]).run()
     except Exception as error:
         traceback.print_exc()
@@ -61,13 +76,18 @@ def main() -> NoReturn:
     _leave(node, log, ending)
 
 
-def _open_log(spec: JobSpec) -> EventLog:
-    views = [console.view(spec.settings.log_level), stacks.view]
+def _refuse(reason: str, exit_code: int) -> NoReturn:
+    console.say(" ".join(reason.splitlines()))
+    os._exit(exit_code)
+
+
+def _open_log(spec: JobSpec, shows_echoes: bool) -> EventLog:
+    views = [console.view(spec.settings.log_level, shows_echoes), stacks.view]
     if spec.logs.event_handler != "null":
         from ft_supervisor.events import elastic
 
         views.append(elastic.view(spec.logs.event_handler))
-    log = EventLog(spec.logs.folder, spec.run_id)
+    log = EventLog(spec.logs.folder, spec.run_id, has_others=spec.rendezvous is not None)
     log.views = views[::-1]  # so that the console's line is the last
     return log
 
@@ -89,6 +109,7 @@ def _program() -> list[str]:
 def _leave(node: Node | None, log: EventLog, ending: Ending) -> NoReturn:
     tree.end_all(patience=3.5)
     if node is not None:
+        node.team.close()
         node.rank_logs.close()
     log.emit("job_ended", **ending._asdict())
     os._exit(ending.exit_code)  # Python's own shutdown, with torch loaded, would take much of a short grace period

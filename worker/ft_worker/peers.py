@@ -37,8 +37,12 @@ class Peers:
 
     def for_another_thread(self, name: str) -> "Peers":
         """A store's connection serves one call at a time, so a thread that waits needs its own."""
-        store = self._store.clone() if self.size > 1 else self._store  # type: ignore[attr-defined]
-        return Peers(store, self.rank, self.size, f"{self._prefix}/{name}")
+        return self.as_another(name, self.rank, self.size)
+
+    def as_another(self, name: str, rank: int, size: int) -> "Peers":
+        """Return a member of another circle on the same store, for another thread."""
+        store = self._store.clone() if size > 1 else self._store  # type: ignore[attr-defined]
+        return Peers(store, rank, size, f"{self._prefix}/{name}")
 
     def post(self, key: str, value: Any) -> None:
         self._store.set(f"{self._prefix}/{key}", json.dumps(value))

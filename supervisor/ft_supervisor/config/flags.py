@@ -25,12 +25,12 @@ _NUMA = ("node", "socket", "exclusive", "core-complex")
 _STARTS = ("spawn", "fork", "forkserver")
 
 TORCHRUN_FLAGS = [
-    Flag("nnodes", values.node_range, "1:1", "N|MIN:MAX", "Number of nodes. This release runs on one"),
+    Flag("nnodes", values.node_range, "1:1", "N|MIN:MAX", "Number of nodes. Those beyond MAX wait as spares"),
     Flag("nproc_per_node", values.text, "1", "N|auto|cpu|gpu|xpu", "Ranks on this node"),
-    Flag("rdzv_backend", values.text, "static", "NAME", "static, or a rendezvous backend such as c10d"),
-    Flag("rdzv_endpoint", values.endpoint, "", "HOST:PORT", "With static, where the ranks' store listens"),
-    Flag("rdzv_id", values.text, "none", "ID", "The run id, unless --ft-run-id is given"),
-    Flag("rdzv_conf", values.pairs, "", "KEY=VALUE,...", "Rendezvous options. One node has no use for them"),
+    Flag("rdzv_backend", values.text, "static", "NAME", "static, c10d or etcd"),
+    Flag("rdzv_endpoint", values.endpoints, "", "HOST:PORT", "Where the nodes meet. With etcd, a list of members"),
+    Flag("rdzv_id", values.text, "none", "ID", "Names the job on the store, and the run unless --ft-run-id does"),
+    Flag("rdzv_conf", values.pairs, "", "KEY=VALUE,...", "Such as join_timeout, last_call_timeout and is_host"),
     Flag("standalone", None, None, "", "One node, with the ranks' store on a free port"),
     Flag("max_restarts", values.integer(0), "10", "COUNT", "Restarts before the job ends with exit code 1"),
     Flag("monitor_interval", values.duration, "0.5", "DURATION", "Longest time between looks at the heartbeats"),
@@ -47,9 +47,15 @@ TORCHRUN_FLAGS = [
     Flag("duplicate_stdout_filters", values.filters, "", "TEXT,...", "Copy teed stdout lines with these to a file"),
     Flag("duplicate_stderr_filters", values.filters, "", "TEXT,...", "Copy teed stderr lines with these to a file"),
     Flag("node_rank", values.integer(0), "0", "N", "With static, this node's number"),
-    Flag("master_addr", values.text, "127.0.0.1", "HOST", "With static, where the ranks' store listens"),
-    Flag("master_port", values.integer(0, 65535), None, "PORT", "With static, its port. Default: a free one"),
-    Flag("local_addr", values.text, None, "HOST", "Otherwise, where the ranks' store listens"),
+    Flag("master_addr", values.text, "127.0.0.1", "HOST", "With static, the address of node 0"),
+    Flag(
+        "master_port",
+        values.integer(0, 65535),
+        None,
+        "PORT",
+        "With static, its port. Default: 29500, or for one node a free one",
+    ),
+    Flag("local_addr", values.text, None, "HOST", "The address by which other nodes reach this one"),
     Flag("logs_specs", values.text, None, "NAME", "A torchrun.logs_specs plug-in that lays out the logs"),
     Flag("numa_binding", values.one_of(*_NUMA), None, "|".join(_NUMA), "Bind each rank to CPUs near its GPU"),
     Flag(

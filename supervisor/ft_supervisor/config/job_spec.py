@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from ft_supervisor import torch_private
 from ft_supervisor.config import command_line, run_folder, values, yaml_file
+from ft_supervisor.config.rendezvous import Rendezvous, rendezvous
 from ft_supervisor.config.settings import KEYS, Settings
 from ft_supervisor.config.values import BadInput
 
@@ -57,12 +58,14 @@ class JobSpec:
     role: str
     run_id: str
     is_run_id_given: bool
+    is_run_id_new: bool
     run_folder: str  # for what ranks keep from one start of the run to the next
     max_restarts: int
     check_interval: float
     grace: float
     passed_on_signals: tuple[signal.Signals, ...]
-    store_host: str
+    rendezvous: Rendezvous | None  # None for a job of one node
+    store_host: str  # of the ranks' store, in a job of one node
     store_port: int  # 0 for a free one
     numa_binding: str | None
     virtual_local_rank: bool
@@ -75,8 +78,8 @@ class JobSpec:
         return _ALWAYS_STOP | set(self.passed_on_signals)
 
 
-def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
-    """Raise BadInput, naming the cause, unless the job can start as described."""
+def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: str | None = None) -> JobSpec:
+    """Raise BadInput, naming the cause, unless the job can start as described. `new_run_id` is another node's."""
     line = command_line.parse(arguments, environment)
     flags, given = line.torchrun, dict(line.ft)
     is_optional, term_timeout = given.pop("ignore_missing_cfg", False), given.pop("term_timeout", None)
@@ -85,9 +88,12 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
     if given.get("restart_policy") == "any-failed":  # which is what this launcher does
         del given["restart_policy"]
     settings = _settings(given)
-    _check_one_node(flags)
+    meeting = rendezvous(flags, settings)
     program = _program(line, environment)
-    run_id = _run_id(settings, flags, environment)
+    named = (
+        settings.run_id or (flags["rdzv_id"] if flags["rdzv_id"] != "none" else "") or environment.get("SLURM_JOB_ID")
+    )
+    run_id = _checked(named or new_run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
     is_run_id_given, command = run_id in (settings.run_id, flags["rdzv_id"]), [program.target, *program.args]
     grace = term_timeout if flags["shutdown_timeout"] is None else flags["shutdown_timeout"]
     if grace is None:
@@ -100,11 +106,13 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
         role=flags["role"],
         run_id=run_id,
         is_run_id_given=is_run_id_given,
+        is_run_id_new=not named,
         run_folder=run_folder.choose(flags["log_dir"], run_id, is_run_id_given, command, environment),
         max_restarts=flags["max_restarts"],
         check_interval=settings.workload_check_interval or flags["monitor_interval"],
         grace=grace,
         passed_on_signals=flags["signals_to_handle"],
+        rendezvous=meeting,
         store_host=store_host,
         store_port=store_port,
         numa_binding=flags["numa_binding"],
@@ -120,28 +128,13 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
             event_handler=flags["event_log_handler"],
         ),
         settings=settings,
-        ignored_keys=[key for key in given if key not in KEYS],
+        ignored_keys=[key for key in given if key not in KEYS] + (meeting.ignored_keys if meeting else []),
     )
 
 
 def _settings(given: dict[str, Any]) -> Settings:
     known = {key: value for key, value in given.items() if key in KEYS}
     return Settings(**known, given={key: value for key, value in known.items() if not isinstance(value, frozenset)})
-
-
-def _check_one_node(flags: dict[str, Any]) -> None:
-    least, most = flags["nnodes"]
-    if most > 1:
-        wanted = least if least == most else f"{least}:{most}"
-        raise BadInput(f"--nnodes {wanted} asks for several nodes, and this release runs on one node only")
-    backend = flags["rdzv_backend"]
-    if flags["standalone"]:
-        return
-    if backend == "static" and flags["node_rank"]:
-        raise BadInput(f"--node-rank {flags['node_rank']} needs several nodes, and this release runs on one node only")
-    if backend not in (built_in := ("static", "c10d", "etcd", "etcd-v2")):
-        plug_ins = metadata.entry_points(group="torchrun.handlers").names
-        command_line.read(values.one_of(*built_in, *plug_ins), backend, "--rdzv-backend")
 
 
 def _logs_plug_in(name: str | None) -> str | None:
@@ -154,25 +147,21 @@ def _logs_plug_in(name: str | None) -> str | None:
 def _store_address(flags: dict[str, Any]) -> tuple[str, int]:
     if flags["rdzv_backend"] == "static" and not flags["standalone"]:
         if flags["rdzv_endpoint"]:
-            host, port = flags["rdzv_endpoint"]
+            host, port = flags["rdzv_endpoint"][0]
             return host.strip("[]"), port or 0
         if flags["master_port"] is not None or flags["master_addr"] != "127.0.0.1":
             return flags["master_addr"].strip("[]"), flags["master_port"] or 0
     return (flags["local_addr"] or "127.0.0.1").strip("[]"), 0
 
 
-def _run_id(settings: Settings, flags: dict[str, Any], environment: Mapping[str, str]) -> str:
-    rdzv_id = flags["rdzv_id"] if flags["rdzv_id"] != "none" else ""
-    run_id = settings.run_id or rdzv_id or environment.get("SLURM_JOB_ID")
-    if not run_id:
-        return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+def _checked(run_id: str) -> str:
     if "/" in run_id or run_id in (".", "..") or not run_id.isprintable():
         raise BadInput(f"the run id {run_id!r} cannot be the name of a folder")
     try:
         os.fsencode(run_id)
     except UnicodeEncodeError as error:
         raise BadInput(f"the run id {run_id!a} cannot name a folder in this locale ({error.encoding})") from None
-    return str(run_id)
+    return run_id
 
 
 def _rank_count(value: str) -> int:

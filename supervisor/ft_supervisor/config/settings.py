@@ -82,6 +82,12 @@ class Settings:
         "auto", values.auto_switch, "auto|on|off", "Take state from a surviving rank. Default: auto, on but for NCCL"
     )
     rescue_timeout: float = _setting(30.0, values.duration, "DURATION", "How long a rescue may take. Default: 30s")
+    node_timeout: float | None = _setting(
+        None, values.duration, "DURATION", "Time that a node may be silent before the others go on. Default: 5s"
+    )
+    max_node_faults: int = _setting(
+        3, values.count_or_never, "COUNT", "Faults after which a node gives way to a spare; 0 for never. Default: 3"
+    )
     run_id: str = _setting("", values.text, "ID", "Names the run. Default: --rdzv-id, else the Slurm job, else new")
     gpu_memory_reclaim_timeout: float = _setting(
         50.0, values.duration_or_zero, "DURATION", "How long a restart waits for freed GPU memory. Default: 50s"

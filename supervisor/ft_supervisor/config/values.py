@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 import re
 import signal
 from collections.abc import Callable, Iterable
@@ -188,9 +189,17 @@ def node_range(value: str) -> tuple[int, int]:
     return least, most
 
 
-def endpoint(value: str) -> tuple[str, int | None] | None:
-    if not value.strip():
-        return None
+def readable_file(value: str) -> str:
+    if not (os.path.isfile(value) and os.access(value, os.R_OK)):
+        raise ValueError(f"{value!r} is not a file that can be read")
+    return value
+
+
+def endpoints(value: str) -> list[tuple[str, int | None]]:
+    return [_endpoint(each) for each in value.split(",")] if value.strip() else []
+
+
+def _endpoint(value: str) -> tuple[str, int | None]:
     match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(\d+))?", value.strip())
     if not match:
         raise ValueError(f"{value!r} is not host or host:port")

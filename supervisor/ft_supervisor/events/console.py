@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from logging import DEBUG, ERROR, INFO, WARNING
 
-from ft_supervisor.events.faults import describe_fault, describe_stall, seconds
+from ft_supervisor.events.faults import describe_fault, describe_stall, name_nodes, seconds
 from ft_supervisor.events.log import Event
 from ft_worker.protocol import exit_codes
 from ft_worker.protocol.reports import LINES
@@ -16,7 +16,8 @@ def say(line: str) -> None:
         os.write(2, f"ft: {line}\n".encode(errors="backslashreplace"))
 
 
-def view(least_level: int) -> Callable[[Event], None]:
+def view(least_level: int, shows_echoes: bool = True) -> Callable[[Event], None]:
+    """Where all nodes write to one console, as under Slurm, what they all log is shown once."""
     faults: list[Event] = []  # the first and the last
 
     def show(event: Event) -> None:
@@ -26,7 +27,7 @@ def view(least_level: int) -> Callable[[Event], None]:
             for which, fault in zip(("first", "last"), faults, strict=False):
                 say(f"the {which} fault, in attempt {fault['attempt']}: {describe_fault(fault)}")
         level, line = describe(event)
-        if level >= least_level or event["kind"] == "job_ended":
+        if (level >= least_level and (shows_echoes or not event.get("is_echo"))) or event["kind"] == "job_ended":
             say(line)
 
     return show
@@ -53,13 +54,28 @@ def describe(event: Event) -> tuple[int, str]:
             return ERROR, describe_fault(event) + _stacks(event) * (event["cause"] == "hang")
         case "stall":
             return WARNING, describe_stall(event) + _stacks(event)
+        case "waiting":
+            return (
+                INFO,
+                f"waiting at {event['endpoint']}: {event['have']} of {_count(event['most'], 'node')}, with {event['least']} needed.",
+            )
+        case "joined":
+            return INFO, f"{name_nodes(event['nodes'])} joined."
+        case "node_lost":
+            return WARNING, f"lost {name_nodes(event['nodes'])}: silent for {seconds(event['limit'])}."
+        case "node_left":
+            return INFO, f"{name_nodes(event['nodes'])} left."
+        case "membership":
+            spares = f" Spare: {name_nodes(event['spares'])}." * bool(event["spares"])
+            return INFO, f"{_count(event['ranks'], 'rank')} on {name_nodes(event['members'])}.{spares}"
         case "cold_start":
             return WARNING, f"ranks start cold: {event['reason']}."
         case "not_preloaded":
             start = "ranks start cold, and later ones" if event["is_cold"] else "ranks"
             return WARNING, f"{start} will import {event['module']} themselves: {event['reason']}."
         case "stop_requested":
-            source = "" if event["rank"] is None else f" to rank {event['rank']}"
+            source = f" to node {event['source']}" if event.get("source") else ""
+            source = source if event["rank"] is None else f" to rank {event['rank']}"
             again = " Press Ctrl-C again to kill them." if event["signal"] == "SIGINT" else ""
             return INFO, f"{event['signal']}{source}: the ranks have {event['grace']:g} s to save and stop.{again}"
         case "warning":

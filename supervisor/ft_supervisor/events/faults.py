@@ -5,10 +5,14 @@ from collections.abc import Sequence
 
 from ft_supervisor.events.log import Event
 
+_MOST_NAMED = 16
+
 
 def describe_fault(event: Event) -> str:
     """Events of earlier releases lack `diagnosis`, `place` and `ranks`."""
-    who = f"rank {event['rank']} ({event['node']}, pid {event['pid']})"
+    if event["cause"] == "node_lost":
+        return f"{name_nodes(event['lost_nodes'])} took {name_ranks(event['lost_ranks'])} out of the attempt."
+    who = f"rank {event['rank']} ({event.get('culprit_node', event['node'])}, pid {event['pid']})"
     when = "" if event["step"] is None else f" in step {event['step'] + 1}"
     where, diagnosis, others = _at(event.get("place")), event.get("diagnosis"), event["others"]
     if event["cause"] == "hang":
@@ -88,7 +92,16 @@ def _signal_name(number: int) -> str:
 
 
 def name_ranks(numbers: Sequence[int]) -> str:
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+    return _name("rank", numbers)
+
+
+def name_nodes(names: Sequence[str]) -> str:
+    return _name("node", names)
+
+
+def _name(noun: str, things: Sequence[object]) -> str:
+    more = f" and {len(things) - _MOST_NAMED} more" * (len(things) > _MOST_NAMED)
+    return f"{noun}{'s' * (len(things) > 1)} {', '.join(map(str, things[:_MOST_NAMED]))}{more}"
 
 
 def seconds(time: float) -> str:

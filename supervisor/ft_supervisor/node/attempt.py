@@ -1,90 +1,109 @@
-"""One attempt: its ranks, from their start to the first fault, and what they say on the way."""
+"""One attempt: its ranks on this node, and what they say on the way."""
 
 import functools
 import os
 import signal
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
+from ft_supervisor.node.environment import Seat
 from ft_supervisor.node.mailbox import Letter
-from ft_supervisor.node.monitor import Monitor
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.probes import Probe
 from ft_supervisor.node.rank import Rank
 from ft_supervisor.node.rescuers import Rescuers
 from ft_supervisor.node.roster import Roster
 from ft_supervisor.node.teardown import Teardown
-from ft_supervisor.policy import stops
-from ft_supervisor.policy.blame import Error, Fault
+from ft_supervisor.policy.blame import Error
+from ft_supervisor.policy.orders import Seating
+from ft_supervisor.processes import linux, tree
 from ft_supervisor.processes.spawn import spawn
 from ft_supervisor.warm.plan import Changes, checked_changes
 from ft_supervisor.warm.pool import Standby
 from ft_worker.monitor.timeouts import MonitorSettings
+from ft_worker.protocol import messages
 
 _SKEW = 0.25  # between ranks that reach the same import
 
 
 class Attempt:
-    def __init__(self, node: Node, number: int, restarts: int, before: "Attempt | None") -> None:
-        self.number, self.restarts = number, restarts
-        self.roster = Roster(node.loop)
+    def __init__(self, node: Node, seating: Seating, before: "Attempt | None") -> None:
+        self.seat = _seat(node, seating)
+        self.number, self.restarts = self.seat.attempt, len(node.team.ledger.history)
+        self.roster = Roster(node.loop, node.team.card.id)
         self.ranks = self.roster.started
         self.teardown = Teardown(self.roster, node.spec.program.kind == "executable", node.loop, node.own_sessions)
         self.rescuers = Rescuers(node.loop)
         self.refusal: str | None = None
         self.failed_at: float | None = None
-        self.uses_run: bool = before is not None and before.uses_run
+        self.stop_heard: tuple[int, int] | None = None  # a signal, and the rank that got it
+        self.has_not_started = False
+        self.reached_step = 0  # on any node, once the attempt is over
+        self.uses_run: bool = seating.uses_run
         self.saved_step: int | None = before.saved_step if before else None
         self._node = node
         self._objections: dict[int, tuple[str, str, Changes]] = {}  # to a preloaded library, by rank
-        self._earlier_fault_at: float | None = (before.failed_at or before._earlier_fault_at) if before else None
-        self._earlier_step: int = max(before.last_step(), before._earlier_step) if before else 0
+        self._earlier_fault_at: float | None = None
+        self._earlier_step: int = 0
+        if before and before.number == self.number - 1:
+            self._earlier_fault_at = before.failed_at or before._earlier_fault_at
+            self._earlier_step = max(before.last_step(), before.reached_step, before._earlier_step)
 
     @property
     def must_be_redone(self) -> bool:
-        return bool(self._objections)
+        return bool(self._objections) or self.has_not_started
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self.must_be_redone or self.stop_heard or any(rank.status for rank in self.ranks))
+
+    @property
+    def has_finished(self) -> bool:
+        return not self.has_not_started and all(rank.status == 0 for rank in self.ranks)
 
     def start(self, standbys: list[Standby] | None) -> None:
         """Start the ranks: from `standbys`, or else cold. Raise OSError if they, or their store, cannot be started."""
-        node, environment = self._node, self._node.environment
+        node, environment, seat = self._node, self._node.environment, self.seat
         node.log.attempt, node.mailbox.deliver = self.number, self._hear
-        port = node.stores.fresh()
-        variables = [environment.own(rank, self.number, self.restarts, port) for rank in range(node.spec.ranks)]
-        for number, streams in enumerate(node.rank_logs.begin_attempt(variables)):
-            command, cpus = environment.command(number), environment.cpus[number]
+        node.team.on("began", self._hear_of_start)
+        node.folders.begin_attempt()
+        if seat.number == 0:
+            seat = replace(seat, store_port=node.stores.fresh())
+        variables = [environment.own(rank, seat) for rank in range(node.spec.ranks)]
+        for index, streams in enumerate(node.rank_logs.begin_attempt(variables)):
+            command, cpus = environment.command(index), environment.cpus[index]
             if standbys:
-                standbys[number].start(command[2:], variables[number], streams, cpus)
-                pid = standbys[number].pid
+                standbys[index].start(command[2:], variables[index], streams, cpus)
+                pid = standbys[index].pid
             else:
-                everything = environment.common | variables[number]
+                everything = environment.common | variables[index]
                 pid = spawn(command, everything, stdout=streams.get(1), stderr=streams.get(2), cpus=cpus)
-            self.ranks.append(Rank(number, pid))
-            node.loop.on_exit(pid, functools.partial(self._on_exit, self.ranks[number]))
+            self.ranks.append(Rank(seat.first_rank + index, pid))
+            node.loop.on_exit(pid, functools.partial(self._on_exit, self.ranks[index]))
             for fd in streams.values():
                 os.close(fd)
-        pids = [rank.pid for rank in self.ranks]
         node.log.emit(
-            "attempt_started", pids=pids, is_warm=bool(standbys), expects_resume=self.uses_run, **self._cost()
+            "attempt_started",
+            pids=[rank.pid for rank in self.ranks],
+            first_rank=seat.first_rank,
+            is_warm=bool(standbys),
+            expects_resume=self.uses_run,
+            **self._cost(),
         )
         node.loop.after(0.5, node.stores.tidy)
 
-    def watch(self) -> Fault | None:
-        """Return the fault that ends the attempt. None means that it has finished, must stop or must be redone."""
-        node = self._node
-        monitor = Monitor(node, self.roster, self._is_over)
-        fault = monitor.watch()
-        node.loop.catch_up()  # a rank's last message, or the signal that explains its exit
-        if self.must_be_redone:
-            self._correct_template()
-        if node.stop or self.must_be_redone or not (fault or any(rank.status for rank in self.ranks)):
-            return None
-        self.failed_at = monitor.noticed_at
-        fault = fault or monitor.blame_failure()
-        culprit = fault.culprit
-        if culprit.status and (fault.cause == "signal" or culprit.is_spawned):
-            self._note_stop(culprit.rank, culprit.status)
-        return None if node.stop else fault
+    def can_wrap_up(self) -> bool:
+        """Say whether a signal would make the ranks save at their next boundary, however far off that is."""
+        trainers = self.roster.trainers
+        return self._node.spec.program.kind != "executable" and all(
+            rank.is_in_run and rank.has_progressed() and signal.SIGTERM in linux.caught_signals(rank.pid)
+            for rank in trainers
+        )
+
+    def wrap_up(self) -> None:
+        for rank in self.roster.trainers:
+            tree.send(rank.pid, signal.SIGTERM)
 
     def last_step(self) -> int:
         return max((each.step or 0 for rank in self.roster.everyone for each in rank.readings()), default=0)
@@ -93,55 +112,50 @@ class Attempt:
         seen = [each for rank in self.roster.everyone if (each := rank.has_progressed()) is not None]
         return any(seen) if seen else None
 
-    def _correct_template(self) -> None:
+    def correct_template(self) -> None:
         """One template serves all ranks, so it can take on a rank's variables only if all have the same."""
-        objections = self._objections
+        if not (objections := self._objections):
+            return
         module, reason, changes = first = next(iter(objections.values()))
         is_everyone = self._node.loop.until(lambda: len(objections) == len(self.ranks), _SKEW)
         is_unanimous = is_everyone and all(each == first for each in objections.values())
         self._node.pool.correct(module, reason, changes if is_unanimous else {})
 
-    def _is_over(self) -> bool:
-        statuses = [rank.status for rank in self.ranks]
-        return bool(self._node.stop or self.must_be_redone or any(statuses) or None not in statuses)
-
     def _on_exit(self, rank: Rank, status: int) -> None:
         rank.status, rank.ended_at = status, time.monotonic()
         if status == 0:
             self.teardown.after_exit_of(rank)
-        elif self.failed_at is None:
-            self._note_stop(rank.number, status)
         if status > 0 and rank.error is None:
             rank.error = self._node.rank_logs.recorded_error(rank.number, status)
-
-    def _note_stop(self, rank: int, status: int) -> None:
-        if number := stops.stop_requested_by(status, self._node.spec.stop_signals):
-            self._node.stop.make(number, rank)
 
     def _cost(self) -> dict[str, Any]:
         since = time.monotonic() - self._earlier_fault_at if self._earlier_fault_at else None
         return {"after_fault": since, "restart": self.restarts, "max_restarts": self._node.spec.max_restarts}
 
+    def _hear_of_start(self, news: dict[str, Any]) -> None:
+        if news["attempt"] == self.number and news["node"] != self._node.team.card.id:
+            self.uses_run = True
+            self._log_start(news["event"], news["fields"] | {"is_echo": True})
+
+    def _log_start(self, kind: str, fields: dict[str, Any]) -> None:
+        lost = max(self._earlier_step - fields.get("step", 0), 0)
+        self._node.log.emit(kind, **fields, steps_lost=lost, **self._cost())
+        self._earlier_fault_at, self._earlier_step = None, 0
+
     def _hear(self, letter: Letter) -> None:
         if letter.attempt != self.number:
             return  # from a process of an earlier attempt
-        if not 0 <= letter.rank < len(self.ranks):
+        if not 0 <= (index := letter.rank - self.seat.first_rank) < len(self.ranks):
             raise ValueError("it names a rank that this job does not have")
         node, content, sender = self._node, letter.fields, self.roster.with_pid(letter.sender)
-        rank = sender or self.ranks[letter.rank]
+        rank = sender or self.ranks[index]
+        if letter.kind in messages.ABOUT_FOLDERS:
+            node.folders.hear(letter)
         match letter.kind:
             case "attach":
                 settings = {each.name: getattr(node.spec.settings, each.name) for each in fields(MonitorSettings)}
                 with open(rank.attach(), "rb", buffering=0) as memory:
                     letter.answer([memory.fileno()], settings=settings)
-            case "lock":
-                letter.answer(**node.folders.claim(content["folder"]))
-            case "memory_settings":
-                letter.answer(**node.folders.memory_settings(content["size"]))
-            case "buffers":
-                letter.answer(node.folders.buffers(content["folder"], content["owner"], content["size"]))
-            case "release":
-                node.folders.release(content["folder"])
             case "offer_rescue":
                 self.rescuers.add(rank, letter.keep_line())
             case "error":
@@ -154,7 +168,7 @@ class Attempt:
                     rank.probe.close()
                 rank.probe = Probe(letter.keep_line(), node.loop)
             case "is_rank":
-                self.roster.enrol(self.ranks[letter.rank], letter.sender, **content)
+                self.roster.enrol(self.ranks[index], letter.sender, **content)
             case "reaped":
                 self.roster.note_exit(content["child"], content["status"])
             case "imported":
@@ -168,15 +182,18 @@ class Attempt:
             case "stop":
                 rank.agrees_on_stop = True
                 # Else it is the launcher's own signal, or that of a parent that ends the peers of a failed child.
-                if self.failed_at is None and not (rank.parent and any(each.status for each in rank.peers)):
-                    node.stop.make(signal.Signals(content["signal"]), rank.number)
+                is_ours = self.failed_at is not None or node.team.ledger.change == "wrap_up"
+                if not is_ours and not (rank.parent and any(each.status for each in rank.peers)):
+                    self.stop_heard = self.stop_heard or (signal.Signals(content["signal"]).value, rank.number)
             case "no_restart":
                 self.refusal = content["reason"]
             case "began" | "resumed":
                 self.uses_run, self.saved_step = True, content["step"] if content.get("path") else self.saved_step
-                lost = max(self._earlier_step - content.get("step", 0), 0)
-                node.log.emit(letter.kind, **content, steps_lost=lost, **self._cost())
-                self._earlier_fault_at, self._earlier_step = None, 0
+                self._log_start(letter.kind, content)
+                if not node.team.is_alone:
+                    node.team.tell(
+                        "began", attempt=self.number, node=node.team.card.id, event=letter.kind, fields=content
+                    )
             case "saved":
                 self.saved_step = content["step"]
                 node.log.emit("saved", **content)
@@ -184,3 +201,21 @@ class Attempt:
                 node.log.warn_once(content["text"])
             case "warning":
                 node.log.emit("warning", **content)
+
+
+def _seat(node: Node, seating: Seating) -> Seat:
+    ledger, card = node.team.ledger, node.team.card
+    number, seats = ledger.seat_of(card.id) or 0, ledger.seats
+    return Seat(
+        world_size=sum(each.ranks for each in seats),
+        role_size=sum(each.ranks for each in seats if each.role == card.role),
+        store_host=seats[0].address,
+        store_port=seating.port,
+        attempt=ledger.attempt,
+        generation=ledger.generation,
+        first_rank=sum(each.ranks for each in seats[:number]),
+        first_in_role=sum(each.ranks for each in seats[:number] if each.role == card.role),
+        number=number,
+        nodes=len(seats),
+        job=ledger.token,
+    )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from string import Template
 
 from ft_supervisor import torch_private
@@ -10,55 +11,79 @@ from ft_supervisor.config.values import BadInput
 from ft_worker.protocol import messages, variables
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A node's place in an attempt."""
+
+    world_size: int
+    role_size: int
+    store_host: str
+    store_port: int = 0
+    attempt: int = 0
+    generation: int = 0
+    first_rank: int = 0
+    first_in_role: int = 0
+    number: int = 0
+    nodes: int = 1
+    job: str = ""
+
+
 class Environment:
     def __init__(self, spec: JobSpec, inherited: Mapping[str, str]) -> None:
         """Raise BadInput if a rank would lack the GPU that a flag counts on."""
         self._spec = spec
-        self.shares_store = inherited.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
+        self.shares_store = spec.rendezvous is not None or inherited.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
         self._gpus = _gpu_of_each_rank(spec, inherited) if spec.virtual_local_rank else None
         self.cpus = [_cpus_of(rank, spec.numa_binding) for rank in range(spec.ranks)]
-        size = str(spec.ranks)
         self.common = {
             **({"OMP_NUM_THREADS": "1"} if spec.ranks > 1 else {}),
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
             **{key: value for key, value in inherited.items() if not key.startswith("FT_SUPERVISOR_")},
             **_startup(spec, inherited),
-            "GROUP_RANK": "0",
-            "GROUP_WORLD_SIZE": "1",
-            "WORLD_SIZE": size,
-            "LOCAL_WORLD_SIZE": size,
-            "ROLE_WORLD_SIZE": size,
+            **({} if spec.rendezvous else _of_all_ranks(Seat(spec.ranks, spec.ranks, spec.store_host))),
+            "LOCAL_WORLD_SIZE": str(spec.ranks),
             "ROLE_NAME": spec.role,
-            "MASTER_ADDR": spec.store_host,
             "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),
             "TORCHELASTIC_RUN_ID": spec.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": str(self.shares_store),
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in spec.passed_on_signals),
         }
-        self.varying = {*self.own(0, 0, 0, 0), "TORCHELASTIC_ERROR_FILE"}
+        self.varying = {*self.own(0, Seat(0, 0, "")), "TORCHELASTIC_ERROR_FILE"}
 
     def place_sockets_in(self, folder: str) -> None:
         self.common[messages.SOCKET_VARIABLE] = os.path.join(folder, "socket")
         if self.common.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
             self.common.setdefault("TORCHELASTIC_TIMER_FILE", os.path.join(folder, "timer"))
 
-    def own(self, rank: int, attempt: int, restarts: int, store_port: int) -> dict[str, str]:
+    def own(self, rank: int, seat: Seat) -> dict[str, str]:
         """Return what a rank has besides `common`, and besides its error file, which comes with its logs."""
         return {
-            "RANK": str(rank),
-            "ROLE_RANK": str(rank),
+            **(_of_all_ranks(seat) | {variables.JOB: seat.job} if self._spec.rendezvous else {}),
+            "RANK": str(seat.first_rank + rank),
+            "ROLE_RANK": str(seat.first_in_role + rank),
             "LOCAL_RANK": "0" if self._gpus else str(rank),
             **({"CUDA_VISIBLE_DEVICES": self._gpus[rank]} if self._gpus else {}),
-            "MASTER_PORT": str(store_port),
-            variables.STORE_PORT: str(store_port),
-            "TORCHELASTIC_RESTART_COUNT": str(restarts),
-            messages.ATTEMPT_VARIABLE: str(attempt),
-            messages.SENDER_VARIABLE: str(rank),
+            "MASTER_PORT": str(seat.store_port),
+            variables.STORE_PORT: str(seat.store_port),
+            "TORCHELASTIC_RESTART_COUNT": str(seat.generation),
+            messages.ATTEMPT_VARIABLE: str(seat.attempt),
+            messages.SENDER_VARIABLE: str(seat.first_rank + rank),
         }
 
     def command(self, rank: int) -> list[str]:
         program = self._spec.program
         return program.command([Template(each).safe_substitute(local_rank=rank) for each in program.args])
+
+
+def _of_all_ranks(seat: Seat) -> dict[str, str]:
+    """On one node these never change, so a library that reads them on import can be preloaded."""
+    return {
+        "GROUP_RANK": str(seat.number),
+        "GROUP_WORLD_SIZE": str(seat.nodes),
+        "WORLD_SIZE": str(seat.world_size),
+        "ROLE_WORLD_SIZE": str(seat.role_size),
+        "MASTER_ADDR": seat.store_host,
+    }
 
 
 def _startup(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -1,161 +1,112 @@
-"""The job: attempt after attempt, until one finishes, a stop is asked for, or restarting is given up."""
+"""The job, as one node takes part in it: muster after muster, with an attempt between each two, until one ends it."""
 
-import itertools
-import os
-import shlex
-import signal
 import time
-from typing import NamedTuple
+from collections.abc import Mapping
 
-from ft_supervisor.config import run_folder
-from ft_supervisor.node import flush, stopping, testimony
+from ft_supervisor.node import recovery
 from ft_supervisor.node.attempt import Attempt
+from ft_supervisor.node.ending import Ending, Endings
+from ft_supervisor.node.monitor import Monitor
 from ft_supervisor.node.node import Node
-from ft_supervisor.policy import restarts
-from ft_supervisor.policy.blame import Fault
-from ft_supervisor.policy.restarts import FailedAttempt
-from ft_supervisor.processes import linux
+from ft_supervisor.policy.muster import Patience, Ready, muster
+from ft_supervisor.policy.orders import End, Seating
+from ft_supervisor.team.team import Dropped, Parted
 from ft_worker.protocol import exit_codes
-
-_LEAST_PATIENCE = 5.0  # with a killed process, which may have gigabytes to give back
-_OVERTIME = 3.0
-
-
-class Ending(NamedTuple):
-    exit_code: int
-    summary: str
 
 
 class Job:
     def __init__(self, node: Node, program: list[str], arguments: list[str]) -> None:
         """`program` and `arguments` are the launcher's own command line."""
-        self._node, self._spec, self._program, self._arguments = node, node.spec, program, arguments
-        self._history: list[FailedAttempt] = []
+        self._node, self._spec, self._team = node, node.spec, node.team
+        self._endings = Endings(node, program, arguments)
         self._attempt: Attempt | None = None
+        self._defect: str | None = None  # what keeps this node from ever running ranks again
+        self._patience = Patience()
+        if meeting := node.spec.rendezvous:
+            twins = 2 * meeting.node_timeout if meeting.backend == "static" else None
+            self._patience = Patience(meeting.join_timeout, meeting.last_call, twins)
 
     def run(self) -> Ending:
-        ending = self._run_attempts()
-        self._flush()
-        return ending or self._stopped()
-
-    def _run_attempts(self) -> Ending | None:
-        """Return with all ranks gone. None means that the job was stopped."""
         node = self._node
-        for number in itertools.count():
-            standbys = node.pool.take(lambda: node.stop)
-            if node.stop:
-                return None
-            self._attempt = attempt = Attempt(node, number, len(self._history), self._attempt)
+        try:
+            node.make_contact()
+        except Parted as error:
+            return self._endings.parted(error, None)
+        while True:
             try:
-                attempt.start(standbys)
-            except OSError as error:
-                self._kill(attempt, _LEAST_PATIENCE)
-                return Ending(exit_codes.HOPELESS, f"the job failed: its ranks cannot be started: {error}.")
-            if ending := self._see_out(attempt):
-                return ending
-            self._wait_for_gpus(attempt)
-        raise AssertionError("unreachable")
+                return self._take_part()
+            except (Dropped, Parted) as error:
+                if self._attempt is not None and node.teardown is not None:
+                    self._defect = self._defect or recovery.kill(self._attempt, node)
+                if isinstance(error, Parted) or node.stop:
+                    return self._endings.parted(error if isinstance(error, Parted) else None, self._attempt)
+                node.log.emit("warning", text="the other nodes took this one for lost, and went on. It joins again.")
 
-    def _see_out(self, attempt: Attempt) -> Ending | None:
-        """Return with the attempt's processes gone: how the job ends, or None if it goes on or was stopped."""
-        fault = attempt.watch()
-        if self._node.stop:
-            self._stop(attempt)
-            return None
-        if fault is None and not attempt.must_be_redone:
-            self._kill(attempt, _LEAST_PATIENCE)
-            run_folder.mark_as_finished(self._spec.run_folder)
-            count = len(self._history)
-            return Ending(
-                exit_codes.FINISHED, f"finished after {count} restart{'s' * (count != 1)}." if count else "finished."
-            )
-        if fault is not None and (ending := self._recover(attempt, fault)):
-            return ending
-        if survivors := self._kill(attempt, max(self._spec.grace, _LEAST_PATIENCE)):
-            return Ending(
-                exit_codes.HOPELESS, f"the job failed: it cannot restart while {survivors} may hold its devices."
-            )
+    def _take_part(self) -> Ending:
+        node, team = self._node, self._team
+        ailment = self._get_ready()  # before it joins, so that nobody waits for this node
+        team.join()
+        is_checked = not team.ledger.is_running
+        while True:
+            team.wait_for_muster()
+            if not is_checked:
+                ailment = None if team.ledger.is_ending else self._get_ready()
+            is_checked = False
+            if isinstance(outcome := self._muster(ailment), End):
+                return self._endings.ended(outcome)
+            if team.ledger.is_running and team.ledger.seat_of(team.card.id) is not None:
+                self._run_attempt(outcome)
+
+    def _get_ready(self) -> str | None:
+        """Return what ails the store's host, or a node that is alone. Any other node leaves because of it."""
+        node = self._node
+        if self._attempt is not None:
+            recovery.wait_for_gpus(self._attempt, node)
+        if ailment := self._defect or self._ailment():
+            if not self._team.is_needed:
+                raise Parted(exit_codes.HOPELESS, f"this node leaves the job: {ailment}.")
+            return ailment
+        node.pool.prepare(lambda: node.stop)
         return None
 
-    def _recover(self, attempt: Attempt, fault: Fault) -> Ending | None:
-        node, settings = self._node, self._spec.settings
-        self._report(attempt, fault)
-        attempt.rescuers.rescue(fault.culprit.rank if fault.is_certain else None, settings.rescue_timeout)
-        self._history.append(FailedAttempt(fault, attempt.has_progressed(), attempt.refusal))
-        verdict = restarts.give_up(self._history, self._spec.max_restarts, settings.max_no_progress_cycles)
-        number = settings.rank_termination_signal
-        if verdict is not None and number == signal.SIGKILL:
-            number = signal.SIGTERM  # no restart waits, so the ranks may as well clean up
-        if number != signal.SIGKILL:
-            for rank in attempt.roster.everyone:
-                is_frozen = rank.is_alive and linux.state_of(rank.pid).is_stopped
-                attempt.teardown.ask(rank, signal.SIGKILL if is_frozen else number)
-            attempt.teardown.wait(time.monotonic() + self._spec.grace, lambda: node.stop.is_urgent, is_broken=True)
-        if verdict is None:
-            return None
-        self._kill(attempt, _LEAST_PATIENCE)
-        node.rank_logs.pass_error_up(0 if fault.culprit.is_spawned else fault.culprit.rank, fault.culprit.status or 1)
-        return Ending(verdict.exit_code, f"the job failed at rank {fault.culprit.rank}: {verdict.reason}.")
+    def _ailment(self) -> str | None:
+        node = self._node
+        reason = node.health.check([each.path for each in node.folders.depots], lambda: node.stop)
+        return reason and f"node {self._team.card.name} is unhealthy: {reason}"
 
-    def _report(self, attempt: Attempt, fault: Fault) -> None:
-        evidence = attempt.roster.evidence()
-        self._node.log.emit("fault", **testimony.of_fault(fault, evidence), **testimony.fields(evidence, self._node))
+    def _muster(self, ailment: str | None) -> Seating | End:
+        node, team, attempt, began = self._node, self._team, self._attempt, time.monotonic()
+        arrival = (0, began)
 
-    def _stop(self, attempt: Attempt) -> None:
-        stopping.stop_ranks(attempt, self._node)
-        if not self._node.stop.is_urgent:
-            attempt.rescuers.rescue(None, min(self._spec.settings.rescue_timeout, _OVERTIME))
-        self._kill(attempt, _LEAST_PATIENCE)
+        def judge(answers: Mapping[str, Ready]) -> Seating | End | None:
+            nonlocal arrival
+            now, ledger = time.monotonic(), team.ledger
+            is_news = len(answers) != arrival[0]
+            arrival = (len(answers), now if len(answers) > arrival[0] else arrival[1])
+            outcome = muster(ledger, answers, self._patience, now - began, now - arrival[1])
+            if outcome is None and is_news and (meeting := self._spec.rendezvous):
+                have = sum(not each.ailment for each in answers.values())
+                node.log.emit("waiting", endpoint=meeting.name, have=have, least=meeting.least, most=meeting.most)
+            return outcome
 
-    def _flush(self) -> None:
-        """Put the newest whole state on disk. During a stop this may overrun the grace period, but only a little."""
-        node, stop, began = self._node, self._node.stop, time.monotonic()
+        port = 0
+        try:
+            port = 0 if team.is_alone else node.stores.offer()
+        except OSError as error:
+            ailment = f"the ranks' store cannot be started: {error}"
+        unsaved = [each.name for each in node.folders.unsaved()] if team.ledger.is_ending or not team.is_alone else []
+        uses_run, saved_step = (attempt.uses_run, attempt.saved_step) if attempt else (False, None)
+        return team.meet(Ready(port, ailment, uses_run, saved_step, unsaved), judge)
 
-        def is_out_of_time() -> bool:
-            return stop.is_urgent or (
-                bool(stop) and time.monotonic() > max(stop.since + self._spec.grace, began + _OVERTIME)
-            )
-
-        for step in flush.flush(node.folders.unsaved(), node.loop, node.log, is_out_of_time):
-            if self._attempt is not None:
-                self._attempt.saved_step = step
-
-    def _stopped(self) -> Ending:
-        attempt, number = self._attempt, self._node.stop.signal or signal.SIGTERM
-        if attempt is None or not attempt.uses_run:
-            how = "To resume from the script's own checkpoints, if it has any"
-        elif attempt.saved_step is None:
-            how = "Nothing has been saved. To start again"
-        else:
-            how = f"To resume from step {attempt.saved_step}"
-        code = exit_codes.INTERRUPTED if number == signal.SIGINT else exit_codes.STOPPED
-        return Ending(code, f"stopped by {number.name}. {how}, run: {self._resume_command()}")
-
-    def _resume_command(self) -> str:
-        """What the adapters keep belongs to the run id, which may be a new one, or a Slurm job's."""
-        arguments = self._arguments
-        if os.path.isdir(self._spec.run_folder) and not self._spec.is_run_id_given:
-            arguments = ["--ft-run-id", self._spec.run_id, *arguments]
-        return shlex.join([*self._program, *arguments])
-
-    def _kill(self, attempt: Attempt, patience: float) -> str:
-        """Return the names of the processes that would not die."""
-        numbers = {rank.pid: rank.number for rank in attempt.roster.everyone}
-        pids = attempt.teardown.kill(patience)
-        attempt.rescuers.close()
-        names = ", ".join(f"rank {numbers[pid]} (pid {pid})" if pid in numbers else f"pid {pid}" for pid in pids)
-        if names:
-            self._node.log.emit("warning", text=f"still there {patience:g} s after SIGKILL: {names}.")
-        return names
-
-    def _wait_for_gpus(self, attempt: Attempt) -> None:
-        node, settings = self._node, self._spec.settings
-        began, pids = time.monotonic(), {rank.pid for rank in attempt.roster.everyone}
-        while (held := node.gpus.held(pids)) and not node.stop:
-            if time.monotonic() - began >= settings.gpu_memory_reclaim_timeout:
-                amounts = ", ".join(f"{megabytes} MB on GPU {gpu}" for gpu, megabytes in held.items())
-                waited = f"{settings.gpu_memory_reclaim_timeout:g} s"
-                node.log.emit("warning", text=f"not freed after {waited}: {amounts}. Restarting all the same.")
-                node.gpus.accept()  # or every restart would wait for it
-                return
-            node.loop.until(lambda: node.stop, settings.gpu_memory_poll_interval)
+    def _run_attempt(self, seating: Seating) -> None:
+        """Return with the attempt's processes gone."""
+        node = self._node
+        standbys = node.pool.take(lambda: node.stop)
+        self._attempt = attempt = Attempt(node, seating, self._attempt)
+        node.teardown = attempt.teardown
+        try:
+            attempt.start(standbys)
+        except OSError as error:
+            self._defect, attempt.has_not_started = f"its ranks cannot be started: {error}", True
+        verdict = Monitor(node, attempt).watch()
+        self._defect = recovery.end_ranks(attempt, verdict, node) or self._defect

@@ -1,93 +1,213 @@
-"""The rank monitor: watches the ranks until one is overdue, or something else needs the launcher."""
+"""The rank monitor: watches this node's ranks, calls a review when something is amiss, and reports to each review."""
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Mapping
+from typing import Literal
 
+from ft_supervisor.node import testimony
+from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.oom import OomKills
-from ft_supervisor.node.roster import Roster
 from ft_supervisor.node.stall_watch import StallWatch
-from ft_supervisor.policy import blame, hangs
-from ft_supervisor.policy.blame import Fault
+from ft_supervisor.policy import blame, hangs, stops
+from ft_supervisor.policy.blame import Evidence
 from ft_supervisor.policy.hangs import Deadline
+from ft_supervisor.policy.orders import CarryOn, LookAgain, Verdict, Why
+from ft_supervisor.policy.review import Clocks, Report, Review, Rules
 
 # A check that comes this late means that the launcher itself was not running. A frozen cgroup gets no SIGCONT.
 _OVERSLEPT = 0.5
 _LONGEST_LOOK = 4.0  # at ranks that do not answer. A check that takes longer has been suspended too
-_LAST_WORDS = 2.0  # for a rank that has reported its exception, to print it and run its exit handlers
 
 
 class Monitor:
-    def __init__(self, node: Node, roster: Roster, is_over: Callable[[], object]) -> None:
-        self._node, self._roster, self._is_over = node, roster, is_over
-        self._settings = node.spec.settings
-        self._stalls = StallWatch(node, roster, is_over) if self._settings.hang_detection else None
-        self._oom_kills = OomKills()
-        self.noticed_at = 0.0  # the end of the watch, before the evidence was gathered
-
-    def watch(self) -> Fault | None:
-        """Return the first hang, or None once `is_over`."""
-        node, due = self._node, time.monotonic()
-        while not node.loop.until(self._is_over, due - time.monotonic()):
-            # Before the slots are read, so that a delay here cannot make a rank look late.
-            self.noticed_at = now = time.monotonic()
-            if now > due + _OVERSLEPT or node.guard.is_suspended():
-                node.loop.note_suspension()
-            self._oom_kills.look()
-            running = self._deadlines(now)
-            if running and running[0].at <= now and (fault := self._blame_hang(running)):
-                return fault
-            due = min([now + node.spec.check_interval, *(each.at for each in running if each.at > now)])
-            due = max(due, min(time.monotonic(), now + _LONGEST_LOOK))
-        self.noticed_at = time.monotonic()
-        return None
-
-    def blame_failure(self) -> Fault:
-        """Blame a rank, once one has failed. The first to exit may be a victim, and the culprit still alive."""
-        self._roster.look(is_brief=True)
-        if hang := self._blame_timeout():
-            return hang
-        self._node.loop.until(lambda: self._is_settled() or self._node.stop, _LAST_WORDS)
-        return self._blame_exits()
-
-    def _blame_timeout(self) -> Fault | None:
-        """Where a rank has failed because it gave up on another, blame that one."""
-        victim = self._blame_exits().culprit
-        if not (self._stalls and blame.has_timed_out(victim) and self._roster.trainers):
-            return None
-        self._roster.look(is_thorough=True, until=lambda: self._node.stop)
-        waited = self.noticed_at - self._stalls.clock.progress_at
-        return blame.blame_timeout(self._roster.evidence(), Deadline(victim.rank, "gave_up", 0.0, waited))
-
-    def _is_settled(self) -> bool:
-        culprit = self._blame_exits().culprit
-        is_victim = culprit.error is not None and culprit.error.is_from_a_lost_peer
-        return culprit.status is not None and not (is_victim and self._roster.trainers)
-
-    def _blame_exits(self) -> Fault:
-        return blame.blame_failure(
-            self._roster.evidence(), self._settings.fatal_exit_codes, self._oom_kills.is_recent()
+    def __init__(self, node: Node, attempt: Attempt) -> None:
+        self._node, self._team, self._attempt, self._roster = node, node.team, attempt, attempt.roster
+        spec, settings = node.spec, node.spec.settings
+        self._rules = Rules(
+            spec.max_restarts,
+            settings.max_no_progress_cycles,
+            settings.max_node_faults,
+            settings.fatal_exit_codes,
+            spec.stop_signals,
+            settings.rank_heartbeat_timeout,
         )
+        self._stalls = None
+        if settings.hang_detection:
+            self._stalls = StallWatch(node, self._roster, attempt.seat.world_size, self._is_over)
+        self._oom_kills = OomKills()
+        self._noticed_at = 0.0  # the end of the watch, before the evidence was gathered
+        self._has_finished = self._has_timeout = False
+        self._acquitted_at, self._quiet_for = -math.inf, 0.0
+        self._reports: Mapping[str, Report] = {}  # of the last meeting: of all nodes on the one that decided it
+
+    def watch(self) -> Verdict:
+        """Return what ends the attempt."""
+        while True:
+            self._wait_for_call()
+            if verdict := self._review():
+                return verdict
+
+    def _is_over(self) -> bool:
+        """Say whether there is something more urgent than a look."""
+        return bool(self._team.ledger.stop or self._node.stop or self._attempt.is_broken)
+
+    def _wait_for_call(self) -> None:
+        node, team, attempt, due = self._node, self._team, self._attempt, time.monotonic()
+
+        def is_due() -> bool:
+            return team.is_called or attempt.is_broken or attempt.has_finished != self._has_finished
+
+        while True:
+            why: Why | None = None
+            if node.loop.until(is_due, due - time.monotonic()):
+                self._noticed_at = time.monotonic()
+                node.loop.catch_up()  # a rank's last message, or the signal that explains its exit
+                if attempt.has_finished and not self._has_finished:
+                    self._has_finished = True
+                    team.finish()
+                why = "failure" if attempt.is_broken else None
+            else:
+                # Before the slots are read, so that a delay here cannot make a rank look late.
+                self._noticed_at = now = time.monotonic()
+                if now > due + _OVERSLEPT or node.guard.is_suspended() or not team.is_sure:
+                    node.loop.note_suspension()
+                self._oom_kills.look()
+                times = [self._time_to_ask(each) for each in self._deadlines(now)]
+                why = "overdue" if any(each <= now for each in times) else None
+                if self._stalls and self._stalls.is_warning_due:
+                    why = why or "stall"
+                due = min([now + node.spec.check_interval, *(each for each in times if each > now)])
+                due = max(due, min(time.monotonic(), now + _LONGEST_LOOK))
+            if why:
+                team.call(why)
+                node.loop.until(lambda: team.is_called)
+            if team.is_called:
+                return
+
+    def _time_to_ask(self, deadline: Deadline) -> float:
+        """One that has passed here may rest on another node, as during its long section. It is then asked about less."""
+        if deadline.at > self._acquitted_at:
+            return deadline.at
+        return self._acquitted_at + min(deadline.limit, self._quiet_for)
 
     def _deadlines(self, now: float) -> list[Deadline]:
-        watched = [rank.watched(now) for rank in self._roster.living]
-        set_by_user = hangs.deadlines(watched, self._node.loop.awake_since, self._settings.rank_heartbeat_timeout)
-        if self._stalls is None or (set_by_user and set_by_user[0].at <= now):
-            return set_by_user
-        has_timeout = any(math.isfinite(each.limit) for each in set_by_user)
-        return sorted(set_by_user + self._stalls.check(now, has_timeout), key=lambda each: each.at)
+        clocks = self._read_clocks(now)
+        return [*hangs.deadlines(clocks.watched, clocks.awake_since, self._rules.heartbeat_limit), *clocks.stalls]
 
-    def _blame_hang(self, running: list[Deadline]) -> Fault | None:
-        """None if the attempt has ended in another way meanwhile."""
-        self._roster.look(is_thorough=self._stalls is not None, until=self._is_over)
-        evidence = self._roster.evidence()
+    def _read_clocks(self, now: float) -> Clocks:
+        watched, awake_since = [rank.watched(now) for rank in self._roster.living], self._node.loop.awake_since
+        set_by_user = hangs.deadlines(watched, awake_since, self._rules.heartbeat_limit)
+        self._has_timeout = any(math.isfinite(each.limit) for each in set_by_user)
+        is_overdue = bool(set_by_user) and self._time_to_ask(set_by_user[0]) <= now
+        stalls = [] if self._stalls is None or is_overdue else self._stalls.check(now, self._has_timeout)
+        return Clocks(watched, stalls, awake_since)
+
+    def _review(self) -> Verdict | None:
+        team, attempt = self._team, self._attempt
+        before: LookAgain | None = None
+        clocks = None
+        if attempt.must_be_redone:
+            attempt.correct_template()
+        if team.ledger.call == "failure":
+            self._roster.look(is_brief=True)
+        elif team.ledger.call == "overdue":
+            clocks = self._read_clocks(time.monotonic())
+        while True:
+
+            def judge(
+                reports: Mapping[str, Report], before: LookAgain | None = before
+            ) -> CarryOn | LookAgain | Verdict:
+                self._reports = reports
+                return Review(team.ledger, reports, before, self._rules, team.opened_at).outcome()
+
+            called_at, report = team.opened_at, self._report(clocks)
+            self._reports = {team.card.id: report}
+            outcome = team.meet(report, judge)
+            if isinstance(outcome, Verdict):
+                self._pronounce(outcome)
+                return outcome
+            if isinstance(outcome, CarryOn):
+                self._carry_on(outcome, called_at)
+                return None
+            self._look_again(before := outcome, report)
+
+    def _report(self, clocks: Clocks | None) -> Report:
+        attempt, stalls, evidence = self._attempt, self._stalls, self._roster.evidence()
         started = {rank.pid for rank in self._roster.started}
-        if self._is_over() or any(each.status for each in evidence if each.pid in started):
-            return None
-        if running[0].kind in ("exit", "deserted") and any(each.status or each.error for each in evidence):
-            fault = self._blame_timeout() or self._blame_exits()
-            return fault if fault.deadline or fault.culprit.status else replace(fault, deadline=running[0])
-        is_there = any(each.rank == running[0].rank and each.status is None for each in evidence)
-        return blame.blame_hang(evidence, running[0], running, self._settings.fatal_exit_codes) if is_there else None
+        failures = [(each.status, each.rank) for each in evidence if each.pid in started and each.status]
+        stop = attempt.stop_heard
+        if attempt.failed_at is None:
+            for status, rank in failures:
+                number = stops.stop_requested_by(status, self._rules.stop_signals)
+                stop = stop or ((number, rank) if number else None)
+            attempt.stop_heard = stop
+            if failures and not stop and not attempt.must_be_redone:
+                attempt.failed_at = self._noticed_at
+        state: Literal["running", "finished", "failed", "redo"] = "finished" if attempt.has_finished else "running"
+        stall = None
+        if stalls and self._team.ledger.call == "stall":
+            stall, stalls.is_warning_due = stalls.stall(time.monotonic(), self._has_timeout), False
+        return Report(
+            evidence,
+            "redo" if attempt.must_be_redone else "failed" if failures else state,
+            self._noticed_at,
+            time.monotonic(),
+            stop,
+            has_trainers=bool(self._roster.trainers),
+            can_wrap_up=self._team.ledger.is_change_due and attempt.can_wrap_up(),
+            has_oom_kill=bool(failures or any(each.error for each in evidence)) and self._oom_kills.is_recent(),
+            progressed=attempt.has_progressed(),
+            refusal=attempt.refusal,
+            last_step=attempt.last_step(),
+            progress_at=stalls.clock.progress_at if stalls else None,
+            clocks=clocks,
+            stall=stall,
+        )
+
+    def _look_again(self, order: LookAgain, report: Report) -> None:
+        node = self._node
+        if order.is_thorough:
+            until = (lambda: node.stop) if order.why == "failure" else self._is_over
+            self._roster.look(is_thorough=self._stalls is not None, until=until)
+        if order.pause and order.only in (None, self._team.card.id):
+            fates = _fates(list(report.ranks))
+            node.loop.until(lambda: node.stop or _fates(self._roster.evidence()) != fates, order.pause)
+
+    def _carry_on(self, order: CarryOn, called_at: float) -> None:
+        if order.quiet_for is not None:
+            self._acquitted_at, self._quiet_for = called_at, order.quiet_for
+        if order.change == "wrap_up":
+            self._attempt.wrap_up()
+        if order.is_stalled:
+            reports = [each for each in self._reports.values() if each.has_trainers] or [*self._reports.values()]
+            awaited = blame.awaited(self._evidence())
+            self._log(
+                "stall",
+                seconds=min(each.at - (each.progress_at or each.at) for each in reports),
+                is_idle=all(each.stall and each.stall.is_idle for each in reports),
+                rank=awaited[0].rank if len(awaited) == 1 else None,
+            )
+
+    def _pronounce(self, verdict: Verdict) -> None:
+        ledger, attempt = self._team.ledger, self._attempt
+        attempt.reached_step = max(attempt.reached_step, verdict.last_step)
+        if verdict.why == "fault":
+            self._log("fault", **testimony.of_fault(verdict, ledger.name_of(verdict.node)))
+        elif verdict.why == "lost":
+            self._log("fault", **testimony.of_loss(ledger))
+        if verdict.why in ("fault", "lost"):
+            attempt.failed_at = attempt.failed_at or self._noticed_at
+
+    def _evidence(self) -> list[Evidence]:
+        return [rank for report in self._reports.values() for rank in report.ranks]
+
+    def _log(self, kind: str, **fields: object) -> None:
+        """The node that has decided has every rank's stack. The others log their own."""
+        echo = {} if self._team.has_decided else {"is_echo": True}
+        self._node.log.emit(kind, **fields, **testimony.fields(self._evidence(), self._node), **echo)
+
+
+def _fates(ranks: list[Evidence]) -> list[object]:
+    return [(each.status, each.error) for each in ranks]

@@ -7,16 +7,25 @@ from collections.abc import Collection
 
 from ft_supervisor import torch_private
 from ft_supervisor.config.job_spec import JobSpec
+from ft_supervisor.config.values import BadInput
 from ft_supervisor.events.log import EventLog
+from ft_supervisor.health.health import Health
+from ft_supervisor.keeping import port
+from ft_supervisor.keeping.folders import Folders
 from ft_supervisor.node.environment import Environment
-from ft_supervisor.node.folders import Folders
 from ft_supervisor.node.mailbox import Mailbox
+from ft_supervisor.node.news import News
 from ft_supervisor.node.stop_request import StopRequest
 from ft_supervisor.node.stores import Stores
+from ft_supervisor.node.teardown import Teardown
 from ft_supervisor.processes.guard import Guard
 from ft_supervisor.processes.loop import Loop
+from ft_supervisor.team import addresses
+from ft_supervisor.team.contact import Contact
+from ft_supervisor.team.many import Many
+from ft_supervisor.team.team import Parted, Team
 from ft_supervisor.warm.pool import Pool
-from ft_worker.protocol import messages
+from ft_worker.protocol import exit_codes, messages
 
 
 class Node:
@@ -24,23 +33,60 @@ class Node:
         self,
         spec: JobSpec,
         environment: Environment,
-        stores: Stores,
+        access: Stores | Contact,
         log: EventLog,
         guard: Guard,
         signals: Collection[int],
     ) -> None:
-        self.spec, self.environment, self.stores, self.log, self.guard = spec, environment, stores, log, guard
+        """`access` has the ranks' stores in a job of one node. Otherwise they listen where the contact shows them to."""
+        self.spec, self.environment, self.log, self.guard = spec, environment, log, guard
+        self.teardown: Teardown | None = None  # of the attempt under way
         self.loop = Loop()
         self.pool = Pool(spec, environment.common, environment.varying, self.loop, log)
         self.stop = StopRequest(signals, [spec.program.target, *spec.program.args], spec.grace, guard, self.loop, log)
         self.mailbox = Mailbox(environment.common[messages.SOCKET_VARIABLE], self.loop, log)
-        self.folders = Folders(spec)
+        self.team: Team
+        if isinstance(access, Stores):
+            self.stores, self.team = access, Team(log.node, spec.ranks, spec.role, self.loop)
+        else:
+            self.team = Many(log.node, spec.ranks, spec.role, access, self.loop)
+            self.team.lease.on_change = self._on_lease
+        self.team.is_abandoned = lambda: self.stop.is_urgent or (self.stop and not self.team.is_sure)
+        self.stop.on_own = self.team.ask_to_stop
+        News(self.team, self.stop, log, spec.rendezvous.node_timeout if spec.rendezvous else 0.0)
+        self.folders = Folders(spec, self.team)
+        self.health = Health(spec, self.loop, log)
         self.gaps: dict[str, float] = {}  # the longest time without progress, by phase
         self._add_what_needs_torch()
+
+    def make_contact(self) -> None:
+        """Reach the job's store, and open this node's ports. Raise Parted if that fails, or a stop is asked for."""
+        if not isinstance(team := self.team, Many):
+            return
+        try:
+            team.contact.make(self.spec.run_id, lambda seconds: self.loop.until(lambda: self.stop, seconds))
+            interface = addresses.interface_for(team.contact.address)
+            listener = addresses.listen(interface, 0)
+            self.stores = Stores(interface, 0, is_hosted_here=True)
+        except (OSError, BadInput) as error:
+            raise Parted(exit_codes.BAD_INPUT, f"this node cannot listen as {team.contact.address}: {error}.") from None
+        team.memory_port = listener.getsockname()[1]
+        port.serve(listener, self.folders.named)
 
     def own_sessions(self) -> set[int | None]:
         """Return the sessions of the processes that belong to no attempt."""
         return {self.pool.session, self.stop.witness.session if self.stop.witness else None}
+
+    def _on_lease(self, is_valid: bool) -> None:
+        if self.teardown is not None:
+            self.teardown.hold(not is_valid)
+            self.loop.note_suspension()
+            text = (
+                "the store answers again."
+                if is_valid
+                else "the store does not answer: the ranks are held until it does."
+            )
+            self.log.emit("warning", text=text)
 
     def _add_what_needs_torch(self) -> None:
         """Last, so that the launcher imports torch while the template does."""

@@ -95,7 +95,7 @@ class Rank:
         ]
         return self.probe.steps if self.probe else 0, readings
 
-    def evidence(self) -> Evidence:
+    def evidence(self, node: str) -> Evidence:
         readings, state = self.readings(), linux.state_of(self.pid) if self.is_alive else linux.ProcessState()
         status = state.dying_status if self.is_alive else self.status
         return Evidence(
@@ -111,6 +111,7 @@ class Rank:
             is_spawned=self.parent is not None,
             is_host=self.is_host,
             ended_at=self.ended_at or (None if status is None else time.monotonic()),
+            node=node,
         )
 
     def has_progressed(self) -> bool | None:

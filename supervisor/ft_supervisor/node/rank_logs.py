@@ -28,13 +28,14 @@ class RankLogs:
         self._spec, self._log = spec, log
         self._layout = _layout(spec.logs)
         self._prefix = inherited.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
-        self._files = LogsDest()
+        self._files, self._first_rank = LogsDest(), 0
         self._tails = contextlib.ExitStack()
         self._closers: list[threading.Thread] = []
 
     def begin_attempt(self, own_variables: list[dict[str, str]]) -> list[dict[int, int]]:
         """Add its error file to each rank's variables. Return what replaces its descriptors 1 and 2, for one use."""
         self._stop_tails()
+        self._first_rank = int(own_variables[0]["RANK"])
         run = {"TORCHELASTIC_RUN_ID": self._spec.run_id}
         streams: list[dict[int, int]] = [{} for _ in own_variables]
         for variables in own_variables:
@@ -54,7 +55,7 @@ class RankLogs:
     def recorded_error(self, rank: int, status: int) -> Error | None:
         """Return the exception that torch's `@record` wrote down for a rank that has failed."""
         try:
-            with open(self._files.error_files[rank]) as file:
+            with open(self._files.error_files[rank - self._first_rank]) as file:
                 age, message = time.time() - os.fstat(file.fileno()).st_mtime, json.load(file)["message"]
             kind, _, text = message["message"].partition(": ")
             stack = message["extraInfo"]["py_callstack"]
@@ -68,7 +69,7 @@ class RankLogs:
         """Copy the culprit's error file to the launcher's own, where whoever started the launcher has named one."""
         if os.environ.get("TORCHELASTIC_ERROR_FILE") and self.recorded_error(rank, status):
             with contextlib.suppress(OSError):
-                ErrorHandler().dump_error_file(self._files.error_files[rank], status)
+                ErrorHandler().dump_error_file(self._files.error_files[rank - self._first_rank], status)
 
     def close(self) -> None:
         """Return once all that the ranks wrote has been copied."""
@@ -82,7 +83,10 @@ class RankLogs:
         role, prefixes = self._spec.role, None
         if self._prefix:
             template = Template(self._prefix)
-            prefixes = {rank: template.safe_substitute(role_name=role, rank=rank, local_rank=rank) for rank in files}
+            prefixes = {
+                each: template.safe_substitute(role_name=role, rank=self._first_rank + each, local_rank=each)
+                for each in files
+            }
         self._tails.callback(TailLog(role, files, console, prefixes).start().stop)
         if filters:
             copy = self._tails.enter_context(open(filtered_path, "w", errors="replace", buffering=1))  # noqa: SIM115

@@ -25,9 +25,9 @@ _PATIENCE, _BRIEF_PATIENCE, _SPYS_PATIENCE = 0.5, 0.025, 3.0
 
 
 class Roster:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, node: str) -> None:
         self.started: list[Rank] = []
-        self._loop = loop
+        self._loop, self._node = loop, node
         self._is_polling = self._is_closed = False
 
     @property
@@ -86,7 +86,7 @@ class Roster:
 
     def evidence(self) -> list[Evidence]:
         self.notice_exits()
-        return [rank.evidence() for rank in self.everyone]
+        return [rank.evidence(self._node) for rank in self.everyone]
 
     def notice_exits(self) -> None:
         for parent in self.started:

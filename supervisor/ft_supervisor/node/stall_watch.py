@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Callable
 
-from ft_supervisor.node import testimony
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.rank import Rank
 from ft_supervisor.node.roster import Roster
-from ft_supervisor.policy import blame, life
+from ft_supervisor.policy import life
 from ft_supervisor.policy.hangs import Deadline
 from ft_supervisor.policy.life import Usage
+from ft_supervisor.policy.review import Stall
 from ft_supervisor.policy.sight import Sight
 from ft_supervisor.policy.stalls import Limits, Sample, StallClock
 from ft_supervisor.processes import linux, usage
@@ -19,7 +19,7 @@ _TIME_TO_ATTACH = 30.0
 
 
 class StallWatch:
-    def __init__(self, node: Node, roster: Roster, is_over: Callable[[], object]) -> None:
+    def __init__(self, node: Node, roster: Roster, world_size: int, is_over: Callable[[], object]) -> None:
         settings = node.spec.settings
         self._limits = Limits(
             settings.freeze_timeout,
@@ -29,8 +29,10 @@ class StallWatch:
             settings.gap_factor,
         )
         self._node, self._roster, self._is_over = node, roster, is_over
+        self._others = world_size - node.spec.ranks  # the ranks that other launchers have started
         self._began = self._sampled_at = time.monotonic()
         self.clock = StallClock(self._limits, node.gaps, self._began)
+        self.is_warning_due = False
         self._marks: object = self._current_marks()
         self._counts: dict[int, tuple[int, int]] = {}
         self._usage: dict[int, Usage] | None = None  # at the last sample of this stall
@@ -47,6 +49,13 @@ class StallWatch:
             self._warn(now, has_timeout)
         return running
 
+    def stall(self, now: float, has_timeout: bool) -> Stall:
+        self._read_marks(now)
+        return Stall(self.clock.is_stalled(now, self._shows_progress(), has_timeout), self.clock.is_idle(now))
+
+    def _shows_progress(self) -> bool:
+        return any(rank.probe and rank.probe.may_train for rank in self._roster.everyone)
+
     def _read_marks(self, now: float) -> None:
         if (marks := self._current_marks()) != self._marks:
             self._marks, self._usage = marks, None
@@ -58,7 +67,7 @@ class StallWatch:
         trainers = self._roster.trainers
         others = [rank for rank in self._roster.everyone if rank not in trainers]
         self.clock.rest_until(self._node.loop.awake_since)
-        if all(rank.stopped_since is not None for rank in trainers):
+        if not self._others and all(rank.stopped_since is not None for rank in trainers):
             self.clock.rest_until(now)
         return self.clock.deadlines([each for rank in [*trainers, *others] if (each := rank.ailing())], has_timeout)
 
@@ -100,8 +109,9 @@ class StallWatch:
         self.clock.note_sample(now, Sample(has_life, is_deadlocked=self._all_wait() and not has_work))
 
     def _all_wait(self) -> bool:
-        """A group may have members that are not this launcher's, and those may be at work."""
-        known = sum(not rank.is_host for rank in self._roster.everyone)
+        """A group may have members that are not this job's, and those may be at work."""
+        here = sum(not rank.is_host for rank in self._roster.everyone)
+        known = here + here * self._others // self._node.spec.ranks
         sights = [rank.sight for rank in self._roster.trainers]
         return all(each and each.waits_in and 0 < each.group_size <= known for each in sights)
 
@@ -110,18 +120,7 @@ class StallWatch:
         patience = min(_TIME_TO_ATTACH, self._limits.warning or math.inf)
         if self._node.spec.program.kind == "executable" and now - self._began >= patience / 2 and _are_opaque(ranks):
             log.warn_once("no rank reports steps or collectives, so only processes, CPU use and I/O are watched.")
-        shows_progress = any(rank.probe and rank.probe.may_train for rank in ranks)
-        if self.clock.take_warning(now, shows_progress, has_timeout):
-            self._roster.look(is_thorough=True, until=self._is_over)
-            evidence = self._roster.evidence()
-            awaited = blame.awaited(evidence)
-            log.emit(
-                "stall",
-                seconds=now - self.clock.progress_at,
-                is_idle=self.clock.is_idle(now),
-                rank=awaited[0].rank if len(awaited) == 1 else None,
-                **testimony.fields(evidence, self._node),
-            )
+        self.is_warning_due |= self.clock.take_warning(now, self._shows_progress(), has_timeout)
 
 
 def _spins(now: Sight | None, before: Sight | None) -> bool:

@@ -1,10 +1,10 @@
-"""Whether the job has been asked to stop, by a signal to the launcher or to a rank."""
+"""Whether this node has been asked to stop: by a signal to its launcher, or by the job."""
 
 import functools
 import os
 import signal
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.processes.guard import Guard
@@ -20,6 +20,8 @@ class StopRequest:
     ) -> None:
         self.signal: signal.Signals | None = None
         self.since = 0.0
+        self.on_own: Callable[[int], None] = lambda _: None  # a request that has come to this node
+        self._asked: set[int] = set()
         self.witness = Witness(signals, program, loop) if signals else None
         self._grace, self._guard, self._loop, self._log = grace, guard, loop, log
         self._interrupts = 0
@@ -37,12 +39,19 @@ class StopRequest:
 
     @property
     def has_reached_everyone(self) -> bool:
-        return self.witness is not None and self.witness.signalled_at > self.since - _SAME_MOMENT
+        return bool(self) and self.witness is not None and self.witness.signalled_at > self.since - _SAME_MOMENT
 
-    def make(self, number: int, rank: int | None = None) -> None:
+    def make(self, number: int) -> None:
+        self.follow(number)
+        if number not in self._asked:
+            self._asked.add(number)
+            self.on_own(number)
+
+    def follow(self, number: int, rank: int | None = None, **source: object) -> None:
+        """Stop because the job does."""
         if self.signal is None:
             self.signal, self.since = signal.Signals(number), time.monotonic()
-            self._log.emit("stop_requested", signal=self.signal.name, rank=rank, grace=self._grace)
+            self._log.emit("stop_requested", signal=self.signal.name, rank=rank, grace=self._grace, **source)
 
     def _hear_guard(self) -> None:
         if not (numbers := os.read(self._guard.signals_fd, 4096)):

@@ -1,5 +1,6 @@
 """Passes a request to stop on to the ranks, and gives them the grace period to save."""
 
+import signal
 import time
 
 from ft_supervisor.events.faults import name_ranks
@@ -14,9 +15,15 @@ _BROADCAST_TIME = 0.1  # for a signal that is being sent to every process, to re
 
 
 def stop_ranks(attempt: Attempt, node: Node) -> None:
-    """Return when they have exited, or it is time to kill them."""
-    stop, grace, roster = node.stop, node.spec.grace, attempt.roster
-    node.loop.until(lambda: stop.has_reached_everyone, min(_BROADCAST_TIME, grace / 2))
+    """Return when they have exited, or it is time to kill them. It may be for a change of seats, with no signal."""
+    stop, grace, roster, ledger = node.stop, node.spec.grace, attempt.roster, node.team.ledger
+    deadline = (stop.since if stop else time.monotonic()) + grace
+
+    def is_cut_short() -> bool:
+        return stop.is_urgent or (attempt.uses_run and bool(ledger.lost))
+
+    if stop:
+        node.loop.until(lambda: stop.has_reached_everyone, min(_BROADCAST_TIME, grace / 2))
     # A parent that dies of the signal would take the ranks that it spawned with it, so its turn comes after theirs.
     has_wrappers = node.spec.program.kind == "executable"
     hosts = [] if has_wrappers else [each for each in roster.started if each.is_host and not _handles(each, node)]
@@ -25,11 +32,11 @@ def stop_ranks(attempt: Attempt, node: Node) -> None:
         if rank not in hosts and not (rank.parent and has_wrappers) and (attempt.uses_run or not is_passed_on):
             _ask(rank, attempt, node)
     if hosts:
-        attempt.teardown.wait(stop.since + grace, lambda: stop.is_urgent or set(roster.living) <= set(hosts))
-        for rank in hosts if time.monotonic() < stop.since + grace else ():
+        attempt.teardown.wait(deadline, lambda: is_cut_short() or set(roster.living) <= set(hosts))
+        for rank in hosts if time.monotonic() < deadline else ():
             _ask(rank, attempt, node)
-    attempt.teardown.wait(stop.since + grace, lambda: stop.is_urgent)
-    if roster.living and time.monotonic() >= stop.since + grace:
+    attempt.teardown.wait(deadline, is_cut_short)
+    if roster.living and time.monotonic() >= deadline:
         late = name_ranks([rank.number for rank in roster.trainers])
         text = f"killed {late}: the grace period of {grace:g} s is over. --shutdown-timeout sets it."
         roster.look(is_brief=True)
@@ -42,7 +49,9 @@ def stop_ranks(attempt: Attempt, node: Node) -> None:
 
 
 def _signal_for(rank: Rank, node: Node) -> int:
-    return stops.signal_for_rank(node.stop.signal or 0, node.spec.passed_on_signals, linux.caught_signals(rank.pid))
+    return stops.signal_for_rank(
+        node.stop.signal or signal.SIGTERM, node.spec.passed_on_signals, linux.caught_signals(rank.pid)
+    )
 
 
 def _handles(rank: Rank, node: Node) -> bool:

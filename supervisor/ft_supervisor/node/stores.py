@@ -1,11 +1,10 @@
 """A fresh TCPStore for each attempt, so that no rank reads a dead peer's address."""
 
-import socket
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 from ft_supervisor.config.values import BadInput
+from ft_supervisor.team import addresses, c10d
 
 
 @dataclass
@@ -21,12 +20,17 @@ class Stores:
         self._in_use: list[_Store] = []
         self._next: _Store | None = None
         try:
-            self._listen().close()
+            addresses.listen(host, port).close()
         except (OSError, UnicodeError) as error:
             address = f"{host}:{port}" if port else host
             raise BadInput(
                 f"the ranks' store cannot listen on {address}: {getattr(error, 'strerror', error)}"
             ) from None
+
+    def offer(self) -> int:
+        """Return the port that `fresh` will. Raise OSError if there can be none."""
+        self._next = self._next or self._start()
+        return self._next.port
 
     def fresh(self) -> int:
         """Return the port of a store that no rank has used. Raise OSError if there can be none."""
@@ -46,27 +50,6 @@ class Stores:
                 return  # `fresh` tries again, and reports it
 
     def _start(self) -> _Store:
-        from torch.distributed import DistError, TCPStore
-
         # Bound here, because TCPStore by itself listens on every interface, and it asks for no password.
-        with self._listen() as listener:
-            host, port = listener.getsockname()[:2]
-            if not self._is_hosted_here:
-                return _Store(port, None)
-            try:
-                server = TCPStore(
-                    host,
-                    port,
-                    is_master=True,
-                    timeout=timedelta(seconds=30),
-                    wait_for_workers=False,
-                    master_listen_fd=listener.detach(),
-                )
-            except DistError as error:
-                raise OSError(str(error)) from error
-            return _Store(port, server)
-
-    def _listen(self) -> socket.socket:
-        found = socket.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-        return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
+        with addresses.listen(self._host, self._port) as listener:
+            return _Store(listener.getsockname()[1], c10d.serve(listener) if self._is_hosted_here else None)

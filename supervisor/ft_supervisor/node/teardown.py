@@ -1,8 +1,11 @@
 """Ends an attempt's processes: ask, wait, kill, confirm."""
 
+import contextlib
 import signal
 import time
 from collections.abc import Callable, Collection
+
+import psutil
 
 from ft_supervisor.node.rank import Rank
 from ft_supervisor.node.roster import Roster
@@ -30,6 +33,13 @@ class Teardown:
         self._has_asked = True
         if not (self._are_wrappers and tree.send_to_group(rank.pid, number)) and rank.is_alive:
             tree.send(rank.pid, number)
+
+    def hold(self, is_held: bool) -> None:
+        """Stop all the attempt's processes where they are, or let them go on."""
+        for process, session in tree.sessions().items():
+            if session not in self._spared():
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(signal.SIGSTOP if is_held else signal.SIGCONT)
 
     def wait(self, deadline: float, is_cut_short: Callable[[], object], *, is_broken: bool = False) -> None:
         """Wait for the ranks to exit. `is_broken` says that one of them is known to be dead or hung."""

@@ -7,7 +7,9 @@ from typing import Any
 
 from ft_supervisor.events import stacks
 from ft_supervisor.node.node import Node
-from ft_supervisor.policy.blame import Error, Evidence, Fault
+from ft_supervisor.policy.blame import Error, Evidence
+from ft_supervisor.policy.ledger import Ledger
+from ft_supervisor.policy.orders import Verdict
 from ft_supervisor.policy.sight import Sight
 
 
@@ -17,13 +19,14 @@ def fields(ranks: Sequence[Evidence], node: Node) -> dict[str, Any]:
     return {"ranks": [_of_rank(each) for each in ranks], "stacks": path}
 
 
-def of_fault(fault: Fault, ranks: Sequence[Evidence]) -> dict[str, Any]:
-    culprit, deadline = fault.culprit, fault.deadline
-    others = [each for each in ranks if each.pid != culprit.pid and each.status != 0 and not each.is_host]
+def of_fault(verdict: Verdict, culprit_node: str) -> dict[str, Any]:
+    assert verdict.fault is not None
+    fault, culprit, deadline = verdict.fault, verdict.fault.culprit, verdict.fault.deadline
     return {
         "cause": fault.cause,
         "diagnosis": fault.diagnosis,
         "rank": culprit.rank,
+        "culprit_node": culprit_node,
         "pid": culprit.pid,
         "status": culprit.status,
         "step": culprit.step,
@@ -32,7 +35,23 @@ def of_fault(fault: Fault, ranks: Sequence[Evidence]) -> dict[str, Any]:
         "is_certain": fault.is_certain,
         "error": _of_error(culprit.error),
         "timeout": deadline and {"kind": deadline.kind, "limit": deadline.limit, "section": deadline.section},
-        "others": sorted(each.rank for each in others),
+        "others": [rank for first, last in verdict.others for rank in range(first, last + 1)],
+    }
+
+
+def of_loss(ledger: Ledger) -> dict[str, Any]:
+    """Return a fault that is no rank's."""
+    nodes = [card for card in ledger.seats for _ in range(card.ranks)]
+    return dict.fromkeys(("rank", "pid", "status", "step", "error", "timeout")) | {
+        "cause": "node_lost",
+        "diagnosis": "node_lost",
+        "culprit_node": ledger.lost[0].name,
+        "lost_nodes": [card.name for card in ledger.lost],
+        "lost_ranks": [rank for rank, card in enumerate(nodes) if card in ledger.lost],
+        "place": "",
+        "is_stopped": False,
+        "is_certain": True,
+        "others": [rank for rank, card in enumerate(nodes) if card not in ledger.lost],
     }
 
 

@@ -25,7 +25,7 @@ _MISMATCH = re.compile(r"mismatch between collectives|DDP expects same model|par
 _KILLED_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly)")
 _ABOUT_A_CHILD = ("ProcessExitedException", "ProcessRaisedException", "CalledProcessError", "SystemExit")
 _REACTION = 1.0  # a parent that raises later than this after its children have ended has got over them
-_OF_THE_JOB = ("collective", "idle")  # deadlines that are no one rank's
+OF_THE_JOB = ("collective", "idle")  # deadlines that are no one rank's
 
 Diagnosis = Literal["signal", "exception", "exit", "hang", "out_of_memory", "cuda_error", "freeze", "mismatch"]
 
@@ -68,6 +68,7 @@ class Evidence:
     is_spawned: bool = False  # by another process of the job
     is_host: bool = False  # it has spawned ranks, and does not train
     ended_at: float | None = None
+    node: str = ""
 
     @property
     def place(self) -> str:
@@ -153,13 +154,13 @@ def blame_hang(
     late = next(each for each in living if each.rank == passed.rank)
     trainers = [each for each in living if not each.is_host]
     if suspects := awaited(ranks):
-        culprit = late if late in suspects and passed.kind not in _OF_THE_JOB else suspects[0]
+        culprit = late if late in suspects and passed.kind not in OF_THE_JOB else suspects[0]
         return Fault("hang", culprit, deadline=passed, is_certain=len(suspects) == 1)
     if trainers and all(each.waits for each in trainers):
         return _blame_deadlock(ranks, trainers, passed)
     if passed.kind == "first_heartbeat" and (absent := [each for each in living if not each.is_attached]):
         return Fault("hang", absent[0], deadline=passed)
-    if passed.kind in _OF_THE_JOB:
+    if passed.kind in OF_THE_JOB:
         return Fault("hang", (trainers or living)[0], deadline=passed, is_certain=len(trainers) <= 1)
     alike = {each.rank for each in running if (each.kind, each.section) == (passed.kind, passed.section)}
     silent = {each.rank for each in running if each.rank in alike and each.since < passed.since + passed.limit / 2}

@@ -91,15 +91,15 @@ class StallClock:
         return now - self._life_at >= (now - self.progress_at) / 2
 
     def take_warning(self, now: float, shows_progress: bool, has_timeout: bool) -> bool:
-        """Say, once in a stall, that it is time to warn.
+        """Say, once in a stall, that it is time to warn."""
+        is_due = not self._has_warned and self.is_stalled(now, shows_progress, has_timeout)
+        self._has_warned |= is_due
+        return is_due
 
-        Where progress cannot be seen, or the user has a timeout for it, only idleness is a stall.
-        """
-        if self._has_warned or not self._limits.warning:
-            return False
+    def is_stalled(self, now: float, shows_progress: bool, has_timeout: bool) -> bool:
+        """Where progress cannot be seen, or the user has a timeout for it, only idleness is a stall."""
         since = self.progress_at if shows_progress and not has_timeout else self._life_at
-        self._has_warned = now - since >= self._stretched(self._limits.warning)
-        return self._has_warned
+        return self._limits.warning is not None and now - since >= self._stretched(self._limits.warning)
 
     def _stretched(self, limit: float) -> float:
         return max(limit, *(self._limits.gap_factor * self._gaps.get(phase, 0.0) for phase in self._phases))

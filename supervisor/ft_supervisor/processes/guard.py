@@ -8,6 +8,7 @@ process group nor `killall` can take both.
 
 import contextlib
 import os
+import select
 import signal
 import sys
 from collections.abc import Callable, Collection
@@ -28,6 +29,11 @@ class Guard:
 
     def is_suspended(self) -> bool:
         return linux.state_of(self.pid).is_stopped
+
+    def is_signalled_within(self, seconds: float) -> bool:
+        """For a launcher that has no event loop yet."""
+        is_readable = select.select([self.signals_fd], [], [], seconds)[0]
+        return bool(is_readable and set(os.read(self.signals_fd, 4096)) - {signal.SIGCONT})
 
 
 def split(signals: Collection[int], clean_up: Callable[[], None]) -> Guard:

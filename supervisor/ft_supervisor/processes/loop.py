@@ -1,5 +1,6 @@
 """The launcher's one event loop. Signal handlers only enqueue; the loop acts."""
 
+import collections
 import contextlib
 import heapq
 import itertools
@@ -8,10 +9,13 @@ import os
 import selectors
 import signal
 import socket
+import threading
 import time
 from collections.abc import Callable
 
 from ft_supervisor.processes import tree
+
+_STUCK = 120.0  # in one piece of work
 
 
 class Loop:
@@ -23,10 +27,23 @@ class Loop:
         self._order = itertools.count()
         self._on_exit: dict[int, Callable[[int], None]] = {}
         self._on_signal: dict[int, Callable[[], None]] = {signal.SIGCONT: self.note_suspension}
-        self._signals, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
-        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-        self.watch(self._signals, self._take_signals)
-        self.on_signal(signal.SIGCHLD, self._reap)
+        self._handed_over = collections.deque[Callable[[], None]]()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._busy_since = math.inf
+        self.watch(self._bell, self._take_handed_over)
+        if threading.current_thread() is threading.main_thread():  # no other can hear signals
+            self._signals, writer = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+            signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+            self.watch(self._signals, self._take_signals)
+            self.on_signal(signal.SIGCHLD, self._reap)
+
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        """Any thread may call this, and `is_stuck`."""
+        self._handed_over.append(callback)
+        os.eventfd_write(self._bell, 1)
+
+    def is_stuck(self) -> bool:
+        return time.monotonic() > self._busy_since + _STUCK
 
     def watch(self, source: socket.socket | int, on_readable: Callable[[], None]) -> None:
         self._selector.register(source, selectors.EVENT_READ, on_readable)
@@ -65,11 +82,19 @@ class Loop:
         return True
 
     def _turn(self, wait: float) -> None:
-        for key, _ in self._selector.select(min(max(wait, 0.0), 3600.0)):
+        self._busy_since = math.inf
+        ready = self._selector.select(min(max(wait, 0.0), 3600.0))
+        self._busy_since = time.monotonic()
+        for key, _ in ready:
             if self._selector.get_map().get(key.fd) is key:  # an earlier callback may have closed it
                 key.data()
         while self._timers and self._timers[0][0] <= time.monotonic():
             heapq.heappop(self._timers)[2]()
+
+    def _take_handed_over(self) -> None:
+        os.eventfd_read(self._bell)
+        for _ in range(len(self._handed_over)):
+            self._handed_over.popleft()()
 
     def _take_signals(self) -> None:
         for number in dict.fromkeys(os.read(self._signals, 4096)):

@@ -69,14 +69,19 @@ class Pool:
         else:
             self._start_template()
 
-    def take(self, is_cancelled: Callable[[], object]) -> list[Standby] | None:
-        """Return a standby for each rank, waiting for the template if need be. None means that the ranks start cold."""
+    def prepare(self, is_cancelled: Callable[[], object]) -> None:
+        """Wait until `take` need not."""
         self._is_wanted = True
         self._advance()
         if not self._loop.until(
             lambda: self._standbys or self._is_spoilt or self.session is None or is_cancelled(), self._patience
         ):
             self._log.emit("cold_start", reason=f"the template was not ready after {self._patience:g} s")
+            self._is_spoilt = True
+
+    def take(self, is_cancelled: Callable[[], object]) -> list[Standby] | None:
+        """Return a standby for each rank, waiting for the template if need be. None means that the ranks start cold."""
+        self.prepare(is_cancelled)
         taken, self._standbys = self._standbys, []
         self._running = taken[0].pid if taken else None
         self._is_wanted = self._is_spoilt = False

@@ -2,19 +2,21 @@
 
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 from ft_worker.checkpoint import writer
 from ft_worker.checkpoint.writer import SaveFailed
 from ft_worker.memory.image import Image
+from ft_worker.memory.site import Site
 from ft_worker.peers import Peers
 from ft_worker.protocol.reports import report
 
 
 class Background:
-    def __init__(self, peers: Peers, root: Path) -> None:
-        self._peers, self._root = peers.for_another_thread("writer"), root
+    def __init__(self, peers: Peers, root: Path, site: Site) -> None:
+        self._peers, self._root, self._site = peers.for_another_thread("writer"), root, site
         self._thread: threading.Thread | None = None
         self._outcome: Path | BaseException | None = None
 
@@ -24,8 +26,10 @@ class Background:
         def work() -> None:
             began = time.monotonic()
             try:
-                image = read()
-                self._outcome = path = writer.write(self._peers, self._root, image)
+                image, site = read(), self._site
+                if site.count > 1:
+                    image.keep_replicas(lambda key: zlib.crc32(ascii(key).encode()) % site.count == site.number)
+                self._outcome = path = writer.write(self._peers, self._root, image, site.wait_until_sure)
                 if self._peers.rank == 0:
                     report("saved", step=image.progress["step"], path=str(path), seconds=time.monotonic() - began)
             except BaseException as error:

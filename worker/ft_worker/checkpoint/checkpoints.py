@@ -1,6 +1,7 @@
 """A job's hold on its checkpoint folder: claim it, and find the newest valid checkpoint. All ranks call each method."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.lock import FolderLock
 from ft_worker.checkpoint.manifest import CheckpointError, DamagedCheckpoint, Manifest
 from ft_worker.peers import Peers
-from ft_worker.protocol import link
+from ft_worker.protocol import link, variables
 from ft_worker.protocol.reports import report
 
 
@@ -19,13 +20,22 @@ class Checkpoints:
         self._peers = peers
         self._lock: FolderLock | None = None
         self._found: list[tuple[int, str]] = []
+        self._name = self._node = ""  # of the folder, which is the same on all nodes that share it, and of this node
         self._damage: dict[Path, str] = {}
 
     def claim(self) -> None:
         with self.failing_together():
             if self._peers.rank == 0:
                 self._found = self._claim()
-        self._found = self._peers.broadcast(self._found)
+        self._found, name = self._peers.broadcast([self._found, self._name])
+        if variables.job():
+            with self.failing_together():
+                if self._peers.rank != 0:
+                    self._claim()
+            if stranger := self._peers.decide("" if self._name == name else self._node, _first):
+                raise CheckpointError(
+                    f"the nodes do not share {self.root}: {stranger} does not see what the first node has written there"
+                )
 
     def newest_valid(self, above: int | None) -> tuple[Path, Manifest] | None:
         """Look at the steps `above` the one in memory. With nothing there, all damaged is an error and not a None."""
@@ -75,11 +85,12 @@ class Checkpoints:
     def _claim(self) -> list[tuple[int, str]]:
         try:
             folder.create(self.root)
+            os.listdir(self.root)  # which makes NFS forget that a file was not there
             if link.is_supervised():  # the launcher holds the lock, so that it has no gap between attempts
                 answer, _ = link.ask("lock", folder=str(self.root))
                 if answer["refusal"]:
                     raise CheckpointError(answer["refusal"])
-                is_held = answer["is_held"]
+                is_held, self._name, self._node = answer["is_held"], answer["name"], answer["node"]
             else:
                 self._lock = FolderLock(self.root)
                 is_held = self._lock.is_held
@@ -87,7 +98,7 @@ class Checkpoints:
                 report(
                     "notice", text=f"{self.root} is on a file system without locks: a second job would go unnoticed."
                 )
-            return [(entry.step, entry.path.name) for entry in folder.entries(self.root)]
+            return [(entry.step, entry.path.name) for entry in folder.entries(self.root) if self._peers.rank == 0]
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
             raise CheckpointError(f"cannot keep checkpoints in {self.root}: {error.strerror}") from error
 

@@ -11,7 +11,7 @@ import io
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -37,8 +37,8 @@ class SaveFailed(OSError):
     """A checkpoint was not written. All ranks raise it, and the folder is as it was."""
 
 
-def write(peers: Peers, root: Path, image: Image) -> Path:
-    """Return the checkpoint's path."""
+def write(peers: Peers, root: Path, image: Image, gate: Callable[[], object]) -> Path:
+    """Return the checkpoint's path. `gate` is called before it appears, and never returns on a node that is cut off."""
     digests = {key: _digest(each) if peers.size > 1 else "" for key, each in image.own.items() if is_plain(each)}
     corners = [[key, piece.offsets] for key, pieces in image.shards.items() for piece in pieces if piece.tensor.numel()]
     name, first_digests, copies = peers.decide([digests, corners], lambda everyone: _plan(root, everyone))
@@ -71,6 +71,7 @@ def write(peers: Peers, root: Path, image: Image) -> Path:
                 records = {name: FileRecord(**record) for theirs, _, _ in reports for name, record in theirs.items()}
                 records[".metadata"] = record_of(scratch / ".metadata")
                 Manifest(step, peers.size, time.time(), records, **image.notes["labels"]).write(scratch)
+                gate()
                 path = folder.commit(scratch, step)
                 with contextlib.suppress(OSError):  # the new checkpoint stands, and the next save prunes again
                     folder.prune(root, Retention(*image.notes["retention"]).kept(folder.entries(root)))

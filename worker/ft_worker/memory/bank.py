@@ -1,14 +1,16 @@
 """The buffers of all ranks on this node, and which boundaries they hold whole.
 
 A *snapshot* has a rank's share of the replicas and all else of its state. A *record* is a snapshot without the
-replicas, and is whole together with the *rescue*, in which one rank has put all of them.
+replicas, and is whole together with the *rescue*, in which one rank has put all of them. Ranks are counted from the
+node's first here.
 """
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ft_worker.memory.buffer import Buffer, Header
+from ft_worker.memory.buffer import Buffer
+from ft_worker.memory.header import Header
 from ft_worker.memory.image import Whole
 from ft_worker.protocol.messages import BUFFERS_PER_RANK
 
@@ -80,7 +82,7 @@ class Bank:
         images = [each.image() for each in buffers if each is not None]
         if found.is_rescue:
             images[0].replicas = self.rescue.image().replicas
-        return Whole(images)
+        return Whole(dict(enumerate(images)), len(images))
 
     def close(self) -> None:
         for buffers in self._ranks.values():

@@ -7,33 +7,20 @@ import contextlib
 import fcntl
 import mmap
 import os
-import struct
 import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ft_worker.memory import room
 from ft_worker.memory.device import Device
 from ft_worker.memory.freeze import freeze
+from ft_worker.memory.header import FORMAT, Header
+from ft_worker.memory.header import read as read_header
 from ft_worker.memory.image import Image, pack_odd
 from ft_worker.memory.layout import Holds, Layout, is_plain, pieces_in
-
-_HEADER = struct.Struct("=8q")
-
-
-class Header(NamedTuple):
-    stamp: int = 0  # the same on all ranks at one boundary, and higher at any later one. Zero in an empty buffer
-    step: int = 0
-    is_for_disk: int = 0
-    writer: int = 0
-    tensor_bytes: int = 0
-    frozen_bytes: int = 0
-    table_bytes: int = 0
-    odd_bytes: int = 0
-
 
 _EMPTY = Header()
 
@@ -80,8 +67,7 @@ class Buffer:
         return len(self._memory)
 
     def reread(self) -> Header:
-        data = os.pread(self._fd, _HEADER.size, 0)
-        self._header = Header(*_HEADER.unpack(data)) if len(data) == _HEADER.size else Header()
+        self._header = read_header(self._fd)
         return self._header
 
     def clear(self) -> None:
@@ -104,13 +90,13 @@ class Buffer:
 
     def make_room_for(self, moment: Moment, layout: Layout, device: Device, odd_bytes: int = 0) -> None:
         rest = len(moment.frozen) + len(layout.table) + odd_bytes
-        if _HEADER.size + layout.nbytes + rest > len(self._memory):
-            self.reserve(_HEADER.size + layout.nbytes + 2 * rest, device)
+        if FORMAT.size + layout.nbytes + rest > len(self._memory):
+            self.reserve(FORMAT.size + layout.nbytes + 2 * rest, device)
 
     def write(self, moment: Moment, layout: Layout, device: Device, is_valid: Callable[[], bool]) -> bool:
         """Copy `moment`, which the device must have reached. It counts only if `is_valid` afterwards."""
         odd = pack_odd(moment.tensors, layout.odd_indices) if layout.odd_indices else b""
-        frozen, table, start = moment.frozen, layout.table, _HEADER.size + layout.nbytes
+        frozen, table, start = moment.frozen, layout.table, FORMAT.size + layout.nbytes
         middle = start + len(frozen)
         end = middle + len(table) + len(odd)
         if end > len(self._memory):
@@ -118,24 +104,24 @@ class Buffer:
         with self._growing:
             memory = self._memory
             if layout is not self._layout:
-                self._layout, self._targets = layout, pieces_in(memory[_HEADER.size :], table)
+                self._layout, self._targets = layout, pieces_in(memory[FORMAT.size :], table)
                 self._stamp = memory[:8].cast("q")
             self._stamp[0], self._header = 0, _EMPTY
             if self._targets:
                 device.copy(self._targets, layout.sources(moment.tensors))
             memory[start:middle], memory[middle:end] = frozen, table + odd
             header = Header._make((*moment.header[:4], layout.nbytes, len(frozen), len(table), len(odd)))
-            _HEADER.pack_into(memory, 0, 0, *header[1:])
+            FORMAT.pack_into(memory, 0, 0, *header[1:])
             if not is_valid():
                 return False
             self._stamp[0], self._header = header[0], header
             return True
 
     def image(self) -> Image:
-        header, at = self.header, _HEADER.size + self.header.tensor_bytes
+        header, at = self.header, FORMAT.size + self.header.tensor_bytes
         memory = self._memory if len(self._memory) == os.fstat(self._fd).st_size else memoryview(mmap.mmap(self._fd, 0))
         frozen, table, odd = (bytes(memory[at : (at := at + size)]) for size in header[5:])
-        return Image(frozen, table, odd, pieces_in(memory[_HEADER.size :], table))
+        return Image(frozen, table, odd, pieces_in(memory[FORMAT.size :], table))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -1,36 +1,92 @@
-"""Writes the newest whole state in memory to disk after the ranks are gone. The launcher calls it as it exits."""
+"""Writes the newest whole state in memory to disk after the ranks are gone. The launchers call it as they exit."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
 from ft_worker.checkpoint import folder, writer
+from ft_worker.memory import atlas, gather
+from ft_worker.memory.atlas import Plan
 from ft_worker.memory.bank import Bank
-from ft_worker.memory.image import Whole
+from ft_worker.memory.header import Header
+from ft_worker.memory.image import Image
 from ft_worker.peers import Peers
 
+Saved = list[tuple[int, Path]]
 
-def flush(root: Path, files: Sequence[Sequence[int]]) -> list[tuple[int, Path]]:
+
+def flush(root: Path, files: Sequence[Sequence[int]]) -> Saved:
     """`files` has each rank's buffers. Return the steps that were saved, with their paths, or raise SaveFailed."""
     bank = Bank(len(files), lambda rank: list(map(os.dup, files[rank])))
-    on_disk = max((entry.step for entry in folder.entries(root)), default=0)
-    # Besides the newest, one whose save was cut off: it may be the best so far, or one to keep for good.
+    on_disk, store = _newest_step(root), dist.HashStore()
     chosen = [
-        (found, whole)
+        (found.header, whole.images)
         for age, (found, whole) in enumerate(bank.wholes())
-        if (age == 0 and found.header.step > on_disk) or (found.header.is_for_disk and found.header.step >= on_disk)
+        if _is_due(found.header, age, on_disk)
     ]
     folder.clear_scratch(root)
-    return [(found.header.step, _write(root, whole)) for found, whole in reversed(chosen)]
+    return [
+        (header.step, _write(root, images, lambda rank: Peers(store, rank, len(files), str(header.stamp)), bool))  # noqa: B023
+        for header, images in reversed(chosen)
+    ]
 
 
-def _write(root: Path, whole: Whole) -> Path:
-    store, size = dist.HashStore(), len(whole.images)
-    with ThreadPoolExecutor(size) as threads:  # one in the place of each rank
-        paths = threads.map(
-            lambda rank: writer.write(Peers(store, rank, size, ""), root, whole.images[rank]), range(size)
+def flush_together(
+    nodes: Peers,
+    root: Path | None,
+    holdings: dict[str, Any],
+    open_own: gather.Open,
+    wait_until_sure: Callable[[], object],
+) -> Saved:
+    """All nodes call it, also one that does not know the folder. Each writes the images that it holds."""
+    on_disk = nodes.decide(_newest_step(root) if root else 0, max)
+    chosen: list[tuple[Plan, Mapping[int, Image]]] = []
+    age = 0
+    for plan in map(Plan.from_json, nodes.decide(holdings, atlas.plans)):
+        if not _is_due(plan.header, age, on_disk):
+            age += 1
+            continue
+        source = plan.sources[0]
+        for rank in source.ranks:
+            plan.holders[rank] = source.node
+        ranks, is_source = (
+            [rank for rank, node in enumerate(plan.holders) if node == nodes.rank],
+            source.node == nodes.rank,
         )
-        return list(paths)[0]  # noqa: RUF015
+        whole = gather.gather(plan, ranks, source if is_source else None, open_own) if ranks else None
+        glances = [gather.glance_at(whole, is_source)] if whole else []
+        if nodes.decide(glances, lambda by_node: gather.are_alike([each for some in by_node for each in some])):
+            chosen.append((plan, whole.images if whole else {}))
+            age += 1
+    saved = []
+    try:
+        for plan, images in reversed(chosen):
+            if root and images:
+
+                def peers(rank: int, plan: Plan = plan) -> Peers:
+                    return nodes.as_another(str(plan.header.stamp), rank, len(plan.holders))
+
+                saved.append((plan.header.step, _write(root, images, peers, wait_until_sure)))
+    finally:
+        nodes.broadcast(None)
+        nodes.leave()
+    return saved
+
+
+def _newest_step(root: Path) -> int:
+    return max((entry.step for entry in folder.entries(root)), default=0)
+
+
+def _is_due(header: Header, age: int, on_disk: int) -> bool:
+    """Besides the newest, one whose save was cut off: it may be the best so far, or one to keep for good."""
+    return (age == 0 and header.step > on_disk) or bool(header.is_for_disk and header.step >= on_disk)
+
+
+def _write(root: Path, images: Mapping[int, Image], peers: Callable[[int], Peers], gate: Callable[[], object]) -> Path:
+    everyone = [peers(rank) for rank in images]
+    with ThreadPoolExecutor(len(images)) as threads:  # one in the place of each rank
+        return list(threads.map(lambda each: writer.write(each, root, images[each.rank], gate), everyone))[0]  # noqa: RUF015

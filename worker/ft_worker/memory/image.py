@@ -3,7 +3,7 @@
 import io
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,10 @@ class Image:
     def shared(self) -> dict[str, list[Piece]]:
         return self.replicas | self.shards
 
+    def keep_replicas(self, is_kept: Callable[[str], bool]) -> None:
+        """Each node has all replicas, and only one of them may give the pieces of a key."""
+        self.replicas = {key: pieces if is_kept(key) else [] for key, pieces in self.replicas.items()}
+
     def rank_file(self, own_keys: Iterable[str]) -> dict[str, Any]:
         """Return the content of this rank's file in a checkpoint."""
         return {
@@ -68,21 +72,22 @@ def pack_odd(tensors: Sequence[torch.Tensor], indices: Sequence[int]) -> bytes:
 
 
 class Whole:
-    """The images of all ranks at one boundary."""
+    """The images of one boundary, by rank: of all, or of those that a rank needs."""
 
-    def __init__(self, images: Sequence[Image]) -> None:
-        self.images, self.world_size = images, len(images)
+    def __init__(self, images: Mapping[int, Image], world_size: int) -> None:
+        self.images, self.world_size = images, world_size
         self._pieces: dict[str, dict[tuple[int, ...], torch.Tensor]] = {}
-        for image in images:
+        for image in images.values():
             for key, pieces in image.shared.items():
                 self._pieces.setdefault(key, {}).update(each for each in pieces if each.tensor.numel())
 
     def is_complete(self) -> bool:
         """Say whether the replicas were the same on all ranks, and every piece of them is here."""
-        return len({image.notes["glance"] for image in self.images}) == 1 and all(
+        images = self.images.values()
+        return len({image.notes["glance"] for image in images}) == 1 and all(
             sum(each.numel() for each in self._pieces[key].values()) == math.prod(image.specs[key]["shape"])
-            for image in self.images
-            for key in image.shared
+            for image in images
+            for key in (image.shared if len(images) == self.world_size else image.replicas)
         )
 
     def read_own(self, rank: int) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from ft_worker.memory.device import Device
 from ft_worker.memory.layout import Layout
 from ft_worker.memory.replicas import Replicas
 from ft_worker.memory.room import NoRoom
+from ft_worker.memory.site import Site
 from ft_worker.protocol import link, messages
 
 _LONGEST_WAIT = 2.0  # for the slower ranks to reach the boundary
@@ -38,9 +39,11 @@ class _Boundary:
 
 
 class Rescue:
-    def __init__(self, bank: Bank, replicas: Replicas, device: Device, optimizers: Sequence[torch.optim.Optimizer]):
+    def __init__(
+        self, bank: Bank, site: Site, replicas: Replicas, device: Device, optimizers: Sequence[torch.optim.Optimizer]
+    ) -> None:
         self.step_time = 0.0
-        self._bank, self._replicas, self._device = bank, replicas, device
+        self._bank, self._site, self._replicas, self._device = bank, site, replicas, device
         self._boundary: _Boundary | None = None
         self._no_step = threading.Lock()
         self._hooks = [each.register_step_pre_hook(self._before_step) for each in optimizers]
@@ -59,7 +62,7 @@ class Rescue:
                 now.stamps |= before.stamps
 
     def run(self, culprit: int | None = None, *, may_reach_boundary: bool = False) -> bool:
-        """Return whether the newest boundary that all ranks have recorded is now whole."""
+        """Return whether the newest boundary that all ranks of this node have recorded is now whole."""
         deadline = time.monotonic() + min(2 * self.step_time + 0.1, _LONGEST_WAIT)
         limit = None if culprit is None else max(self._bank.stamps(culprit), default=0)
         while boundary := self._boundary:
@@ -87,7 +90,7 @@ class Rescue:
             while request := messages.receive(self._connection)[0]:
                 messages.send(self._connection, {"kind": "begun"})
                 try:
-                    is_whole = self.run(request["culprit"], may_reach_boundary=True)
+                    is_whole = self.run(self._site.index_of(request["culprit"]), may_reach_boundary=True)
                 except RuntimeError:  # such as a CUDA error, after which this rank's memory cannot be read
                     is_whole = False
                 messages.send(self._connection, {"kind": "whole" if is_whole else "failed"})

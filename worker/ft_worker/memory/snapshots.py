@@ -10,15 +10,16 @@ from ft_worker.memory.device import Device
 from ft_worker.memory.layout import Holds, Layout
 from ft_worker.memory.replicas import Replicas
 from ft_worker.memory.room import NoRoom
+from ft_worker.memory.site import Site
 from ft_worker.protocol.reports import report
 
 
 class Snapshots:
-    def __init__(self, shared: Buffers | None, replicas: Replicas, device: Device, rank: int, size: int) -> None:
+    def __init__(self, shared: Buffers | None, replicas: Replicas, device: Device, site: Site) -> None:
         """`shared` outlives this rank. Without it there is one private buffer, for checkpoints to be written from."""
         self.copy_time = 0.0  # of the last snapshot or record, without the time to get its memory
         self._shared, self._private = shared, Bank(1, private_files)
-        self._replicas, self._device, self._rank, self._size = replicas, device, rank, size
+        self._replicas, self._device, self._site = replicas, device, site
         self._layouts: dict[Holds, Layout] = {}
 
     @property
@@ -28,7 +29,7 @@ class Snapshots:
     def layout(self, moment: Moment, holds: Holds) -> Layout:
         layout = self._layouts.get(holds)
         if layout is None or not layout.fits(moment.tensors):
-            layout = moment.layout(self._replicas.addresses(), self._rank, self._size, holds)
+            layout = moment.layout(self._replicas.addresses(), self._site.index, len(self._site.ranks), holds)
             self._layouts[holds] = layout
         return layout
 
@@ -73,6 +74,7 @@ class Snapshots:
         began = time.perf_counter()
         if not target.write(moment, layout, self._device, self._device.is_sound):
             raise RuntimeError("a communicator has failed, and the state on the device cannot be trusted")
+        self._site.wake_mirror()
         self.copy_time = time.perf_counter() - began
         return target
 

@@ -21,10 +21,22 @@ _MAX_TEXT = 2000
 Message = dict[str, Any]
 
 _ERROR = {"type": str, "text": str, "place": str, "stack": str, "at": float, "exit_code": int}
+ABOUT_FOLDERS: dict[str, dict[str, type]] = {
+    "lock": {"folder": str},
+    "memory_settings": {"size": int},
+    "buffers": {"folder": str, "owner": int, "size": int},
+    "release": {"folder": str},
+    # With several nodes.
+    "place": {"folder": str, "world": int, "ranks": list},
+    "holdings": {"folder": str, "with_retired": bool},
+    "borrow": {"folder": str, "address": str, "port": int, "stamp": int, "owner": int},
+    "settled": {"folder": str, "stamp": int},
+    "may_commit": {},
+}
 # What a rank may say, besides `attempt` and `rank`, which every message carries.
 FROM_RANK: dict[str, dict[str, type]] = {
+    **ABOUT_FOLDERS,
     "attach": {},
-    "lock": {"folder": str},
     "error": _ERROR,  # has left `Run`, and the script may yet catch it
     "uncaught": _ERROR,
     "probe": {},  # its connection stays open
@@ -39,9 +51,6 @@ FROM_RANK: dict[str, dict[str, type]] = {
     "saved": {"step": int, "path": str, "seconds": float},
     "warning": {"text": str},
     "notice": {"text": str},  # a warning that is given once in a job
-    "memory_settings": {"size": int},
-    "buffers": {"folder": str, "owner": int, "size": int},
-    "release": {"folder": str},
     "offer_rescue": {},  # its connection stays open
 }
 

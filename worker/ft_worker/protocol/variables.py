@@ -5,6 +5,7 @@ import os
 FEATURES = "FT_SUPERVISOR_FEATURES"
 RUN_FOLDER = "FT_SUPERVISOR_RUN_FOLDER"
 STORE_PORT = "FT_SUPERVISOR_STORE_PORT"  # scripts overwrite MASTER_PORT
+JOB = "FT_SUPERVISOR_JOB"
 ADAPTERS = ("lightning", "nvidia", "spawn", "wandb")
 STARTUP_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup", "path")
 
@@ -12,6 +13,11 @@ STARTUP_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__fi
 def features() -> list[str]:
     """Return the adapters that are on, and "probe" if hang detection is."""
     return os.environ.get(FEATURES, "").split()
+
+
+def job() -> str | None:
+    """Return what tells a job of several nodes from any other. None in a job that can have only one."""
+    return os.environ.get(JOB)
 
 
 def run_folder() -> str | None:

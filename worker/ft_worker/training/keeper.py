@@ -19,12 +19,14 @@ from ft_worker.checkpoint.state import State
 from ft_worker.checkpoint.writer import SaveFailed
 from ft_worker.memory import freeze, shortcuts
 from ft_worker.memory.bank import Bank
-from ft_worker.memory.buffer import Buffer, Header, Moment
+from ft_worker.memory.buffer import Buffer, Moment
 from ft_worker.memory.device import device_of
+from ft_worker.memory.header import Header
 from ft_worker.memory.layout import is_plain
 from ft_worker.memory.pace import Load, Pace, Pacer
 from ft_worker.memory.replicas import Replicas
 from ft_worker.memory.rescue import Rescue
+from ft_worker.memory.site import Site
 from ft_worker.memory.snapshots import Snapshots, notice_disk_only
 from ft_worker.peers import Peers
 from ft_worker.protocol import link
@@ -34,6 +36,7 @@ from ft_worker.protocol.reports import report
 Progress = Callable[[], dict[str, Any]]
 
 _REVIEW_EVERY = 16  # boundaries
+_OUTGROWN = 4  # by this boundary all ranks have state of this attempt, and so have their mirrors
 _LAST_WAIT = 30.0  # after an exception, for a checkpoint that has no other copy
 
 
@@ -53,9 +56,9 @@ class Keeper:
         is_allowed = settings["rescue"] == "on" or (settings["rescue"] == "auto" and not collectives.uses_nccl())
         self._may_rescue = is_allowed and (bool(replicas) and self.bank is not None)
         self._pacer = Pacer(settings["snapshot_budget"] / 100)
-        shared = self.bank.of(peers.rank) if self.bank else None
-        self._snapshots = Snapshots(shared, replicas, self._device, peers.rank, peers.size)
-        self._background = Background(peers, root)
+        shared = self.bank.of(self.site.index) if self.bank else None
+        self._snapshots = Snapshots(shared, replicas, self._device, self.site)
+        self._background = Background(peers, root, self.site)
         self._rescue: Rescue | None = None
         self._load: Load | None = None
         self._stamp = self._boundaries = self._since_snapshot = 0
@@ -65,8 +68,8 @@ class Keeper:
     def begin(self, first_stamp: int, unsaved: int) -> None:
         self._stamp = first_stamp
         if self.bank and self._may_rescue:
-            self._rescue = Rescue(self.bank, self._replicas, self._device, self._state.optimizers)
-        if self.bank and (buffer := self.bank.of(self._peers.rank).with_stamp(unsaved) if unsaved else None):
+            self._rescue = Rescue(self.bank, self.site, self._replicas, self._device, self._state.optimizers)
+        if self.bank and (buffer := self.bank.of(self.site.index).with_stamp(unsaved) if unsaved else None):
             self._write_from(buffer)
 
     def at_boundary(self, step: int, progress: Progress, stepped_at: float) -> None:
@@ -97,6 +100,8 @@ class Keeper:
     def better_pace(self) -> Pace | None:
         """Return, on rank 0, a pace that the ranks should agree on."""
         self._boundaries += 1
+        if self._boundaries == _OUTGROWN:
+            self.site.settle(0)
         is_due = self._boundaries == 3 or self._boundaries % _REVIEW_EVERY == 0
         if not (is_due and self._load and self._peers.rank == 0):
             return None
@@ -129,8 +134,8 @@ class Keeper:
 
     def release_memory(self) -> None:
         """Call it when the newest state is on disk."""
-        if self.bank and self._peers.rank == 0:
-            link.tell("release", folder=str(self._root))
+        if self.bank:
+            self.site.release()
 
     def after_exception(self) -> None:
         if self._rescue:
@@ -144,6 +149,7 @@ class Keeper:
     def close(self) -> None:
         if self._rescue:
             self._rescue.close()
+        self.site.close()
         if self._background.is_idle(0):
             self._snapshots.close()
             if self.bank:
@@ -154,16 +160,18 @@ class Keeper:
         return self.pace is not None and self.pace.is_frequent
 
     def _open_bank(self) -> Message:
-        def open_files(rank: int) -> list[int]:
-            return link.ask("buffers", folder=str(self._root), owner=rank, size=self._peers.size)[1]
-
-        settings: Message = {"rescue": "off", "snapshot_budget": 0}
+        settings: Message = {"rescue": "off", "snapshot_budget": 0, "node": None}
         if link.is_supervised():
             settings = link.ask("memory_settings", size=self._peers.size)[0]
+        self.site = Site(self._peers, self._root, settings["node"])
+        if self.site.has_others:  # the ranks must keep the same tiers, whatever their nodes' flags and memory
+            settings = self._peers.decide(
+                settings, lambda all_: next((each for each in all_ if each["problem"]), all_[0])
+            )
         if settings.get("problem"):
             notice_disk_only(str(settings["problem"]))
         elif settings["snapshot_budget"] or settings["rescue"] != "off":
-            self.bank = Bank(self._peers.size, open_files)
+            self.bank = Bank(len(self.site.ranks), self.site.buffers)
         return settings
 
     def _first_boundary(self, step: int, progress: Progress) -> None:

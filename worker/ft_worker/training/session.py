@@ -19,7 +19,7 @@ from ft_worker.data.workers import shielding_forked_workers
 from ft_worker.memory.replicas import Replicas
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.peers import Peers
-from ft_worker.protocol import exit_codes, link, messages
+from ft_worker.protocol import exit_codes, link, messages, variables
 from ft_worker.protocol.reports import notice_inexact, say
 from ft_worker.training import resume, surroundings
 from ft_worker.training.agreement import Agreement
@@ -189,7 +189,7 @@ class Session:
         replicas = Replicas(around.replicated, self._state.optimizers)
         self._keeper = keeper = Keeper(self._peers, folder, self._state, replicas, self._schedule.retention)
         self._resources.callback(keeper.close)
-        start = resume.resume(self._peers, self._checkpoints, keeper.bank, self._state)
+        start = resume.resume(self._peers, self._checkpoints, keeper.bank, keeper.site, self._state)
         if start.source is not None and start.progress is not None:
             self._source = start.source
             self._take_up(start.progress, start.source.world_size)
@@ -292,4 +292,4 @@ def _exit_code(error: BaseException) -> int:
 
 def _launcher() -> str | None:
     """Return what tells this start of the launcher from any other."""
-    return os.environ.get(messages.SOCKET_VARIABLE)
+    return variables.job() or os.environ.get(messages.SOCKET_VARIABLE)

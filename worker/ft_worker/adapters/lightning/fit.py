@@ -16,13 +16,14 @@ from ft_worker.adapters.lightning.position import FitLoops
 from ft_worker.adapters.lightning.state import TrainerState
 from ft_worker.adapters.lightning.supply import Supply
 from ft_worker.checkpoint import rng, tree
+from ft_worker.checkpoint.checkpoints import Checkpoints
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.state import State
 from ft_worker.checkpoint.writer import SaveFailed
 from ft_worker.data.workers import shielding_forked_workers
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.peers import Peers
-from ft_worker.protocol import link
+from ft_worker.protocol import link, variables
 from ft_worker.protocol.reports import report
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.sections import own_timeout
@@ -167,6 +168,11 @@ class _Fit:
             problem = str(error)
         problem, folder = peers.decide(problem, lambda all_: [next(filter(None, all_), ""), str(self._folder)])
         self._folder = Path(folder)
+        if self._is_unasked and variables.job() and not problem:
+            try:
+                Checkpoints(peers, self._folder).claim()
+            except CheckpointError as error:
+                problem = str(error)
         if problem:
             _say_unresumable(problem)
         return None if problem else state

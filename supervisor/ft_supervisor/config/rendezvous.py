@@ -1,0 +1,118 @@
+"""How the nodes of a job find each other, from torchrun's flags."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any, Literal
+
+from ft_supervisor.config import command_line, values
+from ft_supervisor.config.settings import Settings
+from ft_supervisor.config.values import BadInput
+
+_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
+_NODE_TIMEOUT = 5.0
+
+
+@dataclass(frozen=True)
+class Etcd:
+    prefix: str = ""
+    is_https: bool = False
+    authority: str | None = None  # files in PEM
+    certificate: str | None = None
+    key: str | None = None
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    least: int
+    most: int
+    endpoints: tuple[tuple[str, int], ...]  # several only for etcd
+    key: str = "none"  # tells the jobs on one store apart
+    backend: Literal["static", "c10d", "etcd"] = "c10d"
+    is_host: bool | None = None  # of the store. None: if the endpoint is this machine's, and nothing listens on it
+    node_rank: int | None = None  # binding with static, and otherwise the order in which nodes are first seated
+    local_address: str | None = None
+    join_timeout: float = 600.0
+    last_call: float = 30.0
+    node_timeout: float = _NODE_TIMEOUT
+    store_timeout: float = 60.0
+    etcd: Etcd = Etcd()
+    ignored_keys: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in self.endpoints)
+
+
+def rendezvous(flags: Mapping[str, Any], settings: Settings) -> Rendezvous | None:
+    """Return None for a job of one node, which needs none."""
+    (least, most), backend = flags["nnodes"], flags["rdzv_backend"]
+    if flags["standalone"]:
+        if least > 1:
+            raise BadInput(f"--standalone runs one node, and --nnodes asks for at least {least}")
+        return None
+    if backend not in _PORTS:
+        plug_ins = metadata.entry_points(group="torchrun.handlers").names
+        command_line.read(values.one_of(*_PORTS, *plug_ins), backend, "--rdzv-backend")
+    if backend == "static" and flags["node_rank"] >= most:
+        raise BadInput(f"--node-rank {flags['node_rank']} needs more nodes than --nnodes {most} allows")
+    if most == 1:
+        return None
+    if backend not in _PORTS:
+        raise BadInput(f"--rdzv-backend {backend}: several nodes meet through static, c10d or etcd only")
+    options = _Options(flags["rdzv_conf"])
+    is_static, is_etcd = backend == "static", backend.startswith("etcd")
+    if options.take(values.text, "tcp", "store_type") != "tcp":
+        raise BadInput("--rdzv-conf store_type: only tcp is supported. `ftctl store` runs a store apart from the nodes")
+    beats = options.take(values.duration, None, "keep_alive_interval")
+    attempts = options.take(values.integer(1), None, "keep_alive_max_attempt")
+    torchruns = (beats or 5.0) * (attempts or 3) if beats or attempts else None
+    join_timeout = options.take(values.duration, 600.0, "join_timeout", "timeout")
+    return Rendezvous(
+        least,
+        most,
+        _endpoints(flags, is_etcd),
+        key=flags["rdzv_id"] if flags["rdzv_id"] != "none" else settings.run_id or "none",
+        backend="static" if is_static else "etcd" if is_etcd else "c10d",
+        is_host=not is_etcd and options.take(values.switch, flags["node_rank"] == 0 if is_static else None, "is_host"),
+        node_rank=flags["node_rank"] if is_static else None,
+        local_address=flags["local_addr"] and flags["local_addr"].strip("[]"),
+        join_timeout=join_timeout,
+        last_call=options.take(values.duration_or_zero, 30.0, "last_call_timeout"),
+        node_timeout=settings.node_timeout or torchruns or _NODE_TIMEOUT,
+        store_timeout=options.take(values.duration, 60.0, "read_timeout"),
+        etcd=_etcd(options) if is_etcd else Etcd(),
+        ignored_keys=[f"--rdzv-conf {key}" for key in options.left],
+    )
+
+
+class _Options:
+    def __init__(self, given: Mapping[str, str]) -> None:
+        self.left = dict(given)
+
+    def take(self, read: Callable[[str], Any], default: Any, *spellings: str) -> Any:
+        found = [
+            command_line.read(read, self.left.pop(key), f"--rdzv-conf {key}") for key in spellings if key in self.left
+        ]
+        return found[0] if found else default
+
+
+def _endpoints(flags: Mapping[str, Any], is_etcd: bool) -> tuple[tuple[str, int], ...]:
+    backend, given = flags["rdzv_backend"], flags["rdzv_endpoint"]
+    if not given:
+        given = [(flags["master_addr"], flags["master_port"])] if backend == "static" else [("localhost", None)]
+    if len(given) > 1 and not is_etcd:
+        raise BadInput("--rdzv-endpoint lists several addresses, which only etcd has")
+    if any(port == 0 for _, port in given):
+        raise BadInput("the nodes cannot meet on port 0, which is another on each. Name a port")
+    return tuple((host.strip("[]"), port or _PORTS[backend]) for host, port in given)
+
+
+def _etcd(options: _Options) -> Etcd:
+    return Etcd(
+        prefix=options.take(values.text, "", "etcd_prefix"),
+        is_https=options.take(values.one_of("http", "https"), "http", "protocol") == "https",
+        authority=options.take(values.readable_file, None, "ca_cert", "cacert"),
+        certificate=options.take(values.readable_file, None, "ssl_cert", "cert"),
+        key=options.take(values.readable_file, None, "ssl_cert_key", "key"),
+    )

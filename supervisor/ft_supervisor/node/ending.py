@@ -1,0 +1,80 @@
+"""How a launcher ends: the last state on disk, an exit code, and a line that says how to go on."""
+
+import os
+import shlex
+import signal
+import time
+from typing import NamedTuple
+
+from ft_supervisor.config import run_folder
+from ft_supervisor.keeping import flush
+from ft_supervisor.node.attempt import Attempt
+from ft_supervisor.node.node import Node
+from ft_supervisor.node.recovery import OVERTIME
+from ft_supervisor.policy.orders import End
+from ft_supervisor.team.team import Parted
+from ft_worker.protocol import exit_codes
+
+
+class Ending(NamedTuple):
+    exit_code: int
+    summary: str
+    closes_job: bool = False  # true on one node, and only when the whole job has ended
+
+
+class Endings:
+    def __init__(self, node: Node, program: list[str], arguments: list[str]) -> None:
+        self._node, self._spec, self._program, self._arguments = node, node.spec, program, arguments
+
+    def ended(self, end: End) -> Ending:
+        """The whole job has ended."""
+        node, closes_job = self._node, self._node.team.has_decided
+        saved_step = max([end.saved_step or 0, *self._flush(end)]) or end.saved_step
+        if end.exit_code == exit_codes.FINISHED:
+            run_folder.mark_as_finished(self._spec.run_folder)
+        if end.summary:
+            advice = f" {self._how_to_resume(end.uses_run, saved_step)}" * (end.exit_code == exit_codes.STOPPED)
+            return Ending(end.exit_code, end.summary + advice, closes_job)
+        stopped = f"stopped by {(node.stop.signal or signal.SIGTERM).name}."
+        return Ending(self._code(), f"{stopped} {self._how_to_resume(end.uses_run, saved_step)}", closes_job)
+
+    def parted(self, parted: Parted | None, attempt: Attempt | None) -> Ending:
+        """This node is out, and the job may go on."""
+        node, command = self._node, self._command()
+        if parted is None or not str(parted):
+            name = (node.stop.signal or signal.SIGTERM).name
+            return Ending(self._code(), f"{name}: this node has left the job. To join again or resume, run: {command}")
+        if parted.exit_code != exit_codes.STOPPED:
+            return Ending(parted.exit_code, str(parted))
+        how = "To try again" if attempt is None else "To resume from the last checkpoint"
+        return Ending(parted.exit_code, f"{parted} {how}, run: {command}")
+
+    def _flush(self, end: End) -> list[int]:
+        """During a stop this may overrun the grace period, but only a little."""
+        node, stop, began = self._node, self._node.stop, time.monotonic()
+
+        def is_out_of_time() -> bool:
+            return stop.is_urgent or (
+                bool(stop) and time.monotonic() > max(stop.since + self._spec.grace, began + OVERTIME)
+            )
+
+        return list(flush.flush(node.folders, node.team, end, node.loop, node.log, is_out_of_time))
+
+    def _code(self) -> int:
+        return exit_codes.INTERRUPTED if self._node.stop.signal == signal.SIGINT else exit_codes.STOPPED
+
+    def _how_to_resume(self, uses_run: bool, saved_step: int | None) -> str:
+        if not uses_run:
+            how = "To resume from the script's own checkpoints, if it has any"
+        elif saved_step is None:
+            how = "Nothing has been saved. To start again"
+        else:
+            how = f"To resume from step {saved_step}"
+        return f"{how}, run: {self._command()}"
+
+    def _command(self) -> str:
+        """What the adapters keep belongs to the run id, which may be a new one, or a Slurm job's."""
+        arguments = self._arguments
+        if os.path.isdir(self._spec.run_folder) and not self._spec.is_run_id_given:
+            arguments = ["--ft-run-id", self._spec.run_id, *arguments]
+        return shlex.join([*self._program, *arguments])

@@ -1,0 +1,143 @@
+"""What nodes write in their job's log. The store puts the entries in one order, and every node reads them all."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ft_supervisor.policy.blame import Fault
+from ft_supervisor.policy.restarts import GiveUp
+
+PROTOCOL = 1  # raise it when anything changes that nodes tell each other, but for `Terms`, which must never change
+
+Why = Literal["failure", "overdue", "stall", "other"]
+
+
+class Terms(Struct, frozen=True):
+    """What all nodes of a job must agree on."""
+
+    protocol: int
+    release: str
+    least: int
+    most: int
+
+
+class Card(Struct, frozen=True):
+    id: str  # new each time that a node joins
+    name: str
+    ranks: int
+    role: str = "default"
+    address: str = ""
+    memory_port: int = 0
+    node_rank: int | None = None
+    hosts_store: bool = False
+
+
+class Order(Struct, frozen=True, tag=True):
+    pass
+
+
+class Found(Order, frozen=True):
+    """Begins a job. What the log holds before it belongs to an earlier one."""
+
+    terms: Terms
+    card: Card
+    tickets: int = 0
+
+
+class Admit(Order, frozen=True):
+    cards: list[Card]
+    tickets: int  # those up to this one have been dealt with
+    refusals: list[str]
+
+
+class Lose(Order, frozen=True):
+    silent: list[str]
+    gone: list[str]  # these said goodbye
+    finished: list[str]  # of either kind, and their ranks had all exited 0
+
+
+class Leave(Order, frozen=True):
+    node: str
+    signal: int
+
+
+class Stop(Order, frozen=True):
+    node: str
+    signal: int
+
+
+class GiveWay(Order, frozen=True):
+    node: str
+    reason: str
+
+
+class Call(Order, frozen=True):
+    """Asks the members to review the attempt."""
+
+    why: Why
+
+
+class Tell(Order, frozen=True):
+    kind: str
+    fields: dict[str, Any]
+
+
+class Outcome(Order, frozen=True):
+    """Ends a meeting."""
+
+
+class CarryOn(Outcome, frozen=True):
+    quiet_for: float | None = None  # until the next limit passes, where limits were judged
+    change: Literal["wrap_up", "never"] | None = None  # what becomes of a change of seats that is due
+    is_stalled: bool = False
+
+
+class LookAgain(Outcome, frozen=True):
+    why: Why
+    is_thorough: bool = False
+    has_been_thorough: bool = False
+    pause: float = 0.0  # cut short when a rank of the node ends or raises
+    only: str | None = None  # the node that pauses
+
+
+class Verdict(Outcome, frozen=True):
+    """Ends an attempt."""
+
+    why: Literal["finished", "fault", "lost", "stop", "change", "redo"]
+    fault: Fault | None = None
+    node: str = ""  # the culprit's, or that of the rank that got the signal
+    others: list[tuple[int, int]] = []  # the victims, as first and last ranks
+    progressed: bool | None = None
+    refusal: str | None = None
+    give_up: GiveUp | None = None
+    is_shunned: bool = False
+    stop: tuple[int, int] | None = None  # a signal, and the rank that got it
+    last_step: int = 0
+
+
+class Seating(Outcome, frozen=True):
+    """Begins an attempt."""
+
+    seats: list[str] | None  # None for the same as before, so that a restart's order does not grow with the job
+    port: int  # of the ranks' store, on the first seat's node
+    benched: list[str] = []
+    uses_run: bool = False
+
+
+class End(Outcome, frozen=True):
+    exit_code: int
+    summary: str  # empty for a stop, since each node has its own command that resumes
+    uses_run: bool = False
+    saved_step: int | None = None
+    unsaved: list[str] = []  # the folders of which some node may have state in memory only
+    nodes: list[str] = []  # those that write it
+    address: str = ""  # of a store for them
+    port: int = 0
+
+
+AnyOrder = Found | Admit | Lose | Leave | Stop | GiveWay | Call | Tell | CarryOn | LookAgain | Verdict | Seating | End
+
+
+class Entry(Struct, frozen=True):
+    by: str
+    order: AnyOrder

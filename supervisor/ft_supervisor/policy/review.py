@@ -1,0 +1,201 @@
+"""What becomes of an attempt, from what all its nodes report. A node suspects by itself, and only a review convicts."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ft_supervisor.policy import blame, hangs, restarts, stops
+from ft_supervisor.policy.blame import Evidence, Fault
+from ft_supervisor.policy.hangs import Deadline, Watched
+from ft_supervisor.policy.ledger import Ledger
+from ft_supervisor.policy.orders import CarryOn, LookAgain, Verdict
+from ft_supervisor.policy.restarts import FailedAttempt
+
+_LAST_WORDS = 2.0  # for a rank that has reported its exception, to print it and run its exit handlers
+_LEAST_PAUSE = 0.025
+_SAME_SIGNAL = 0.25  # between a signal to a node's ranks and to its launcher
+
+
+@dataclass(frozen=True)
+class Rules:
+    max_restarts: int = 10
+    futile_limit: int = 3
+    node_faults: int = 3
+    fatal_codes: Collection[int] = ()
+    stop_signals: Collection[int] = ()
+    heartbeat_limit: float | None = None
+
+
+@dataclass(frozen=True)
+class Clocks:
+    """The limits that run on one node, as far as it can tell alone."""
+
+    watched: Sequence[Watched]
+    stalls: Sequence[Deadline]
+    awake_since: float
+
+
+@dataclass(frozen=True)
+class Stall:
+    is_due: bool  # long enough for a warning
+    is_idle: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    ranks: Sequence[Evidence]
+    state: Literal["running", "finished", "failed", "redo"]
+    noticed_at: float  # when the node was called from its watch
+    at: float
+    stop: tuple[int, int] | None = None  # a signal, and the rank that got it
+    has_trainers: bool = True
+    can_wrap_up: bool = False  # its ranks train under `Run`, and would save at the next boundary
+    has_oom_kill: bool = False
+    progressed: bool | None = None
+    refusal: str | None = None
+    last_step: int = 0
+    progress_at: float | None = None  # None where hangs are not looked for
+    clocks: Clocks | None = None  # when the review is about a limit
+    stall: Stall | None = None  # when it is about a stall
+
+
+class Review:
+    def __init__(
+        self, ledger: Ledger, reports: Mapping[str, Report], before: LookAgain | None, rules: Rules, now: float
+    ):
+        """`before` is the outcome of the meeting before, if this one continues it."""
+        self.ranks = [rank for report in reports.values() for rank in report.ranks]
+        self._ledger, self._by_node, self._before, self._rules, self._now = ledger, reports, before, rules, now
+        self._reports = list(reports.values())
+        self._was_thorough = before is not None and before.has_been_thorough
+        self._noticed_at = min(each.noticed_at for each in self._reports)
+        self._waited = max(each.at - each.noticed_at for each in self._reports)
+        self._last_step = max(each.last_step for each in self._reports)
+
+    def outcome(self) -> CarryOn | LookAgain | Verdict:
+        ledger, states = self._ledger, {each.state for each in self._reports}
+        if ledger.stop or ledger.leaving:
+            return Verdict("stop" if ledger.stop else "change", last_step=self._last_step)
+        if ledger.lost:
+            return Verdict("lost", last_step=self._last_step)
+        for node, report in self._by_node.items():
+            if report.stop:
+                return self._on_signal(node, report.stop)
+        if "redo" in states:
+            return Verdict("redo")
+        if "failed" in states:
+            return self._blame_failure()
+        if states == {"finished"}:
+            return Verdict("finished")
+        if all(each.clocks for each in self._reports):
+            return self._judge_limits()
+        if all(each.stall for each in self._reports):
+            return self._judge_stall()
+        if not ledger.is_change_due:
+            return CarryOn()
+        if any(each.status == 0 and not each.is_spawned for each in self.ranks):
+            return CarryOn(change="never")
+        return CarryOn(change="wrap_up") if all(each.can_wrap_up for each in self._reports) else Verdict("change")
+
+    def _on_signal(self, node: str, stop: tuple[int, int]) -> LookAgain | Verdict:
+        if self._ledger.change == "wrap_up":
+            return Verdict("change", last_step=self._last_step)
+        if self._ledger.terms.least < len(self._ledger.nodes) and self._waited < _SAME_SIGNAL:
+            return LookAgain("other", pause=_SAME_SIGNAL - self._waited)  # its launcher may leave alone
+        return Verdict("stop", node=node, stop=stop)
+
+    def _blame_failure(self) -> LookAgain | Verdict:
+        """The first to exit may be a victim, and the culprit still alive."""
+        fault = self._blame_exits()
+        if self._has_given_up(fault.culprit):
+            if not self._was_thorough:
+                return LookAgain("failure", is_thorough=True, has_been_thorough=True)
+            if hang := self._blame_timeout(fault.culprit):
+                return self._convict(hang)
+        culprit, left = fault.culprit, _LAST_WORDS - self._waited
+        has_trainers = any(each.has_trainers for each in self._reports)
+        is_victim = culprit.error is not None and culprit.error.is_from_a_lost_peer
+        if left > 0 and is_victim and (has_trainers or culprit.status is None):
+            return LookAgain("failure", False, self._was_thorough, min(max(self._waited, _LEAST_PAUSE), left))
+        if left > 0 and culprit.status is None:
+            return LookAgain("failure", False, self._was_thorough, left, only=culprit.node)
+        return self._convict(fault)
+
+    def _blame_exits(self) -> Fault:
+        fault = blame.blame_failure(self.ranks, self._rules.fatal_codes)
+        if self._by_node[fault.culprit.node].has_oom_kill:
+            return blame.blame_failure(self.ranks, self._rules.fatal_codes, has_oom_kill=True)
+        return fault
+
+    def _has_given_up(self, rank: Evidence) -> bool:
+        return blame.has_timed_out(rank) and any(each.has_trainers and each.progress_at for each in self._reports)
+
+    def _blame_timeout(self, victim: Evidence) -> Fault | None:
+        waited = self._noticed_at - max(each.progress_at or -math.inf for each in self._reports)
+        return blame.blame_timeout(self.ranks, Deadline(victim.rank, "gave_up", 0.0, waited))
+
+    def _judge_limits(self) -> CarryOn | LookAgain | Verdict:
+        running = self._deadlines()
+        if not running or running[0].at > self._now:
+            return CarryOn(quiet_for=running[0].at - self._now if running else math.inf)
+        if not self._was_thorough:
+            return LookAgain("overdue", is_thorough=True, has_been_thorough=True)
+        first = running[0]
+        if first.kind in ("exit", "deserted") and any(each.status or each.error for each in self.ranks):
+            fault = self._blame_exits()
+            fault = (self._has_given_up(fault.culprit) and self._blame_timeout(fault.culprit)) or fault
+            return self._convict(fault if fault.deadline or fault.culprit.status else replace(fault, deadline=first))
+        if not any(each.rank == first.rank and each.status is None for each in self.ranks):
+            return CarryOn()
+        return self._convict(blame.blame_hang(self.ranks, first, running, self._rules.fatal_codes))
+
+    def _deadlines(self) -> list[Deadline]:
+        clocks = [each.clocks for each in self._reports if each.clocks]
+        watched = [rank for each in clocks for rank in each.watched]
+        found = hangs.deadlines(watched, max(each.awake_since for each in clocks), self._rules.heartbeat_limit)
+        trainers = [each for each in self.ranks if each.status is None and not each.is_host]
+        if len(clocks) == 1 or not all(each.is_stopped for each in trainers):  # else the job is suspended
+            found += [limit for each in clocks for limit in each.stalls if limit.kind not in blame.OF_THE_JOB]
+            at_work = [each.clocks for each in self._reports if each.clocks and each.has_trainers] or clocks
+            for kind in blame.OF_THE_JOB:  # it has passed only once it has on every node
+                alike = [limit for each in at_work for limit in each.stalls if limit.kind == kind]
+                found += [max(alike, key=lambda limit: limit.at)] if len(alike) == len(at_work) else []
+        return sorted(found, key=lambda limit: limit.at)
+
+    def _judge_stall(self) -> CarryOn | LookAgain:
+        if self._was_thorough:
+            return CarryOn(is_stalled=True)
+        if all(each.stall and each.stall.is_due for each in self._reports if each.has_trainers):
+            return LookAgain("stall", is_thorough=True, has_been_thorough=True)
+        return CarryOn()
+
+    def _convict(self, fault: Fault) -> Verdict:
+        culprit, rules, ledger = fault.culprit, self._rules, self._ledger
+        could_be_told = culprit.status and (fault.cause == "signal" or culprit.is_spawned)
+        if could_be_told and (number := stops.stop_requested_by(culprit.status or 0, rules.stop_signals)):
+            if ledger.change == "wrap_up":
+                return Verdict("change", last_step=self._last_step)
+            return Verdict("stop", node=culprit.node, stop=(number, culprit.rank))
+        seen = [each.progressed for each in self._reports if each.progressed is not None]
+        refusal = next((each.refusal for each in self._reports if each.refusal), None)
+        failed = FailedAttempt(fault, any(seen) if seen else None, refusal)
+        others = [each.rank for each in self.ranks if each is not culprit and each.status != 0 and not each.is_host]
+        return Verdict(
+            "fault",
+            fault,
+            culprit.node,
+            _spans(others),
+            failed.progressed,
+            refusal,
+            restarts.give_up([*ledger.history, failed], rules.max_restarts, rules.futile_limit),
+            is_shunned=fault.is_certain and 0 < rules.node_faults <= ledger.strikes[culprit.node] + 1,
+            last_step=self._last_step,
+        )
+
+
+def _spans(numbers: Sequence[int]) -> list[tuple[int, int]]:
+    spans: list[tuple[int, int]] = []
+    for number in sorted(numbers):
+        spans.append((spans.pop()[0] if spans and spans[-1][1] == number - 1 else number, number))
+    return spans

@@ -1,0 +1,102 @@
+"""The first contact with a job's store, which this node may have to host."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ft_supervisor.config.rendezvous import Rendezvous
+from ft_supervisor.events import console
+from ft_supervisor.team import addresses, c10d, etcd
+from ft_supervisor.team.store import Store, StoreLost
+from ft_supervisor.team.team import Parted
+from ft_worker.protocol import exit_codes
+
+_LONGEST_PAUSE = 0.5
+_SILENT_FOR = 10.0
+
+
+def in_background(name: str, work: Callable[[], object]) -> None:
+    """Run it on a thread that takes no signal, and does not keep the launcher from exiting."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        threading.Thread(target=work, name=f"ft-{name}", daemon=True).start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class Contact:
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self.rendezvous = rendezvous
+        self.prefix = f"{rendezvous.etcd.prefix}/ft/{rendezvous.key!a}/"
+        self.store: Store | None = None
+        self.address = ""  # of this node
+        self.run_id = ""
+        self._server: Any = None
+        self._problem = "it has not answered"
+        self._is_final = False
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or a lost store prints pages of C++ frames
+
+    @property
+    def hosts_store(self) -> bool:
+        return self._server is not None
+
+    def make(self, run_id: str, is_stopped_within: Callable[[float], object]) -> None:
+        """Raise Parted if the store cannot be reached, or a stop comes first.
+
+        `run_id` becomes the job's unless another node was first.
+        """
+        if self.store is not None:
+            return
+        rendezvous = self.rendezvous
+        # The store's host may start last. etcd should be there already.
+        is_apart = rendezvous.backend == "etcd"
+        patience = min(rendezvous.store_timeout, rendezvous.join_timeout) if is_apart else rendezvous.join_timeout
+        began, has_said = time.monotonic(), False
+        in_background("contact", lambda: self._keep_trying(run_id))
+        while self.store is None:
+            problem, waited = f"cannot reach the store at {rendezvous.name}", time.monotonic() - began
+            if self._is_final or waited > patience:
+                within = "" if self._is_final else f" in {patience:g} s"
+                raise Parted(exit_codes.STOPPED, f"{problem}{within}: {self._problem}.")
+            if waited > _SILENT_FOR and not has_said:
+                has_said = True
+                console.say(f"{problem} yet: {self._problem}. Trying for {patience:g} s (--rdzv-conf join_timeout).")
+            if is_stopped_within(0.01):
+                raise Parted(exit_codes.STOPPED, "")
+
+    def _keep_trying(self, run_id: str) -> None:
+        pause = 0.02
+        while self.store is None and not self._is_final:
+            try:
+                self._try(run_id)
+            except (OSError, UnicodeError) as error:
+                self._problem = getattr(error, "strerror", None) or str(error)
+                time.sleep(pause := min(1.2 * pause, _LONGEST_PAUSE))
+            except StoreLost as error:
+                self._problem, self._is_final = str(error), True
+
+    def _try(self, run_id: str) -> None:
+        rendezvous, (host, port) = self.rendezvous, self.rendezvous.endpoints[0]
+        if not self.hosts_store and (rendezvous.is_host or (rendezvous.is_host is None and addresses.is_own(host))):
+            is_narrow = not addresses.is_loopback(host) or addresses.is_loopback(rendezvous.local_address or host)
+            with contextlib.suppress(OSError):  # another launcher on this machine hosts it, or `ftctl store`
+                self._server = c10d.serve(addresses.listen(addresses.interface_for(host) if is_narrow else "", port))
+        store: Store
+        if rendezvous.backend == "etcd":
+            store = etcd.connect(rendezvous.endpoints, rendezvous.etcd)
+        else:  # a pod's name may not resolve before it is ready
+            is_anywhere = self.hosts_store and not addresses.interface_for(host)
+            store = c10d.C10dStore("127.0.0.1" if is_anywhere else host, port)
+        self.address = rendezvous.local_address or (host if self.hosts_store else self._own_address())
+        self.run_id = store.put_if_absent(f"{self.prefix}run", run_id.encode()).decode(errors="replace")
+        self.store = store
+
+    def _own_address(self) -> str:
+        for endpoint in self.rendezvous.endpoints[:-1]:
+            with contextlib.suppress(OSError):
+                return addresses.towards(*endpoint)
+        return addresses.towards(*self.rendezvous.endpoints[-1])
