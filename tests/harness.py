@@ -56,6 +56,11 @@ def read_lines(path):
     return list(rows)
 
 
+def loopback_addresses(count):
+    """Return addresses that no other test has, so that fixed ports are free on them."""
+    return [f"127.{100 + secrets.randbelow(100)}.{secrets.randbelow(256)}.{1 + each}" for each in range(count)]
+
+
 def wait_until(condition, explain=lambda: "", is_hopeless=lambda: False):
     began = time.monotonic()
     while True:

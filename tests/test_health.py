@@ -9,6 +9,7 @@ import pytest
 
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.values import BadInput
+from harness import loopback_addresses
 
 # Each line of the input is Python, which calls `check`. A loop takes over its process's signals, so it gets its own.
 DRIVER = """
@@ -174,3 +175,32 @@ def test_nvidias_nic_check_forgives_one_flap_but_not_two_in_a_row(job):
 def test_a_path_template_with_an_unknown_placeholder_is_refused():
     with pytest.raises(BadInput, match="has a placeholder other than"):
         job_spec(["--ft-link-down-path-template", "/sys/{device}", __file__], {})
+
+
+def test_a_node_that_is_unhealthy_after_a_fault_ends_a_job_of_one_node_with_93(job):
+    check = "--ft-health-command=[ ! -e broken ] || { echo 'GPU 3 is too hot'; exit 1; }"
+    job.start(check, "--no-python", "sh", "-c", "touch broken; kill -9 0", ranks=1).finish(93)
+    assert verdicts(job) == ["healthy", "unhealthy"]
+    assert len(job.events("attempt_started")) == 1
+    assert "is unhealthy: --ft-health-command exited with 1: GPU 3 is too hot" in job.last_line
+
+
+def test_a_node_that_is_unhealthy_after_a_fault_gives_way_to_a_spare(make_job):
+    host, sick, spare = (make_job(name) for name in ("host", "sick", "spare"))
+    (address,) = loopback_addresses(1)
+    flags = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint={address}", "--rdzv-id=job"]
+    script = "echo $RANK; until [ -e ../go ]; do [ -e broken ] && kill -9 0; sleep 0.05; done"
+
+    def start(node):
+        own = [f"--rdzv-conf=is_host={node is host}", f"--local-addr={address}", "--ft-health-command=[ ! -e broken ]"]
+        return node.start(*flags, *own, "--no-python", "sh", "-c", script, ranks=1)
+
+    start(host)
+    start(sick).wait_for(lambda: sick.stdout)
+    start(spare)
+    host.wait_for(lambda: sum(len(each["nodes"]) for each in host.events("joined")) == 2)
+    sick.write("broken", "")
+    assert "is unhealthy" in sick.finish(93).last_line
+    spare.wait_for(lambda: spare.stdout)
+    host.write("../go", "")
+    assert (host.finish().stdout, sick.stdout, spare.finish().stdout) == ("0\n0\n", "1\n", "1\n")

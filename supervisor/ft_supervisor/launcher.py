@@ -13,12 +13,15 @@ from ft_supervisor.config.job_spec import JobSpec, job_spec
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.events import console, stacks
 from ft_supervisor.events.log import EventLog
+from ft_supervisor.health import port
 from ft_supervisor.node.ending import Ending
 from ft_supervisor.node.environment import Environment
 from ft_supervisor.node.job import Job
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.stores import Stores
 from ft_supervisor.processes import guard, tree
+from ft_supervisor.slurm import step
+from ft_supervisor.slurm.allocation import Allocation
 from ft_supervisor.team.contact import Contact
 from ft_supervisor.team.team import Parted
 from ft_worker.protocol import exit_codes
@@ -35,6 +38,7 @@ def main() -> NoReturn:
     try:
         spec = job_spec(sys.argv[1:], inherited)
         environment = Environment(spec, inherited)
+        health_port = port.open_for(spec, inherited)
         access = (
             Contact(spec.rendezvous)
             if spec.rendezvous
@@ -49,6 +53,8 @@ def main() -> NoReturn:
     )
     signals = [number for number in spec.stop_signals if signal.getsignal(number) is not signal.SIG_IGN]
     my_guard = guard.split(signals, clean_up=lambda: shutil.rmtree(folder, ignore_errors=True))
+    if health_port:
+        health_port.serve()
     try:
         if isinstance(access, Contact) and spec.is_run_id_new:  # all nodes take the first one's
             access.make(spec.run_id, my_guard.is_signalled_within)
@@ -67,7 +73,11 @@ def main() -> NoReturn:
     node = None
     try:
         node = Node(spec, environment, access, log, my_guard, signals)
+        if health_port:
+            health_port.follow(node.loop)
+        allocation = Allocation(node, inherited) if step.is_in_a_job(inherited) else None
         ending = Job(node, _program(), sys.argv[1:]).run()
+        ending = allocation.conclude(ending) if allocation else ending
     except Exception as error:
         traceback.print_exc()
         ending = Ending(

@@ -21,6 +21,7 @@ _BY_NAME = {flag.name: flag for flag in TORCHRUN_FLAGS}
 @dataclass
 class CommandLine:
     torchrun: dict[str, Any] = field(default_factory=dict)  # every flag: given, from PET_*, or its default
+    spoken: set[str] = field(default_factory=set)  # those of them that are not left to their defaults
     ft: dict[str, Any] = field(default_factory=dict)  # the --ft-* flags, and NVIDIA's others, that were given
     script: str = ""
     script_args: list[str] = field(default_factory=list)
@@ -51,6 +52,7 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> CommandLine:
     if not rest:
         raise BadInput("no script was given. Usage: ft_launcher [flags] script [its arguments]")
     line.script, *line.script_args = rest
+    line.spoken = {name for name in _BY_NAME if name in line.torchrun or environment.get(f"PET_{name.upper()}")}
     for flag in TORCHRUN_FLAGS:
         if flag.name not in line.torchrun:
             line.torchrun[flag.name] = _unspoken(flag, environment)

@@ -17,6 +17,7 @@ from ft_supervisor.config import command_line, run_folder, values, yaml_file
 from ft_supervisor.config.rendezvous import Rendezvous, rendezvous
 from ft_supervisor.config.settings import KEYS, Settings
 from ft_supervisor.config.values import BadInput
+from ft_supervisor.slurm import step
 
 _ALWAYS_STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
@@ -88,7 +89,8 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
     if given.get("restart_policy") == "any-failed":  # which is what this launcher does
         del given["restart_policy"]
     settings = _settings(given)
-    meeting = rendezvous(flags, settings)
+    task = step.find(line, environment)
+    meeting = rendezvous(task.flags, settings, task.number) if task else rendezvous(flags, settings)
     program = _program(line, environment)
     named = (
         settings.run_id or (flags["rdzv_id"] if flags["rdzv_id"] != "none" else "") or environment.get("SLURM_JOB_ID")
@@ -111,7 +113,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         max_restarts=flags["max_restarts"],
         check_interval=settings.workload_check_interval or flags["monitor_interval"],
         grace=grace,
-        passed_on_signals=flags["signals_to_handle"],
+        passed_on_signals=step.signals_to_handle(line, environment),
         rendezvous=meeting,
         store_host=store_host,
         store_port=store_port,

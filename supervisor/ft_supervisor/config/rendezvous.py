@@ -44,8 +44,8 @@ class Rendezvous:
         return ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in self.endpoints)
 
 
-def rendezvous(flags: Mapping[str, Any], settings: Settings) -> Rendezvous | None:
-    """Return None for a job of one node, which needs none."""
+def rendezvous(flags: Mapping[str, Any], settings: Settings, place: int | None = None) -> Rendezvous | None:
+    """Return None for a job of one node, which needs none. `place` is the scheduler's number for this node."""
     (least, most), backend = flags["nnodes"], flags["rdzv_backend"]
     if flags["standalone"]:
         if least > 1:
@@ -75,7 +75,7 @@ def rendezvous(flags: Mapping[str, Any], settings: Settings) -> Rendezvous | Non
         key=flags["rdzv_id"] if flags["rdzv_id"] != "none" else settings.run_id or "none",
         backend="static" if is_static else "etcd" if is_etcd else "c10d",
         is_host=not is_etcd and options.take(values.switch, flags["node_rank"] == 0 if is_static else None, "is_host"),
-        node_rank=flags["node_rank"] if is_static else None,
+        node_rank=flags["node_rank"] if is_static else place,
         local_address=flags["local_addr"] and flags["local_addr"].strip("[]"),
         join_timeout=join_timeout,
         last_call=options.take(values.duration_or_zero, 30.0, "last_call_timeout"),

@@ -123,6 +123,19 @@ class Settings:
     storage_healthcheck_path: str = _setting(
         "", values.text_or_nothing, "PATH,...", "Files or folders that a healthy node can read. Default: none"
     )
+    health_port_host: str = _setting(
+        "", values.text, "HOST", "Where TORCHELASTIC_HEALTH_CHECK_PORT listens. Default: loopback for one node"
+    )
+    time_limit_margin: float | None = _setting(
+        None,
+        values.duration_or_zero,
+        "DURATION",
+        "Stop this long before Slurm's limit; 0 for never. Default: grace + 30s",
+    )
+    requeue: bool = _setting(
+        True, values.switch, "on|off", "Requeue the Slurm job after a warning, time limit or preemption. Default: on"
+    )
+    max_requeues: int = _setting(100, values.integer(0), "COUNT", "Requeues of one Slurm job. Default: 100")
     log_level: int = _setting(
         20, values.log_level, "LEVEL", "DEBUG, INFO, WARNING or ERROR: the least that the console shows. Default: INFO"
     )

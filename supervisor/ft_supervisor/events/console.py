@@ -78,6 +78,10 @@ def describe(event: Event) -> tuple[int, str]:
             source = source if event["rank"] is None else f" to rank {event['rank']}"
             again = " Press Ctrl-C again to kill them." if event["signal"] == "SIGINT" else ""
             return INFO, f"{event['signal']}{source}: the ranks have {event['grace']:g} s to save and stop.{again}"
+        case "time_limit":
+            return INFO, f"Slurm job {event['job']} has {event['seconds_left']:.0f} s left: stopping, as on SIGUSR1."
+        case "requeue" if not event["is_requeued"]:
+            return WARNING, f"Slurm job {event['job']} is not requeued: {event['reason']}."
         case "warning":
             return WARNING, event["text"] + _stacks(event)
         case "job_ended":

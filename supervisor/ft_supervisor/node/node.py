@@ -18,6 +18,7 @@ from ft_supervisor.node.news import News
 from ft_supervisor.node.stop_request import StopRequest
 from ft_supervisor.node.stores import Stores
 from ft_supervisor.node.teardown import Teardown
+from ft_supervisor.processes import errand
 from ft_supervisor.processes.guard import Guard
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.team import addresses
@@ -75,7 +76,7 @@ class Node:
 
     def own_sessions(self) -> set[int | None]:
         """Return the sessions of the processes that belong to no attempt."""
-        return {self.pool.session, self.stop.witness.session if self.stop.witness else None}
+        return {self.pool.session, self.stop.witness.session if self.stop.witness else None, *errand.sessions}
 
     def _on_lease(self, is_valid: bool) -> None:
         if self.teardown is not None:

@@ -1,0 +1,95 @@
+# Two nodes as an indexed Job. It needs Kubernetes 1.29 or later, and a ReadWriteMany claim named train-data.
+apiVersion: v1
+kind: Service
+metadata:
+  name: train
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true  # pod 0 must have its name before it is ready
+  selector:
+    batch.kubernetes.io/job-name: train
+  ports:
+    - name: rendezvous
+      port: 29400
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  podReplacementPolicy: Failed  # not while the old pod is still saving
+  backoffLimit: 6  # for what no rule below covers, such as a launcher that was killed
+  podFailurePolicy:
+    rules:
+      - action: Ignore  # evicted or preempted
+        onPodConditions:
+          - type: DisruptionTarget
+            status: "True"
+      - action: Ignore  # saved and stopped, or lost pod 0: a new pod resumes
+        onExitCodes:
+          containerName: train
+          operator: In
+          values: [75]
+      - action: FailJob  # out of restarts, bad configuration, or hopeless
+        onExitCodes:
+          containerName: train
+          operator: In
+          values: [1, 2, 93]
+  template:
+    spec:
+      subdomain: train
+      restartPolicy: Never  # the launcher restarts ranks
+      terminationGracePeriodSeconds: 120  # more than --shutdown-timeout
+      securityContext:
+        fsGroup: 1000
+      containers:
+        - name: train
+          image: ft-train
+          workingDir: /data
+          command: [ft_launcher]
+          args:
+            - --nnodes=2
+            - --nproc-per-node=8
+            - --rdzv-backend=c10d
+            - --rdzv-endpoint=train-0.train:29400
+            - --rdzv-id=$(JOB_UID)
+            - --local-addr=$(POD_IP)
+            - --ft-health-port-host=$(POD_IP)
+            - --shutdown-timeout=100
+            - /app/train.py
+          env:
+            - name: JOB_UID
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
+            - name: POD_IP
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
+            - name: TORCHELASTIC_HEALTH_CHECK_PORT
+              value: "29401"
+          livenessProbe:
+            httpGet:
+              port: 29401
+            initialDelaySeconds: 60
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources:
+            limits:
+              nvidia.com/gpu: 8
+          volumeMounts:
+            - name: data
+              mountPath: /data
+            - name: shm
+              mountPath: /dev/shm
+      volumes:
+        - name: data
+          persistentVolumeClaim:
+            claimName: train-data
+        - name: shm  # a container's own has 64 MB: too little for snapshots, NCCL or a loader's workers
+          emptyDir:
+            medium: Memory

@@ -1,0 +1,1 @@
+"""What Slurm knows about the job: its nodes, its time limit, and whether to requeue it."""
