@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from ft_supervisor.config.values import BadInput
 from ft_supervisor.ctl import checkpoints, doctor, export
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.protocol import exit_codes
@@ -27,7 +28,7 @@ def main() -> NoReturn:
             is_well = checkpoints.verify(arguments.path, as_json=arguments.json)
         else:
             is_well = checkpoints.show(arguments.path, as_json=arguments.json)
-    except (CheckpointError, OSError) as error:
+    except (BadInput, CheckpointError, OSError) as error:
         print(f"ftctl: {error}", file=sys.stderr)
         sys.exit(exit_codes.BAD_INPUT)
     sys.exit(0 if is_well else 1)

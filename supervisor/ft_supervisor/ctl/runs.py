@@ -1,0 +1,33 @@
+"""Finds the log folder of the run that a command is about."""
+
+from pathlib import Path
+
+from ft_supervisor.config.values import BadInput
+from ft_supervisor.events.reader import PATTERN
+
+_ROOT = Path("ft_logs")
+_MOST_LISTED = 10
+
+
+def find_run(name_or_folder: str | None) -> Path:
+    """Take a log folder, a run id under ft_logs/, or None for the run there that wrote last. Raise BadInput."""
+    if name_or_folder:
+        for folder in (Path(name_or_folder), _ROOT / name_or_folder):
+            if _last_write(folder):
+                return folder
+    known = sorted(filter(_last_write, _ROOT.glob("*")), key=_last_write, reverse=True)
+    if known and not name_or_folder:
+        return known[0]
+    problem = f"there is no run {name_or_folder!r}" if name_or_folder else "there is no run"
+    if not known:
+        raise BadInput(f"{problem} under {_ROOT}/. Name the folder that was given to --log-dir")
+    names = ", ".join(repr(each.name)[1:-1] for each in known[:_MOST_LISTED])
+    more = f" and {len(known) - _MOST_LISTED} older" * (len(known) > _MOST_LISTED)
+    raise BadInput(f"{problem}. The runs under {_ROOT}/ are {names}{more}")
+
+
+def _last_write(folder: Path) -> float:
+    try:
+        return max((path.stat().st_mtime for path in folder.glob(PATTERN)), default=0.0)
+    except OSError:
+        return 0.0
