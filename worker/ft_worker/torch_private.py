@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+Mark = Callable[[], None]
+
 # The classes in a DCP `.metadata` file, which is a pickle.
 DCP_METADATA_NAMES = {
     "torch": {"Size"},
@@ -231,3 +233,64 @@ def has_stock_state(module: torch.nn.Module) -> bool:
 
 def has_state_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks)
+
+
+def around_ddps_waits(marks_for: Callable[[str], tuple[Mark, Mark]]) -> None:
+    """Call two marks, chosen by the type of device, before and after each time that a DDP waits for other ranks."""
+    ddp: Any = DistributedDataParallel
+    plain_init, plain_sync = ddp._lazy_init, ddp._sync_buffers
+    enqueue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def init(model: Any) -> None:
+        plain_init(model)
+        learners = [each for each in model._module_parameters if each.requires_grad]
+        if not learners or model.process_group.size() < 2 or model._use_python_reducer:
+            return
+        begin, end = marks_for(model.device_type)
+
+        # DDP waits in a callback that it queues with its last gradient. Ours come just before and just after it.
+        def before_ddps() -> None:
+            begin()
+            enqueue(end)
+
+        def on_gradient(_: object) -> None:
+            if not torch.compiler.is_compiling():
+                enqueue(before_ddps)
+
+        # On the node, which lives as long as DDP does. One on the parameter would be there for the script to find.
+        with torch.enable_grad():
+            torch.autograd.graph.get_gradient_edge(learners[0]).node.register_prehook(on_gradient)
+
+    def sync(model: Any) -> None:
+        if torch.compiler.is_compiling():
+            plain_sync(model)
+            return
+        begin, end = marks_for(model.device_type)
+        begin()
+        plain_sync(model)
+        end()
+
+    ddp._lazy_init, ddp._sync_buffers = _standing_in(init, plain_init), _standing_in(sync, plain_sync)
+
+
+def around_waits_for_work(begin: Mark, end: Mark) -> None:
+    """Call the marks before and after each `Work.wait`, in which Python's blocking collectives end."""
+    plain = dist.Work.wait
+
+    def wait(self: Any, *arguments: Any, **options: Any) -> Any:  # by these names pybind11 knows a call to `super`
+        if torch.compiler.is_compiling():
+            return plain(self, *arguments, **options)
+        begin()
+        result = plain(self, *arguments, **options)
+        end()
+        return result
+
+    dist.Work.wait = _standing_in(wait, plain)  # type: ignore[method-assign]
+
+
+def _standing_in(function: Any, plain: Any) -> Any:
+    """The compiler leaves torch's own code alone, and must do the same with what stands in for it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return functools.wraps(plain)(function)

@@ -92,6 +92,24 @@ class Settings:
     gpu_memory_poll_interval: float = _setting(
         0.02, values.duration, "DURATION", "How often that wait asks the driver. Default: 20ms"
     )
+    stragglers: str = _setting(
+        "warn",
+        values.straggler_action,
+        "warn|replace|off",
+        "What to do about a rank that holds the others up. replace swaps its node for a spare. Default: warn",
+    )
+    straggler_threshold: float = _setting(
+        10.0, values.percentage, "PERCENT", "Of a step, by which a straggler holds the others up. Default: 10"
+    )
+    metrics_port: tuple[str, int] | None = _setting(
+        None, values.listener, "[ADDRESS:]PORT", "Serve Prometheus metrics, on loopback by default. Default: none"
+    )
+    event_command: str = _setting(
+        "", values.text, "COMMAND", "A shell command that gets each event as JSON on its standard input. Default: none"
+    )
+    event_command_timeout: float = _setting(
+        30.0, values.duration, "DURATION", "Time that the event command may take for one event. Default: 30s"
+    )
     log_level: int = _setting(
         20, values.log_level, "LEVEL", "DEBUG, INFO, WARNING or ERROR: the least that the console shows. Default: INFO"
     )

@@ -183,3 +183,18 @@ def endpoint(value: str) -> tuple[str, int | None] | None:
     if not match:
         raise ValueError(f"{value!r} is not host or host:port")
     return match[1], integer(0, 65535)(match[2]) if match[2] else None
+
+
+def listener(value: str) -> tuple[str, int] | None:
+    """A port on loopback, or an address and a port."""
+    if is_nothing(value):
+        return None
+    host, port = endpoint(value if ":" in value else f"127.0.0.1:{integer(0, 65535)(value)}") or ("", None)
+    if port is None:
+        raise ValueError(f"{value!r} has no port")
+    return host.strip("[]"), port
+
+
+def straggler_action(value: str) -> str:
+    word = value.strip().lower()
+    return "off" if word in _FALSE else one_of("warn", "replace", "off")(word)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ft_supervisor.config.values import BadInput
-from ft_supervisor.ctl import checkpoints, doctor, export
+from ft_supervisor.ctl import checkpoints, doctor, export, report, runs
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.protocol import exit_codes
 
@@ -21,6 +21,9 @@ def main() -> NoReturn:
     try:
         if arguments.command == "doctor":
             is_well = doctor.examine(fix=arguments.fix)
+        elif arguments.command == "report":
+            report.show(runs.find_run(arguments.run), as_json=arguments.json, html=arguments.html)
+            is_well = True
         elif arguments.command == "export":
             export.export(arguments.path, arguments.file, arguments.only, arguments.best)
             is_well = True
@@ -53,6 +56,11 @@ def _parser() -> argparse.ArgumentParser:
     exporting.add_argument("file", type=Path, help="ends in .pt or .safetensors")
     exporting.add_argument("--only", metavar="NAME", help="one entry of Run's state, such as model")
     exporting.add_argument("--best", choices=["min", "max"], help="take the checkpoint with this metric instead")
+    meaning = "show a run's faults, what each cost, and where the wall time went"
+    reporting = commands.add_parser("report", help=meaning, description=meaning)
+    reporting.add_argument("run", nargs="?", help="a log folder, or a run id under ft_logs/. Default: the newest")
+    reporting.add_argument("--json", action="store_true", help="print a JSON object")
+    reporting.add_argument("--html", type=Path, metavar="FILE", help="write a page with a timeline and step times")
     meaning = "check that this machine can run a job, and exit with 1 if it cannot"
     commands.add_parser("doctor", help=meaning, description=meaning).add_argument(
         "--fix", action="store_true", help="put our ft_launcher back, where another package has overwritten it"

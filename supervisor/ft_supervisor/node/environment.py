@@ -64,6 +64,7 @@ class Environment:
 def _startup(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     """Return the variables with which `ft_worker.startup` runs in each Python process, however that is started."""
     features = [*sorted(spec.settings.adapters), *["probe"] * spec.settings.hang_detection]
+    features += ["waits"] * (spec.settings.hang_detection and spec.settings.stragglers != "off")
     path = os.pathsep.join(filter(None, [variables.STARTUP_PATH, inherited.get("PYTHONPATH")]))
     common = {variables.FEATURES: " ".join(features), variables.RUN_FOLDER: spec.run_folder}
     return common | ({"PYTHONPATH": path} if features else {})

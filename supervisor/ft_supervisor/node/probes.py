@@ -16,6 +16,7 @@ from ft_supervisor.processes import tree
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.processes.spawn import spawn
 from ft_worker.protocol import messages, slot
+from ft_worker.protocol.laps import Laps
 from ft_worker.protocol.messages import Message
 from ft_worker.protocol.slot import Cell, Slot
 
@@ -37,6 +38,10 @@ class Probe:
     def steps(self) -> int:
         """Optimizer steps in this attempt."""
         return self._slot.count(Cell.STEPS)
+
+    @property
+    def laps(self) -> Laps:
+        return self._slot.laps
 
     @property
     def may_train(self) -> bool:
@@ -121,7 +126,8 @@ def _sight(answer: Message) -> Sight:
 
 
 def _thread(name: str, frames: Sequence[Any]) -> Thread:
-    """Leave out the template's frames, which a warm rank has below its script."""
+    """Leave out the template's frames, which a warm rank has below its script, and those that time a wait."""
     checked = [(str(file), int(line), str(function)) for file, line, function in frames]
+    checked = [each for each in checked if not (each[2] == "wait" and each[0].endswith("/ft_worker/torch_private.py"))]
     ours = [index for index, (file, _, _) in enumerate(checked) if file.endswith("/ft_supervisor/warm/script.py")]
     return Thread(str(name), tuple(checked[ours[0] + 1 :] if ours else checked))

@@ -11,6 +11,7 @@ from ft_supervisor.policy.sight import Sight
 from ft_supervisor.policy.stalls import Ailing
 from ft_supervisor.processes import linux
 from ft_worker.protocol import exit_codes, slot
+from ft_worker.protocol.laps import Laps
 from ft_worker.protocol.slot import Reading, Slot
 
 _MOST_SLOTS = 16
@@ -75,6 +76,10 @@ class Rank:
 
     def readings(self) -> list[Reading]:
         return [each.read() for each in self._slots]
+
+    def laps_of_run(self) -> Laps | None:
+        """Those of the latest client that counts steps."""
+        return next((each.laps for each in reversed(self._slots) if each.count(slot.Cell.STEPS)), None)
 
     def watched(self, now: float) -> Watched:
         is_stopped = linux.state_of(self.pid).is_stopped

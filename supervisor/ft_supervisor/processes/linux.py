@@ -66,6 +66,15 @@ def is_traced(pid: int) -> bool:
     return _status_field(pid, "TracerPid") != "0"
 
 
+def time_queued(pid: int) -> float:
+    """Return the seconds for which its main thread has been ready to run and had no CPU, or 0 if that is unknown."""
+    try:
+        with open(f"/proc/{pid}/schedstat", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return 0.0
+
+
 def _status_field(pid: int, name: str) -> str:
     try:
         with open(f"/proc/{pid}/status", errors="replace") as file:

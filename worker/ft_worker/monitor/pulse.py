@@ -22,6 +22,7 @@ class Pulse:
         self.open_sections: dict[str, _Open] = {}
         self._slot = slot
         self._cells = slot.cells
+        slot.laps.mark_as_absolute()
         self._free_entries = list(reversed(range(MAX_SECTIONS)))
         self._has_beaten = False
         self._silent_since = self._outside_since = monotonic()
@@ -41,6 +42,12 @@ class Pulse:
         self._cells[Cell.EXCUSED_UNTIL] = self._cells[_OUTSIDE_SINCE] = monotonic()
 
     def count_steps(self, step: int) -> None:
+        self._cells[_STEPS] = step + 1
+
+    def end_batch(self, step: int) -> None:
+        """Count the steps, and note the time if the batch has made one."""
+        if step >= self._cells[_STEPS]:
+            self._slot.laps.add(step)
         self._cells[_STEPS] = step + 1
 
     def open(self, name: str, limit: float | None) -> None:

@@ -15,7 +15,8 @@ from typing import Any
 
 from ft_worker.probe.recorder import Recorder
 from ft_worker.probe.stacks import Stacks
-from ft_worker.protocol import link, messages
+from ft_worker.probe.stopwatch import Stopwatch
+from ft_worker.protocol import link, messages, variables
 from ft_worker.protocol.messages import Message
 from ft_worker.protocol.slot import Cell, Slot
 from ft_worker.startup.imports import when_imported
@@ -28,6 +29,7 @@ _LONGEST_ANSWER = 2.0
 class _Probe:
     def __init__(self) -> None:
         self.cells: Any = [0.0] * len(Cell)  # until the launcher has sent a slot
+        self.stopwatch = Stopwatch()
         self.line = link.open_line("probe")
         self._pid, self._stacks, self._recorder = os.getpid(), Stacks(), Recorder()
         self._is_answering = threading.Lock()
@@ -51,8 +53,10 @@ class _Probe:
     def _serve(self) -> None:
         with contextlib.suppress(Exception):  # the launcher then does without it
             _, (fd,) = messages.receive(self.line)
-            cells = Slot(fd).cells
+            slot = Slot(fd)
+            cells = slot.cells
             os.close(fd)
+            self.stopwatch.move_to(slot.laps)
             cells[_STEPS], self.cells = self.cells[_STEPS], cells
             while request := messages.receive(self.line)[0]:
                 with self._is_answering:
@@ -113,12 +117,17 @@ def _watch_torch(torch: ModuleType) -> None:
 
     is_compiling = torch.compiler.is_compiling
 
-    def count_step(*_: object) -> None:
+    def count_step(optimizer: object, *_: object) -> None:
         if not is_compiling() and _probe is not None:  # or the compiler would guard on the count
             _probe.cells[_STEPS] += 1
+            _probe.stopwatch.note(optimizer)
 
     register_optimizer_step_post_hook(count_step)
     Recorder.source = torch_private
+    if "waits" in variables.features() and torch.distributed.is_available():
+        from ft_worker.probe.waits import Waits
+
+        Stopwatch.take_wait = Waits().take
 
 
 def _allow_reading_by(launcher: int) -> None:

@@ -1,8 +1,8 @@
 """The shared memory in which one client keeps its heartbeat, open sections and limits.
 
-A slot is an array of doubles followed by the sections' names. Times are CLOCK_MONOTONIC, and zero means
-"never" or "no limit". The rank writes and the launcher reads with no lock, so order matters: the rank closes a
-section after it has updated the clocks, and the launcher reads the sections before the clocks.
+A slot is an array of doubles followed by the sections' names and the laps. Times are CLOCK_MONOTONIC, and zero
+means "never" or "no limit". The rank writes and the launcher reads with no lock, so order matters: the rank closes
+a section after it has updated the clocks, and the launcher reads the sections before the clocks.
 """
 
 import fcntl
@@ -10,6 +10,8 @@ import mmap
 import os
 from dataclasses import dataclass
 from enum import IntEnum
+
+from ft_worker.protocol import laps
 
 MAX_SECTIONS = 64
 _NAME_BYTES = 64
@@ -29,7 +31,8 @@ class Cell(IntEnum):
 
 _CELLS = len(Cell) + 2 * MAX_SECTIONS  # each section has an opening time and a limit
 _NAMES = 8 * _CELLS
-_SIZE = _NAMES + _NAME_BYTES * MAX_SECTIONS
+_LAPS = _NAMES + _NAME_BYTES * MAX_SECTIONS
+_SIZE = _LAPS + 8 * laps.CELLS
 _SECTIONS_USED, _FIRST_SECTION = int(Cell.SECTIONS_USED), len(Cell)
 
 
@@ -74,6 +77,7 @@ class Slot:
         """Map the slot behind `fd`, or by default one that nobody watches."""
         self._memory = mmap.mmap(fd, _SIZE)
         self.cells = memoryview(self._memory)[:_NAMES].cast("d")
+        self.laps = laps.Laps(memoryview(self._memory)[_LAPS:].cast("d"))
 
     def open_section(self, index: int, name: str, since: float, limit: float | None) -> None:
         start = _NAMES + index * _NAME_BYTES

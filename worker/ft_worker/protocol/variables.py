@@ -10,7 +10,7 @@ STARTUP_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__fi
 
 
 def features() -> list[str]:
-    """Return the adapters that are on, and "probe" if hang detection is."""
+    """Return the adapters that are on, "probe" if hang detection is, and "waits" if the probe is to time them."""
     return os.environ.get(FEATURES, "").split()
 
 

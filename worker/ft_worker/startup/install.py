@@ -21,7 +21,8 @@ imported: set[str] = set()  # the modules that Python would not have loaded befo
 def install() -> None:
     """It also runs in the template, where there is no rank yet and no thread may be started."""
     for feature in variables.features():
-        import_module(_HOMES[feature]).install()
+        if feature in _HOMES:
+            import_module(_HOMES[feature]).install()
 
 
 def become_rank() -> None:

@@ -247,7 +247,7 @@ class Loops:
     def _finish_batch(self) -> bool:
         is_boundary = self._steps.end_batch()
         self.position = Position(*self.position[:3], self.position.done + 1)
-        self._monitor._pulse.count_steps(self._steps.settled)
+        self._monitor._pulse.end_batch(self._steps.settled)
         self._global_batch.count(is_boundary)
         return is_boundary
 

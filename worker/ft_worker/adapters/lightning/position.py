@@ -149,7 +149,7 @@ class FitLoops(Loops):
         if trainer.lightning_module.automatic_optimization:  # Lightning also counts a step that the scaler has skipped
             steps.settled = trainer.global_step
             self._is_on_boundary = steps.settled > had_stepped and not private.is_accumulating(trainer)
-        self._monitor._pulse.count_steps(steps.settled)
+        self._monitor._pulse.end_batch(steps.settled)
         self._global_batch.count(self._is_on_boundary)
 
     def _pass(self, kind: int) -> None:

@@ -1,0 +1,79 @@
+"""Which rank holds the others up. Its steps take as long as theirs, but it works while they wait in collectives.
+
+A rank is named at once if it was clearly behind in nearly all of its latest steps. Time in which it waited for a CPU
+does not count towards that, since on a busy machine every rank has such spells. One that is behind for any reason,
+and only in most steps, is named once that has gone on for two minutes.
+"""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WINDOW = 30  # steps
+_EXCEPTIONS = 3  # steps in a window in which a straggler may keep up
+_LEAST_DELAY = 0.002
+_LONG = 120.0
+_RECOVERY = 30.0
+
+
+class Pace(NamedTuple):
+    """A rank's latest steps, in seconds a step."""
+
+    count: int  # of all its steps in this attempt
+    busy: float  # the median, outside collectives
+    waiting: float  # the median
+    least_busy: float  # but for the exceptions
+    most_waiting: float
+    queued: float  # the mean, for a CPU
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: int
+    busy: float
+    others_busy: float
+    step_time: float
+
+
+def pace_of(count: int, steps: Sequence[tuple[float, float]], queued: float) -> Pace:
+    """`steps` is a full window of durations, each with the part of it that was spent waiting."""
+    busy, waiting = sorted(max(whole - waited, 0.0) for whole, waited in steps), sorted(each for _, each in steps)
+    middle = len(steps) // 2
+    return Pace(count, busy[middle], waiting[middle], busy[_EXCEPTIONS], waiting[-1 - _EXCEPTIONS], queued)
+
+
+class Judge:
+    """Serves one attempt."""
+
+    def __init__(self, threshold: float) -> None:
+        """`threshold` is a share of a step."""
+        self._threshold = threshold
+        self._behind_since: dict[int, tuple[float, int]] = {}  # the time, and the count of steps
+        self._named: dict[int, float] = {}  # when each was last seen behind
+
+    def look(self, paces: Mapping[int, Pace], now: float) -> tuple[list[Straggler], list[int]]:
+        """Return the ranks that have just become stragglers, and those that have just ceased to be."""
+        if len(paces) < 2:
+            return [], []
+        # The faster middle, which of two ranks is the other one.
+        busy = statistics.median_low(each.busy for each in paces.values())
+        waiting = statistics.median_high(each.waiting for each in paces.values())
+        least = max(self._threshold * (busy + min(each.waiting for each in paces.values())), _LEAST_DELAY)
+        found, recovered = [], []
+        for rank, pace in paces.items():
+            # By both measures, since nodes report at different times, and all steps may have grown in between.
+            if min(pace.busy - busy, waiting - pace.waiting) < least:
+                self._behind_since.pop(rank, None)
+                if now - self._named.get(rank, now) >= _RECOVERY:
+                    del self._named[rank]
+                    recovered.append(rank)
+                continue
+            since, count = self._behind_since.setdefault(rank, (now, pace.count))
+            is_clear = min(pace.least_busy - busy, waiting - pace.most_waiting) - pace.queued >= least
+            is_lasting = now - since >= _LONG and pace.count - count >= 2 * WINDOW
+            if rank not in self._named and (is_clear or is_lasting):
+                found.append(Straggler(rank, pace.busy, busy, pace.busy + pace.waiting))
+            if rank in self._named or is_clear or is_lasting:
+                self._named[rank] = now
+        return found, recovered

@@ -1,0 +1,202 @@
+"""A run's report as data. `--json` prints it, and the text, the page and the metrics are made from it."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ft_supervisor.events.faults import describe_fault
+from ft_supervisor.events.log import Event
+from ft_supervisor.report.history import MALFORMED, Attempt, Launch, amount, launches_of
+from ft_supervisor.report.timeline import USES, Timeline, Use
+
+
+@dataclass(frozen=True)
+class FaultEntry:
+    time: float  # when it came about
+    launch: int
+    attempt: int
+    rank: int | None
+    node: str
+    step: int | None  # finished steps
+    cause: str
+    diagnosis: str
+    is_certain: bool
+    description: str
+    stack: str
+    cost: float  # the sum of the next three
+    detection: float
+    restart: float
+    redone: float
+    steps_redone: int | None
+    recovery: float | None
+    resumed_from: str | None
+
+
+@dataclass(frozen=True)
+class StragglerEntry:
+    time: float
+    until: float
+    launch: int
+    attempt: int
+    rank: int
+    node: str
+    busy: float
+    others_busy: float
+
+
+@dataclass(frozen=True)
+class Report:
+    run: str
+    exit_code: int | None  # None while it runs, or if its launcher was killed
+    summary: str | None  # the launcher's last line
+    started: float
+    wall_time: float
+    goodput: float | None  # None if no step was seen
+    seconds: dict[Use, float]
+    step: int | None
+    step_time: float | None
+    launches: int
+    attempts: int
+    nodes: list[str]
+    stalls: int
+    faults: list[FaultEntry]
+    stragglers: list[StragglerEntry]
+
+    @property
+    def repeat_offenders(self) -> list[tuple[str, int]]:
+        """The nodes, or in a job on one node the ranks, that were the culprit more than once."""
+        blamed = [each for each in self.faults if each.is_certain and (each.rank is not None or len(self.nodes) > 1)]
+        counts = Counter(f"node {each.node}" if len(self.nodes) > 1 else f"rank {each.rank}" for each in blamed)
+        return [each for each in counts.most_common(3) if each[1] > 1]
+
+
+@dataclass(frozen=True)
+class Accounts:
+    report: Report
+    launches: list[Launch]
+    timeline: Timeline
+
+
+def accounts_of(events: Iterable[Event]) -> Accounts | None:
+    """`events` are in the order of their times. None if there are none."""
+    if not (launches := launches_of(events)):
+        return None
+    timeline, end = Timeline(launches), launches[-1].end or {}
+    attempts = [attempt for launch in launches for attempt in launch.attempts]
+    seconds = dict.fromkeys(USES, 0.0)
+    for span in timeline.spans:
+        seconds[span.use] += span.seconds
+    stretches = [each for attempt in attempts for each in timeline.stretches[attempt]]
+    wall_time = timeline.end - timeline.start
+    report = Report(
+        run=launches[-1].run,
+        exit_code=_whole(end.get("exit_code")),
+        summary=str(end["summary"]) if "summary" in end else None,
+        started=timeline.start,
+        wall_time=wall_time,
+        goodput=seconds["kept"] / wall_time if stretches and wall_time else None,
+        seconds=seconds,
+        step=stretches[-1].step if stretches and stretches[-1].counted_by != "attempt" else None,
+        step_time=_weighted_median([(each.median, each.steps) for each in stretches if each.seconds]),
+        launches=len(launches),
+        attempts=len(attempts),
+        nodes=sorted({node for attempt in attempts for node in attempt.ranks.values()}),
+        stalls=sum(each.stalls for each in attempts),
+        faults=list(_faults(launches, timeline)),
+        stragglers=list(_stragglers(launches, timeline)),
+    )
+    return Accounts(report, launches, timeline)
+
+
+def _faults(launches: list[Launch], timeline: Timeline) -> Iterator[FaultEntry]:
+    numbered = [(index, attempt) for index, launch in enumerate(launches) for attempt in launch.attempts]
+    for position, (index, attempt) in enumerate(numbered):
+        if (fault := attempt.fault) is None:
+            continue
+        cost, stretches = timeline.costs[attempt], timeline.stretches[attempt]
+        resumed = next((each.resumed for _, each in numbered[position + 1 : position + 2]), None) or {}
+        step = _whole(fault.get("step"))
+        if step is None and stretches and stretches[-1].counted_by != "attempt":
+            step = stretches[-1].step
+        node = str(fault.get("culprit_node") or fault["node"])
+        yield FaultEntry(
+            time=cost.began,
+            launch=index,
+            attempt=attempt.number,
+            rank=_whole(fault.get("rank")),
+            node=node,
+            step=step,
+            cause=str(fault.get("cause")),
+            diagnosis=str(fault.get("diagnosis") or fault.get("cause")),
+            is_certain=bool(fault.get("is_certain", True)),
+            description=_describe(fault | {"node": node, "step": step}),
+            stack=_stack(fault),
+            cost=cost.detection + cost.restart + cost.redone,
+            detection=cost.detection,
+            restart=cost.restart,
+            redone=cost.redone,
+            steps_redone=_steps_redone(cost.steps_redone, bool(stretches), resumed),
+            recovery=cost.recovery,
+            resumed_from=f"step {resumed.get('step')} ({resumed['origin']})" if "origin" in resumed else None,
+        )
+
+
+def _steps_redone(counted: int | None, has_steps: bool, resumed: Event) -> int | None:
+    """Logs of earlier releases have no steps, only the launcher's own count."""
+    return counted if has_steps else _whole(resumed.get("steps_lost"))
+
+
+def _describe(fault: Event) -> str:
+    try:
+        return describe_fault(fault)
+    except MALFORMED:  # from a later release, perhaps
+        return f"a fault on {fault['node']}: {fault.get('cause')}."
+
+
+def _stack(fault: Event) -> str:
+    """The culprit's traceback, or else where its main thread stood."""
+    with contextlib.suppress(*MALFORMED):
+        if error := fault.get("error"):
+            return f"{error['stack']}{error['type']}: {error['text']}"
+        culprit = next((each for each in fault["ranks"] if each["pid"] == fault["pid"] and each["threads"]), None)
+        frames = culprit["threads"][0]["frames"] if culprit else []
+        return "\n".join('  File "{}", line {}, in {}'.format(*frame) for frame in frames)
+    return ""
+
+
+def _stragglers(launches: list[Launch], timeline: Timeline) -> Iterator[StragglerEntry]:
+    for index, launch in enumerate(launches):
+        for attempt in launch.attempts:
+            for event, until in _spells(attempt, timeline.costs[attempt].began):
+                with contextlib.suppress(*MALFORMED):
+                    who = int(event["rank"]), str(event["culprit_node"])
+                    times = amount(event["busy"]), amount(event["others_busy"])
+                    yield StragglerEntry(event["time"], max(until, event["time"]), index, attempt.number, *who, *times)
+
+
+def _spells(attempt: Attempt, end: float) -> list[tuple[Event, float]]:
+    """Return when each straggler was named, and until when it was one. Every node logs the same."""
+    going: dict[str, Event] = {}
+    spells = []
+    for event in attempt.stragglers:
+        rank = str(event.get("rank"))
+        if event["kind"] == "straggler":
+            going.setdefault(rank, event)
+        elif rank in going:
+            spells.append((going.pop(rank), event["time"]))
+    return sorted([*spells, *((each, end) for each in going.values())], key=lambda each: each[0]["time"])
+
+
+def _weighted_median(weighted: list[tuple[float, int]]) -> float | None:
+    rest = math.ceil(sum(weight for _, weight in weighted) / 2)
+    for value, weight in sorted(weighted):
+        if (rest := rest - weight) <= 0:
+            return value
+    return None
+
+
+def _whole(value: Any) -> int | None:
+    return value if type(value) is int else None

@@ -1,0 +1,165 @@
+"""The page's two charts, as SVG on one time axis. However long the run, they draw about one shape for a pixel."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ft_supervisor.report import words
+from ft_supervisor.report.accounts import Accounts
+from ft_supervisor.report.history import Attempt
+from ft_supervisor.report.markup import Markup, tag
+from ft_supervisor.report.timeline import USES, Span
+
+_WIDTH, _LEFT, _RIGHT = 1040, 132, 12
+_HEAD, _FOOT = 24, 24
+_MOST_ROWS = 32
+_PLOT = 130
+_TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
+_LOUDNESS = {"detection": 3, "restart": 2, "redone": 1}  # where a pixel holds several uses
+
+
+@dataclass(frozen=True)
+class _Axis:
+    start: float
+    seconds: float
+
+    def x(self, time: float) -> float:
+        return _LEFT + min(max((time - self.start) / self.seconds, 0.0), 1.0) * (_WIDTH - _LEFT - _RIGHT)
+
+    def grid(self, top: float, bottom: float) -> Iterator[Markup]:
+        pitch = next((each for each in _TICKS if self.seconds / each <= 10), 86400 * math.ceil(self.seconds / 864000))
+        size, unit = next(each for each in ((86400, "d"), (3600, "h"), (60, "min"), (0, "s")) if pitch >= each[0])
+        for index in range(int(self.seconds / pitch) + 1):
+            x = self.x(self.start + index * pitch)
+            yield tag("line", x1=x, x2=x, y1=top, y2=bottom + 4, class_="grid")
+            label, anchor = f"{index * pitch / (size or 1):g} {unit}", "end" if x > _WIDTH - 30 else "middle"
+            yield tag("text", label, x=x, y=bottom + 17, text_anchor=anchor)
+
+
+def timeline(accounts: Accounts) -> Markup:
+    """A row for each rank, or in a large job for each group of them."""
+    axis, report = _axis(accounts), accounts.report
+    attempts = [attempt for launch in accounts.launches for attempt in launch.attempts]
+    sizes = {attempt: max(attempt.ranks, default=-1) + 1 for attempt in attempts}
+    size = max([1, *sizes.values()])
+    group = math.ceil(size / _MOST_ROWS)
+    rows = math.ceil(size / group)
+    pitch = 26.0 if rows <= 8 else 15.0
+    bottom = _HEAD + rows * pitch
+
+    def middle(rank: int) -> float:
+        return _HEAD + (min(max(rank, 0) // group, rows - 1) + 0.5) * pitch
+
+    shapes = list(axis.grid(_HEAD, bottom))
+    for span in _visible(accounts.timeline.spans, axis):
+        x, height = axis.x(span.start), math.ceil((sizes[span.attempt] if span.attempt else size) / group) * pitch
+        title = tag("title", f"{USES[span.use]}: {words.duration(span.seconds)}")
+        width = max(axis.x(span.end) - x, 1.0)
+        shapes.append(tag("rect", title, x=x, y=_HEAD, width=width, height=height, class_=span.use))
+    for row in range(rows):
+        ranks, y = range(row * group, min((row + 1) * group, size)), _HEAD + row * pitch
+        shapes.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT + 1, y1=y, y2=y, class_="gap"))
+        label = _row_label(ranks, attempts, len(report.nodes) > 1)
+        shapes.append(tag("text", label, x=_LEFT - 10, y=y + pitch / 2 + 4, text_anchor="end"))
+    shapes += _attempt_labels(accounts, axis, bottom)
+    for slow in report.stragglers:
+        x, y, title = axis.x(slow.time), middle(slow.rank), tag("title", words.straggler(slow))
+        width = max(axis.x(slow.until) - x, 4.0)
+        shapes.append(tag("rect", title, x=x, y=y - 3, width=width, height=6, rx=3, class_="straggler"))
+    marks = {}
+    for number, fault in enumerate(report.faults, 1):
+        rank = fault.rank
+        if rank is None:
+            lost = (each for each in accounts.launches[fault.launch].attempts if each.number == fault.attempt)
+            rank = next((each for one in lost for each, node in one.ranks.items() if node == fault.node), 0)
+        marks[round(axis.x(fault.time) / 4), middle(rank)] = number, fault
+    for (_, y), (number, fault) in marks.items():
+        x, title = axis.x(fault.time), tag("title", fault.description)
+        dot = tag("circle", cx=x, cy=y, r=9), tag("text", str(number % 100), x=x, y=y + 4, text_anchor="middle")
+        shapes.append(tag("a", title, *dot, href=f"#fault-{number}", class_="mark"))
+    return _chart("timeline", "Ranks and attempts over time", bottom + _FOOT, shapes)
+
+
+def step_times(accounts: Accounts) -> Markup:
+    """The median of each stretch of steps as a line, and a band up to the longest."""
+    axis = _axis(accounts)
+    # By pixel: where it begins and ends, the median, the longest, and whether it continues the one before.
+    columns: dict[int, tuple[float, float, float, float, bool]] = {}
+    for stretches in accounts.timeline.stretches.values():
+        for before, each in itertools.pairwise(stretches):
+            if each.seconds:
+                left, right = axis.x(each.ended - each.seconds), axis.x(each.ended)
+                left, _, _, longest, is_joined = columns.get(int(right), (left, 0, 0, 0.0, bool(before.seconds)))
+                columns[int(right)] = left, right, each.median, max(longest, each.longest), is_joined
+    if not columns:
+        return tag("p", "No steps were seen.", class_="note")
+    medians = sorted(each[2] for each in columns.values())
+    highest = min(max(each[3] for each in columns.values()), 2 * medians[len(medians) * 9 // 10])
+    pitch = _round_up(max(highest, 1e-6) / 4)
+    lines = math.ceil(highest / pitch) or 1
+    top, bottom = 8.0, 8.0 + _PLOT
+
+    def y(seconds: float) -> float:
+        return bottom - min(seconds / (pitch * lines), 1.0) * _PLOT
+
+    shapes = list(axis.grid(top, bottom))
+    for level in (pitch * index for index in range(lines + 1)):
+        label = f"{level * 1000:g} ms" if pitch * lines < 1 else f"{level:g} s"
+        shapes.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y(level), y2=y(level), class_="grid"))
+        shapes.append(tag("text", label, x=_LEFT - 10, y=y(level) + 4, text_anchor="end"))
+    band, line = [], []
+    for left, right, median, longest, is_joined in columns.values():
+        band.append(f"M{left:.1f} {y(median):.1f}H{right:.1f}V{y(longest):.1f}H{left:.1f}Z")
+        line.append(f"{'L' if is_joined and line else 'M'}{left:.1f} {y(median):.1f}H{right:.1f}")
+    shapes += [tag("path", d="".join(band), class_="band"), tag("path", d="".join(line), class_="median")]
+    for x in {round(axis.x(fault.time)) for fault in accounts.report.faults}:
+        shapes.append(tag("line", x1=x, x2=x, y1=top, y2=bottom, class_="fault"))
+    return _chart("step-times", "Step times", bottom + _FOOT, shapes)
+
+
+def _axis(accounts: Accounts) -> _Axis:
+    return _Axis(accounts.timeline.start, max(accounts.report.wall_time, 0.001))
+
+
+def _chart(name: str, label: str, height: float, shapes: list[Markup]) -> Markup:
+    return tag("svg", shapes, id=name, viewBox=f"0 0 {_WIDTH} {height:g}", role="img", aria_label=label)
+
+
+def _visible(spans: list[Span], axis: _Axis) -> list[Span]:
+    """Join neighbours of one use, and keep one of those that begin and end in the same pixel. Widest first."""
+    joined: list[Span] = []
+    for span in spans:
+        if joined and (joined[-1].use, joined[-1].attempt) == (span.use, span.attempt):
+            joined[-1].end = span.end
+        else:
+            joined.append(Span(span.start, span.end, span.use, span.attempt))
+    joined.sort(key=lambda each: _LOUDNESS.get(each.use, 0))
+    by_pixels = {(int(axis.x(each.start)), int(axis.x(each.end))): each for each in joined}
+    return sorted(by_pixels.values(), key=lambda each: -each.seconds)
+
+
+def _row_label(ranks: range, attempts: list[Attempt], names_nodes: bool) -> str:
+    if len(ranks) > 1:
+        return f"ranks {ranks[0]} to {ranks[-1]}"
+    node = next((each.ranks[ranks[0]] for each in reversed(attempts) if ranks[0] in each.ranks), "")
+    node = node if len(node) <= 11 else f"…{node[-10:]}"
+    return f"{node} · " * (names_nodes and bool(node)) + f"rank {ranks[0]}"
+
+
+def _attempt_labels(accounts: Accounts, axis: _Axis, bottom: float) -> Iterator[Markup]:
+    """Each attempt has a tick, and as much of a name as there is room for."""
+    numbered = [(index, each) for index, launch in enumerate(accounts.launches, 1) for each in launch.attempts]
+    starts = {round(axis.x(each.started)): (index, each) for index, each in numbered}
+    for (x, (index, attempt)), end in zip(starts.items(), [*list(starts)[1:], _WIDTH], strict=False):
+        name = f"attempt {attempt.number}"
+        full = f"launch {index}, {name}" if len(accounts.launches) > 1 and attempt.number == 0 else name
+        label = next((each for each in (full, name, str(attempt.number)) if 6.8 * len(each) + 8 <= end - x), "")
+        nodes = ", ".join(sorted(set(attempt.ranks.values()))[:16])
+        yield tag("line", x1=x, x2=x, y1=4, y2=bottom if label else _HEAD, class_="attempt")
+        yield tag("text", label, tag("title", f"{name}, on {nodes}"), x=x + 5, y=15)
+
+
+def _round_up(value: float) -> float:
+    power: float = 10.0 ** math.floor(math.log10(value))
+    return next(each * power for each in (1, 2, 5, 10, 20) if each * power >= value)

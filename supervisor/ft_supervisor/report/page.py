@@ -1,0 +1,103 @@
+"""The report as one HTML page. It has no script, and loads nothing."""
+
+from importlib import resources
+
+from ft_supervisor.report import charts, words
+from ft_supervisor.report.accounts import Accounts, FaultEntry, Report
+from ft_supervisor.report.markup import Markup, tag
+from ft_supervisor.report.timeline import USES
+
+_HEAD = """<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+"""
+
+
+def render(accounts: Accounts, is_running: bool) -> str:
+    report = accounts.report
+    style = resources.files("ft_supervisor.report").joinpath("page.css").read_text()
+    head = tag("head", Markup(_HEAD), tag("title", f"Run {report.run}"), tag("style", Markup(style)))
+    body = tag(
+        "main",
+        tag("h1", f"Run {report.run}"),
+        tag("p", f"From {words.clock(report.started)}: {words.extent(report)}. ", words.outcome(report, is_running)),
+        _figures(report),
+        _section("Where the time went", *_uses(report)),
+        _section(
+            "Ranks and attempts",
+            charts.timeline(accounts),
+            tag("h2", "Step times ", tag("small", "the median, and a band up to the longest")),
+            charts.step_times(accounts),
+        ),
+        _section("Faults", _faults(report)),
+        [_section("Stragglers", _stragglers(report))] if report.stragglers else [],
+    )
+    return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n"
+
+
+def _section(title: str, *content: Markup) -> Markup:
+    return tag("section", tag("h2", title), *content)
+
+
+def _figures(report: Report) -> Markup:
+    figures = {
+        "goodput": "unknown" if report.goodput is None else f"{report.goodput:.1%}",
+        "wall time": words.duration(report.wall_time),
+        "fault" if len(report.faults) == 1 else "faults": f"{len(report.faults):,}",
+        "lost to faults": words.duration(sum(each.cost for each in report.faults)),
+        "steps": "unknown" if report.step is None else f"{report.step:,}",
+        "a step": "unknown" if report.step_time is None else words.duration(report.step_time),
+    }
+    return tag("div", (tag("div", tag("b", value), name) for name, value in figures.items()), class_="figures")
+
+
+def _uses(report: Report) -> list[Markup]:
+    shares = {use: seconds / report.wall_time for use, seconds in report.seconds.items() if seconds}
+    bar = (tag("i", class_=use, style=f"flex-grow:{share * 1000:.2f}") for use, share in shares.items())
+    legend = (
+        tag("li", tag("i", class_=use), USES[use], tag("span", f"{words.duration(report.seconds[use])} · {share:.1%}"))
+        for use, share in shares.items()
+    )
+    notes = [tag("p", caveat, class_="note")] if (caveat := words.caveat(report)) else []
+    return [tag("div", bar, class_="bar"), tag("ul", legend, class_="legend"), *notes]
+
+
+def _faults(report: Report) -> Markup:
+    if not report.faults:
+        return tag("p", "None.", class_="note")
+    costs = (tag("th", each, class_="time") for each in ("Detection", "Restart", "Redone", "Cost"))
+    head = tag("tr", tag("th"), tag("th", "What happened"), costs)
+    rows = (_fault(number, fault, report) for number, fault in enumerate(report.faults, 1))
+    notes = [tag("p", offenders, class_="warning")] if (offenders := words.offenders(report)) else []
+    return tag("div", notes, tag("table", tag("thead", head), tag("tbody", rows)))
+
+
+def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
+    where = f"launch {fault.launch + 1}, " * (report.launches > 1) + f"attempt {fault.attempt}"
+    resumed = f" · resumed from {fault.resumed_from}" if fault.resumed_from else ""
+    story = tag(
+        "td",
+        tag("b", fault.diagnosis.replace("_", " "), class_="cause"),
+        fault.description,
+        tag("small", f"{words.clock(fault.time)} · {where}{resumed}"),
+        [tag("details", tag("summary", "Stack"), tag("pre", fault.stack))] if fault.stack else [],
+    )
+    steps = "? steps" if fault.steps_redone is None else words.steps_redone(fault)
+    return tag(
+        "tr",
+        tag("td", tag("span", str(number), class_="number")),
+        story,
+        tag("td", words.duration(fault.detection), class_="time"),
+        tag("td", words.duration(fault.restart), class_="time"),
+        tag("td", words.duration(fault.redone), tag("small", steps), class_="time"),
+        tag("td", tag("b", words.duration(fault.cost)), class_="time"),
+        id=f"fault-{number}",
+    )
+
+
+def _stragglers(report: Report) -> Markup:
+    lines = (
+        tag("li", tag("i", class_="straggler"), words.straggler(each), tag("span", words.clock(each.time)))
+        for each in report.stragglers
+    )
+    return tag("ul", lines, class_="legend whole")

@@ -1,0 +1,40 @@
+"""The view of the event log that prints the report's summary, just before the launcher's last line."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+from ft_supervisor.events import console, reader
+from ft_supervisor.events.log import Event
+from ft_supervisor.report import words
+from ft_supervisor.report.accounts import accounts_of
+from ft_supervisor.report.history import is_needed, without_evidence
+
+_MOST_BYTES = 4 << 20  # about 0.1 s of a grace period. Of a longer log, only this node's launch is summed up
+
+
+def view(folder: str) -> Callable[[Event], None]:
+    own: list[Event] = []
+
+    def show(event: Event) -> None:
+        if is_needed(event):
+            own.append(without_evidence(event))
+        if event["kind"] == "job_ended" and (accounts := accounts_of(_whole_run(folder, event) or own)):
+            lines = words.summary(accounts.report)
+            if accounts.report.faults and folder != os.devnull:
+                lines[-1] += f" More: ftctl report {shlex.quote(folder)}"
+            for line in lines:
+                console.say(line)
+
+    return show
+
+
+def _whole_run(folder: str, last: Event) -> list[Event]:
+    """Return nothing if the logs are long, or this launcher's last event is not in them, as on a full disk."""
+    with contextlib.suppress(OSError):
+        if sum(each.stat().st_size for each in Path(folder).glob(reader.PATTERN)) <= _MOST_BYTES:
+            events = reader.read_events(folder)
+            return events if any(each["time"] == last["time"] for each in reversed(events)) else []
+    return []

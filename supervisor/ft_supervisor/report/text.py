@@ -1,0 +1,74 @@
+"""The report, for a terminal."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from ft_supervisor.events.printable import printable
+from ft_supervisor.report import words
+from ft_supervisor.report.accounts import Report
+from ft_supervisor.report.timeline import USES
+
+_BAR = 30
+_STACK_LINES = 8
+_COLOURS = {"kept": "green", "redone": "magenta", "detection": "red", "restart": "yellow"}
+
+
+def show(report: Report, is_running: bool) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 10_000
+
+    def say(line: str = "", style: str = "", indent: int = 0) -> None:
+        text = printable(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
+        if console.is_terminal:
+            console.print(Padding(Text(text, style), (0, 0, 0, indent), expand=False))
+        else:
+            print(*(" " * indent + each for each in text.split("\n")), sep="\n")
+
+    say(f"Run {report.run}, from {words.clock(report.started)}: {words.extent(report)}.", "bold")
+    say(words.outcome(report, is_running))
+    say()
+    say(words.count(len(report.faults), "fault") if report.faults else "No faults.", "bold")
+    for number, fault in enumerate(report.faults, 1):
+        where = f"launch {fault.launch + 1}, " * (report.launches > 1) + f"attempt {fault.attempt}"
+        say(f"{number}. {words.clock(fault.time)}, {where}: {fault.diagnosis.replace('_', ' ')}", "red", 2)
+        say(fault.description, indent=5)
+        say(words.cost(fault), indent=5)
+        if fault.stack:
+            lines = fault.stack.splitlines()
+            say("\n".join(["  ..."] * (len(lines) > _STACK_LINES) + lines[-_STACK_LINES:]), "dim", 5)
+    if offenders := words.offenders(report):
+        say(offenders, "bold red", 2)
+    if report.stragglers:
+        say()
+        say(words.count(len(report.stragglers), "straggler"), "bold")
+        for each in report.stragglers:
+            say(f"{words.clock(each.time)}: {words.straggler(each)}", indent=2)
+    say()
+    say(_headline(report), "bold")
+    console.print(Padding(_uses(report, "#" if console.options.ascii_only else "█"), (0, 0, 0, 2), expand=False))
+    if caveat := words.caveat(report):
+        say(caveat, indent=2)
+
+
+def _headline(report: Report) -> str:
+    wall_time = words.duration(report.wall_time)
+    if report.goodput is None:
+        return f"Goodput is unknown: no step was seen in {wall_time}."
+    step = "" if report.step is None else f" Step {report.step:,}."
+    pace = "" if report.step_time is None else f" A step takes {words.duration(report.step_time)}."
+    return f"Goodput {report.goodput:.1%} of {wall_time}.{step}{pace}"
+
+
+def _uses(report: Report, block: str) -> Table:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for justify in ("left", "right", "right", "left"):
+        table.add_column(justify=justify)  # type: ignore[arg-type]
+    for use, seconds in report.seconds.items():
+        if seconds:
+            share = seconds / report.wall_time
+            bar = Text(block * round(share * _BAR), _COLOURS.get(use, "bright_black"))
+            table.add_row(USES[use], words.duration(seconds), f"{share:.1%}", bar)
+    return table

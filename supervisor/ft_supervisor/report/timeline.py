@@ -1,0 +1,158 @@
+"""Cuts a run's wall time into spans, each with one use. They leave no gap, so the uses add up to the whole."""
+
+import contextlib
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ft_supervisor.report.history import MALFORMED, Attempt, Launch, Stretch, amount
+
+Use = Literal["kept", "redone", "paused", "detection", "restart", "start_up", "shutdown", "between_launches", "unseen"]
+USES: dict[Use, str] = {
+    "kept": "steps that were kept",
+    "redone": "steps that were redone",
+    "paused": "pauses between steps",
+    "detection": "detection",
+    "restart": "restarts",
+    "start_up": "start-up",
+    "shutdown": "shutdown",
+    "between_launches": "between launches",
+    "unseen": "no steps seen",
+}
+_LAST_WORDS = 3.0  # from an exception to the end of its process, and then of its peers
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    start: float
+    end: float
+    use: Use
+    attempt: Attempt | None
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+
+@dataclass
+class Cost:
+    """Of the end of an attempt, in seconds."""
+
+    began: float  # when the fault came about, as closely as the log tells
+    detection: float = 0.0
+    restart: float = 0.0
+    redone: float = 0.0
+    steps_redone: int | None = None  # None while no later attempt has said where it resumed
+    recovery: float | None = None  # from `began` to the end of the next step
+
+
+@dataclass
+class _Work:
+    """Steps that count as kept, until an attempt resumes from before them."""
+
+    span: Span
+    after: int  # the step before the first
+    last: int
+
+
+class Timeline:
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.costs: dict[Attempt, Cost] = {}
+        self.stretches = {attempt: attempt.stretches() for launch in launches for attempt in launch.attempts}
+        self.start = self._now = launches[0].started
+        self._spans: list[Span] = []
+        self._kept: list[_Work] = []
+        self._worked_last: Attempt | None = None  # which pays for a resume from an earlier step
+        self._unrecovered: list[Cost] = []
+        for launch in launches:
+            self._cover(launch.started, "between_launches", None)
+            self._add_launch(launch)
+        self.end = self._now
+        self.spans = sorted((each for each in self._spans if each.end > each.start), key=lambda each: each.start)
+
+    def _add_launch(self, launch: Launch) -> None:
+        before: Cost | None = None
+        self._unrecovered = []
+        for attempt, following in zip(launch.attempts, [*launch.attempts[1:], None], strict=False):
+            stretches = self.stretches[attempt]
+            usual = statistics.median([each.median for each in stretches if each.seconds] or [0.0])
+            ready = stretches[0].ended - usual if stretches else (attempt.resumed or {}).get("time", attempt.started)
+            fault_at = attempt.fault["time"] if attempt.fault else None
+            began = _onset(attempt, stretches, usual) if attempt.fault else None
+            if began is not None and not stretches and self._worked_last:  # it never got going
+                ready = began
+            spent = self._cover(ready, "restart" if before else "start_up", attempt).seconds
+            if before:
+                before.restart = spent
+            self._add_steps(attempt, stretches)
+            rest: Use = "redone" if stretches else "unseen"
+            if began is not None and fault_at is not None:
+                unfinished = self._cover(began, rest, attempt).seconds  # the step that was under way
+                before = Cost(self._now, redone=unfinished * bool(stretches))
+                before.detection = self._cover(fault_at, "detection", attempt).seconds
+                self._unrecovered.append(before)
+            else:
+                if not stretches and (following is None or not self._worked_last):
+                    self._cover(following.started if following else launch.last_time, rest, attempt)
+                before = Cost(self._now)
+            self.costs[attempt] = before
+        last = launch.attempts[-1] if launch.attempts else None
+        if before and last and last.fault and launch.end is None:
+            before.restart = self._cover(launch.last_time, "restart", last).seconds
+        self._cover(launch.last_time, "start_up" if last is None else "shutdown" if launch.end else "paused", last)
+
+    def _add_steps(self, attempt: Attempt, stretches: Sequence[Stretch]) -> None:
+        if stretches and stretches[0].counted_by != "attempt":
+            self._go_back_to(stretches[0].step - stretches[0].steps)
+        elif stretches:
+            self._kept = []  # there is no telling where it has resumed
+        elif attempt.resumed:
+            with contextlib.suppress(*MALFORMED):
+                self._go_back_to(int(amount(attempt.resumed.get("step", 0))))
+        for cost in self._unrecovered if stretches else ():
+            cost.recovery = stretches[0].ended - cost.began
+        for index, each in enumerate(stretches):
+            self._worked_last, self._unrecovered = attempt, []
+            if each.seconds is None and index:  # another count begins, as in a sweep
+                self._kept = []
+            self._cover(each.ended if each.seconds is None and index else self._now + each.paused, "paused", attempt)
+            span = self._cover(each.ended, "kept", attempt)
+            if each.counted_by != "attempt":
+                self._kept.append(_Work(span, each.step - each.steps, each.step))
+
+    def _go_back_to(self, step: int) -> None:
+        if self._worked_last is None or self.stretches[self._worked_last][-1].counted_by == "attempt":
+            return
+        cost = self.costs[self._worked_last]
+        cost.steps_redone = cost.steps_redone or 0
+        while self._kept and (work := self._kept[-1]).last > step:
+            lost, span = work.last - max(work.after, step), work.span
+            seconds = span.seconds * lost / (work.last - work.after)
+            self._spans.append(Span(span.end - seconds, span.end, "redone", span.attempt))
+            cost.redone, cost.steps_redone = cost.redone + seconds, cost.steps_redone + lost
+            span.end, work.last = span.end - seconds, work.last - lost
+            if work.last == work.after:
+                self._kept.pop()
+
+    def _cover(self, until: float, use: Use, attempt: Attempt | None) -> Span:
+        """Time never runs backwards here, whatever the nodes' clocks say."""
+        span = Span(self._now, max(until, self._now), use, attempt)
+        self._spans.append(span)
+        self._now = span.end
+        return span
+
+
+def _onset(attempt: Attempt, stretches: Sequence[Stretch], usual: float) -> float:
+    """Return when the fault came about: a limit before it was noticed, and before the next step would have ended."""
+    assert attempt.fault is not None
+    fault, limit = attempt.fault, 0.0
+    with contextlib.suppress(*MALFORMED):
+        limit = amount(fault["timeout"]["limit"])
+    latest: float = fault["time"] - limit
+    if not stretches:
+        return latest
+    due = stretches[-1].ended + usual
+    # Much later than that, the ranks were at something else, such as a validation.
+    is_in_step = latest - due <= _LAST_WORDS + limit / 10 or (fault.get("cause") == "node_lost" and not limit)
+    return min(latest, due) if is_in_step else latest

@@ -1,0 +1,87 @@
+"""The phrases that the report's text, its page and the launcher's summary share."""
+
+import time
+
+from ft_supervisor.report.accounts import FaultEntry, Report, StragglerEntry
+from ft_supervisor.report.timeline import USES
+
+
+def duration(seconds: float) -> str:
+    if 0 < seconds < 0.0995:
+        return f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
+    if seconds < 99.95:
+        return f"{seconds:.{2 if 0 < seconds < 9.995 else 1 if seconds else 0}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours < 48:
+        return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {rest:02} s"
+    return f"{hours // 24} d {hours % 24} h"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{('es' if noun.endswith('ch') else 's') * (number != 1)}"
+
+
+def clock(unix_time: float) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
+    except (OverflowError, OSError, ValueError):
+        return "?"
+
+
+def extent(report: Report) -> str:
+    parts = count(report.attempts, "attempt"), count(report.launches, "launch"), count(len(report.nodes), "node")
+    return "{} in {} on {}".format(*parts)
+
+
+def outcome(report: Report, is_running: bool) -> str:
+    if report.summary is not None:
+        return f"Exit code {report.exit_code}: {report.summary}"
+    last = clock(report.started + report.wall_time)
+    return f"Running. This is as of {last}." if is_running else f"Its launcher left no end. The last event: {last}."
+
+
+def steps_redone(fault: FaultEntry) -> str:
+    if fault.steps_redone is None:
+        return "an unknown number of steps"
+    return count(fault.steps_redone, "step")
+
+
+def cost(fault: FaultEntry) -> str:
+    parts = f"detection {duration(fault.detection)}, restart {duration(fault.restart)}"
+    resumed = f" Resumed from {fault.resumed_from}." if fault.resumed_from else ""
+    return f"Cost {duration(fault.cost)}: {parts}, redone {duration(fault.redone)} ({steps_redone(fault)}).{resumed}"
+
+
+def straggler(entry: StragglerEntry) -> str:
+    who, times = f"rank {entry.rank} ({entry.node})", f"{duration(entry.busy)} against {duration(entry.others_busy)}"
+    return f"{who} held the others up for {duration(entry.until - entry.time)}: outside collectives, {times} a step."
+
+
+def offenders(report: Report) -> str:
+    blamed = (f"{who} in {times} of {len(report.faults)} faults" for who, times in report.repeat_offenders)
+    return f"The same culprit again: {', '.join(blamed)}." if report.repeat_offenders else ""
+
+
+def caveat(report: Report) -> str:
+    """Where an attempt has made steps after a fault, and nothing says from which step it began."""
+    is_unknown = any(each.steps_redone is None and each.recovery is not None for each in report.faults)
+    return "Steps that were redone count as kept, since the optimizer does not count them." if is_unknown else ""
+
+
+def summary(report: Report) -> list[str]:
+    """Return a line or two, or none for a job in which nothing was seen."""
+    lines = []
+    if report.faults:
+        total = duration(sum(each.cost for each in report.faults))
+        detection, restart, redone = (
+            duration(sum(getattr(each, part) for each in report.faults)) for part in ("detection", "restart", "redone")
+        )
+        parts = f"detection {detection}, restart {restart}, redone {redone}"
+        lines.append(f"{count(len(report.faults), 'fault')} cost {total}: {parts}. {offenders(report)}".strip())
+    if report.goodput is not None:
+        losses = sorted(((seconds, use) for use, seconds in report.seconds.items() if use != "kept"), reverse=True)
+        rest = ", ".join(f"{USES[use]} {duration(seconds)}" for seconds, use in losses[:3] if seconds)
+        goodput = f"{'at most ' * bool(caveat(report))}{report.goodput:.1%} of {duration(report.wall_time)}"
+        lines.append(f"goodput {goodput}. Most of the rest: {rest}.")
+    return lines

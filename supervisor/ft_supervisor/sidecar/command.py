@@ -1,0 +1,85 @@
+"""Runs the user's command for each event, one at a time and in order."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import threading
+
+from ft_supervisor.events.console import say
+from ft_supervisor.events.log import Event
+
+_MOST_WAITING = 1000
+_ROUTINE = ("steps", "vitals")
+
+
+class EventCommand:
+    def __init__(self, command: str, timeout: float, output: str) -> None:
+        self._command, self._timeout, self._output = command, timeout, output
+        self._waiting = queue.Queue[Event](_MOST_WAITING)
+        self._is_starting = threading.Lock()
+        self._group: int | None = None
+        self._has_complained = False
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def view(self, event: Event) -> None:
+        if event["kind"] in _ROUTINE or event.get("is_echo"):
+            return
+        if self._waiting.full():
+            with contextlib.suppress(queue.Empty):
+                self._complain(self._waiting.get_nowait(), f"was skipped, since {_MOST_WAITING} events were waiting")
+                self._waiting.task_done()
+        self._waiting.put(event)
+
+    def wait(self) -> None:
+        self._waiting.join()
+
+    def abandon(self) -> None:
+        """End the command that is running, and start no other."""
+        self._has_complained = True  # the launcher has printed its last line
+        self._is_starting.acquire()
+        self._kill()
+
+    def _work(self) -> None:
+        while True:
+            event = self._waiting.get()
+            try:
+                if problem := self._run(event):
+                    self._complain(event, problem)
+            except OSError as error:
+                self._complain(event, f"could not be started: {error}")
+            self._waiting.task_done()
+
+    def _run(self, event: Event) -> str | None:
+        """The event goes in through a file, which a command is free not to read."""
+        with open(os.memfd_create("event"), "w+b") as given, open(self._output, "ab") as output:
+            given.write(f"{json.dumps(event)}\n".encode())
+            given.seek(0)
+            with self._is_starting:
+                process = subprocess.Popen(
+                    self._command, shell=True, stdin=given, stdout=output, stderr=output, start_new_session=True
+                )
+                self._group = process.pid
+        try:
+            return f"exited with {code}" if (code := process.wait(self._timeout)) else None
+        except subprocess.TimeoutExpired:
+            return f"was killed after {self._timeout:g} s"
+        finally:
+            self._kill()  # also what it has left in the background
+            process.wait()
+
+    def _kill(self) -> None:
+        if group := self._group:
+            with contextlib.suppress(OSError):
+                os.killpg(group, signal.SIGKILL)
+        self._group = None
+
+    def _complain(self, event: Event, problem: str) -> None:
+        line = f"the event command for {event['kind']} {problem}."
+        with contextlib.suppress(OSError), open(self._output, "a") as output:
+            print(f"ft: {line}", file=output)
+        if not self._has_complained:
+            self._has_complained = True
+            say(f"{line} Its output, and any further failures: {self._output}")

@@ -1,0 +1,90 @@
+"""The launcher's side: starts the sidecar, and writes events to it without ever waiting, except for the last."""
+
+import contextlib
+import fcntl
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import time
+
+from ft_supervisor.config.settings import Settings
+from ft_supervisor.config.values import BadInput
+from ft_supervisor.events.log import Event
+
+COMMAND_LOG = "event-command.log"
+_PIPE_BYTES = 1 << 20
+_MOST_UNSENT = 16 << 20
+_LAST_EVENTS = 5.0  # for the command, as the launcher exits
+
+
+def listen(address: tuple[str, int] | None) -> socket.socket | None:
+    """Raise BadInput if the port cannot be had."""
+    if address is None:
+        return None
+    try:
+        return socket.create_server(address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the address is unknown"
+        raise BadInput(f"cannot serve metrics on {address[0]}:{address[1]}: {cause}. See --ft-metrics-port") from None
+
+
+class Sidecar:
+    """Start it before the guard, so that it is outside the tree that a restart ends. It exits when its input closes."""
+
+    def __init__(self, settings: Settings, listener: socket.socket | None, folder: str, environment: dict[str, str]):
+        self.address: tuple[str, int] | None = listener.getsockname()[:2] if listener else None
+        self._unsent = bytearray()
+        orders = {
+            "listener": listener.fileno() if listener else None,
+            "command": settings.event_command,
+            "timeout": settings.event_command_timeout,
+            "output": folder if folder == os.devnull else os.path.join(folder, COMMAND_LOG),
+        }
+        # Isolated, so that no file in the working folder or on PYTHONPATH stands in for a library.
+        start = (
+            "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import ft_supervisor.sidecar.main as m; m.main()"
+        )
+        path = [each for each in sys.path if each not in ("", os.getcwd())]
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-c", start, json.dumps(path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+            pass_fds=[listener.fileno()] if listener else [],
+            start_new_session=True,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._pipe, self._exit = self._process.stdin.fileno(), self._process.stdout.fileno()
+        os.set_blocking(self._pipe, False)
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        if listener:
+            listener.close()
+        self.send(orders)  # not as an argument, which all users can read: a command may hold a token
+
+    def view(self, event: Event) -> None:
+        self.send(event)
+        if event["kind"] == "job_ended":
+            self._see_out(time.monotonic() + _LAST_EVENTS)
+
+    def send(self, message: Event) -> None:
+        if len(self._unsent) < _MOST_UNSENT:
+            self._unsent += f"{json.dumps(message)}\n".encode()
+        self._write()
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: os.write(self._pipe, self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # it has died, and the job goes on
+            self._unsent.clear()
+
+    def _see_out(self, deadline: float) -> None:
+        poll = select.poll()
+        poll.register(self._exit, select.POLLIN)
+        while not poll.poll(10) and time.monotonic() < deadline:
+            self._write()

@@ -1,0 +1,50 @@
+"""The sidecar's own process. Its input is a line of orders, and then the events."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+from ft_supervisor.events.log import Event
+from ft_supervisor.sidecar.command import EventCommand
+
+_NICENESS = 5
+
+
+def main() -> NoReturn:
+    # A scheduler signals every process, and the events of the stop are still to come. Handlers, unlike SIG_IGN, are
+    # not inherited by the command.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.nice(_NICENESS)
+    orders = json.loads(sys.stdin.buffer.readline())
+    command = EventCommand(orders["command"], orders["timeout"], orders["output"]) if orders["command"] else None
+    views: list[Callable[[Event], None]] = [command.view] if command else []
+    if orders["listener"] is not None:
+        from ft_supervisor.sidecar.metrics import serve
+
+        views.append(serve(socket.socket(fileno=orders["listener"])))
+
+    def leave_when_done() -> None:
+        if command:
+            command.wait()
+        os._exit(0)
+
+    try:
+        for line in sys.stdin.buffer:
+            if line.endswith(b"\n"):
+                event = json.loads(line)
+                for view in views:
+                    view(event)
+                if event["kind"] == "job_ended":
+                    threading.Thread(target=leave_when_done, daemon=True).start()
+    finally:
+        if command:
+            command.abandon()
+    os._exit(0)

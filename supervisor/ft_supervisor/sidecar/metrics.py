@@ -1,0 +1,122 @@
+"""Prometheus's view of this launcher's events. Counters start at zero with each launch."""
+
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from http.server import ThreadingHTTPServer
+
+from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from ft_supervisor.events.log import Event
+from ft_supervisor.events.printable import printable
+from ft_supervisor.report.accounts import Report, accounts_of
+from ft_supervisor.report.history import is_needed, without_evidence
+
+_PATIENCE = 10.0  # with a client that says nothing
+_GAUGES = {
+    "ft_start_timestamp_seconds": "When the launcher started",
+    "ft_attempt": "The number of the attempt",
+    "ft_ranks": "Ranks on this node",
+    "ft_restarts": "Restarts that count towards --max-restarts",
+    "ft_max_restarts": "--max-restarts",
+    "ft_step": "Finished steps",
+    "ft_step_seconds": "The median time of the latest steps",
+    "ft_step_timestamp_seconds": "When the latest step ended",
+    "ft_checkpoint_step": "The step of the newest checkpoint that this node has reported",
+    "ft_checkpoint_timestamp_seconds": "When that checkpoint was complete",
+    "ft_goodput_ratio": "The share of this launch's wall time that went to steps that were kept",
+}
+
+Labels = tuple[tuple[str, object], ...]
+
+
+def serve(listener: socket.socket) -> Callable[[Event], None]:
+    """Answer on `listener` from now on, and return the view that keeps the answers up to date."""
+    metrics, registry = _Metrics(), CollectorRegistry()
+    registry.register(metrics)
+    handler = type("Handler", (MetricsHandler.factory(registry),), {"timeout": _PATIENCE})
+    server = _QuietServer(listener.getsockname(), handler, bind_and_activate=False)
+    server.socket.close()
+    server.socket = listener
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return metrics.view
+
+
+class _QuietServer(ThreadingHTTPServer):
+    def handle_error(self, *_: object) -> None:
+        """A client that hangs up is no matter for the job's console."""
+
+
+class _Metrics(Collector):
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._common: Labels = ()
+        self._values: dict[str, float | None] = {}
+        self._faults = Counter[Labels]()
+        self._stalls = 0
+        self._busy: dict[Labels, float] = {}
+        self._stragglers: dict[int, str] = {}
+        self._events: list[Event] = []
+        self._report: tuple[int, Report | None] = 0, None  # and the number of events that it is made of
+
+    def view(self, event: Event) -> None:
+        with self._lock:
+            self._common = ("run", event["run"]), ("node", event["node"])
+            self._note(event, self._values)
+            if is_needed(event):
+                self._events.append(without_evidence(event))
+
+    def _note(self, event: Event, values: dict[str, float | None]) -> None:
+        match event["kind"]:
+            case "job_started":
+                values["ft_start_timestamp_seconds"] = event["time"]
+            case "attempt_started":
+                values.update(ft_attempt=event["attempt"], ft_ranks=len(event["pids"]))
+                values.update(ft_restarts=event["restart"], ft_max_restarts=event["max_restarts"])
+                self._busy, self._stragglers = {}, {}
+            case "vitals":
+                values.update(ft_step=event["step"], ft_step_seconds=event["step_time"])
+                values["ft_step_timestamp_seconds"] = event["time"] - event["ago"]
+                self._busy = {(("rank", rank),): seconds for rank, seconds in event["busy"].items()}
+            case "saved":
+                values.update(ft_checkpoint_step=event["step"], ft_checkpoint_timestamp_seconds=event["time"])
+            case "fault":
+                culprit = event.get("culprit_node") or event["node"]
+                self._faults[("cause", event["diagnosis"]), ("culprit_node", culprit)] += 1
+            case "stall":
+                self._stalls += 1
+            case "straggler":
+                self._stragglers[event["rank"]] = event["culprit_node"]
+            case "straggler_recovered":
+                self._stragglers.pop(event["rank"], None)
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            if self._report[0] != len(self._events):
+                accounts = accounts_of(self._events)
+                self._report = len(self._events), accounts.report if accounts else None
+            return iter(list(self._families(self._report[1])))
+
+    def _families(self, report: Report | None) -> Iterator[Metric]:
+        if report is None:
+            return
+        values = self._values | {"ft_goodput_ratio": report.goodput}
+        for name, meaning in _GAUGES.items():
+            if (value := values.get(name)) is not None:
+                yield self._family(name, meaning, {(): value})
+        uses: dict[Labels, float] = {(("use", use),): seconds for use, seconds in report.seconds.items()}
+        slow: dict[Labels, float] = {(("rank", rank), ("culprit_node", n)): 1 for rank, n in self._stragglers.items()}
+        yield self._family("ft_time_seconds", "This launch's wall time, by its use", uses)
+        yield self._family("ft_rank_busy_seconds", "A rank's median time outside collectives in a step", self._busy)
+        yield self._family("ft_straggler", "1 for a rank that holds the others up", slow)
+        yield self._family("ft_faults_total", "The whole job's faults", self._faults)
+        yield self._family("ft_stalls_total", "Warnings that the job makes no progress", {(): self._stalls})
+
+    def _family(self, name: str, meaning: str, samples: Mapping[Labels, float]) -> Metric:
+        family = Metric(name.removesuffix("_total"), meaning, "counter" if name.endswith("_total") else "gauge")
+        for labels, value in samples.items():
+            family.add_sample(name, {key: printable(str(text)) for key, text in (*self._common, *labels)}, value)
+        return family
