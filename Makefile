@@ -22,6 +22,7 @@ benchmark: .venv/test
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/stragglers.py
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Trains `char_gpt.py` in peace, then through a kill, a freeze and a SIGTERM, and compares the weights."""
+"""Trains `char_gpt.py` in peace, then through a kill, a freeze and a SIGTERM, and compares and reports."""
 
 import json
 import os
@@ -44,6 +44,14 @@ def signal_rank(folder: Path, rank: int, number: int) -> None:
     os.kill(attempts[-1]["pids"][rank], number)
 
 
+def report(folder: Path) -> bool:
+    page = Path("ft_logs", "demo.html")
+    page.parent.mkdir(exist_ok=True)
+    ftctl = [sys.executable, "-c", "from ft_supervisor.ctl.main import main; main()", "report", str(folder)]
+    print(f">>> ftctl report. With --html, it has written {page}", flush=True)
+    return not (subprocess.call([*ftctl, "--html", page]) or subprocess.call(ftctl))
+
+
 def main(root: Path) -> bool:
     clean, broken, losses = root / "clean", root / "broken", list[float]()
     print(">>> A clean run, to compare with", flush=True)
@@ -66,7 +74,7 @@ def main(root: Path) -> bool:
     has_learned = losses[-1] < losses[0]
     print(f">>> The loss {'fell' if has_learned else 'DID NOT FALL'}: {losses[0]:.3f} to {losses[-1]:.3f}.")
     print(f">>> The final weights {'equal' if is_same else 'DIFFER FROM'} the clean run's, bit for bit.")
-    return is_same and has_learned
+    return report(broken) and is_same and has_learned
 
 
 if __name__ == "__main__":

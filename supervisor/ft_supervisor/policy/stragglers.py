@@ -20,7 +20,7 @@ _RECOVERY = 30.0
 class Pace(NamedTuple):
     """A rank's latest steps, in seconds a step."""
 
-    count: int  # of all its steps in this attempt
+    steps: int  # all that it has made in this attempt
     busy: float  # the median, outside collectives
     waiting: float  # the median
     least_busy: float  # but for the exceptions
@@ -69,9 +69,9 @@ class Judge:
                     del self._named[rank]
                     recovered.append(rank)
                 continue
-            since, count = self._behind_since.setdefault(rank, (now, pace.count))
+            since, count = self._behind_since.setdefault(rank, (now, pace.steps))
             is_clear = min(pace.least_busy - busy, waiting - pace.most_waiting) - pace.queued >= least
-            is_lasting = now - since >= _LONG and pace.count - count >= 2 * WINDOW
+            is_lasting = now - since >= _LONG and pace.steps - count >= 2 * WINDOW
             if rank not in self._named and (is_clear or is_lasting):
                 found.append(Straggler(rank, pace.busy, busy, pace.busy + pace.waiting))
             if rank in self._named or is_clear or is_lasting:

@@ -108,7 +108,7 @@ def step_times(accounts: Accounts) -> Markup:
         label = f"{level * 1000:g} ms" if pitch * lines < 1 else f"{level:g} s"
         shapes.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y(level), y2=y(level), class_="grid"))
         shapes.append(tag("text", label, x=_LEFT - 10, y=y(level) + 4, text_anchor="end"))
-    band, line = [], []
+    band, line = list[str](), list[str]()
     for left, right, median, longest, is_joined in columns.values():
         band.append(f"M{left:.1f} {y(median):.1f}H{right:.1f}V{y(longest):.1f}H{left:.1f}Z")
         line.append(f"{'L' if is_joined and line else 'M'}{left:.1f} {y(median):.1f}H{right:.1f}")

@@ -113,8 +113,8 @@ class _Sorter:
         return self._launches + sorted(waiting, key=lambda each: each.last_time)[-1:] * has_ended
 
     def _start_attempt(self, event: Event) -> None:
-        node, number, first = event["node"], event["attempt"], int(event.get("first_rank", 0))
-        ranks = dict.fromkeys(range(first, first + len(event["pids"])), node)
+        node, number, first = event["node"], event["attempt"], int(amount(event.get("first_rank", 0)))
+        ranks = dict.fromkeys(range(first, first + len(event["pids"])), str(node))
         launch = self._of_node[node]
         if not launch.attempts:
             latest = self._launches[-1] if self._launches else None
@@ -141,7 +141,9 @@ def _note(attempt: Attempt, event: Event) -> None:
                 int(amount(event["step"])),
                 max(int(amount(event["count"])), 1),
                 None if event["seconds"] is None else amount(event["seconds"]),
-                *(amount(event[key] or 0) for key in ("median", "longest", "paused")),
+                amount(event["median"] or 0),
+                amount(event["longest"] or 0),
+                amount(event["paused"]),
                 str(event["counted_by"]),
             )
             attempt.by_node.setdefault(event["node"], []).append(stretch)

@@ -65,7 +65,7 @@ def _headline(report: Report) -> str:
 def _uses(report: Report, block: str) -> Table:
     table = Table(box=None, show_header=False, pad_edge=False)
     for justify in ("left", "right", "right", "left"):
-        table.add_column(justify=justify)  # type: ignore[arg-type]
+        table.add_column(justify=justify)
     for use, seconds in report.seconds.items():
         if seconds:
             share = seconds / report.wall_time
