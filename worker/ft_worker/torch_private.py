@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -34,6 +34,10 @@ DCP_METADATA_NAMES = {
         "_MEM_FORMAT_ENCODING",
     },
 }
+
+
+class Switch(Protocol):
+    is_on: bool
 
 
 class Shards(torch.Tensor):
@@ -235,11 +239,11 @@ def has_state_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks)
 
 
-def around_ddps_waits(marks_for: Callable[[str], tuple[Mark, Mark]]) -> None:
+def around_ddps_waits(switch: Switch, marks_for: Callable[[str], tuple[Mark, Mark]]) -> None:
     """Call two marks, chosen by the type of device, before and after each time that a DDP waits for other ranks."""
     ddp: Any = DistributedDataParallel
     plain_init, plain_sync = ddp._lazy_init, ddp._sync_buffers
-    enqueue = torch.autograd.Variable._execution_engine.queue_callback
+    enqueue, is_compiling = torch.autograd.Variable._execution_engine.queue_callback, torch.compiler.is_compiling
 
     def init(model: Any) -> None:
         plain_init(model)
@@ -254,7 +258,7 @@ def around_ddps_waits(marks_for: Callable[[str], tuple[Mark, Mark]]) -> None:
             enqueue(end)
 
         def on_gradient(_: object) -> None:
-            if not torch.compiler.is_compiling():
+            if not is_compiling() and switch.is_on:
                 enqueue(before_ddps)
 
         # On the node, which lives as long as DDP does. One on the parameter would be there for the script to find.
@@ -262,7 +266,7 @@ def around_ddps_waits(marks_for: Callable[[str], tuple[Mark, Mark]]) -> None:
             torch.autograd.graph.get_gradient_edge(learners[0]).node.register_prehook(on_gradient)
 
     def sync(model: Any) -> None:
-        if torch.compiler.is_compiling():
+        if is_compiling() or not switch.is_on:
             plain_sync(model)
             return
         begin, end = marks_for(model.device_type)
@@ -273,12 +277,12 @@ def around_ddps_waits(marks_for: Callable[[str], tuple[Mark, Mark]]) -> None:
     ddp._lazy_init, ddp._sync_buffers = _standing_in(init, plain_init), _standing_in(sync, plain_sync)
 
 
-def around_waits_for_work(begin: Mark, end: Mark) -> None:
+def around_waits_for_work(switch: Switch, begin: Mark, end: Mark) -> None:
     """Call the marks before and after each `Work.wait`, in which Python's blocking collectives end."""
     plain = dist.Work.wait
 
     def wait(self: Any, *arguments: Any, **options: Any) -> Any:  # by these names pybind11 knows a call to `super`
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not switch.is_on:
             return plain(self, *arguments, **options)
         begin()
         result = plain(self, *arguments, **options)

@@ -10,6 +10,8 @@ from ft_supervisor.policy.stragglers import WINDOW, Pace, pace_of
 from ft_supervisor.processes import linux
 from ft_worker.protocol.laps import Lap, Laps
 
+_STEPS_IN_WINDOW = 3 * WINDOW
+
 
 @dataclass
 class _Track:
@@ -25,7 +27,7 @@ class _Track:
             self.steps += [(b.at - a.at, b.waited) for a, b in pairs if b.step == a.step + 1 and b.waited]
             self.last = fresh[-1]
             self.queueing.append((self.seen, linux.time_queued(pid)))
-            while len(self.queueing) > 2 and self.queueing[1][0] <= self.seen - WINDOW:
+            while len(self.queueing) > 2 and self.queueing[1][0] <= self.seen - _STEPS_IN_WINDOW:
                 self.queueing.popleft()
         if len(self.steps) < WINDOW:
             return None

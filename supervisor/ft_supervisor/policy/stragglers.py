@@ -1,7 +1,7 @@
 """Which rank holds the others up. Its steps take as long as theirs, but it works while they wait in collectives.
 
-A rank is named at once if it was clearly behind in nearly all of its latest steps. Time in which it waited for a CPU
-does not count towards that, since on a busy machine every rank has such spells. One that is behind for any reason,
+A rank is named at once if the others have waited for it in nearly all of the latest steps. Time in which it had no
+CPU does not count towards that, since on a busy machine every rank has such spells. One that is behind for any reason,
 and only in most steps, is named once that has gone on for two minutes.
 """
 
@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-WINDOW = 30  # steps
-_EXCEPTIONS = 3  # steps in a window in which a straggler may keep up
+WINDOW = 10  # timed steps, which are a third of all
+_EXCEPTIONS = 1  # steps in a window in which a straggler may keep up
 _LEAST_DELAY = 0.002
-_LONG = 120.0
+_LONG, _MANY_STEPS = 120.0, 100
 _RECOVERY = 30.0
 
 
@@ -23,8 +23,7 @@ class Pace(NamedTuple):
     steps: int  # all that it has made in this attempt
     busy: float  # the median, outside collectives
     waiting: float  # the median
-    least_busy: float  # but for the exceptions
-    most_waiting: float
+    least_waiting: float  # but for the exceptions
     queued: float  # the mean, for a CPU
 
 
@@ -38,9 +37,8 @@ class Straggler:
 
 def pace_of(count: int, steps: Sequence[tuple[float, float]], queued: float) -> Pace:
     """`steps` is a full window of durations, each with the part of it that was spent waiting."""
-    busy, waiting = sorted(max(whole - waited, 0.0) for whole, waited in steps), sorted(each for _, each in steps)
-    middle = len(steps) // 2
-    return Pace(count, busy[middle], waiting[middle], busy[_EXCEPTIONS], waiting[-1 - _EXCEPTIONS], queued)
+    busy, waiting = [max(whole - waited, 0.0) for whole, waited in steps], sorted(each for _, each in steps)
+    return Pace(count, statistics.median(busy), statistics.median(waiting), waiting[_EXCEPTIONS], queued)
 
 
 class Judge:
@@ -59,6 +57,8 @@ class Judge:
         # The faster middle, which of two ranks is the other one.
         busy = statistics.median_low(each.busy for each in paces.values())
         waiting = statistics.median_high(each.waiting for each in paces.values())
+        least_waiting = statistics.median_high(each.least_waiting for each in paces.values())
+        queued = statistics.median_low(each.queued for each in paces.values())
         least = max(self._threshold * (busy + min(each.waiting for each in paces.values())), _LEAST_DELAY)
         found, recovered = [], []
         for rank, pace in paces.items():
@@ -70,8 +70,9 @@ class Judge:
                     recovered.append(rank)
                 continue
             since, count = self._behind_since.setdefault(rank, (now, pace.steps))
-            is_clear = min(pace.least_busy - busy, waiting - pace.most_waiting) - pace.queued >= least
-            is_lasting = now - since >= _LONG and pace.steps - count >= 2 * WINDOW
+            excuse = pace.queued - min(queued, pace.queued) / 2
+            is_clear = min(least_waiting - pace.waiting, pace.busy - busy - excuse) >= least
+            is_lasting = now - since >= _LONG and pace.steps - count >= _MANY_STEPS
             if rank not in self._named and (is_clear or is_lasting):
                 found.append(Straggler(rank, pace.busy, busy, pace.busy + pace.waiting))
             if rank in self._named or is_clear or is_lasting:

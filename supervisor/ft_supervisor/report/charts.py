@@ -11,7 +11,7 @@ from ft_supervisor.report.history import Attempt
 from ft_supervisor.report.markup import Markup, tag
 from ft_supervisor.report.timeline import USES, Span
 
-_WIDTH, _LEFT, _RIGHT = 1040, 132, 12
+_WIDTH, _RIGHT = 1040, 12
 _HEAD, _FOOT = 24, 24
 _MOST_ROWS = 32
 _PLOT = 130
@@ -23,9 +23,10 @@ _LOUDNESS = {"detection": 3, "restart": 2, "redone": 1}  # where a pixel holds s
 class _Axis:
     start: float
     seconds: float
+    left: int  # the room for the rows' names
 
     def x(self, time: float) -> float:
-        return _LEFT + min(max((time - self.start) / self.seconds, 0.0), 1.0) * (_WIDTH - _LEFT - _RIGHT)
+        return self.left + min(max((time - self.start) / self.seconds, 0.0), 1.0) * (_WIDTH - self.left - _RIGHT)
 
     def grid(self, top: float, bottom: float) -> Iterator[Markup]:
         pitch = next((each for each in _TICKS if self.seconds / each <= 10), 86400 * math.ceil(self.seconds / 864000))
@@ -59,9 +60,9 @@ def timeline(accounts: Accounts) -> Markup:
         shapes.append(tag("rect", title, x=x, y=_HEAD, width=width, height=height, class_=span.use))
     for row in range(rows):
         ranks, y = range(row * group, min((row + 1) * group, size)), _HEAD + row * pitch
-        shapes.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT + 1, y1=y, y2=y, class_="gap"))
+        shapes.append(tag("line", x1=axis.left, x2=_WIDTH - _RIGHT + 1, y1=y, y2=y, class_="gap"))
         label = _row_label(ranks, attempts, len(report.nodes) > 1)
-        shapes.append(tag("text", label, x=_LEFT - 10, y=y + pitch / 2 + 4, text_anchor="end"))
+        shapes.append(tag("text", label, x=axis.left - 10, y=y + pitch / 2 + 4, text_anchor="end"))
     shapes += _attempt_labels(accounts, axis, bottom)
     for slow in report.stragglers:
         x, y, title = axis.x(slow.time), middle(slow.rank), tag("title", words.straggler(slow))
@@ -106,8 +107,8 @@ def step_times(accounts: Accounts) -> Markup:
     shapes = list(axis.grid(top, bottom))
     for level in (pitch * index for index in range(lines + 1)):
         label = f"{level * 1000:g} ms" if pitch * lines < 1 else f"{level:g} s"
-        shapes.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y(level), y2=y(level), class_="grid"))
-        shapes.append(tag("text", label, x=_LEFT - 10, y=y(level) + 4, text_anchor="end"))
+        shapes.append(tag("line", x1=axis.left, x2=_WIDTH - _RIGHT, y1=y(level), y2=y(level), class_="grid"))
+        shapes.append(tag("text", label, x=axis.left - 10, y=y(level) + 4, text_anchor="end"))
     band, line = list[str](), list[str]()
     for left, right, median, longest, is_joined in columns.values():
         band.append(f"M{left:.1f} {y(median):.1f}H{right:.1f}V{y(longest):.1f}H{left:.1f}Z")
@@ -119,7 +120,8 @@ def step_times(accounts: Accounts) -> Markup:
 
 
 def _axis(accounts: Accounts) -> _Axis:
-    return _Axis(accounts.timeline.start, max(accounts.report.wall_time, 0.001))
+    is_small = len(accounts.report.nodes) < 2 and all(len(each.ranks) <= _MOST_ROWS for each in accounts.timeline.costs)
+    return _Axis(accounts.timeline.start, max(accounts.report.wall_time, 0.001), 64 if is_small else 150)
 
 
 def _chart(name: str, label: str, height: float, shapes: list[Markup]) -> Markup:

@@ -4,6 +4,7 @@ It sees DDP's wait for its gradients and its buffers, and the main thread's wait
 the CPU. On a GPU it is the stream that waits, so there DDP's waits are timed by CUDA events, which are read later.
 """
 
+import math
 import threading
 from collections import deque
 from time import perf_counter
@@ -13,21 +14,25 @@ import torch
 
 from ft_worker import torch_private
 
+_SHARE = 1 / math.pi  # of the steps are timed, since that costs 20 us. No whole number, so no habit keeps step with it
 _MOST_UNREAD = 8  # steps. The CPU is seldom more than one ahead of the stream
 _MOST_EVENTS = 64  # in a step
 
 
 class Waits:
     def __init__(self) -> None:
-        self._seconds = self._since = 0.0
+        self.is_on = False
+        self._seconds = self._since = self._turn = 0.0
         self._events: list[Any] = []  # of this step, in pairs
         self._unread = deque[list[Any]](maxlen=_MOST_UNREAD)
         self._first_event: Any = None
-        torch_private.around_ddps_waits(self._marks_for)
-        torch_private.around_waits_for_work(self._begin_if_main, self._end_if_main)
+        torch_private.around_ddps_waits(self, self._marks_for)
+        torch_private.around_waits_for_work(self, self._begin_if_main, self._end_if_main)
 
     def take(self) -> float:
-        """Return the seconds of waiting in the step that has just ended or, on a GPU, in an earlier one."""
+        """Return the seconds of waiting in the step that has just ended or, on a GPU, in an earlier one. Else 0."""
+        self._turn = turn = self._turn % 1 + _SHARE
+        self.is_on = turn >= 1
         seconds, self._seconds = self._seconds, 0.0
         return self._take_from_device(seconds) if self._events or self._unread else seconds
 
