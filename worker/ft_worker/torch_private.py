@@ -231,3 +231,16 @@ def has_stock_state(module: torch.nn.Module) -> bool:
 
 def has_state_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks)
+
+
+def on_batch(callback: Callable[[object], None]) -> None:
+    """Call back with each batch that any DataLoader hands out."""
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    plain = iterator.__next__
+
+    @functools.wraps(plain)
+    def next_batch(self: Any) -> Any:
+        callback(batch := plain(self))
+        return batch
+
+    iterator.__next__ = next_batch  # type: ignore[method-assign]

@@ -126,7 +126,9 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
 
 def _settings(given: dict[str, Any]) -> Settings:
     known = {key: value for key, value in given.items() if key in KEYS}
-    return Settings(**known, given={key: value for key, value in known.items() if not isinstance(value, frozenset)})
+    return Settings(
+        **known, given={key: value for key, value in known.items() if not isinstance(value, frozenset | tuple)}
+    )
 
 
 def _check_one_node(flags: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ft_supervisor.config import values
+from ft_supervisor.config import faults, values
 from ft_worker.protocol.variables import ADAPTERS
 
 
@@ -92,6 +92,10 @@ class Settings:
     gpu_memory_poll_interval: float = _setting(
         0.02, values.duration, "DURATION", "How often that wait asks the driver. Default: 20ms"
     )
+    inject: tuple[faults.Entry, ...] = _setting(
+        (), faults.schedule, "FAULT,...", "Faults to cause, such as kill:rank=1:step=20 or random:count=3:step=1-500"
+    )
+    inject_seed: int = _setting(0, values.integer(0), "SEED", "Draws what those faults leave open. Default: 0")
     log_level: int = _setting(
         20, values.log_level, "LEVEL", "DEBUG, INFO, WARNING or ERROR: the least that the console shows. Default: INFO"
     )

@@ -10,13 +10,20 @@ from typing import Any
 
 import yaml
 
-from ft_supervisor.config import values
+from ft_supervisor.config import faults, values
 from ft_supervisor.config.nvidia import IGNORED_KEYS
 from ft_supervisor.config.settings import KEYS, key_for
 from ft_supervisor.config.values import BadInput
 
 SECTION = "fault_tolerance"
-_COMMON_KEYS = {"adapters", "log_level", "num_warmup_iterations", "run_id", "warm_start"}  # in any training config
+_COMMON_KEYS = {
+    "adapters",
+    "inject",
+    "log_level",
+    "num_warmup_iterations",
+    "run_id",
+    "warm_start",
+}  # in any training config
 _NULL = "tag:yaml.org,2002:null"
 _MAX_BYTES = 10_000_000
 _MAX_NODES = 10_000_000  # more than a file of that size can hold without aliases
@@ -156,7 +163,22 @@ def _value(key: str, node: yaml.Node) -> Any:
         return {name.value.strip(): values.timeout(_text(limit)) for name, limit in _entries(node)}
     if key in ("fatal_exit_codes", "adapters") and isinstance(node, yaml.SequenceNode):
         return KEYS[key]["read"](",".join(map(_text, node.value)))
+    if key == "inject" and not isinstance(node, yaml.ScalarNode):
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        return tuple(each for item in items for each in _faults(item))
     return KEYS[key]["read"](_text(node))
+
+
+def _faults(node: yaml.Node) -> tuple[faults.Entry, ...]:
+    try:
+        if not isinstance(node, yaml.MappingNode):
+            return faults.schedule(_text(node))
+        fields = {key_for(name.value): _text(value) for name, value in _entries(node) if value.tag != _NULL}
+        if "kind" not in fields:
+            raise ValueError("a fault needs a kind, as in {kind: kill, rank: 1, step: 20}")
+        return (faults.entry(fields.pop("kind"), fields),)
+    except ValueError as error:
+        raise _at(node, f"inject: {error}") from None
 
 
 def _text(node: yaml.Node) -> str:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from ft_supervisor.config.values import BadInput
-from ft_supervisor.ctl import checkpoints, doctor, export
+from ft_supervisor.ctl import checkpoints, doctor, drill, export, live
+from ft_supervisor.ctl.terminal import printable
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.protocol import exit_codes
 
@@ -19,6 +20,8 @@ class _Parser(argparse.ArgumentParser):
 def main() -> NoReturn:
     arguments = _parser().parse_args()
     try:
+        if "act" in arguments:
+            sys.exit(arguments.act(arguments))
         if arguments.command == "doctor":
             is_well = doctor.examine(fix=arguments.fix)
         elif arguments.command == "export":
@@ -29,14 +32,20 @@ def main() -> NoReturn:
         else:
             is_well = checkpoints.show(arguments.path, as_json=arguments.json)
     except (BadInput, CheckpointError, OSError) as error:
-        print(f"ftctl: {error}", file=sys.stderr)
+        print(f"ftctl: {printable(error)}", file=sys.stderr)
         sys.exit(exit_codes.BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(exit_codes.INTERRUPTED)
     sys.exit(0 if is_well else 1)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="ftctl", description="Looks at checkpoints, and at this machine.")
+    parser = _Parser(
+        prog="ftctl", description="Looks at jobs, checkpoints and this machine, and steers or breaks a job."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
+    live.add_commands(commands)
+    drill.add_command(commands)
     actions = commands.add_parser("checkpoints", help="list or verify checkpoints").add_subparsers(
         dest="action", required=True
     )

@@ -49,6 +49,7 @@ class Attempt:
         """Start the ranks: from `standbys`, or else cold. Raise OSError if they, or their store, cannot be started."""
         node, environment = self._node, self._node.environment
         node.log.attempt, node.mailbox.deliver = self.number, self._hear
+        node.desk.begin(self)
         port = node.stores.fresh()
         variables = [environment.own(rank, self.number, self.restarts, port) for rank in range(node.spec.ranks)]
         for number, streams in enumerate(node.rank_logs.begin_attempt(variables)):
@@ -153,6 +154,9 @@ class Attempt:
                 if rank.probe:  # of the program that it was before an `exec`
                     rank.probe.close()
                 rank.probe = Probe(letter.keep_line(), node.loop)
+                node.desk.injector.arm(rank)
+            case "injected":
+                node.desk.injector.hear(rank, letter)
             case "is_rank":
                 self.roster.enrol(self.ranks[letter.rank], letter.sender, **content)
             case "reaped":

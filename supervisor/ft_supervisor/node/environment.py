@@ -63,9 +63,12 @@ class Environment:
 
 def _startup(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     """Return the variables with which `ft_worker.startup` runs in each Python process, however that is started."""
-    features = [*sorted(spec.settings.adapters), *["probe"] * spec.settings.hang_detection]
+    has_faults = bool(spec.settings.inject)
+    features = [*sorted(spec.settings.adapters), *["trace"] * (variables.DRILL_FOLDER in inherited)]
+    features += ["probe"] * (spec.settings.hang_detection or has_faults)
     path = os.pathsep.join(filter(None, [variables.STARTUP_PATH, inherited.get("PYTHONPATH")]))
     common = {variables.FEATURES: " ".join(features), variables.RUN_FOLDER: spec.run_folder}
+    common |= {variables.HAS_FAULTS: "1"} if has_faults else {}
     return common | ({"PYTHONPATH": path} if features else {})
 
 

@@ -2,11 +2,14 @@
 
 import gc
 import os
+import socket
 import warnings
 from collections.abc import Collection
 
 from ft_supervisor import torch_private
 from ft_supervisor.config.job_spec import JobSpec
+from ft_supervisor.control.desk import Desk
+from ft_supervisor.control.team import Team
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.node.environment import Environment
 from ft_supervisor.node.folders import Folders
@@ -37,6 +40,8 @@ class Node:
         self.folders = Folders(spec)
         self.gaps: dict[str, float] = {}  # the longest time without progress, by phase
         self._add_what_needs_torch()
+        self.name, self.team = socket.gethostname(), Team(socket.gethostname())
+        self.desk = Desk(self)
 
     def own_sessions(self) -> set[int | None]:
         """Return the sessions of the processes that belong to no attempt."""

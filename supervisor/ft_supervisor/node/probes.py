@@ -50,6 +50,10 @@ class Probe:
         self._send({"kind": "look", "is_thorough": is_thorough})
         return True
 
+    def order(self, message: Message) -> None:
+        """Send what needs no answer."""
+        self._send(message)
+
     def close(self) -> None:
         self._loop.forget(self._line)
         self._line.close()

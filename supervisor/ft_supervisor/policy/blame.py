@@ -204,7 +204,8 @@ def _blame_deadlock(ranks: Sequence[Evidence], waiting: Sequence[Evidence], pass
         return each.sight.pending[0] if each.sight.pending else each.sight.waits_in
 
     counts = Counter(map(wish, waiting))
-    odd = min(waiting, key=lambda each: counts[wish(each)])
+    # In a tie, a rank in a barrier has most likely skipped what the others are in.
+    odd = min(waiting, key=lambda each: (counts[wish(each)], not (each.sight and each.sight.waits_in == "barrier")))
     if len(counts) > 1:
         is_certain = counts[wish(odd)] == 1 and sorted(counts.values())[1] > 1
         return Fault("hang", odd, deadline=passed, is_certain=is_certain, finding="mismatch")

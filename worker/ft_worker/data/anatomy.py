@@ -41,6 +41,15 @@ class Anatomy:
         return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
 
     @property
+    def batch_count(self) -> int | None:
+        """None unless it is known without running a sampler of the script's, which may draw random numbers."""
+        if type(self.loader) in (list, tuple, range):
+            return len(self.loader)
+        parts = [self.indices, *([self.indices.sampler] if type(self.indices) is BatchSampler else [])]
+        is_stock = all(type(each).__module__.startswith(("torch.", "ft_worker.")) for each in parts)
+        return len(self.indices) if is_stock and self.length is not None else None
+
+    @property
     def has_persistent_workers(self) -> bool:
         return isinstance(self.loader, DataLoader) and self.loader.persistent_workers
 

@@ -1,5 +1,6 @@
 """Writes one client's heartbeats and sections to its slot, and remembers the longest gaps."""
 
+import math
 from time import monotonic
 from typing import NamedTuple
 
@@ -42,6 +43,9 @@ class Pulse:
 
     def count_steps(self, step: int) -> None:
         self._cells[_STEPS] = step + 1
+
+    def expect_steps(self, total: float) -> None:
+        self._cells[Cell.TOTAL_STEPS] = total if total < math.inf else 0
 
     def open(self, name: str, limit: float | None) -> None:
         if name in self.open_sections:

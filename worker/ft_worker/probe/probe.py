@@ -11,14 +11,18 @@ import signal
 import sys
 import threading
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ft_worker.probe import current
 from ft_worker.probe.recorder import Recorder
 from ft_worker.probe.stacks import Stacks
-from ft_worker.protocol import link, messages
+from ft_worker.protocol import link, messages, variables
 from ft_worker.protocol.messages import Message
 from ft_worker.protocol.slot import Cell, Slot
 from ft_worker.startup.imports import when_imported
+
+if TYPE_CHECKING:
+    from ft_worker.faults.triggers import Triggers
 
 _STEPS = int(Cell.STEPS)
 _PR_SET_PTRACER = 0x59616D61
@@ -32,6 +36,7 @@ class _Probe:
         self._pid, self._stacks, self._recorder = os.getpid(), Stacks(), Recorder()
         self._is_answering = threading.Lock()
         self._has_reported = False
+        self._has_faults = threading.Event() if variables.HAS_FAULTS in os.environ else None
 
     @property
     def has_slot(self) -> bool:
@@ -47,6 +52,8 @@ class _Probe:
             _thread.start_new_thread(self._serve, ())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if self._has_faults:
+            self._has_faults.wait()
 
     def _serve(self) -> None:
         with contextlib.suppress(Exception):  # the launcher then does without it
@@ -56,8 +63,21 @@ class _Probe:
             cells[_STEPS], self.cells = self.cells[_STEPS], cells
             while request := messages.receive(self.line)[0]:
                 with self._is_answering:
-                    self._report_uncaught()
-                    messages.send(self.line, self._look(request["is_thorough"]))
+                    self._obey(request)
+        if self._has_faults:
+            self._has_faults.set()
+
+    def _obey(self, request: Message) -> None:
+        match request["kind"]:
+            case "look":
+                self._report_uncaught()
+                messages.send(self.line, self._look(request["is_thorough"]))
+            case "save" if session := current.session:
+                session.ask_to_save()
+            case "inject":
+                _arm(request)
+                if self._has_faults:
+                    self._has_faults.set()
 
     def _look(self, is_thorough: bool) -> Message:
         about = {"kind": "sight", "thread": threading.get_native_id()}
@@ -78,6 +98,7 @@ class _Probe:
 
 
 _probe: _Probe | None = None
+_triggers: "Triggers | None" = None
 
 
 def install() -> None:
@@ -98,12 +119,24 @@ def attach() -> None:
             _probe.start()
 
 
+def _arm(request: Message) -> None:
+    global _triggers
+    if request["faults"]:
+        from ft_worker.faults.triggers import Triggers
+
+        before = request["steps_before"]
+        _triggers = _triggers or Triggers(lambda: before + int(_probe.cells[_STEPS] if _probe else 0))
+        _triggers.add(request["faults"], request["is_from_start"])
+        if Recorder.source:
+            _triggers.hook()
+
+
 def _forget() -> None:
-    global _probe
+    global _probe, _triggers
     if _probe is not None:
         with contextlib.suppress(OSError):
             _probe.line.close()
-    _probe = None
+    _probe = _triggers = None
 
 
 def _watch_torch(torch: ModuleType) -> None:
@@ -119,6 +152,8 @@ def _watch_torch(torch: ModuleType) -> None:
 
     register_optimizer_step_post_hook(count_step)
     Recorder.source = torch_private
+    if _triggers:
+        _triggers.hook()
 
 
 def _allow_reading_by(launcher: int) -> None:

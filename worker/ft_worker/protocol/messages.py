@@ -42,6 +42,7 @@ FROM_RANK: dict[str, dict[str, type]] = {
     "memory_settings": {"size": int},
     "buffers": {"folder": str, "owner": int, "size": int},
     "release": {"folder": str},
+    "injected": {"name": str, "step": int, "path": str, "problem": str},
     "offer_rescue": {},  # its connection stays open
 }
 

@@ -25,6 +25,7 @@ class Cell(IntEnum):
     OUTSIDE_LIMIT = 6
     STEPS = 7  # finished steps plus one; zero for a client that does not count steps
     SECTIONS_USED = 8
+    TOTAL_STEPS = 9  # at which the loop under way will end, where that is known
 
 
 _CELLS = len(Cell) + 2 * MAX_SECTIONS  # each section has an opening time and a limit
@@ -52,6 +53,7 @@ class Reading:
     heartbeat_limit: float | None = None
     outside_limit: float | None = None
     step: int | None = None
+    total_steps: int | None = None
     sections: tuple[OpenSection, ...] = ()
     has_used_sections: bool = False
 
@@ -101,6 +103,7 @@ class Slot:
             excused_until=self._positive(Cell.EXCUSED_UNTIL) or 0.0,
             attached_at=self._positive(Cell.ATTACHED_AT),
             step=steps - 1 if steps else None,
+            total_steps=self.count(Cell.TOTAL_STEPS) or None,
             sections=sections,
             has_used_sections=used > 0,
         )

@@ -5,12 +5,14 @@ import os
 FEATURES = "FT_SUPERVISOR_FEATURES"
 RUN_FOLDER = "FT_SUPERVISOR_RUN_FOLDER"
 STORE_PORT = "FT_SUPERVISOR_STORE_PORT"  # scripts overwrite MASTER_PORT
+HAS_FAULTS = "FT_SUPERVISOR_HAS_FAULTS"  # some are scheduled, so a rank must not start before it has them
+DRILL_FOLDER = "FT_DRILL_FOLDER"  # from `ftctl drill`, through the launcher
 ADAPTERS = ("lightning", "nvidia", "spawn", "wandb")
 STARTUP_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup", "path")
 
 
 def features() -> list[str]:
-    """Return the adapters that are on, and "probe" if hang detection is."""
+    """Return the adapters that are on, "probe" if hang detection is, and "trace" in a drill."""
     return os.environ.get(FEATURES, "").split()
 
 

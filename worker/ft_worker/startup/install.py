@@ -9,6 +9,7 @@ from ft_worker.protocol import variables
 
 _HOMES = {
     "probe": "ft_worker.probe.probe",
+    "trace": "ft_worker.faults.trace",
     "lightning": "ft_worker.adapters.lightning",
     "nvidia": "ft_worker.adapters.nvidia",
     "spawn": "ft_worker.adapters.spawn",

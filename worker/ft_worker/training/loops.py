@@ -5,8 +5,9 @@ epoch that leaves no gradients waiting.
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -64,7 +65,10 @@ class Loops:
         self._feed: Feed | None = None
         self._feeds, self._global_batch, self._streams = Feeds(), GlobalBatch(), Streams()
         self._steps, self._monitor, self._listener = steps, monitor, listener
+        self._on_boundary: Callable[[], None] = listener.on_boundary
         self._stages = 0  # begun so far
+        self._epochs = 0
+        self._measured = -1  # the last stage whose total of steps has been worked out
         self._epoch: Position | None = None  # the start of the epoch under way
         self._loops_in_epoch = 0
         self._is_loop_finished = self._was_evaluation = False
@@ -114,7 +118,7 @@ class Loops:
     def epochs(self, count: int) -> Iterator[int]:
         if self._epoch is not None or self.is_in_batch:
             raise RuntimeError("run.epochs() cannot be nested in another of Run's loops")
-        stage = self._begin_stage()
+        stage, self._epochs = self._begin_stage(), count
         if self._skips_everything or (self._saved and self._saved.position.stage > stage):
             return
         if self._saved is None:
@@ -163,7 +167,7 @@ class Loops:
                 self._arrive()
                 batches = feed.start(was_used)
             try:
-                yield from self._run(batches, start, feed.parts.batch_size)
+                yield from self._run(batches, start, feed.parts.batch_size, feed.parts.batch_count)
             finally:
                 self._feeds.end(loop, self.position.done)
 
@@ -173,7 +177,7 @@ class Loops:
         elif (start := self._begin_loop()[1]) is not None:
             with self._unless_evaluation():
                 self._feed = None
-                yield from self._run(iter(range(start.done, count)), start, None)
+                yield from self._run(iter(range(start.done, count)), start, None, count)
 
     @contextlib.contextmanager
     def _unless_evaluation(self) -> Iterator[None]:
@@ -210,12 +214,15 @@ class Loops:
             self._listener.on_arrival()
             rng.restore(saved.rng)  # again, since the code on the way here may have drawn from the streams
 
-    def _run(self, items: Iterator[T], start: Position, batch_size: int | None) -> Iterator[T]:
+    def _run(self, items: Iterator[T], start: Position, batch_size: int | None, length: int | None) -> Iterator[T]:
         self._arrive()
         self._steps.settle()
         self.position, self.was_broken, self._is_loop_finished, this = start, True, False, object()
         before = None if self._steps.has_waiting_gradients() else self._steps.mark()
         self._global_batch.begin_loop(batch_size)
+        self._on_boundary = self._listener.on_boundary
+        if self._measured != start.stage:
+            self._on_boundary = functools.partial(self._on_first_boundary, start, self._steps.total, length)
         try:
             for item in items:
                 self._body = this
@@ -225,7 +232,7 @@ class Loops:
                 is_boundary = self._finish_batch()
                 self._monitor.send_heartbeat()
                 if is_boundary:
-                    self._listener.on_boundary()
+                    self._on_boundary()
         except GeneratorExit:  # a `break`, or an exception on its way out
             if self._body is this and self._leave_body() and self._steps.batch_has_stepped:
                 self._finish_batch()
@@ -237,6 +244,17 @@ class Loops:
         self.was_broken, self._is_loop_finished = self._epoch is not None, True
         if not self._was_evaluation:
             self._listener.on_training_loop_end()
+
+    def _on_first_boundary(self, start: Position, steps_before: int, length: int | None) -> None:
+        """It shows how many batches make a step, and so at which step the stage will end."""
+        self._on_boundary, self._measured = self._listener.on_boundary, start.stage
+        here, steps, total = self.position, self._steps.total, 0
+        if length is not None:
+            epochs_left = self._epochs - here.epoch - 1 if self._epoch is not None else 0
+            batches_left = length * (1 + epochs_left) - here.done
+            total = steps + batches_left * (steps - steps_before) // (here.done - start.done)
+        self._monitor._pulse.expect_steps(total)
+        self._listener.on_boundary()
 
     def _leave_body(self) -> bool:
         was_in_body, self._body = self.is_in_batch and self._monitor.is_initialized, None

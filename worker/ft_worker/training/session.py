@@ -19,7 +19,8 @@ from ft_worker.data.workers import shielding_forked_workers
 from ft_worker.memory.replicas import Replicas
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.peers import Peers
-from ft_worker.protocol import exit_codes, link, messages
+from ft_worker.probe import current
+from ft_worker.protocol import exit_codes, link, messages, variables
 from ft_worker.protocol.reports import notice_inexact, say
 from ft_worker.training import resume, surroundings
 from ft_worker.training.agreement import Agreement
@@ -67,7 +68,11 @@ class Session:
                 f"this job has {collectives.world_size()} ranks and no process group: "
                 "call torch.distributed.init_process_group before entering Run"
             )
-        resources = self._resources
+        if "trace" in variables.features():
+            from ft_worker.faults import trace
+
+            trace.check_inside(folder)
+        resources, self.folder = self._resources, folder
         self._monitor.init_workload_monitoring()
         resources.callback(self._monitor.shutdown_workload_monitoring)
         self._monitor._pulse.count_steps(0)
@@ -83,6 +88,8 @@ class Session:
             self._state.live_tensors()  # state that cannot be saved fails now, not at the first save
             self._checkpoints.claim()
             self._begin(folder)
+        current.session = self
+        resources.callback(setattr, current, "session", None)
         self._monitor._pulse.count_steps(self.steps.total)
         self._peers.broadcast(None)  # the folder is tidy, and every rank handles the stop signals
 
@@ -104,6 +111,10 @@ class Session:
         self._save(step, self._progress(step, position) if progress is None else lambda: progress, metric, wait)
         self._on_disk, self._must_save_again = self._mark(step, position), progress is None
         return self._saved_path() if wait else None
+
+    def ask_to_save(self) -> None:
+        """Have all ranks save at a coming boundary. Any thread may call it."""
+        self._agreement.ask_to_save()
 
     def finish(self) -> None:
         self.steps.settle()

@@ -97,6 +97,8 @@ class FitLoops(Loops):
 
     def begin_batches(self) -> None:
         self._global_batch.begin_loop(self._supply.batch_size)
+        if self._trainer.train_dataloader is not None:  # or Lightning would make it, to count its batches
+            self._monitor._pulse.expect_steps(self._trainer.estimated_stepping_batches)
         if self.is_resuming:
             self.arrive()
             if self.position.loop == _BEFORE_VALIDATION:

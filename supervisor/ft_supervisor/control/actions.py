@@ -1,0 +1,105 @@
+"""Asks a running job to save, to stop or to have a fault, and waits for the result."""
+
+import time
+from collections.abc import Mapping
+
+from ft_supervisor.config.values import BadInput
+from ft_supervisor.control.injector import Injector
+from ft_supervisor.control.remote import Remote, Unreachable
+from ft_supervisor.control.status import status
+from ft_worker.protocol.messages import Message
+
+_POLL = 0.05
+_MOST_LISTED = 10
+
+
+class Failed(Exception):
+    """The job took the request, and could not do it."""
+
+
+def save(remote: Remote, *, wait: bool = True) -> Message | None:
+    """Return the checkpoint once it is on disk."""
+    now = _once_running(remote)
+    if not now["uses_run"]:
+        raise BadInput(f"run {remote.run} is in no Run or Lightning fit, so only its script knows how to save")
+    step, failed_before, asked_in = now["step"] or 0, now["failed_save"], None
+    while True:
+        # A request is lost with the ranks that had it.
+        if asked_in != now["attempt"] and now["state"] == "running" and now["step"] is not None:
+            try:
+                remote.ask("save")
+            except Unreachable:
+                now = status(remote)
+            asked_in = now["attempt"]
+            if not wait:
+                return None
+        time.sleep(_POLL)
+        now = status(remote)
+        if now["checkpoint"] and now["checkpoint"]["step"] >= step:
+            return dict(now["checkpoint"])
+        if not now["ranks"] and now["summary"]:
+            raise Failed(f"the job ended before it had saved: {now['summary']}")
+        if now["failed_save"] != failed_before:
+            raise Failed(now["failed_save"]["text"])
+
+
+def stop(remote: Remote, *, wait: bool = True) -> Message | None:
+    """Return the status once this machine's launchers have exited."""
+    remote.ask("stop")
+    while wait:
+        if (now := status(remote))["summary"]:
+            return now
+        time.sleep(_POLL)
+    return None
+
+
+def inject(remote: Remote, kind: str, fields: Mapping[str, str], patience: float) -> Message | None:
+    """Return the outcome, or None if the fault is for later, or has not come after `patience`."""
+    try:
+        fault = Injector.read(kind, fields)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    _check_target(fault.rank, fault.node, fault.step, _once_running(remote))
+    name = remote.ask("inject", fault=kind, fields=dict(fields))["name"]
+    is_for_later = fault.step is not None or fault.during_save or fault.kind == "failed-write"
+    deadline = time.monotonic() + (0 if is_for_later else patience)
+    while True:
+        try:
+            answer = remote.ask("outcome", name=name)
+        except Unreachable:  # the fault has ended this launcher
+            if not (
+                found := [each for each in remote.events if each["kind"] == "injected" and each.get("name") == name]
+            ):
+                raise Failed("the job ended before the fault came") from None
+            return found[0]
+        if (outcome := answer["outcome"]) and "problem" in outcome:
+            raise BadInput(f"rank {outcome['rank']} cannot have the fault {fault.kind}: {outcome['problem']}")
+        if outcome or (answer["is_waiting"] and time.monotonic() >= deadline):
+            return outcome and dict(outcome)
+        time.sleep(_POLL / 5)
+
+
+def _once_running(remote: Remote) -> Message:
+    while (now := status(remote))["state"] == "starting":
+        time.sleep(_POLL)
+    if now["summary"]:
+        remote.ask("status")  # which raises with the reason
+    return now
+
+
+def _check_target(rank: int | None, node: str | None, step: int | None, now: Message) -> None:
+    ranks = [each["rank"] for each in now["ranks"]]
+    nodes = sorted({*(each["node"] for each in now["ranks"]), *now["idle_nodes"]})
+    if rank is not None and rank not in ranks:
+        is_run = len(ranks) > _MOST_LISTED and ranks == list(range(len(ranks)))
+        raise BadInput(f"there is no rank {rank}. The ranks are {f'0 to {ranks[-1]}' if is_run else _listed(ranks)}")
+    if node is not None and node not in nodes:
+        raise BadInput(f"there is no node {node!r}. The nodes are {_listed(nodes)}")
+    if step is not None and step <= (now["step"] or 0):
+        raise BadInput(f"the job has finished step {now['step']} already. Leave the step out for a fault now")
+
+
+def _listed(names: list[int] | list[str]) -> str:
+    return ", ".join(map(str, names[:_MOST_LISTED])) + f" and {len(names) - _MOST_LISTED} more" * (
+        len(names) > _MOST_LISTED
+    )

@@ -1,0 +1,115 @@
+"""Takes `ftctl`'s requests on a socket that only the job's owner can open. No request can crash the launcher."""
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ft_supervisor.control import wire
+from ft_supervisor.control.injector import Injector
+from ft_supervisor.control.sampler import Sampler
+from ft_worker.protocol import messages, variables
+from ft_worker.protocol.messages import Message
+
+if TYPE_CHECKING:
+    from ft_supervisor.node.attempt import Attempt
+    from ft_supervisor.node.node import Node
+
+_MOST_SILENT = 64
+_NO_PROBE = "--ft-hang-detection off leaves the launcher no line to the ranks"
+
+
+class Desk:
+    def __init__(self, node: "Node") -> None:
+        self._node = node
+        self._attempt: Attempt | None = None
+        self.injector = Injector(node)
+        self._sampler = Sampler(node, self.injector.step_of)
+        self._has_probes = "probe" in node.environment.common[variables.FEATURES].split()
+        self._silent: dict[socket.socket, None] = {}
+        node.team.on("ftctl save", self._save)
+        node.team.on("ftctl stop", self._stop)
+        # Beside the ranks' socket, in a folder that only the owner can enter.
+        path = os.path.join(os.path.dirname(node.environment.common[messages.SOCKET_VARIABLE]), "control")
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(path)
+        self._listener.listen()
+        self._listener.setblocking(False)
+        node.loop.watch(self._listener, self._accept)
+        node.log.emit("listening", socket=path, host=socket.gethostname())
+
+    def begin(self, attempt: "Attempt") -> None:
+        self._attempt = attempt
+        self.injector.begin(attempt)
+        self._sampler.begin(attempt)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            connection, _ = self._listener.accept()
+            connection.setblocking(False)
+            if len(self._silent) >= _MOST_SILENT:
+                self._forget(oldest := next(iter(self._silent)))
+                oldest.close()
+            self._silent[connection] = None
+            self._node.loop.watch(connection, functools.partial(self._read, connection))
+
+    def _forget(self, connection: socket.socket) -> None:
+        del self._silent[connection]
+        self._node.loop.forget(connection)
+
+    def _read(self, connection: socket.socket) -> None:
+        def answer(content: Message) -> None:
+            with connection, contextlib.suppress(OSError):
+                wire.answer(connection, content)
+
+        self._forget(connection)
+        try:
+            request, fds = messages.receive(connection)
+            for fd in fds:
+                os.close(fd)
+            if not wire.is_own_user(connection):
+                raise ValueError("only the user who started the job can control it")
+            self._serve(request, answer)
+        except (EOFError, OSError):
+            connection.close()
+        except ValueError as error:
+            answer({"refusal": str(error)})
+        except (LookupError, TypeError, AttributeError):
+            answer({"refusal": "the launcher does not understand this request"})
+
+    def _serve(self, request: Message, answer: Callable[[Message], None]) -> None:
+        """Raise ValueError to refuse it."""
+        team = self._node.team
+        match request["kind"]:
+            case "status":
+                team.read_all("status", lambda nodes: answer({"nodes": nodes | self._sampler.sample()}))
+            case "save" if not self._has_probes:
+                raise ValueError(f"this job cannot be asked to save: {_NO_PROBE}")
+            case "save":
+                team.tell("ftctl save")
+                answer({})
+            case "stop":
+                team.tell("ftctl stop")
+                answer({"grace": self._node.spec.grace})
+            case "inject":
+                fault = self.injector.read(request["fault"], request["fields"])
+                if not (self._has_probes or self.injector.comes_from_outside(fault)):
+                    raise ValueError(f"this fault must come from inside a rank, and {_NO_PROBE}")
+                team.tell("inject", fields=list(fault))
+                answer({"name": fault.name})
+            case "outcome":
+                name = request["name"]
+                answer({"is_waiting": name in self.injector.waiting, "outcome": self.injector.outcomes.get(name)})
+            case _:
+                raise LookupError
+
+    def _save(self, _: Message) -> None:
+        for rank in self._attempt.roster.living if self._attempt else ():
+            if rank.number == 0 and rank.probe:
+                rank.probe.order({"kind": "save"})
+
+    def _stop(self, _: Message) -> None:
+        self._node.stop.make(signal.SIGUSR1)

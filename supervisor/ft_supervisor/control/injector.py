@@ -1,0 +1,152 @@
+"""Causes the faults that are scheduled or asked for, each of them once in a run.
+
+Every node knows all that are waiting, since ranks may move between nodes. A fault that needs no step, and that a signal
+can cause, comes from here. Any other is sent to the rank, which asks again when its moment has come.
+"""
+
+import contextlib
+import os
+import resource
+import secrets
+import signal
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from ft_supervisor.config import faults
+from ft_supervisor.events.reader import read_events
+from ft_supervisor.node.mailbox import Letter
+from ft_supervisor.node.rank import Rank
+from ft_supervisor.processes import tree
+from ft_worker.protocol.injections import Injection
+from ft_worker.protocol.messages import Message
+
+if TYPE_CHECKING:
+    from ft_supervisor.node.attempt import Attempt
+    from ft_supervisor.node.node import Node
+
+_SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "segfault": signal.SIGSEGV, "sigterm": signal.SIGTERM}
+_MOST_SENT = 200  # to one rank of one attempt, so that they fit in a message
+
+
+class Injector:
+    def __init__(self, node: "Node") -> None:
+        self.waiting: dict[str, Injection] = {}
+        self.outcomes: dict[str, Message] = {}  # by name
+        self._node, self._steps_before = node, 0
+        self._attempt: Attempt | None = None
+        self._begun: dict[str, Injection] = {}  # in this attempt. One that is for a node has more ranks to strike
+        if (settings := node.spec.settings).inject:
+            can_freeze = settings.hang_detection and bool(settings.freeze_timeout) and node.spec.ranks > 1
+            past = [each for each in read_events(node.spec.logs.folder) if each.get("run") == node.spec.run_id]
+            spent = {str(each.get("name")) for each in past if each["kind"] == "injected"}  # before a requeue
+            drawn = faults.draw(settings.inject, settings.inject_seed, can_freeze)
+            self.waiting = {each.name: each for each in drawn if each.name not in spent}
+        node.team.on("inject", self._add)
+        node.team.on("injected", self._note)
+
+    def begin(self, attempt: "Attempt") -> None:
+        earlier = self._attempt.roster.everyone if self._attempt else []
+        self._steps_before += max((rank.probe.steps for rank in earlier if rank.probe), default=0)
+        self._attempt, self._begun = attempt, {}
+
+    def step_of(self, rank: Rank) -> int | None:
+        """Return its finished steps. Without `Run`, that is those of all attempts, since its own count is unknown."""
+        if steps := [each.step for each in rank.readings() if each.step is not None]:
+            return steps[-1]
+        return self._steps_before + rank.probe.steps if rank.probe and not self._uses_run else None
+
+    @staticmethod
+    def read(kind: str, fields: Mapping[str, str]) -> Injection:
+        """Raise ValueError with the cause."""
+        (fault,) = faults.draw([faults.entry(faults.kind_named(kind), fields)], 0, can_freeze=True)
+        return fault._replace(name=secrets.token_hex(4), draw=0)
+
+    @staticmethod
+    def comes_from_outside(fault: Injection) -> bool:
+        return fault.step is None and not fault.during_save and fault.kind in (*_SIGNALS, "lost-node")
+
+    def arm(self, rank: Rank) -> None:
+        """Call it when the rank's probe has attached."""
+        if self.waiting or self._node.spec.settings.inject:
+            own = [each for each in self.waiting.values() if self._is_for(each, rank)]
+            self._send(rank, sorted(own, key=lambda each: each.step or 0)[:_MOST_SENT], is_from_start=True)
+
+    def hear(self, rank: Rank, letter: Letter) -> None:
+        """Answer a rank whose fault is due."""
+        name, problem = letter.fields["name"], letter.fields["problem"]
+        fault = self.waiting.get(name) or self._begun.get(name)
+        # Once the attempt has failed, a second fault would go unnoticed. The next attempt gets it.
+        is_due = fault is not None and (name in self._begun or not self._is_doomed())
+        if fault and problem:
+            self._node.log.warn_once(f"rank {rank.number} cannot have the fault {fault.kind}: {problem}.")
+            self._spend(fault, {"rank": rank.number, "problem": problem})
+        elif fault and is_due:
+            self._begin_fault(fault, rank, letter.fields["step"], letter.fields["path"])
+        letter.answer(is_due=is_due and not problem)
+
+    def warn_of_unspent(self) -> None:
+        """Call it when the job has finished."""
+        if left := [faults.spell(each) for each in self.waiting.values()]:
+            more = f" and {len(left) - 5} more" * (len(left) > 5)
+            text = f"the job had no such rank, step or save for these faults: {', '.join(left[:5])}{more}."
+            self._node.log.emit("warning", text=text)
+
+    @property
+    def _uses_run(self) -> bool:
+        return self._attempt is not None and self._attempt.uses_run
+
+    def _is_doomed(self) -> bool:
+        return self._attempt is None or self._attempt.failed_at is not None
+
+    def _is_for(self, fault: Injection, rank: Rank) -> bool:
+        if fault.node is not None:
+            return fault.node == self._node.name
+        return rank.number == (fault.draw % self._node.spec.ranks if fault.rank is None else fault.rank)
+
+    def _send(self, rank: Rank, some: list[Injection], is_from_start: bool) -> None:
+        if rank.probe:
+            before = 0 if self._uses_run else self._steps_before
+            rank.probe.order({"kind": "inject", "faults": some, "steps_before": before, "is_from_start": is_from_start})
+
+    def _add(self, news: Message) -> None:
+        fault = Injection(*news["fields"])
+        self.waiting[fault.name] = fault
+        living = self._attempt.roster.trainers if self._attempt and not self._is_doomed() else []
+        targets = [rank for rank in living if self._is_for(fault, rank)]
+        if fault.kind == "lost-node" and self.comes_from_outside(fault) and fault.node == self._node.name:
+            self._begin_fault(fault, next(iter(targets), None), None, "")  # a spare has no ranks
+        for rank in targets:
+            if not self.comes_from_outside(fault):
+                self._send(rank, [fault], is_from_start=False)
+                continue
+            if fault.kind == "segfault":
+                with contextlib.suppress(OSError):
+                    resource.prlimit(rank.pid, resource.RLIMIT_CORE, (0, 0))
+            step = self.step_of(rank)
+            self._begin_fault(fault, rank, None if step is None else step + 1, "")
+            if fault.kind in _SIGNALS:
+                tree.send(rank.pid, _SIGNALS[fault.kind])
+
+    def _begin_fault(self, fault: Injection, rank: Rank | None, step: int | None, path: str) -> None:
+        node, self._begun[fault.name] = self._node, fault
+        about = {"fault": fault.kind, "rank": rank and rank.number, "pid": rank and rank.pid, "step": step}
+        about |= {"during_save": fault.during_save, "path": path or None, "name": fault.name}
+        node.log.emit("injected", **about)
+        self._spend(fault, about | {"node": node.name})
+        if fault.kind == "lost-node":
+            os.kill(os.getpid(), signal.SIGKILL)  # the ranks die with their parent, and the guard ends the rest
+        if fault.kind == "freeze" and fault.seconds and rank:
+            node.loop.after(fault.seconds, lambda: _thaw(rank))
+
+    def _spend(self, fault: Injection, outcome: Message) -> None:
+        self._note(news := {"name": fault.name, "outcome": outcome})  # at once, before the next attempt is armed
+        self._node.team.tell("injected", **news)
+
+    def _note(self, news: Message) -> None:
+        self.waiting.pop(news["name"], None)
+        self.outcomes.setdefault(news["name"], news["outcome"])
+
+
+def _thaw(rank: Rank) -> None:
+    if rank.is_alive:
+        tree.send(rank.pid, signal.SIGCONT)

@@ -1,0 +1,25 @@
+"""What `ftctl`'s commands share in writing to a terminal."""
+
+from rich.console import Console
+
+
+def console_for(*, stderr: bool = False) -> Console:
+    """Return one that takes text as it is, and does not wrap lines for a file or a pipe."""
+    console = Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+    if not console.is_terminal:
+        console.width = 10_000
+    return console
+
+
+def printable(text: object) -> str:
+    """Text from a job must not move the cursor or start a line."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{1000 * seconds:.0f} ms"
+    if seconds < 99.95:
+        return f"{seconds:.1f} s"
+    minutes = round(seconds / 60)
+    return f"{minutes} min" if minutes < 100 else f"{minutes // 60} h {minutes % 60} min"

@@ -1,0 +1,171 @@
+"""In a drill, writes a line of digests for each optimizer step of a rank, and keeps its saves in the drill's folder.
+
+An unchanged script does not say where it has resumed. The parameters do: they are those of some earlier step.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter, deque
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.faults import saves
+from ft_worker.protocol import link, messages, traces, variables
+from ft_worker.protocol.traces import Row
+from ft_worker.startup.imports import when_imported
+
+_MOST_INPUTS = 64
+
+
+class _Trace:
+    def __init__(self) -> None:
+        import torch
+
+        from ft_worker.faults import digests
+
+        self._torch, self._digests = torch, digests
+        self.steps: dict[str, int] = {}  # finished, by optimizer
+        self._names: dict[int, str] = {}
+        self._kept: list[object] = []  # so that their ids are not used again
+        self._kinds = Counter[str]()
+        self._under_way: dict[int, Row] = {}
+        self._inputs: deque[str] = deque(maxlen=_MOST_INPUTS)
+        self._loaded = self._batch = ""
+        self._has_saved = False
+
+    def note_batch(self, batch: object) -> None:
+        self._loaded = self._digests.of(batch)
+
+    def before_forward(self, _module: object, arguments: tuple[Any, ...]) -> None:
+        """What a module gets with no gradient behind it is data. It is the same for a wrapper and what it wraps."""
+        torch = self._torch
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            data = [each for each in arguments if isinstance(each, torch.Tensor) and not each.requires_grad]
+            if data and [digest := self._digests.of(data)] != list(self._inputs)[-1:]:
+                self._inputs.append(digest)
+                self._batch = self._loaded
+
+    def before_step(self, optimizer: Any, *_: object) -> None:
+        if not self._torch.compiler.is_compiling() and not self._only_makes_state(optimizer):
+            row: Row = {"began_at": time.time(), "before": self._state_of(optimizer)}
+            if id(optimizer) not in self._names:
+                row |= self._meet(optimizer, row["before"])
+            self._under_way[id(optimizer)] = row
+
+    def after_step(self, optimizer: Any, *_: object) -> None:
+        if self._torch.compiler.is_compiling() or (row := self._under_way.pop(id(optimizer), None)) is None:
+            return
+        name = self._names[id(optimizer)]
+        self.steps[name] += 1
+        settings = [{key: each[key] for key in each if key != "params"} for each in optimizer.param_groups]
+        row |= {
+            "optimizer": name,
+            "step": self.steps[name],
+            "attempt": int(os.environ[messages.ATTEMPT_VARIABLE]),
+            "after": self._state_of(optimizer),
+            "settings": self._digests.of(settings),
+            "lr": float(settings[0].get("lr") or 0),
+            "inputs": list(self._inputs),
+            "batch": self._batch or self._loaded,
+            "streams": self._digests.of_streams(),
+            "has_saved": self._has_saved,
+            "time": time.time(),
+        }
+        self._inputs.clear()
+        self._batch, self._has_saved = "", False
+        with open(traces.path(_folder(), _rank()), "a") as file:
+            file.write(f"\n{json.dumps(row)}")  # a line that a kill has cut short does not spoil the next
+
+    def around_save(self, target: Any, write: saves.Write) -> None:
+        path, temporary = saves.path_of(target), Path(tempfile.gettempdir()).resolve()
+        if path and (not _is_in(path, temporary) or _is_in(path, Path.cwd())):
+            check_inside(Path(path))
+        write()
+        self._has_saved = True
+
+    def _only_makes_state(self, optimizer: Any) -> bool:
+        """DCP's `get_state_dict` and `set_state_dict` step an empty optimizer with no gradient and no learning rate."""
+        if optimizer.state or any(each.get("lr") for each in optimizer.param_groups):
+            return False
+        gradients = [each.grad for each in self._digests.parameters(optimizer) if each.grad is not None]
+        return bool(gradients) and all(map(self._digests.is_zero, gradients))
+
+    def _state_of(self, optimizer: Any) -> list[str]:
+        return [self._digests.of_parameters(optimizer), self._digests.of_state(optimizer)]
+
+    def _meet(self, optimizer: Any, state: list[str]) -> Row:
+        """Name an optimizer at its first step in this process, and find the step that it goes on from."""
+        shapes = [list(each.shape) for each in self._digests.parameters(optimizer)]
+        kind = f"{type(optimizer).__name__} {self._digests.of(shapes)[:6]}"
+        self._kinds[kind] += 1
+        self._names[id(optimizer)] = name = f"{kind} {self._kinds[kind]}"
+        self._kept.append(optimizer)
+        if os.environ[messages.ATTEMPT_VARIABLE] == "0":
+            self.steps[name] = 0
+            return {}
+        own, clean = (
+            [row for row in traces.read(traces.path(folder, _rank())) if row["optimizer"] == name]
+            for folder in (_folder(), _folder().with_name(traces.CLEAN))
+        )
+        self.steps[name], restored = traces.resumed_from(state, own, clean)
+        return {"restored": restored}
+
+
+_trace: _Trace | None = None
+
+
+def install() -> None:
+    when_imported("torch", _watch_torch)
+
+
+def finished_steps() -> int | None:
+    """None until the attempt's first optimizer step begins."""
+    return max(_trace.steps.values(), default=None) if _trace else None
+
+
+def is_on() -> bool:
+    return _trace is not None
+
+
+def check_inside(path: Path) -> None:
+    """Raise CheckpointError, which no restart follows, rather than let a drill touch a real job's checkpoints."""
+    if not _is_in(path, _folder()):
+        text = f"a drill saves only inside its own folders, and {path} is outside. Put {{dir}} in that path"
+        link.tell("no_restart", reason=text)
+        raise CheckpointError(text)
+
+
+def _watch_torch(_: ModuleType) -> None:
+    global _trace
+    from torch.nn.modules.module import register_module_forward_pre_hook
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    from ft_worker import torch_private
+
+    _trace = _Trace()
+    warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
+    register_module_forward_pre_hook(_trace.before_forward)
+    register_optimizer_step_pre_hook(_trace.before_step)
+    register_optimizer_step_post_hook(_trace.after_step)
+    torch_private.on_batch(_trace.note_batch)
+    saves.watch(_trace.around_save)
+
+
+def _is_in(path: str | Path, folder: Path) -> bool:
+    return Path(path).resolve().is_relative_to(folder.resolve())
+
+
+def _folder() -> Path:
+    return Path(os.environ[variables.DRILL_FOLDER])
+
+
+def _rank() -> int:
+    dist = sys.modules["torch"].distributed
+    has_group = dist.is_available() and dist.is_initialized()
+    return int(dist.get_rank() if has_group else os.environ[messages.SENDER_VARIABLE])

@@ -1,0 +1,131 @@
+"""Waits in a rank for the moment of each fault that the launcher has sent.
+
+A fault in a step comes as its forward pass begins, or where that is not seen, just before its optimizer step. The
+launcher is asked first, so that it has logged the fault and will not send it to the next attempt.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ft_worker.faults import saves, strikes, trace
+from ft_worker.probe import current
+from ft_worker.protocol import link, messages
+from ft_worker.protocol.injections import Injection
+
+
+class Triggers:
+    def __init__(self, count_steps: Callable[[], int]) -> None:
+        """`count_steps` gives the optimizer steps of all attempts, which stand in where the run's step is unknown."""
+        self._count_steps, self._pid = count_steps, os.getpid()
+        self._waiting: dict[str, Injection] = {}
+        self._from_start: list[Injection] = []
+        self._slowdowns: list[strikes.Slowdown] = []
+        self._lock = threading.Lock()  # the probe's thread adds, and the writer's thread saves
+        self._is_hooked = False
+        self._forward_hook: Any = None
+
+    def add(self, fields: list[list[Any]], is_from_start: bool) -> None:
+        faults = [Injection(*each) for each in fields]
+        self._waiting |= {each.name: each for each in faults}
+        self._from_start += faults if is_from_start else []
+
+    def hook(self) -> None:
+        """Call it after `add`, and only once torch has been imported."""
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        with self._lock:
+            if not self._is_hooked:
+                self._is_hooked = True
+                register_optimizer_step_pre_hook(self._before_step)
+                saves.watch(self._around_save)
+        # Any other must wait for a step to show where the script has resumed.
+        self._watch_forward(any((each.step or 1) == 1 for each in self._in_steps()))
+
+    def _before_step(self, *_: object) -> None:
+        import torch
+
+        if torch.compiler.is_compiling() or os.getpid() != self._pid:
+            return
+        step = self._finished() + 1
+        while self._from_start:
+            fault = self._from_start.pop()
+            if fault.step and fault.step < step and not _awaits_file(fault):  # the run has resumed beyond it
+                self._waiting.pop(fault.name, None)
+        self._fire_in(step)
+        self._watch_forward(any((each.step or 0) == step + 1 for each in self._in_steps()))
+        for each in self._slowdowns:
+            each.hold_up()
+
+    def _before_forward(self, *_: object) -> None:
+        import torch
+
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and os.getpid() == self._pid:
+            self._fire_in(self._finished() + 1)
+
+    def _watch_forward(self, is_needed: bool) -> None:
+        """Only near a fault, since a global hook puts every module on its slow path."""
+        from torch.nn.modules.module import register_module_forward_pre_hook
+
+        with self._lock:
+            if is_needed and self._forward_hook is None:
+                self._forward_hook = register_module_forward_pre_hook(self._before_forward)
+            elif self._forward_hook is not None and not is_needed:
+                self._forward_hook.remove()
+                self._forward_hook = None
+
+    def _fire_in(self, step: int) -> None:
+        for fault in self._in_steps():
+            if (fault.step or 0) > step:
+                continue
+            if fault.kind == "damaged-checkpoint" and (session := current.session):
+                path = strikes.file_to_damage(session.folder, int(os.environ[messages.SENDER_VARIABLE]))
+                if path and self._take(fault, step, str(path)):
+                    strikes.damage(path)
+            elif self._take(fault, step):
+                if fault.kind == "slowdown":
+                    self._slowdowns.append(strikes.Slowdown(fault))
+                strikes.strike(fault)
+
+    def _around_save(self, target: Any, write: saves.Write) -> None:
+        step = self._finished()
+        due = [each for each in list(self._waiting.values()) if _is_in_save(each) and (each.step or 0) <= step]
+        start = saves.start_of(target) if due else 0
+        write()
+        for fault in due if os.getpid() == self._pid else ():
+            if self._take(fault, step, saves.path_of(target)):
+                saves.tear(target, start)
+                if fault.kind != "damaged-checkpoint":
+                    strikes.strike(fault)
+                    write()  # the rank has lived through it
+
+    def _take(self, fault: Injection, step: int, path: str = "") -> bool:
+        if self._waiting.pop(fault.name, None) is None:
+            return False
+        try:
+            answer, _ = link.ask(
+                "injected", name=fault.name, step=step, path=path, problem=strikes.obstacle(fault.kind)
+            )
+        except OSError:  # the attempt is over
+            return False
+        return bool(answer["is_due"])
+
+    def _in_steps(self) -> list[Injection]:
+        return [each for each in list(self._waiting.values()) if not _is_in_save(each)]
+
+    def _finished(self) -> int:
+        if (step := trace.finished_steps()) is not None:
+            return step
+        if session := current.session:
+            return session.steps.total
+        return 0 if trace.is_on() else self._count_steps()
+
+
+def _awaits_file(fault: Injection) -> bool:
+    return fault.during_save or fault.kind in ("failed-write", "damaged-checkpoint")
+
+
+def _is_in_save(fault: Injection) -> bool:
+    """`Run` takes its checksums from the files, so only what is damaged afterwards counts as damaged."""
+    return _awaits_file(fault) and not (fault.kind == "damaged-checkpoint" and current.session)
