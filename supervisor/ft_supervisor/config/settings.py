@@ -96,6 +96,24 @@ class Settings:
         (), faults.schedule, "FAULT,...", "Faults to cause, such as kill:rank=1:step=20 or random:count=3:step=1-500"
     )
     inject_seed: int = _setting(0, values.integer(0), "SEED", "Draws what those faults leave open. Default: 0")
+    stragglers: str = _setting(
+        "warn",
+        values.straggler_action,
+        "warn|replace|off",
+        "What to do about a rank that holds the others up. replace swaps its node for a spare. Default: warn",
+    )
+    straggler_threshold: float = _setting(
+        10.0, values.percentage, "PERCENT", "Of a step, by which a straggler holds the others up. Default: 10"
+    )
+    metrics_port: tuple[str, int] | None = _setting(
+        None, values.listener, "[ADDRESS:]PORT", "Serve Prometheus metrics, on loopback by default. Default: none"
+    )
+    event_command: str = _setting(
+        "", values.text, "COMMAND", "A shell command that gets each event as JSON on its standard input. Default: none"
+    )
+    event_command_timeout: float = _setting(
+        30.0, values.duration, "DURATION", "Time that the event command may take for one event. Default: 30s"
+    )
     log_level: int = _setting(
         20, values.log_level, "LEVEL", "DEBUG, INFO, WARNING or ERROR: the least that the console shows. Default: INFO"
     )

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from ft_supervisor.config import command_line, faults, values
 from ft_supervisor.config.values import BadInput
-from ft_supervisor.ctl.terminal import console_for, duration, printable
+from ft_supervisor.ctl.terminal import console_for, duration, one_line
 from ft_supervisor.drill.comparison import Difference, first_difference
 from ft_supervisor.drill.costs import Cost, costs
 from ft_supervisor.drill.launch import Launch
@@ -134,4 +134,4 @@ def _short(path: Path) -> str:
 
 
 def _say(line: str, style: str = "") -> None:
-    console_for().print(printable(line), style=style, soft_wrap=True)
+    console_for().print(one_line(line), style=style, soft_wrap=True)

@@ -10,7 +10,7 @@ from ft_supervisor.control import actions
 from ft_supervisor.control.remote import Remote
 from ft_supervisor.ctl import status
 from ft_supervisor.ctl.runs import find_run
-from ft_supervisor.ctl.terminal import printable
+from ft_supervisor.ctl.terminal import one_line
 from ft_worker.protocol.injections import KINDS
 
 _PATIENCE = 10.0  # for a rank to reach its next step
@@ -57,13 +57,13 @@ def _save(arguments: argparse.Namespace) -> int:
         saved = actions.save(Remote(find_run(arguments.run)), wait=not arguments.no_wait)
     except actions.Failed as error:
         return _failed(error)
-    print(printable(f"saved step {saved['step']} to {saved['path']}") if saved else "the job saves at its next step.")
+    print(one_line(f"saved step {saved['step']} to {saved['path']}") if saved else "the job saves at its next step.")
     return 0
 
 
 def _stop(arguments: argparse.Namespace) -> int:
     ended = actions.stop(Remote(find_run(arguments.run)), wait=not arguments.no_wait)
-    print(printable(ended["summary"]) if ended else "the job is stopping.")
+    print(one_line(ended["summary"]) if ended else "the job is stopping.")
     return 0
 
 
@@ -82,21 +82,19 @@ def _inject(arguments: argparse.Namespace) -> int:
     if outcome:
         where = "" if arguments.node else f" ({outcome['node']}, pid {outcome['pid']})"
         print(
-            printable(
-                f"injected {kind} into {who}{where}" + f" in step {outcome['step']}" * bool(outcome["step"]) + "."
-            )
+            one_line(f"injected {kind} into {who}{where}" + f" in step {outcome['step']}" * bool(outcome["step"]) + ".")
         )
     elif arguments.during or kind in ("failed-write", "damaged-checkpoint"):
         print(
-            printable(
+            one_line(
                 f"{kind} waits for a save of {who}" + f" from step {arguments.step} on" * bool(arguments.step) + "."
             )
         )
     else:
-        print(printable(f"{kind} waits for {who} to begin {f'step {arguments.step}' if arguments.step else 'a step'}."))
+        print(one_line(f"{kind} waits for {who} to begin {f'step {arguments.step}' if arguments.step else 'a step'}."))
     return 0
 
 
 def _failed(error: actions.Failed) -> int:
-    print(printable(f"ftctl: {error}"), file=sys.stderr)
+    print(one_line(f"ftctl: {error}"), file=sys.stderr)
     return 1

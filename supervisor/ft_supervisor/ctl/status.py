@@ -11,7 +11,7 @@ from rich.text import Text
 
 from ft_supervisor.control.remote import Remote
 from ft_supervisor.control.status import status
-from ft_supervisor.ctl.terminal import console_for, duration, printable
+from ft_supervisor.ctl.terminal import console_for, duration, one_line
 from ft_worker.protocol.messages import Message
 
 _PERIOD = 1.0
@@ -51,19 +51,17 @@ def _page(now: Message, most_ranks: int | None = None) -> RenderableType:
     about = "" if now["attempt"] is None else f", attempt {now['attempt']}"
     about += f", restart {now['restarts']} of {now['max_restarts']}" if now["restarts"] else ""
     about += "" if now["exit_code"] is None else f", exit code {now['exit_code']}"
-    lines: list[RenderableType] = [
-        Text.assemble((f"run {printable(now['run'])}", "bold"), ": ", state, printable(about))
-    ]
+    lines: list[RenderableType] = [Text.assemble((f"run {one_line(now['run'])}", "bold"), ": ", state, one_line(about))]
     if now["summary"]:
-        lines.append(Text(printable(now["summary"])))
+        lines.append(Text(one_line(now["summary"])))
     if now["step"] is not None:
         lines.append(_progress(now))
     if now["checkpoint"] or now["uses_run"]:
-        lines.append(Text(printable(f"newest checkpoint: {_checkpoint(now['checkpoint'])}")))
+        lines.append(Text(one_line(f"newest checkpoint: {_checkpoint(now['checkpoint'])}")))
     if now["ranks"]:
         lines += ["", _table(now["ranks"], most_ranks)]
     if now["idle_nodes"]:
-        lines.append(Text(printable(f"nodes with no ranks: {', '.join(now['idle_nodes'])}")))
+        lines.append(Text(one_line(f"nodes with no ranks: {', '.join(now['idle_nodes'])}")))
     return Group(*lines)
 
 
@@ -98,11 +96,11 @@ def _table(ranks: list[Message], most: int | None) -> Table:
         is_alive, section = rank["state"] not in ("done", "failed"), ""
         if rank["section"] is not None and is_alive:
             limit = f" of {duration(rank['section_limit'])}" if rank["section_limit"] else ""
-            section = f"{printable(rank['section'])} ({duration(rank['section_age'])}{limit})"
+            section = f"{one_line(rank['section'])} ({duration(rank['section_age'])}{limit})"
         age, limit = rank["heartbeat_age"] if is_alive else None, rank["heartbeat_limit"]
         table.add_row(
             str(rank["rank"]),
-            printable(rank["node"]),
+            one_line(rank["node"]),
             Text(rank["state"], _COLOURS.get(rank["state"], "yellow")),
             "-" if rank["step"] is None else str(rank["step"]),
             duration(rank["step_time"]) if rank["step_time"] else "-",

@@ -2,6 +2,8 @@
 
 from rich.console import Console
 
+from ft_supervisor.events.printable import printable
+
 
 def console_for(*, stderr: bool = False) -> Console:
     """Return one that takes text as it is, and does not wrap lines for a file or a pipe."""
@@ -11,9 +13,9 @@ def console_for(*, stderr: bool = False) -> Console:
     return console
 
 
-def printable(text: object) -> str:
+def one_line(text: object) -> str:
     """Text from a job must not move the cursor or start a line."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+    return printable(str(text)).replace("\n", "\\n")
 
 
 def duration(seconds: float) -> str:

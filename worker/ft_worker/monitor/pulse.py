@@ -23,6 +23,7 @@ class Pulse:
         self.open_sections: dict[str, _Open] = {}
         self._slot = slot
         self._cells = slot.cells
+        slot.laps.mark_as_absolute()
         self._free_entries = list(reversed(range(MAX_SECTIONS)))
         self._has_beaten = False
         self._silent_since = self._outside_since = monotonic()
@@ -46,6 +47,12 @@ class Pulse:
 
     def expect_steps(self, total: float) -> None:
         self._cells[Cell.TOTAL_STEPS] = total if total < math.inf else 0
+
+    def end_batch(self, step: int) -> None:
+        """Count the steps, and note the time if the batch has made one."""
+        if step >= self._cells[_STEPS]:
+            self._slot.laps.add(step)
+        self._cells[_STEPS] = step + 1
 
     def open(self, name: str, limit: float | None) -> None:
         if name in self.open_sections:
