@@ -31,7 +31,7 @@ class Remote:
         """Keep the events of the run that started last, since a folder may have those of earlier ones."""
         events = read_events(self.folder)
         starts = [each for each in events if each["kind"] == "job_started"]
-        run = starts[-1].get("run") if starts else None
+        run = (starts or events or [{}])[-1].get("run")
         self.run = str(run or self.folder.name)
         self.events = [each for each in events if each.get("run") == run]
         self._last = {each["node"]: each for each in self.events if each["kind"] in _MILESTONES}

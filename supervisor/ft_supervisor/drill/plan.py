@@ -14,7 +14,8 @@ def plan(
     chance = random.Random(seed)
     kill = Injection("kill", chance.choice(ranks), step=chance.randint(steps // 2 + 1, steps))
     others = [Injection(kind) for kind in RANDOM_KINDS if kind != "kill" and (can_freeze or kind != "freeze")]
-    in_save = [Injection("kill", 0, step=chance.choice(saves), during_save=True)] if saves else []
+    save = int(chance.random() * len(saves))  # one draw however many there are, which depends on timing
+    in_save = [Injection("kill", 0, step=saves[save], during_save=True)] if saves else []
     kinds = chance.sample(others + in_save, len(others + in_save)) + chance.choices([*others, kill], k=count)
     free = chance.sample([step for step in range(1, steps + 1) if step != kill.step], count - 1)
     faults = [

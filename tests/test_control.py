@@ -1,0 +1,92 @@
+"""`ftctl status`, `save`, `stop` and `inject`, on a running job."""
+
+import json
+import os
+import socket
+import stat
+
+import pytest
+
+from ft_worker.protocol import messages
+from harness import FTCTL
+
+SECTION = "\x1b[2J[red]\n"
+ODD_SECTION = f"""
+if (step, attempt) == (3, 0):
+    with run.section({SECTION!r}, timeout="1h"): pause()
+time.sleep(0.02)
+"""
+
+
+@pytest.fixture
+def ftctl(make_job, job):
+    terminal = make_job("terminal")
+    return lambda *arguments, code=0: terminal.execute(*FTCTL, *arguments, job.folder / "logs").finish(code)
+
+
+def test_a_job_is_watched_saved_broken_and_stopped(job, ftctl):
+    job.train("--ft-rank-heartbeat-timeout", "10m", at={"after_step": ODD_SECTION}, epochs=10**4, save_every=None)
+    job.wait_for_pause(2)
+    now = json.loads(ftctl("status", "--json").stdout)
+    assert [now[key] for key in ("state", "attempt", "step", "total_steps")] == ["running", 0, 2, 120000]
+    assert [(each["rank"], each["pid"]) for each in now["ranks"]] == [(rank, job.pid_of(rank)) for rank in (0, 1)]
+    assert {(each["section"], each["section_limit"], each["heartbeat_limit"]) for each in now["ranks"]} == {
+        (SECTION, 3600, 600)
+    }
+    page = ftctl("status").stdout
+    assert "step 2 of 120000" in page
+    assert "newest checkpoint: none yet" in page
+    assert page.count(r"\x1b[2J[red]\n (") == 2
+
+    for arguments, line in {
+        ("kill", "--rank", "2"): "there is no rank 2. The ranks are 0, 1",
+        ("kill", "--node", "x"): f"there is no node 'x'. The nodes are {now['ranks'][0]['node']}",
+        ("kill", "--step", "1"): "the job has finished step 2 already",
+        ("kil",): "did you mean kill?",
+    }.items():
+        assert line in ftctl("inject", *arguments[1:], arguments[0], code=2).stderr
+    check_the_socket(job.wait_for_event("listening")["socket"])
+
+    job.go_on().wait_for(lambda: json.loads(ftctl("status", "--json").stdout)["seconds_left"])
+    line, saved = ftctl("save").stdout, job.events("saved")[-1]
+    assert line == f"saved step {saved['step']} to {saved['path']}\n"
+    assert json.loads(ftctl("status", "--json").stdout)["checkpoint"]["step"] == saved["step"]
+
+    ftctl("inject", "--rank", 1, "damaged-checkpoint")
+    path = job.wait_for_event("injected", fault="damaged-checkpoint", rank=1)["path"]
+    verify = [*FTCTL, "checkpoints", "verify", job.checkpoints]
+    terminal = ftctl("status")
+    job.wait_for(lambda: terminal.execute(*verify).process.wait() == 1)
+    assert os.path.basename(path) in terminal.stdout
+
+    assert "injected segfault into rank 1" in ftctl("inject", "--rank", 1, "segfault").stdout
+    assert (job.wait_for_event("fault")["rank"], job.wait_for_event("resumed")["attempt"]) == (1, 1)
+    assert "stopped by ftctl stop. To resume from step" in ftctl("stop").stdout
+    assert "stopped by ftctl stop" in job.finish(75).last_line
+
+    assert "ended, attempt 1, exit code 75" in ftctl("status", "--watch").stdout
+    assert "has ended, with exit code 75" in ftctl("save", code=2).stderr
+
+
+def check_the_socket(path):
+    assert stat.S_IMODE(os.stat(os.path.dirname(path)).st_mode) == 0o700
+    for request in (b"", b"\xff", b"[]", b'{"kind": "x"}', b'{"kind": "inject", "fault": 1, "fields": []}'):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.connect(path)
+            connection.send(request)
+            if request:
+                (fd,) = messages.receive(connection)[1]
+                with open(fd) as answer:
+                    assert json.load(answer)["refusal"]
+
+
+def test_a_run_whose_launcher_is_elsewhere_or_gone_is_read_from_its_log(job, ftctl):
+    common = {"time": 1, "run": "r", "node": "far", "attempt": 0}
+    events = [{"kind": "saved", "step": 5, "path": "p"}, {"kind": "new"}, {"kind": "listening", "host": "far"}]
+    lines = [json.dumps(common | {"socket": str(job.folder / "none")} | each) for each in events]
+    job.write("logs/events.jsonl", "\n".join([*lines, '{"torn']))
+    now = json.loads(ftctl("status", "--json").stdout)
+    assert (now["state"], now["checkpoint"]["step"]) == ("elsewhere", 5)
+    assert ftctl("stop", code=2).stderr == "ftctl: run r has no launcher on this machine. Run this on far\n"
+    job.write("logs/events.jsonl", lines[0])
+    assert ftctl("status").stdout.startswith("run r: gone")
