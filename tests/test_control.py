@@ -44,7 +44,7 @@ def test_a_job_is_watched_saved_broken_and_stopped(job, ftctl):
         ("kill", "--step", "1"): "the job has finished step 2 already",
         ("kil",): "did you mean kill?",
     }.items():
-        assert line in ftctl("inject", *arguments[1:], arguments[0], code=2).stderr
+        assert line in ftctl("inject", *arguments, code=2).stderr
     check_the_socket(job.wait_for_event("listening")["socket"])
 
     job.go_on().wait_for(lambda: json.loads(ftctl("status", "--json").stdout)["seconds_left"])
@@ -59,7 +59,7 @@ def test_a_job_is_watched_saved_broken_and_stopped(job, ftctl):
     job.wait_for(lambda: terminal.execute(*verify).process.wait() == 1)
     assert os.path.basename(path) in terminal.stdout
 
-    assert "injected segfault into rank 1" in ftctl("inject", "--rank", 1, "segfault").stdout
+    assert "injected segfault into rank 1" in ftctl("inject", "segfault", "--rank", 1).stdout
     assert (job.wait_for_event("fault")["rank"], job.wait_for_event("resumed")["attempt"]) == (1, 1)
     assert "stopped by ftctl stop. To resume from step" in ftctl("stop").stdout
     assert "stopped by ftctl stop" in job.finish(75).last_line

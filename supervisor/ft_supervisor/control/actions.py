@@ -39,8 +39,8 @@ def save(remote: Remote, *, wait: bool = True) -> Message | None:
             return dict(now["checkpoint"])
         if not now["ranks"] and now["summary"]:
             raise Failed(f"the job ended before it had saved: {now['summary']}")
-        if now["failed_save"] != failed_before:
-            raise Failed(now["failed_save"]["text"])
+        if now["failed_save"] not in (None, failed_before):
+            raise Failed(now["failed_save"])
 
 
 def stop(remote: Remote, *, wait: bool = True) -> Message | None:

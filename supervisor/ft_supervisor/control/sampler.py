@@ -23,8 +23,8 @@ class Sampler:
         self._node, self._step_of = node, step_of
         self._attempt: Attempt | None = None
         self._steps: dict[Rank, deque[tuple[float, int]]] = {}
-        self._checkpoint: Message | None = None
-        self._failed_save: Message | None = None
+        self._checkpoint: tuple[float, Message | None] = 0.0, None
+        self._failed_save: tuple[float, str | None] = 0.0, None
         node.log.views.append(self._note)
         self._tick()
 
@@ -63,9 +63,9 @@ class Sampler:
 
     def _note(self, event: Event) -> None:
         if checkpoint := checkpoint_in(event):
-            self._checkpoint = checkpoint
+            self._checkpoint, self._failed_save = (event["time"], checkpoint), (event["time"], None)
         elif event["kind"] == "warning" and " was not saved in " in event["text"]:
-            self._failed_save = {"text": event["text"], "noted_at": event["time"]}
+            self._failed_save = event["time"], event["text"]
 
     def _of_rank(self, rank: Rank, now: float) -> Message:
         step, history = self._step_of(rank), self._steps[rank]

@@ -45,7 +45,7 @@ def _of_nodes(nodes: dict[str, Message]) -> Message:
         "checkpoint": _latest(nodes, "checkpoint"),
         "failed_save": _latest(nodes, "failed_save"),
         "ranks": sorted(ranks, key=lambda each: each["rank"]),
-        "idle_nodes": sorted(heard - set(members)),
+        "idle_nodes": sorted(heard - set(members)) if members else [],
     }
 
 
@@ -53,8 +53,9 @@ def _attempt(node: Message) -> int:
     return -1 if node["attempt"] is None else int(node["attempt"])
 
 
-def _latest(nodes: dict[str, Message], key: str) -> Message | None:
-    return max((each[key] for each in nodes.values() if each[key]), key=lambda each: each["noted_at"], default=None)
+def _latest(nodes: dict[str, Message], key: str) -> object:
+    """Each node has the last that it has heard of, after the time when it did."""
+    return max((each[key] for each in nodes.values()), key=lambda noted: noted[0])[1]
 
 
 def _of_log(remote: Remote, reason: str) -> Message:
@@ -72,4 +73,4 @@ def checkpoint_in(event: Message) -> Message | None:
     if event["kind"] not in ("saved", "resumed") or not event.get("path"):
         return None
     saved_at = event["time"] if event["kind"] == "saved" else None
-    return {"step": event.get("step"), "path": event["path"], "time": saved_at, "noted_at": event["time"]}
+    return {"step": event.get("step"), "path": event["path"], "time": saved_at}

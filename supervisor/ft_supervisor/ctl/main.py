@@ -18,7 +18,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> NoReturn:
-    arguments = _parser().parse_args()
+    arguments = _parse()
     try:
         if "act" in arguments:
             sys.exit(arguments.act(arguments))
@@ -40,6 +40,17 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(exit_codes.INTERRUPTED)
     sys.exit(0 if is_well else 1)
+
+
+def _parse() -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args()
+    # Before Python 3.12, argparse takes the run for left out in `inject kill --rank 1 RUN`.
+    if rest and not rest[0].startswith("-") and getattr(arguments, "run", "") is None:
+        arguments.run = rest.pop(0)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
