@@ -173,7 +173,9 @@ def _faults(node: yaml.Node) -> tuple[faults.Entry, ...]:
     try:
         if not isinstance(node, yaml.MappingNode):
             return faults.schedule(_text(node))
-        fields = {key_for(name.value): _text(value) for name, value in _entries(node) if value.tag != _NULL}
+        given = {key_for(name.value): value for name, value in _entries(node)}
+        # An empty step is more likely a slip than a wish for a fault at the start.
+        fields = {key: _text(value) for key, value in given.items() if value.tag != _NULL or key == "step"}
         if "kind" not in fields:
             raise ValueError("a fault needs a kind, as in {kind: kill, rank: 1, step: 20}")
         return (faults.entry(fields.pop("kind"), fields),)

@@ -10,7 +10,7 @@ import psutil
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.control import wire
 from ft_supervisor.events.log import Event
-from ft_supervisor.events.reader import read_events
+from ft_supervisor.events.reader import PATTERN, read_events
 from ft_worker.protocol import messages
 from ft_worker.protocol.messages import Message
 
@@ -25,10 +25,14 @@ class Remote:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.events: list[Event] = []
-        self.reread()
+        self._sizes: object = None
+        self._reread()
 
-    def reread(self) -> None:
+    def _reread(self) -> None:
         """Keep the events of the run that started last, since a folder may have those of earlier ones."""
+        if (sizes := {path: path.stat().st_size for path in self.folder.glob(PATTERN)}) == self._sizes:
+            return
+        self._sizes = sizes
         events = read_events(self.folder)
         starts = [each for each in events if each["kind"] == "job_started"]
         run = (starts or events or [{}])[-1].get("run")
@@ -61,7 +65,7 @@ class Remote:
         deadline = time.monotonic() + _PATIENCE
         while self.is_starting and time.monotonic() < deadline:
             time.sleep(0.1)
-            self.reread()
+            self._reread()
         listening = [each for each in self._last.values() if each["kind"] == "listening"]
         # Not by the host's name, which a container may change. A socket's path is random, and exists on one machine.
         for path in (str(each.get("socket")) for each in listening):
@@ -69,7 +73,7 @@ class Remote:
                 if "refusal" in answer:
                     raise BadInput(answer["refusal"])
                 return answer
-        self.reread()
+        self._reread()
         raise Unreachable(self._why_unreachable())
 
     def _ask_at(self, path: str, request: Message) -> Message | None:
