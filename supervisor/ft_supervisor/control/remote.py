@@ -1,4 +1,4 @@
-"""Reaches a run's launcher on this machine, through the socket that its event log names."""
+"""Reaches one of a run's launchers on this machine, through the socket that its event log names."""
 
 import socket
 import time
@@ -14,7 +14,8 @@ from ft_supervisor.events.reader import PATTERN, read_events
 from ft_worker.protocol import messages
 from ft_worker.protocol.messages import Message
 
-_PATIENCE = 60.0  # a launcher that has just started is busy importing torch
+_TIME_TO_START = 120.0  # a launcher listens once it has imported torch
+_TIME_TO_ANSWER = 20.0
 
 
 class Unreachable(BadInput):
@@ -23,63 +24,75 @@ class Unreachable(BadInput):
 
 class Remote:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.events: list[Event] = []
+        self._folder = folder
         self._sizes: object = None
         self._reread()
 
-    def _reread(self) -> None:
-        """Keep the events of the run that started last, since a folder may have those of earlier ones."""
-        if (sizes := {path: path.stat().st_size for path in self.folder.glob(PATTERN)}) == self._sizes:
-            return
-        self._sizes = sizes
-        events = read_events(self.folder)
-        starts = [each for each in events if each["kind"] == "job_started"]
-        run = (starts or events or [{}])[-1].get("run")
-        self.run = str(run or self.folder.name)
-        self.events = [each for each in events if each.get("run") == run]
-        self._last = {each["node"]: each for each in self.events if each["kind"] in _MILESTONES}
-
     @property
     def ending(self) -> Event | None:
-        """The last line of the job, unless a launcher has been heard of since."""
-        last = max(self._last.values(), key=lambda each: each["time"], default=None)
-        return last if last and last["kind"] == "job_ended" and not self._elsewhere_since(last) else None
+        """The job's last line. A node also writes one when it leaves a job that goes on."""
+        endings = [each for each in self._current if each["kind"] == "job_ended"]
+        closing = [each for each in endings if each.get("closes_job")]
+        return next(iter(closing), endings[-1] if endings and endings[-1] is self.events[-1] else None)
 
     @property
     def other_hosts(self) -> list[str]:
-        """Those that may still have a launcher."""
-        hosts = {str(each.get("host")) for each in self._last.values() if each["kind"] == "listening"}
+        hosts = {str(each.get("host")) for each in self._current if each["kind"] == "listening"}
         return sorted(hosts - {socket.gethostname()})
-
-    @property
-    def is_starting(self) -> bool:
-        """Whether a launcher lives that does not listen yet."""
-        return any(
-            each["kind"] == "job_started" and type(each.get("pid")) is int and _is_launcher(each)
-            for each in self._last.values()
-        )
 
     def ask(self, kind: str, **fields: Any) -> Message:
         """Raise Unreachable if no launcher answers, and BadInput if one refuses."""
-        deadline = time.monotonic() + _PATIENCE
-        while self.is_starting and time.monotonic() < deadline:
-            time.sleep(0.1)
-            self._reread()
-        listening = [each for each in self._last.values() if each["kind"] == "listening"]
-        # Not by the host's name, which a container may change. A socket's path is random, and exists on one machine.
-        for path in (str(each.get("socket")) for each in listening):
-            if (answer := self._ask_at(path, {"kind": kind, **fields})) is not None:
-                if "refusal" in answer:
-                    raise BadInput(answer["refusal"])
-                return answer
-        self._reread()
-        raise Unreachable(self._why_unreachable())
+        while (answer := self._ask_any({"kind": kind, **fields})) is None:
+            if not self._reread():
+                if not any(map(_is_starting, self._current)):
+                    raise Unreachable(self._why_unreachable())
+                time.sleep(0.1)
+        if "refusal" in answer:
+            raise BadInput(answer["refusal"])
+        return answer
+
+    def _reread(self) -> bool:
+        """Return whether there is news. Only the run that started last counts, of those that share the folder."""
+        if (sizes := {path: path.stat().st_size for path in self._folder.glob(PATTERN)}) == self._sizes:
+            return False
+        self._sizes, events = sizes, read_events(self._folder)
+        starts = [each for each in events if each["kind"] == "job_started"]
+        run = (starts or events or [{}])[-1].get("run")
+        self.run = str(run or self._folder.name)
+        self.events: list[Event] = [each for each in events if each.get("run") == run]
+        self._current: list[Event] = []  # the comings and goings of launchers, since the last requeue
+        is_closed = False
+        for each in self.events:
+            if each["kind"] == "job_started" and is_closed:
+                self._current, is_closed = [], False
+            if each["kind"] in ("job_started", "listening", "job_ended"):
+                self._current.append(each)
+                is_closed |= bool(each.get("closes_job"))
+        # Not chosen by the host's name, which a container may change. A path is random, and exists on one machine.
+        self._sockets = [str(each.get("socket")) for each in self.events if each["kind"] == "listening"]
+        return True
+
+    def _ask_any(self, request: Message) -> Message | None:
+        """Prefer a launcher that is in touch with the job. Raise BadInput if all that live are silent."""
+        is_silent = False
+        for is_last_resort in (False, True):
+            for path in list(self._sockets):
+                try:
+                    answer = self._ask_at(path, request | {"is_last_resort": is_last_resort})
+                except TimeoutError:
+                    self._sockets.remove(path)
+                    is_silent, self._sizes = True, None
+                    continue
+                if answer is not None and not answer.get("is_cut_off"):
+                    return answer
+        if is_silent:
+            raise BadInput(f"the launcher of run {self.run} does not answer. Is it suspended?")
+        return None
 
     def _ask_at(self, path: str, request: Message) -> Message | None:
         others = BadInput(f"run {self.run} is another user's, and only its owner can control it")
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-            connection.settimeout(_PATIENCE)
+            connection.settimeout(_TIME_TO_ANSWER)
             try:
                 connection.connect(path)
                 if not wire.is_own_user(connection):
@@ -89,13 +102,9 @@ class Remote:
             except PermissionError:
                 raise others from None
             except TimeoutError:
-                raise BadInput(f"the launcher of run {self.run} does not answer. Is it suspended?") from None
+                raise
             except (OSError, EOFError, ValueError):
                 return None
-
-    def _elsewhere_since(self, event: Event) -> bool:
-        """A node may leave a job that goes on."""
-        return any(each["time"] > event["time"] and each["node"] != event["node"] for each in self.events[-1:])
 
     def _why_unreachable(self) -> str:
         if ending := self.ending:
@@ -105,13 +114,12 @@ class Remote:
         return f"run {self.run} is not running: its launcher has gone without a last line"
 
 
-_MILESTONES = ("job_started", "listening", "job_ended")
-
-
-def _is_launcher(started: Event) -> bool:
-    """The pid alone could by now be another process's, or be from another machine."""
+def _is_starting(event: Event) -> bool:
+    """Its pid alone could by now be another process's, or be from another machine."""
+    if event["kind"] != "job_started" or time.time() > event["time"] + _TIME_TO_START:
+        return False
     try:
-        process = psutil.Process(started["pid"])
-        return bool(process.status() != psutil.STATUS_ZOMBIE and -2 < started["time"] - process.create_time() < 60)
-    except (psutil.Error, ValueError, OverflowError):
+        process = psutil.Process(int(event["pid"]))
+        return process.status() != psutil.STATUS_ZOMBIE and -2 < event["time"] - process.create_time() < _TIME_TO_START
+    except (psutil.Error, LookupError, TypeError, ValueError, OverflowError):
         return False
