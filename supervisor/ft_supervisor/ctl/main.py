@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from ft_supervisor.config.values import BadInput
-from ft_supervisor.ctl import checkpoints, doctor, export, report, runs
+from ft_supervisor.ctl import checkpoints, doctor, drill, export, live, report, runs
+from ft_supervisor.ctl.terminal import one_line
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.protocol import exit_codes
 
@@ -17,8 +18,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main() -> NoReturn:
-    arguments = _parser().parse_args()
+    arguments = _parse()
     try:
+        if "act" in arguments:
+            sys.exit(arguments.act(arguments))
         if arguments.command == "doctor":
             is_well = doctor.examine(fix=arguments.fix)
         elif arguments.command == "report":
@@ -32,14 +35,31 @@ def main() -> NoReturn:
         else:
             is_well = checkpoints.show(arguments.path, as_json=arguments.json)
     except (BadInput, CheckpointError, OSError) as error:
-        print(f"ftctl: {error}", file=sys.stderr)
+        print(f"ftctl: {one_line(error)}", file=sys.stderr)
         sys.exit(exit_codes.BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(exit_codes.INTERRUPTED)
     sys.exit(0 if is_well else 1)
 
 
+def _parse() -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args()
+    # Before Python 3.12, argparse takes the run for left out in `inject kill --rank 1 RUN`.
+    if rest and not rest[0].startswith("-") and getattr(arguments, "run", "") is None:
+        arguments.run = rest.pop(0)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="ftctl", description="Looks at checkpoints, and at this machine.")
+    parser = _Parser(
+        prog="ftctl", description="Looks at jobs, checkpoints and this machine, and steers or breaks a job."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
+    live.add_commands(commands)
+    drill.add_command(commands)
     actions = commands.add_parser("checkpoints", help="list or verify checkpoints").add_subparsers(
         dest="action", required=True
     )

@@ -1,5 +1,6 @@
 """Writes one client's heartbeats and sections to its slot, and remembers the longest gaps."""
 
+import math
 from time import monotonic
 from typing import NamedTuple
 
@@ -43,6 +44,9 @@ class Pulse:
 
     def count_steps(self, step: int) -> None:
         self._cells[_STEPS] = step + 1
+
+    def expect_steps(self, total: float) -> None:
+        self._cells[Cell.TOTAL_STEPS] = total if total < math.inf else 0
 
     def end_batch(self, step: int) -> None:
         """Count the steps, and note the time if the batch has made one."""
