@@ -1,6 +1,7 @@
 """`ft_launcher`: checks everything that it was given, and only then starts processes."""
 
 import contextlib
+import logging
 import os
 import shutil
 import signal
@@ -18,6 +19,8 @@ from ft_supervisor.node.job import Ending, Job
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.stores import Stores
 from ft_supervisor.processes import guard, tree
+from ft_supervisor.report import summary
+from ft_supervisor.sidecar.link import Sidecar
 from ft_worker.protocol import exit_codes
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's path has 107 bytes at most
@@ -33,6 +36,7 @@ def main() -> NoReturn:
         spec = job_spec(sys.argv[1:], inherited)
         environment = Environment(spec, inherited)
         stores = Stores(spec.store_host, spec.store_port, environment.shares_store)
+        sidecar = Sidecar(spec.settings, inherited)
         log = _open_log(spec)
     except BadInput as error:
         console.say(" ".join(str(error).splitlines()))
@@ -46,7 +50,10 @@ def main() -> NoReturn:
     signals = [number for number in spec.stop_signals if signal.getsignal(number) is not signal.SIG_IGN]
     my_guard = guard.split(signals, clean_up=lambda: shutil.rmtree(folder, ignore_errors=True))
 
+    sidecar.follow(log)
     log.emit("job_started", command=sys.argv[1:], ranks=spec.ranks, logs=spec.logs.folder, pid=my_guard.pid)
+    if sidecar.address:
+        log.emit("serving_metrics", address=sidecar.address[0], port=sidecar.address[1])
     if spec.ignored_keys:
         log.emit("warning", text=f"these settings have no effect here: {', '.join(spec.ignored_keys)}.")
     node = None
@@ -63,6 +70,8 @@ def main() -> NoReturn:
 
 def _open_log(spec: JobSpec) -> EventLog:
     views = [console.view(spec.settings.log_level), stacks.view]
+    if spec.settings.log_level <= logging.INFO:
+        views.append(summary.view(spec.logs.folder))
     if spec.logs.event_handler != "null":
         from ft_supervisor.events import elastic
 

@@ -7,6 +7,8 @@ from ft_worker.protocol.messages import Message
 
 
 class Team:
+    is_chair = True
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._handlers: dict[str, Callable[[Message], None]] = {}
@@ -17,6 +19,9 @@ class Team:
 
     def tell(self, kind: str, **fields: Any) -> None:
         self._handlers[kind](fields)
+
+    def give_way(self, reason: str) -> None:
+        """One node has no spare."""
 
     def publish(self, topic: str, value: Message) -> None:
         self._values[topic] = value

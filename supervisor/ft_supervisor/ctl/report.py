@@ -36,7 +36,7 @@ def _is_running(launch: Launch) -> bool:
     """A launcher on this machine can be looked for. Of others, only their latest event tells."""
     if launch.end is not None:
         return False
-    here = [each for node, each in launch.starts.items() if node.startswith(socket.gethostname())]
+    here = [each for each in launch.starts if each["node"] == socket.gethostname()]
     for start in here:
         with contextlib.suppress(psutil.Error, *MALFORMED):
             process = psutil.Process(start["pid"])

@@ -7,13 +7,14 @@ from logging import DEBUG, ERROR, INFO, WARNING
 
 from ft_supervisor.events.faults import describe_fault, describe_stall, seconds
 from ft_supervisor.events.log import Event
+from ft_supervisor.events.printable import printable
 from ft_worker.protocol import exit_codes
 from ft_worker.protocol.reports import LINES
 
 
 def say(line: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal must not end the job
-        os.write(2, f"ft: {line}\n".encode(errors="backslashreplace"))
+        os.write(2, f"ft: {printable(line)}\n".encode(errors="backslashreplace"))
 
 
 def view(least_level: int) -> Callable[[Event], None]:
@@ -53,6 +54,14 @@ def describe(event: Event) -> tuple[int, str]:
             return ERROR, describe_fault(event) + _stacks(event) * (event["cause"] == "hang")
         case "stall":
             return WARNING, describe_stall(event) + _stacks(event)
+        case "straggler":
+            own, others = (f"{event[key] * 1000:,.0f} ms" for key in ("busy", "others_busy"))
+            times = f"it spends {own} of a step outside collectives, and they {others}"
+            return WARNING, f"rank {event['rank']} ({event['culprit_node']}) holds the others up: {times}."
+        case "straggler_recovered":
+            return INFO, f"rank {event['rank']} ({event['culprit_node']}) keeps up again."
+        case "serving_metrics":
+            return INFO, f"serving metrics on {event['address']}, port {event['port']}."
         case "cold_start":
             return WARNING, f"ranks start cold: {event['reason']}."
         case "not_preloaded":

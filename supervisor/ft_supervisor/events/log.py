@@ -20,8 +20,10 @@ class EventLog:
         """Raise BadInput if the folder cannot be written. With /dev/null for a folder, nothing is kept."""
         self.attempt = 0
         self.views: list[Callable[[Event], None]] = []
-        self._common = {"run": run_id, "node": socket.gethostname()}
+        self.node = socket.gethostname()
+        self._common = {"run": run_id, "node": self.node}
         self._path = os.devnull if folder == os.devnull else os.path.join(folder, FILE_NAME)
+        self.show_vitals: Callable[[Event], None] | None = None  # for what changes too often to be logged
         self._has_failed = False
         self._warnings: set[str] = set()
         try:

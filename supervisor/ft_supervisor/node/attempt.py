@@ -50,6 +50,7 @@ class Attempt:
         node, environment = self._node, self._node.environment
         node.log.attempt, node.mailbox.deliver = self.number, self._hear
         node.desk.begin(self)
+        node.steps.begin(self.roster)
         port = node.stores.fresh()
         variables = [environment.own(rank, self.number, self.restarts, port) for rank in range(node.spec.ranks)]
         for number, streams in enumerate(node.rank_logs.begin_attempt(variables)):

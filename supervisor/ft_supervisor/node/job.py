@@ -143,6 +143,7 @@ class Job:
         numbers = {rank.pid: rank.number for rank in attempt.roster.everyone}
         pids = attempt.teardown.kill(patience)
         attempt.rescuers.close()
+        self._node.steps.end()
         names = ", ".join(f"rank {numbers[pid]} (pid {pid})" if pid in numbers else f"pid {pid}" for pid in pids)
         if names:
             self._node.log.emit("warning", text=f"still there {patience:g} s after SIGKILL: {names}.")

@@ -14,6 +14,7 @@ from ft_supervisor.events.log import EventLog
 from ft_supervisor.node.environment import Environment
 from ft_supervisor.node.folders import Folders
 from ft_supervisor.node.mailbox import Mailbox
+from ft_supervisor.node.step_watch import StepWatch
 from ft_supervisor.node.stop_request import StopRequest
 from ft_supervisor.node.stores import Stores
 from ft_supervisor.processes.guard import Guard
@@ -42,6 +43,7 @@ class Node:
         self._add_what_needs_torch()
         self.name, self.team = socket.gethostname(), Team(socket.gethostname())
         self.desk = Desk(self)
+        self.steps = StepWatch(self)
 
     def own_sessions(self) -> set[int | None]:
         """Return the sessions of the processes that belong to no attempt."""

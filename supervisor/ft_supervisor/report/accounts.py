@@ -132,7 +132,7 @@ def _faults(launches: list[Launch], timeline: Timeline) -> Iterator[FaultEntry]:
             cause=str(fault.get("cause")),
             diagnosis=str(fault.get("diagnosis") or fault.get("cause")),
             is_certain=bool(fault.get("is_certain", True)),
-            description=_describe(fault | {"node": node, "step": step}),
+            description=_describe(fault | {"step": step}),
             stack=_stack(fault),
             cost=cost.detection + cost.restart + cost.redone,
             detection=cost.detection,

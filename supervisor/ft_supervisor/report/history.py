@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ft_supervisor.events.log import Event
 
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
-_NEEDED = ("job_started", "attempt_started", "began", "resumed", "steps", "fault", "stall", "job_ended")
+_NEEDED = ("job_started", "attempt_started", "began", "resumed", "steps", "fault", "node_lost", "stall", "job_ended")
 
 
 class Stretch(NamedTuple):
@@ -38,6 +38,7 @@ class Attempt:
     resumed: Event | None = None  # or `began`
     stragglers: list[Event] = field(default_factory=list)  # and their ends
     stalls: int = 0
+    silence: float = 0.0  # after which a node was taken for lost
     by_node: dict[str, list[Stretch]] = field(default_factory=dict)
 
     def stretches(self) -> list[Stretch]:
@@ -57,7 +58,7 @@ class Launch:
     run: str
     started: float
     attempts: list[Attempt] = field(default_factory=list)
-    starts: dict[str, Event] = field(default_factory=dict)  # each node's `job_started`
+    starts: list[Event] = field(default_factory=list)  # each node's `job_started`
     end: Event | None = None  # the last `job_ended` since the last attempt began
     last_time: float = -math.inf
 
@@ -88,16 +89,18 @@ def launches_of(events: Iterable[Event]) -> list[Launch]:
 class _Sorter:
     def __init__(self) -> None:
         self._launches: list[Launch] = []
-        self._of_node: dict[str, Launch] = {}  # a launch of its own, until it takes part in an attempt
+        self._of_node: dict[
+            tuple[str, str], Launch
+        ] = {}  # by `_source`. A launch of its own, until it takes part in an attempt
         self._attempts: dict[tuple[Launch, int], Attempt] = {}
 
     def take(self, event: Event) -> None:
         node, kind = event["node"], event["kind"]
-        if kind == "job_started" or node not in self._of_node:
-            self._of_node[node] = Launch(str(event.get("run")), event["time"], starts={node: event})
+        if kind == "job_started" or _source(event) not in self._of_node:
+            self._of_node[_source(event)] = Launch(str(event.get("run")), event["time"], starts=[event])
         if kind == "attempt_started":
             self._start_attempt(event)
-        launch = self._of_node[node]
+        launch = self._of_node[_source(event)]
         launch.last_time = event["time"]
         if kind == "job_ended":
             if not launch.attempts or node in launch.attempts[-1].ranks.values():  # else a node has only left
@@ -115,15 +118,15 @@ class _Sorter:
     def _start_attempt(self, event: Event) -> None:
         node, number, first = event["node"], event["attempt"], int(amount(event.get("first_rank", 0)))
         ranks = dict.fromkeys(range(first, first + len(event["pids"])), str(node))
-        launch = self._of_node[node]
+        launch = self._of_node[_source(event)]
         if not launch.attempts:
             latest = self._launches[-1] if self._launches else None
             twin = self._attempts.get((latest, number)) if latest else None
             has_room = twin is not None and first not in twin.ranks and latest is not None and latest.end is None
             if latest and (has_room or number > latest.attempts[-1].number):
-                latest.starts |= launch.starts
+                latest.starts += launch.starts
                 latest.started = min(latest.started, launch.started) if number == 0 else latest.started
-                launch = self._of_node[node] = latest
+                launch = self._of_node[_source(event)] = latest
             else:
                 self._launches.append(launch)
         if (attempt := self._attempts.get((launch, number))) is None:
@@ -131,6 +134,11 @@ class _Sorter:
             launch.attempts.append(attempt)
             launch.end = None  # that was a node that left
         attempt.ranks |= ranks
+
+
+def _source(event: Event) -> tuple[str, str]:
+    """One launcher writes to a file at a time."""
+    return event.get("file", ""), str(event.get("run"))
 
 
 def _note(attempt: Attempt, event: Event) -> None:
@@ -154,6 +162,8 @@ def _note(attempt: Attempt, event: Event) -> None:
             attempt.resumed = attempt.resumed or event
         case "straggler" | "straggler_recovered":
             attempt.stragglers.append(event)
+        case "node_lost":
+            attempt.silence = amount(event["limit"])
         case "stall":
             attempt.stalls += not event.get("is_echo")
 

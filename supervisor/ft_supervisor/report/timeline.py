@@ -146,7 +146,7 @@ class Timeline:
 def _onset(attempt: Attempt, stretches: Sequence[Stretch], usual: float) -> float:
     """Return when the fault came about: a limit before it was noticed, and before the next step would have ended."""
     assert attempt.fault is not None
-    fault, limit = attempt.fault, 0.0
+    fault, limit = attempt.fault, attempt.silence * (attempt.fault.get("cause") == "node_lost")
     with contextlib.suppress(*MALFORMED):
         limit = amount(fault["timeout"]["limit"])
     latest: float = fault["time"] - limit
@@ -154,5 +154,5 @@ def _onset(attempt: Attempt, stretches: Sequence[Stretch], usual: float) -> floa
         return latest
     due = stretches[-1].ended + usual
     # Much later than that, the ranks were at something else, such as a validation.
-    is_in_step = latest - due <= _LAST_WORDS + limit / 10 or (fault.get("cause") == "node_lost" and not limit)
+    is_in_step = latest - due <= _LAST_WORDS + limit / 10
     return min(latest, due) if is_in_step else latest

@@ -16,8 +16,8 @@ _ROUTINE = ("steps", "vitals")
 
 
 class EventCommand:
-    def __init__(self, command: str, timeout: float, output: str) -> None:
-        self._command, self._timeout, self._output = command, timeout, output
+    def __init__(self, command: str, timeout: float) -> None:
+        self._command, self._timeout, self._output = command, timeout, os.devnull
         self._waiting = queue.Queue[Event](_MOST_WAITING)
         self._is_starting = threading.Lock()
         self._group: int | None = None
@@ -25,6 +25,8 @@ class EventCommand:
         threading.Thread(target=self._work, daemon=True).start()
 
     def view(self, event: Event) -> None:
+        if event["kind"] == "job_started" and event["logs"] != os.devnull:
+            self._output = os.path.join(event["logs"], "event-command.log")
         if event["kind"] in _ROUTINE or event.get("is_echo"):
             return
         if self._waiting.full():

@@ -12,16 +12,14 @@ import time
 
 from ft_supervisor.config.settings import Settings
 from ft_supervisor.config.values import BadInput
-from ft_supervisor.events.log import Event
+from ft_supervisor.events.log import Event, EventLog
 
-COMMAND_LOG = "event-command.log"
 _PIPE_BYTES = 1 << 20
 _MOST_UNSENT = 16 << 20
 _LAST_EVENTS = 5.0  # for the command, as the launcher exits
 
 
-def listen(address: tuple[str, int] | None) -> socket.socket | None:
-    """Raise BadInput if the port cannot be had."""
+def _listen(address: tuple[str, int] | None) -> socket.socket | None:
     if address is None:
         return None
     try:
@@ -32,18 +30,27 @@ def listen(address: tuple[str, int] | None) -> socket.socket | None:
 
 
 class Sidecar:
-    """Start it before the guard, so that it is outside the tree that a restart ends. It exits when its input closes."""
+    """Make it before the guard, so that it is outside the tree that a restart ends. It exits when its input closes."""
 
-    def __init__(self, settings: Settings, listener: socket.socket | None, folder: str, environment: dict[str, str]):
+    def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
+        """Start a process only if the settings need one. Raise BadInput if the metrics' port cannot be had."""
+        listener = _listen(settings.metrics_port)
         self.address: tuple[str, int] | None = listener.getsockname()[:2] if listener else None
         self._unsent = bytearray()
-        orders = {
-            "listener": listener.fileno() if listener else None,
-            "command": settings.event_command,
-            "timeout": settings.event_command_timeout,
-            "output": folder if folder == os.devnull else os.path.join(folder, COMMAND_LOG),
-        }
-        # Isolated, so that no file in the working folder or on PYTHONPATH stands in for a library.
+        self._is_needed = bool(listener or settings.event_command)
+        if self._is_needed:
+            fd = listener.fileno() if listener else None
+            self._start(listener, environment)
+            # Not as arguments, which all users can read: a command may hold a token.
+            self._send({"listener": fd, "command": settings.event_command, "timeout": settings.event_command_timeout})
+
+    def follow(self, log: EventLog) -> None:
+        if self._is_needed:
+            log.views.insert(0, self._view)  # so that what it may print comes before the launcher's last line
+            log.show_vitals = self._send if self.address else None
+
+    def _start(self, listener: socket.socket | None, environment: dict[str, str]) -> None:
+        # Isolated, so that no file in the working folder stands in for a library.
         start = (
             "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import ft_supervisor.sidecar.main as m; m.main()"
         )
@@ -63,14 +70,13 @@ class Sidecar:
             fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         if listener:
             listener.close()
-        self.send(orders)  # not as an argument, which all users can read: a command may hold a token
 
-    def view(self, event: Event) -> None:
-        self.send(event)
+    def _view(self, event: Event) -> None:
+        self._send(event)
         if event["kind"] == "job_ended":
             self._see_out(time.monotonic() + _LAST_EVENTS)
 
-    def send(self, message: Event) -> None:
+    def _send(self, message: Event) -> None:
         if len(self._unsent) < _MOST_UNSENT:
             self._unsent += f"{json.dumps(message)}\n".encode()
         self._write()

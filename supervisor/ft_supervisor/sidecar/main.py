@@ -23,8 +23,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.nice(_NICENESS)
-    orders = json.loads(sys.stdin.buffer.readline())
-    command = EventCommand(orders["command"], orders["timeout"], orders["output"]) if orders["command"] else None
+    orders = json.loads(sys.stdin.buffer.readline() or os._exit(0))
+    command = EventCommand(orders["command"], orders["timeout"]) if orders["command"] else None
     views: list[Callable[[Event], None]] = [command.view] if command else []
     if orders["listener"] is not None:
         from ft_supervisor.sidecar.metrics import serve

@@ -64,7 +64,8 @@ class _Metrics(Collector):
 
     def view(self, event: Event) -> None:
         with self._lock:
-            self._common = ("run", event["run"]), ("node", event["node"])
+            if event["kind"] != "vitals":
+                self._common = ("run", event["run"]), ("node", event["node"])
             self._note(event, self._values)
             if is_needed(event):
                 self._events.append(without_evidence(event))
@@ -79,7 +80,7 @@ class _Metrics(Collector):
                 self._busy, self._stragglers = {}, {}
             case "vitals":
                 values.update(ft_step=event["step"], ft_step_seconds=event["step_time"])
-                values["ft_step_timestamp_seconds"] = event["time"] - event["ago"]
+                values["ft_step_timestamp_seconds"] = event["at"]
                 self._busy = {(("rank", rank),): seconds for rank, seconds in event["busy"].items()}
             case "saved":
                 values.update(ft_checkpoint_step=event["step"], ft_checkpoint_timestamp_seconds=event["time"])
