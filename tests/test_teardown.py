@@ -3,13 +3,14 @@
 import ctypes
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
-from harness import FRESH_LAUNCHER, LAUNCHER, wait_until
+from harness import FRESH_LAUNCHER, LAUNCHER, ask_each, wait_until
 
 PTRACE_SEIZE = 0x4206
 
@@ -70,7 +71,8 @@ def test_killing_by_the_launchers_name_leaves_one_process_to_end_the_job(job):
     script = "import subprocess; print(subprocess.Popen(['sleep', '900']).pid); subprocess.os.wait()"
     job.start(job.write("spawns.py", script), ranks=1, launcher=[Path(sys.executable).with_name("ft_launcher")])
     job.wait_for(lambda: job.stdout)
-    assert [process.pid for process in job.processes() if "ft_launcher" in process.name()] == [job.process.pid]
+    names = ask_each(job.processes(), psutil.Process.name)
+    assert [process.pid for process, name in names.items() if "ft_launcher" in name] == [job.process.pid]
     job.process.kill()
     wait_until(lambda: not job.processes(), job.explain)
 
@@ -87,9 +89,39 @@ def test_a_signal_to_all_that_name_the_script_reaches_its_handler_once(job, warm
     arguments = "--ft-warm-start", warm, "--shutdown-timeout", 1, job.write("train.py", script), "--lr=1"
     job.start(*arguments, ranks=1, launcher=FRESH_LAUNCHER)
     job.wait_for(lambda: job.stdout)
-    for process in reversed([each for each in job.processes() if "train.py --lr=1" in " ".join(each.cmdline())]):
-        process.terminate()
+    commands = ask_each(reversed(job.processes()), psutil.Process.cmdline)
+    ask_each([each for each in commands if "train.py --lr=1" in " ".join(commands[each])], psutil.Process.terminate)
     assert job.finish(75).stdout.split() == ["ready", "signalled"]
+
+
+@pytest.mark.parametrize("warm", ["on", "off"])
+def test_the_socket_of_a_worker_that_died_by_itself_goes_with_the_job_and_a_strangers_stays(job, warm):
+    script = """
+        import os
+        from multiprocessing.connection import Listener
+        if os.fork() == 0:
+            listener = Listener()
+            print(os.path.exists(listener.address))
+            os._exit(0)
+        os.wait()
+    """
+    (job.temporary / "pymp-stranger").mkdir()
+    with socket.socket(socket.AF_UNIX) as stranger:
+        stranger.bind(str(job.temporary / "pymp-stranger" / "listener-stranger"))
+    assert job.start("--ft-warm-start", warm, job.write("listens.py", script), ranks=1).finish().stdout == "True\n"
+    assert [path.name for path in job.temporary.rglob("*")] == ["pymp-stranger", "listener-stranger"]
+
+
+@pytest.mark.parametrize("is_the_scripts_choice", [True, False])
+def test_a_worker_can_listen_in_the_scripts_tmpdir_and_in_one_that_leaves_no_room_to_spare(job, is_the_scripts_choice):
+    folder = job.temporary / "long".ljust(69 - len(str(job.temporary)), "g")
+    folder.mkdir()
+    if not is_the_scripts_choice:
+        job.env["TMPDIR"] = str(folder)
+    script = (
+        f"import os, multiprocessing.connection as c; os.environ['TMPDIR'] = '{folder}'; print(c.Listener().address)"
+    )
+    assert Path(job.start(job.write("listens.py", script), ranks=1).finish().stdout).parent.parent == folder
 
 
 def test_joblibs_janitor_is_given_time_to_clean_up(job):
