@@ -46,6 +46,7 @@ def test_each_kind_comes_once_is_blamed_on_its_rank_and_leaves_the_same_bits(ft_
     assert len({each["name"] for each in run.events("injected")}) == len(run.events("injected")) == len(SCHEDULE) + 6
     assert "rank 2: [Errno 28] No space left on device (injected)" in run.output
     assert "rank 1 cannot have the fault cuda-error: it does not use CUDA" in run.output
+    assert "no such rank, step or save for these faults: kill:rank=0:step=999." in run.output
     assert job.outcome == clean_outcome(ranks=3)
 
 

@@ -89,6 +89,12 @@ def entry(kind: str, fields: Mapping[str, str]) -> Entry:
     return Entry(Injection(kind, during_save=during_save, **given), steps, count)
 
 
+def check_ranks(entries: Sequence[Entry], ranks: int) -> None:
+    for each in entries:
+        if (rank := each.fault.rank or 0) >= ranks:
+            raise values.BadInput(f"inject {each.fault.kind}: there is no rank {rank}. The ranks are 0 to {ranks - 1}")
+
+
 def draw(entries: Sequence[Entry], seed: int, can_freeze: bool) -> list[Injection]:
     """The same entries and seed give the same faults, on every node."""
     chance, faults = random.Random(seed), list[Injection]()

@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any, Literal
 
 from ft_supervisor import torch_private
-from ft_supervisor.config import command_line, run_folder, values, yaml_file
+from ft_supervisor.config import command_line, faults, run_folder, values, yaml_file
 from ft_supervisor.config.settings import KEYS, Settings
 from ft_supervisor.config.values import BadInput
 
@@ -94,9 +94,12 @@ def job_spec(arguments: list[str], environment: Mapping[str, str]) -> JobSpec:
         variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
         grace = command_line.read(values.duration_or_zero, environment.get(variable, "30"), variable)
     store_host, store_port = _store_address(flags)
+    ranks = _rank_count(flags["nproc_per_node"])
+    if flags["nnodes"][1] == 1 < ranks:  # other nodes may have any number, and a single rank may spawn more
+        faults.check_ranks(settings.inject, ranks)
     return JobSpec(
         program=program,
-        ranks=_rank_count(flags["nproc_per_node"]),
+        ranks=ranks,
         role=flags["role"],
         run_id=run_id,
         is_run_id_given=is_run_id_given,

@@ -112,4 +112,6 @@ class Desk:
                 rank.probe.order({"kind": "save"})
 
     def _stop(self, _: Message) -> None:
+        if not self._node.stop:
+            self._node.stop.command = "ftctl stop"
         self._node.stop.make(signal.SIGUSR1)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from logging import DEBUG, ERROR, INFO, WARNING
 
-from ft_supervisor.events.faults import describe_fault, describe_stall, seconds
+from ft_supervisor.events.faults import describe_fault, describe_injection, describe_stall, seconds
 from ft_supervisor.events.log import Event
 from ft_worker.protocol import exit_codes
 from ft_worker.protocol.reports import LINES
@@ -53,6 +53,8 @@ def describe(event: Event) -> tuple[int, str]:
             return ERROR, describe_fault(event) + _stacks(event) * (event["cause"] == "hang")
         case "stall":
             return WARNING, describe_stall(event) + _stacks(event)
+        case "injected":
+            return WARNING, describe_injection(event)
         case "cold_start":
             return WARNING, f"ranks start cold: {event['reason']}."
         case "not_preloaded":
@@ -61,7 +63,8 @@ def describe(event: Event) -> tuple[int, str]:
         case "stop_requested":
             source = "" if event["rank"] is None else f" to rank {event['rank']}"
             again = " Press Ctrl-C again to kill them." if event["signal"] == "SIGINT" else ""
-            return INFO, f"{event['signal']}{source}: the ranks have {event['grace']:g} s to save and stop.{again}"
+            cause = event.get("command") or event["signal"] + source
+            return INFO, f"{cause}: the ranks have {event['grace']:g} s to save and stop.{again}"
         case "warning":
             return WARNING, event["text"] + _stacks(event)
         case "job_ended":

@@ -39,6 +39,13 @@ def describe_stall(event: Event) -> str:
     return f"{what} for {time}. {who} for rank {event['rank']}{_at(place)}."
 
 
+def describe_injection(event: Event) -> str:
+    who = f"node {event['node']}" if event["fault"] == "lost-node" else f"rank {event['rank']}"
+    when = "" if event["step"] is None else f" in{' a save after' * bool(event['path'])} step {event['step']}"
+    where = f", in {event['path']}" if event["fault"] == "damaged-checkpoint" else when
+    return f"injected {event['fault']} into {who}{where}."
+
+
 def _hang(event: Event, who: str, when: str, where: str) -> str:
     others, overdue = event["others"], _overdue(event)
     if event.get("diagnosis") == "mismatch":

@@ -64,6 +64,7 @@ class Job:
             return None
         if fault is None and not attempt.must_be_redone:
             self._kill(attempt, _LEAST_PATIENCE)
+            self._node.desk.injector.warn_of_unspent()
             run_folder.mark_as_finished(self._spec.run_folder)
             count = len(self._history)
             return Ending(
@@ -129,7 +130,7 @@ class Job:
         else:
             how = f"To resume from step {attempt.saved_step}"
         code = exit_codes.INTERRUPTED if number == signal.SIGINT else exit_codes.STOPPED
-        return Ending(code, f"stopped by {number.name}. {how}, run: {self._resume_command()}")
+        return Ending(code, f"stopped by {self._node.stop.cause}. {how}, run: {self._resume_command()}")
 
     def _resume_command(self) -> str:
         """What the adapters keep belongs to the run id, which may be a new one, or a Slurm job's."""

@@ -20,6 +20,7 @@ class StopRequest:
     ) -> None:
         self.signal: signal.Signals | None = None
         self.since = 0.0
+        self.command: str | None = None  # that has asked for it, in place of a signal
         self.witness = Witness(signals, program, loop) if signals else None
         self._grace, self._guard, self._loop, self._log = grace, guard, loop, log
         self._interrupts = 0
@@ -29,6 +30,10 @@ class StopRequest:
 
     def __bool__(self) -> bool:
         return self.signal is not None
+
+    @property
+    def cause(self) -> str:
+        return self.command or (self.signal or signal.SIGTERM).name
 
     @property
     def is_urgent(self) -> bool:
@@ -42,7 +47,9 @@ class StopRequest:
     def make(self, number: int, rank: int | None = None) -> None:
         if self.signal is None:
             self.signal, self.since = signal.Signals(number), time.monotonic()
-            self._log.emit("stop_requested", signal=self.signal.name, rank=rank, grace=self._grace)
+            self._log.emit(
+                "stop_requested", signal=self.signal.name, rank=rank, grace=self._grace, command=self.command
+            )
 
     def _hear_guard(self) -> None:
         if not (numbers := os.read(self._guard.signals_fd, 4096)):
