@@ -115,6 +115,7 @@ class Injector:
         targets = [rank for rank in living if self._is_for(fault, rank)]
         if fault.kind == "lost-node" and self.comes_from_outside(fault) and fault.node == self._node.name:
             self._begin_fault(fault, next(iter(targets), None), None, "")  # a spare has no ranks
+            return
         for rank in targets:
             if not self.comes_from_outside(fault):
                 self._send(rank, [fault], is_from_start=False)
