@@ -8,6 +8,8 @@ import pytest
 from ft_supervisor.config import faults
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.values import BadInput
+from ft_supervisor.events.reader import read_events
+from ft_supervisor.report.accounts import accounts_of
 from harness import TOY
 
 QUICK = (
@@ -41,11 +43,14 @@ def test_each_kind_comes_once_is_blamed_on_its_rank_and_leaves_the_same_bits(ft_
     expected = [(each.fault.rank, each.steps[0], SCHEDULE[text]) for text in SCHEDULE for each in faults.schedule(text)]
     found = [(each["rank"], each["step"] + 1, each["diagnosis"]) for each in run.events("fault")]
     assert found[:-2] == expected
+    reported = accounts_of(read_events(run.logs)).report.faults
+    assert [(each.rank, each.step + 1, each.diagnosis) for each in reported] == found
     assert found[-2:] == [(1, 14, "signal"), (1, 25, "signal")]
     assert [each["status"] for each in run.events("fault")[3:5]] == [7, -11]
     assert len({each["name"] for each in run.events("injected")}) == len(run.events("injected")) == len(SCHEDULE) + 6
     assert "rank 2: [Errno 28] No space left on device (injected)" in run.output
     assert "rank 1 cannot have the fault cuda-error: it does not use CUDA" in run.output
+    assert "no such rank, step or save for these faults: kill:rank=0:step=999." in run.output
     assert job.outcome == clean_outcome(ranks=3)
 
 

@@ -77,8 +77,13 @@ def test_the_report_covers_all_nodes_and_launches():
     report = accounts_of(THREE_NODES).report
     assert (report.launches, report.attempts, report.nodes, report.step) == (2, 3, list("abcd"), 45)
     assert {use: seconds for use, seconds in report.seconds.items() if seconds} == {
-        "kept": 45, "redone": 5, "detection": 10, "restart": 3,
-        "start_up": 14, "shutdown": 3, "between_launches": 20,
+        "kept": 45,
+        "redone": 5,
+        "detection": 10,
+        "restart": 3,
+        "start_up": 14,
+        "shutdown": 3,
+        "between_launches": 20,
     }
     (fault,) = report.faults
     assert (fault.node, fault.rank, fault.cost, fault.steps_redone, fault.recovery) == ("a", None, 18, 5, 14)
