@@ -1,6 +1,7 @@
 """`ft_launcher`: checks everything that it was given, and only then starts processes."""
 
 import contextlib
+import logging
 import os
 import shutil
 import signal
@@ -24,6 +25,8 @@ from ft_supervisor.slurm import step
 from ft_supervisor.slurm.allocation import Allocation
 from ft_supervisor.team.contact import Contact
 from ft_supervisor.team.team import Parted
+from ft_supervisor.report import summary
+from ft_supervisor.sidecar.link import Sidecar
 from ft_worker.protocol import exit_codes
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's path has 107 bytes at most
@@ -44,6 +47,7 @@ def main() -> NoReturn:
             if spec.rendezvous
             else Stores(spec.store_host, spec.store_port, environment.shares_store)
         )
+        sidecar = Sidecar(spec.settings, inherited)
     except BadInput as error:
         _refuse(str(error), exit_codes.BAD_INPUT)
 
@@ -67,7 +71,10 @@ def main() -> NoReturn:
         _refuse(str(error) or "stopped before the job had begun.", error.exit_code)
     environment.place_sockets_in(folder)
 
+    sidecar.follow(log)
     log.emit("job_started", command=sys.argv[1:], ranks=spec.ranks, logs=spec.logs.folder, pid=my_guard.pid)
+    if sidecar.address:
+        log.emit("serving_metrics", address=sidecar.address[0], port=sidecar.address[1])
     if spec.ignored_keys:
         log.emit("warning", text=f"these settings have no effect here: {', '.join(spec.ignored_keys)}.")
     node = None
@@ -93,6 +100,8 @@ def _refuse(reason: str, exit_code: int) -> NoReturn:
 
 def _open_log(spec: JobSpec, shows_echoes: bool) -> EventLog:
     views = [console.view(spec.settings.log_level, shows_echoes), stacks.view]
+    if spec.settings.log_level <= logging.INFO:
+        views.append(summary.view(spec.logs.folder))
     if spec.logs.event_handler != "null":
         from ft_supervisor.events import elastic
 

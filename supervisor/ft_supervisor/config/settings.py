@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ft_supervisor.config import values
+from ft_supervisor.config import faults, values
 from ft_worker.protocol.variables import ADAPTERS
 
 
@@ -97,6 +97,28 @@ class Settings:
     )
     gpu_memory_poll_interval: float = _setting(
         0.02, values.duration, "DURATION", "How often that wait asks the driver. Default: 20ms"
+    )
+    inject: tuple[faults.Entry, ...] = _setting(
+        (), faults.schedule, "FAULT,...", "Faults to cause, such as kill:rank=1:step=20 or random:count=3:step=1-500"
+    )
+    inject_seed: int = _setting(0, values.integer(0), "SEED", "Draws what those faults leave open. Default: 0")
+    stragglers: str = _setting(
+        "warn",
+        values.straggler_action,
+        "warn|replace|off",
+        "What to do about a rank that holds the others up. replace swaps its node for a spare. Default: warn",
+    )
+    straggler_threshold: float = _setting(
+        10.0, values.percentage, "PERCENT", "Of a step, by which a straggler holds the others up. Default: 10"
+    )
+    metrics_port: tuple[str, int] | None = _setting(
+        None, values.listener, "[ADDRESS:]PORT", "Serve Prometheus metrics, on loopback by default. Default: none"
+    )
+    event_command: str = _setting(
+        "", values.text_or_nothing, "COMMAND", "A shell command that is given each event, as JSON. Default: none"
+    )
+    event_command_timeout: float = _setting(
+        30.0, values.duration, "DURATION", "Time that the event command may take for one event. Default: 30s"
     )
     health_command: str = _setting(
         "", values.text_or_nothing, "COMMAND", "A shell command that fails on an unhealthy node. Default: none"

@@ -5,15 +5,16 @@ import os
 from collections.abc import Callable
 from logging import DEBUG, ERROR, INFO, WARNING
 
-from ft_supervisor.events.faults import describe_fault, describe_stall, name_nodes, seconds
+from ft_supervisor.events.faults import describe_fault, describe_injection, describe_stall, name_nodes, seconds
 from ft_supervisor.events.log import Event
+from ft_supervisor.events.printable import printable
 from ft_worker.protocol import exit_codes
 from ft_worker.protocol.reports import LINES
 
 
 def say(line: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal must not end the job
-        os.write(2, f"ft: {line}\n".encode(errors="backslashreplace"))
+        os.write(2, f"ft: {printable(line)}\n".encode(errors="backslashreplace"))
 
 
 def view(least_level: int, shows_echoes: bool = True) -> Callable[[Event], None]:
@@ -55,10 +56,8 @@ def describe(event: Event) -> tuple[int, str]:
         case "stall":
             return WARNING, describe_stall(event) + _stacks(event)
         case "waiting":
-            return (
-                INFO,
-                f"waiting at {event['endpoint']}: {event['have']} of {_count(event['most'], 'node')}, with {event['least']} needed.",
-            )
+            have = f"{event['have']} of {_count(event['most'], 'node')}"
+            return INFO, f"waiting at {event['endpoint']}: {have}, with {event['least']} needed."
         case "joined":
             return INFO, f"{name_nodes(event['nodes'])} joined."
         case "node_lost":
@@ -68,6 +67,16 @@ def describe(event: Event) -> tuple[int, str]:
         case "membership":
             spares = f" Spare: {name_nodes(event['spares'])}." * bool(event["spares"])
             return INFO, f"{_count(event['ranks'], 'rank')} on {name_nodes(event['members'])}.{spares}"
+        case "straggler":
+            own, others = (f"{event[key] * 1000:,.0f} ms" for key in ("busy", "others_busy"))
+            times = f"it spends {own} of a step outside collectives, and they {others}"
+            return WARNING, f"rank {event['rank']} ({event['culprit_node']}) holds the others up: {times}."
+        case "straggler_recovered":
+            return INFO, f"rank {event['rank']} ({event['culprit_node']}) keeps up again."
+        case "serving_metrics":
+            return INFO, f"serving metrics on {event['address']}, port {event['port']}."
+        case "injected":
+            return WARNING, describe_injection(event)
         case "cold_start":
             return WARNING, f"ranks start cold: {event['reason']}."
         case "not_preloaded":
@@ -77,7 +86,8 @@ def describe(event: Event) -> tuple[int, str]:
             source = f" to node {event['source']}" if event.get("source") else ""
             source = source if event["rank"] is None else f" to rank {event['rank']}"
             again = " Press Ctrl-C again to kill them." if event["signal"] == "SIGINT" else ""
-            return INFO, f"{event['signal']}{source}: the ranks have {event['grace']:g} s to save and stop.{again}"
+            cause = event.get("command") or event["signal"] + source
+            return INFO, f"{cause}: the ranks have {event['grace']:g} s to save and stop.{again}"
         case "time_limit":
             return INFO, f"Slurm job {event['job']} has {event['seconds_left']:.0f} s left: stopping, as on SIGUSR1."
         case "requeue" if not event["is_requeued"]:

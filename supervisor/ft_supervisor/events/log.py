@@ -28,6 +28,7 @@ class EventLog:
         self.node = socket.gethostname()
         self._run_id = run_id
         self._path = os.devnull if folder == os.devnull else os.path.join(folder, FILE_NAME)
+        self.show_vitals: Callable[[Event], None] | None = None  # for what changes too often to be logged
         self._has_failed = False
         self._warnings: set[str] = set()
         try:

@@ -68,6 +68,8 @@ class Attempt:
         node.log.attempt, node.mailbox.deliver = self.number, self._hear
         node.team.on("began", self._hear_of_start)
         node.folders.begin_attempt()
+        node.desk.begin(self)
+        node.steps.begin(self.roster)
         if seat.number == 0:
             seat = replace(seat, store_port=node.stores.fresh())
         variables = [environment.own(rank, seat) for rank in range(node.spec.ranks)]
@@ -167,6 +169,9 @@ class Attempt:
                 if rank.probe:  # of the program that it was before an `exec`
                     rank.probe.close()
                 rank.probe = Probe(letter.keep_line(), node.loop)
+                node.desk.injector.arm(rank)
+            case "injected":
+                node.desk.injector.hear(rank, letter)
             case "is_rank":
                 self.roster.enrol(self.ranks[index], letter.sender, **content)
             case "reaped":

@@ -31,19 +31,20 @@ class Endings:
         node, closes_job = self._node, self._node.team.has_decided
         saved_step = max([end.saved_step or 0, *self._flush(end)]) or end.saved_step
         if end.exit_code == exit_codes.FINISHED:
+            node.desk.injector.warn_of_unspent()
             run_folder.mark_as_finished(self._spec.run_folder)
         if end.summary:
             advice = f" {self._how_to_resume(end.uses_run, saved_step)}" * (end.exit_code == exit_codes.STOPPED)
             return Ending(end.exit_code, end.summary + advice, closes_job)
-        stopped = f"stopped by {(node.stop.signal or signal.SIGTERM).name}."
+        stopped = f"stopped by {node.stop.cause}."
         return Ending(self._code(), f"{stopped} {self._how_to_resume(end.uses_run, saved_step)}", closes_job)
 
     def parted(self, parted: Parted | None, attempt: Attempt | None) -> Ending:
         """This node is out, and the job may go on."""
         node, command = self._node, self._command()
         if parted is None or not str(parted):
-            name = (node.stop.signal or signal.SIGTERM).name
-            return Ending(self._code(), f"{name}: this node has left the job. To join again or resume, run: {command}")
+            left = f"{node.stop.cause}: this node has left the job."
+            return Ending(self._code(), f"{left} To join again or resume, run: {command}")
         if parted.exit_code != exit_codes.STOPPED:
             return Ending(parted.exit_code, str(parted))
         how = "To try again" if attempt is None else "To resume from the last checkpoint"

@@ -43,7 +43,7 @@ class Job:
                 node.log.emit("warning", text="the other nodes took this one for lost, and went on. It joins again.")
 
     def _take_part(self) -> Ending:
-        node, team = self._node, self._team
+        team = self._team
         ailment = self._get_ready()  # before it joins, so that nobody waits for this node
         team.join()
         is_checked = not team.ledger.is_running

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from ft_supervisor import torch_private
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.config.values import BadInput
+from ft_supervisor.control.desk import Desk
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.health.health import Health
 from ft_supervisor.keeping import port
@@ -15,6 +16,7 @@ from ft_supervisor.keeping.folders import Folders
 from ft_supervisor.node.environment import Environment
 from ft_supervisor.node.mailbox import Mailbox
 from ft_supervisor.node.news import News
+from ft_supervisor.node.step_watch import StepWatch
 from ft_supervisor.node.stop_request import StopRequest
 from ft_supervisor.node.stores import Stores
 from ft_supervisor.node.teardown import Teardown
@@ -59,6 +61,8 @@ class Node:
         self.health = Health(spec, self.loop, log)
         self.gaps: dict[str, float] = {}  # the longest time without progress, by phase
         self._add_what_needs_torch()
+        self.desk = Desk(self)
+        self.steps = StepWatch(self)
 
     def make_contact(self) -> None:
         """Reach the job's store, and open this node's ports. Raise Parted if that fails, or a stop is asked for."""

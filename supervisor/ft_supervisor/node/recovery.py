@@ -35,6 +35,7 @@ def kill(attempt: Attempt, node: Node, patience: float = 0.0) -> str | None:
     numbers = {rank.pid: rank.number for rank in attempt.roster.everyone}
     pids, node.teardown = attempt.teardown.kill(patience), None
     attempt.rescuers.close()
+    node.steps.end()
     if names := ", ".join(f"rank {numbers[pid]} (pid {pid})" if pid in numbers else f"pid {pid}" for pid in pids):
         node.log.emit("warning", text=f"still there {patience:g} s after SIGKILL: {names}.")
         return f"it cannot restart while {names} may hold its devices"

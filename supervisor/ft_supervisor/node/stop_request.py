@@ -22,6 +22,7 @@ class StopRequest:
         self.since = 0.0
         self.on_own: Callable[[int], None] = lambda _: None  # a request that has come to this node
         self._asked: set[int] = set()
+        self.command: str | None = None  # that has asked for it, in place of a signal
         self.witness = Witness(signals, program, loop) if signals else None
         self._grace, self._guard, self._loop, self._log = grace, guard, loop, log
         self._interrupts = 0
@@ -31,6 +32,10 @@ class StopRequest:
 
     def __bool__(self) -> bool:
         return self.signal is not None
+
+    @property
+    def cause(self) -> str:
+        return self.command or (self.signal or signal.SIGTERM).name
 
     @property
     def is_urgent(self) -> bool:
@@ -51,7 +56,8 @@ class StopRequest:
         """Stop because the job does."""
         if self.signal is None:
             self.signal, self.since = signal.Signals(number), time.monotonic()
-            self._log.emit("stop_requested", signal=self.signal.name, rank=rank, grace=self._grace, **source)
+            fields = {"signal": self.signal.name, "rank": rank, "grace": self._grace, "command": self.command}
+            self._log.emit("stop_requested", **fields, **source)
 
     def _hear_guard(self) -> None:
         if not (numbers := os.read(self._guard.signals_fd, 4096)):

@@ -51,6 +51,7 @@ FROM_RANK: dict[str, dict[str, type]] = {
     "saved": {"step": int, "path": str, "seconds": float},
     "warning": {"text": str},
     "notice": {"text": str},  # a warning that is given once in a job
+    "injected": {"name": str, "step": int, "path": str, "problem": str},
     "offer_rescue": {},  # its connection stays open
 }
 

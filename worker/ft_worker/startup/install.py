@@ -10,6 +10,7 @@ from ft_worker.startup import socket_folders
 
 _HOMES = {
     "probe": "ft_worker.probe.probe",
+    "trace": "ft_worker.faults.trace",
     "lightning": "ft_worker.adapters.lightning",
     "nvidia": "ft_worker.adapters.nvidia",
     "spawn": "ft_worker.adapters.spawn",
@@ -23,7 +24,8 @@ def install() -> None:
     """It also runs in the template, where there is no rank yet and no thread may be started."""
     socket_folders.install()
     for feature in variables.features():
-        import_module(_HOMES[feature]).install()
+        if feature in _HOMES:
+            import_module(_HOMES[feature]).install()
 
 
 def become_rank() -> None:

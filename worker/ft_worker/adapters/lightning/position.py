@@ -97,6 +97,8 @@ class FitLoops(Loops):
 
     def begin_batches(self) -> None:
         self._global_batch.begin_loop(self._supply.batch_size)
+        if self._trainer.train_dataloader is not None:  # or Lightning would make it, to count its batches
+            self._monitor._pulse.expect_steps(self._trainer.estimated_stepping_batches)
         if self.is_resuming:
             self.arrive()
             if self.position.loop == _BEFORE_VALIDATION:
@@ -149,7 +151,7 @@ class FitLoops(Loops):
         if trainer.lightning_module.automatic_optimization:  # Lightning also counts a step that the scaler has skipped
             steps.settled = trainer.global_step
             self._is_on_boundary = steps.settled > had_stepped and not private.is_accumulating(trainer)
-        self._monitor._pulse.count_steps(steps.settled)
+        self._monitor._pulse.end_batch(steps.settled)
         self._global_batch.count(self._is_on_boundary)
 
     def _pass(self, kind: int) -> None:

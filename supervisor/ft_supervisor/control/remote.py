@@ -1,0 +1,125 @@
+"""Reaches one of a run's launchers on this machine, through the socket that its event log names."""
+
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ft_supervisor.config.values import BadInput
+from ft_supervisor.control import wire
+from ft_supervisor.events.log import Event
+from ft_supervisor.events.reader import PATTERN, read_events
+from ft_worker.protocol import messages
+from ft_worker.protocol.messages import Message
+
+_TIME_TO_START = 120.0  # a launcher listens once it has imported torch
+_TIME_TO_ANSWER = 20.0
+
+
+class Unreachable(BadInput):
+    """No launcher of the run lives on this machine."""
+
+
+class Remote:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sizes: object = None
+        self._reread()
+
+    @property
+    def ending(self) -> Event | None:
+        """The job's last line. A node also writes one when it leaves a job that goes on."""
+        endings = [each for each in self._current if each["kind"] == "job_ended"]
+        closing = [each for each in endings if each.get("closes_job")]
+        return next(iter(closing), endings[-1] if endings and endings[-1] is self.events[-1] else None)
+
+    @property
+    def other_hosts(self) -> list[str]:
+        hosts = {str(each.get("host")) for each in self._current if each["kind"] == "listening"}
+        return sorted(hosts - {socket.gethostname()})
+
+    def ask(self, kind: str, **fields: Any) -> Message:
+        """Raise Unreachable if no launcher answers, and BadInput if one refuses."""
+        while (answer := self._ask_any({"kind": kind, **fields})) is None:
+            if not self._reread():
+                if not any(map(_is_starting, self._current)):
+                    raise Unreachable(self._why_unreachable())
+                time.sleep(0.1)
+        if "refusal" in answer:
+            raise BadInput(answer["refusal"])
+        return answer
+
+    def _reread(self) -> bool:
+        """Return whether there is news. Only the run that started last counts, of those that share the folder."""
+        if (sizes := {path: path.stat().st_size for path in self._folder.glob(PATTERN)}) == self._sizes:
+            return False
+        self._sizes, events = sizes, read_events(self._folder)
+        starts = [each for each in events if each["kind"] == "job_started"]
+        run = (starts or events or [{}])[-1].get("run")
+        self.run = str(run or self._folder.name)
+        self.events: list[Event] = [each for each in events if each.get("run") == run]
+        self._current: list[Event] = []  # the comings and goings of launchers, since the last requeue
+        is_closed = False
+        for each in self.events:
+            if each["kind"] == "job_started" and is_closed:
+                self._current, is_closed = [], False
+            if each["kind"] in ("job_started", "listening", "job_ended"):
+                self._current.append(each)
+                is_closed |= bool(each.get("closes_job"))
+        # Not chosen by the host's name, which a container may change. A path is random, and exists on one machine.
+        self._sockets = [str(each.get("socket")) for each in self.events if each["kind"] == "listening"]
+        return True
+
+    def _ask_any(self, request: Message) -> Message | None:
+        """Prefer a launcher that is in touch with the job. Raise BadInput if all that live are silent."""
+        is_silent = False
+        for is_last_resort in (False, True):
+            for path in list(self._sockets):
+                try:
+                    answer = self._ask_at(path, request | {"is_last_resort": is_last_resort})
+                except TimeoutError:
+                    self._sockets.remove(path)
+                    is_silent, self._sizes = True, None
+                    continue
+                if answer is not None and not answer.get("is_cut_off"):
+                    return answer
+        if is_silent:
+            raise BadInput(f"the launcher of run {self.run} does not answer. Is it suspended?")
+        return None
+
+    def _ask_at(self, path: str, request: Message) -> Message | None:
+        others = BadInput(f"run {self.run} is another user's, and only its owner can control it")
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            connection.settimeout(_TIME_TO_ANSWER)
+            try:
+                connection.connect(path)
+                if not wire.is_own_user(connection):
+                    raise others
+                messages.send(connection, request)
+                return wire.receive_answer(connection)
+            except PermissionError:
+                raise others from None
+            except TimeoutError:
+                raise
+            except (OSError, EOFError, ValueError):
+                return None
+
+    def _why_unreachable(self) -> str:
+        if ending := self.ending:
+            return f"run {self.run} has ended, with exit code {ending.get('exit_code')}"
+        if hosts := self.other_hosts:
+            return f"run {self.run} has no launcher on this machine. Run this on {' or '.join(hosts[:3])}"
+        return f"run {self.run} is not running: its launcher has gone without a last line"
+
+
+def _is_starting(event: Event) -> bool:
+    """Its pid alone could by now be another process's, or be from another machine."""
+    if event["kind"] != "job_started" or time.time() > event["time"] + _TIME_TO_START:
+        return False
+    try:
+        process = psutil.Process(int(event["pid"]))
+        return process.status() != psutil.STATUS_ZOMBIE and -2 < event["time"] - process.create_time() < _TIME_TO_START
+    except (psutil.Error, LookupError, TypeError, ValueError, OverflowError):
+        return False
