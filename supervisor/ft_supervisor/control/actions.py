@@ -88,7 +88,7 @@ def _once_running(remote: Remote) -> Message:
 
 
 def _check_target(rank: int | None, node: str | None, step: int | None, now: Message) -> None:
-    ranks = [each["rank"] for each in now["ranks"]]
+    ranks = sorted({*range(now["world_size"]), *(each["rank"] for each in now["ranks"])})
     nodes = sorted({*(each["node"] for each in now["ranks"]), *now["idle_nodes"]})
     if rank is not None and rank not in ranks:
         is_run = len(ranks) > _MOST_LISTED and ranks == list(range(len(ranks)))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ft_supervisor.node.node import Node
 
 _MOST_SILENT = 64
+_STORES_TIME = 10.0  # after which a status has this node alone
 _NO_PROBE = "--ft-hang-detection off leaves the launcher no line to the ranks"
 
 
@@ -31,7 +32,7 @@ class Desk:
         self._has_probes = "probe" in node.environment.common[variables.FEATURES].split()
         self._silent: dict[socket.socket, None] = {}
         node.team.on("ftctl save", self._save)
-        node.team.on("ftctl stop", self._stop)
+        node.team.on("ftctl stop", self._name_the_stop)
         # Beside the ranks' socket, in a folder that only the owner can enter.
         path = os.path.join(os.path.dirname(node.environment.common[messages.SOCKET_VARIABLE]), "control")
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -84,16 +85,22 @@ class Desk:
         """Raise ValueError to refuse it."""
         team = self._node.team
         match request["kind"]:
+            case _ if not (team.is_sure or request.get("is_last_resort")):
+                answer({"is_cut_off": True})
             case "status":
-                team.read_all("status", lambda nodes: answer({"nodes": nodes | self._sampler.sample()}))
+                self._tell_status(answer)
+            case "save" | "inject" if not team.is_sure:
+                raise ValueError("this machine's launcher is not in touch with the job's other nodes")
             case "save" if not self._has_probes:
                 raise ValueError(f"this job cannot be asked to save: {_NO_PROBE}")
             case "save":
                 team.tell("ftctl save")
                 answer({})
             case "stop":
-                team.tell("ftctl stop")
-                answer({"grace": self._node.spec.grace})
+                self._name_the_stop({})
+                team.tell("ftctl stop")  # before the order to stop, so that every node knows where that comes from
+                self._node.stop.make(signal.SIGUSR1)
+                answer({})
             case "inject":
                 fault = self.injector.read(request["fault"], request["fields"])
                 if not (self._has_probes or self.injector.comes_from_outside(fault)):
@@ -106,12 +113,21 @@ class Desk:
             case _:
                 raise LookupError
 
+    def _tell_status(self, answer: Callable[[Message], None]) -> None:
+        unanswered = [answer]
+
+        def hear(nodes: dict[str, Message]) -> None:
+            if unanswered:
+                unanswered.pop()({"nodes": nodes | {self._node.team.card.name: self._sampler.sample()}})
+
+        self._node.team.read_all("status", hear)
+        self._node.loop.after(_STORES_TIME, lambda: hear({}))
+
     def _save(self, _: Message) -> None:
         for rank in self._attempt.roster.living if self._attempt else ():
             if rank.number == 0 and rank.probe:
                 rank.probe.order({"kind": "save"})
 
-    def _stop(self, _: Message) -> None:
+    def _name_the_stop(self, _: Message) -> None:
         if not self._node.stop:
             self._node.stop.command = "ftctl stop"
-        self._node.stop.make(signal.SIGUSR1)

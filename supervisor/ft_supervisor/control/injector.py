@@ -16,6 +16,7 @@ from ft_supervisor.config import faults
 from ft_supervisor.events.reader import read_events
 from ft_supervisor.node.mailbox import Letter
 from ft_supervisor.node.rank import Rank
+from ft_supervisor.policy.orders import Admit, Entry
 from ft_supervisor.processes import tree
 from ft_worker.protocol.injections import Injection
 from ft_worker.protocol.messages import Message
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from ft_supervisor.node.node import Node
 
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "segfault": signal.SIGSEGV, "sigterm": signal.SIGTERM}
+_LAST_WORDS = 2.0
 _MOST_SENT = 200  # to one rank of one attempt, so that they fit in a message
 
 
@@ -35,14 +37,18 @@ class Injector:
         self._node, self._steps_before = node, 0
         self._attempt: Attempt | None = None
         self._begun: dict[str, Injection] = {}  # in this attempt. One that is for a node has more ranks to strike
+        self._asked: set[str] = set()  # by `ftctl`, and so in no node's schedule
+        self._last_fault: str | None = None
         if (settings := node.spec.settings).inject:
-            can_freeze = settings.hang_detection and bool(settings.freeze_timeout) and node.spec.ranks > 1
+            can_freeze = settings.hang_detection and bool(settings.freeze_timeout) and (node.spec.ranks > 1 or not node.team.is_alone)
             past = [each for each in read_events(node.spec.logs.folder) if each.get("run") == node.spec.run_id]
             spent = {str(each.get("name")) for each in past if each["kind"] == "injected"}  # before a requeue
             drawn = faults.draw(settings.inject, settings.inject_seed, can_freeze)
             self.waiting = {each.name: each for each in drawn if each.name not in spent}
         node.team.on("inject", self._add)
-        node.team.on("injected", self._note)
+        node.team.on("injected", self._hear_of)
+        node.team.on("faults so far", self._catch_up)
+        node.team.listeners.append(self._greet)
 
     def begin(self, attempt: "Attempt") -> None:
         earlier = self._attempt.roster.everyone if self._attempt else []
@@ -96,12 +102,13 @@ class Injector:
         return self._attempt is not None and self._attempt.uses_run
 
     def _is_doomed(self) -> bool:
-        return self._attempt is None or self._attempt.failed_at is not None
+        return self._attempt is None or self._attempt.failed_at is not None or not self._node.team.ledger.is_running
 
     def _is_for(self, fault: Injection, rank: Rank) -> bool:
         if fault.node is not None:
-            return fault.node == self._node.name
-        return rank.number == (fault.draw % self._node.spec.ranks if fault.rank is None else fault.rank)
+            return fault.node == self._node.team.card.name
+        size = self._attempt.seat.world_size if self._attempt else 1
+        return rank.number == (fault.draw % size if fault.rank is None else fault.rank)
 
     def _send(self, rank: Rank, some: list[Injection], is_from_start: bool) -> None:
         if rank.probe:
@@ -111,9 +118,10 @@ class Injector:
     def _add(self, news: Message) -> None:
         fault = Injection(*news["fields"])
         self.waiting[fault.name] = fault
+        self._asked.add(fault.name)
         living = self._attempt.roster.trainers if self._attempt and not self._is_doomed() else []
         targets = [rank for rank in living if self._is_for(fault, rank)]
-        if fault.kind == "lost-node" and self.comes_from_outside(fault) and fault.node == self._node.name:
+        if fault.kind == "lost-node" and self.comes_from_outside(fault) and fault.node == self._node.team.card.name:
             self._begin_fault(fault, next(iter(targets), None), None, "")  # a spare has no ranks
             return
         for rank in targets:
@@ -133,9 +141,12 @@ class Injector:
         about = {"fault": fault.kind, "rank": rank and rank.number, "pid": rank and rank.pid, "step": step}
         about |= {"during_save": fault.during_save, "path": path or None, "name": fault.name}
         node.log.emit("injected", **about)
-        self._spend(fault, about | {"node": node.name})
-        if fault.kind == "lost-node":
-            os.kill(os.getpid(), signal.SIGKILL)  # the ranks die with their parent, and the guard ends the rest
+        if fault.kind == "lost-node":  # once the others know that it is spent, or the next node would be lost too
+            self._last_fault = fault.name
+            for each in self._attempt.roster.living if self._attempt else ():
+                tree.send(each.pid, signal.SIGSTOP)
+            node.loop.after(_LAST_WORDS, _vanish)
+        self._spend(fault, about | {"node": node.team.card.name})
         if fault.kind == "freeze" and fault.seconds and rank:
             node.loop.after(fault.seconds, lambda: _thaw(rank))
 
@@ -143,9 +154,31 @@ class Injector:
         self._note(news := {"name": fault.name, "outcome": outcome})  # at once, before the next attempt is armed
         self._node.team.tell("injected", **news)
 
+    def _hear_of(self, news: Message) -> None:
+        self._note(news)
+        if news["name"] == self._last_fault:
+            _vanish()
+
+    def _greet(self, entry: Entry, _: object) -> None:
+        """A node does not hear what was told before it joined."""
+        team = self._node.team
+        if isinstance(entry.order, Admit) and team.is_chair and (self.outcomes or self._asked):
+            waiting = [list(self.waiting[name]) for name in self._asked & self.waiting.keys()]
+            self._node.loop.after(0, lambda: team.tell("faults so far", outcomes=self.outcomes, waiting=waiting))
+
+    def _catch_up(self, news: Message) -> None:
+        self.outcomes = news["outcomes"] | self.outcomes
+        asked = {fault.name: fault for fault in (Injection(*each) for each in news["waiting"])}
+        self._asked |= asked.keys()
+        self.waiting = {name: each for name, each in (self.waiting | asked).items() if name not in self.outcomes}
+
     def _note(self, news: Message) -> None:
         self.waiting.pop(news["name"], None)
         self.outcomes.setdefault(news["name"], news["outcome"])
+
+
+def _vanish() -> None:
+    os.kill(os.getpid(), signal.SIGKILL)  # the ranks die with their parent, and the guard ends the rest
 
 
 def _thaw(rank: Rank) -> None:

@@ -31,15 +31,15 @@ class Sampler:
     def begin(self, attempt: "Attempt") -> None:
         self._attempt, self._steps = attempt, {}
 
-    def sample(self) -> dict[str, Message]:
-        """Return the status under this node's name."""
+    def sample(self) -> Message:
         node, attempt, now = self._node, self._attempt, time.monotonic()
         ranks = [rank for rank in attempt.roster.everyone if not rank.is_host] if attempt else []
         self._steps = {rank: self._steps.get(rank) or deque(maxlen=_WINDOW) for rank in ranks}
-        status = {
+        return {
             "time": time.time(),
             "state": self._state(),
             "attempt": attempt.number if attempt else None,
+            "world_size": attempt.seat.world_size if attempt else 0,
             "restarts": attempt.restarts if attempt else 0,
             "max_restarts": node.spec.max_restarts,
             "uses_run": attempt is not None and attempt.uses_run,
@@ -48,17 +48,16 @@ class Sampler:
             "failed_save": self._failed_save,
             "ranks": [self._of_rank(rank, now) for rank in ranks],
         }
-        return {node.name: status}
 
     def _state(self) -> str:
-        if self._node.stop:
+        if self._node.stop or self._node.team.ledger.is_ending:
             return "stopping"
         if self._attempt is None:
             return "starting"
-        return "running" if self._attempt.failed_at is None else "restarting"
+        return "running" if self._attempt.failed_at is None and self._node.team.ledger.is_running else "restarting"
 
     def _tick(self) -> None:
-        self._node.team.publish("status", self.sample()[self._node.name])
+        self._node.team.publish("status", self.sample())
         self._node.loop.after(_PERIOD, self._tick)
 
     def _note(self, event: Event) -> None:

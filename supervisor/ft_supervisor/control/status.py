@@ -7,17 +7,19 @@ from ft_supervisor.control.remote import Remote, Unreachable
 from ft_worker.protocol.messages import Message
 
 _UNHEARD = 5.0  # ten of a node's samples
+_KEYS = (
+    *("state", "attempt", "restarts", "max_restarts", "uses_run", "world_size", "step", "total_steps", "step_time"),
+    *("seconds_left", "checkpoint", "failed_save", "exit_code", "summary"),
+)
 _STATES = ("stopping", "restarting", "running", "starting")
 
 
 def status(remote: Remote) -> Message:
-    empty = dict.fromkeys(("state", "attempt", "restarts", "max_restarts", "uses_run", "step", "total_steps"))
-    empty |= dict.fromkeys(("step_time", "seconds_left", "checkpoint", "failed_save", "exit_code", "summary"))
     try:
         known = _of_nodes(remote.ask("status")["nodes"])
     except Unreachable as error:
         known = _of_log(remote, str(error))
-    return {"run": remote.run, **empty, "ranks": [], "idle_nodes": [], **known}
+    return {"run": remote.run, **dict.fromkeys(_KEYS), "ranks": [], "idle_nodes": [], **known}
 
 
 def _of_nodes(nodes: dict[str, Message]) -> Message:
@@ -36,6 +38,7 @@ def _of_nodes(nodes: dict[str, Message]) -> Message:
     states = [each["state"] for name, each in members.items() if name in heard] or [newest["state"]]
     return {
         **{key: newest[key] for key in ("attempt", "restarts", "max_restarts")},
+        "world_size": max(newest["world_size"], len(ranks)),
         "state": min(states, key=_STATES.index),
         "uses_run": any(each["uses_run"] for each in nodes.values()),
         "step": step,
