@@ -90,3 +90,33 @@ def test_a_run_whose_launcher_is_elsewhere_or_gone_is_read_from_its_log(job, ftc
     assert ftctl("stop", code=2).stderr == "ftctl: run r has no launcher on this machine. Run this on far\n"
     job.write("logs/events.jsonl", lines[0])
     assert ftctl("status").stdout.startswith("run r: gone")
+
+
+def test_any_node_shows_saves_breaks_and_stops_the_whole_job(make_job, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        meeting = "--nnodes", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free.getsockname()[1]}"
+    settings = {"at": {"after_step": "time.sleep(0.05)"}, "epochs": 10**4, "folder": str(tmp_path / "checkpoints")}
+    terminal = make_job("terminal")
+
+    def start(name, event):  # with a log folder of its own, so that `ftctl` finds no other launcher
+        node = make_job(name).train(*meeting, ranks=1, save_every=None, **settings)
+        node.wait_for_event(event)
+        return node
+
+    def ftctl(node, *arguments):
+        return terminal.execute(*FTCTL, *arguments, node.folder / "logs").finish().stdout
+
+    def status_once(node, is_ready):
+        return node.wait_for(lambda: is_ready(now := json.loads(ftctl(node, "status", "--json"))) and now)
+
+    first, second, spare = start("first", "waiting"), start("second", "began"), start("spare", "joined")
+    now = status_once(spare, lambda now: now["step"] and len(now["ranks"]) == 2 and now["idle_nodes"])
+    assert [each["pid"] for each in now["ranks"]] == [first.pid_of(0), second.pid_of(0)]
+    assert ftctl(second, "save").startswith(f"saved step {first.events('saved')[-1]['step']} to")
+
+    assert "injected lost-node" in ftctl(first, "inject", "lost-node", "--node", now["ranks"][1]["node"])
+    assert second.finish(137).events("injected")[0]["rank"] == 1
+    spare.wait_for_event("resumed")
+    ftctl(spare, "stop")
+    assert all("stopped by ftctl stop" in node.finish(75).last_line for node in (first, spare))
