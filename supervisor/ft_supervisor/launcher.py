@@ -21,12 +21,12 @@ from ft_supervisor.node.job import Job
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.stores import Stores
 from ft_supervisor.processes import guard, tree
+from ft_supervisor.report import summary
+from ft_supervisor.sidecar.link import Sidecar
 from ft_supervisor.slurm import step
 from ft_supervisor.slurm.allocation import Allocation
 from ft_supervisor.team.contact import Contact
 from ft_supervisor.team.team import Parted
-from ft_supervisor.report import summary
-from ft_supervisor.sidecar.link import Sidecar
 from ft_worker.protocol import exit_codes
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's path has 107 bytes at most

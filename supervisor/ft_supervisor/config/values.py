@@ -210,7 +210,7 @@ def listener(value: str) -> tuple[str, int] | None:
     """A port on loopback, or an address and a port."""
     if is_nothing(value):
         return None
-    host, port = endpoint(value if ":" in value else f"127.0.0.1:{integer(0, 65535)(value)}") or ("", None)
+    host, port = _endpoint(value if ":" in value else f"127.0.0.1:{integer(0, 65535)(value)}")
     if port is None:
         raise ValueError(f"{value!r} has no port")
     return host.strip("[]"), port

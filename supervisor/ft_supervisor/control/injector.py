@@ -40,7 +40,11 @@ class Injector:
         self._asked: set[str] = set()  # by `ftctl`, and so in no node's schedule
         self._last_fault: str | None = None
         if (settings := node.spec.settings).inject:
-            can_freeze = settings.hang_detection and bool(settings.freeze_timeout) and (node.spec.ranks > 1 or not node.team.is_alone)
+            can_freeze = (
+                settings.hang_detection
+                and bool(settings.freeze_timeout)
+                and (node.spec.ranks > 1 or not node.team.is_alone)
+            )
             past = [each for each in read_events(node.spec.logs.folder) if each.get("run") == node.spec.run_id]
             spent = {str(each.get("name")) for each in past if each["kind"] == "injected"}  # before a requeue
             drawn = faults.draw(settings.inject, settings.inject_seed, can_freeze)

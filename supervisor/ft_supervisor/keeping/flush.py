@@ -82,4 +82,4 @@ def _together(depot: Depot | None, name: str, team: Team, end: End) -> _Saved:
 
     nodes = Peers(c10d.connect(end.address, end.port), end.nodes.index(team.card.id), len(end.nodes), name)
     holdings = depot.holdings() if depot else {"images": [], "wholes": []}
-    return flush_together(nodes, depot and depot.path, holdings, open_own, wait_until_sure)
+    return flush_together(nodes, depot.path if depot else None, holdings, open_own, wait_until_sure)

@@ -1,4 +1,4 @@
-"""Copies what only one rank has, such as its random streams, to the next node. A rank only rings when it has written."""
+"""Copies what only one rank has, such as its random streams, to the next node. A rank rings when it has written."""
 
 import contextlib
 import os

@@ -87,7 +87,7 @@ class Monitor:
                 return
 
     def _time_to_ask(self, deadline: Deadline) -> float:
-        """One that has passed here may rest on another node, as during its long section. It is then asked about less."""
+        """One that has passed here may rest on another node, as during its long section. Then ask less often."""
         if deadline.at > self._acquitted_at:
             return deadline.at
         return self._acquitted_at + min(deadline.limit, self._quiet_for)

@@ -41,7 +41,7 @@ class Node:
         guard: Guard,
         signals: Collection[int],
     ) -> None:
-        """`access` has the ranks' stores in a job of one node. Otherwise they listen where the contact shows them to."""
+        """`access` has the ranks' stores in a job of one node. Otherwise the contact says where they listen."""
         self.spec, self.environment, self.log, self.guard = spec, environment, log, guard
         self.teardown: Teardown | None = None  # of the attempt under way
         self.loop = Loop()

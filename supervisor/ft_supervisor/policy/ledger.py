@@ -1,8 +1,8 @@
 """A job's state, as its log of orders has it. Nodes that have read the same orders have the same ledger.
 
 A job goes round two phases, and each ends in a *meeting*, in which every participant answers and the *chair* turns the
-answers into the next order. All nodes *muster*, and the seating begins an attempt. Its members then *review* it whenever
-one calls, until a verdict ends it. The chair is the first participant, so a lost one is replaced with no election.
+answers into the next order. All nodes *muster*, and the seating begins an attempt. Its members then *review* it
+whenever one calls, until a verdict ends it. The chair is the first participant, so a lost one needs no election.
 """
 
 import signal

@@ -1,4 +1,4 @@
-"""etcd as a team's store, through the JSON gateway of its v3 API. A call that fails is made again on the next member."""
+"""etcd as a team's store, through the JSON gateway of its v3 API. A failed call is made again on the next member."""
 
 import base64
 import contextlib

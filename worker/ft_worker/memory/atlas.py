@@ -40,12 +40,12 @@ def plans(holdings: Sequence[dict[str, Any]]) -> list[Plan]:
     """
     sizes: dict[int, int] = {}
     holders: dict[int, dict[int, int]] = {}
-    images = [(is_copy, node, *rest) for node, each in enumerate(holdings) for *rest, is_copy in each["images"]]
+    images = [(row[-1], node, *row[:-1]) for node, each in enumerate(holdings) for row in each["images"]]
     for _, node, stamp, rank, size in sorted(images):
         sizes[stamp] = size
         holders.setdefault(stamp, {}).setdefault(rank, node)
     found: dict[int, Plan] = {}
-    wholes = [(is_rescue, node, *row) for node, each in enumerate(holdings) for *row, is_rescue in each["wholes"]]
+    wholes = [(row[-1], node, row[0], row[1]) for node, each in enumerate(holdings) for row in each["wholes"]]
     for is_rescue, node, fields, ranks in sorted(wholes):
         header = Header(*fields)
         if len(by_rank := holders.get(header.stamp, {})) == sizes.get(header.stamp):
