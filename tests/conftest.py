@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from harness import TOY, Job
+from nodes import Nodes
 
 # A shell's background jobs ignore it, and every launcher would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -28,6 +29,11 @@ def make_job(tmp_path, request):
 @pytest.fixture
 def job(make_job):
     return make_job("job")
+
+
+@pytest.fixture
+def nodes(make_job, tmp_path):
+    return Nodes(make_job, tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ import forked_template
 
 MARK = "FT_TEST_MARK"
 MARK_LENGTH = 16
+NETWORK = "FT_TEST_NETWORK"  # the path of a network namespace to run in
 
 
 class ForkServer:
@@ -110,6 +111,9 @@ def _report_exit(pid, reports, streams):
 
 def _take_on(folder, environment, streams):
     os.setsid()
+    if NETWORK in environment:
+        with open(environment[NETWORK]) as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     for number, fd in enumerate(streams):
         os.dup2(fd, number)
         os.close(fd)

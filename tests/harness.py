@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from fork_server import MARK, MARK_LENGTH, ForkServer
+from fork_server import MARK, MARK_LENGTH, NETWORK, ForkServer
 from ft_supervisor.node.stores import Stores
 
 ROOT = Path(__file__).parent.parent
@@ -160,6 +160,7 @@ class Job:
                 self.process = server.start(command[1:], self.folder, self.env, [stdin, stdout, stderr], forks_template)
             else:
                 options = {"stdin": stdin, "stdout": stdout, "stderr": stderr, **options}
+                command = ["nsenter", f"--net={self.env[NETWORK]}", *command] if NETWORK in self.env else command
                 self.process = subprocess.Popen(
                     command, cwd=self.folder, env=self.env, start_new_session=True, **options
                 )

@@ -71,7 +71,7 @@ is_distributed = "RANK" in os.environ
 if is_distributed:
     dist.init_process_group(settings.get("backend", "gloo"))
 torch.manual_seed(0)
-size = settings["batches"] * 4 * int(os.environ.get("WORLD_SIZE", 1))
+size = settings.get("samples") or settings["batches"] * 4 * int(os.environ.get("WORLD_SIZE", 1))
 data = TensorDataset(torch.arange(size), torch.randn(size, 8), torch.randn(size, 1))
 loader = DataLoader(data, 4, sampler=ft.ResumableDistributedSampler(data), num_workers=settings["workers"])
 net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 1)).to(device)

@@ -9,7 +9,7 @@ from ft_supervisor.config import command_line, values
 from ft_supervisor.config.settings import Settings
 from ft_supervisor.config.values import BadInput
 
-_PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
+PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 _NODE_TIMEOUT = 5.0
 
 
@@ -51,14 +51,14 @@ def rendezvous(flags: Mapping[str, Any], settings: Settings, place: int | None =
         if least > 1:
             raise BadInput(f"--standalone runs one node, and --nnodes asks for at least {least}")
         return None
-    if backend not in _PORTS:
+    if backend not in PORTS:
         plug_ins = metadata.entry_points(group="torchrun.handlers").names
-        command_line.read(values.one_of(*_PORTS, *plug_ins), backend, "--rdzv-backend")
+        command_line.read(values.one_of(*PORTS, *plug_ins), backend, "--rdzv-backend")
     if backend == "static" and flags["node_rank"] >= most:
         raise BadInput(f"--node-rank {flags['node_rank']} needs more nodes than --nnodes {most} allows")
     if most == 1:
         return None
-    if backend not in _PORTS:
+    if backend not in PORTS:
         raise BadInput(f"--rdzv-backend {backend}: several nodes meet through static, c10d or etcd only")
     options = _Options(flags["rdzv_conf"])
     is_static, is_etcd = backend == "static", backend.startswith("etcd")
@@ -105,7 +105,7 @@ def _endpoints(flags: Mapping[str, Any], is_etcd: bool) -> tuple[tuple[str, int]
         raise BadInput("--rdzv-endpoint lists several addresses, which only etcd has")
     if any(port == 0 for _, port in given):
         raise BadInput("the nodes cannot meet on port 0, which is another on each. Name a port")
-    return tuple((host.strip("[]"), port or _PORTS[backend]) for host, port in given)
+    return tuple((host.strip("[]"), port or PORTS[backend]) for host, port in given)
 
 
 def _etcd(options: _Options) -> Etcd:

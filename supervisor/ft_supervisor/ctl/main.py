@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ft_supervisor.config.values import BadInput
-from ft_supervisor.ctl import checkpoints, doctor, drill, export, live, report, runs
+from ft_supervisor.ctl import checkpoints, doctor, drill, export, live, report, runs, store
 from ft_supervisor.ctl.terminal import one_line
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.protocol import exit_codes
@@ -60,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     live.add_commands(commands)
     drill.add_command(commands)
+    store.add_command(commands)
     actions = commands.add_parser("checkpoints", help="list or verify checkpoints").add_subparsers(
         dest="action", required=True
     )

@@ -1,0 +1,45 @@
+"""`ftctl store`: the jobs' store, apart from their nodes."""
+
+import argparse
+import os
+import signal
+import sys
+
+from ft_supervisor.config import command_line, values
+from ft_supervisor.config.rendezvous import PORTS
+from ft_supervisor.config.values import BadInput
+from ft_supervisor.team import addresses, c10d
+
+_STOPS = {signal.SIGTERM, signal.SIGINT}
+
+
+def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    meaning = "run the store at which nodes meet, so that a job can lose any of them"
+    parser = commands.add_parser("store", help=meaning, description=meaning)
+    parser.add_argument(
+        "endpoint",
+        metavar="HOST[:PORT]",
+        help="the nodes' --rdzv-endpoint. A name listens on every interface, and an address only on itself",
+    )
+    parser.set_defaults(act=lambda arguments: _serve(arguments.endpoint))
+
+
+def _serve(endpoint: str) -> int:
+    found = command_line.read(values.endpoints, endpoint, "the endpoint")
+    if len(found) != 1:
+        raise BadInput("a store has one endpoint")
+    ((host, port),) = found
+    address = host.strip("[]")
+    if not addresses.is_own(address):
+        raise BadInput(f"{host} is not a name or an address of this machine")
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # before the store's threads, which inherit that
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each lost node prints C++ frames
+    try:
+        listener = addresses.listen(addresses.interface_for(address), PORTS["c10d"] if port is None else port)
+    except OSError as error:
+        raise BadInput(f"cannot listen on {endpoint}: {os.strerror(error.errno or 0)}") from None
+    server = c10d.serve(listener)
+    flags = f"--rdzv-backend c10d --rdzv-endpoint {host}:{server.port} --rdzv-id NAME"
+    print(f"ftctl: the store is up. Start each node with {flags}", file=sys.stderr, flush=True)
+    signal.sigwait(_STOPS)
+    return 0
