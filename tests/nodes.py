@@ -14,7 +14,7 @@ from harness import FTCTL, LAUNCHER, TOY, loopback_addresses, wait_until
 SAMPLES = 48
 # A toy job that trains until it is stopped, on the same data at any world size.
 ENDLESS = {"epochs": 10**6, "samples": SAMPLES, "save_every": None}
-NOTING = {"after_backward": "note('batch', ids=some_ids.tolist(), epoch=run.epoch); time.sleep(0.05)"}
+NOTING = {"after_backward": "note('batch', ids=some_ids.tolist(), epoch=epoch); time.sleep(0.05)"}
 
 
 class Nodes:

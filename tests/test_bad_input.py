@@ -71,7 +71,7 @@ def test_no_message_from_a_rank_ends_the_launcher(job):
             send(data, [0, 1]).close()
         odd = {
             str: ["", "\0", "\ud800", "x" * 5000], int: [-1, 0, 10**400], float: [float("nan"), -1e308],
-            dict: [{"": ""}, {"A": 1}, {"A": "\ud800"}],
+            dict: [{"": ""}, {"A": 1}, {"A": "\ud800"}], list: [[], [None], [[-1]]], bool: [True],
         }
         for kind, fields in {**messages.FROM_RANK, "unknown": {}}.items():
             for turn in range(4) if kind not in ("needs_fresh_import", "lock") else ():

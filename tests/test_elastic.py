@@ -90,7 +90,9 @@ def test_a_node_that_is_the_culprit_again_and_again_gives_way_to_a_spare(nodes, 
 
 
 def test_with_the_embedded_store_its_hosts_loss_ends_the_others_with_75_and_the_checkpoint_loads(nodes):
-    nodes.will_train("--nnodes=1:2", at={"after_step": "if step == 7: run._session._keeper.wait(); pause()"})
+    nodes.will_train(
+        "--nnodes=1:2", at={"after_step": "if step == 7: run._session._keeper.wait(); pause()"}, samples=96
+    )
     first, second = nodes.begin("first", "second")
     first.wait_for_pause(2)
     first.signal_everything(signal.SIGKILL)

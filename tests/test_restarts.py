@@ -162,6 +162,7 @@ def test_the_event_log_is_versioned_json_and_the_record_of_the_job(job):
     story = [(event["attempt"], event["kind"]) for event in events if event["kind"] != "standbys_ready"]
     assert story == [
         (0, "job_started"),
+        (0, "listening"),
         *((attempt, kind) for attempt in (0, 1) for kind in ("attempt_started", "fault")),
         (2, "attempt_started"),
         (2, "job_ended"),

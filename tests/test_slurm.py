@@ -20,7 +20,7 @@ UNTIL_REQUEUED = {
     "after_step": "os.getenv('SLURM_RESTART_COUNT') or time.sleep(0.1)",
 }
 TRAINS = (TOY, json.dumps({"at": UNTIL_REQUEUED, "save_every": 10**6}))
-WAITS = ("--no-python", "sh", "-c", 'echo "$RANK of $WORLD_SIZE" >>"ready-$SLURM_JOB_ID"; exec sleep 900')
+WAITS = ("--no-python", "/bin/sh", "-c", 'echo "$RANK of $WORLD_SIZE" >>"ready-$SLURM_JOB_ID"; exec /bin/sleep 900')
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ with run:
     if "write" in settings["at"]:
         sys.addaudithook(on_file_event)
     ids = []
-    for _ in run.epochs(settings["epochs"]):
+    for epoch in run.epochs(settings["epochs"]):  # noqa: B007
         for some_ids, x, y in run.batches(loader):
             step, ids = run.step + 1, ids + some_ids.tolist()
             loss = (model(x.to(device) + random.random() + np.random.rand()) - y.to(device)).square().mean()

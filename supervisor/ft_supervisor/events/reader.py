@@ -17,7 +17,7 @@ def read_events(folder: Path | str) -> list[Event]:
 
     `file` is added, since launchers on one host have the same `node` until they have met.
     """
-    events = [event for path in sorted(Path(folder).glob(PATTERN)) for event in _read(path)]
+    events = [event for path in sorted(Path(folder).glob(PATTERN)) if path.is_file() for event in _read(path)]
     events.sort(key=itemgetter("time"))  # each file is one sorted run, so this is a merge
     return events
 

@@ -34,10 +34,10 @@ def serve(listener: socket.socket) -> Any:
 
 def connect(host: str, port: int) -> Any:
     """Return a TCPStore. Raise OSError at once where nothing listens: torch would retry, and print each failure."""
-    from torch.distributed import TCPStore
-
     with socket.create_connection((host, port), _TIME_TO_CONNECT) as probe:
         address = probe.getpeername()[0]
+    from torch.distributed import TCPStore  # which takes seconds, and an endpoint that is wrong is known before
+
     try:
         client = TCPStore(address, port, timeout=timedelta(seconds=_TIME_TO_CONNECT), wait_for_workers=False)
     except RuntimeError as error:
