@@ -83,6 +83,7 @@ def main():
     trainer = pl.Trainer(
         accelerator="cuda" if torch.cuda.device_count() >= options.devices else "cpu",
         devices=options.devices,
+        num_nodes=int(os.environ.get("GROUP_WORLD_SIZE", "1")),
         strategy=options.strategy,
         use_distributed_sampler=False,
         max_epochs=3,

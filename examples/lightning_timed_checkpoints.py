@@ -56,6 +56,7 @@ def main():
     trainer = L.Trainer(
         accelerator="cuda" if on_gpu else "cpu",
         devices=options.devices,
+        num_nodes=int(os.environ.get("GROUP_WORLD_SIZE", "1")),
         strategy=options.strategy,
         precision="16-mixed" if on_gpu else "bf16-mixed",
         gradient_clip_val=0.5,

@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from fork_server import MARK, MARK_LENGTH, NETWORK, ForkServer
 from ft_supervisor.node.stores import Stores
@@ -59,6 +60,14 @@ def read_lines(path):
 def loopback_addresses(count):
     """Return addresses that no other test has, so that fixed ports are free on them."""
     return [f"127.{100 + secrets.randbelow(100)}.{secrets.randbelow(256)}.{1 + each}" for each in range(count)]
+
+
+def with_tmpfs_at(path, size="64m"):
+    """Return a launcher that sees an empty file system of its own there."""
+    namespace = ["unshare", "--mount", "--map-root-user"]
+    if not shutil.which("unshare") or subprocess.run([*namespace, "true"]).returncode:
+        pytest.skip("this user cannot make a mount namespace")
+    return [*namespace, "sh", "-c", f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"', path, *LAUNCHER]
 
 
 def wait_until(condition, explain=lambda: "", is_hopeless=lambda: False):
@@ -116,6 +125,10 @@ class Job:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(textwrap.dedent(text))
         return name
+
+    def use_one_thread(self):
+        """A rank that has a node to itself would take more, and round otherwise. The fork server has one too."""
+        self.env["OMP_NUM_THREADS"] = self._first_env["OMP_NUM_THREADS"] = "1"
 
     def install(self, module, text):
         """Make a module that counts as an installed library."""

@@ -31,6 +31,7 @@ class Nodes:
 
     def new(self, name):
         self.all.append(node := self._make_job(name))
+        node.use_one_thread()
         for each in ("checkpoints", "notes.jsonl", "go"):
             (node.folder / each).symlink_to(self.shared / each)
         return node

@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from harness import RESCUE_ONLY, ROOT, Job
+from harness import LAUNCHER, RESCUE_ONLY, ROOT, Job, with_tmpfs_at
 
 # With the strategy by which Lightning starts its own ranks after the stop. `ddp_fork` is `ddp_spawn` with no imports.
 EXAMPLES = {"lightning_timed_checkpoints": "ddp_fork", "lightning_own_sampler": "ddp"}
@@ -91,6 +91,20 @@ def test_an_example_that_is_killed_frozen_and_stopped_ends_as_a_clean_run_does(j
     steps = [each["step"] for each in job.notes("step", rank=0)]
     assert set(steps) == set(range(60))
     assert all(before - after < 2 for before, after in itertools.pairwise(steps))
+
+
+@pytest.mark.parametrize("is_shared", [True, False], ids=["one file system", "a file system each"])
+def test_on_two_nodes_a_fit_resumes_if_they_share_its_state_and_runs_all_the_same_if_not(nodes, clean, is_shared):
+    nodes.will_run("--nnodes=2", ROOT / "examples" / "lightning_own_sampler.py")
+    first, second = nodes.new("first"), nodes.new("second")
+    for node in (first, second):
+        sabotage(node, {"1 13": "SIGKILL"} if is_shared else {})
+    launcher = LAUNCHER if is_shared else with_tmpfs_at(first.folder)
+    nodes.start(first)
+    nodes.start(second, launcher=launcher).finish()
+    assert results(first.finish()) == [clean["lightning_own_sampler"][0]]
+    assert [each["step"] in (12, 13) for each in second.events("resumed")] == [True] * is_shared
+    assert ("is not saved or resumed: the nodes do not share" in first.stderr) != is_shared
 
 
 SEVERAL_FITS = """

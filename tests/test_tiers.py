@@ -1,6 +1,5 @@
 """Where a restart finds its state: a rescue, a snapshot or the disk, and never anything doubtful."""
 
-import shutil
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import torch
 
 import ft_worker as ft
 from ft_worker.memory.pace import Load, Pace, Pacer
-from harness import LAUNCHER, RESCUE_ONLY, ROOT
+from harness import RESCUE_ONLY, ROOT, with_tmpfs_at
 
 
 def resumes(job):
@@ -97,10 +96,7 @@ def test_what_is_no_replica_is_never_taken_from_another_rank(job, clean_outcome,
 
 
 def test_a_small_dev_shm_is_named_once_and_the_disk_takes_over(job, clean_outcome):
-    namespace = ["unshare", "--mount", "--map-root-user"]
-    if not shutil.which("unshare") or subprocess.run([*namespace, "true"]).returncode:
-        pytest.skip("this user cannot make a mount namespace")
-    launcher = [*namespace, "sh", "-c", 'mount -t tmpfs -o size=16k tmpfs /dev/shm && exec "$@"', "sh", *LAUNCHER]
+    launcher = with_tmpfs_at("/dev/shm", size="16k")
     job.train(at={"after_step": "if (attempt, step) == (0, 8): run._session._keeper.wait(); die()"}, launcher=launcher)
     assert job.finish().outcome == clean_outcome()
     assert (job.stderr.count("/dev/shm is too small"), resumes(job)) == (1, [(5, "checkpoint")])
