@@ -1,8 +1,10 @@
 import functools
 import gc
 import json
+import os
 import signal
 
+import hypothesis
 import pytest
 
 from harness import TOY, Job
@@ -10,6 +12,10 @@ from nodes import Nodes
 
 # A shell's background jobs ignore it, and every launcher would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=["too_slow"])
+hypothesis.settings.register_profile("long", max_examples=10_000, deadline=None, suppress_health_check=["too_slow"])
+hypothesis.settings.load_profile(os.environ.get("FT_TEST_HYPOTHESIS", "seeded"))
 
 
 @pytest.fixture

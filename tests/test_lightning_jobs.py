@@ -103,6 +103,7 @@ def test_on_two_nodes_a_fit_resumes_if_they_share_its_state_and_runs_all_the_sam
     nodes.start(first)
     nodes.start(second, launcher=launcher).finish()
     assert results(first.finish()) == [clean["lightning_own_sampler"][0]]
+    assert not second.events("not_preloaded")
     assert [each["step"] in (12, 13) for each in second.events("resumed")] == [True] * is_shared
     assert ("is not saved or resumed: the nodes do not share" in first.stderr) != is_shared
 
