@@ -28,7 +28,7 @@ class Desk:
         self._node = node
         self._attempt: Attempt | None = None
         self.injector = Injector(node)
-        self._sampler = Sampler(node, self.injector.step_of)
+        self._sampler = Sampler(node, self.injector.steps.of)
         self._has_probes = "probe" in node.environment.common[variables.FEATURES].split()
         self._silent: dict[socket.socket, None] = {}
         node.team.on("ftctl save", self._save)

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ft_supervisor.config import faults
+from ft_supervisor.control.step_count import StepCount
 from ft_supervisor.events.reader import read_events
 from ft_supervisor.node.mailbox import Letter
 from ft_supervisor.node.rank import Rank
@@ -34,7 +35,8 @@ class Injector:
     def __init__(self, node: "Node") -> None:
         self.waiting: dict[str, Injection] = {}
         self.outcomes: dict[str, Message] = {}  # by name
-        self._node, self._steps_before = node, 0
+        self.steps = StepCount(node.team, self._arm_all)
+        self._node = node
         self._attempt: Attempt | None = None
         self._begun: dict[str, Injection] = {}  # in this attempt. One that is for a node has more ranks to strike
         self._asked: set[str] = set()  # by `ftctl`, and so in no node's schedule
@@ -55,15 +57,8 @@ class Injector:
         node.team.listeners.append(self._greet)
 
     def begin(self, attempt: "Attempt") -> None:
-        earlier = self._attempt.roster.everyone if self._attempt else []
-        self._steps_before += max((rank.probe.steps for rank in earlier if rank.probe), default=0)
         self._attempt, self._begun = attempt, {}
-
-    def step_of(self, rank: Rank) -> int | None:
-        """Return its finished steps. Without `Run`, that is those of all attempts, since its own count is unknown."""
-        if steps := [each.step for each in rank.readings() if each.step is not None]:
-            return steps[-1]
-        return self._steps_before + rank.probe.steps if rank.probe and not self._uses_run else None
+        self.steps.begin(attempt)
 
     @staticmethod
     def read(kind: str, fields: Mapping[str, str]) -> Injection:
@@ -101,9 +96,9 @@ class Injector:
             text = f"the job had no such rank, step or save for these faults: {', '.join(left[:5])}{more}."
             self._node.log.emit("warning", text=text)
 
-    @property
-    def _uses_run(self) -> bool:
-        return self._attempt is not None and self._attempt.uses_run
+    def _arm_all(self) -> None:
+        for rank in self._attempt.roster.living if self._attempt else ():
+            self.arm(rank)
 
     def _is_doomed(self) -> bool:
         return self._attempt is None or self._attempt.failed_at is not None or not self._node.team.ledger.is_running
@@ -115,8 +110,8 @@ class Injector:
         return rank.number == (fault.draw % size if fault.rank is None else fault.rank)
 
     def _send(self, rank: Rank, some: list[Injection], is_from_start: bool) -> None:
-        if rank.probe:
-            before = 0 if self._uses_run else self._steps_before
+        if rank.probe and self.steps.is_known:
+            before = self.steps.before
             rank.probe.order({"kind": "inject", "faults": some, "steps_before": before, "is_from_start": is_from_start})
 
     def _add(self, news: Message) -> None:
@@ -135,7 +130,7 @@ class Injector:
             if fault.kind == "segfault":
                 with contextlib.suppress(OSError):
                     resource.prlimit(rank.pid, resource.RLIMIT_CORE, (0, 0))
-            step = self.step_of(rank)
+            step = self.steps.of(rank)
             self._begin_fault(fault, rank, None if step is None else step + 1, "")
             if fault.kind in _SIGNALS:
                 tree.send(rank.pid, _SIGNALS[fault.kind])
