@@ -1,47 +1,33 @@
 """Trains `char_gpt.py` in peace, then through a kill, a freeze and a SIGTERM, and compares and reports."""
 
-import json
-import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 import ft_worker as ft
 
-Faults = dict[int, tuple[str, Callable[[subprocess.Popen[str]], None]]]
+FAULTS = "--ft-inject", "kill:rank=1:step=51,freeze:rank=0:step=101"
+STOP_AT = 150
 
 
-def train(folder: Path, faults: Faults, losses: list[float]) -> int:
-    """Run the job, bring about each fault at its step, and return the exit code."""
+def train(folder: Path, losses: list[float], *flags: str, stop_at: int | None = None) -> int:
+    """Run the job, and return the exit code."""
     command = [sys.executable, "-m", "ft_supervisor", "--nproc-per-node", "2", "--ft-rank-heartbeat-timeout", "3"]
-    command += [
-        "--log-dir",
-        str(folder),
-        str(Path(__file__).with_name("char_gpt.py")),
-        "--checkpoints",
-        str(folder / "ckpt"),
-    ]
+    command += [*flags, "--log-dir", str(folder), str(Path(__file__).with_name("char_gpt.py"))]
+    command += ["--checkpoints", str(folder / "ckpt")]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as launcher:
         for line in launcher.stdout or ():
             print(f"    {line}", end="", flush=True)
             if match := re.match(r"step (\d+): loss (\S+)", line):
                 losses.append(float(match[2]))
-                if fault := faults.pop(int(match[1]), None):
-                    print(f">>> {fault[0]}", flush=True)
-                    fault[1](launcher)
+                if int(match[1]) == stop_at:
+                    print(">>> SIGTERM to the launcher, as a scheduler sends it", flush=True)
+                    launcher.terminate()
     return launcher.returncode
-
-
-def signal_rank(folder: Path, rank: int, number: int) -> None:
-    lines = (folder / "events.jsonl").read_text().splitlines()
-    attempts = [json.loads(line) for line in lines if '"attempt_started"' in line]
-    os.kill(attempts[-1]["pids"][rank], number)
 
 
 def report(folder: Path) -> bool:
@@ -55,18 +41,14 @@ def report(folder: Path) -> bool:
 def main(root: Path) -> bool:
     clean, broken, losses = root / "clean", root / "broken", list[float]()
     print(">>> A clean run, to compare with", flush=True)
-    codes = [train(clean, {}, [])]
-    print(">>> The same job, with faults", flush=True)
-    faults: Faults = {
-        50: ("SIGKILL to rank 1", lambda _: signal_rank(broken, 1, signal.SIGKILL)),
-        100: ("SIGSTOP to rank 0: it freezes", lambda _: signal_rank(broken, 0, signal.SIGSTOP)),
-        150: ("SIGTERM to the launcher, as a scheduler sends it", subprocess.Popen.terminate),
-    }
-    codes.append(train(broken, faults, losses))
+    codes = [train(clean, [])]
+    print(">>> The same job, with a SIGKILL to rank 1 and a SIGSTOP to rank 0", flush=True)
+    codes.append(train(broken, losses, *FAULTS, stop_at=STOP_AT))
     print(">>> The same command again", flush=True)
-    codes.append(train(broken, faults, losses))
-    if codes != [0, 75, 0] or faults:
-        print(f">>> The exit codes were {codes} instead of [0, 75, 0], and {len(faults)} faults never came.")
+    codes.append(train(broken, losses, *FAULTS))
+    faults = (broken / "events.jsonl").read_text().count('"kind": "fault"')
+    if codes != [0, 75, 0] or faults < 2:
+        print(f">>> The exit codes were {codes} instead of [0, 75, 0], and {faults} of 2 faults came.")
         return False
 
     expected, found = (ft.load_checkpoint(each / "ckpt")["model"] for each in (clean, broken))
