@@ -14,6 +14,7 @@ import urllib.request
 import pytest
 import yaml
 
+from ft_supervisor.sidecar.metrics import Metrics
 from harness import FTCTL, ROOT, wait_until
 
 DEPLOY = ROOT / "deploy" / "monitoring"
@@ -113,6 +114,23 @@ def test_each_alert_fires_for_a_sick_run_and_none_for_a_healthy_one(tmp_path):
     test["tests"][0]["interval"] = "1m"
     (tmp_path / "test.yml").write_text(yaml.safe_dump(test))
     subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], check=True)
+
+
+def test_a_node_that_has_given_up_its_seat_shows_nothing_of_the_job():
+    metrics = Metrics()
+
+    def hear(time, kind, attempt=0, **fields):
+        metrics.view({"time": time, "run": "r", "node": "b", "attempt": attempt, "kind": kind, **fields})
+        return {sample.name: sample.value for family in metrics.collect() for sample in family.samples}
+
+    idle = hear(0, "job_started")
+    assert idle == {"ft_start_timestamp_seconds": 0, "ft_ranks": 0, "ft_stalls_total": 0}
+    hear(1, "membership", members=["a", "b"], ranks=2)
+    hear(1, "attempt_started", pids=[7], first_rank=1, restart=0, max_restarts=1)
+    hear(2, "vitals", step=1, step_time=1.0, at=2, busy={1: 0.5})
+    seated = hear(3, "straggler", rank=1, culprit_node="b")
+    assert [seated[name] for name in ("ft_straggler", "ft_ranks", "ft_step")] == [1, 1, 1]
+    assert hear(4, "membership", 1, members=["a", "c"], ranks=2) == idle
 
 
 def test_the_event_command_gets_events_in_order_as_json_and_one_that_hangs_holds_up_no_restart(job):

@@ -18,12 +18,13 @@ class StragglerWatch:
         self._named: set[int] = set()  # in this attempt
         self._replaced: set[int] = set()
         self._step: int | None = None
-        self._is_showing = False
+        self._is_showing = self._has_given_way = False
         node.team.on("straggler", self._hear)
         node.team.on("straggler_recovered", self._hear_of_recovery)
 
     def begin(self) -> None:
         self._judge, self._named = Judge(self._settings.straggler_threshold / 100), set()
+        self._has_given_way = False
 
     def end(self) -> None:
         self._judge = None
@@ -57,7 +58,8 @@ class StragglerWatch:
             self._replaced.add(news["rank"])
         if self._is_current(news) and news["rank"] not in self._named:  # else a new chair has found it again
             self._named.add(news["rank"])
-            if self._log("straggler", news) and news["is_replaced"]:
+            if self._log("straggler", news) and news["is_replaced"] and not self._has_given_way:
+                self._has_given_way = True  # once for all the ranks of a slow node
                 self._node.team.give_way(f"rank {news['rank']} holds the others up")
 
     def _hear_of_recovery(self, news: Message) -> None:

@@ -29,13 +29,14 @@ _GAUGES = {
     "ft_checkpoint_timestamp_seconds": "When that checkpoint was complete",
     "ft_goodput_ratio": "The share of this launch's wall time that went to steps that were kept",
 }
+_OF_A_SPARE = ("ft_start_timestamp_seconds", "ft_checkpoint_step", "ft_checkpoint_timestamp_seconds")
 
 Labels = tuple[tuple[str, object], ...]
 
 
 def serve(listener: socket.socket) -> Callable[[Event], None]:
     """Answer on `listener` from now on, and return the view that keeps the answers up to date."""
-    metrics, registry = _Metrics(), CollectorRegistry()
+    metrics, registry = Metrics(), CollectorRegistry()
     registry.register(metrics)
     handler = type("Handler", (MetricsHandler.factory(registry),), {"timeout": _PATIENCE})
     server = _QuietServer(listener.getsockname(), handler, bind_and_activate=False)
@@ -50,13 +51,14 @@ class _QuietServer(ThreadingHTTPServer):
         """A client that hangs up is no matter for the job's console."""
 
 
-class _Metrics(Collector):
+class Metrics(Collector):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._common: Labels = ()
         self._values: dict[str, float | None] = {}
         self._faults = Counter[Labels]()
         self._stalls = 0
+        self._is_seated = False
         self._busy: dict[Labels, float] = {}
         self._stragglers: dict[int, str] = {}
         self._events: list[Event] = []
@@ -73,11 +75,15 @@ class _Metrics(Collector):
     def _note(self, event: Event, values: dict[str, float | None]) -> None:
         match event["kind"]:
             case "job_started":
-                values["ft_start_timestamp_seconds"] = event["time"]
+                values.update(ft_start_timestamp_seconds=event["time"], ft_ranks=0)
             case "attempt_started":
                 values.update(ft_attempt=event["attempt"], ft_ranks=len(event["pids"]))
                 values.update(ft_restarts=event["restart"], ft_max_restarts=event["max_restarts"])
-                self._busy, self._stragglers = {}, {}
+                self._busy, self._stragglers, self._is_seated = {}, {}, True
+            case "membership" if event["node"] not in event["members"]:
+                # What it knows of the job ages from now on, and would keep an alert firing, or mask one.
+                self._values = {name: values[name] for name in values if name in _OF_A_SPARE} | {"ft_ranks": 0}
+                self._busy, self._stragglers, self._is_seated = {}, {}, False
             case "vitals":
                 values.update(ft_step=event["step"], ft_step_seconds=event["step_time"])
                 values["ft_step_timestamp_seconds"] = event["at"]
@@ -104,16 +110,18 @@ class _Metrics(Collector):
     def _families(self, report: Report | None) -> Iterator[Metric]:
         if report is None:
             return
-        values = self._values | {"ft_goodput_ratio": report.goodput}
+        values = self._values | {"ft_goodput_ratio": report.goodput if self._is_seated else None}
         for name, meaning in _GAUGES.items():
             if (value := values.get(name)) is not None:
                 yield self._family(name, meaning, {(): value})
         uses: dict[Labels, float] = {(("use", use),): seconds for use, seconds in report.seconds.items()}
         slow: dict[Labels, float] = {(("rank", rank), ("culprit_node", n)): 1 for rank, n in self._stragglers.items()}
-        yield self._family("ft_time_seconds", "This launch's wall time, by its use", uses)
+        yield self._family("ft_time_seconds", "This launch's wall time, by its use", uses if self._is_seated else {})
         yield self._family("ft_rank_busy_seconds", "A rank's median time outside collectives in a step", self._busy)
         yield self._family("ft_straggler", "1 for a rank that holds the others up", slow)
-        yield self._family("ft_faults_total", "The whole job's faults", self._faults)
+        yield self._family(
+            "ft_faults_total", "The whole job's faults, in attempts that this node took part in", self._faults
+        )
         yield self._family("ft_stalls_total", "Warnings that the job makes no progress", {(): self._stalls})
 
     def _family(self, name: str, meaning: str, samples: Mapping[Labels, float]) -> Metric:
