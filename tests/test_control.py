@@ -7,6 +7,8 @@ import stat
 
 import pytest
 
+from ft_supervisor.control.remote import Remote
+from ft_supervisor.control.status import status
 from ft_worker.protocol import messages
 from harness import FTCTL
 
@@ -16,6 +18,24 @@ if (step, attempt) == (3, 0):
     with run.section({SECTION!r}, timeout="1h"): pause()
 time.sleep(0.02)
 """
+UNCHANGED = """
+    import os, time, torch
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    for _ in range(3 if os.environ["WORLD_SIZE"] == "2" else 5):
+        optimizer.step()
+    time.sleep(1000)
+"""
+
+
+def status_once(node, is_ready):
+    remote = Remote(node.folder / "logs")
+    return node.wait_for(lambda: is_ready(now := status(remote)) and now)
+
+
+def meeting_of(nodes):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return "--nnodes", nodes, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free.getsockname()[1]}"
 
 
 @pytest.fixture
@@ -47,10 +67,10 @@ def test_a_job_is_watched_saved_broken_and_stopped(job, ftctl):
         assert line in ftctl("inject", *arguments, code=2).stderr
     check_the_socket(job.wait_for_event("listening")["socket"])
 
-    job.go_on().wait_for(lambda: json.loads(ftctl("status", "--json").stdout)["seconds_left"])
+    status_once(job.go_on(), lambda now: now["seconds_left"])
     line, saved = ftctl("save").stdout, job.events("saved")[-1]
     assert line == f"saved step {saved['step']} to {saved['path']}\n"
-    assert json.loads(ftctl("status", "--json").stdout)["checkpoint"]["step"] == saved["step"]
+    assert status_once(job, bool)["checkpoint"]["step"] == saved["step"]
 
     ftctl("inject", "--rank", 1, "damaged-checkpoint")
     path = job.wait_for_event("injected", fault="damaged-checkpoint", rank=1)["path"]
@@ -92,31 +112,49 @@ def test_a_run_whose_launcher_is_elsewhere_or_gone_is_read_from_its_log(job, ftc
     assert ftctl("status").stdout.startswith("run r: gone")
 
 
-def test_any_node_shows_saves_breaks_and_stops_the_whole_job(make_job, tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        meeting = "--nnodes", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free.getsockname()[1]}"
-    settings = {"at": {"after_step": "time.sleep(0.05)"}, "epochs": 10**4, "folder": str(tmp_path / "checkpoints")}
-    terminal = make_job("terminal")
+def test_any_node_steers_the_job_a_slow_node_gives_way_and_the_report_joins_their_logs(make_job, tmp_path):
+    flags = *meeting_of(2), "--ft-stragglers", "replace", "--ft-straggler-threshold", 100
+    pace = "time.sleep(0.15 if os.getcwd().endswith('slow') else 0.03)"
+    settings = {"at": {"after_step": pace}, "epochs": 10**4, "folder": str(tmp_path / "checkpoints")}
+    terminal, copies = make_job("terminal"), tmp_path / "copies"
 
     def start(name, event):  # with a log folder of its own, so that `ftctl` finds no other launcher
-        node = make_job(name).train(*meeting, ranks=1, save_every=None, **settings)
+        node = make_job(name).train(*flags, ranks=1, save_every=None, **settings)
         node.wait_for_event(event)
+        (copies / name).symlink_to(node.folder / "logs")
         return node
 
     def ftctl(node, *arguments):
         return terminal.execute(*FTCTL, *arguments, node.folder / "logs").finish().stdout
 
-    def status_once(node, is_ready):
-        return node.wait_for(lambda: is_ready(now := json.loads(ftctl(node, "status", "--json"))) and now)
+    copies.mkdir()
+    first, slow, spare = start("first", "waiting"), start("slow", "began"), start("spare", "resumed")
+    now = status_once(slow, lambda now: now["attempt"] and now["step"] and len(now["ranks"]) == 2 and now["idle_nodes"])
+    assert [each["pid"] for each in now["ranks"]] == [first.pid_of(0), spare.pid_of(0)]
+    (slows_name,), spares_name = now["idle_nodes"], now["ranks"][1]["node"]
+    assert ftctl(spare, "save").startswith(f"saved step {first.events('saved')[-1]['step']} to")
 
-    first, second, spare = start("first", "waiting"), start("second", "began"), start("spare", "joined")
-    now = status_once(spare, lambda now: now["step"] and len(now["ranks"]) == 2 and now["idle_nodes"])
-    assert [each["pid"] for each in now["ranks"]] == [first.pid_of(0), second.pid_of(0)]
-    assert ftctl(second, "save").startswith(f"saved step {first.events('saved')[-1]['step']} to")
+    assert "injected lost-node" in ftctl(first, "inject", "lost-node", "--node", spares_name)
+    assert spare.finish(137).events("injected")[0]["rank"] == 1
+    slow.wait_for_event("resumed")
+    ftctl(slow, "stop")
+    assert all("stopped by ftctl stop" in node.finish(75).last_line for node in (first, slow))
 
-    assert "injected lost-node" in ftctl(first, "inject", "lost-node", "--node", now["ranks"][1]["node"])
-    assert second.finish(137).events("injected")[0]["rank"] == 1
-    spare.wait_for_event("resumed")
-    ftctl(spare, "stop")
-    assert all("stopped by ftctl stop" in node.finish(75).last_line for node in (first, spare))
+    report = json.loads(terminal.execute(*FTCTL, "report", "--json", copies).finish().stdout)
+    assert [report[key] for key in ("launches", "attempts", "exit_code", "unread_nodes")] == [1, 3, 75, []]
+    assert [(each["cause"], each["node"], each["attempt"]) for each in report["faults"]] == [
+        ("node_lost", spares_name, 1)
+    ]
+    assert [(each["rank"], each["node"]) for each in report["stragglers"] if not each["attempt"]] == [(1, slows_name)]
+    moves = [(each["went"], each["came"], each["cost"] is None) for each in report["changes"]]
+    assert moves == [([slows_name], [spares_name], False), ([spares_name], [slows_name], True)]
+
+
+def test_a_node_that_joins_an_unchanged_script_counts_the_steps_that_it_has_missed(make_job):
+    flags = *meeting_of("1:2"), "--rdzv-conf", "last_call_timeout=0", "--ft-inject", "sleep:rank=1:step=7:seconds=1ms"
+    first, late = make_job("first"), make_job("late")
+    first.start(*flags, first.write("train.py", UNCHANGED), ranks=1).wait_for_event("attempt_started")
+    status_once(first, lambda now: now["step"] == 5)
+    late.start(*flags, late.write("train.py", UNCHANGED), ranks=1).wait_for_event("attempt_started")
+    now = status_once(late, lambda now: now["attempt"] == 1 and [each["step"] for each in now["ranks"]] == [8, 8])
+    assert (now["step"], late.events("injected")[0]["step"]) == (8, 7)

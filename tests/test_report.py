@@ -7,14 +7,19 @@ import shutil
 import signal
 import subprocess
 from html.parser import HTMLParser
+from operator import itemgetter
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ft_supervisor.events.log import EventLog
 from ft_supervisor.events.reader import read_events
-from ft_supervisor.report import page, words
+from ft_supervisor.node.step_log import StepLog
+from ft_supervisor.report import page, summary, words
 from ft_supervisor.report.accounts import accounts_of
+from ft_worker.protocol import laps
 from harness import DISK_ONLY, FTCTL, ROOT
 
 HOSTILE = "<script>document.title='run'</script><img src=x> [red]\x1b[2J \udcff"
@@ -64,13 +69,123 @@ LOSS = {"cause": "node_lost", "rank": None, "culprit_node": "a", "lost_nodes": [
 THREE_NODES = [
     *(event(0, "job_started", node) for node in "ab"),
     *(started(5, 0, "a"), started(5, 2, "b"), steps(11, 1, 1, "a"), steps(11, 1, 1, "b"), steps(15, 5, 4, "a")),
-    *(event(16, "job_started", "c"), steps(20, 10, 5, "a"), event(40, "node_lost", "b", limit=10)),
+    *(event(16, "job_started", "c"), steps(20, 10, 5, "a"), event(40, "node_lost", "b", nodes=["a"], limit=10)),
     *(event(40, "fault", "b", **LOSS), steps(30, 20, 19, "b") | {"time": 41, "ago": 11}),
     *(started(42, 0, "c", 1), started(42, 2, "b", 1), steps(44, 16, 1, "b", 1), steps(58, 30, 14, "b", 1)),
     *(event(60, "job_ended", node, 1, exit_code=75, summary="stopped.") for node in "bc"),
     *(event(80, "job_started", "d"), started(82, 0, "d"), steps(85, 31, 1, "d"), steps(99, 45, 14, "d")),
     event(100, "job_ended", "d", exit_code=0, summary="finished."),
 ]
+
+
+def on_each(writers, time, kind, attempt=0, **fields):
+    """The first node's is the original."""
+    return [event(time, kind, node, attempt, is_echo=node != writers[0], **fields) for node in writers]
+
+
+def seated(time, attempt, members, spares=""):
+    told = on_each(members + spares, time, "membership", attempt, members=list(members), ranks=2 * len(members))
+    return told + [started(time, 2 * seat, node, attempt) for seat, node in enumerate(members)]
+
+
+def report_from(events, nodes=None):
+    found = accounts_of(sorted((each for each in events if not nodes or each["node"] in nodes), key=itemgetter("time")))
+    assert sum(found.report.seconds.values()) == pytest.approx(found.report.wall_time)
+    return found.report
+
+
+SLOW = {"rank": 2, "culprit_node": "b", "busy": 0.9, "others_busy": 0.5}
+# Node b is slow, and gives way to the spare c. Then c is told to leave, and b has its seat again.
+GIVING_WAY = [
+    *(event(0, "job_started", node) for node in "abc"),
+    *seated(4, 0, "ab", "c"),
+    *(steps(time, step, count, node) for node in "ab" for time, step, count in ((6, 1, 1), (15, 10, 9))),
+    *on_each("ab", 8, "stall"),
+    *on_each("ba", 12, "straggler", **SLOW),
+    *seated(17, 1, "ac", "b"),
+    *(steps(time, step, count, node, 1) for node in "ac" for time, step, count in ((19, 11, 1), (28, 20, 9))),
+    *on_each("cab", 28.5, "node_left", 1, nodes=["c"]),
+    event(29, "job_ended", "c", 1, exit_code=75, summary="this node has left the job."),
+    *seated(30, 2, "ab"),
+    *(steps(time, step, count, node, 2) for node in "ab" for time, step, count in ((32, 21, 1), (36, 25, 4))),
+    event(39, "job_ended", "a", 2, exit_code=75, summary="requeued.", closes_job=True),
+    event(40, "job_ended", "b", 2, exit_code=75, summary="stopped.", closes_job=False),
+]
+
+
+def test_a_planned_change_of_nodes_is_no_fault_and_an_echo_counts_once():
+    report = report_from(GIVING_WAY)
+    assert (report.faults, report.launches, report.attempts, report.stalls) == ([], 1, 3, 1)
+    assert [(each.node, each.time, each.until) for each in report.stragglers] == [("b", 12, 15)]
+    assert [(each.went, each.came, each.cost) for each in report.changes] == [(["b"], ["c"], 3), (["c"], ["b"], 3)]
+    assert (report.seconds["kept"], report.seconds["restart"], report.summary) == (25, 6, "requeued.")
+
+
+def test_a_node_that_leaves_does_not_end_the_job():
+    so_far = [each for each in GIVING_WAY if each["time"] < 30]
+    assert report_from(so_far).exit_code is None
+    assert report_from(so_far, "c").summary == "this node has left the job."
+
+
+def test_one_nodes_log_says_what_it_has_not_seen():
+    report = report_from(GIVING_WAY, "b")
+    assert (report.nodes, report.unread_nodes, report.stalls, len(report.stragglers)) == (["a", "b"], ["a"], 1, 1)
+    assert (report.seconds["kept"], report.seconds["unseen"], report.seconds["restart"]) == (15, 15, 1)
+    assert words.summary(report)[0].startswith("goodput at least 37.5%")
+    benched = report_from([each for each in GIVING_WAY if each["time"] < 30], "b")
+    assert (benched.seconds["unseen"], benched.seconds["paused"]) == (13.5, 0)
+    assert report_from(GIVING_WAY, "c").seconds["unseen"] == 17
+
+
+def test_a_requeue_on_more_nodes_after_a_kill_with_no_last_line_is_a_new_launch():
+    first = [event(0, "job_started"), *seated(1, 0, "a"), steps(3, 1, 1), steps(7, 5, 4)]
+    second = [*(event(20, "job_started", node) for node in "bc"), *reversed(seated(21, 0, "bc")[2:])]
+    report = report_from([*first, *seated(20.5, 0, "bc")[:2], *second, steps(23, 4, 1, "b")])
+    assert (report.launches, report.attempts, report.seconds["between_launches"]) == (2, 2, 13)
+    assert report.seconds["redone"] == 2
+
+
+def test_a_stack_is_the_culprits_where_ranks_on_two_nodes_have_one_pid():
+    ranks = [{"rank": rank, "pid": 7, "threads": [{"frames": [[f"{rank}.py", 1, "f"]]}]} for rank in (0, 2)]
+    hang = on_each("ab", 9, "fault", cause="hang", rank=2, pid=7, culprit_node="b", ranks=ranks)
+    (fault,) = report_from([*seated(1, 0, "ab"), *hang]).faults
+    assert (fault.node, fault.stack) == ("b", '  File "2.py", line 1, in f')
+
+
+def test_steps_are_lost_once_where_a_second_fault_comes_before_the_resume():
+    events = [started(1, 0), steps(3, 1, 1), steps(7, 5, 4), event(7, "fault"), started(8, 0, "a", 1)]
+    events += [event(9, "fault", "a", 1), started(10, 0, "a", 2), event(11, "resumed", "a", 2, step=2, steps_lost=3)]
+    assert [each.steps_redone for each in report_from([*events, steps(12, 3, 1, "a", 2)]).faults] == [3, 0]
+
+
+def test_a_step_that_only_the_culprits_peer_has_finished_is_logged(tmp_path):
+    counts = [laps.Laps([0.0] * laps.CELLS) for _ in range(2)]
+    for step in range(1, 5):
+        for each in counts if step < 4 else counts[1:]:
+            each.add(step)
+    StepLog(EventLog(str(tmp_path), "r")).flush(
+        [SimpleNamespace(laps_of_run=lambda each=each: each) for each in counts]
+    )
+    assert [(each["step"], each["count"]) for each in read_events(tmp_path)] == [(1, 1), (4, 3)]
+
+
+def test_a_folder_for_each_node_reads_as_one_and_leaves_other_runs_out(tmp_path):
+    for each in [*GIVING_WAY, event(1, "job_started", "other") | {"run": "another"}]:
+        (folder := tmp_path / each["node"]).mkdir(exist_ok=True)
+        with open(folder / "events.jsonl", "a") as file:
+            print(json.dumps(each), file=file)
+    assert len(events := read_events(tmp_path)) == len(GIVING_WAY)
+    assert accounts_of(events).report == report_from(GIVING_WAY)
+
+
+def test_nodes_that_share_a_console_print_one_summary(capfd):
+    for node in "ab":
+        view = summary.view(os.devnull, shows_echoes=False)
+        for each in GIVING_WAY:
+            if each["node"] == node:
+                view(each)
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith("ft: goodput 64.1% of 39.0 s.")
 
 
 def test_the_report_covers_all_nodes_and_launches():
@@ -93,8 +208,9 @@ def test_the_report_covers_all_nodes_and_launches():
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.data())
 def test_a_log_with_any_events_missing_or_spoilt_still_adds_up(data):
+    log = data.draw(st.sampled_from([THREE_NODES, sorted(GIVING_WAY, key=itemgetter("time"))]))
     junk = st.sampled_from([None, -1, 0, 10**30, float("nan"), "text", [], {}])
-    events = [dict(each) for each in THREE_NODES if data.draw(st.integers(0, 5)) < 5]
+    events = [dict(each) for each in log if data.draw(st.integers(0, 5)) < 5]
     for each in data.draw(st.lists(st.sampled_from(events), max_size=4)) if events else ():
         each[data.draw(st.sampled_from([*list(each)[7:], "timeout", "error"]))] = data.draw(junk)
     if accounts := accounts_of(events):

@@ -10,7 +10,7 @@ import psutil
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.control import wire
 from ft_supervisor.events.log import Event
-from ft_supervisor.events.reader import PATTERN, read_events
+from ft_supervisor.events.reader import log_files, read_events
 from ft_worker.protocol import messages
 from ft_worker.protocol.messages import Message
 
@@ -53,7 +53,7 @@ class Remote:
 
     def _reread(self) -> bool:
         """Return whether there is news. Only the run that started last counts, of those that share the folder."""
-        if (sizes := {path: path.stat().st_size for path in self._folder.glob(PATTERN)}) == self._sizes:
+        if (sizes := {path: path.stat().st_size for path in log_files(self._folder)}) == self._sizes:
             return False
         self._sizes, events = sizes, read_events(self._folder)
         starts = [each for each in events if each["kind"] == "job_started"]

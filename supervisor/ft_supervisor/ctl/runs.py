@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ft_supervisor.config.values import BadInput
-from ft_supervisor.events.reader import PATTERN
+from ft_supervisor.events.reader import log_files
 
 _ROOT = Path("ft_logs")
 _MOST_LISTED = 10
@@ -28,6 +28,6 @@ def find_run(name_or_folder: str | None) -> Path:
 
 def _last_write(folder: Path) -> float:
     try:
-        return max((path.stat().st_mtime for path in folder.glob(PATTERN)), default=0.0)
+        return max((path.stat().st_mtime for path in log_files(folder)), default=0.0)
     except OSError:
         return 0.0

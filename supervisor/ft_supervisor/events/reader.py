@@ -2,14 +2,20 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from operator import itemgetter
 from pathlib import Path
 
 from ft_supervisor.events.log import Event
 
-PATTERN = "events*.jsonl"
+_PATTERN = "events*.jsonl"
 _COMMON = {"kind": str, "node": str, "attempt": int}
+
+
+def log_files(folder: Path | str) -> list[Path]:
+    """Return the folder's own logs or, if it has none, those of the folders in it: one for each node."""
+    return sorted(Path(folder).glob(_PATTERN)) or sorted(Path(folder).glob(f"*/{_PATTERN}"))
 
 
 def read_events(folder: Path | str) -> list[Event]:
@@ -17,13 +23,21 @@ def read_events(folder: Path | str) -> list[Event]:
 
     `file` is added, since launchers on one host have the same `node` until they have met.
     """
-    events = [event for path in sorted(Path(folder).glob(PATTERN)) for event in _read(path)]
+    paths = log_files(folder)
+    events = [event for path in paths for event in _read(path, str(path.relative_to(folder)))]
     events.sort(key=itemgetter("time"))  # each file is one sorted run, so this is a merge
-    return events
+    return events if len({path.parent for path in paths}) < 2 else _of_one_run(events)
 
 
-def _read(path: Path) -> Iterator[Event]:
-    name = path.name
+def _of_one_run(events: list[Event]) -> list[Event]:
+    """Keep the folders that have a part in the newest run, since the others may hold any job, as under ft_logs/."""
+    homes = {name: os.path.dirname(name) for name in {each["file"] for each in events}}
+    run = events[-1].get("run") if events else None
+    kept = {homes[each["file"]] for each in events if each.get("run") == run}
+    return [each for each in events if homes[each["file"]] in kept]
+
+
+def _read(path: Path, name: str) -> Iterator[Event]:
     with open(path, encoding="utf-8", errors="replace") as file:
         for line in file:
             try:

@@ -14,6 +14,7 @@ _SHORTEST, _LONGEST = 0.5, 30.0  # seconds between two events
 _SHARE = 1 / 20  # of the attempt's age, between those bounds
 _FOLLOWERS_REST = 10  # all nodes see the same steps, so only the chair logs at the full rate
 _PAUSE, _LEAST_PAUSE = 5, 0.25  # a step that takes this many usual ones, and seconds, holds something else
+_TICK = 1e-6
 
 
 class StepLog:
@@ -41,23 +42,29 @@ class StepLog:
     def flush(self, trainers: Sequence[Rank]) -> None:
         self._choose(trainers)
         self._take_in()
+        # A step counts once any rank has finished it, and the one that was followed may be the culprit.
+        latest = [lap for each in _sources(trainers)[0] for lap in each.since(max(each.count - 1, 0))[1]]
+        if self.last and (ahead := [each for each in latest if each.step == self.last.step + 1]):
+            first = min(ahead)
+            self._add([first._replace(at=max(first.at, self.last.at + _TICK))])
         self._log_stretch()
 
     def _choose(self, trainers: Sequence[Rank]) -> None:
-        """Follow the first rank that has made a step, by `Run`'s count if it has one."""
-        of_runs = [laps for rank in trainers if (laps := rank.laps_of_run())]
-        sources = of_runs or [rank.probe.laps for rank in trainers if rank.probe]
+        """Follow the first rank that has made a step."""
+        sources, is_by_run = _sources(trainers)
         if self._source in sources or not (source := next((each for each in sources if each.count), None)):
             return
         self._take_in()
         self._log_stretch()
         self._source, self._seen, self.last = source, 0, None
-        self._counted_by = "run" if of_runs else "optimizer" if source.is_absolute else "attempt"
+        self._counted_by = "run" if is_by_run else "optimizer" if source.is_absolute else "attempt"
 
     def _take_in(self) -> None:
         self._seen, laps = self._source.since(self._seen) if self._source else (0, [])
-        if not laps:
-            return
+        if laps:
+            self._add(laps)
+
+    def _add(self, laps: list[Lap]) -> None:
         if self.last is None:
             self._logged = self._first = self.last = laps.pop(0)
             self._emit(self.last, count=1, seconds=None, median=None, longest=None, paused=0.0)
@@ -80,3 +87,9 @@ class StepLog:
     def _emit(self, lap: Lap, **fields: object) -> None:
         ago = round(time.monotonic() - lap.at, 6)
         self._log.emit("steps", step=lap.step, counted_by=self._counted_by, ago=ago, **fields)
+
+
+def _sources(trainers: Sequence[Rank]) -> tuple[list[Laps], bool]:
+    """Return the ranks' laps, and whether they are by `Run`'s count, which is preferred."""
+    of_runs = [laps for rank in trainers if (laps := rank.laps_of_run())]
+    return of_runs or [rank.probe.laps for rank in trainers if rank.probe], bool(of_runs)

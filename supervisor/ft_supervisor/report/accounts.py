@@ -1,6 +1,7 @@
 """A run's report as data. `--json` prints it, and the text, the page and the metrics are made from it."""
 
 import contextlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -48,6 +49,19 @@ class StragglerEntry:
 
 
 @dataclass(frozen=True)
+class ChangeEntry:
+    """Other nodes have the seats from this attempt on."""
+
+    time: float
+    launch: int
+    attempt: int
+    came: list[str]
+    went: list[str]
+    ranks: int
+    cost: float | None  # None after a fault, whose cost it is
+
+
+@dataclass(frozen=True)
 class Report:
     run: str
     exit_code: int | None  # None while it runs, or if its launcher was killed
@@ -61,9 +75,11 @@ class Report:
     launches: int
     attempts: int
     nodes: list[str]
+    unread_nodes: list[str]  # those of them whose logs are not here
     stalls: int
     faults: list[FaultEntry]
     stragglers: list[StragglerEntry]
+    changes: list[ChangeEntry]
 
     @property
     def repeat_offenders(self) -> list[tuple[str, int]]:
@@ -91,6 +107,7 @@ def accounts_of(events: Iterable[Event]) -> Accounts | None:
         seconds[span.use] += span.seconds
     stretches = [each for attempt in attempts for each in timeline.stretches[attempt]]
     wall_time = timeline.end - timeline.start
+    nodes = {node for attempt in attempts for node in attempt.nodes}
     report = Report(
         run=launches[-1].run,
         exit_code=_whole(end.get("exit_code")),
@@ -103,16 +120,19 @@ def accounts_of(events: Iterable[Event]) -> Accounts | None:
         step_time=_weighted_median([(each.median, each.steps) for each in stretches if each.seconds]),
         launches=len(launches),
         attempts=len(attempts),
-        nodes=sorted({node for attempt in attempts for node in attempt.ranks.values()}),
-        stalls=sum(each.stalls for each in attempts),
+        nodes=sorted(nodes),
+        unread_nodes=sorted(nodes - {node for attempt in attempts for node in attempt.ranks.values()}),
+        stalls=sum(len(each.warned("stall")) for each in attempts),
         faults=list(_faults(launches, timeline)),
         stragglers=list(_stragglers(launches, timeline)),
+        changes=list(_changes(launches, timeline)),
     )
     return Accounts(report, launches, timeline)
 
 
 def _faults(launches: list[Launch], timeline: Timeline) -> Iterator[FaultEntry]:
     numbered = [(index, attempt) for index, launch in enumerate(launches) for attempt in launch.attempts]
+    has_steps = any(timeline.stretches.values())
     for position, (index, attempt) in enumerate(numbered):
         if (fault := attempt.fault) is None:
             continue
@@ -138,15 +158,17 @@ def _faults(launches: list[Launch], timeline: Timeline) -> Iterator[FaultEntry]:
             detection=cost.detection,
             restart=cost.restart,
             redone=cost.redone,
-            steps_redone=_steps_redone(cost.steps_redone, bool(stretches), resumed),
+            steps_redone=_steps_redone(cost.steps_redone, bool(stretches), has_steps, resumed),
             recovery=cost.recovery,
             resumed_from=f"step {resumed.get('step')} ({resumed['origin']})" if "origin" in resumed else None,
         )
 
 
-def _steps_redone(counted: int | None, has_steps: bool, resumed: Event) -> int | None:
+def _steps_redone(counted: int | None, has_stepped: bool, log_has_steps: bool, resumed: Event) -> int | None:
     """Logs of earlier releases have no steps, only the launcher's own count."""
-    return counted if has_steps else _whole(resumed.get("steps_lost"))
+    if not log_has_steps:
+        return _whole(resumed.get("steps_lost"))
+    return counted if has_stepped else 0  # what the next attempt redoes was lost to an earlier fault
 
 
 def _describe(fault: Event) -> str:
@@ -161,7 +183,10 @@ def _stack(fault: Event) -> str:
     with contextlib.suppress(*MALFORMED):
         if error := fault.get("error"):
             return f"{error['stack']}{error['type']}: {error['text']}"
-        culprit = next((each for each in fault["ranks"] if each["pid"] == fault["pid"] and each["threads"]), None)
+        who = fault["rank"], fault["pid"]  # a pid alone may be one on another node
+        culprit = next(
+            (each for each in fault["ranks"] if (each["rank"], each["pid"]) == who and each["threads"]), None
+        )
         frames = culprit["threads"][0]["frames"] if culprit else []
         return "\n".join('  File "{}", line {}, in {}'.format(*frame) for frame in frames)
     return ""
@@ -178,16 +203,26 @@ def _stragglers(launches: list[Launch], timeline: Timeline) -> Iterator[Straggle
 
 
 def _spells(attempt: Attempt, end: float) -> list[tuple[Event, float]]:
-    """Return when each straggler was named, and until when it was one. Every node logs the same."""
+    """Return when each straggler was named, and until when it was one."""
     going: dict[str, Event] = {}
     spells = []
-    for event in attempt.stragglers:
+    for event in attempt.warned("straggler", "straggler_recovered"):
         rank = str(event.get("rank"))
         if event["kind"] == "straggler":
             going.setdefault(rank, event)
         elif rank in going:
             spells.append((going.pop(rank), event["time"]))
     return sorted([*spells, *((each, end) for each in going.values())], key=lambda each: each[0]["time"])
+
+
+def _changes(launches: list[Launch], timeline: Timeline) -> Iterator[ChangeEntry]:
+    for index, launch in enumerate(launches):
+        for before, attempt in itertools.pairwise(launch.attempts):
+            old, new, cost = set(before.nodes), set(attempt.nodes), timeline.costs[before]
+            if old != new and attempt.number == before.number + 1:
+                who, ranks = (sorted(new - old), sorted(old - new)), attempt.size or len(attempt.ranks)
+                seconds = None if before.fault else cost.restart + cost.redone
+                yield ChangeEntry(attempt.started, index, attempt.number, *who, ranks, seconds)
 
 
 def _weighted_median(weighted: list[tuple[float, int]]) -> float | None:

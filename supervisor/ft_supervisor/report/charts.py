@@ -42,7 +42,7 @@ def timeline(accounts: Accounts) -> Markup:
     """A row for each rank, or in a large job for each group of them."""
     axis, report = _axis(accounts), accounts.report
     attempts = [attempt for launch in accounts.launches for attempt in launch.attempts]
-    sizes = {attempt: max(attempt.ranks, default=-1) + 1 for attempt in attempts}
+    sizes = {attempt: max(max(attempt.ranks, default=-1) + 1, attempt.size) for attempt in attempts}
     size = max([1, *sizes.values()])
     group = math.ceil(size / _MOST_ROWS)
     rows = math.ceil(size / group)
@@ -144,7 +144,8 @@ def _visible(spans: list[Span], axis: _Axis) -> list[Span]:
 def _row_label(ranks: range, attempts: list[Attempt], names_nodes: bool) -> str:
     if len(ranks) > 1:
         return f"ranks {ranks[0]} to {ranks[-1]}"
-    node = next((each.ranks[ranks[0]] for each in reversed(attempts) if ranks[0] in each.ranks), "")
+    nodes = {each.ranks[ranks[0]] for each in attempts if ranks[0] in each.ranks}
+    node = f"{len(nodes)} nodes" if len(nodes) > 1 else next(iter(nodes), "")
     node = node if len(node) <= 11 else f"…{node[-10:]}"
     return f"{node} · " * (names_nodes and bool(node)) + f"rank {ranks[0]}"
 
@@ -157,7 +158,7 @@ def _attempt_labels(accounts: Accounts, axis: _Axis, bottom: float) -> Iterator[
         name = f"attempt {attempt.number}"
         full = f"launch {index}, {name}" if len(accounts.launches) > 1 and attempt.number == 0 else name
         label = next((each for each in (full, name, str(attempt.number)) if 6.8 * len(each) + 8 <= end - x), "")
-        nodes = ", ".join(sorted(set(attempt.ranks.values()))[:16])
+        nodes = ", ".join(attempt.nodes[:16])
         yield tag("line", x1=x, x2=x, y1=4, y2=bottom if label else _HEAD, class_="attempt")
         yield tag("text", label, tag("title", f"{name}, on {nodes}"), x=x + 5, y=15)
 

@@ -13,7 +13,10 @@ from typing import Any, NamedTuple
 from ft_supervisor.events.log import Event
 
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
-_NEEDED = ("job_started", "attempt_started", "began", "resumed", "steps", "fault", "node_lost", "stall", "job_ended")
+_NEEDED = (
+    *("job_started", "attempt_started", "began", "resumed", "steps", "fault", "stall", "job_ended"),
+    *("membership", "joined", "node_lost", "node_left"),
+)
 
 
 class Stretch(NamedTuple):
@@ -34,12 +37,22 @@ class Attempt:
     number: int
     started: float
     ranks: dict[int, str] = field(default_factory=dict)  # each one's node
+    members: list[str] = field(default_factory=list)  # also those whose logs are not here
+    size: int = 0  # the number of ranks. 0 if no log tells
     fault: Event | None = None
     resumed: Event | None = None  # or `began`
-    stragglers: list[Event] = field(default_factory=list)  # and their ends
-    stalls: int = 0
-    silence: float = 0.0  # after which a node was taken for lost
+    silences: dict[str, float] = field(default_factory=dict)  # after which these nodes were taken for lost
     by_node: dict[str, list[Stretch]] = field(default_factory=dict)
+    warnings: dict[str, list[Event]] = field(default_factory=dict)  # of stalls and stragglers, by node
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys([*self.members, *self.ranks.values()]))
+
+    def warned(self, *kinds: str) -> list[Event]:
+        """Every member logs each warning, so take them from the one that has logged most."""
+        found = ([each for each in some if each["kind"] in kinds] for some in self.warnings.values())
+        return max(found, key=len, default=[])
 
     def stretches(self) -> list[Stretch]:
         """Those of the node that has logged most, and any later steps that another has seen."""
@@ -59,8 +72,9 @@ class Launch:
     started: float
     attempts: list[Attempt] = field(default_factory=list)
     starts: list[Event] = field(default_factory=list)  # each node's `job_started`
-    end: Event | None = None  # the last `job_ended` since the last attempt began
+    end: Event | None = None  # the `job_ended` that speaks for all its nodes
     last_time: float = -math.inf
+    last_attempt: int = 0  # that it has heard of, which a node with no seat does too
 
 
 def is_needed(event: Event) -> bool:
@@ -86,59 +100,97 @@ def launches_of(events: Iterable[Event]) -> list[Launch]:
     return launches
 
 
+@dataclass(eq=False)
+class _Launcher:
+    launch: Launch  # one of its own, until it takes part in an attempt
+    attempt: int = -1  # the last in which it did
+    members: list[str] = field(default_factory=list)
+    size: int = 0
+    end: Event | None = None
+    is_out: bool = False  # the others have gone on without it
+
+
 class _Sorter:
     def __init__(self) -> None:
         self._launches: list[Launch] = []
-        self._of_node: dict[
-            tuple[str, str], Launch
-        ] = {}  # by `_source`. A launch of its own, until it takes part in an attempt
+        self._writers: dict[tuple[str, str], _Launcher] = {}  # by file and run. One writes to a file at a time
+        self._launchers: dict[Launch, list[_Launcher]] = {}
+        self._named: dict[tuple[Launch, str], _Launcher] = {}
         self._attempts: dict[tuple[Launch, int], Attempt] = {}
 
     def take(self, event: Event) -> None:
-        node, kind = event["node"], event["kind"]
-        if kind == "job_started" or _source(event) not in self._of_node:
-            self._of_node[_source(event)] = Launch(str(event.get("run")), event["time"], starts=[event])
+        source, kind = (event.get("file", ""), str(event.get("run"))), event["kind"]
+        if kind == "job_started" or source not in self._writers:
+            self._writers[source] = _Launcher(Launch(source[1], event["time"], starts=[event]))
+        launcher = self._writers[source]
         if kind == "attempt_started":
-            self._start_attempt(event)
-        launch = self._of_node[_source(event)]
-        launch.last_time = event["time"]
+            self._start_attempt(launcher, event)
+        launch = launcher.launch
+        launch.last_time, launch.last_attempt = event["time"], event["attempt"]
         if kind == "job_ended":
-            if not launch.attempts or node in launch.attempts[-1].ranks.values():  # else a node has only left
-                launch.end = event
-        elif attempt := self._attempts.get((launch, event["attempt"])):
+            launcher.end = event
+        elif kind == "membership":
+            launcher.members, launcher.size = list(map(str, event["members"])), int(amount(event["ranks"]))
+        elif kind in ("joined", "node_left", "node_lost"):
+            for name in event["nodes"]:
+                if (other := self._named.get((launch, name))) and not (kind == "joined" and other.end):
+                    other.is_out = kind != "joined"
+        if attempt := self._attempts.get((launch, event["attempt"])):
             _note(attempt, event)
 
     def finish(self) -> list[Launch]:
         """A launch that has not got to its first attempt counts if it is the latest. Before that, it was a spare."""
-        last_time = self._launches[-1].last_time if self._launches else -math.inf
-        has_ended = not self._launches or self._launches[-1].end is not None
-        waiting = [each for each in self._of_node.values() if not each.attempts and each.started > last_time]
-        return self._launches + sorted(waiting, key=lambda each: each.last_time)[-1:] * has_ended
+        for launch in self._launches:
+            launch.end = _end_of(self._launchers[launch], launch.attempts[-1].number)
+        last = self._launches[-1] if self._launches else None
+        waiting = [each for each in self._writers.values() if not each.launch.attempts]
+        if last:
+            waiting = [each for each in waiting if last.end and each.launch.started > last.last_time]
+        for each in waiting:
+            each.launch.end = each.end
+        return self._launches + sorted((each.launch for each in waiting), key=lambda each: each.last_time)[-1:]
 
-    def _start_attempt(self, event: Event) -> None:
+    def _start_attempt(self, launcher: _Launcher, event: Event) -> None:
         node, number, first = event["node"], event["attempt"], int(amount(event.get("first_rank", 0)))
         ranks = dict.fromkeys(range(first, first + len(event["pids"])), str(node))
-        launch = self._of_node[_source(event)]
-        if not launch.attempts:
-            latest = self._launches[-1] if self._launches else None
-            twin = self._attempts.get((latest, number)) if latest else None
-            has_room = twin is not None and first not in twin.ranks and latest is not None and latest.end is None
-            if latest and (has_room or number > latest.attempts[-1].number):
-                latest.starts += launch.starts
-                latest.started = min(latest.started, launch.started) if number == 0 else latest.started
-                launch = self._of_node[_source(event)] = latest
-            else:
-                self._launches.append(launch)
+        if number <= launcher.attempt:  # it has outlived its job, and joined the next
+            self._launchers[launcher.launch].remove(launcher)
+            launcher.launch = Launch(launcher.launch.run, event["time"], starts=launcher.launch.starts[:1])
+        if not launcher.launch.attempts:
+            self._place(launcher, number, first)
+        launch, launcher.attempt, launcher.is_out = launcher.launch, number, False
+        self._named[launch, node] = launcher
         if (attempt := self._attempts.get((launch, number))) is None:
-            attempt = self._attempts[launch, number] = Attempt(number, event["time"])
+            attempt = Attempt(number, event["time"], members=launcher.members, size=launcher.size)
+            self._attempts[launch, number] = attempt
             launch.attempts.append(attempt)
-            launch.end = None  # that was a node that left
         attempt.ranks |= ranks
 
+    def _place(self, launcher: _Launcher, number: int, first_rank: int) -> None:
+        """Add it to the latest launch, if that has room for its first attempt. Otherwise it begins one."""
+        own, latest = launcher.launch, self._launches[-1] if self._launches else None
+        if latest and self._has_room(latest, launcher, number, first_rank):
+            latest.starts += own.starts
+            latest.started = min(latest.started, own.started) if number == 0 else latest.started
+            launcher.launch = latest
+        else:
+            self._launches.append(own)
+        self._launchers.setdefault(launcher.launch, []).append(launcher)
 
-def _source(event: Event) -> tuple[str, str]:
-    """One launcher writes to a file at a time."""
-    return event.get("file", ""), str(event.get("run"))
+    def _has_room(self, launch: Launch, launcher: _Launcher, number: int, first_rank: int) -> bool:
+        if (twin := self._attempts.get((launch, number))) is None:
+            return number > launch.attempts[-1].number
+        has_ended = any(each.end and each.end["time"] < launcher.launch.started for each in self._launchers[launch])
+        is_alike = (twin.members, twin.size) == (launcher.members, launcher.size)
+        return is_alike and first_rank not in twin.ranks and not (has_ended and number == 0)
+
+
+def _end_of(launchers: list[_Launcher], last_attempt: int) -> Event | None:
+    """A node also writes `job_ended` when it leaves a job that goes on."""
+    staying = [each for each in launchers if not each.is_out] or launchers
+    ends = [each.end for each in launchers if each.end and each.end.get("closes_job")]
+    ends = ends or [each.end for each in staying if each.end and each.end["attempt"] >= last_attempt]
+    return max(ends, key=lambda each: each["time"], default=None)
 
 
 def _note(attempt: Attempt, event: Event) -> None:
@@ -160,12 +212,10 @@ def _note(attempt: Attempt, event: Event) -> None:
             attempt.fault = event
         case "resumed" | "began":
             attempt.resumed = attempt.resumed or event
-        case "straggler" | "straggler_recovered":
-            attempt.stragglers.append(event)
+        case "straggler" | "straggler_recovered" | "stall":
+            attempt.warnings.setdefault(event["node"], []).append(event)
         case "node_lost":
-            attempt.silence = amount(event["limit"])
-        case "stall":
-            attempt.stalls += not event.get("is_echo")
+            attempt.silences |= dict.fromkeys(event["nodes"], amount(event["limit"]))
 
 
 def amount(value: Any) -> float:

@@ -21,6 +21,7 @@ def render(accounts: Accounts, is_running: bool) -> str:
         "main",
         tag("h1", f"Run {report.run}"),
         tag("p", f"From {words.clock(report.started)}: {words.extent(report)}. ", words.outcome(report, is_running)),
+        [tag("p", unread)] if (unread := words.unread(report)) else [],
         _figures(report),
         _section("Where the time went", *_uses(report)),
         _section(
@@ -31,6 +32,7 @@ def render(accounts: Accounts, is_running: bool) -> str:
         ),
         _section("Faults", _faults(report)),
         [_section("Stragglers", _stragglers(report))] if report.stragglers else [],
+        [_section("Changes of nodes", _changes(report))] if report.changes else [],
     )
     return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n"
 
@@ -100,4 +102,9 @@ def _stragglers(report: Report) -> Markup:
         tag("li", tag("i", class_="straggler"), words.straggler(each), tag("span", words.clock(each.time)))
         for each in report.stragglers
     )
+    return tag("ul", lines, class_="legend whole")
+
+
+def _changes(report: Report) -> Markup:
+    lines = (tag("li", words.change(each), tag("span", words.clock(each.time))) for each in report.changes)
     return tag("ul", lines, class_="legend whole")

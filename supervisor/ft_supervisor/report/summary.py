@@ -4,7 +4,6 @@ import contextlib
 import os
 import shlex
 from collections.abc import Callable
-from pathlib import Path
 
 from ft_supervisor.events import console, reader
 from ft_supervisor.events.log import Event
@@ -15,13 +14,15 @@ from ft_supervisor.report.history import is_needed, without_evidence
 _MOST_BYTES = 4 << 20  # about 0.1 s of a grace period. Of a longer log, only this node's launch is summed up
 
 
-def view(folder: str) -> Callable[[Event], None]:
+def view(folder: str, shows_echoes: bool = True) -> Callable[[Event], None]:
+    """Where all nodes write to one console, as under Slurm, only the one that closes the job sums it up."""
     own: list[Event] = []
 
     def show(event: Event) -> None:
         if is_needed(event):
             own.append(without_evidence(event))
-        if event["kind"] == "job_ended" and (accounts := accounts_of(_whole_run(folder, event) or own)):
+        is_due = event["kind"] == "job_ended" and (shows_echoes or event["closes_job"])
+        if is_due and (accounts := accounts_of(_whole_run(folder, event) or own)):
             lines = words.summary(accounts.report)
             if accounts.report.faults and folder != os.devnull:
                 lines[-1] += f" More: ftctl report {shlex.quote(folder)}"
@@ -34,7 +35,7 @@ def view(folder: str) -> Callable[[Event], None]:
 def _whole_run(folder: str, last: Event) -> list[Event]:
     """Return nothing if the logs are long, or this launcher's last event is not in them, as on a full disk."""
     with contextlib.suppress(OSError):
-        if sum(each.stat().st_size for each in Path(folder).glob(reader.PATTERN)) <= _MOST_BYTES:
+        if sum(each.stat().st_size for each in reader.log_files(folder)) <= _MOST_BYTES:
             events = reader.read_events(folder)
             return events if any(each["time"] == last["time"] for each in reversed(events)) else []
     return []

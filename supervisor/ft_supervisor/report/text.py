@@ -29,6 +29,8 @@ def show(report: Report, is_running: bool) -> None:
 
     say(f"Run {report.run}, from {words.clock(report.started)}: {words.extent(report)}.", "bold")
     say(words.outcome(report, is_running))
+    if unread := words.unread(report):
+        say(unread, "yellow")
     say()
     say(words.count(len(report.faults), "fault") if report.faults else "No faults.", "bold")
     for number, fault in enumerate(report.faults, 1):
@@ -46,6 +48,11 @@ def show(report: Report, is_running: bool) -> None:
         say(words.count(len(report.stragglers), "straggler"), "bold")
         for each in report.stragglers:
             say(f"{words.clock(each.time)}: {words.straggler(each)}", indent=2)
+    if report.changes:
+        say()
+        say(f"{words.count(len(report.changes), 'change')} of nodes", "bold")
+        for change in report.changes:
+            say(f"{words.clock(change.time)}: {words.change(change)}", indent=2)
     say()
     say(_headline(report), "bold")
     console.print(Padding(_uses(report, "#" if console.options.ascii_only else "█"), (0, 0, 0, 2), expand=False))

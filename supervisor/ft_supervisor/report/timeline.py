@@ -73,8 +73,13 @@ class Timeline:
 
     def _add_launch(self, launch: Launch) -> None:
         before: Cost | None = None
-        self._unrecovered = []
+        self._unrecovered, expected = [], 0
         for attempt, following in zip(launch.attempts, [*launch.attempts[1:], None], strict=False):
+            if attempt.number > expected:  # those in between were on nodes whose logs are not here
+                self._cover(attempt.started, "unseen", None)
+                self._kept, self._worked_last, self._unrecovered = [], None, []
+                before = Cost(self._now)
+            expected = attempt.number + 1
             stretches = self.stretches[attempt]
             usual = statistics.median([each.median for each in stretches if each.seconds] or [0.0])
             ready = stretches[0].ended - usual if stretches else (attempt.resumed or {}).get("time", attempt.started)
@@ -98,7 +103,9 @@ class Timeline:
                 before = Cost(self._now)
             self.costs[attempt] = before
         last = launch.attempts[-1] if launch.attempts else None
-        if before and last and last.fault and launch.end is None:
+        if last and launch.last_attempt > last.number:
+            self._cover(launch.last_time, "unseen", None)
+        elif before and last and last.fault and launch.end is None:
             before.restart = self._cover(launch.last_time, "restart", last).seconds
         self._cover(launch.last_time, "start_up" if last is None else "shutdown" if launch.end else "paused", last)
 
@@ -146,7 +153,9 @@ class Timeline:
 def _onset(attempt: Attempt, stretches: Sequence[Stretch], usual: float) -> float:
     """Return when the fault came about: a limit before it was noticed, and before the next step would have ended."""
     assert attempt.fault is not None
-    fault, limit = attempt.fault, attempt.silence * (attempt.fault.get("cause") == "node_lost")
+    fault, limit = attempt.fault, 0.0
+    if fault.get("cause") == "node_lost":  # with no silence, it said goodbye
+        limit = attempt.silences.get(str(fault.get("culprit_node")), 0.0)
     with contextlib.suppress(*MALFORMED):
         limit = amount(fault["timeout"]["limit"])
     latest: float = fault["time"] - limit

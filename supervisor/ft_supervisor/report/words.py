@@ -2,7 +2,8 @@
 
 import time
 
-from ft_supervisor.report.accounts import FaultEntry, Report, StragglerEntry
+from ft_supervisor.events.faults import name_nodes
+from ft_supervisor.report.accounts import ChangeEntry, FaultEntry, Report, StragglerEntry
 from ft_supervisor.report.timeline import USES
 
 
@@ -55,7 +56,18 @@ def cost(fault: FaultEntry) -> str:
 
 def straggler(entry: StragglerEntry) -> str:
     who, times = f"rank {entry.rank} ({entry.node})", f"{duration(entry.busy)} against {duration(entry.others_busy)}"
-    return f"{who} held the others up for {duration(entry.until - entry.time)}: outside collectives, {times} a step."
+    lasted = duration(entry.until - entry.time)
+    return f"{who} held the others up: outside collectives, {times} a step. It went on for {lasted} once named."
+
+
+def change(entry: ChangeEntry) -> str:
+    moves = (f"{name_nodes(nodes)} {verb}" for nodes, verb in ((entry.went, "went"), (entry.came, "came")) if nodes)
+    why = "after the fault" if entry.cost is None else f"with no fault, at a cost of {duration(entry.cost)}"
+    return f"{' and '.join(moves)} {why}. Attempt {entry.attempt} has {count(entry.ranks, 'rank')}."
+
+
+def unread(report: Report) -> str:
+    return f"There is no log here from {name_nodes(report.unread_nodes)}." if report.unread_nodes else ""
 
 
 def offenders(report: Report) -> str:
@@ -82,6 +94,9 @@ def summary(report: Report) -> list[str]:
     if report.goodput is not None:
         losses = sorted(((seconds, use) for use, seconds in report.seconds.items() if use != "kept"), reverse=True)
         rest = ", ".join(f"{USES[use]} {duration(seconds)}" for seconds, use in losses[:3] if seconds)
-        goodput = f"{'at most ' * bool(caveat(report))}{report.goodput:.1%} of {duration(report.wall_time)}"
+        bound = (
+            "at most " if caveat(report) else "at least " if report.unread_nodes and report.seconds["unseen"] else ""
+        )
+        goodput = f"{bound}{report.goodput:.1%} of {duration(report.wall_time)}"
         lines.append(f"goodput {goodput}. Most of the rest: {rest}.")
     return lines
