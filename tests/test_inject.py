@@ -43,8 +43,11 @@ def test_each_kind_comes_once_is_blamed_on_its_rank_and_leaves_the_same_bits(ft_
     expected = [(each.fault.rank, each.steps[0], SCHEDULE[text]) for text in SCHEDULE for each in faults.schedule(text)]
     found = [(each["rank"], each["step"] + 1, each["diagnosis"]) for each in run.events("fault")]
     assert found[:-2] == expected
-    reported = accounts_of(read_events(run.logs)).report.faults
-    assert [(each.rank, each.step + 1, each.diagnosis) for each in reported] == found
+    report = accounts_of(read_events(run.logs)).report
+    assert [(each.rank, each.step + 1, each.diagnosis) for each in report.faults] == found
+    assert sum(report.seconds.values()) == pytest.approx(report.wall_time)
+    for words in ("wait for rank 1", "rank 2: [Errno 28]"):  # the busy loop and the failed write
+        assert any(words in each.text for each in report.warnings)
     assert found[-2:] == [(1, 14, "signal"), (1, 25, "signal")]
     assert [each["status"] for each in run.events("fault")[3:5]] == [7, -11]
     assert len({each["name"] for each in run.events("injected")}) == len(run.events("injected")) == len(SCHEDULE) + 6

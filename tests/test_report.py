@@ -102,6 +102,7 @@ GIVING_WAY = [
     *(steps(time, step, count, node) for node in "ab" for time, step, count in ((6, 1, 1), (15, 10, 9))),
     *on_each("ab", 8, "stall"),
     *on_each("ba", 12, "straggler", **SLOW),
+    *on_each("bac", 13, "warning", text="b gives way."),
     *seated(17, 1, "ac", "b"),
     *(steps(time, step, count, node, 1) for node in "ac" for time, step, count in ((19, 11, 1), (28, 20, 9))),
     *on_each("cab", 28.5, "node_left", 1, nodes=["c"]),
@@ -118,6 +119,7 @@ def test_a_planned_change_of_nodes_is_no_fault_and_an_echo_counts_once():
     assert (report.faults, report.launches, report.attempts, report.stalls) == ([], 1, 3, 1)
     assert [(each.node, each.time, each.until) for each in report.stragglers] == [("b", 12, 15)]
     assert [(each.went, each.came, each.cost) for each in report.changes] == [(["b"], ["c"], 3), (["c"], ["b"], 3)]
+    assert [(each.node, each.text, each.count) for each in report.warnings] == [("b", "b gives way.", 1)]
     assert (report.seconds["kept"], report.seconds["restart"], report.summary) == (25, 6, "requeued.")
 
 
@@ -202,7 +204,7 @@ def test_the_report_covers_all_nodes_and_launches():
     }
     (fault,) = report.faults
     assert (fault.node, fault.rank, fault.cost, fault.steps_redone, fault.recovery) == ("a", None, 18, 5, 14)
-    assert report.goodput == 0.45
+    assert (report.goodput, fault.lost_ranks) == (0.45, [0, 1])
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)

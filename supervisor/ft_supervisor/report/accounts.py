@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from ft_supervisor.events.faults import describe_fault
 from ft_supervisor.events.log import Event
 from ft_supervisor.report.history import MALFORMED, Attempt, Launch, amount, launches_of
 from ft_supervisor.report.timeline import USES, Timeline, Use
+from ft_supervisor.report.warnings import WarningEntry, warnings_in
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class FaultEntry:
     attempt: int
     rank: int | None
     node: str
+    lost_ranks: list[int]  # of lost nodes
     step: int | None  # finished steps
     cause: str
     diagnosis: str
@@ -80,6 +82,7 @@ class Report:
     faults: list[FaultEntry]
     stragglers: list[StragglerEntry]
     changes: list[ChangeEntry]
+    warnings: list[WarningEntry]
 
     @property
     def repeat_offenders(self) -> list[tuple[str, int]]:
@@ -96,7 +99,7 @@ class Accounts:
     timeline: Timeline
 
 
-def accounts_of(events: Iterable[Event]) -> Accounts | None:
+def accounts_of(events: Sequence[Event]) -> Accounts | None:
     """`events` are in the order of their times. None if there are none."""
     if not (launches := launches_of(events)):
         return None
@@ -126,6 +129,7 @@ def accounts_of(events: Iterable[Event]) -> Accounts | None:
         faults=list(_faults(launches, timeline)),
         stragglers=list(_stragglers(launches, timeline)),
         changes=list(_changes(launches, timeline)),
+        warnings=warnings_in(events, timeline.start),
     )
     return Accounts(report, launches, timeline)
 
@@ -148,6 +152,7 @@ def _faults(launches: list[Launch], timeline: Timeline) -> Iterator[FaultEntry]:
             attempt=attempt.number,
             rank=_whole(fault.get("rank")),
             node=node,
+            lost_ranks=_lost_ranks(fault),
             step=step,
             cause=str(fault.get("cause")),
             diagnosis=str(fault.get("diagnosis") or fault.get("cause")),
@@ -169,6 +174,11 @@ def _steps_redone(counted: int | None, has_stepped: bool, log_has_steps: bool, r
     if not log_has_steps:
         return _whole(resumed.get("steps_lost"))
     return counted if has_stepped else 0  # what the next attempt redoes was lost to an earlier fault
+
+
+def _lost_ranks(fault: Event) -> list[int]:
+    ranks = fault.get("lost_ranks")
+    return [each for each in ranks if type(each) is int] if isinstance(ranks, list) else []
 
 
 def _describe(fault: Event) -> str:

@@ -70,10 +70,7 @@ def timeline(accounts: Accounts) -> Markup:
         shapes.append(tag("rect", title, x=x, y=y - 3, width=width, height=6, rx=3, class_="straggler"))
     marks = {}
     for number, fault in enumerate(report.faults, 1):
-        rank = fault.rank
-        if rank is None:
-            lost = (each for each in accounts.launches[fault.launch].attempts if each.number == fault.attempt)
-            rank = next((each for one in lost for each, node in one.ranks.items() if node == fault.node), 0)
+        rank = min(fault.lost_ranks, default=0) if fault.rank is None else fault.rank
         marks[round(axis.x(fault.time) / 4), middle(rank)] = number, fault
     for (_, y), (number, fault) in marks.items():
         x, title = axis.x(fault.time), tag("title", fault.description)

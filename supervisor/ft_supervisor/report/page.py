@@ -33,6 +33,7 @@ def render(accounts: Accounts, is_running: bool) -> str:
         _section("Faults", _faults(report)),
         [_section("Stragglers", _stragglers(report))] if report.stragglers else [],
         [_section("Changes of nodes", _changes(report))] if report.changes else [],
+        [_warnings(report)] if report.warnings else [],
     )
     return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n"
 
@@ -108,3 +109,10 @@ def _stragglers(report: Report) -> Markup:
 def _changes(report: Report) -> Markup:
     lines = (tag("li", words.change(each), tag("span", words.clock(each.time))) for each in report.changes)
     return tag("ul", lines, class_="legend whole")
+
+
+def _warnings(report: Report) -> Markup:
+    title, lines = words.warnings(report)
+    return _section(
+        title, tag("ul", (tag("li", line, tag("span", when)) for when, line in lines), class_="legend whole")
+    )

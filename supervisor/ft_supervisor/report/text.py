@@ -53,6 +53,12 @@ def show(report: Report, is_running: bool) -> None:
         say(f"{words.count(len(report.changes), 'change')} of nodes", "bold")
         for change in report.changes:
             say(f"{words.clock(change.time)}: {words.change(change)}", indent=2)
+    if report.warnings:
+        title, warnings = words.warnings(report)
+        say()
+        say(title, "bold")
+        for when, line in warnings:
+            say(f"{when}: {line}", indent=2)
     say()
     say(_headline(report), "bold")
     console.print(Padding(_uses(report, "#" if console.options.ascii_only else "█"), (0, 0, 0, 2), expand=False))

@@ -6,6 +6,8 @@ from ft_supervisor.events.faults import name_nodes
 from ft_supervisor.report.accounts import ChangeEntry, FaultEntry, Report, StragglerEntry
 from ft_supervisor.report.timeline import USES
 
+_MOST_WARNINGS = 20
+
 
 def duration(seconds: float) -> str:
     if 0 < seconds < 0.0995:
@@ -64,6 +66,16 @@ def change(entry: ChangeEntry) -> str:
     moves = (f"{name_nodes(nodes)} {verb}" for nodes, verb in ((entry.went, "went"), (entry.came, "came")) if nodes)
     why = "after the fault" if entry.cost is None else f"with no fault, at a cost of {duration(entry.cost)}"
     return f"{' and '.join(moves)} {why}. Attempt {entry.attempt} has {count(entry.ranks, 'rank')}."
+
+
+def warnings(report: Report) -> tuple[str, list[tuple[str, str]]]:
+    """Return a title, and the time and the line of each of the latest."""
+    lines = []
+    for each in report.warnings[-_MOST_WARNINGS:]:
+        where, often = f"{each.node}: " * (len(report.nodes) > 1), f" ({each.count:,} times)" * (each.count > 1)
+        lines.append((clock(each.time), f"{where}{each.text}{often}"))
+    latest = f"The latest {len(lines)} of " * (len(lines) < len(report.warnings))
+    return latest + count(len(report.warnings), "warning"), lines
 
 
 def unread(report: Report) -> str:
