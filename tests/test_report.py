@@ -109,6 +109,7 @@ GIVING_WAY = [
     event(29, "job_ended", "c", 1, exit_code=75, summary="this node has left the job."),
     *seated(30, 2, "ab"),
     *(steps(time, step, count, node, 2) for node in "ab" for time, step, count in ((32, 21, 1), (36, 25, 4))),
+    *on_each("ba", 36, "stop_requested", 2, signal="SIGUSR1", rank=3),
     event(39, "job_ended", "a", 2, exit_code=75, summary="requeued.", closes_job=True),
     event(40, "job_ended", "b", 2, exit_code=75, summary="stopped.", closes_job=False),
 ]
@@ -119,7 +120,10 @@ def test_a_planned_change_of_nodes_is_no_fault_and_an_echo_counts_once():
     assert (report.faults, report.launches, report.attempts, report.stalls) == ([], 1, 3, 1)
     assert [(each.node, each.time, each.until) for each in report.stragglers] == [("b", 12, 15)]
     assert [(each.went, each.came, each.cost) for each in report.changes] == [(["b"], ["c"], 3), (["c"], ["b"], 3)]
-    assert [(each.node, each.text, each.count) for each in report.warnings] == [("b", "b gives way.", 1)]
+    assert [(each.node, each.text, each.count) for each in report.warnings] == [
+        ("b", "b gives way.", 1),
+        ("b", "rank 3 got SIGUSR1, which stops the job.", 1),
+    ]
     assert (report.seconds["kept"], report.seconds["restart"], report.summary) == (25, 6, "requeued.")
 
 

@@ -1,4 +1,4 @@
-"""What went wrong without ending an attempt: a failed save, a damaged checkpoint, a rank that spins."""
+"""What went wrong and is no fault: a failed save, a damaged checkpoint, a rank that spins."""
 
 import contextlib
 from collections.abc import Iterable
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from ft_supervisor.events.faults import describe_stall
 from ft_supervisor.events.log import Event
 from ft_supervisor.report.history import MALFORMED
+
+_KINDS = ("warning", "stall", "stop_requested")
 
 
 @dataclass
@@ -20,8 +22,14 @@ class WarningEntry:
 def warnings_in(events: Iterable[Event], since: float) -> list[WarningEntry]:
     found: dict[str, WarningEntry] = {}
     for event in events:
-        if event["kind"] in ("warning", "stall") and event["time"] >= since and not event.get("is_echo"):
+        if event["kind"] in _KINDS and event["time"] >= since and not event.get("is_echo"):
             with contextlib.suppress(*MALFORMED, StopIteration):
-                text = describe_stall(event) if event["kind"] == "stall" else str(event["text"])
-                found.setdefault(text, WarningEntry(event["time"], event["node"], text)).count += 1
+                if text := _text(event):
+                    found.setdefault(text, WarningEntry(event["time"], event["node"], text)).count += 1
     return list(found.values())
+
+
+def _text(event: Event) -> str:
+    if event["kind"] == "stop_requested":
+        return "" if event["rank"] is None else f"rank {event['rank']} got {event['signal']}, which stops the job."
+    return describe_stall(event) if event["kind"] == "stall" else str(event["text"])
