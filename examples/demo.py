@@ -10,7 +10,7 @@ import torch
 
 import ft_worker as ft
 
-FAULTS = "--ft-inject", "kill:rank=1:step=51,freeze:rank=0:step=101"
+FAULTS = "--ft-run-id", "demo", "--ft-inject", "kill:rank=1:step=51,freeze:rank=0:step=101"
 STOP_AT = 150
 
 
