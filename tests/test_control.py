@@ -7,6 +7,7 @@ import stat
 
 import pytest
 
+from ft_supervisor.control.actions import is_saved
 from ft_supervisor.control.remote import Remote
 from ft_supervisor.control.status import status
 from ft_worker.protocol import messages
@@ -98,6 +99,17 @@ def check_the_socket(path):
                 (fd,) = messages.receive(connection)[1]
                 with open(fd) as answer:
                     assert json.load(answer)["refusal"]
+
+
+def test_a_save_is_not_answered_with_a_checkpoint_that_the_job_has_left_behind():
+    def seen(saved, *steps):
+        return {"checkpoint": {"step": saved, "path": str(saved)}, "ranks": [{"step": each} for each in steps]}
+
+    assert not is_saved(seen(40, 52, 40), seen(40, 53, 40), 9)
+    assert not is_saved(seen(40, 40, 40), seen(40, 40, 40), 0.1)  # both may be late
+    assert not is_saved(seen(40, 52, 40), seen(50, 53, 53), 9)
+    assert is_saved(seen(40, 52, 40), seen(54, 55, 55), 0.1)
+    assert is_saved(seen(40, 40, 40), seen(40, 40, 40), 9)
 
 
 def test_a_run_whose_launcher_is_elsewhere_or_gone_is_read_from_its_log(job, ftctl):

@@ -10,6 +10,7 @@ from ft_supervisor.control.status import status
 from ft_worker.protocol.messages import Message
 
 _POLL = 0.05
+_LAG = 3.0  # of another node's part of the status
 _MOST_LISTED = 10
 
 
@@ -22,7 +23,7 @@ def save(remote: Remote, *, wait: bool = True) -> Message | None:
     now = _once_running(remote)
     if not now["uses_run"]:
         raise BadInput(f"run {remote.run} is in no Run or Lightning fit, so only its script knows how to save")
-    step, failed_before, asked_in = now["step"] or 0, now["failed_save"], None
+    began, before, failed_before, asked_in = time.monotonic(), now, now["failed_save"], None
     while True:
         # A request is lost with the ranks that had it.
         if asked_in != now["attempt"] and now["state"] == "running" and now["step"] is not None:
@@ -30,17 +31,29 @@ def save(remote: Remote, *, wait: bool = True) -> Message | None:
                 remote.ask("save")
             except Unreachable:
                 now = status(remote)
-            asked_in = now["attempt"]
+            asked_in, began, before = now["attempt"], time.monotonic(), now
             if not wait:
                 return None
         time.sleep(_POLL)
         now = status(remote)
-        if now["checkpoint"] and now["checkpoint"]["step"] >= step:
+        if is_saved(before, now, time.monotonic() - began):
             return dict(now["checkpoint"])
         if not now["ranks"] and now["summary"]:
             raise Failed(f"the job ended before it had saved: {now['summary']}")
         if now["failed_save"] not in (None, failed_before):
             raise Failed(now["failed_save"])
+
+
+def is_saved(before: Message, now: Message, waited: float) -> bool:
+    """Other nodes' steps come late, so the checkpoint from before counts only once no rank can be beyond it."""
+    if not (checkpoint := now["checkpoint"]) or checkpoint["step"] < _furthest(before):
+        return False
+    is_new = not before["checkpoint"] or before["checkpoint"]["path"] != checkpoint["path"]
+    return is_new or (checkpoint["step"] >= _furthest(now) and (waited >= _LAG or not now["ranks"]))
+
+
+def _furthest(now: Message) -> int:
+    return max((each["step"] or 0 for each in now["ranks"]), default=0)
 
 
 def stop(remote: Remote, *, wait: bool = True) -> Message | None:
