@@ -4,6 +4,8 @@ import json
 import os
 import socket
 import stat
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -110,6 +112,18 @@ def test_a_save_is_not_answered_with_a_checkpoint_that_the_job_has_left_behind()
     assert not is_saved(seen(40, 52, 40), seen(50, 53, 53), 9)
     assert is_saved(seen(40, 52, 40), seen(54, 55, 55), 0.1)
     assert is_saved(seen(40, 40, 40), seen(40, 40, 40), 9)
+
+
+def test_a_node_is_unheard_only_after_its_own_timeout():
+    common = {"time": time.time() - 60, "state": "running", "attempt": 0, "world_size": 2, "total_steps": 0}
+    common |= {"restarts": 0, "max_restarts": 1, "uses_run": True, "checkpoint": (0, None), "failed_save": (0, None)}
+    row = {"state": "running", "step": 1, "step_time": 1.0}
+    nodes = {
+        str(rank): common | {"node_timeout": limit, "ranks": [row | {"rank": rank}]}
+        for rank, limit in enumerate((5, 3600))
+    }
+    now = status(SimpleNamespace(run="r", ask=lambda _: {"nodes": nodes}))
+    assert [each["state"] for each in now["ranks"]] == ["unheard", "running"]
 
 
 def test_a_run_whose_launcher_is_elsewhere_or_gone_is_read_from_its_log(job, ftctl):

@@ -37,6 +37,7 @@ class Sampler:
         self._steps = {rank: self._steps.get(rank) or deque(maxlen=_WINDOW) for rank in ranks}
         return {
             "time": time.time(),
+            "node_timeout": node.spec.rendezvous.node_timeout if node.spec.rendezvous else 0.0,
             "state": self._state(),
             "attempt": attempt.number if attempt else None,
             "world_size": attempt.seat.world_size if attempt else 0,

@@ -6,7 +6,7 @@ import time
 from ft_supervisor.control.remote import Remote, Unreachable
 from ft_worker.protocol.messages import Message
 
-_UNHEARD = 5.0  # ten of a node's samples
+_UNHEARD = 5.0  # ten of a node's samples. They go out with its beats, which a longer node timeout makes rarer
 _KEYS = (
     *("state", "attempt", "restarts", "max_restarts", "uses_run", "world_size", "step", "total_steps", "step_time"),
     *("seconds_left", "checkpoint", "failed_save", "exit_code", "summary"),
@@ -25,7 +25,7 @@ def status(remote: Remote) -> Message:
 def _of_nodes(nodes: dict[str, Message]) -> Message:
     now, newest = time.time(), max(nodes.values(), key=lambda each: (_attempt(each), each["time"]))
     members = {name: each for name, each in nodes.items() if each["attempt"] == newest["attempt"] and each["ranks"]}
-    heard = {name for name, each in nodes.items() if now - each["time"] < _UNHEARD}
+    heard = {name for name, each in nodes.items() if now - each["time"] < max(_UNHEARD, each["node_timeout"])}
     ranks = [
         {"rank": rank["rank"], "node": name, **rank, **({} if name in heard else {"state": "unheard"})}
         for name, each in members.items()
