@@ -101,7 +101,7 @@ def _refuse(reason: str, exit_code: int) -> NoReturn:
 def _open_log(spec: JobSpec, shows_echoes: bool) -> EventLog:
     views = [console.view(spec.settings.log_level, shows_echoes), stacks.view]
     if spec.settings.log_level <= logging.INFO:
-        views.append(summary.view(spec.logs.folder))
+        views.append(summary.view(spec.logs.folder, shows_echoes))
     if spec.logs.event_handler != "null":
         from ft_supervisor.events import elastic
 

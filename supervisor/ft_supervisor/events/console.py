@@ -42,11 +42,11 @@ def describe(event: Event) -> tuple[int, str]:
             return INFO, f"run {event['run']}: starting {_count(event['ranks'], 'rank')} on {event['node']}.{logs}"
         case "attempt_started" if event["after_fault"] is not None and not event["expects_resume"]:
             how = "warm" if event["is_warm"] else "cold"
-            return INFO, f"started the ranks again ({how}) in {seconds(event['after_fault'])}. {_restart(event)}"
+            return INFO, f"started the ranks again ({how}) in {seconds(event['after_fault'])}.{_restart(event)}"
         case "resumed" | "began" if event["after_fault"] is not None:
             start = LINES[event["kind"]].format(**event).removesuffix(".")
             lost = f"{_count(event['steps_lost'], 'step')} lost."
-            return INFO, f"{start} in {seconds(event['after_fault'])}. {lost} {_restart(event)}"
+            return INFO, f"{start} in {seconds(event['after_fault'])}. {lost}{_restart(event)}"
         case "resumed" | "began" | "saved":
             return DEBUG if event["kind"] == "saved" and "is_from_launcher" not in event else INFO, LINES[
                 event["kind"]
@@ -105,7 +105,8 @@ def _stacks(event: Event) -> str:
 
 
 def _restart(event: Event) -> str:
-    return f"Restart {event['restart']} of {event['max_restarts']}."
+    """A lost node uses up none."""
+    return f" Restart {event['restart']} of {event['max_restarts']}." * bool(event["restart"])
 
 
 def _count(number: int, noun: str) -> str:

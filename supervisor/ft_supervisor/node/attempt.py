@@ -39,16 +39,15 @@ class Attempt:
         self.failed_at: float | None = None
         self.stop_heard: tuple[int, int] | None = None  # a signal, and the rank that got it
         self.has_not_started = False
-        self.reached_step = 0  # on any node, once the attempt is over
         self.uses_run: bool = seating.uses_run
         self.saved_step: int | None = before.saved_step if before else None
         self._node = node
         self._objections: dict[int, tuple[str, str, Changes]] = {}  # to a preloaded library, by rank
         self._earlier_fault_at: float | None = None
-        self._earlier_step: int = 0
+        self._earlier_step: int = node.team.ledger.last_step
         if before and before.number == self.number - 1:
             self._earlier_fault_at = before.failed_at or before._earlier_fault_at
-            self._earlier_step = max(before.last_step(), before.reached_step, before._earlier_step)
+            self._earlier_step = max(before.last_step(), self._earlier_step, before._earlier_step)
 
     @property
     def must_be_redone(self) -> bool:

@@ -192,7 +192,6 @@ class Monitor:
 
     def _pronounce(self, verdict: Verdict) -> None:
         ledger, attempt = self._team.ledger, self._attempt
-        attempt.reached_step = max(attempt.reached_step, verdict.last_step)
         if verdict.why == "fault":
             self._log("fault", **testimony.of_fault(verdict, ledger.name_of(verdict.node)))
         elif verdict.why == "lost":

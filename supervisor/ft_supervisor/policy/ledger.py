@@ -51,6 +51,7 @@ class Ledger:
         self.history: list[FailedAttempt] = []
         self.refusal: str | None = None
         self.attempt = self.generation = -1  # the latter leaves out attempts that were redone before they began
+        self.last_step = 0  # that the attempt before has reached
         self.meeting = 0
         self.is_running = False
         self.call: Why | None = None
@@ -169,7 +170,7 @@ class Ledger:
                 self.end = outcome
 
     def _judge(self, verdict: Verdict) -> None:
-        self.is_running, self.verdict = False, verdict
+        self.is_running, self.verdict, self.last_step = False, verdict, verdict.last_step
         if verdict.stop and not self.stop:
             self.stop = Stop(verdict.node, verdict.stop[0])
         if verdict.why == "fault" and verdict.fault:

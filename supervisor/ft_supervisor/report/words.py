@@ -2,8 +2,11 @@
 
 import time
 
-from ft_supervisor.report.accounts import FaultEntry, Report, StragglerEntry
+from ft_supervisor.events.faults import name_nodes
+from ft_supervisor.report.accounts import ChangeEntry, FaultEntry, Report, StragglerEntry
 from ft_supervisor.report.timeline import USES
+
+_MOST_WARNINGS = 20
 
 
 def duration(seconds: float) -> str:
@@ -55,7 +58,28 @@ def cost(fault: FaultEntry) -> str:
 
 def straggler(entry: StragglerEntry) -> str:
     who, times = f"rank {entry.rank} ({entry.node})", f"{duration(entry.busy)} against {duration(entry.others_busy)}"
-    return f"{who} held the others up for {duration(entry.until - entry.time)}: outside collectives, {times} a step."
+    lasted = duration(entry.until - entry.time)
+    return f"{who} held the others up: outside collectives, {times} a step. It went on for {lasted} once named."
+
+
+def change(entry: ChangeEntry) -> str:
+    moves = (f"{name_nodes(nodes)} {verb}" for nodes, verb in ((entry.went, "went"), (entry.came, "came")) if nodes)
+    why = "after the fault" if entry.cost is None else f"with no fault, at a cost of {duration(entry.cost)}"
+    return f"{' and '.join(moves)} {why}. Attempt {entry.attempt} has {count(entry.ranks, 'rank')}."
+
+
+def warnings(report: Report) -> tuple[str, list[tuple[str, str]]]:
+    """Return a title, and the time and the line of each of the latest."""
+    lines = []
+    for each in report.warnings[-_MOST_WARNINGS:]:
+        where, often = f"{each.node}: " * (len(report.nodes) > 1), f" ({each.count:,} times)" * (each.count > 1)
+        lines.append((clock(each.time), f"{where}{each.text}{often}"))
+    latest = f"The latest {len(lines)} of " * (len(lines) < len(report.warnings))
+    return latest + count(len(report.warnings), "warning"), lines
+
+
+def unread(report: Report) -> str:
+    return f"There is no log here from {name_nodes(report.unread_nodes)}." if report.unread_nodes else ""
 
 
 def offenders(report: Report) -> str:
@@ -82,6 +106,9 @@ def summary(report: Report) -> list[str]:
     if report.goodput is not None:
         losses = sorted(((seconds, use) for use, seconds in report.seconds.items() if use != "kept"), reverse=True)
         rest = ", ".join(f"{USES[use]} {duration(seconds)}" for seconds, use in losses[:3] if seconds)
-        goodput = f"{'at most ' * bool(caveat(report))}{report.goodput:.1%} of {duration(report.wall_time)}"
+        bound = (
+            "at most " if caveat(report) else "at least " if report.unread_nodes and report.seconds["unseen"] else ""
+        )
+        goodput = f"{bound}{report.goodput:.1%} of {duration(report.wall_time)}"
         lines.append(f"goodput {goodput}. Most of the rest: {rest}.")
     return lines
