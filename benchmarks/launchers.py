@@ -15,6 +15,8 @@ import psutil
 
 T = TypeVar("T")
 
+# Each client of a c10d store asks DNS for the name of ::ffff:127.0.0.1, and waits 5 s for an answer that is dropped.
+NO_DNS = {"RES_OPTIONS": "attempts:0"}
 _NVIDIAS = "from nvidia_resiliency_ext.fault_tolerance.launcher import main; main()"
 LAUNCHERS = {
     "ft_launcher": [sys.executable, "-m", "ft_supervisor"],
