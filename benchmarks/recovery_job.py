@@ -1,8 +1,13 @@
-"""A small DDP job that reports each step. By default it is a plain torchrun script; with `run` it uses `Run`."""
+"""A small DDP job that reports each step. By default it is a plain torchrun script; with `run` it uses `Run`.
 
+With `run STEPS` it ends after that many, and each rank leaves a digest of its state.
+"""
+
+import hashlib
 import os
 import sys
 import time
+from pathlib import Path
 
 import ranks
 import torch
@@ -14,6 +19,7 @@ torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 64))
 model = nn.parallel.DistributedDataParallel(net.to(device))
 optimizer = torch.optim.AdamW(model.parameters())
+torch.manual_seed(1 + dist.get_rank())
 parts = {"model": model, "optimizer": optimizer}
 report = os.open("report", os.O_WRONLY | os.O_APPEND)
 
@@ -27,12 +33,16 @@ def train(step: int) -> None:
     os.write(report, f"{time.monotonic()} {os.getpid()} {dist.get_rank()} {step}\n".encode())
 
 
-if sys.argv[1:] == ["run"]:
+if sys.argv[1:2] == ["run"]:
     import ft_worker as ft
 
     with ft.Run("checkpoints", parts, save_every=25) as run:
-        for step in run.steps(10_000):
+        for step in run.steps(int(sys.argv[2]) if sys.argv[2:] else 10_000):
             train(step)
+    tensors = [*net.parameters(), *(each for moments in optimizer.state.values() for each in moments.values())]
+    data = b"".join(each.numpy(force=True).tobytes() for each in tensors)
+    Path(f"digest-{dist.get_rank()}").write_text(hashlib.sha256(data).hexdigest())
+    dist.destroy_process_group()
 else:
     saved = torch.load("saved.pt") if os.path.exists("saved.pt") else {"step": 0}
     for name in parts.keys() & saved.keys():
