@@ -7,6 +7,7 @@ values. So it leaves out framing, and that one call may be several requests: a w
 
 *Meetings* are the log and the answers, which do not depend on the machine's load. *Beats* are everything else, and go
 on for as long as the event takes. Growth is the exponent between the two largest jobs: 1 is linear, and 2 quadratic.
+The start and a change of seats tell every node of every node, a square in bytes that larger terms can hide.
 The store's rates are lower bounds, since its clients share the machine with it.
 
 It exits with 1 if the launchers end an event otherwise than they should, or if a restart grows faster than linearly.
@@ -298,9 +299,8 @@ def measure(nodes: int, store: Rendezvous, crowds: Sequence[Crowd], idle: float)
         tallies[name] = take_tally()
         if others or view[:2] != (attempt, restarts) or len(view.seats) != size:
             found = [each if isinstance(each, str) else (*each[:2], len(each.seats)) for each in (view, *others)]
-            raise SystemExit(
-                f"{nodes} nodes, {name}: not {attempt, restarts, size} (attempt, restarts, seats): {found}"
-            )
+            wanted = f"{attempt, restarts, size} as attempt, restarts and seats"
+            raise SystemExit("\n".join(map(str, [f"{nodes} nodes, {name}: expected {wanted}. Found:", *found[:10]])))
         print(f"{nodes} nodes, {name}: {time.monotonic() - began:.2f} s with all on this machine", flush=True)
         return view.seats
 
