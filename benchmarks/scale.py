@@ -274,7 +274,7 @@ def etcd_store() -> Iterator[Rendezvous]:
 @contextlib.contextmanager
 def crowds_in(processes: int, prepare: Callable[[], None] | None = None) -> Iterator[list[Crowd]]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch.distributed"])
+    context.set_forkserver_preload(["torch.distributed", Many.__module__])
     with contextlib.ExitStack() as stack:
         managers = [Processes(ctx=context) for _ in range(processes)]
         for manager in managers:
