@@ -86,6 +86,7 @@ class Many(Team):
         self._presence = presence = Presence(self.card, self._terms, self._rendezvous.node_timeout)
         self._out, self._is_in, self._orders = None, False, []
         self._meeting: _Meeting | None = None
+        self._readers: list[tuple[str, Callable[[dict[str, Fields]], None]]] = []
         self._position, self._proposed = 0, 0
         ears = Ears(self._hear_order, self._hear_reading, self._lose_store)
         self._line = Line(self.contact.store, self.contact.prefix, self.card.id, presence.beating(), self._loop, ears)
@@ -124,17 +125,21 @@ class Many(Team):
         cards = list(self.ledger.nodes.values())
 
         def hear(values: list[bytes]) -> None:
-            found = {}
+            shown, readers, self._readers = {}, self._readers, []
             for card, value in zip(cards, values, strict=True):
-                with contextlib.suppress(ValueError, KeyError):
-                    notes = self._notes if card.id == self.card.id else wire.decode(value, dict[str, Fields])
-                    found[card.name] = notes[topic]
-            then(found)
+                with contextlib.suppress(ValueError):
+                    shown[card.name] = self._notes if card.id == self.card.id else wire.decode(value, dict[str, Fields])
+            for wanted, reader in readers:
+                reader({name: notes[wanted] for name, notes in shown.items() if wanted in notes})
 
-        if self._line is not None and self._is_in and cards:
-            self._line.read_notes([card.id for card in cards], hear)
-        else:
+        if self._line is None or not self._is_in or not cards:
             super().read_all(topic, then)
+            return
+        # One read at a time serves all who ask. Orders and answers queue behind it, so reads must not pile up.
+        if not self._readers:
+            self._line.read_notes([card.id for card in cards], hear)
+        if (topic, then) not in self._readers:
+            self._readers.append((topic, then))
 
     def when_sure(self, then: Callable[[], None]) -> None:
         self.lease.when_valid(lambda: then() if self._out is None else None)
