@@ -273,6 +273,7 @@ def test_a_report_arrives_whole_with_its_times_on_the_readers_clock():
         b'{"by":"a","order":{"type":"Call","why":"whim"}}',
         b'{"by":"a","order":{"type":"Found","terms":{"protocol":"one"}}}',
         pytest.param(b"[" * 100_000, id="deep"),
+        pytest.param(b'{"at":%d}' % 10**400, id="huge"),
     ],
 )
 def test_a_malformed_value_is_a_value_error(data):

@@ -26,7 +26,7 @@ def decode(data: bytes, kind: type[_T], moment: float | None = None) -> _T:
     try:
         plain = json.loads(data)
         return msgspec.convert(plain if moment is None else _shifted(plain, moment - _ORIGIN), kind)
-    except (msgspec.ValidationError, RecursionError, TypeError) as error:
+    except (msgspec.ValidationError, RecursionError, TypeError, OverflowError) as error:
         raise ValueError(str(error)) from None
 
 
