@@ -1,10 +1,12 @@
 """Who comes and who goes: founds or joins the job, lets others in, and calls the silent lost.
 
-The chair reads every node's beat. The others read the chair's alone, and all once that is late.
+The chair reads every node's beat. The others read the chair's alone, and a few *deputies* read all once that is late,
+so that nodes which are lost with the chair are found as soon as it is.
 """
 
 import contextlib
 import json
+import random
 
 import msgspec
 
@@ -16,6 +18,7 @@ from ft_supervisor.team.line import Beating, Line, Reading
 from ft_supervisor.team.team import Parted
 from ft_worker.protocol import exit_codes
 
+_DEPUTIES = 16  # on average, drawn by lot. In a smaller job every node is one
 _EAGER = 0.05  # between beats, while a start or the end waits for one
 
 
@@ -33,6 +36,7 @@ class Presence:
         self.is_closing = False
         self._card, self._terms, self._timeout = card, terms, timeout
         self._vigil = Vigil(timeout)
+        self._lot = random.random()
         self._cards: dict[int, bytes] = {}
         self._now = 0.0
         self._is_current = False
@@ -50,7 +54,9 @@ class Presence:
         if ledger is None or (chair := ledger.chair) is None:
             return Beating(min(period, _EAGER), notes=self.notes)
         is_chair = chair == self._card.id
-        reads_all = is_chair or self.is_closing or self._vigil.is_late(chair)
+        # A node that is not in yet must see all silent before it may found a new job.
+        is_deputy = self._lot * len(ledger.nodes) < _DEPUTIES or self._card.id not in ledger.nodes
+        reads_all = is_chair or self.is_closing or (is_deputy and self._vigil.is_late(chair))
         watched = [node for node in ledger.nodes if node != self._card.id] if reads_all else [chair]
         is_eager = self.is_closing or (is_chair and (not ledger.is_running or self.finished == ledger.attempt))
         tickets = ledger.tickets if is_chair and not ledger.end else None
