@@ -200,17 +200,16 @@ class Crowd:
         if launcher := self._launchers.pop(name, None):
             launcher.is_plugged.clear()
 
-    def wait_for(self, attempt: int, names: Sequence[str] = ()) -> set[View | str]:
-        """Return what the launchers make of this attempt, once it has begun for all, or why one has no part in it."""
-        launchers = {name: each for name, each in self._launchers.items() if name in names or not names}
+    def wait_for(self, attempt: int, patience: float = PATIENCE) -> set[View | str | None]:
+        """Return what the launchers make of this attempt: a view, why one has ended, or None if it is not there yet."""
 
         def fate(name: str, each: Launcher) -> View | str | None:
             is_seated = each.view is not None and each.view.attempt >= attempt
             return f"{name}: {each.ending}" if each.ending else each.view if is_seated else None
 
         with self._changed:
-            self._changed.wait_for(lambda: all(fate(*each) for each in launchers.items()), PATIENCE)
-            return {fate(*each) or f"attempt {attempt} has not begun" for each in launchers.items()}
+            self._changed.wait_for(lambda: all(fate(*each) for each in self._launchers.items()), patience)
+            return {fate(*each) for each in self._launchers.items()}
 
     def take_tally(self) -> Tally:
         """Return the counts since the last call."""
@@ -295,14 +294,16 @@ def measure(nodes: int, store: Rendezvous, crowds: Sequence[Crowd], idle: float)
         began = time.monotonic()
         with ThreadPoolExecutor(len(crowds)) as pool:
             list(pool.map(cause, crowds))
-            view, *others = set().union(*pool.map(lambda crowd: crowd.wait_for(attempt), crowds))
-        tallies[name] = take_tally()
-        if others or view[:2] != (attempt, restarts) or len(view.seats) != size:
-            found = [each if isinstance(each, str) else (*each[:2], len(each.seats)) for each in (view, *others)]
-            wanted = f"{attempt, restarts, size} as attempt, restarts and seats"
-            raise SystemExit("\n".join(map(str, [f"{nodes} nodes, {name}: expected {wanted}. Found:", *found[:10]])))
+        fates: set[View | str | None] = {None}
+        while None in fates and time.monotonic() < began + PATIENCE:
+            fates = set().union(*(crowd.wait_for(attempt, 0.5) for crowd in crowds))
+            if endings := sorted(each for each in fates if isinstance(each, str)):
+                raise SystemExit("\n".join([f"{nodes} nodes, {name}: {len(endings)} have ended.", *endings[:10]]))
+        tallies[name], wanted = take_tally(), (attempt, restarts, size)
+        if (found := [each and (*each[:2], len(each.seats)) for each in fates]) != [wanted]:
+            raise SystemExit(f"{nodes} nodes, {name}: attempt, restarts and seats are {found}, and not {wanted}")
         print(f"{nodes} nodes, {name}: {time.monotonic() - began:.2f} s with all on this machine", flush=True)
-        return view.seats
+        return fates.pop().seats
 
     names = [f"node-{number:04}" for number in range(nodes)]
     seats = event("the start", 0, 0, nodes, lambda c: c.add(names[crowds.index(c) :: len(crowds)], rendezvous))
@@ -360,8 +361,8 @@ def main() -> bool:
     parser.add_argument("--processes", type=int, default=8, help="over which the launchers are spread")
     parser.add_argument("--node-timeout", type=float, default=Rendezvous.node_timeout, help="ten beats, in seconds")
     arguments = parser.parse_args()
-    if len(sizes := sorted(set(arguments.nodes))) < 2 or sizes[0] < 4:
-        parser.error("--nodes needs two sizes or more, each of at least 4")
+    if len(sizes := sorted(set(arguments.nodes))) < 2 or sizes[0] < 16:
+        parser.error("--nodes needs two sizes or more, each of at least 16: in smaller jobs growth does not show")
     os.environ.update(NO_DNS, TORCH_CPP_LOG_LEVEL="ERROR")
     start_store, results, timeout = etcd_store if arguments.etcd else c10d_store, {}, arguments.node_timeout
     for nodes in sizes:
