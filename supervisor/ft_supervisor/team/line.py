@@ -24,6 +24,7 @@ from ft_supervisor.team.contact import in_background
 from ft_supervisor.team.store import Store, StoreLost
 
 NOTHING = b"null"
+_TIME_FOR_CARDS = 0.25  # in one beat. A chair that read a long queue to its end would be taken for lost
 _Task = Callable[[Store], object]
 
 
@@ -176,6 +177,9 @@ class Line:
             beats[node] = Beat()
             with contextlib.suppress(ValueError):
                 beats[node] = wire.decode(value, Beat)
+        until = time.monotonic() + _TIME_FOR_CARDS
         while ticket is not None and store.has(self._key("card", ticket := ticket + 1)):
             (cards[ticket],) = store.wait([self._key("card", ticket)])
+            if time.monotonic() > until:
+                break
         return Reading(sent_at, time.monotonic(), is_current, beats, cards)
