@@ -5,8 +5,9 @@ carry a stack each, and their paces are published as in training. The store is a
 or with --etcd a real etcd. A wrapper around each connection counts calls, the keys in them, and the bytes of keys and
 values. So it leaves out framing, and that one call may be several requests: a wait in etcd is a read and a watch.
 
-*Meetings* are the log and the answers, which do not depend on the machine's load. *Beats* are everything else, and go
-on for as long as the event takes. Growth is the exponent between the two largest jobs: 1 is linear, and 2 quadratic.
+*Meetings* are the log and the answers. *Beats* are everything else, and go on all the time: for a loss they are scaled
+to the node timeout, so that a busy machine does not add to them.
+Growth is the exponent between the two largest jobs: 1 is linear, and 2 quadratic.
 The start and a change of seats tell every node of every node, a square in bytes that larger terms can hide.
 The store's rates are lower bounds, since its clients share the machine with it.
 
@@ -299,7 +300,8 @@ def measure(nodes: int, store: Rendezvous, crowds: Sequence[Crowd], idle: float)
             fates = set().union(*(crowd.wait_for(attempt, 0.5) for crowd in crowds))
             if endings := sorted(each for each in fates if isinstance(each, str)):
                 raise SystemExit("\n".join([f"{nodes} nodes, {name}: {len(endings)} have ended.", *endings[:10]]))
-        tallies[name], wanted = take_tally(), (attempt, restarts, size)
+        tally, share, wanted = take_tally(), store.node_timeout / (time.monotonic() - began), (attempt, restarts, size)
+        tallies[name] = Tally({key: count * (share if key[0] == "beats" else 1) for key, count in tally.items()})
         if (found := [each and (*each[:2], len(each.seats)) for each in fates]) != [wanted]:
             raise SystemExit(f"{nodes} nodes, {name}: attempt, restarts and seats are {found}, and not {wanted}")
         print(f"{nodes} nodes, {name}: {time.monotonic() - began:.2f} s with all on this machine", flush=True)
