@@ -51,7 +51,7 @@ def running(launcher: str, ranks: int, *arguments: object) -> Iterator[Running]:
     command += ["--nproc-per-node", str(ranks), *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w") as output:
         Path(folder, "report").touch()
-        environment = os.environ | {"TMPDIR": folder, "GLOO_SOCKET_IFNAME": "lo"}
+        environment = os.environ | NO_DNS | {"TMPDIR": folder, "GLOO_SOCKET_IFNAME": "lo"}
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
         try:
             yield Running(process, Path(folder))

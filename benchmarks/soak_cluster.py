@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
-from launchers import LAUNCHERS
+from launchers import LAUNCHERS, NO_DNS
 
 JOB = Path(__file__).absolute().with_name("soak_job.py")
 _FTCTL = [sys.executable, "-c", "from ft_supervisor.ctl.main import main; main()"]
@@ -27,7 +27,7 @@ class Cluster:
         self.launchers: list[psutil.Popen | None] = [None] * nodes
         self.exit_codes: list[int] = []
         self._environment = os.environ | {"TMPDIR": str(folder), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        self._environment["SOAK_PAUSE"] = str(pause)
+        self._environment |= NO_DNS | {"SOAK_PAUSE": str(pause)}
         self._store, self._read = None, 0
         meeting = ["--standalone"]
         if nodes > 1:

@@ -10,6 +10,8 @@ import pytest
 from harness import TOY, Job
 from nodes import Nodes
 
+# Each client of a c10d store asks DNS for the name of its address. No test's traffic may leave this machine.
+os.environ["RES_OPTIONS"] = "attempts:0"
 # A shell's background jobs ignore it, and every launcher would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -291,10 +291,7 @@ def become_a_later_release():
 def scale():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-        module = importlib.import_module("scale")
-        for name, value in module.NO_DNS.items():
-            patch.setenv(name, value)
-        yield module
+        yield importlib.import_module("scale")
 
 
 @pytest.fixture
@@ -323,6 +320,23 @@ def test_a_restart_costs_each_node_a_fixed_number_of_store_operations(store, mak
     tally = crowd.take_tally()
     assert tally["meetings", "calls"] == pytest.approx(restarts * (7 * nodes + 5), abs=nodes)
     assert tally["meetings", "keys"] == pytest.approx(restarts * (9 * nodes + 1), abs=nodes)
+
+
+def time_out_twice():
+    plain, failures = c10d.C10dStore.another, [TimeoutError(), TimeoutError()]
+
+    def another(store):
+        with contextlib.suppress(IndexError):
+            raise failures.pop()
+        return plain(store)
+
+    c10d.C10dStore.another = another
+
+
+def test_a_connection_that_times_out_is_made_again(store, make_crowd):
+    (crowd := make_crowd(time_out_twice)).add(["a", "b"], replace(store, least=2, most=2))
+    (view,) = crowd.wait_for(0)
+    assert sorted(view.seats) == ["a", "b"]
 
 
 def test_a_node_of_an_incompatible_release_is_told_so_and_the_job_goes_on(store, make_crowd):

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import http.client
 import json
+import random
 import ssl
 import time
 import urllib.parse
@@ -15,7 +16,7 @@ from ft_supervisor.config.rendezvous import Etcd
 from ft_supervisor.team.store import StoreLost
 
 _PATIENCE = 1.5  # with one member. An election takes one to two seconds
-_PAUSE = 0.05
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 # gRPC's codes for which no other member would answer differently: a bad request, no right, no space, no login.
 _FINAL = {3, 7, 8, 16}
 _FAILURES = (OSError, http.client.HTTPException, ValueError, LookupError)
@@ -114,10 +115,12 @@ class EtcdStore:
 
     def _ask(self, path: str, request: dict[str, Any]) -> Any:
         """How long the store may be silent is the team's decision."""
+        pause = _FIRST_PAUSE
         while True:
             with contextlib.suppress(*_FAILURES):
                 return self.ask_once(path, request)
-            time.sleep(_PAUSE)
+            time.sleep(random.uniform(0, pause))  # or all nodes of a large job would come back at once
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _watch(self, request: dict[str, str], wanted: set[str], found: dict[str, bytes]) -> None:
         """Add to `found`. It gives up after a quiet while, which a member that is cut off cannot be told from."""

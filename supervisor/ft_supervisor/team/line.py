@@ -12,6 +12,7 @@
 import contextlib
 import functools
 import queue
+import random
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from ft_supervisor.team.store import Store, StoreLost
 
 NOTHING = b"null"
 _TIME_FOR_CARDS = 0.25  # in one beat. A chair that read a long queue to its end would be taken for lost
+_PAUSE = 0.5
 _Task = Callable[[Store], object]
 
 
@@ -134,12 +136,22 @@ class Line:
     def _start(self, name: str, work: _Task) -> None:
         def run() -> None:
             try:
-                work(self._store.another())
+                work(self._connect())
             except (StoreLost, OSError, ValueError) as error:
                 self._has_left.set()
                 self._hand_over(self._ears.loss, getattr(error, "strerror", None) or str(error))
 
         in_background(name, run)
+
+    def _connect(self) -> Store:
+        """A store that many reach at once may be slow to answer. The lease says for how long that may last."""
+        while True:
+            try:
+                return self._store.another()
+            except OSError as error:
+                if isinstance(error, ConnectionRefusedError) or not self.is_open:
+                    raise
+                time.sleep(random.uniform(0, _PAUSE))
 
     def _work(self, tasks: "queue.SimpleQueue[_Task | None]", store: Store) -> None:
         self._has_beaten.wait()  # others read the beat of any node that they hear of
