@@ -127,9 +127,9 @@ def test_a_node_that_is_cut_off_commits_nothing_is_left_behind_and_rejoins(nodes
         near = nodes.start(network.place(nodes.new("near"), 0))
         far.wait_for_pause()
         network.cut()
-        nodes.wait_for_steps(near, ranks=1)
-        assert "the ranks are held" in far.stderr
+        far.wait_for(lambda: "the ranks are held" in far.stderr)
         far.go_on().signal_rank(0, signal.SIGCONT)  # nor may a rank that has got past the hold
+        nodes.wait_for_steps(near, ranks=1)
         near.wait_for_event("saved")
         network.mend()
         nodes.wait_for_steps(near, ranks=2)

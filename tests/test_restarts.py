@@ -38,12 +38,16 @@ def test_a_hundred_kills_at_random_moments_give_a_hundred_recoveries(job, clean_
     }
     shared_memory = set(os.listdir("/dev/shm"))
     job.train("--max-restarts", 100, at=at, save_every=1, **settings)
-    dice, family = random.Random(2), set()
+    dice, family, descriptors = random.Random(2), set(), 0
     for attempt in range(100):
         victim = job.wait_for_event("attempt_started", attempt=attempt)["pids"][dice.randrange(2)]
         moment, delay = dice.choice([(None, 0), (None, 0.08), ("step", 0.02), ("writing", 0.01)])
         if moment:
             job.wait_for(lambda: job.notes(moment, attempt=attempt) or job.notes("paused", attempt=attempt))  # noqa: B023
+        if attempt in (5, 99):  # it holds no more descriptors at the end than near the start
+            job.wait_for_note("paused", attempt=attempt)
+            descriptors = descriptors or psutil.Process(victim).parent().num_fds()
+            job.wait_for(lambda: psutil.Process(victim).parent().num_fds() < descriptors + 10)  # noqa: B023
         time.sleep(dice.uniform(0, delay))
         os.kill(victim, signal.SIGKILL)
         family |= {process.pid for process in job.processes()} if attempt % 10 == 0 else set()

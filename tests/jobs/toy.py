@@ -99,7 +99,7 @@ with run:
             at("before_backward")
             loss.backward()
             at("after_backward")
-            if len(ids) == 4 * settings["accumulate"]:
+            if len(ids) > 4 * (settings["accumulate"] - 1):  # an epoch that is dealt out anew may end short
                 optimizer.step()
                 optimizer.zero_grad()
                 note("step", ids=ids)

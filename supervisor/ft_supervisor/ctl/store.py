@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+from typing import Any
 
 from ft_supervisor.config import command_line, values
 from ft_supervisor.config.rendezvous import PORTS
@@ -13,7 +14,7 @@ from ft_supervisor.team import addresses, c10d
 _STOPS = {signal.SIGTERM, signal.SIGINT}
 
 
-def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_command(commands: Any) -> None:
     meaning = "run the store at which nodes meet, so that a job can lose any of them"
     parser = commands.add_parser("store", help=meaning, description=meaning)
     parser.add_argument(

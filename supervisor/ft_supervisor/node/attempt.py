@@ -1,6 +1,7 @@
 """One attempt: its ranks on this node, and what they say on the way."""
 
 import functools
+import gc
 import os
 import signal
 import time
@@ -93,6 +94,7 @@ class Attempt:
             **self._cost(),
         )
         node.loop.after(0.5, node.stores.tidy)
+        node.loop.after(0.5, gc.collect)  # the attempts before are cycles, and hold their ranks' slots open
 
     def can_wrap_up(self) -> bool:
         """Say whether a signal would make the ranks save at their next boundary, however far off that is."""
