@@ -1,6 +1,5 @@
 """`ftctl store`: the jobs' store, apart from their nodes."""
 
-import argparse
 import os
 import signal
 import sys
