@@ -6,6 +6,7 @@ import signal
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum, auto
 from typing import Literal
 
 from ft_supervisor.policy.hangs import Deadline
@@ -28,6 +29,21 @@ _REACTION = 1.0  # a parent that raises later than this after its children have 
 OF_THE_JOB = ("collective", "idle")  # deadlines that are no one rank's
 
 Diagnosis = Literal["signal", "exception", "exit", "hang", "out_of_memory", "cuda_error", "freeze", "mismatch"]
+
+
+class _Innocence(IntEnum):
+    """Of the ranks that have failed, the first in this order is blamed."""
+
+    FATAL = auto()
+    SIGNALLED = auto()
+    RAISED = auto()
+    EXITED = auto()
+    ABORTED = auto()  # as NCCL's watchdog ends the ranks that waited
+    LOST_A_PEER = auto()
+    ENDED_BY_A_STRANGER = auto()
+    PARENT = auto()
+    ENDED_BY_ITS_PARENT = auto()
+    FORGIVEN = auto()  # its parent had gone on
 
 
 @dataclass(frozen=True)
@@ -114,25 +130,29 @@ def blame_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], has_o
     has_own_error = host is not None and host.type not in _ABOUT_A_CHILD
     has_gone_on = host is not None and has_own_error and host.at > last_end + _REACTION
 
-    def innocence(each: Evidence) -> tuple[int, float]:
-        at = each.error.at if each.error and not _was_killed(each) else each.ended_at or 0.0
+    def innocence(each: Evidence) -> _Innocence:
         if each.is_spawned and has_gone_on:
-            return 9, at
+            return _Innocence.FORGIVEN
         if _is_fatal(each, fatal_codes):
-            return 0, at
+            return _Innocence.FATAL
         if each.is_spawned and each.status in (-signal.SIGTERM, -signal.SIGINT):
-            # From its parent, unless that complains of it.
-            return (6 if host and host.type == "ProcessExitedException" else 8), at
+            has_complaint = host and host.type == "ProcessExitedException"
+            return _Innocence.ENDED_BY_A_STRANGER if has_complaint else _Innocence.ENDED_BY_ITS_PARENT
         if _was_killed(each):
-            return 1, at
+            return _Innocence.SIGNALLED
         if each.is_host and not has_own_error:
-            return 7, at
+            return _Innocence.PARENT
         if each.error:
-            return (5 if each.error.is_from_a_lost_peer or each.error.is_from_waiting else 2), at
-        # NCCL's watchdog aborts the ranks that waited, and a rank that reports nothing may be a victim too.
-        return (4 if each.status == -signal.SIGABRT else 1 if (each.status or 0) < 0 else 3), at
+            is_victim = each.error.is_from_a_lost_peer or each.error.is_from_waiting
+            return _Innocence.LOST_A_PEER if is_victim else _Innocence.RAISED
+        if each.status == -signal.SIGABRT:
+            return _Innocence.ABORTED
+        return _Innocence.SIGNALLED if (each.status or 0) < 0 else _Innocence.EXITED
 
-    culprit = min((each for each in ranks if each.status or each.error), key=innocence)
+    def order(each: Evidence) -> tuple[int, float]:
+        return innocence(each), each.error.at if each.error and not _was_killed(each) else each.ended_at or 0.0
+
+    culprit = min((each for each in ranks if each.status or each.error), key=order)
     is_fatal = _is_fatal(culprit, fatal_codes)
     was_oom = culprit.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _has_lost_a_worker(culprit)
     finding: Diagnosis | None = "out_of_memory" if has_oom_kill and was_oom else None
