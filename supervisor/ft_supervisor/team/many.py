@@ -83,7 +83,7 @@ class Many(Team):
             node_rank=self._rendezvous.node_rank,
             hosts_store=self.contact.hosts_store,
         )
-        self._presence = presence = Presence(self.card, self._terms, self._rendezvous.node_timeout)
+        self._presence = presence = Presence(self.card, self._terms, self._rendezvous.node_timeout, self._is_in)
         self._out, self._is_in, self._orders = None, False, []
         self._meeting: _Meeting | None = None
         self._readers: list[tuple[str, Callable[[dict[str, Fields]], None]]] = []

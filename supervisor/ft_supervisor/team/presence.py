@@ -28,13 +28,15 @@ class _Application(msgspec.Struct):
 
 
 class Presence:
-    def __init__(self, card: Card, terms: Terms, timeout: float) -> None:
+    def __init__(self, card: Card, terms: Terms, timeout: float, is_returning: bool = False) -> None:
+        """`is_returning`: the job has dropped this node, which must not begin it anew once it has ended."""
         self.ledger: Ledger | None = None
         self.strange: Terms | None = None  # of a job in the log whose orders this release cannot read
         self.finished: int | None = None
         self.notes = b"{}"
         self.is_closing = False
         self._card, self._terms, self._timeout = card, terms, timeout
+        self._is_returning = is_returning
         self._vigil = Vigil(timeout)
         self._lot = random.random()
         self._cards: dict[int, bytes] = {}
@@ -70,11 +72,10 @@ class Presence:
         if ledger is None or not self._is_current or self._card.id in ledger.nodes:
             return
         is_queued = self._queued_in == ledger.token
-        if ledger.end and is_queued:
+        if ledger.end and (is_queued or self._is_returning):
             self._refuse(ledger.terms)
-            raise Parted(
-                ledger.end.exit_code, f"the job ended before this node had joined. {ledger.end.summary}".strip()
-            )
+            when = "while this node was away" if self._is_returning else "before this node had joined"
+            raise Parted(ledger.end.exit_code, f"the job ended {when}. {ledger.end.summary}".strip())
         if self._is_over(ledger):
             return
         if is_queued and self._ticket is not None and ledger.tickets >= self._ticket:
