@@ -2,10 +2,24 @@
 
 import signal
 
+from ft_supervisor.policy.ledger import Ledger
+from ft_supervisor.policy.orders import PROTOCOL, Admit, Card, End, Found, Terms
+from ft_supervisor.policy.vigil import Beat
+from ft_supervisor.team.line import Reading
+from ft_supervisor.team.presence import Presence
 from nodes import freeze
 
 SHELL = ("--no-python", "sh", "-c")
 UNTIL_GO = "echo $RANK; until [ -e go ]; do sleep 0.05; done"
+TERMS = Terms(PROTOCOL, "", 2, 3)
+
+
+def ledger_of(names, *orders):
+    first, *others = (Card(name, name, 1) for name in names)
+    ledger = Ledger(Found(TERMS, first), 1)
+    for order in (Admit(others, len(others), []), *orders):
+        ledger.apply(order)
+    return ledger
 
 
 def test_a_node_that_returns_after_the_end_does_not_run_the_job_again(nodes):
@@ -19,3 +33,12 @@ def test_a_node_that_returns_after_the_end_does_not_run_the_job_again(nodes):
     second.signal_everything(signal.SIGCONT)
     assert "the job ended while this node was away" in second.finish().last_line
     assert second.stdout == "1\n"
+
+
+def test_a_new_job_begins_only_once_the_nodes_of_the_last_have_gone():
+    presence = Presence(Card("new", "new", 1), TERMS, 5.0)
+    presence.ledger = ledger_of("ab", End(75, ""))
+    for has_gone in (False, True):
+        presence.note(Reading(0.0, 0.0, True, {"a": Beat(is_gone=True), "b": Beat(is_gone=has_gone)}, {}))
+        presence.queue_up(line=None)  # it does not apply to the job that has ended
+        assert isinstance(presence.order(), Found) == has_gone

@@ -76,7 +76,7 @@ class Presence:
             self._refuse(ledger.terms)
             when = "while this node was away" if self._is_returning else "before this node had joined"
             raise Parted(ledger.end.exit_code, f"the job ended {when}. {ledger.end.summary}".strip())
-        if self._is_over(ledger):
+        if ledger.end or self._is_over(ledger):
             return
         if is_queued and self._ticket is not None and ledger.tickets >= self._ticket:
             self._refuse(ledger.terms)
@@ -116,9 +116,8 @@ class Presence:
             raise Parted(exit_codes.BAD_INPUT, f"the nodes disagree: {problem}. {advice}".strip())
 
     def _is_over(self, ledger: Ledger) -> bool:
-        return bool(ledger.end) or all(
-            self._vigil.is_silent(each) or self._vigil.is_gone(each) for each in ledger.nodes
-        )
+        """The nodes of a job that has ended may still be writing its state, and a new job would end that."""
+        return all(self._vigil.is_silent(each) or self._vigil.is_gone(each) for each in ledger.nodes)
 
     def _has_finished(self, node: str) -> bool:
         assert self.ledger is not None
