@@ -1,7 +1,10 @@
 """What comes at or after the end of a job of several nodes: a node that returns, a silent store, another job."""
 
 import signal
+import threading
+from types import SimpleNamespace
 
+from ft_supervisor.keeping import flush
 from ft_supervisor.policy.ledger import Ledger
 from ft_supervisor.policy.orders import PROTOCOL, Admit, Card, End, Found, Terms
 from ft_supervisor.policy.vigil import Beat
@@ -42,3 +45,13 @@ def test_a_new_job_begins_only_once_the_nodes_of_the_last_have_gone():
         presence.note(Reading(0.0, 0.0, True, {"a": Beat(is_gone=True), "b": Beat(is_gone=has_gone)}, {}))
         presence.queue_up(line=None)  # it does not apply to the job that has ended
         assert isinstance(presence.order(), Found) == has_gone
+
+
+def test_the_last_save_outlasts_a_store_that_is_silent_for_a_while(monkeypatch):
+    end, has_waited = End(1, "", unsaved=["folder"], nodes=["a", "b"]), threading.Event()
+    team = SimpleNamespace(is_alone=False, is_sure=False, is_out=False, has_decided=True, ledger=ledger_of("ab", end))
+    monkeypatch.setattr(flush, "_TIME_TO_FOLLOW", -1.0)
+    monkeypatch.setattr(flush, "_together", lambda *_: has_waited.wait() and [(7, "path")])
+    folders, loop = SimpleNamespace(named=str), SimpleNamespace(until=lambda *_: has_waited.set())
+    log = SimpleNamespace(emit=lambda *_, **__: None)
+    assert list(flush.flush(folders, team, end, loop, log, bool)) == [7]

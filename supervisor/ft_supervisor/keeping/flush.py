@@ -27,7 +27,7 @@ def flush(
 
     def is_hopeless() -> bool:
         nonlocal deadline
-        if not (team.is_sure and team.ledger.nodes.keys() >= set(nodes)):
+        if team.is_out or not team.ledger.nodes.keys() >= set(nodes):
             deadline = min(deadline, time.monotonic() + _TIME_TO_FOLLOW)
         return is_out_of_time() or time.monotonic() > deadline
 

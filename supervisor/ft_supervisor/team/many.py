@@ -59,11 +59,15 @@ class Many(Team):
 
     @property
     def is_called(self) -> bool:
-        return super().is_called or self._is_out()
+        return super().is_called or self._is_over()
 
     @property
     def is_sure(self) -> bool:
         return self._is_in and self._out is None and self.lease.is_valid
+
+    @property
+    def is_out(self) -> bool:
+        return self._out is not None
 
     @property
     def is_needed(self) -> bool:
@@ -151,19 +155,19 @@ class Many(Team):
             self._presence.is_closing = True
             self._advance()
             self._line.beat_now()
-            self._loop.until(lambda: len(self.ledger.nodes) <= 1 or self._is_out(), 2 * self._rendezvous.node_timeout)
+            self._loop.until(lambda: len(self.ledger.nodes) <= 1 or self._is_over(), 2 * self._rendezvous.node_timeout)
         self._line.close(_TIME_TO_SAY_GOODBYE if self.lease.is_valid else 0.0)
         self.lease.end()
 
-    def _is_out(self) -> bool:
-        return self._out is not None or bool(self.is_abandoned())
+    def _is_over(self) -> bool:
+        return self.is_out or bool(self.is_abandoned())
 
     def _raise_if_out(self) -> None:
-        if self._is_out():
+        if self._is_over():
             raise self._out or Parted(exit_codes.STOPPED, "")
 
     def _wait(self, is_done: Callable[[], object], timeout: float = float("inf")) -> bool:
-        self._loop.until(lambda: is_done() or self._is_out(), timeout)
+        self._loop.until(lambda: is_done() or self._is_over(), timeout)
         if not is_done():
             self._raise_if_out()
         return bool(is_done())

@@ -69,6 +69,11 @@ class Team:
         return True
 
     @property
+    def is_out(self) -> bool:
+        """Say whether this node has been dropped, or has given the store up. Until then it may be sure again."""
+        return False
+
+    @property
     def is_needed(self) -> bool:
         """Say whether the job would end without this node, also where it has no seat."""
         return True
