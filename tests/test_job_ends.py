@@ -55,3 +55,12 @@ def test_the_last_save_outlasts_a_store_that_is_silent_for_a_while(monkeypatch):
     folders, loop = SimpleNamespace(named=str), SimpleNamespace(until=lambda *_: has_waited.set())
     log = SimpleNamespace(emit=lambda *_, **__: None)
     assert list(flush.flush(folders, team, end, loop, log, bool)) == [7]
+
+
+def test_a_second_static_job_on_the_same_port_is_told_so(nodes):
+    nodes.meeting = ["--nnodes=2", f"--master-addr={nodes.address}", "--ft-node-timeout=2"]
+    nodes.will_run(*SHELL, UNTIL_GO)
+    first, second = (nodes.start(nodes.new(name), f"--node-rank={number}") for number, name in enumerate("ab"))
+    second.wait_for(lambda: second.stdout)
+    assert "its own --master-port" in nodes.launch(nodes.new("other"), "--node-rank=0").finish(2).last_line
+    assert first.go_on().finish().stdout == "0\n"

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ft_supervisor.policy.ledger import Ledger
-from ft_supervisor.policy.orders import PROTOCOL, Call, Entry, Found, Leave, Order, Outcome, Stop, Terms
+from ft_supervisor.policy.orders import PROTOCOL, Call, Card, Entry, Found, Leave, Order, Outcome, Stop, Terms
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.team import wire
 from ft_supervisor.team.contact import Contact
@@ -112,7 +112,15 @@ class Many(Team):
         return outcome
 
     def wait_for_muster(self) -> None:
-        self._wait(lambda: not self.ledger.is_running)
+        # With static, a spare can only be the successor of a member that is about to be missed.
+        patience = 2 * self._rendezvous.node_timeout if self._rendezvous.backend == "static" else float("inf")
+        while not self._wait(lambda: not self.ledger.is_running, patience):
+            if self.is_sure and (twin := self._twin()):
+                raise Parted(
+                    exit_codes.BAD_INPUT,
+                    f"a job is running at {self._rendezvous.name}, in which {twin.name} has --node-rank "
+                    f"{twin.node_rank}. Give another job its own --master-port.",
+                )
 
     def finish(self) -> None:
         if self._line is not None and self._presence.finished != self.ledger.attempt:
@@ -158,6 +166,11 @@ class Many(Team):
             self._loop.until(lambda: len(self.ledger.nodes) <= 1 or self._is_over(), 2 * self._rendezvous.node_timeout)
         self._line.close(_TIME_TO_SAY_GOODBYE if self.lease.is_valid else 0.0)
         self.lease.end()
+
+    def _twin(self) -> Card | None:
+        members = (self.ledger.nodes[each] for each in self.ledger.participants)
+        twins = (each for each in members if each.node_rank == self.card.node_rank)
+        return None if self.is_needed else next(twins, None)
 
     def _is_over(self) -> bool:
         return self.is_out or bool(self.is_abandoned())
