@@ -64,3 +64,10 @@ def test_a_second_static_job_on_the_same_port_is_told_so(nodes):
     second.wait_for(lambda: second.stdout)
     assert "its own --master-port" in nodes.launch(nodes.new("other"), "--node-rank=0").finish(2).last_line
     assert first.go_on().finish().stdout == "0\n"
+
+
+def test_each_job_with_no_name_on_an_outside_store_is_a_new_run(nodes):
+    nodes.run_store_apart()
+    nodes.meeting.remove("--rdzv-id=job")
+    nodes.will_run("--nnodes=1:2", "--rdzv-conf=last_call_timeout=0", *SHELL, "echo $TORCHELASTIC_RUN_ID")
+    assert len({nodes.launch(nodes.new(name)).finish().stdout for name in "ab"}) == 2

@@ -3,6 +3,7 @@
 | Key | Holds |
 |---|---|
 | `order/N` | The log. An entry is written only where there is none, so of two that race, one stands |
+| `run` | The run id, until the job has ended |
 | `start` | Where in the log the latest job begins |
 | `answer/MEETING/NODE` | A node's answer, until its next |
 | `beat/NODE`, `notes/NODE` | That it lives, and what it publishes |
@@ -110,6 +111,10 @@ class Line:
     def read_notes(self, nodes: Sequence[str], then: Callable[[list[bytes]], None]) -> None:
         keys = [self._key("notes", node) for node in nodes]
         self._tasks.put(lambda store: self._hand_over(then, store.wait(keys)))
+
+    def forget_run(self) -> None:
+        """The next job with no name is a new run, and must not take up what the adapters kept for this one."""
+        self._tasks.put(lambda store: store.delete(self._key("run")))
 
     def beat_now(self) -> None:
         self._is_beat_due.set()

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ft_supervisor.policy.ledger import Ledger
-from ft_supervisor.policy.orders import PROTOCOL, Call, Card, Entry, Found, Leave, Order, Outcome, Stop, Terms
+from ft_supervisor.policy.orders import PROTOCOL, Call, Card, End, Entry, Found, Leave, Order, Outcome, Stop, Terms
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.team import wire
 from ft_supervisor.team.contact import Contact
@@ -229,6 +229,8 @@ class Many(Team):
             meeting.outcome, self.has_decided, self._meeting = order, entry.by == self.card.id, None
         was_leaving = self.card.id in ledger.leaving or (isinstance(order, Leave) and order.node == self.card.id)
         self._apply(entry, at)
+        if isinstance(order, End) and entry.by == self.card.id and self._line is not None:
+            self._line.forget_run()
         if self.card.id in ledger.nodes:
             self.card, self._is_in = ledger.nodes[self.card.id], True
         elif self._is_in:
