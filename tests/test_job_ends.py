@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from ft_supervisor.keeping import flush
 from ft_supervisor.policy.ledger import Ledger
-from ft_supervisor.policy.orders import PROTOCOL, Admit, Card, End, Found, Terms
+from ft_supervisor.policy.orders import PROTOCOL, Admit, Card, End, Found, Leave, Lose, Seating, Stop, Terms
 from ft_supervisor.policy.vigil import Beat
 from ft_supervisor.team.line import Reading
 from ft_supervisor.team.presence import Presence
@@ -71,3 +71,10 @@ def test_each_job_with_no_name_on_an_outside_store_is_a_new_run(nodes):
     nodes.meeting.remove("--rdzv-id=job")
     nodes.will_run("--nnodes=1:2", "--rdzv-conf=last_call_timeout=0", *SHELL, "echo $TORCHELASTIC_RUN_ID")
     assert len({nodes.launch(nodes.new(name)).finish().stdout for name in "ab"}) == 2
+
+
+def test_all_stop_when_a_loss_leaves_too_few_without_a_node_that_is_leaving():
+    ledger = ledger_of("abc", Seating(list("abc"), 1), Leave("c", signal.SIGTERM))
+    assert ledger.stop is None
+    ledger.apply(Lose(["b"], [], []))
+    assert ledger.stop == Stop("c", signal.SIGTERM)

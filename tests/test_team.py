@@ -209,7 +209,7 @@ def test_whatever_befalls_a_job_its_seats_and_restarts_stay_right(seed):
         event = dice.choice(["admit", "admit", "lose", "leave", "give way", "call", "meet", "meet", "meet"])
         if event == "admit":
             log.admit(f"n{turn}")
-        elif event == "lose" and len(ledger.nodes) > 1:
+        elif event == "lose" and len(ledger.nodes) > 1 and (not ledger.leaving or len(staying - {node}) >= least):
             log.write(Lose([node], [], []))
         elif event == "leave" and len(staying) > least:
             log.write(Leave(node, signal.SIGTERM))

@@ -139,17 +139,21 @@ class Ledger:
             if node in self.nodes and self.seat_of(node) is not None and node not in order.finished:
                 self.lost.append(self.nodes[node])
             self._remove(node)
+        if self.leaving and not (self.stop or self.end) and self._is_too_small_without():
+            self.stop = Stop(*next(iter(self.leaving.items())))
         if not self.participants:
             self.is_running, self.call = False, None
 
     def _leave(self, order: Leave) -> None:
-        staying = self.nodes.keys() - {order.node, *self.leaving, *self.benched}
-        if len(staying) < self.terms.least or self.nodes[order.node].hosts_store:
+        if self._is_too_small_without(order.node) or self.nodes[order.node].hosts_store:
             self.stop = Stop(order.node, order.signal)
         elif self.is_running and order.node in self.participants:
             self.leaving[order.node] = order.signal
         else:
             self._remove(order.node)
+
+    def _is_too_small_without(self, *nodes: str) -> bool:
+        return len(self.nodes.keys() - {*nodes, *self.leaving, *self.benched}) < self.terms.least
 
     def _remove(self, node: str) -> None:
         self.nodes.pop(node, None)
