@@ -78,3 +78,16 @@ def test_all_stop_when_a_loss_leaves_too_few_without_a_node_that_is_leaving():
     assert ledger.stop is None
     ledger.apply(Lose(["b"], [], []))
     assert ledger.stop == Stop("c", signal.SIGTERM)
+
+
+def test_a_stop_waits_for_a_store_that_is_silent_for_a_while(nodes):
+    store = nodes.run_store_apart()
+    nodes.will_run("--nnodes=1:2", "--rdzv-conf=last_call_timeout=0", "--ft-node-timeout=2", *SHELL, UNTIL_GO)
+    node = nodes.start(nodes.new("node"))
+    node.wait_for(lambda: node.stdout)
+    store.process.send_signal(signal.SIGSTOP)
+    node.wait_for(lambda: "the ranks are held" in node.stderr)
+    node.process.terminate()
+    node.wait_for_event("stop_requested")
+    store.process.send_signal(signal.SIGCONT)
+    assert "stopped by SIGTERM" in node.finish(75).last_line

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 import warnings
 from collections.abc import Collection
 
@@ -54,7 +55,7 @@ class Node:
         else:
             self.team = Many(log.node, spec.ranks, spec.role, access, self.loop)
             self.team.lease.on_change = self._on_lease
-        self.team.is_abandoned = lambda: self.stop.is_urgent or (self.stop and not self.team.is_sure)
+        self.team.is_abandoned = self._is_abandoned
         self.stop.on_own = self.team.ask_to_stop
         News(self.team, self.stop, log, spec.rendezvous.node_timeout if spec.rendezvous else 0.0)
         self.folders = Folders(spec, self.team)
@@ -81,6 +82,14 @@ class Node:
     def own_sessions(self) -> set[int | None]:
         """Return the sessions of the processes that belong to no attempt."""
         return {self.pool.session, self.stop.witness.session if self.stop.witness else None, *errand.sessions}
+
+    def _is_abandoned(self) -> bool:
+        """A node that may have state to save gives a silent store the grace period to answer again."""
+        stop, team = self.stop, self.team
+        if not stop or team.is_sure:
+            return stop.is_urgent
+        may_have_state = team.ledger.attempt >= 0 and team.card.id in team.ledger.nodes
+        return stop.is_urgent or not may_have_state or time.monotonic() > stop.since + self.spec.grace
 
     def _on_lease(self, is_valid: bool) -> None:
         if self.teardown is not None:
