@@ -23,7 +23,7 @@ class Loop:
         self.awake_since = time.monotonic()  # the end of the last suspension
         self.reaped = 0  # children so far, adopted ones too
         self._selector = selectors.DefaultSelector()
-        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
         self._on_exit: dict[int, Callable[[int], None]] = {}
         self._on_signal: dict[int, Callable[[], None]] = {signal.SIGCONT: self.note_suspension}
@@ -61,7 +61,7 @@ class Loop:
         """Call back with the child's exit code, or minus its signal, while its pid is still taken."""
         self._on_exit[child] = callback
 
-    def after(self, delay: float, callback: Callable[[], None]) -> None:
+    def after(self, delay: float, callback: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), callback))
 
     def note_suspension(self) -> None:
