@@ -46,6 +46,17 @@ def test_a_node_is_interrupted_terminated_killed_and_frozen_in_turn_and_rejoins(
     assert all("To resume from step" in each.finish(75).last_line for each in (first, second))
 
 
+def test_a_late_node_that_cannot_see_the_checkpoints_leaves_and_the_job_goes_on(nodes):
+    nodes.will_train(*ELASTIC, at=NOTING, **ENDLESS)
+    (first,), late = nodes.begin("first"), nodes.new("late")
+    nodes.wait_for_steps(first, ranks=1)
+    late.checkpoints.unlink()
+    assert "this node leaves the job: it does not see what" in nodes.launch(late).finish(93).last_line
+    first.wait_for_note("step", step=first.wait_for_event("resumed")["step"] + 1)
+    steps = [each["step"] for each in first.notes("step")]
+    assert (steps, causes(first)) == (list(range(1, len(steps) + 1)), []), nodes.explain()
+
+
 def test_sigterm_to_a_node_that_the_job_needs_saves_and_stops_all(nodes, clean_outcome):
     nodes.will_train(
         "--nnodes=2", at={"after_backward": "if step == 7:\n note('paused')\n while not stopping(): time.sleep(0.01)"}

@@ -131,6 +131,18 @@ def test_a_node_that_has_finished_waits_for_anothers_final_write(nodes, slow):
     assert both[slow].stdout == "written\n"
 
 
+def test_sigterm_to_a_node_that_has_finished_does_not_cut_off_anothers_last_work(nodes):
+    nodes.will_run("--nnodes=1:2", *SHELL, f"[ $RANK = 1 ] || {{ {UNTIL_GO}; }}")
+    first, second = nodes.begin("first", "second")
+    store = C10dStore(nodes.address, 29400)
+    (card,) = json.loads(store.wait(["/ft/'job'/order/2"])[0])["order"]["cards"]
+    second.wait_for(lambda: json.loads(store.wait([f"/ft/'job'/beat/{card['id']}"])[0])["finished"] == 0)
+    second.process.terminate()
+    second.finish(75)
+    first.wait_for_event("node_left")
+    assert first.go_on().finish().stdout == "0\n"
+
+
 def test_an_address_needs_no_name_lookup(nodes):
     nodes.will_run("--nnodes=2", *SHELL, "echo $RANK $MASTER_ADDR")
     both = nodes.new("first"), nodes.new("second")
@@ -266,5 +278,6 @@ def test_shards_come_from_each_nodes_memory_until_a_lost_node_takes_its_own_with
     first.wait_for_pause(2)
     second.signal_everything(signal.SIGKILL)
     assert spare.finish().outcome == clean_outcome(at=SHARDED)
-    origins = [(each["step"], each["origin"].split()[0]) for each in first.finish().events("resumed")]
-    assert origins == [(3, "snapshot"), (5, "checkpoint")]
+    after_kill, after_loss = first.finish().events("resumed")
+    assert after_kill["origin"] == "snapshot"  # of which step depends on when the ranks have agreed on their pace
+    assert after_loss["path"].endswith("step-00000005")

@@ -29,6 +29,7 @@ class Folders:
         self.depots: list[Depot] = []
         self._spec, self._team = spec, team
         self._job: str | None = None
+        self._held_before: list[Depot] = []
         self._mirror: Mirror | None = None
         self._borrowed: dict[tuple[str, int, int], int] = {}  # so that a buffer crosses the network once for all ranks
         self._borrowing = threading.Lock()
@@ -42,6 +43,7 @@ class Folders:
                 (depot := self.depots.pop()).release()
                 depot.lock.release()
             self._job = ledger.token
+        self._held_before = list(self.depots)
         following = ledger.seats[((ledger.seat_of(self._team.card.id) or 0) + 1) % len(ledger.seats)]
         neighbour = following if len(ledger.seats) > 1 else None
         if self._mirror is None or self._mirror.neighbour != neighbour:
@@ -106,7 +108,8 @@ class Folders:
         for each in self.depots:
             if not each.lock.guards(each.path):  # whoever removed the folder wants to start again
                 each.release()
-        return {"refusal": None, "is_held": held.lock.is_held, "name": held.name, "node": self._team.card.name}
+        about = {"name": held.name, "node": self._team.card.name, "was_held": held in self._held_before}
+        return {"refusal": None, "is_held": held.lock.is_held, **about}
 
     def _memory_settings(self, size: int) -> Message:
         settings, team, problem = self._spec.settings, self._team, None

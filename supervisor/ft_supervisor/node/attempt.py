@@ -39,7 +39,7 @@ class Attempt:
         self.refusal: str | None = None
         self.failed_at: float | None = None
         self.stop_heard: tuple[int, int] | None = None  # a signal, and the rank that got it
-        self.has_not_started = False
+        self.defect: str | None = None  # why this node cannot run the job's ranks
         self.uses_run: bool = seating.uses_run
         self.saved_step: int | None = before.saved_step if before else None
         self._node = node
@@ -52,7 +52,7 @@ class Attempt:
 
     @property
     def must_be_redone(self) -> bool:
-        return bool(self._objections) or self.has_not_started
+        return bool(self._objections) or self.defect is not None
 
     @property
     def is_broken(self) -> bool:
@@ -60,7 +60,7 @@ class Attempt:
 
     @property
     def has_finished(self) -> bool:
-        return not self.has_not_started and all(rank.status == 0 for rank in self.ranks)
+        return self.defect is None and all(rank.status == 0 for rank in self.ranks)
 
     def start(self, standbys: list[Standby] | None) -> None:
         """Start the ranks: from `standbys`, or else cold. Raise OSError if they, or their store, cannot be started."""
@@ -191,6 +191,8 @@ class Attempt:
                 is_ours = self.failed_at is not None or node.team.ledger.change == "wrap_up"
                 if not is_ours and not (rank.parent and any(each.status for each in rank.peers)):
                     self.stop_heard = self.stop_heard or (signal.Signals(content["signal"]).value, rank.number)
+            case "unfit" if not node.team.is_alone:
+                self.defect = content["reason"]
             case "no_restart":
                 self.refusal = content["reason"]
             case "began" | "resumed":

@@ -107,6 +107,6 @@ class Job:
         try:
             attempt.start(standbys)
         except OSError as error:
-            self._defect, attempt.has_not_started = f"its ranks cannot be started: {error}", True
+            attempt.defect = f"its ranks cannot be started: {error}"
         verdict = Monitor(node, attempt).watch()
-        self._defect = recovery.end_ranks(attempt, verdict, node) or self._defect
+        self._defect = recovery.end_ranks(attempt, verdict, node) or attempt.defect or self._defect

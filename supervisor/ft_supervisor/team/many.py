@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ft_supervisor.policy.ledger import Ledger
+from ft_supervisor.policy.ledger import LEAVING_SIGNALS, Ledger
 from ft_supervisor.policy.orders import PROTOCOL, Call, Card, End, Entry, Found, Leave, Order, Outcome, Stop, Terms
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.team import wire
@@ -128,6 +128,13 @@ class Many(Team):
             self._advance()
             self._line.beat_now()
 
+    def ask_to_stop(self, signal: int) -> None:
+        has_finished = self._is_in and self.ledger.is_running and self._presence.finished == self.ledger.attempt
+        if has_finished and signal in LEAVING_SIGNALS and not self.is_needed:
+            self._stop_alone()  # it has nothing to save, and the others' last work must not be cut off
+        else:
+            super().ask_to_stop(signal)
+
     def publish(self, topic: str, fields: Fields) -> None:
         super().publish(topic, fields)
         if self._line is not None:
@@ -190,7 +197,10 @@ class Many(Team):
             self._orders.append(order)
             self._advance()
         elif isinstance(order, Leave | Stop):
-            self._out, self._is_stopping = self._out or Parted(exit_codes.STOPPED, ""), True
+            self._stop_alone()
+
+    def _stop_alone(self) -> None:
+        self._out, self._is_stopping = self._out or Parted(exit_codes.STOPPED, ""), True
 
     def _lose_store(self, reason: str) -> None:
         if not isinstance(self._out, Parted):

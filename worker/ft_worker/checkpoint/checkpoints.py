@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NoReturn
 
 from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.lock import FolderLock
@@ -21,6 +23,7 @@ class Checkpoints:
         self._lock: FolderLock | None = None
         self._found: list[tuple[int, str]] = []
         self._name = self._node = ""  # of the folder, which is the same on all nodes that share it, and of this node
+        self._was_held = False  # by this node, in an earlier attempt
         self._damage: dict[Path, str] = {}
 
     def claim(self) -> None:
@@ -32,6 +35,9 @@ class Checkpoints:
             with self.failing_together():
                 if self._peers.rank != 0:
                     self._claim()
+            own = [self._name, self._was_held, self._node]
+            if misfits := self._peers.decide(own, _misfits):
+                self._wait_for_restart(self._node in misfits)
             if stranger := self._peers.decide("" if self._name == name else self._node, _first):
                 raise CheckpointError(
                     f"the nodes do not share {self.root}: {stranger} does not see what the first node has written there"
@@ -82,6 +88,13 @@ class Checkpoints:
         if problem := self._peers.decide(str(cause or ""), _first):
             raise CheckpointError(prefix + problem) from cause
 
+    def _wait_for_restart(self, is_misfit: bool) -> NoReturn:
+        """The job goes on without the nodes that have come late, and cannot see its folder."""
+        if is_misfit:
+            link.tell("unfit", reason=f"it does not see what the others have written to {self.root}")
+        while True:
+            time.sleep(60)
+
     def _claim(self) -> list[tuple[int, str]]:
         try:
             folder.create(self.root)
@@ -91,6 +104,7 @@ class Checkpoints:
                 if answer["refusal"]:
                     raise CheckpointError(answer["refusal"])
                 is_held, self._name, self._node = answer["is_held"], answer["name"], answer["node"]
+                self._was_held = answer["was_held"]
             else:
                 self._lock = FolderLock(self.root)
                 is_held = self._lock.is_held
@@ -112,6 +126,12 @@ class Checkpoints:
                 problem = str(error)
         problem = self._peers.decide(problem, _first)
         return (None if problem else manifest), problem
+
+
+def _misfits(by_rank: list[list[Any]]) -> list[str]:
+    """Take each rank's name of the folder, whether its node has held that before, and the node."""
+    held = {name for name, was_held, _ in by_rank if was_held}
+    return sorted({node for name, _, node in by_rank if name not in held}) if len(held) == 1 else []
 
 
 def _first(problems: list[str]) -> str:

@@ -46,6 +46,7 @@ FROM_RANK: dict[str, dict[str, type]] = {
     "needs_fresh_import": {"module": str, "reason": str, "changes": dict},
     "stop": {"signal": int},
     "no_restart": {"reason": str},
+    "unfit": {"reason": str},  # its node must leave the job
     "began": {"folder": str},
     "resumed": {"step": int, "origin": str, "path": str},
     "saved": {"step": int, "path": str, "seconds": float},
