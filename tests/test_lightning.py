@@ -20,7 +20,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ft_worker as ft
-from ft_worker.adapters.lightning import places, private, unchanged
+from ft_worker.adapters import places
+from ft_worker.adapters.lightning import private, unchanged
 from lightning_fits import (
     Hooked,
     Manual,

@@ -58,7 +58,7 @@ class Settings:
         10.0, values.number(1), "NUMBER", "The last three are at least the longest gap times this. Default: 10"
     )
     adapters: frozenset[str] = _setting(
-        frozenset(ADAPTERS), values.some_of(*ADAPTERS), "NAME,...", "Of lightning, nvidia, spawn, wandb. Default: all"
+        frozenset(ADAPTERS), values.some_of(*ADAPTERS), "NAME,...", f"Of {', '.join(ADAPTERS)}. Default: all"
     )
     rank_termination_signal: signal.Signals = _setting(
         signal.SIGKILL,

@@ -21,7 +21,7 @@ def save(remote: Remote, *, wait: bool = True) -> Message | None:
     """Return the checkpoint once it is on disk."""
     now = _once_running(remote)
     if not now["uses_run"]:
-        raise BadInput(f"run {remote.run} is in no Run or Lightning fit, so only its script knows how to save")
+        raise BadInput(f"run {remote.run} is in no Run or Trainer's loop, so only its script knows how to save")
     step, failed_before, asked_in = now["step"] or 0, now["failed_save"], None
     while True:
         # A request is lost with the ranks that had it.

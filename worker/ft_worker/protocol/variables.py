@@ -8,7 +8,7 @@ STORE_PORT = "FT_SUPERVISOR_STORE_PORT"  # scripts overwrite MASTER_PORT
 JOB = "FT_SUPERVISOR_JOB"
 HAS_FAULTS = "FT_SUPERVISOR_HAS_FAULTS"  # some are scheduled, so a rank must not start before it has them
 DRILL_FOLDER = "FT_DRILL_FOLDER"  # from `ftctl drill`, through the launcher
-ADAPTERS = ("lightning", "nvidia", "spawn", "wandb")
+ADAPTERS = ("lightning", "nvidia", "spawn", "transformers", "wandb")
 STARTUP_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup", "path")
 
 

@@ -14,6 +14,7 @@ _HOMES = {
     "lightning": "ft_worker.adapters.lightning",
     "nvidia": "ft_worker.adapters.nvidia",
     "spawn": "ft_worker.adapters.spawn",
+    "transformers": "ft_worker.adapters.transformers",
     "wandb": "ft_worker.adapters.wandb",
 }
 

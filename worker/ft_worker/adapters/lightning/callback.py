@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ft_worker.adapters.lightning import PACKAGES, places
+from ft_worker.adapters import places
+from ft_worker.adapters.lightning import PACKAGES
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol import variables
 from ft_worker.training.schedule import Schedule
@@ -56,7 +57,9 @@ class LightningCallback:
             each for each in trainer.callbacks if isinstance(each, LightningCallback)
         ):
             return
-        folder = self._folder / f"fit-{self._fits}" if self._folder else self._place or places.next_place("fit")
+        folder = (
+            self._folder / f"fit-{self._fits}" if self._folder else self._place or places.next_place("lightning", "fit")
+        )
         if folder is None:  # inside another fit
             return
         self._fits, self._place = self._fits + 1, None

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,19 +10,19 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import collectives
-from ft_worker.adapters.lightning import disguise, private
+from ft_worker.adapters import disguise
+from ft_worker.adapters.claim import agree_on_folder
+from ft_worker.adapters.lightning import private
 from ft_worker.adapters.lightning.position import FitLoops
 from ft_worker.adapters.lightning.state import TrainerState
 from ft_worker.adapters.lightning.supply import Supply
 from ft_worker.checkpoint import rng, tree
-from ft_worker.checkpoint.checkpoints import Checkpoints
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.state import State
 from ft_worker.checkpoint.writer import SaveFailed
 from ft_worker.data.workers import shielding_forked_workers
 from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.peers import Peers
-from ft_worker.protocol import link, variables
+from ft_worker.protocol import link
 from ft_worker.protocol.reports import report
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.sections import own_timeout
@@ -157,22 +156,14 @@ class _Fit:
 
     def _agree_on_state(self) -> TrainerState | None:
         """A script that has not asked for any of this must run even where it cannot be had."""
-        state, problem, peers = None, "", Peers.of_default_group()
+        state, problem = None, ""
         try:
             if any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters())):
                 raise CheckpointError("the module has lazy parameters")
             (state := TrainerState(self._trainer)).live_tensors()
-            if self._is_unasked and peers.rank == 0:
-                os.makedirs(self._folder, exist_ok=True)
         except (CheckpointError, OSError) as error:
             problem = str(error)
-        problem, folder = peers.decide(problem, lambda all_: [next(filter(None, all_), ""), str(self._folder)])
-        self._folder = Path(folder)
-        if self._is_unasked and variables.job() and not problem:
-            try:
-                Checkpoints(peers, self._folder).claim()
-            except CheckpointError as error:
-                problem = str(error)
+        problem, self._folder = agree_on_folder(problem, self._folder, is_unasked=self._is_unasked)
         if problem:
             _say_unresumable(problem)
         return None if problem else state

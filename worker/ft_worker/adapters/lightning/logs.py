@@ -9,7 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ft_worker.adapters.lightning import places, private
+from ft_worker.adapters import places
+from ft_worker.adapters.lightning import private
 from ft_worker.protocol.reports import report
 
 _continued: set[str] = set()  # folders in which an earlier attempt has logged
@@ -51,7 +52,7 @@ def _adapt_logger(kind: Any, rank_zero_only: Any) -> None:
     @functools.wraps(plain_init)
     def init(logger: Any, *args: Any, **kwargs: Any) -> None:
         plain_init(logger, *args, **kwargs)
-        if (place := places.next_place(kind.__name__)) is not None and not _go_on(logger, place):
+        if (place := places.next_place("lightning", kind.__name__)) is not None and not _go_on(logger, place):
             logger.ft_place = place
 
     def version(logger: Any) -> Any:

@@ -13,7 +13,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ft_worker.adapters.lightning import PACKAGES, disguise
+from ft_worker.adapters import disguise
+from ft_worker.adapters.lightning import PACKAGES
 
 OLDEST, NEWEST = (2, 4), (2, 6)
 

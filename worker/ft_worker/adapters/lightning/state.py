@@ -2,9 +2,6 @@
 
 import contextlib
 import os
-import shlex
-import sys
-import zlib
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -12,11 +9,11 @@ from typing import Any
 import torch
 
 from ft_worker import torch_private
+from ft_worker.adapters.about import About, describe
 from ft_worker.adapters.lightning import private
 from ft_worker.adapters.lightning.hooks import CheckpointHooks
-from ft_worker.adapters.lightning.sieve import Sieve, load
+from ft_worker.adapters.sieve import Sieve, load
 from ft_worker.checkpoint import tree
-from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.parts import Part
 from ft_worker.checkpoint.state import State
 from ft_worker.protocol.reports import report
@@ -26,14 +23,12 @@ class TrainerState(State):
     def __init__(self, trainer: Any) -> None:
         module, model, optimizers = trainer.lightning_module, trainer.strategy.model, private.real_optimizers(trainer)
         self.sieve = sieve = Sieve()
-        self._about: dict[str, Any] = {"model": _name_of(trainer), "numbers": _numbers_among(module.hparams)}
-        # Of rank 0 alone, since Lightning's launcher gives the others more arguments.
-        self._about["command"] = shlex.join(sys.argv) if trainer.is_global_zero else ""
+        self._about = About(_name_of(trainer), module.hparams, is_first_rank=trainer.is_global_zero)
         is_lenient = torch_private.unwrap(model) is module and not module.strict_loading
         # They are loaded in this order.
         super().__init__(
             {
-                "about": _Constant(self._about),
+                "about": self._about,
                 "trainer": _Belongings(trainer, sieve),
                 "model": _LenientModule(module) if is_lenient else model,
                 **{f"optimizer{index or ''}": each for index, each in enumerate(optimizers)},
@@ -42,47 +37,16 @@ class TrainerState(State):
         )
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        if "about" in saved:
-            theirs, ours = tree.join(saved["about"], lambda _: None), self._about
-            if theirs["model"] != ours["model"]:
-                raise CheckpointError(
-                    f"it is the state of {theirs['model']}, and this fit trains {ours['model']}. "
-                    "To start anew, use another run id or folder"
-                )
-            for name, value in ours["numbers"].items():
-                if repr(before := theirs["numbers"].get(name, value)) != repr(value):
-                    _say_changed(f"the hyperparameter {name}", value, before)
-            if ours["command"] and theirs["command"] not in ("", ours["command"]):
-                _say_changed("the command", f"`{ours['command']}`", f"`{theirs['command']}`")
+        self._about.check(saved)
         super().check(saved)
-
-
-def _say_changed(what: str, now: object, before: object) -> None:
-    text = f"{what} is {now}, but the state that resumes was made with {before}"
-    report("notice", text=f"{text}. To start anew, use another run id or folder.")
 
 
 def _name_of(trainer: Any) -> str:
     module, optimizers = trainer.lightning_module, private.real_optimizers(trainer)
     name, kinds = type(module).__name__, " and ".join(type(each).__name__ for each in optimizers) or "no optimizer"
-    parameters = dict(module.named_parameters())
     if isinstance(trainer.strategy, private.package_of(trainer).strategies.FSDPStrategy):
         return f"{name} (with {kinds})"  # its shapes depend on the number of ranks, and loading checks them
-    digest = zlib.crc32(repr([(key, tuple(each.shape)) for key, each in parameters.items()]).encode())
-    return f"{name} ({sum(each.numel() for each in parameters.values())} parameters, shapes {digest:08x}, with {kinds})"
-
-
-def _numbers_among(hyperparameters: Any) -> dict[str, float]:
-    items = hyperparameters.items() if isinstance(hyperparameters, Mapping) else ()
-    return {str(name): value for name, value in items if type(value) in (int, float, bool)}
-
-
-class _Constant(Part):
-    def give(self) -> Any:
-        return self.owner
-
-    def take(self, state: Any) -> None:
-        pass
+    return describe(module, kinds)
 
 
 class _LenientModule(Part):

@@ -4,7 +4,8 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from ft_worker.adapters.lightning import logs, own_ranks, places, private
+from ft_worker.adapters import places
+from ft_worker.adapters.lightning import logs, own_ranks, private
 from ft_worker.adapters.lightning.callback import LightningCallback
 
 
@@ -14,7 +15,7 @@ def adapt(package: ModuleType) -> None:
     @functools.wraps(plain)
     def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         # Here, since `ddp_spawn` runs the callback's hooks in a new process for each fit.
-        if (place := places.next_place("fit")) is None:
+        if (place := places.next_place("lightning", "fit")) is None:
             return plain(trainer, *args, **kwargs)
         if not (found := [each for each in trainer.callbacks if isinstance(each, LightningCallback)]):
             found = [LightningCallback()]

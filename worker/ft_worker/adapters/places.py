@@ -24,12 +24,12 @@ def inside_fit() -> Iterator[None]:
         _fits_under_way.pop()
 
 
-def next_place(kind: str) -> Path | None:
+def next_place(framework: str, kind: str) -> Path | None:
     """Return None outside `ft_launcher`, and inside a fit, since a resumed one skips hooks and would count less."""
     if _fits_under_way or (folder := variables.run_folder()) is None:
         return None
     _taken[kind] += 1
-    return Path(folder, "lightning", _program(), f"{kind}-{_taken[kind] - 1}")
+    return Path(folder, framework, _program(), f"{kind}-{_taken[kind] - 1}")
 
 
 def _program() -> str:

@@ -1,0 +1,145 @@
+"""State in objects that have no `state_dict`: callbacks, subclasses of Trainer, samplers and collators.
+
+Only what training changes is taken for state. The rest is a setting, or belongs to the process, as a path or a handle
+does, and stays as the restarted script has made it.
+"""
+
+import random
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ft_worker.checkpoint.fingerprint import fingerprint
+from ft_worker.protocol.reports import notice_inexact
+
+_NUMBERS = (int, float, bool)
+_ABSENT = object()
+
+
+class Generators:
+    """The state of any kind of random generator, with no tensor in it."""
+
+    KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+    @classmethod
+    def holds(cls, value: Any) -> bool:
+        return type(value) in cls.KINDS
+
+    @staticmethod
+    def give(generator: Any) -> tuple[str, Any]:
+        if isinstance(generator, torch.Generator):
+            return generator.device.type, generator.get_state().numpy()
+        if isinstance(generator, np.random.Generator):
+            return "numpy", generator.bit_generator.state
+        if isinstance(generator, np.random.RandomState):
+            return "legacy", generator.get_state(legacy=False)
+        return "python", generator.getstate()
+
+    @classmethod
+    def take(cls, current: Any, kind: str, state: Any) -> Any:
+        """Return `current` in that state, or a new generator if the owner has yet to make its own."""
+        current = current if cls.holds(current) else None
+        if kind == "numpy":
+            current = current or np.random.Generator(getattr(np.random, state["bit_generator"])())
+            current.bit_generator.state = state
+        elif kind == "legacy":
+            (current := current or np.random.RandomState()).set_state(state)
+        elif kind == "python":
+            (current := current or random.Random()).setstate(state)
+        else:
+            (current := current or torch.Generator(kind)).set_state(torch.from_numpy(state))
+        return current
+
+
+class Counters:
+    """The generators of some objects, and their numbers that have changed. It is cheap enough for each batch."""
+
+    def __init__(self, owners: Iterable[Any]) -> None:
+        self._tables = [getattr(each, "__dict__", {}) for each in owners]
+        self._first = [{key: value for key, value in each.items() if type(value) in _NUMBERS} for each in self._tables]
+
+    def give(self) -> list[Any]:
+        return [
+            (
+                {key: now for key, value in first.items() if type(now := table.get(key)) in _NUMBERS and now != value},
+                {key: Generators.give(value) for key, value in table.items() if Generators.holds(value)},
+            )
+            for table, first in zip(self._tables, self._first, strict=True)
+        ]
+
+    def take(self, saved: list[Any]) -> None:
+        for table, first, (numbers, generators) in zip(self._tables, self._first, saved, strict=False):
+            for key, value in (first | numbers).items():
+                if key in numbers or (type(table.get(key)) in _NUMBERS and table[key] != value):
+                    table[key] = value
+            for key in [key for key, value in table.items() if Generators.holds(value) and key not in generators]:
+                table[key] = None  # its owner makes it on first use
+            for key, state in generators.items():
+                table[key] = Generators.take(table.get(key), *state)
+
+
+class Attributes:
+    """All that changes in one object from now on: plain values, generators, and objects with a `state_dict`."""
+
+    def __init__(self, owner: Any, is_others: Callable[[str, Any], bool], always: Collection[str] = ()) -> None:
+        """`is_others` says whether an attribute is saved elsewhere, or not at all."""
+        self._owner, self._is_others, self._changed = owner, is_others, set(always)
+        self._first = {key: (value, _fingerprint(value)) for key, value in self._items().items()}
+        self._is_lost = False
+
+    def give(self) -> dict[str, Any]:
+        state = {}
+        for key, value in () if self._is_lost else self._items().items():
+            first, first_print = self._first.get(key, (_ABSENT, None))
+            if value is first and first_print is None:
+                continue  # there is no looking into it
+            if (now := _fingerprint(value)) is None or (_is_stateful(value) and type(value) is not type(first)):
+                # Half of an object's state can be worse than none, as with a flag that says a file has been opened.
+                self._is_lost, name = True, type(self._owner).__name__
+                notice_inexact(f"{name}.{key} cannot be saved, so the attributes of {name} start anew", if_drawn=True)
+                return {}
+            if key in self._changed or now != first_print:
+                self._changed.add(key)
+                state[key] = _state_of(value)
+        return state
+
+    def take(self, saved: dict[str, Any]) -> None:
+        self._changed.update(saved)
+        for key, (kind, state) in saved.items():
+            table = vars(self._owner)
+            current = table.get(key)
+            if kind == "stateful":
+                table[key].load_state_dict(state)
+            elif kind == "generator":
+                table[key] = Generators.take(current, *state)
+            elif type(current) is type(state) and isinstance(current, list):  # in place, since the script may hold it
+                current[:] = state
+            elif type(current) is type(state) and isinstance(current, dict | set):
+                current.clear()
+                current.update(state)
+            else:
+                table[key] = state
+
+    def _items(self) -> dict[str, Any]:
+        table = getattr(self._owner, "__dict__", {})
+        return {key: value for key, value in table.items() if not self._is_others(key, value)}
+
+
+def _is_stateful(value: Any) -> bool:
+    return all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
+
+
+def _state_of(value: Any) -> tuple[str, Any]:
+    if Generators.holds(value):
+        return "generator", Generators.give(value)
+    return ("stateful", value.state_dict()) if _is_stateful(value) else ("plain", value)
+
+
+def _fingerprint(value: Any) -> str | None:
+    """Return None for what cannot be saved."""
+    try:
+        return fingerprint(_state_of(value))
+    except Exception:  # it is any object of the script's, which has not asked for this
+        return None

@@ -1,0 +1,165 @@
+"""Every use of a private name of transformers, and of the order of things inside `Trainer`'s loop.
+
+`train` sets up its counters, calls `on_train_begin`, and then for each epoch `on_epoch_begin` and `_run_epoch`. That sets
+the loader's epoch, iterates over it, and calls `_maybe_log_save_evaluate` after each step and once more after
+`on_epoch_end`. `_finalize_training` ends it. tests/test_huggingface.py notices a change to any of these.
+"""
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from ft_worker.adapters import disguise
+
+OLDEST, NEWEST = (5, 3), (5, 27)
+
+_LOOPS = ("_inner_training_loop", "_run_epoch")
+_SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
+_STARTS = ("_initial_num_input_tokens_seen", "_initial_global_step")  # older versions lack the second
+
+Plain = Callable[[], Any]
+
+
+class Listener(Protocol):
+    def choose_start(self, epoch: int, batches: int) -> None:
+        """Trainer would start there. It is made to count its epochs from 0 instead, and the listener skips."""
+
+    def run_epoch(self, epoch: "Epoch") -> None: ...
+
+    def follow_step(self, plain: Plain, figures: "Figures") -> None:
+        """`plain` logs, evaluates and saves, as far as those are due after a step or an epoch."""
+
+    def evaluate(self, plain: Plain) -> Any: ...
+
+    def save(self, plain: Plain) -> None: ...
+
+    def finalize(self, plain: Plain) -> Any: ...
+
+
+class Figures(NamedTuple):
+    """Of the last step. The loop keeps them in local variables, and logs them again at the epoch's end."""
+
+    grad_norm: Any = None
+    learning_rate: Any = None
+
+
+def is_supported(version: str) -> bool:
+    return OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST
+
+
+def has_own_loop(trainer: Any) -> bool:
+    """By a subclass, or by a library that patches Trainer."""
+    module = sys.modules["transformers.trainer"]
+    methods = [getattr(trainer, name, None) for name in _LOOPS]
+    return any(getattr(each, "__globals__", None) is not vars(module) for each in methods)
+
+
+def savers_of(trainer: Any) -> list[str]:
+    """Return the methods that write or read Trainer's own checkpoints during a training."""
+    return [name for name in ("_save_checkpoint", "_load_best_model") if hasattr(trainer, name)]
+
+
+@contextlib.contextmanager
+def listening(trainer: Any, listener: Listener) -> Iterator[None]:
+    def init_training_state(plain: Plain) -> tuple[int, int]:
+        listener.choose_start(*plain())
+        return 0, 0
+
+    def follow_step(plain: Any) -> None:
+        listener.follow_step(plain, Figures(plain.args[1], plain.keywords["learning_rate"]))
+
+    with contextlib.ExitStack() as undo:
+        disguise.wrap(undo, trainer, "_init_training_state", init_training_state)
+        disguise.wrap(undo, trainer, "_run_epoch", lambda plain: listener.run_epoch(Epoch(trainer, plain)))
+        disguise.wrap(undo, trainer, "_maybe_log_save_evaluate", follow_step)
+        disguise.wrap(undo, trainer, "_evaluate", listener.evaluate)
+        disguise.wrap(undo, trainer, "_save_checkpoint", listener.save)
+        disguise.wrap(undo, trainer, "_finalize_training", listener.finalize)
+        yield
+
+
+def with_figures(plain: Any, figures: Figures) -> Plain:
+    """Return a call of `follow_step`'s that logs these."""
+    keywords = plain.keywords | {"learning_rate": figures.learning_rate}
+    return functools.partial(plain.func, plain.args[0], figures.grad_norm, *plain.args[2:], **keywords)
+
+
+class Epoch:
+    """A call of `_run_epoch` that has yet to be made."""
+
+    def __init__(self, trainer: Any, plain: Any) -> None:
+        self._trainer, self._plain, self._given = trainer, plain, plain.keywords
+        self.number: int = self._given["epoch"]
+        self.loader: Any = self._given["train_dataloader"]
+        # Where Trainer has no method for skipping batches, it calls Accelerate's function.
+        self._skipper = (trainer, "get_resumed_dataloader")
+        if not hasattr(*self._skipper):
+            self._skipper = (sys.modules["transformers.trainer"], "skip_first_batches")
+
+    def run_plain(self, start: tuple[int, int]) -> None:
+        self._plain(epochs_trained=start[0], steps_trained_in_current_epoch=start[1])
+
+    def run(self, batches: Any, start: tuple[int, int]) -> None:
+        """Train on `batches`, from which those that `start` skips have been left out already."""
+        with contextlib.ExitStack() as undo:
+            disguise.wrap(undo, *self._skipper, lambda plain: batches if plain.args[0] is batches else plain())
+            self._plain(train_dataloader=batches, epochs_trained=start[0], steps_trained_in_current_epoch=start[1])
+
+    def resume(self, make_batches: Callable[[Plain], Any], trained: int) -> None:
+        """Go on after `trained` batches. `make_batches` gets what to call once the loop has begun to iterate."""
+        trainer = self._trainer
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as until_iteration:
+            until_iteration.callback(setattr, trainer.args, "ignore_data_skip", trainer.args.ignore_data_skip)
+            trainer.args.ignore_data_skip = False
+            disguise.wrap(undo, trainer, "_load_rng_state", lambda _: None)
+            self._plain = functools.partial(self._plain, resume_from_checkpoint="")
+            self.run(make_batches(until_iteration.close), (self.number, trained))
+
+    def loader_after(self, count: int) -> Any:
+        """Return the loader with which Trainer resumes from one of its own checkpoints."""
+        return getattr(*self._skipper)(self.loader, count) if count else self.loader
+
+    def follow_step(self, figures: Figures) -> None:
+        given, trainer = self._given, self._trainer
+        arguments = (given[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time"))
+        trainer._maybe_log_save_evaluate(
+            trainer._tr_loss, figures.grad_norm, *arguments, learning_rate=figures.learning_rate
+        )
+
+
+def sums(trainer: Any) -> dict[str, Any]:
+    """Return what the logged and the final loss are worked out from."""
+    return {name: getattr(trainer, name) for name in (*_SUMS, *_STARTS) if hasattr(trainer, name)}
+
+
+def real_optimizer(trainer: Any) -> Any:
+    """Each `train` puts another of Accelerate's wrappers around it."""
+    optimizer = trainer.optimizer
+    while isinstance(optimizer, sys.modules["accelerate.optimizer"].AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def kept_loaders(trainer: Any) -> dict[str, Any]:
+    """Return the evaluation loaders that Trainer keeps for their persistent workers."""
+    return dict(getattr(trainer, "_eval_dataloaders", {}))
+
+
+def kept_loader(trainer: Any, key: str) -> Any:
+    """Return it, or None if it was for a dataset that the script gave to `evaluate`."""
+    datasets = trainer.eval_dataset
+    if isinstance(datasets, dict):
+        return trainer.get_eval_dataloader(key) if key in datasets else None
+    return None if datasets is None else trainer.get_eval_dataloader()
+
+
+@functools.cache
+def stock_attributes() -> frozenset[str]:
+    """Return all names that Trainer's own methods use, so that what is left of its attributes is a subclass's."""
+    members = vars(sys.modules["transformers.trainer"].Trainer).values()
+    functions = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
+    return frozenset(name for each in functions for name in each.__code__.co_names)

@@ -1,0 +1,62 @@
+"""Trainer's own checkpoints. It writes them in place, so a fault can leave half of one for a restart to load."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ft_worker import collectives
+from ft_worker.peers import Peers
+from ft_worker.protocol.reports import report
+
+
+class Saves:
+    def __init__(self, trainer: Any, folder: Path) -> None:
+        """Beside `folder` is a file for each rank and checkpoint that is under way, or was when its attempt ended."""
+        self._trainer, self._folder = trainer, folder
+        self._marks = folder.with_name(f"{folder.name}-saves")
+
+    def write(self, plain: Callable[[], Any]) -> None:
+        mark = self._marks / f"checkpoint-{self._trainer.state.global_step}.{collectives.rank()}"
+        with contextlib.suppress(OSError):
+            self._marks.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+        plain()
+        with contextlib.suppress(OSError):
+            mark.unlink()
+
+    def whole_start(self, given: Any) -> Any:
+        """Return `resume_from_checkpoint`, or what takes its place if an earlier attempt has spoilt that checkpoint."""
+        is_spoilt, whole = Peers.of_default_group().broadcast(self._replacement(given))
+        return whole if is_spoilt else given
+
+    def forget_lost_best(self) -> None:
+        """The steps that were lost may have found a better one, and deleted this."""
+        state = self._trainer.state
+        if state.best_model_checkpoint is not None and self._trainer.args.should_save:
+            if not os.path.isdir(state.best_model_checkpoint):
+                report("notice", text=f"the best checkpoint, {state.best_model_checkpoint}, is gone.")
+                state.best_model_checkpoint = None
+
+    def _replacement(self, given: Any) -> tuple[bool, str | None]:
+        if not given or collectives.rank() != 0 or not self._marks.is_dir():
+            return False, None
+        output = Path(self._trainer.args.output_dir)
+        found = [each for each in output.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", each.name)]
+        found.sort(key=lambda each: int(each.name.partition("-")[2]))
+        whole = [each for each in found if self._is_whole(each)]
+        if given is True:
+            named = found[-1] if found else None
+        else:
+            named = Path(given) if Path(given).parent.resolve() == output.resolve() else None
+        if named is None or (named.is_dir() and self._is_whole(named)):
+            return False, None
+        instead = f"Trainer loads {whole[-1]} instead" if whole else "Trainer does not load it"
+        report("notice", text=f"an earlier attempt has deleted {named} or left it unfinished, so {instead}.")
+        return True, str(whole[-1]) if whole else None
+
+    def _is_whole(self, checkpoint: Path) -> bool:
+        """Rank 0 writes that file last, and may not have begun when another rank has made the folder."""
+        return (checkpoint / "trainer_state.json").exists() and not any(self._marks.glob(f"{checkpoint.name}.*"))

@@ -1,0 +1,215 @@
+"""A training's passes over its loader, which can be picked up where an earlier attempt left them.
+
+Unlike a `Feed`, this leaves the workers' seeds alone, so the batches are those that the script gets under torchrun.
+Accelerate's loaders read one batch ahead, in the training's own random streams. So a pass notes those streams at its
+start and before its last two fetches. A resumed pass skips up to there, makes both fetches again, and compares the last
+batch with the one that it had. If they differ, it reads the pass from its start.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import xxhash
+from torch.utils.data import DataLoader
+
+from ft_worker import torch_private
+from ft_worker.adapters.transformers.attributes import Counters, Generators
+from ft_worker.adapters.transformers.draws import Draws
+from ft_worker.checkpoint import rng, tree
+from ft_worker.data.anatomy import Anatomy
+from ft_worker.data.dealer import StandIn
+from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
+from ft_worker.memory.shortcuts import Streams
+from ft_worker.peers import Peers
+from ft_worker.protocol.reports import notice_inexact
+
+Mark = dict[str, Any]  # the random streams, and the counters of the loader's parts
+
+_COMPARED = 4096  # elements of each tensor in a batch
+_MOST_PARTS = 16
+_NOTHING = object()
+
+
+@dataclass
+class Bookmark:
+    start: Mark
+    birth: Mark | None = None  # the start of the earlier pass whose persistent workers this one uses
+    fetches: list[Mark] = field(default_factory=list)  # before the last two
+    done: int = 0
+    digest: int = 0  # of the last batch
+    is_exhausted: bool = False
+    have_workers_drawn: bool = False
+
+
+class Supply:
+    def __init__(self, trainer: Any, sign_of_life: Callable[[], None]) -> None:
+        base = _base_of(trainer.callback_handler.train_dataloader)
+        loading = _within([getattr(base, "dataset", None), trainer.data_collator], "dataset", "data_collator")
+        dealing = _within([base], "batch_sampler", "sampler")
+        self.counters = Counters([*loading, *dealing, trainer.eval_dataset])
+        self._loading, self._sign_of_life, self._streams = loading, sign_of_life, Streams()
+        self._bookmark: Bookmark | None = None
+        self._births: dict[int, Mark] = {}  # by loader
+        self._draws = Draws()
+
+    def position(self) -> dict[str, Any] | None:
+        if self._bookmark is None:
+            return None
+        has_drawn = self._bookmark.have_workers_drawn or bool(self._draws)
+        return vars(self._bookmark) | {"have_workers_drawn": has_drawn}
+
+    def start(self, loader: Any) -> Iterator[Any]:
+        base = _base_of(loader)
+        restart_unshielded_workers(base)
+        if torch_private.has_live_workers(base):
+            had_drawn = self._bookmark is not None and self._bookmark.have_workers_drawn
+            self._bookmark = Bookmark(self._mark(), self._births.get(id(base)), have_workers_drawn=had_drawn)
+        else:
+            self._bookmark, self._draws = Bookmark(self._mark()), Draws()
+            self._births = {id(base): self._bookmark.start}
+        with self._starting_workers(base):
+            batches = iter(loader)
+        return self._noting(batches, base)
+
+    def resume(self, loader: Any, saved: dict[str, Any]) -> Iterator[Any]:
+        """All ranks call it together, since a loader may have collectives. The caller restores the streams after it."""
+        base, bookmark, peers = _base_of(loader), Bookmark(**saved), Peers.of_default_group()
+        restart_unshielded_workers(base)
+        skip = peers.decide(self._skippable(loader, bookmark), min)
+        batches, is_same = self._reach(loader, bookmark, skip)
+        if peers.decide(not is_same, any) and skip:
+            batches, is_same = self._reach(loader, bookmark, 0)
+        if not is_same:
+            notice_inexact("the loader gave another batch than before, so this epoch may repeat or miss samples")
+        elif getattr(base, "num_workers", 0) and not getattr(base, "in_order", True):
+            notice_inexact("the loader has in_order=False")
+        elif bookmark.birth and self._may_have_drawn(bookmark):
+            notice_inexact("random numbers that persistent workers draw start anew")
+        if bookmark.is_exhausted:
+            next(batches, None)
+        self._bookmark, self._births = bookmark, {id(base): bookmark.birth or bookmark.start}
+        return self._noting(batches, None)
+
+    def _skippable(self, loader: Any, bookmark: Bookmark) -> int:
+        """Return how many batches need not be loaded. Those after them go to the workers that they would have."""
+        parts = Anatomy(_base_of(loader))
+        if not parts.deals_indices or hasattr(loader, "slice_fn"):  # Accelerate's dispatcher loads for all ranks
+            return 0
+        if parts.workers and self._may_have_drawn(bookmark):
+            return 0
+        return max(bookmark.done - 3, 0) // (parts.workers or 1) * (parts.workers or 1)
+
+    def _may_have_drawn(self, bookmark: Bookmark) -> bool:
+        """What a worker draws from its copy of a dataset's or collator's generator cannot be seen."""
+        values = (value for each in self._loading for value in getattr(each, "__dict__", {}).values())
+        return bookmark.have_workers_drawn or any(map(Generators.holds, values))
+
+    def _reach(self, loader: Any, bookmark: Bookmark, skip: int) -> tuple[Iterator[Any], bool]:
+        """Return the rest of the pass, and whether the batch before it was the same again."""
+        base, batch = _base_of(loader), _NOTHING
+        if torch_private.has_live_workers(base):
+            torch_private.end_workers(base)
+        with self._starting_workers(base), contextlib.ExitStack() as undo:
+            if bookmark.birth:
+                self._go_back(bookmark.birth)
+                start_workers(base)
+            self._go_back(bookmark.start)
+            if skip:
+                stand_in = undo.enter_context(torch_private.dealing_from(base, StandIn))
+                stand_in.next_pass = _after(skip, stand_in.original)
+            batches = iter(loader)
+            for number in range(skip, bookmark.done):
+                if (back := number - bookmark.done) >= -len(bookmark.fetches):
+                    if back == -2 and number and Anatomy(base).is_stream:
+                        _check_streams(bookmark)
+                    self._go_back(bookmark.fetches[back])
+                batch = next(batches, _NOTHING)
+                self._sign_of_life()
+        return batches, _digest(batch) == bookmark.digest
+
+    def _noting(self, batches: Iterator[Any], unstarted: Any) -> Iterator[Any]:
+        bookmark = self._bookmark
+        assert bookmark is not None
+        while True:
+            mark = self._mark()
+            with self._starting_workers(unstarted):  # Accelerate's loaders do that at the first fetch
+                batch, unstarted = next(batches, _NOTHING), None
+            if batch is _NOTHING:
+                bookmark.is_exhausted = True
+                return
+            bookmark.fetches, bookmark.done = [*bookmark.fetches[-1:], mark], bookmark.done + 1
+            bookmark.digest = _digest(batch)  # now, since `compute_loss` may take things out of it
+            yield batch
+
+    @contextlib.contextmanager
+    def _starting_workers(self, base: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if isinstance(base, DataLoader) and base.num_workers:
+                undo.enter_context(self._draws.watching(base))
+                undo.enter_context(shielding_spawned_workers(base))
+            yield
+
+    def _mark(self) -> Mark:
+        return {"rng": self._streams.capture(), "counters": self.counters.give()}
+
+    def _go_back(self, mark: Mark) -> None:
+        rng.restore(mark["rng"])
+        self.counters.take(mark["counters"])
+
+
+def start_workers(loader: Any) -> None:
+    """Persistent workers draw a seed when they start, which an earlier attempt's had done."""
+    if Anatomy(base := _base_of(loader)).deals_indices:
+        with torch_private.dealing_from(base, StandIn) as stand_in:
+            stand_in.next_pass = iter(())
+            iter(base)
+    else:
+        iter(base)
+
+
+def _base_of(loader: Any) -> Any:
+    """Return the loader inside Accelerate's."""
+    return getattr(loader, "base_dataloader", loader)
+
+
+def _within(owners: list[Any], *names: str) -> list[Any]:
+    """Return the objects, and what they hold under these names, and so on."""
+    found = [each for each in owners if each is not None]
+    for owner in found:
+        for each in map(getattr(owner, "__dict__", {}).get, names):
+            if each is not None and len(found) < _MOST_PARTS and not any(each is other for other in found):
+                found.append(each)
+    return found
+
+
+def _after(count: int, indices: Any) -> Iterator[Any]:
+    yield from itertools.islice(indices, count, None)
+
+
+def _check_streams(bookmark: Bookmark) -> None:
+    """A shuffle buffer is filled differently if training has drawn from the same stream between the batches."""
+    for name, now in rng.capture_host().items():
+        if tree.as_text(now) not in (tree.as_text(each["rng"][name]) for each in (bookmark.start, bookmark.fetches[0])):
+            cause = "the loader draws from the training's random streams, so its order may have changed"
+            notice_inexact(cause, if_drawn=True)
+
+
+def _digest(batch: Any) -> int:
+    digest = xxhash.xxh3_64()
+
+    def add(value: Any) -> None:
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
+            head = value.detach().reshape(-1)[:_COMPARED].cpu().clone(memory_format=torch.contiguous_format)
+            digest.update(head.view(torch.uint8).numpy().tobytes())
+        elif isinstance(value, Mapping | list | tuple):
+            for each in value.values() if isinstance(value, Mapping) else value:
+                add(each)
+        elif type(value) in (int, float, str):
+            digest.update(ascii(value).encode())
+
+    add(batch)
+    return digest.intdigest()

@@ -1,0 +1,185 @@
+"""One `trainer.train` as a `Session`: it enters and leaves that, and passes on what Trainer's loop does."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from ft_worker.adapters import disguise
+from ft_worker.adapters.claim import agree_on_folder
+from ft_worker.adapters.transformers import private, support
+from ft_worker.adapters.transformers.position import TrainingLoops
+from ft_worker.adapters.transformers.private import Epoch, Figures, Plain
+from ft_worker.adapters.transformers.saves import Saves
+from ft_worker.adapters.transformers.state import TrainingState
+from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.checkpoint.state import State
+from ft_worker.checkpoint.writer import SaveFailed
+from ft_worker.monitor.client import RankMonitorClient
+from ft_worker.peers import Peers
+from ft_worker.protocol.reports import report
+from ft_worker.training.schedule import Schedule
+from ft_worker.training.sections import own_timeout
+from ft_worker.training.session import Session
+from ft_worker.training.surroundings import Surroundings, replicated_among
+
+_SAVE_EVERY, _KEEP = "10m", 2
+
+
+class Training:
+    def __init__(self, trainer: Any, folder: Path, monitor: RankMonitorClient, saves: Saves) -> None:
+        self._trainer, self._folder, self._monitor, self._saves = trainer, folder, monitor, saves
+        self._start = 0, 0  # the epoch and batch of the checkpoint that Trainer has loaded
+        self._epoch = -1  # the last that Trainer has begun
+        self._session: Session | None = None
+        self._loops: TrainingLoops | None = None
+        self._members: list[object] = []
+        self._has_resumed = self._has_checked = False
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            disguise.wrap(undo, self._trainer.callback_handler, "call_event", self._on_event)
+            undo.enter_context(private.listening(self._trainer, self))
+            try:
+                yield
+            except BaseException as error:
+                self._leave(error)
+                raise
+            self._leave(None)
+
+    def choose_start(self, epoch: int, batches: int) -> None:
+        self._start = epoch, batches
+
+    def run_epoch(self, epoch: Epoch) -> None:
+        if self._is_skipped():
+            if self._loops is not None and self._loops.output is not None:
+                self._trainer.control.should_training_stop = True
+        elif self._loops is None:
+            epoch.run_plain(self._start)
+        else:
+            self._loops.run_epoch(epoch, self._start)
+
+    def follow_step(self, plain: Plain, figures: Figures) -> None:
+        if self._loops is None:
+            plain()
+        else:
+            self._loops.follow_step(plain, figures, self._is_sound)
+
+    def evaluate(self, plain: Plain) -> Any:
+        return {} if self._loops is not None and self._loops.is_resuming else plain()  # as for `eval_on_start`
+
+    def save(self, plain: Plain) -> None:
+        self._saves.write(plain)
+
+    def finalize(self, plain: Plain) -> Any:
+        if (loops := self._loops) is not None and loops.output is not None:
+            output = self._finalize_again(plain, loops.output)
+            loops.arrive()
+        else:
+            if loops is not None:
+                loops.arrive()  # if the limits are now below the position
+            if self._has_resumed:
+                self._saves.forget_lost_best()
+            output = plain()
+            if loops is not None:
+                loops.end_training((output.global_step, output.training_loss, _plain_numbers(output.metrics)))
+        if self._session is not None and self._is_sound():
+            with contextlib.suppress(SaveFailed):  # it has been reported
+                self._session.finish()
+        return output
+
+    def _finalize_again(self, plain: Plain, saved: tuple[Any, ...]) -> Any:
+        """Run the callbacks and the clean-up, but log nothing, and neither load nor delete a checkpoint."""
+        state = self._trainer.state
+        with contextlib.ExitStack() as undo:
+            disguise.wrap(undo, self._trainer, "log", lambda _: None)
+            undo.callback(setattr, state, "best_model_checkpoint", state.best_model_checkpoint)
+            state.best_model_checkpoint = None
+            return type(plain())(*saved)
+
+    def _on_event(self, plain: Any) -> Any:
+        event, loops = plain.args[0], self._loops
+        if event == "on_epoch_begin":
+            self._epoch += 1
+            if self._is_skipped():
+                return self._trainer.control
+            return plain() if loops is None else loops.begin_epoch(plain)
+        control = plain()
+        if event == "on_train_begin":
+            self._enter()
+        elif event in ("on_substep_end", "on_step_end") and loops is not None:
+            loops.end_batch(has_stepped=event == "on_step_end")
+        return control
+
+    def _is_skipped(self) -> bool:
+        if self._loops is None or not self._has_resumed:
+            return self._epoch < self._start[0]
+        first = self._loops.epoch_to_resume
+        return self._loops.is_resuming and (first is None or self._epoch < first)
+
+    def _enter(self) -> None:
+        problem = support.problem_once_prepared(self._trainer) or ""
+        try:
+            if not problem:
+                (state := TrainingState(self._trainer)).live_tensors()
+        except Exception as error:  # a script that has not asked for any of this must run even where it cannot be had
+            problem = str(error) if isinstance(error, CheckpointError) else repr(error)
+        problem, folder = agree_on_folder(problem, self._folder, is_unasked=True)
+        if problem:
+            support.say_unresumable(problem)
+            return
+        self._state, self._members = state, self._members_now()
+        schedule, section = Schedule(_SAVE_EVERY, _KEEP, 0, "min", None), functools.partial(own_timeout, self._monitor)
+        self._monitor.shutdown_workload_monitoring()
+        self._session = Session(state, schedule, self._monitor, section, self._make_loops, self._survey)
+        self._session.enter(folder)
+        assert self._loops is not None
+        self._loops.set_out()
+        if self._loops.is_resuming:
+            self._has_resumed, self._start = True, (-1, 0)  # Trainer must not skip or load anything in a later epoch
+
+    def _make_loops(self, *arguments: Any) -> TrainingLoops:
+        self._loops = TrainingLoops(self._trainer, *arguments)
+        return self._loops
+
+    def _survey(self, state: State) -> Surroundings:
+        wrappers = [each for each in self._trainer.model_wrapped.modules() if isinstance(each, DistributedDataParallel)]
+        return Surroundings(wrappers, replicated_among(state, wrappers), [])
+
+    def _members_now(self) -> list[object]:
+        trainer, optimizer = self._trainer, private.real_optimizer(self._trainer)
+        sizes = [len(each["params"]) for each in optimizer.param_groups]
+        return [id(trainer.model), id(optimizer), id(trainer.lr_scheduler), sizes]
+
+    def _is_sound(self) -> bool:
+        """Leave the session if a restarted script could not load the state as it is now."""
+        if self._session is None:
+            return False
+        problem = ""
+        if self._members_now() != self._members:
+            problem = "the script has changed its model, optimizer or scheduler"
+        elif not self._has_checked:  # an optimizer makes its state in its first step
+            self._has_checked = True
+            try:
+                self._state.live_tensors()
+            except CheckpointError as error:
+                problem = str(error)
+            problem = Peers.of_default_group().decide(problem, lambda all_: next(filter(None, all_), ""))
+        if problem:
+            text = f"nothing is saved from step {self._trainer.state.global_step} on, so a restart goes back before it"
+            report("notice", text=f"{text}: {problem}.")
+            self._leave(None)
+        return not problem
+
+    def _leave(self, error: BaseException | None) -> None:
+        session, self._session, self._loops = self._session, None, None
+        if session is not None:
+            session.leave(error)
+
+
+def _plain_numbers(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metrics.items() if type(value) in (int, float, bool, str)}
