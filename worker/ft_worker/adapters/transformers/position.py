@@ -142,8 +142,8 @@ class TrainingLoops(Loops):
             epoch.follow_step(self._figures)
             self._pass(_AFTER_STEP)
         control = self._trainer.control
-        if control.should_training_stop or control.should_epoch_stop:  # the loop looks at these only after a step
-            return iter(())
+        if control.should_training_stop or control.should_epoch_stop or self._trained == self._layout["batches"]:
+            return iter(())  # the loop would fetch once more before it ends
         return self._supply.start(loader) if batches is None else batches
 
     def _deal_anew(self, way: dict[str, Any], step: int) -> None:

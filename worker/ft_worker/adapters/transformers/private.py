@@ -1,7 +1,7 @@
 """Every use of a private name of transformers, and of the order of things inside `Trainer`'s loop.
 
-`train` sets up its counters, calls `on_train_begin`, and then for each epoch `on_epoch_begin` and `_run_epoch`. That sets
-the loader's epoch, iterates over it, and calls `_maybe_log_save_evaluate` after each step and once more after
+`train` sets up its counters, calls `on_train_begin`, and then for each epoch `on_epoch_begin` and `_run_epoch`. That
+sets the loader's epoch, iterates over it, and calls `_maybe_log_save_evaluate` after each step and once more after
 `on_epoch_end`. `_finalize_training` ends it. tests/test_huggingface.py notices a change to any of these.
 """
 
@@ -105,8 +105,12 @@ class Epoch:
 
     def run(self, batches: Any, start: tuple[int, int]) -> None:
         """Train on `batches`, from which those that `start` skips have been left out already."""
+
+        def skip(plain: Any) -> Any:
+            return batches if plain.args[0] is batches else plain()
+
         with contextlib.ExitStack() as undo:
-            disguise.wrap(undo, *self._skipper, lambda plain: batches if plain.args[0] is batches else plain())
+            disguise.wrap(undo, *self._skipper, skip)
             self._plain(train_dataloader=batches, epochs_trained=start[0], steps_trained_in_current_epoch=start[1])
 
     def resume(self, make_batches: Callable[[Plain], Any], trained: int) -> None:

@@ -35,10 +35,10 @@ class Saves:
     def forget_lost_best(self) -> None:
         """The steps that were lost may have found a better one, and deleted this."""
         state = self._trainer.state
-        if state.best_model_checkpoint is not None and self._trainer.args.should_save:
-            if not os.path.isdir(state.best_model_checkpoint):
-                report("notice", text=f"the best checkpoint, {state.best_model_checkpoint}, is gone.")
-                state.best_model_checkpoint = None
+        best = state.best_model_checkpoint
+        if Peers.of_default_group().broadcast(best is not None and not os.path.isdir(best)):
+            report("notice", text=f"the best checkpoint, {best}, is gone, so the weights stay those of the last step.")
+            state.best_model_checkpoint = None
 
     def _replacement(self, given: Any) -> tuple[bool, str | None]:
         if not given or collectives.rank() != 0 or not self._marks.is_dir():

@@ -121,13 +121,15 @@ class Supply:
             if skip:
                 stand_in = undo.enter_context(torch_private.dealing_from(base, StandIn))
                 stand_in.next_pass = _after(skip, stand_in.original)
-            batches = iter(loader)
+            batches, after_first = iter(loader), None
             for number in range(skip, bookmark.done):
                 if (back := number - bookmark.done) >= -len(bookmark.fetches):
-                    if back == -2 and number and Anatomy(base).is_stream:
-                        _check_streams(bookmark)
+                    if back == -2 and after_first:
+                        _check_streams(after_first, bookmark.fetches[0]["rng"])
                     self._go_back(bookmark.fetches[back])
                 batch = next(batches, _NOTHING)
+                if number == 0 and Anatomy(base).is_stream:
+                    after_first = rng.capture_host()
                 self._sign_of_life()
         return batches, _digest(batch) == bookmark.digest
 
@@ -190,10 +192,10 @@ def _after(count: int, indices: Any) -> Iterator[Any]:
     yield from itertools.islice(indices, count, None)
 
 
-def _check_streams(bookmark: Bookmark) -> None:
+def _check_streams(after_first: dict[str, Any], expected: dict[str, Any]) -> None:
     """A shuffle buffer is filled differently if training has drawn from the same stream between the batches."""
     for name, now in rng.capture_host().items():
-        if tree.as_text(now) not in (tree.as_text(each["rng"][name]) for each in (bookmark.start, bookmark.fetches[0])):
+        if tree.as_text(now) not in (tree.as_text(after_first[name]), tree.as_text(expected[name])):
             cause = "the loader draws from the training's random streams, so its order may have changed"
             notice_inexact(cause, if_drawn=True)
 

@@ -1,0 +1,184 @@
+"""Small trainings with Hugging Face's Trainer, in many set-ups. As a script it runs two, with faults in them."""
+
+import hashlib
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    Trainer,
+    TrainerCallback,
+    default_data_collator,
+    set_seed,
+)
+
+ROWS = torch.randint(32, (64, 6), generator=torch.Generator().manual_seed(0))
+
+
+class Texts(Dataset):
+    def __init__(self, length):
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        LOADED.append(index)
+        return {"input_ids": ROWS[index], "labels": ROWS[index]}
+
+
+class Stream(IterableDataset):
+    """Its order depends on how many passes it has begun."""
+
+    def __init__(self, length=9):
+        self.length, self.passes = length, 0
+
+    def __iter__(self):
+        self.passes += 1
+        for row in ROWS[self.passes :][: self.length]:
+            yield {"input_ids": row, "labels": row}
+
+
+class Masker:
+    """Draws from the global stream, or from a generator that it makes on first use, as transformers' masking does."""
+
+    def __init__(self, seed=None):
+        self.seed, self.generator = seed, None
+
+    def __call__(self, samples):
+        if self.seed and self.generator is None:
+            self.generator = torch.Generator().manual_seed(self.seed)
+        batch = default_data_collator(samples)
+        return batch | {"input_ids": batch["input_ids"] * (torch.rand(6, generator=self.generator) > 0.3)}
+
+
+class Meddler(TrainerCallback):
+    """It draws random numbers, changes and freezes weights, and keeps state in plain attributes."""
+
+    def __init__(self):
+        self.losses, self.drift, self.noise = [], 0.0, np.random.default_rng(1)
+
+    def on_train_begin(self, *_, **__):
+        self.pid = os.getpid()
+
+    def on_epoch_begin(self, _args, state, _control, model, **_):
+        model.transformer.ln_f.bias.data += torch.rand(8) * self.drift
+        model.transformer.ln_f.weight.requires_grad_(state.epoch == 0)
+
+    def on_step_end(self, _args, state, control, **_):
+        self.drift += random.random() + self.noise.random()
+        control.should_epoch_stop = state.global_step == 2
+
+    def on_log(self, *_, logs, **__):
+        self.losses.append(logs.get("loss"))
+
+    def on_train_end(self, *_, model, **__):
+        model.transformer.ln_f.bias.data += self.drift
+
+
+class Annealing(Seq2SeqTrainer):
+    """A subclass with a count of its own, and a loader that Accelerate has not prepared."""
+
+    calls = 0
+
+    def get_train_dataloader(self):
+        generator = torch.Generator().manual_seed(3)
+        return DataLoader(self.train_dataset, 2, shuffle=True, collate_fn=self.data_collator, generator=generator)
+
+    def compute_loss(self, *arguments, **options):
+        self.calls += 1
+        return super().compute_loss(*arguments, **options) / self.calls
+
+
+class Striker(TrainerCallback):
+    """Calls `strike(event, step)`, which it keeps out of the attributes that are saved."""
+
+    def __init__(self, strike):
+        self.strike = strike
+
+    def on_step_begin(self, _args, state, *_, **__):
+        self.strike("step", state.global_step + 1)
+
+    def on_prediction_step(self, _args, state, *_, **__):
+        self.strike("evaluation", state.global_step)
+
+
+LOADED = []
+EVALUATES = {"eval_strategy": "steps", "eval_steps": 2}
+BEST = EVALUATES | {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "load_best_model_at_end": True}
+
+
+def make_trainer(folder, strike=None, *, kind=Trainer, data=None, collator=None, callbacks=(), width=8, **arguments):
+    """By default an epoch has five batches, and so three steps of which the last is short."""
+    set_seed(1)
+    sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": width, "n_layer": 1, "n_head": 1}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    model.loss_type = "ForCausalLM"
+    usual = {"num_train_epochs": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    usual |= {"learning_rate": 0.05, "warmup_steps": 1, "logging_steps": 2, "save_strategy": "no"}
+    usual |= {"use_cpu": True, "disable_tqdm": True, "report_to": "none", "dataloader_pin_memory": False}
+    return kind(
+        model,
+        Seq2SeqTrainingArguments(str(folder), **usual | arguments),
+        data_collator=collator,
+        train_dataset=Texts(10) if data is None else data,
+        eval_dataset=Texts(4),
+        callbacks=[*callbacks, *[Striker(strike)] * bool(strike)],
+    )
+
+
+def outcome(trainer, result):
+    """Return all that the script could go on to use, but for times."""
+    weights = b"".join(each.numpy().tobytes() for each in trainer.model.state_dict().values())
+    entries = [*trainer.state.log_history, result.metrics]
+    callbacks = trainer.callback_handler.callbacks
+    return {
+        "weights": hashlib.sha256(weights).hexdigest(),
+        "result": list(result[:2]),
+        "log": [{key: each[key] for key in each if not key.endswith(("_runtime", "_second"))} for each in entries],
+        "best": [trainer.state.best_metric, os.path.basename(trainer.state.best_model_checkpoint or "")],
+        "checkpoints": sorted(each.name for each in Path(trainer.args.output_dir).glob("checkpoint-*")),
+        "callbacks": [[type(each).__name__, getattr(each, "losses", None)] for each in callbacks],
+        "random": [random.random(), np.random.rand(), torch.rand(1).item()],
+    }
+
+
+def strike_once(name, event, step):
+    """FAULTS has a signal's name, or "hang", by rank, training, event and step."""
+    where = f"{os.environ['RANK']} {name} {event} {step}"
+    if (fault := json.loads(os.environ["FAULTS"]).get(where)) and not os.path.exists(where):
+        Path(where).touch()
+        if fault == "hang":
+            time.sleep(900)
+        os.kill(os.getpid(), signal.Signals[fault])
+
+
+def run_both(folder, train, strike):
+    """One has a dataset and loader workers. The other has a stream, which rank 0 reads for all."""
+    settings = {
+        "first": BEST | {"data": Texts(20), "collator": Masker(), "dataloader_num_workers": 1},
+        "second": {"data": Stream(18), "max_steps": 5},
+    }
+    found = []
+    for name, options in settings.items():
+        trainer = make_trainer(Path(folder, name), lambda *at, name=name: strike(name, *at), **options)
+        result = train(trainer)
+        torch.distributed.barrier()  # rank 0 deletes checkpoints at the end
+        found.append(outcome(trainer, result))
+    return found
+
+
+if __name__ == "__main__":
+    found = {"outcome": run_both("supervised", Trainer.train, strike_once)}
+    found["clean"] = run_both("clean", Trainer.train.__wrapped__, lambda *_: None)
+    Path(f"rank {os.environ['RANK']}.json").write_text(json.dumps(found))

@@ -1,0 +1,264 @@
+"""Hugging Face's Trainer and Accelerate, unchanged.
+
+Importing transformers is dear, so only the tests that use it do, and most cases run in the test's own process.
+"""
+
+import ast
+import inspect
+import json
+import os
+import shutil
+import signal
+import sys
+import textwrap
+from collections import Counter
+
+import pytest
+
+from ft_worker.adapters import places
+from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.protocol import reports
+from ft_worker.training.stop_signals import stop_signals
+from harness import RESCUE_ONLY, ROOT
+
+
+def test_a_trainer_that_is_killed_frozen_hung_and_stopped_ends_as_one_that_is_left_alone(job):
+    faults = {"1 first step 2": "SIGKILL", "0 first evaluation 4": "SIGSTOP", "1 first step 5": "SIGTERM"}
+    job.env |= {"FAULTS": json.dumps(faults | {"1 second step 5": "hang"}), "CUDA_VISIBLE_DEVICES": ""}
+    command = "--ft-run-id", "one", "--ft-freeze-timeout", 1, ROOT / "tests" / "hf_trainings.py"
+    job.start(*command).finish(75)
+    assert [(each["rank"], each["is_stopped"]) for each in job.events("fault")] == [(1, False), (0, True)]
+    assert [(each["step"], each["origin"]) for each in job.events("resumed")] == [(1, "snapshot"), (4, "snapshot")]
+    assert [each["is_warm"] for each in job.events("attempt_started")] == [True] * 3
+    assert "preloaded" not in job.stderr
+    assert "exact" not in job.stderr
+
+    job.start(*RESCUE_ONLY, "--ft-rank-section-timeouts", "step:4", *command).finish()
+    assert [(each["rank"], each["timeout"]["section"]) for each in job.events("fault")] == [(1, "step")]
+    assert [(each["step"], each["origin"][:7]) for each in job.events("resumed")][1:] == [
+        (6, "checkpo"),
+        (4, "rescued"),
+    ]
+    assert "preloaded" not in job.stderr
+    assert "exact" not in job.stderr
+    for rank in range(2):
+        found = json.loads((job.folder / f"rank {rank}.json").read_text())
+        assert found["outcome"] == found["clean"]
+
+
+def test_an_accelerate_loop_restarts_warm_and_its_frozen_rank_is_blamed(job):
+    job.env["CUDA_VISIBLE_DEVICES"] = ""
+    flags = "--ft-inject", "freeze:rank=1:step=20", "--ft-freeze-timeout", 1
+    job.start(*flags, ROOT / "examples" / "accelerate_loop.py").finish()
+    assert [(each["rank"], each["is_stopped"]) for each in job.events("fault")] == [(1, True)]
+    assert [each["is_warm"] for each in job.events("attempt_started")] == [True] * 2
+    assert "preloaded" not in job.stderr
+    assert "sum of the weights" in job.stdout
+
+
+@pytest.fixture
+def hf(tmp_path, monkeypatch):
+    """The module of trainings, with `Trainer.train` as it is under the launcher."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # Accelerate keeps its settings there
+    import hf_trainings
+    from ft_worker.adapters.transformers import unchanged
+
+    monkeypatch.setattr(places.variables, "run_folder", lambda: str(tmp_path))
+    monkeypatch.setattr(places, "_taken", Counter())
+    monkeypatch.setattr(reports, "_noticed", set())
+    monkeypatch.setattr(hf_trainings.Trainer, "train", hf_trainings.Trainer.train)
+    unchanged.adapt(hf_trainings.Trainer)
+    return hf_trainings
+
+
+def attempt(hf, folder, stop=None, script=lambda trainer: trainer.train(), **options):
+    """Run a script as a new process would. Return its outcome, or None if it has stopped at the event and step `stop`."""
+    places._taken.clear()
+    handlers = {number: signal.getsignal(number) for number in stop_signals()}
+    trainer = hf.make_trainer(folder, lambda *at: at == stop and signal.raise_signal(signal.SIGTERM), **options)
+    try:
+        return hf.outcome(trainer, script(trainer))
+    except SystemExit as error:
+        if error.code != 75:
+            raise
+        return None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def left_alone(hf, folder, **options):
+    with places.inside_fit():
+        return attempt(hf, folder / "clean", **options)
+
+
+def steps(*numbers):
+    return [("step", each) for each in numbers]
+
+
+def early_stopping():
+    from transformers import EarlyStoppingCallback
+
+    return EarlyStoppingCallback(2, early_stopping_threshold=10)
+
+
+def twice(trainer):
+    trainer.train()
+    trainer.args.num_train_epochs = 2
+    return trainer.train()
+
+
+WORKERS = {"dataloader_num_workers": 2, "gradient_accumulation_steps": 1}
+EACH_EPOCH = {"logging_strategy": "epoch", "eval_strategy": "epoch", "metric_for_best_model": "loss"}
+# The options, made anew for each attempt, and where the attempts stop.
+CASES = {
+    "early stopping and the best model": (
+        lambda hf: hf.BEST | {"callbacks": [early_stopping()], "num_train_epochs": 4, "eval_on_start": True},
+        [*steps(2), ("evaluation", 4), ("evaluation", 6)],
+    ),
+    "logs and a plateau scheduler by the epoch": (
+        lambda hf: EACH_EPOCH | {"lr_scheduler_type": "reduce_lr_on_plateau", "collator": hf.Masker(5)},
+        steps(3, 5),
+    ),
+    "a callback with state": (lambda hf: {"callbacks": [hf.Meddler()], "ignore_data_skip": True}, steps(2, 4)),
+    "a subclass": (lambda hf: {"kind": hf.Annealing, "collator": hf.Masker(), "max_steps": 5}, steps(3, 4)),
+    "a stream": (lambda hf: {"data": hf.Stream(), "max_steps": 7}, steps(3, 5)),
+    "random numbers in workers": (lambda hf: WORKERS | {"collator": hf.Masker(), "data": hf.Texts(14)}, steps(6)),
+    "persistent workers": (
+        lambda hf: hf.EVALUATES | {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+        steps(5),
+    ),
+    "two calls": (lambda hf: {"script": twice, "num_train_epochs": 1}, steps(2, 4)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_training_that_is_stopped_and_resumed_ends_as_one_that_is_left_alone(hf, tmp_path, capsys, name):
+    options, stops = CASES[name]
+    clean = left_alone(hf, tmp_path, **options(hf))
+    for stop in stops:
+        assert attempt(hf, tmp_path / "out", stop, **options(hf)) is None
+    assert attempt(hf, tmp_path / "out", **options(hf)) == clean
+    assert attempt(hf, tmp_path / "out", steps(1)[0], **options(hf)) == clean, "a finished one returns at once"
+    assert "exact" not in capsys.readouterr().err
+
+
+def test_a_resume_loads_few_of_the_batches_that_it_skips(hf, tmp_path):
+    options = {"data": hf.Texts(40), "num_train_epochs": 1, "collator": hf.Masker()}
+    clean = left_alone(hf, tmp_path, **options)
+    attempt(hf, tmp_path, ("step", 9), **options)
+    hf.LOADED.clear()
+    assert attempt(hf, tmp_path, **options) == clean
+    assert len(hf.LOADED) == 2 * (3 + 2)
+
+
+def test_resume_from_checkpoint_says_where_the_first_attempt_starts(hf, tmp_path, capsys):
+    options = {"save_strategy": "steps", "save_steps": 1, "collator": hf.Masker()}
+    left_alone(hf, tmp_path, **options)
+    for step in range(2, 7):
+        shutil.rmtree(tmp_path / "clean" / f"checkpoint-{step}")
+    out = shutil.copytree(tmp_path / "clean", tmp_path / "out")
+    options["script"] = lambda trainer: trainer.train(resume_from_checkpoint=True)
+    clean = left_alone(hf, tmp_path, **options)
+    assert attempt(hf, out, ("step", 2), **options) is None
+    (out / "checkpoint-2").mkdir(exist_ok=True)  # as a kill in Trainer's save leaves it
+    shutil.copytree(tmp_path / "clean" / "checkpoint-5", out / "checkpoint-5")  # from steps that were then lost
+    assert attempt(hf, out, ("step", 5), **options) is None
+    (out / "checkpoint-5" / "trainer_state.json").unlink()
+    assert attempt(hf, out, **options) == clean
+    assert "checkpoint-5 or left it unfinished" in capsys.readouterr().err
+
+
+def test_another_model_or_dataset_is_refused_and_other_changes_are_said(hf, tmp_path, capsys):
+    attempt(hf, tmp_path, ("step", 2))
+    with pytest.raises(CheckpointError, match=r"state of GPT2LMHeadModel \(1208 parameters"):
+        attempt(hf, tmp_path, width=4)
+    with pytest.raises(CheckpointError, match="length is 12, but it was 10"):
+        attempt(hf, tmp_path, data=hf.Texts(12))
+    assert attempt(hf, tmp_path, per_device_train_batch_size=1)["result"][0] == 10
+    said = capsys.readouterr().err
+    assert "per_device_train_batch_size is 1, but" in said
+    assert "is not exact: the ranks or the batches have changed" in said
+
+
+def test_state_that_cannot_be_had_again_is_said_to_be_so(hf, tmp_path, capsys):
+    class Lazy(hf.TrainerCallback):
+        steps = 0
+
+        def on_step_end(self, *_, **__):
+            if not self.steps:
+                self.write = lambda: None
+            self.steps += 1
+            self.write()
+
+    def collate(samples):
+        return hf.default_data_collator(samples) | {"input_ids": hf.ROWS[len(hf.LOADED) % 61 :][:2]}
+
+    for stop in ("step", 2), None:
+        attempt(hf, tmp_path, stop, callbacks=[Lazy()], collator=collate)
+    said = capsys.readouterr().err
+    assert said.count("Lazy.write cannot be saved") == 1
+    assert said.count("the loader gave another batch") == 1
+
+
+def test_a_training_that_cannot_be_resumed_says_why_and_has_the_same_result(hf, tmp_path, capsys, monkeypatch):
+    class Looping(hf.Trainer):
+        def _run_epoch(self, **arguments):
+            return super()._run_epoch(**arguments)
+
+    class Opaque(hf.TrainerCallback):
+        def on_optimizer_step(self, *_, model, optimizer, **__):
+            optimizer.state[model.lm_head.weight]["projector"] = object()
+
+    def train(**options):
+        found = attempt(hf, tmp_path, max_steps=2, **options)
+        (line,) = [each for each in capsys.readouterr().err.splitlines() if "saved" in each]
+        assert found == left_alone(hf, tmp_path, max_steps=2, **options)
+        return line
+
+    assert "Looping has a training loop of its own" in train(kind=Looping)
+    assert "auto_find_batch_size" in train(auto_find_batch_size=True)
+    assert "hyperparameter search" in train(script=lambda trainer: search(trainer, monkeypatch))
+    assert "nothing is saved from step 1 on" in train(callbacks=[Opaque()])
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
+    assert "transformers is 4.57.1" in train()
+    assert not list(tmp_path.glob("transformers/**/step-*"))
+
+
+def search(trainer, monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers.integrations"], "hp_params", dict, raising=False)
+    return trainer.train(trial={})
+
+
+def test_trainers_loop_has_the_private_names_and_the_order_that_the_adapter_relies_on(hf):
+    from ft_worker.adapters.transformers import private
+
+    def calls(method, *names):
+        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method))))
+        found = [each for each in nodes if isinstance(each, ast.Call)]
+        called = [ast.unparse(each.func).rpartition(".")[2] for each in sorted(found, key=lambda each: each.lineno)]
+        return tuple(each for each in called if each in names)
+
+    assert private.is_supported(sys.modules["transformers"].__version__)
+    outer = "_init_training_state", "on_train_begin", "_evaluate", "on_epoch_begin", "_run_epoch", "_finalize_training"
+    assert calls(hf.Trainer._inner_training_loop, *outer) == outer
+    follow = "_maybe_log_save_evaluate"
+    inner = (
+        "iter",
+        "get_batch_samples",
+        "on_step_begin",
+        "on_step_end",
+        follow,
+        "on_substep_end",
+        "on_epoch_end",
+        follow,
+    )
+    assert calls(hf.Trainer._run_epoch, *inner) == inner
+    assert list(inspect.signature(getattr(hf.Trainer, follow)).parameters)[1:] == [
+        *("tr_loss", "grad_norm", "model", "trial", "epoch", "ignore_keys_for_eval", "start_time", "learning_rate")
+    ]
+    assert private.savers_of(hf.Trainer) == ["_save_checkpoint", "_load_best_model"]
+    assert {*private._SUMS, "_eval_dataloaders", "_load_rng_state"} <= private.stock_attributes()
+    stored = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(hf.Trainer._inner_training_loop))))
+    counters = {each.attr for each in stored if isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store)}
+    assert counters <= {*private._SUMS, *private._STARTS, "control"}, "the loop has state that is not saved"
