@@ -185,9 +185,23 @@ def test_a_library_that_runs_a_parallel_operation_does_not_hang_the_ranks(job):
 
 def build_stand_in(job, name, soname, source):
     if not shutil.which("gcc"):
-        pytest.skip("building a stand-in for NVIDIA's libraries needs gcc")
+        pytest.skip("building a stand-in for a native library needs gcc")
     command = ["gcc", "-shared", "-fPIC", f"-Wl,-soname,{soname}", "-o", name, job.write(f"{name}.c", source)]
     subprocess.run(command, cwd=job.folder, check=True)
+
+
+def test_a_library_whose_only_thread_is_jemallocs_is_preloaded(job):
+    source = """
+        #define _GNU_SOURCE
+        #include <pthread.h>
+        #include <unistd.h>
+        void *rest(void *none) { for (;;) pause(); }
+        void start(void) { pthread_t t; pthread_create(&t, 0, rest, 0); pthread_setname_np(t, "jemalloc_bg_thd"); }
+    """
+    build_stand_in(job, "allocator.so", "allocator.so", source)
+    job.install("lib", f"{SAYS_PID}import ctypes\nctypes.CDLL('./allocator.so').start()")
+    script = "import os, lib\nprint(lib.imported_in != os.getpid())"
+    assert job.start(job.write("train.py", script), ranks=1).finish().stdout == "True\n"
 
 
 def test_a_template_in_which_the_cuda_driver_is_initialised_is_never_forked(job):

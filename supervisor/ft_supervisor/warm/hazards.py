@@ -17,6 +17,9 @@ from ft_supervisor.warm import random_streams
 from ft_supervisor.warm.libraries import top_of
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
+# jemalloc takes its locks around a fork, and does without this thread in the child. PyArrow brings it, and with that
+# pandas, datasets and, where datasets is installed, transformers.
+_DISPENSABLE_THREADS = ("jemalloc_bg_thd",)
 
 
 class Hazards:
@@ -101,7 +104,15 @@ def _native_threads() -> int:
             if (child := os.fork()) == 0:
                 os._exit(0)
         os.waitpid(child, 0)
-    return len(os.listdir("/proc/self/task"))
+    return sum(map(_is_needed, os.listdir("/proc/self/task")))
+
+
+def _is_needed(thread: str) -> bool:
+    try:
+        with open(f"/proc/self/task/{thread}/comm") as file:
+            return file.read().strip() not in _DISPENSABLE_THREADS
+    except OSError:  # it has ended
+        return False
 
 
 def _open_files() -> set[tuple[str, int]]:

@@ -9,6 +9,7 @@ Changes = dict[str, str | None]  # to the environment. None removes a variable
 READ_ON_USE = (
     *("CUDA_VISIBLE_DEVICES", "CUBLAS_WORKSPACE_CONFIG", "NCCL_", "TORCH_NCCL_", "GLOO_"),
     *("MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "WANDB_", "TOKENIZERS_PARALLELISM"),
+    "TORCHINDUCTOR_CACHE_DIR",  # torch sets it, also when a library that is not preloaded imports its compiler
 )
 _MOST_LEARNED = 2000
 
