@@ -26,15 +26,19 @@ ROWS = torch.randint(32, (64, 6), generator=torch.Generator().manual_seed(0))
 
 
 class Texts(Dataset):
+    """It reads its rows on first use."""
+
     def __init__(self, length):
-        self.length = length
+        self.length, self.is_read, self.rows = length, False, None
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
         LOADED.append(index)
-        return {"input_ids": ROWS[index], "labels": ROWS[index]}
+        if not self.is_read:
+            self.is_read, self.rows = True, ROWS
+        return {"input_ids": self.rows[index], "labels": self.rows[index]}
 
 
 class Stream(IterableDataset):
@@ -68,8 +72,9 @@ class Meddler(TrainerCallback):
     def __init__(self):
         self.losses, self.drift, self.noise = [], 0.0, np.random.default_rng(1)
 
-    def on_train_begin(self, *_, **__):
+    def on_train_begin(self, *_, model, **__):
         self.pid = os.getpid()
+        self.averages = [(each, each.detach().clone()) for each in model.transformer.wpe.parameters()]
 
     def on_epoch_begin(self, _args, state, _control, model, **_):
         model.transformer.ln_f.bias.data += torch.rand(8) * self.drift
@@ -77,6 +82,8 @@ class Meddler(TrainerCallback):
 
     def on_step_end(self, _args, state, control, **_):
         self.drift += random.random() + self.noise.random()
+        for weights, average in self.averages:
+            weights.data.lerp_(average.lerp_(weights.data, 0.5), 0.1)
         control.should_epoch_stop = state.global_step == 2
 
     def on_log(self, *_, logs, **__):
@@ -89,15 +96,15 @@ class Meddler(TrainerCallback):
 class Annealing(Seq2SeqTrainer):
     """A subclass with a count of its own, and a loader that Accelerate has not prepared."""
 
-    calls = 0
+    step = 0
 
     def get_train_dataloader(self):
         generator = torch.Generator().manual_seed(3)
         return DataLoader(self.train_dataset, 2, shuffle=True, collate_fn=self.data_collator, generator=generator)
 
     def compute_loss(self, *arguments, **options):
-        self.calls += 1
-        return super().compute_loss(*arguments, **options) / self.calls
+        self.step += 1
+        return super().compute_loss(*arguments, **options) / self.step
 
 
 class Striker(TrainerCallback):
@@ -108,6 +115,9 @@ class Striker(TrainerCallback):
 
     def on_step_begin(self, _args, state, *_, **__):
         self.strike("step", state.global_step + 1)
+
+    def on_pre_optimizer_step(self, _args, state, *_, **__):
+        self.strike("update", state.global_step + 1)
 
     def on_prediction_step(self, _args, state, *_, **__):
         self.strike("evaluation", state.global_step)

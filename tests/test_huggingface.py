@@ -4,6 +4,7 @@ Importing transformers is dear, so only the tests that use it do, and most cases
 """
 
 import ast
+import gc
 import inspect
 import json
 import os
@@ -14,7 +15,9 @@ import textwrap
 from collections import Counter
 
 import pytest
+import torch
 
+from ft_worker import torch_private
 from ft_worker.adapters import places
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.protocol import reports
@@ -23,10 +26,10 @@ from harness import RESCUE_ONLY, ROOT
 
 
 def test_a_trainer_that_is_killed_frozen_hung_and_stopped_ends_as_one_that_is_left_alone(job):
-    faults = {"1 first step 2": "SIGKILL", "0 first evaluation 4": "SIGSTOP", "1 first step 5": "SIGTERM"}
+    faults = {"1 first update 2": "SIGKILL", "0 first evaluation 4": "SIGSTOP", "1 first step 5": "SIGTERM"}
     job.env |= {"FAULTS": json.dumps(faults | {"1 second step 5": "hang"}), "CUDA_VISIBLE_DEVICES": ""}
     command = "--ft-run-id", "one", "--ft-freeze-timeout", 1, ROOT / "tests" / "hf_trainings.py"
-    job.start(*command).finish(75)
+    job.start("--ft-snapshot-budget", 100, *command).finish(75)
     assert [(each["rank"], each["is_stopped"]) for each in job.events("fault")] == [(1, False), (0, True)]
     assert [(each["step"], each["origin"]) for each in job.events("resumed")] == [(1, "snapshot"), (4, "snapshot")]
     assert [each["is_warm"] for each in job.events("attempt_started")] == [True] * 3
@@ -68,11 +71,15 @@ def hf(tmp_path, monkeypatch):
     monkeypatch.setattr(reports, "_noticed", set())
     monkeypatch.setattr(hf_trainings.Trainer, "train", hf_trainings.Trainer.train)
     unchanged.adapt(hf_trainings.Trainer)
-    return hf_trainings
+    gc.freeze()  # Accelerate collects garbage at each `train`
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # for tensors this small, more only wait for each other
+    yield hf_trainings
+    torch.set_num_threads(threads)
 
 
 def attempt(hf, folder, stop=None, script=lambda trainer: trainer.train(), **options):
-    """Run a script as a new process would. Return its outcome, or None if it has stopped at the event and step `stop`."""
+    """Run a script as a new process would. Return its outcome, or None if it stops, at the event and step `stop`."""
     places._taken.clear()
     handlers = {number: signal.getsignal(number) for number in stop_signals()}
     trainer = hf.make_trainer(folder, lambda *at: at == stop and signal.raise_signal(signal.SIGTERM), **options)
@@ -85,6 +92,10 @@ def attempt(hf, folder, stop=None, script=lambda trainer: trainer.train(), **opt
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+        # As the process's exit would. The collector closes their queues first, and then waits for them.
+        for loader in trainer.callback_handler.train_dataloader, trainer.callback_handler.eval_dataloader:
+            if torch_private.has_live_workers(loader):
+                torch_private.end_workers(loader.base_dataloader)
 
 
 def left_alone(hf, folder, **options):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ft_worker.checkpoint.fingerprint import fingerprint
+from ft_worker.memory.freeze import freeze, thaw
 from ft_worker.protocol.reports import notice_inexact
 
 _NUMBERS = (int, float, bool)
@@ -58,12 +59,12 @@ class Counters:
 
     def __init__(self, owners: Iterable[Any]) -> None:
         self._tables = [getattr(each, "__dict__", {}) for each in owners]
-        self._first = [{key: value for key, value in each.items() if type(value) in _NUMBERS} for each in self._tables]
+        self._first = [dict(each) for each in self._tables]
 
     def give(self) -> list[Any]:
         return [
             (
-                {key: now for key, value in first.items() if type(now := table.get(key)) in _NUMBERS and now != value},
+                _changed_numbers(table, first),
                 {key: Generators.give(value) for key, value in table.items() if Generators.holds(value)},
             )
             for table, first in zip(self._tables, self._first, strict=True)
@@ -71,13 +72,22 @@ class Counters:
 
     def take(self, saved: list[Any]) -> None:
         for table, first, (numbers, generators) in zip(self._tables, self._first, saved, strict=False):
-            for key, value in (first | numbers).items():
-                if key in numbers or (type(table.get(key)) in _NUMBERS and table[key] != value):
-                    table[key] = value
+            if numbers is not None:
+                table.update(
+                    {key: first[key] for key in _changed_numbers(table, first) or () if key in first} | numbers
+                )
             for key in [key for key, value in table.items() if Generators.holds(value) and key not in generators]:
                 table[key] = None  # its owner makes it on first use
             for key, state in generators.items():
                 table[key] = Generators.take(table.get(key), *state)
+
+
+def _changed_numbers(table: dict[str, Any], first: dict[str, Any]) -> dict[str, Any] | None:
+    """Return None if something else has changed too: the numbers may describe that, as one of a cached shard does."""
+    changed = {key: value for key, value in table.items() if value is not first.get(key, _ABSENT)}
+    if all(type(value) in _NUMBERS or Generators.holds(value) for value in changed.values()):
+        return {key: value for key, value in changed.items() if type(value) in _NUMBERS}
+    return None
 
 
 class Attributes:
@@ -87,6 +97,7 @@ class Attributes:
         """`is_others` says whether an attribute is saved elsewhere, or not at all."""
         self._owner, self._is_others, self._changed = owner, is_others, set(always)
         self._first = {key: (value, _fingerprint(value)) for key, value in self._items().items()}
+        self._first_tensors = {key: _tensors_in(value) for key, (value, mark) in self._first.items() if mark}
         self._is_lost = False
 
     def give(self) -> dict[str, Any]:
@@ -102,14 +113,17 @@ class Attributes:
                 return {}
             if key in self._changed or now != first_print:
                 self._changed.add(key)
-                state[key] = _state_of(value)
+                places = {id(each): place for place, each in enumerate(self._first_tensors.get(key, ()))}
+                state[key] = *_state_of(value), [places.get(id(each)) for each in _tensors_in(value) if places]
         return state
 
     def take(self, saved: dict[str, Any]) -> None:
         self._changed.update(saved)
-        for key, (kind, state) in saved.items():
+        for key, (kind, state, places) in saved.items():
             table = vars(self._owner)
             current = table.get(key)
+            if places:
+                state = _into_own_tensors(state, places, self._first_tensors.get(key, []))
             if kind == "stateful":
                 table[key].load_state_dict(state)
             elif kind == "generator":
@@ -135,6 +149,24 @@ def _state_of(value: Any) -> tuple[str, Any]:
     if Generators.holds(value):
         return "generator", Generators.give(value)
     return ("stateful", value.state_dict()) if _is_stateful(value) else ("plain", value)
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [] if Generators.holds(value) or _is_stateful(value) else freeze(value)[1]
+
+
+def _into_own_tensors(state: Any, places: list[int | None], own: list[torch.Tensor]) -> Any:
+    """A tensor that an attribute has had from the start stays the same object, since it may be one of the model's."""
+    frozen, tensors = freeze(state)
+
+    def tensor(number: int) -> torch.Tensor:
+        place, saved = places[number], tensors[number]
+        if place is None or place >= len(own) or own[place].shape != saved.shape:
+            return saved
+        with torch.no_grad():
+            return own[place].copy_(saved)
+
+    return thaw(frozen, tensor)
 
 
 def _fingerprint(value: Any) -> str | None:

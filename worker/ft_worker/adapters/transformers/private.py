@@ -6,8 +6,10 @@ sets the loader's epoch, iterates over it, and calls `_maybe_log_save_evaluate` 
 """
 
 import contextlib
+import dis
 import functools
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -163,7 +165,17 @@ def kept_loader(trainer: Any, key: str) -> Any:
 
 @functools.cache
 def stock_attributes() -> frozenset[str]:
-    """Return all names that Trainer's own methods use, so that what is left of its attributes is a subclass's."""
-    members = vars(sys.modules["transformers.trainer"].Trainer).values()
-    functions = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
-    return frozenset(name for each in functions for name in each.__code__.co_names)
+    """Return the names that Trainer has or sets on itself, so that what is left of its attributes is a subclass's."""
+    kind = sys.modules["transformers.trainer"].Trainer
+    names = set(dir(kind))
+    for function in filter(inspect.isfunction, vars(kind).values()):
+        for load, store in itertools.pairwise(_instructions(function)):
+            # From Python 3.13 on, one instruction may load two variables.
+            loaded = load.argval[-1:] if isinstance(load.argval, tuple) else (load.argval,)
+            if store.opname == "STORE_ATTR" and loaded == ("self",):
+                names.add(store.argval)
+    return frozenset(names)
+
+
+def _instructions(function: Any) -> Iterator[dis.Instruction]:
+    return (each for each in dis.get_instructions(inspect.unwrap(function)) if each.opname != "EXTENDED_ARG")
