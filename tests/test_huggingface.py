@@ -19,6 +19,7 @@ import torch
 
 from ft_worker import torch_private
 from ft_worker.adapters import places
+from ft_worker.adapters.transformers import private
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.protocol import reports
 from ft_worker.training.stop_signals import stop_signals
@@ -93,7 +94,7 @@ def attempt(hf, folder, stop=None, script=lambda trainer: trainer.train(), **opt
         for number, handler in handlers.items():
             signal.signal(number, handler)
         # As the process's exit would. The collector closes their queues first, and then waits for them.
-        for loader in trainer.callback_handler.train_dataloader, trainer.callback_handler.eval_dataloader:
+        for loader in trainer.callback_handler.train_dataloader, *private.kept_loaders(trainer).values():
             if torch_private.has_live_workers(loader):
                 torch_private.end_workers(loader.base_dataloader)
 
@@ -132,7 +133,10 @@ CASES = {
         steps(3, 5),
     ),
     "a callback with state": (lambda hf: {"callbacks": [hf.Meddler()], "ignore_data_skip": True}, steps(2, 4)),
-    "a subclass": (lambda hf: {"kind": hf.Annealing, "collator": hf.Masker(), "max_steps": 5}, steps(3, 4)),
+    "a subclass": (
+        lambda hf: hf.EVALUATES | {"kind": hf.Annealing, "collator": hf.Masker(), "max_steps": 5},
+        steps(3, 4),
+    ),
     "a stream": (lambda hf: {"data": hf.Stream(), "max_steps": 7}, steps(3, 5)),
     "random numbers in workers": (lambda hf: WORKERS | {"collator": hf.Masker(), "data": hf.Texts(14)}, steps(6)),
     "persistent workers": (
@@ -242,8 +246,6 @@ def search(trainer, monkeypatch):
 
 
 def test_trainers_loop_has_the_private_names_and_the_order_that_the_adapter_relies_on(hf):
-    from ft_worker.adapters.transformers import private
-
     def calls(method, *names):
         nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method))))
         found = [each for each in nodes if isinstance(each, ast.Call)]
