@@ -57,11 +57,11 @@ class Masker:
     """Draws from the global stream, or from a generator that it makes on first use, as transformers' masking does."""
 
     def __init__(self, seed=None):
-        self.seed, self.generator = seed, None
+        self.seed, self.generator, self.pid = seed, None, None
 
     def __call__(self, samples):
-        if self.seed and self.generator is None:
-            self.generator = torch.Generator().manual_seed(self.seed)
+        if self.seed and self.pid != os.getpid():
+            self.generator, self.pid = torch.Generator().manual_seed(self.seed), os.getpid()
         batch = default_data_collator(samples)
         return batch | {"input_ids": batch["input_ids"] * (torch.rand(6, generator=self.generator) > 0.3)}
 
@@ -102,9 +102,9 @@ class Annealing(Seq2SeqTrainer):
         generator = torch.Generator().manual_seed(3)
         return DataLoader(self.train_dataset, 2, shuffle=True, collate_fn=self.data_collator, generator=generator)
 
-    def compute_loss(self, *arguments, **options):
+    def training_step(self, *arguments, **options):
         self.step += 1
-        return super().compute_loss(*arguments, **options) / self.step
+        return super().training_step(*arguments, **options) / self.step
 
 
 class Striker(TrainerCallback):
@@ -177,7 +177,7 @@ def run_both(folder, train, strike):
     """One has a dataset and loader workers. The other has a stream, which rank 0 reads for all."""
     settings = {
         "first": BEST | {"data": Texts(20), "collator": Masker(), "dataloader_num_workers": 1},
-        "second": {"data": Stream(18), "max_steps": 5},
+        "second": {"data": Stream(18), "max_steps": 5, "collator": Masker(4)},
     }
     found = []
     for name, options in settings.items():

@@ -4,6 +4,7 @@ Only what training changes is taken for state. The rest is a setting, or belongs
 does, and stays as the restarted script has made it.
 """
 
+import os
 import random
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -17,6 +18,7 @@ from ft_worker.protocol.reports import notice_inexact
 
 _NUMBERS = (int, float, bool)
 _ABSENT = object()
+_OWN_PID = "own pid"  # transformers' collators seed their generator anew unless this process has made it
 
 
 class Generators:
@@ -73,9 +75,8 @@ class Counters:
     def take(self, saved: list[Any]) -> None:
         for table, first, (numbers, generators) in zip(self._tables, self._first, saved, strict=False):
             if numbers is not None:
-                table.update(
-                    {key: first[key] for key in _changed_numbers(table, first) or () if key in first} | numbers
-                )
+                table.update({key: first[key] for key in _changed_numbers(table, first) or () if key in first})
+                table.update({key: os.getpid() if value == _OWN_PID else value for key, value in numbers.items()})
             for key in [key for key, value in table.items() if Generators.holds(value) and key not in generators]:
                 table[key] = None  # its owner makes it on first use
             for key, state in generators.items():
@@ -86,7 +87,8 @@ def _changed_numbers(table: dict[str, Any], first: dict[str, Any]) -> dict[str, 
     """Return None if something else has changed too: the numbers may describe that, as one of a cached shard does."""
     changed = {key: value for key, value in table.items() if value is not first.get(key, _ABSENT)}
     if all(type(value) in _NUMBERS or Generators.holds(value) for value in changed.values()):
-        return {key: value for key, value in changed.items() if type(value) in _NUMBERS}
+        numbers = {key: value for key, value in changed.items() if type(value) in _NUMBERS}
+        return numbers | {key: _OWN_PID for key in numbers if "pid" in key.lower() and numbers[key] == os.getpid()}
     return None
 
 
