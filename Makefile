@@ -22,6 +22,11 @@ benchmark: .venv/test
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/nodes.py restart
+	$(BIN)/python benchmarks/nodes.py loss
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/stragglers.py
+	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/stragglers.py
 
 .venv/core: pyproject.toml

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import re
 import signal
 import subprocess
 
@@ -85,7 +86,11 @@ def test_a_warm_rank_fails_and_warns_as_a_cold_one_does(job, ending):
         job.start("--max-restarts", 0, "--ft-warm-start", warm, script, ranks=1).finish(1)
         found.append(
             (
-                [line for line in job.stderr.splitlines() if not line.startswith("ft: ")],
+                [
+                    line
+                    for line in job.stderr.splitlines()
+                    if not re.match(r"ft: |.*hostname of the client socket", line)
+                ],
                 job.events("fault")[0]["status"],
             )
         )
