@@ -3,11 +3,12 @@
 import contextlib
 import importlib.util
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,6 +46,12 @@ class Running:
         return result
 
 
+def send(processes: Sequence[psutil.Process], number: int) -> None:
+    for each in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.send_signal(number)
+
+
 @contextlib.contextmanager
 def running(launcher: str, ranks: int, *arguments: object) -> Iterator[Running]:
     command = [*LAUNCHERS[launcher], "--standalone", "--local-addr", "127.0.0.1", "--max-restarts", "999"]
@@ -58,7 +65,5 @@ def running(launcher: str, ranks: int, *arguments: object) -> Iterator[Running]:
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-                for member in family:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        member.kill()
+                send(family, signal.SIGKILL)
             process.wait()

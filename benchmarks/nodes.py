@@ -28,7 +28,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from launchers import LAUNCHERS, NO_DNS, Running
+from launchers import LAUNCHERS, NO_DNS, Running, send
 
 RESTART_JOB, LOSS_JOB = (Path(__file__).absolute().with_name(f"{name}_job.py") for name in ("recovery", "nodes"))
 STEPS_BETWEEN = 60
@@ -98,15 +98,9 @@ class Job:
         return {path.name: path.read_text() for path in self.folder.glob("digest-*")}
 
 
-def send(number: int, processes: Sequence[psutil.Process]) -> None:
-    for each in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            each.send_signal(number)
-
-
 def kill(processes: Sequence[psutil.Process]) -> None:
-    send(signal.SIGSTOP, processes)  # so that none lives to see another die
-    send(signal.SIGKILL, processes)
+    send(processes, signal.SIGSTOP)  # so that none lives to see another die
+    send(processes, signal.SIGKILL)
 
 
 @contextlib.contextmanager
@@ -204,7 +198,7 @@ def lose_a_node(fault: str, places: Sequence[Place]) -> tuple[float, float, int]
         victims = job.processes(1)
         strike, heal = {
             "killed": (lambda: kill(victims), lambda: (job.nodes[1].wait(), job.start(1))),
-            "frozen": (lambda: send(signal.SIGSTOP, victims), lambda: send(signal.SIGCONT, victims[::-1])),
+            "frozen": (lambda: send(victims, signal.SIGSTOP), lambda: send(victims[::-1], signal.SIGCONT)),
             "partitioned": (lambda: nft(places[1], DROP_ALL), lambda: nft(places[1], "delete table inet cut")),
         }[fault]
         struck = time.monotonic()

@@ -18,8 +18,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+from launchers import send
 from soak_checks import violations
-from soak_cluster import Cluster, send
+from soak_cluster import Cluster
 
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.control import actions

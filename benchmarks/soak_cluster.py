@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
-from launchers import LAUNCHERS, NO_DNS
+from launchers import LAUNCHERS, NO_DNS, send
 
 JOB = Path(__file__).absolute().with_name("soak_job.py")
 _FTCTL = [sys.executable, "-c", "from ft_supervisor.ctl.main import main; main()"]
@@ -89,9 +89,3 @@ class Cluster:
         with open(self.folder / f"{name}.txt", "a") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             return psutil.Popen(command, cwd=self.folder, env=self._environment, start_new_session=True, **streams)
-
-
-def send(processes: list[psutil.Process], number: int) -> None:
-    for each in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            each.send_signal(number)

@@ -76,6 +76,10 @@ class Peers:
             self._store.delete_key(f"{self._prefix}/{key}")
         return result
 
+    def first_problem(self, mine: str) -> str:
+        """Return, on all ranks, the lowest rank's that is not empty."""
+        return str(self.decide(mine, lambda all_: next(filter(None, all_), "")))
+
     def broadcast(self, value: Any) -> Any:
         """Return rank 0's `value`, once all ranks are here."""
         return self.decide(None, lambda _: value)

@@ -40,6 +40,11 @@ class Rendezvous:
     ignored_keys: list[str] = field(default_factory=list)
 
     @property
+    def twin_patience(self) -> float | None:
+        """With static: the time for one of two nodes with the same number to turn out dead."""
+        return 2 * self.node_timeout if self.backend == "static" else None
+
+    @property
     def name(self) -> str:
         return ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in self.endpoints)
 

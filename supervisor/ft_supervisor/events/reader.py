@@ -15,7 +15,8 @@ _COMMON = {"kind": str, "node": str, "attempt": int}
 
 def log_files(folder: Path | str) -> list[Path]:
     """Return the folder's own logs or, if it has none, those of the folders in it: one for each node."""
-    return sorted(Path(folder).glob(_PATTERN)) or sorted(Path(folder).glob(f"*/{_PATTERN}"))
+    found = sorted(Path(folder).glob(_PATTERN)) or sorted(Path(folder).glob(f"*/{_PATTERN}"))
+    return [each for each in found if each.is_file()]  # a link to a device would be read for ever
 
 
 def read_events(folder: Path | str) -> list[Event]:
@@ -23,7 +24,7 @@ def read_events(folder: Path | str) -> list[Event]:
 
     `file` is added, since launchers on one host have the same `node` until they have met.
     """
-    paths = [each for each in log_files(folder) if each.is_file()]
+    paths = log_files(folder)
     events = [event for path in paths for event in _read(path, str(path.relative_to(folder)))]
     events.sort(key=itemgetter("time"))  # each file is one sorted run, so this is a merge
     return events if len({path.parent for path in paths}) < 2 else _of_one_run(events)

@@ -16,6 +16,7 @@ from ft_supervisor.config import command_line, values
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.processes.loop import Loop
+from ft_supervisor.team import addresses
 
 VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
 _LONGEST_SILENCE = 60.0
@@ -29,11 +30,7 @@ class HealthPort:
         self._turned_at = math.inf  # start-up takes as long as it takes
         self._clients: list[socket.socket] = []
         try:
-            if not host and socket.has_dualstack_ipv6():
-                self._listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-            else:
-                family = socket.AF_INET6 if ":" in host else socket.AF_INET
-                self._listener = socket.create_server((host, port), family=family)
+            self._listener = addresses.listen(host, port)
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None) or 0
             cause = os.strerror(number) if number > 0 else "no such address"

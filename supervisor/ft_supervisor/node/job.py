@@ -23,8 +23,7 @@ class Job:
         self._defect: str | None = None  # what keeps this node from ever running ranks again
         self._patience = Patience()
         if meeting := node.spec.rendezvous:
-            twins = 2 * meeting.node_timeout if meeting.backend == "static" else None
-            self._patience = Patience(meeting.join_timeout, meeting.last_call, twins)
+            self._patience = Patience(meeting.join_timeout, meeting.last_call, meeting.twin_patience)
 
     def run(self) -> Ending:
         node = self._node

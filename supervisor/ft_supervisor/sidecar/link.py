@@ -13,6 +13,7 @@ import time
 from ft_supervisor.config.settings import Settings
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.events.log import Event, EventLog
+from ft_supervisor.team import addresses
 
 _PIPE_BYTES = 1 << 20
 _MOST_UNSENT = 16 << 20
@@ -23,9 +24,10 @@ def _listen(address: tuple[str, int] | None) -> socket.socket | None:
     if address is None:
         return None
     try:
-        return socket.create_server(address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the address is unknown"
+        return addresses.listen(*address)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else "the address is unknown"
         raise BadInput(f"cannot serve metrics on {address[0]}:{address[1]}: {cause}. See --ft-metrics-port") from None
 
 

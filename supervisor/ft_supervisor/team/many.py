@@ -113,7 +113,7 @@ class Many(Team):
 
     def wait_for_muster(self) -> None:
         # With static, a spare can only be the successor of a member that is about to be missed.
-        patience = 2 * self._rendezvous.node_timeout if self._rendezvous.backend == "static" else float("inf")
+        patience = self._rendezvous.twin_patience or float("inf")
         while not self._wait(lambda: not self.ledger.is_running, patience):
             if self.is_sure and (twin := self._twin()):
                 raise Parted(

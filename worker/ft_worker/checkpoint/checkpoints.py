@@ -38,7 +38,7 @@ class Checkpoints:
             own = [self._name, self._was_held, self._node]
             if misfits := self._peers.decide(own, _misfits):
                 self._wait_for_restart(self._node in misfits)
-            if stranger := self._peers.decide("" if self._name == name else self._node, _first):
+            if stranger := self._peers.first_problem("" if self._name == name else self._node):
                 raise CheckpointError(
                     f"the nodes do not share {self.root}: {stranger} does not see what the first node has written there"
                 )
@@ -85,7 +85,7 @@ class Checkpoints:
             yield
         except CheckpointError as error:
             cause = error
-        if problem := self._peers.decide(str(cause or ""), _first):
+        if problem := self._peers.first_problem(str(cause or "")):
             raise CheckpointError(prefix + problem) from cause
 
     def _wait_for_restart(self, is_misfit: bool) -> NoReturn:
@@ -124,7 +124,7 @@ class Checkpoints:
                 manifest.verify(checkpoint, self._peers.rank, self._peers.size)
             except DamagedCheckpoint as error:
                 problem = str(error)
-        problem = self._peers.decide(problem, _first)
+        problem = self._peers.first_problem(problem)
         return (None if problem else manifest), problem
 
 
@@ -132,7 +132,3 @@ def _misfits(by_rank: list[list[Any]]) -> list[str]:
     """Take each rank's name of the folder, whether its node has held that before, and the node."""
     held = {name for name, was_held, _ in by_rank if was_held}
     return sorted({node for name, _, node in by_rank if name not in held}) if len(held) == 1 else []
-
-
-def _first(problems: list[str]) -> str:
-    return next(filter(None, problems), "")

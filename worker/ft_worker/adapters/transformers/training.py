@@ -168,7 +168,7 @@ class Training:
                 self._state.live_tensors()
             except CheckpointError as error:
                 problem = str(error)
-            problem = Peers.of_default_group().decide(problem, lambda all_: next(filter(None, all_), ""))
+            problem = Peers.of_default_group().first_problem(problem)
         if problem:
             text = f"nothing is saved from step {self._trainer.state.global_step} on, so a restart goes back before it"
             report("notice", text=f"{text}: {problem}.")
