@@ -1,8 +1,9 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+BENCH := .venv-bench/bin/python
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint bench benchmark
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -16,18 +17,18 @@ lint: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/test
-	$(BIN)/python benchmarks/recovery.py
+bench: .venv-bench/ready
+	$(BENCH) -m compileall -q supervisor worker benchmarks
+	$(BENCH) benchmarks/bench.py $(BENCH_ARGS)
+
+benchmark: bench .venv/test
 	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/steps.py
-	$(BIN)/python benchmarks/saving.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/nodes.py restart
 	$(BIN)/python benchmarks/nodes.py loss
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/stragglers.py
 	$(BIN)/python benchmarks/soak.py
-	$(BIN)/python benchmarks/stragglers.py
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -37,4 +38,15 @@ benchmark: .venv/test
 
 .venv/test: .venv/core
 	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	touch $@
+
+# A peer that cannot be installed is listed as not run. NVIDIA's 0.6 asks for a newer glibc than the parts used here need.
+PEER := $(BENCH) -m pip install --quiet --upgrade --no-deps --only-binary=:all: --target .venv-bench/peers
+.venv-bench/ready: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	$(BENCH) -m pip install --quiet '$(TORCH)'
+	$(BENCH) -m pip install --quiet --editable . --requirement benchmarks/requirements.txt
+	-$(PEER)/nvrx-0.4.1 nvidia-resiliency-ext==0.4.1
+	-$(PEER)/nvrx-0.6.0 nvidia-resiliency-ext==0.6.0 --platform manylinux_2_39_$$(uname -m)
+	-$(PEER)/torchft torchft==0.2.0
 	touch $@

@@ -18,14 +18,14 @@ T = TypeVar("T")
 
 # Each client of a c10d store asks DNS for the name of ::ffff:127.0.0.1, and waits 5 s for an answer that is dropped.
 NO_DNS = {"RES_OPTIONS": "attempts:0"}
-_NVIDIAS = "from nvidia_resiliency_ext.fault_tolerance.launcher import main; main()"
+NVIDIAS_MAIN = "from nvidia_resiliency_ext.fault_tolerance.launcher import main; main()"
 LAUNCHERS = {
     "ft_launcher": [sys.executable, "-m", "ft_supervisor"],
     # With its default, a shared store, torchrun often fails to recover at all.
     "torchrun": ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", sys.executable, "-m", "torch.distributed.run"],
 }
 if importlib.util.find_spec("nvidia_resiliency_ext"):
-    LAUNCHERS["NVIDIA's"] = [sys.executable, "-c", _NVIDIAS, "--ft-rank-heartbeat-timeout", "600"]
+    LAUNCHERS["NVIDIA's"] = [sys.executable, "-c", NVIDIAS_MAIN, "--ft-rank-heartbeat-timeout", "600"]
 
 
 class Running:
@@ -52,6 +52,11 @@ def send(processes: Sequence[psutil.Process], number: int) -> None:
             each.send_signal(number)
 
 
+def kill(processes: Sequence[psutil.Process]) -> None:
+    send(processes, signal.SIGSTOP)  # so that none lives to see another die
+    send(processes, signal.SIGKILL)
+
+
 @contextlib.contextmanager
 def running(launcher: str, ranks: int, *arguments: object) -> Iterator[Running]:
     command = [*LAUNCHERS[launcher], "--standalone", "--local-addr", "127.0.0.1", "--max-restarts", "999"]
@@ -59,6 +64,7 @@ def running(launcher: str, ranks: int, *arguments: object) -> Iterator[Running]:
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "output"), "w") as output:
         Path(folder, "report").touch()
         environment = os.environ | NO_DNS | {"TMPDIR": folder, "GLOO_SOCKET_IFNAME": "lo"}
+        environment["PYTHONPATH"] = str(Path(__file__).absolute().parent)
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
         try:
             yield Running(process, Path(folder))

@@ -28,9 +28,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from launchers import LAUNCHERS, NO_DNS, Running, send
+from launchers import LAUNCHERS, NO_DNS, Running, kill, send
 
-RESTART_JOB, LOSS_JOB = (Path(__file__).absolute().with_name(f"{name}_job.py") for name in ("recovery", "nodes"))
+RESTART_JOB, LOSS_JOB = (Path(__file__).absolute().with_name(f"{name}_job.py") for name in ("restart", "nodes"))
 STEPS_BETWEEN = 60
 # Besides what `LAUNCHERS` sets. With a fixed number of nodes torchrun has no last call, and its other waits no flag.
 TORCHRUN = ["env", "TORCH_ELASTIC_WORKER_IDENTICAL=1", *LAUNCHERS["torchrun"], "--monitor-interval=0.01"]
@@ -96,11 +96,6 @@ class Job:
         if any(each.wait(300) for each in self.nodes.values()):
             raise SystemExit(f"the job failed:\n{(self.folder / 'output').read_text()[-3000:]}")
         return {path.name: path.read_text() for path in self.folder.glob("digest-*")}
-
-
-def kill(processes: Sequence[psutil.Process]) -> None:
-    send(processes, signal.SIGSTOP)  # so that none lives to see another die
-    send(processes, signal.SIGKILL)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
-"""Reports how long each way of saving 1 GiB keeps the training thread waiting."""
+"""Reports how long each way of saving a state of so many MiB keeps the training thread waiting."""
 
 import os
 import shutil
+import sys
 import time
 
 import ranks
@@ -13,7 +14,8 @@ from torch import nn
 import ft_worker as ft
 
 device = ranks.join()
-net = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(64))).to(device)
+net = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(int(sys.argv[1]) % 16)))
+net.extend(nn.Linear(2048, 2048, bias=False) for _ in range(int(sys.argv[1]) // 16)).to(device)
 model = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
 state, twin = net.state_dict(), [torch.zeros(each.shape, pin_memory=each.is_cuda) for each in net.parameters()]
 

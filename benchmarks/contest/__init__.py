@@ -1,0 +1,1 @@
+"""`make bench`: this project, its peers and the floors, on the same jobs."""

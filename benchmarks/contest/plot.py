@@ -1,0 +1,51 @@
+"""The picture of recovery from a kill: for each contender, and as ranks and state grow."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from contest.contenders import BARE_FORK, EVERYONE, RUN, UNCHANGED, Contender
+from contest.parts import GROWERS, MEGABYTES, RANKS
+from contest.results import Results, Spread
+
+
+def draw(results: Results, path: Path) -> None:
+    figure = Figure((13, 3.8), layout="constrained")
+    left, middle, right = figure.subplots(1, 3, width_ratios=(1.1, 1, 1))
+    for row, each in enumerate(EVERYONE):
+        if spread := results.spread("kills", each.name, "kill"):
+            left.errorbar(spread.median, row, xerr=_errors([spread]), fmt="o", color=_colour(each))
+            left.annotate(f"{spread.median:.2g}", (spread.most, row), (7, -3.5), textcoords="offset points")
+    left.set_yticks(range(len(EVERYONE)), [each.name for each in EVERYONE])
+    left.set(xscale="log", xlabel="seconds", title="From a kill until all ranks train")
+    left.xaxis.set_major_formatter("{x:g}")
+    left.margins(0.15, 0.07)
+    left.invert_yaxis()
+    _growth(middle, results, "ranks", RANKS, "ranks")
+    _growth(right, results, "state", MEGABYTES, "MB of state")
+    right.legend(frameon=False, loc="lower right")
+    for axes in (left, middle, right):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100, metadata={"Software": None})
+
+
+def _growth(axes: Axes, results: Results, part: str, sizes: Sequence[int], unit: str) -> None:
+    for each in GROWERS:
+        spreads = {size: spread for size in sizes if (spread := results.spread(part, each.name, f"kill {size}"))}
+        medians = [spread.median for spread in spreads.values()]
+        axes.errorbar(list(spreads), medians, _errors(spreads.values()), fmt="o-", color=_colour(each), label=each.name)
+    axes.set(xscale="log", yscale="log", xlabel=unit, ylabel="seconds", title=f"With more {unit.split()[-1]}")
+    axes.set_xticks(sizes, map(str, sizes))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter("{x:g}")
+
+
+def _errors(spreads: Sequence[Spread]) -> list[list[float]]:
+    return [[each.median - each.least for each in spreads], [each.most - each.median for each in spreads]]
+
+
+def _colour(contender: Contender) -> str:
+    return {UNCHANGED: "#56b4e9", RUN: "#0050a0", BARE_FORK: "#777777"}.get(contender, "#d55e00")
