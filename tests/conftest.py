@@ -1,8 +1,10 @@
 import functools
 import gc
+import importlib.util
 import json
 import os
 import signal
+import sys
 
 import hypothesis
 import pytest
@@ -63,6 +65,12 @@ def pytest_runtest_setup(item):
     # Entering a Run looks through the collector's objects, and torch alone has a million.
     gc.collect()
     gc.freeze()
+    if (
+        item.get_closest_marker("nvrx")
+        and sys.version_info >= (3, 13)
+        and not importlib.util.find_spec("nvidia_resiliency_ext")
+    ):
+        pytest.skip("nvidia-resiliency-ext has no wheel for Python 3.13, and that for 3.14 needs glibc 2.39")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -2,17 +2,21 @@
 
 import argparse
 import dataclasses
+import importlib
 import inspect
 import json
 import signal
 
 import pytest
-from nvidia_resiliency_ext import fault_tolerance as nvrx
-from nvidia_resiliency_ext.fault_tolerance import data as nvrx_data
 
 import ft_worker as ft
 from ft_worker.monitor import pulse
 from ft_worker.monitor.config import FaultToleranceConfig
+
+
+@pytest.fixture
+def nvrx():
+    return importlib.import_module("nvidia_resiliency_ext.fault_tolerance")
 
 
 @pytest.fixture
@@ -34,7 +38,8 @@ def client():
     client.shutdown_workload_monitoring()
 
 
-def test_it_has_nvidias_methods_with_their_arguments():
+@pytest.mark.nvrx
+def test_it_has_nvidias_methods_with_their_arguments(nvrx):
     for name, theirs in inspect.getmembers(nvrx.RankMonitorClient, inspect.isfunction):
         if not name.startswith("_"):
             expected = [(each.name, each.default) for each in inspect.signature(theirs).parameters.values()]
@@ -42,7 +47,8 @@ def test_it_has_nvidias_methods_with_their_arguments():
             assert [(each.name, each.default) for each in ours][: len(expected)] == expected
 
 
-def test_it_has_nvidias_attributes(client):
+@pytest.mark.nvrx
+def test_it_has_nvidias_attributes(client, nvrx):
     assert [name for name in vars(nvrx.RankMonitorClient()) if name[0] != "_" and not hasattr(client, name)] == []
 
 
@@ -60,7 +66,8 @@ def test_the_spellings_and_the_state_of_release_0_2(clock, client):
     assert (client.timeouts.initial, client.timeouts.subsequent, client.rank_info.rank) == (20, 15, 0)
 
 
-def test_our_config_and_nvidias_read_each_others_files_and_the_same_arguments(tmp_path):
+@pytest.mark.nvrx
+def test_our_config_and_nvidias_read_each_others_files_and_the_same_arguments(tmp_path, nvrx):
     path = tmp_path / "ft.yaml"
     given = {"rank_heartbeat_timeout": None, "rank_termination_signal": "sigterm", "log_level": "dbg", "other": 1}
     arguments = argparse.Namespace(ft_cfg_path=path, ft_safety_factor=2.0, ft_rank_section_timeouts="a:1, b:none")
@@ -89,7 +96,8 @@ def test_a_timeout_is_the_longest_gap_times_the_factor_averaged_with_the_last(cl
     assert client.hb_timeouts.subsequent == 15
 
 
-def test_calculated_timeouts_survive_json_and_load_in_nvidias_client_too(clock, client):
+@pytest.mark.nvrx
+def test_calculated_timeouts_survive_json_and_load_in_nvidias_client_too(clock, client, nvrx):
     client.init_workload_monitoring()
     for _ in range(2):
         clock(1)
@@ -105,7 +113,7 @@ def test_calculated_timeouts_survive_json_and_load_in_nvidias_client_too(clock, 
     assert (later.section_timeouts.section, later.section_timeouts.out_of_section) == ({"step": 10}, 5)
     assert later.state_dict() == state
     theirs.load_state_dict(state)
-    assert theirs.loaded_hb_timeouts == nvrx_data.HeartbeatTimeouts(15, 15, True)
+    assert theirs.loaded_hb_timeouts == nvrx.data.HeartbeatTimeouts(15, 15, True)
     assert theirs.loaded_section_timeouts.section == {"step": 10}
 
 

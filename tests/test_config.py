@@ -1,18 +1,17 @@
 """Durations, flags and YAML."""
 
 import codecs
+import importlib
 import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from nvidia_resiliency_ext.fault_tolerance import FaultToleranceConfig, launcher
 
 from ft_supervisor.config import command_line, nvidia, run_folder, yaml_file
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.settings import KEYS
 from ft_supervisor.config.values import BadInput
-from ft_worker.monitor import config
 from ft_worker.protocol.durations import parse_duration
 from harness import ROOT
 
@@ -102,7 +101,10 @@ def test_the_spellings_of_a_setting(flag):
     assert job_spec([flag, "3", __file__], {}).settings.safety_factor == 3
 
 
+@pytest.mark.nvrx
 def test_every_spelling_of_nvidias_launcher_is_read(monkeypatch):
+    from nvidia_resiliency_ext.fault_tolerance import launcher
+
     monkeypatch.setattr("sys.argv", ["ft_launcher"])
     special = {
         "ft_rank_section_timeouts": "a:3",
@@ -118,8 +120,12 @@ def test_every_spelling_of_nvidias_launcher_is_read(monkeypatch):
             assert list(line.ft) == [action.dest.removeprefix("ft_")] or action.dest in line.torchrun
 
 
-@pytest.mark.parametrize("kind", [FaultToleranceConfig, config.FaultToleranceConfig])
-def test_a_file_with_every_key_of_nvidias_is_read(tmp_path, kind):
+@pytest.mark.parametrize(
+    "module",
+    [pytest.param("nvidia_resiliency_ext.fault_tolerance", marks=pytest.mark.nvrx), "ft_worker.monitor.config"],
+)
+def test_a_file_with_every_key_of_nvidias_is_read(tmp_path, module):
+    kind = importlib.import_module(module).FaultToleranceConfig
     kind(rank_heartbeat_timeout=7).to_yaml_file(tmp_path / "ft.yaml")
     spec = job_spec([__file__], {"PET_FT_CFG_PATH": str(tmp_path / "ft.yaml")})
     assert spec.settings.rank_heartbeat_timeout == 7

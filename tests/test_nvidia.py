@@ -9,7 +9,6 @@ import pytest
 
 THEIR_LAUNCHER = [sys.executable, "-m", "nvidia_resiliency_ext.fault_tolerance.launcher"]
 LOOPBACK = ("--standalone", "--local-addr", "127.0.0.1")
-HAS_HEARTBEAT_DEFAULTS = metadata.version("nvidia-resiliency-ext").startswith(("0.4", "0.5"))
 
 HANGS_THEN_GIVES_UP = """
     import os, sys, threading
@@ -30,7 +29,7 @@ HANGS_THEN_GIVES_UP = """
 """
 
 
-@pytest.mark.parametrize("is_installed", [True, False])
+@pytest.mark.parametrize("is_installed", [pytest.param(True, marks=pytest.mark.nvrx), False])
 def test_a_script_gets_our_client_whether_or_not_their_package_is_installed(job, is_installed):
     if not is_installed:
         venv.create(job.folder / "bare", symlinks=True)
@@ -38,7 +37,8 @@ def test_a_script_gets_our_client_whether_or_not_their_package_is_installed(job,
     job.write("probe.py", "import importlib.util as u\nIS_INSTALLED = bool(u.find_spec('nvidia_resiliency_ext'))")
     flags = ("--ft-param-rank_heartbeat_timeout", 0.2, "--ft-rdzv-impl", "legacy", "--ft-numa_bind_strict", "no")
     job.start(*flags, job.write("train.py", HANGS_THEN_GIVES_UP), ranks=1).finish(93)
-    assert job.stdout == f"{is_installed} {HAS_HEARTBEAT_DEFAULTS or not is_installed} False\n" * 2
+    has_heartbeat_defaults = not is_installed or metadata.version("nvidia-resiliency-ext").startswith(("0.4", "0.5"))
+    assert job.stdout == f"{is_installed} {has_heartbeat_defaults} False\n" * 2
     assert job.events("fault")[0]["timeout"]["kind"] == "heartbeat"
     assert [each["is_warm"] for each in job.events("attempt_started")] == [is_installed] * 2  # PYTHON_EXEC is cold
     assert job.events("not_preloaded") == []
@@ -46,6 +46,7 @@ def test_a_script_gets_our_client_whether_or_not_their_package_is_installed(job,
     assert job.stderr.count("have no effect here: rdzv_impl, numa_bind_strict.") == 1
 
 
+@pytest.mark.nvrx
 def test_their_lightning_callbacks_and_the_rest_of_their_package_work(job):
     script = """
         import json
@@ -95,6 +96,7 @@ def test_their_lightning_callbacks_and_the_rest_of_their_package_work(job):
     assert (job.folder / "finished").exists()
 
 
+@pytest.mark.nvrx
 def test_under_their_launcher_run_outlasts_the_timeouts_in_a_section_and_a_save_but_not_in_a_hang(job):
     settings = {
         "initial_rank_heartbeat_timeout": 100,
