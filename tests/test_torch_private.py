@@ -35,7 +35,10 @@ def test_the_supervisors_names():
     assert {"_raw_device_count_nvml", "_raw_device_uuid_nvml"} <= set(
         inspect.getclosurevars(torch.cuda._device_count_nvml).globals
     )
-    assert set(inspect.signature(binding._get_logical_cpus_to_bind_to).parameters) == {"gpu_index", "numa_options"}
+    assert list(inspect.signature(binding._get_logical_cpus_to_bind_to).parameters) in (
+        ["gpu_index", "numa_options"],
+        ["device_index", "numa_options"],
+    )
     assert list(inspect.signature(FileTimerServer._reap_worker).parameters) == ["self", "worker_pid", "signal"]
 
 

@@ -143,6 +143,7 @@ def test_numa_binding_binds_each_rank_to_the_cpus_near_its_gpu(job, warm):
     two_nodes = f"""
         from torch.numa import binding
         binding._get_numa_node_index_for_gpu_index = lambda gpu_index: gpu_index
+        binding._get_numa_node_index_for_device_index = lambda device_index: device_index  # its name in torch 2.16
         binding._get_allowed_logical_cpu_indices_for_numa_node = lambda numa_node_index: {{{cpus}[numa_node_index]}}
         import ft_supervisor.__main__
     """

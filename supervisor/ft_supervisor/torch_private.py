@@ -4,6 +4,7 @@ torch is imported inside the functions, because the launcher starts the template
 """
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -64,4 +65,6 @@ def cpus_near_gpu(gpu: int, mode: str) -> set[int]:
     from torch.numa import binding
 
     options = binding.NumaOptions(affinity_mode=binding.AffinityMode(mode))
-    return binding._get_logical_cpus_to_bind_to(gpu_index=gpu, numa_options=options)
+    choose: Callable[..., set[int]] = binding._get_logical_cpus_to_bind_to
+    name = "gpu_index" if "gpu_index" in inspect.signature(choose).parameters else "device_index"  # in torch 2.16
+    return choose(**{name: gpu}, numa_options=options)
