@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import socket
 import sys
 
 import pytest
+import torch
 from torch.distributed.run import get_args_parser
 
 from ft_supervisor.config import command_line
@@ -13,7 +15,10 @@ from ft_supervisor.config.flags import TORCHRUN_FLAGS
 from ft_worker.protocol.variables import STARTUP_PATH
 from harness import LAUNCHER, TORCHRUN
 
-THEIRS = [action for action in get_args_parser()._actions if action.option_strings and action.dest != "help"]
+ABOUT_TORCHRUN_ITSELF = ("help", "print_completion")
+THEIRS = [each for each in get_args_parser()._actions if each.option_strings and each.dest not in ABOUT_TORCHRUN_ITSELF]
+# We have these with any torch. Each is in torchrun by this release.
+LATER = {"shutdown_timeout": "2.13", "log_line_prefix_template": "2.16", "exit_barrier_timeout": "2.16"}
 LOOPBACK = ("--standalone", "--local-addr", "127.0.0.1")
 DUMPS = """
     import json, os, sys
@@ -25,7 +30,8 @@ VALUES = {"start_method": "fork", "numa_binding": "node", "signals_to_handle": "
 
 
 def test_we_have_torchruns_flags_and_no_others():
-    assert {flag.name for flag in TORCHRUN_FLAGS} == {action.dest for action in THEIRS}
+    to_come = {name for name, release in LATER.items() if torch.__version__ < release}
+    assert {flag.name for flag in TORCHRUN_FLAGS} == {action.dest for action in THEIRS} | to_come
 
 
 @pytest.mark.parametrize("action", THEIRS, ids=lambda action: action.dest)
@@ -107,6 +113,14 @@ def test_output_is_redirected_teed_and_filtered_as_by_torchrun(make_job):
         seen.append([files, *(sorted(re.findall(".*say.*", text)) for text in (job.stdout, job.stderr))])
     assert seen[0] == seen[1]
     assert seen[1][0]["0/filtered_stdout.log"] == "[r/0] say more\n"
+
+
+def test_the_flags_of_a_later_torchrun_act_or_are_noted_with_any_torch(job):
+    job.env["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = "the flag wins"
+    flags = ("--tee", 1, "--log-line-prefix-template", "${hostname}:${rank}: ", "--exit-barrier-timeout", 600)
+    job.start(*flags, "--no-python", "echo", "hello", ranks=1).finish()
+    assert job.stdout == f"{socket.gethostname()}:0: hello\n"
+    assert "have no effect here: --exit-barrier-timeout." in job.stderr
 
 
 @pytest.mark.parametrize("flags", [["--ft-warm-start", "on"], ["--ft-warm-start", "off"], ["--run-path"]])

@@ -44,6 +44,7 @@ TORCHRUN_FLAGS = [
     Flag("redirects", values.streams, "0", "STREAMS", "Send stdout (1), stderr (2) or both (3) to files", "-r"),
     Flag("tee", values.streams, "0", "STREAMS", "As --redirects, and to the console too", "-t"),
     Flag("local_ranks_filter", values.integers(0), "", "RANK,...", "The local ranks whose output is shown"),
+    Flag("log_line_prefix_template", values.text, "", "TEXT", "For teed lines. May hold ${rank} and ${hostname}"),
     Flag("duplicate_stdout_filters", values.filters, "", "TEXT,...", "Copy teed stdout lines with these to a file"),
     Flag("duplicate_stderr_filters", values.filters, "", "TEXT,...", "Copy teed stderr lines with these to a file"),
     Flag("node_rank", values.integer(0), "0", "N", "With static, this node's number"),
@@ -66,5 +67,6 @@ TORCHRUN_FLAGS = [
         "Signals that stop the job, and are passed on. SIGTERM, SIGINT and SIGUSR1 always stop it",
     ),
     Flag("shutdown_timeout", values.duration_or_zero, None, "DURATION", "The grace period of a stop. Default: 30s"),
+    Flag("exit_barrier_timeout", values.duration_or_zero, None, "DURATION", "No effect: nodes wait for the last rank"),
     Flag("virtual_local_rank", None, None, "", "Show each rank one GPU, and LOCAL_RANK=0"),
 ]

@@ -46,6 +46,7 @@ class LogOptions:
     redirects: int | dict[int, int]
     tee: int | dict[int, int]
     shown_ranks: frozenset[int]
+    prefix: str  # a template, or empty for torchrun's default
     stdout_filters: list[str]
     stderr_filters: list[str]
     plug_in: str | None
@@ -127,13 +128,16 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
             redirects=flags["redirects"],
             tee=flags["tee"],
             shown_ranks=flags["local_ranks_filter"],
+            prefix=flags["log_line_prefix_template"],
             stdout_filters=flags["duplicate_stdout_filters"],
             stderr_filters=flags["duplicate_stderr_filters"],
             plug_in=_logs_plug_in(flags["logs_specs"]),
             event_handler=flags["event_log_handler"],
         ),
         settings=settings,
-        ignored_keys=[key for key in given if key not in KEYS] + (meeting.ignored_keys if meeting else []),
+        ignored_keys=[key for key in given if key not in KEYS]
+        + (meeting.ignored_keys if meeting else [])
+        + (["--exit-barrier-timeout"] if "exit_barrier_timeout" in line.spoken else []),
     )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import sys
 import threading
 import time
@@ -27,7 +28,7 @@ class RankLogs:
     def __init__(self, spec: JobSpec, inherited: Mapping[str, str], log: EventLog) -> None:
         self._spec, self._log = spec, log
         self._layout = _layout(spec.logs)
-        self._prefix = inherited.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+        self._prefix = spec.logs.prefix or inherited.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
         self._files, self._first_rank = LogsDest(), 0
         self._tails = contextlib.ExitStack()
         self._closers: list[threading.Thread] = []
@@ -82,10 +83,9 @@ class RankLogs:
             return
         role, prefixes = self._spec.role, None
         if self._prefix:
-            template = Template(self._prefix)
+            template, names = Template(self._prefix), {"role_name": role, "hostname": socket.gethostname()}
             prefixes = {
-                each: template.safe_substitute(role_name=role, rank=self._first_rank + each, local_rank=each)
-                for each in files
+                each: template.safe_substitute(names, rank=self._first_rank + each, local_rank=each) for each in files
             }
         self._tails.callback(TailLog(role, files, console, prefixes).start().stop)
         if filters:
