@@ -1,5 +1,6 @@
 """The decisions, which need no clock or process."""
 
+import functools
 import signal
 
 import pytest
@@ -8,7 +9,7 @@ from ft_supervisor.policy import life, stops
 from ft_supervisor.policy.blame import Error, Evidence, blame_failure, blame_hang, blame_timeout, has_timed_out
 from ft_supervisor.policy.hangs import Deadline, Watched, deadlines
 from ft_supervisor.policy.life import Use
-from ft_supervisor.policy.restarts import FailedAttempt, give_up
+from ft_supervisor.policy.restarts import FailedAttempt, History, give_up
 from ft_supervisor.policy.sight import Collective, Sight
 from ft_supervisor.policy.stalls import Ailing, Limits, Sample, StallClock
 from ft_worker.protocol.slot import OpenSection, Reading
@@ -203,11 +204,12 @@ def failed(status=1, step=None, progressed=False):
         ([failed(-signal.SIGKILL, step=4)] * 10, None),
         ([failed(step=4, progressed=True)] * 3, 93),
         ([failed(step=step, progressed=True) for step in range(10)], None),
+        ([failed(step=step % 50, progressed=True) for step in range(101)], 93),
         ([failed(93)], 93),
     ],
 )
 def test_when_restarting_is_given_up(history, exit_code):
-    verdict = give_up(history, max_restarts=10, futile_limit=3)
+    verdict = give_up(functools.reduce(History.after, history, History()), max_restarts=10, futile_limit=3)
     assert (verdict and verdict.exit_code) == exit_code
 
 

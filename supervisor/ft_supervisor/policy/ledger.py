@@ -29,7 +29,7 @@ from ft_supervisor.policy.orders import (
     Verdict,
     Why,
 )
-from ft_supervisor.policy.restarts import FailedAttempt
+from ft_supervisor.policy.restarts import FailedAttempt, History
 
 LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -48,7 +48,7 @@ class Ledger:
         self.shunned: set[str] = set()
         self.benched: list[str] = []
         self.strikes = Counter[str]()
-        self.history: list[FailedAttempt] = []
+        self.history = History()
         self.refusal: str | None = None
         self.attempt = self.generation = -1  # the latter leaves out attempts that were redone before they began
         self.last_step = 0  # that the attempt before has reached
@@ -158,6 +158,7 @@ class Ledger:
     def _remove(self, node: str) -> None:
         self.nodes.pop(node, None)
         self.leaving.pop(node, None)
+        self.strikes.pop(node, None)
         self.shunned.discard(node)
 
     def _conclude(self, outcome: Outcome) -> None:
@@ -178,7 +179,7 @@ class Ledger:
         if verdict.stop and not self.stop:
             self.stop = Stop(verdict.node, verdict.stop[0])
         if verdict.why == "fault" and verdict.fault:
-            self.history.append(FailedAttempt(verdict.fault, verdict.progressed, verdict.refusal))
+            self.history = self.history.after(FailedAttempt(verdict.fault, verdict.progressed, verdict.refusal))
             self.strikes[verdict.node] += verdict.fault.is_certain
             self.shunned.update([verdict.node] if verdict.is_shunned else [])
 

@@ -188,7 +188,7 @@ class Review:
             _spans(others),
             failed.progressed,
             refusal,
-            restarts.give_up([*ledger.history, failed], rules.max_restarts, rules.futile_limit),
+            restarts.give_up(ledger.history.after(failed), rules.max_restarts, rules.futile_limit),
             is_shunned=fault.is_certain and 0 < rules.node_faults <= ledger.strikes[culprit.node] + 1,
             last_step=self._last_step,
         )
