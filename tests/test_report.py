@@ -19,6 +19,7 @@ from ft_supervisor.events.reader import read_events
 from ft_supervisor.node.step_log import StepLog
 from ft_supervisor.report import page, summary, words
 from ft_supervisor.report.accounts import accounts_of
+from ft_supervisor.report.totals import Totals
 from ft_worker.protocol import laps
 from harness import DISK_ONLY, FTCTL, ROOT
 
@@ -137,7 +138,7 @@ def test_one_nodes_log_says_what_it_has_not_seen():
     report = report_from(GIVING_WAY, "b")
     assert (report.nodes, report.unread_nodes, report.stalls, len(report.stragglers)) == (["a", "b"], ["a"], 1, 1)
     assert (report.seconds["kept"], report.seconds["unseen"], report.seconds["restart"]) == (15, 15, 1)
-    assert words.summary(report)[0].startswith("goodput at least 37.5%")
+    assert words.summary(Totals.of(report))[0].startswith("goodput at least 37.5%")
     benched = report_from([each for each in GIVING_WAY if each["time"] < 30], "b")
     assert (benched.seconds["unseen"], benched.seconds["paused"]) == (13.5, 0)
     assert report_from(GIVING_WAY, "c").seconds["unseen"] == 17
@@ -222,7 +223,7 @@ def test_a_log_with_any_events_missing_or_spoilt_still_adds_up(data):
     if accounts := accounts_of(events):
         assert sum(accounts.report.seconds.values()) == pytest.approx(accounts.report.wall_time)
         assert "nan" not in re.findall(r"\w+", "".join(re.findall(r'="[^"]*"', page.render(accounts, False))))
-        words.summary(accounts.report)
+        words.summary(Totals.of(accounts.report))
 
 
 def test_faults_are_named_and_costed_live_and_after_a_requeue_and_their_text_stays_text(job, make_job):

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -84,13 +83,6 @@ class Report:
     changes: list[ChangeEntry]
     warnings: list[WarningEntry]
 
-    @property
-    def repeat_offenders(self) -> list[tuple[str, int]]:
-        """The nodes, or in a job on one node the ranks, that were the culprit more than once."""
-        blamed = [each for each in self.faults if each.is_certain and (each.rank is not None or len(self.nodes) > 1)]
-        counts = Counter(f"node {each.node}" if len(self.nodes) > 1 else f"rank {each.rank}" for each in blamed)
-        return [each for each in counts.most_common(3) if each[1] > 1]
-
 
 @dataclass(frozen=True)
 class Accounts:
@@ -103,7 +95,9 @@ def accounts_of(events: Sequence[Event]) -> Accounts | None:
     """`events` are in the order of their times. None if there are none."""
     if not (launches := launches_of(events)):
         return None
-    timeline, end = Timeline(launches), launches[-1].end or {}
+    timeline, end = Timeline(launches[0].started), launches[-1].end or {}
+    for launch in launches:
+        timeline.add_launch(launch)
     attempts = [attempt for launch in launches for attempt in launch.attempts]
     seconds = dict.fromkeys(USES, 0.0)
     for span in timeline.spans:
@@ -138,35 +132,41 @@ def _faults(launches: list[Launch], timeline: Timeline) -> Iterator[FaultEntry]:
     numbered = [(index, attempt) for index, launch in enumerate(launches) for attempt in launch.attempts]
     has_steps = any(timeline.stretches.values())
     for position, (index, attempt) in enumerate(numbered):
-        if (fault := attempt.fault) is None:
-            continue
-        cost, stretches = timeline.costs[attempt], timeline.stretches[attempt]
-        resumed = next((each.resumed for _, each in numbered[position + 1 : position + 2]), None) or {}
-        step = _whole(fault.get("step"))
-        if step is None and stretches and stretches[-1].counted_by != "attempt":
-            step = stretches[-1].step
-        node = str(fault.get("culprit_node") or fault["node"])
-        yield FaultEntry(
-            time=cost.began,
-            launch=index,
-            attempt=attempt.number,
-            rank=_whole(fault.get("rank")),
-            node=node,
-            lost_ranks=_lost_ranks(fault),
-            step=step,
-            cause=str(fault.get("cause")),
-            diagnosis=str(fault.get("diagnosis") or fault.get("cause")),
-            is_certain=bool(fault.get("is_certain", True)),
-            description=_describe(fault | {"step": step}),
-            stack=_stack(fault),
-            cost=cost.detection + cost.restart + cost.redone,
-            detection=cost.detection,
-            restart=cost.restart,
-            redone=cost.redone,
-            steps_redone=_steps_redone(cost.steps_redone, bool(stretches), has_steps, resumed),
-            recovery=cost.recovery,
-            resumed_from=f"step {resumed.get('step')} ({resumed['origin']})" if "origin" in resumed else None,
-        )
+        if attempt.fault is not None:
+            resumed = next((each.resumed for _, each in numbered[position + 1 : position + 2]), None) or {}
+            yield fault_entry(attempt, timeline, index, resumed, has_steps)
+
+
+def fault_entry(attempt: Attempt, timeline: Timeline, launch: int, resumed: Event, has_steps: bool) -> FaultEntry:
+    """`resumed` is the next attempt's, or empty. `has_steps` says whether the log has any."""
+    fault = attempt.fault
+    assert fault is not None
+    cost, stretches = timeline.costs[attempt], timeline.stretches[attempt]
+    step = _whole(fault.get("step"))
+    if step is None and stretches and stretches[-1].counted_by != "attempt":
+        step = stretches[-1].step
+    node = str(fault.get("culprit_node") or fault["node"])
+    return FaultEntry(
+        time=cost.began,
+        launch=launch,
+        attempt=attempt.number,
+        rank=_whole(fault.get("rank")),
+        node=node,
+        lost_ranks=_lost_ranks(fault),
+        step=step,
+        cause=str(fault.get("cause")),
+        diagnosis=str(fault.get("diagnosis") or fault.get("cause")),
+        is_certain=bool(fault.get("is_certain", True)),
+        description=_describe(fault | {"step": step}),
+        stack=_stack(fault),
+        cost=cost.detection + cost.restart + cost.redone,
+        detection=cost.detection,
+        restart=cost.restart,
+        redone=cost.redone,
+        steps_redone=_steps_redone(cost.steps_redone, bool(stretches), has_steps, resumed),
+        recovery=cost.recovery,
+        resumed_from=f"step {resumed.get('step')} ({resumed['origin']})" if "origin" in resumed else None,
+    )
 
 
 def _steps_redone(counted: int | None, has_stepped: bool, log_has_steps: bool, resumed: Event) -> int | None:

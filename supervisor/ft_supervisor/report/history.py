@@ -13,10 +13,6 @@ from typing import Any, NamedTuple
 from ft_supervisor.events.log import Event
 
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
-_NEEDED = (
-    *("job_started", "attempt_started", "began", "resumed", "steps", "fault", "stall", "job_ended"),
-    *("membership", "joined", "node_lost", "node_left"),
-)
 
 
 class Stretch(NamedTuple):
@@ -49,6 +45,31 @@ class Attempt:
     def nodes(self) -> list[str]:
         return list(dict.fromkeys([*self.members, *self.ranks.values()]))
 
+    def note(self, event: Event) -> None:
+        """Take in one of its events. Raise one of MALFORMED if that makes no sense."""
+        match event["kind"]:
+            case "steps":
+                stretch = Stretch(
+                    event["time"] - amount(event["ago"]),
+                    int(amount(event["step"])),
+                    max(int(amount(event["count"])), 1),
+                    None if event["seconds"] is None else amount(event["seconds"]),
+                    amount(event["median"] or 0),
+                    amount(event["longest"] or 0),
+                    amount(event["paused"]),
+                    str(event["counted_by"]),
+                )
+                self.by_node.setdefault(event["node"], []).append(stretch)
+            # Of a job-wide event, a copy stands in where the original is in a log that is not here.
+            case "fault" if self.fault is None or (self.fault.get("is_echo") and not event.get("is_echo")):
+                self.fault = event
+            case "resumed" | "began":
+                self.resumed = self.resumed or event
+            case "straggler" | "straggler_recovered" | "stall":
+                self.warnings.setdefault(event["node"], []).append(event)
+            case "node_lost":
+                self.silences |= dict.fromkeys(event["nodes"], amount(event["limit"]))
+
     def warned(self, *kinds: str) -> list[Event]:
         """Every member logs each warning, so take them from the one that has logged most."""
         found = ([each for each in some if each["kind"] in kinds] for some in self.warnings.values())
@@ -75,15 +96,6 @@ class Launch:
     end: Event | None = None  # the `job_ended` that speaks for all its nodes
     last_time: float = -math.inf
     last_attempt: int = 0  # that it has heard of, which a node with no seat does too
-
-
-def is_needed(event: Event) -> bool:
-    """Whoever keeps events in memory for a report leaves out the others, which may come at any rate."""
-    return event["kind"] in _NEEDED
-
-
-def without_evidence(event: Event) -> Event:
-    return {key: value for key, value in event.items() if key != "ranks"}
 
 
 def launches_of(events: Iterable[Event]) -> list[Launch]:
@@ -136,7 +148,7 @@ class _Sorter:
                 if (other := self._named.get((launch, name))) and not (kind == "joined" and other.end):
                     other.is_out = kind != "joined"
         if attempt := self._attempts.get((launch, event["attempt"])):
-            _note(attempt, event)
+            attempt.note(event)
 
     def finish(self) -> list[Launch]:
         """A launch that has not got to its first attempt counts if it is the latest. Before that, it was a spare."""
@@ -191,31 +203,6 @@ def _end_of(launchers: list[_Launcher], last_attempt: int) -> Event | None:
     ends = [each.end for each in launchers if each.end and each.end.get("closes_job")]
     ends = ends or [each.end for each in staying if each.end and each.end["attempt"] >= last_attempt]
     return max(ends, key=lambda each: each["time"], default=None)
-
-
-def _note(attempt: Attempt, event: Event) -> None:
-    match event["kind"]:
-        case "steps":
-            stretch = Stretch(
-                event["time"] - amount(event["ago"]),
-                int(amount(event["step"])),
-                max(int(amount(event["count"])), 1),
-                None if event["seconds"] is None else amount(event["seconds"]),
-                amount(event["median"] or 0),
-                amount(event["longest"] or 0),
-                amount(event["paused"]),
-                str(event["counted_by"]),
-            )
-            attempt.by_node.setdefault(event["node"], []).append(stretch)
-        # Of a job-wide event, a copy stands in where the original is in a log that is not here.
-        case "fault" if attempt.fault is None or (attempt.fault.get("is_echo") and not event.get("is_echo")):
-            attempt.fault = event
-        case "resumed" | "began":
-            attempt.resumed = attempt.resumed or event
-        case "straggler" | "straggler_recovered" | "stall":
-            attempt.warnings.setdefault(event["node"], []).append(event)
-        case "node_lost":
-            attempt.silences |= dict.fromkeys(event["nodes"], amount(event["limit"]))
 
 
 def amount(value: Any) -> float:

@@ -6,6 +6,7 @@ from ft_supervisor.report import charts, words
 from ft_supervisor.report.accounts import Accounts, FaultEntry, Report
 from ft_supervisor.report.markup import Markup, tag
 from ft_supervisor.report.timeline import USES
+from ft_supervisor.report.totals import Totals
 
 _HEAD = """<meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -61,7 +62,7 @@ def _uses(report: Report) -> list[Markup]:
         tag("li", tag("i", class_=use), USES[use], tag("span", f"{words.duration(report.seconds[use])} · {share:.1%}"))
         for use, share in shares.items()
     )
-    notes = [tag("p", caveat, class_="note")] if (caveat := words.caveat(report)) else []
+    notes = [tag("p", caveat, class_="note")] if (caveat := words.caveat(Totals.of(report))) else []
     return [tag("div", bar, class_="bar"), tag("ul", legend, class_="legend"), *notes]
 
 
@@ -71,7 +72,7 @@ def _faults(report: Report) -> Markup:
     costs = (tag("th", each, class_="time") for each in ("Detection", "Restart", "Redone", "Cost"))
     head = tag("tr", tag("th"), tag("th", "What happened"), costs)
     rows = (_fault(number, fault, report) for number, fault in enumerate(report.faults, 1))
-    notes = [tag("p", offenders, class_="warning")] if (offenders := words.offenders(report)) else []
+    notes = [tag("p", offenders, class_="warning")] if (offenders := words.offenders(Totals.of(report))) else []
     return tag("div", notes, tag("table", tag("thead", head), tag("tbody", rows)))
 
 

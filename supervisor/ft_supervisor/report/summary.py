@@ -9,22 +9,25 @@ from ft_supervisor.events import console, reader
 from ft_supervisor.events.log import Event
 from ft_supervisor.report import words
 from ft_supervisor.report.accounts import accounts_of
-from ft_supervisor.report.history import is_needed, without_evidence
+from ft_supervisor.report.tally import Tally
+from ft_supervisor.report.totals import Totals
 
 _MOST_BYTES = 4 << 20  # about 0.1 s of a grace period. Of a longer log, only this node's launch is summed up
 
 
 def view(folder: str, shows_echoes: bool = True) -> Callable[[Event], None]:
     """Where all nodes write to one console, as under Slurm, only the one that closes the job sums it up."""
-    own: list[Event] = []
+    own: Tally | None = None
 
     def show(event: Event) -> None:
-        if is_needed(event):
-            own.append(without_evidence(event))
-        is_due = event["kind"] == "job_ended" and (shows_echoes or event["closes_job"])
-        if is_due and (accounts := accounts_of(_whole_run(folder, event) or own)):
-            lines = words.summary(accounts.report)
-            if accounts.report.faults and folder != os.devnull:
+        nonlocal own
+        own = own or Tally(event)
+        own.take(event)
+        if event["kind"] == "job_ended" and (shows_echoes or event["closes_job"]):
+            accounts = accounts_of(_whole_run(folder, event))
+            totals = Totals.of(accounts.report) if accounts else own.totals()
+            lines = words.summary(totals)
+            if totals.faults and folder != os.devnull:
                 lines[-1] += f" More: ftctl report {shlex.quote(folder)}"
             for line in lines:
                 console.say(line)

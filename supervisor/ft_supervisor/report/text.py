@@ -9,6 +9,7 @@ from ft_supervisor.events.printable import printable
 from ft_supervisor.report import words
 from ft_supervisor.report.accounts import Report
 from ft_supervisor.report.timeline import USES
+from ft_supervisor.report.totals import Totals
 
 _BAR = 30
 _STACK_LINES = 8
@@ -41,7 +42,7 @@ def show(report: Report, is_running: bool) -> None:
         if fault.stack:
             lines = fault.stack.splitlines()
             say("\n".join(["  ..."] * (len(lines) > _STACK_LINES) + lines[-_STACK_LINES:]), "dim", 5)
-    if offenders := words.offenders(report):
+    if offenders := words.offenders(Totals.of(report)):
         say(offenders, "bold red", 2)
     if report.stragglers:
         say()
@@ -62,7 +63,7 @@ def show(report: Report, is_running: bool) -> None:
     say()
     say(_headline(report), "bold")
     console.print(Padding(_uses(report, "#" if console.options.ascii_only else "█"), (0, 0, 0, 2), expand=False))
-    if caveat := words.caveat(report):
+    if caveat := words.caveat(Totals.of(report)):
         say(caveat, indent=2)
 
 

@@ -1,11 +1,13 @@
 """Cuts a run's wall time into spans, each with one use. They leave no gap, so the uses add up to the whole."""
 
 import contextlib
+import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ft_supervisor.report.coarsening import coarsened
 from ft_supervisor.report.history import MALFORMED, Attempt, Launch, Stretch, amount
 
 Use = Literal["kept", "redone", "paused", "detection", "restart", "start_up", "shutdown", "between_launches", "unseen"]
@@ -55,59 +57,95 @@ class _Work:
     after: int  # the step before the first
     last: int
 
+    def absorb(self, later: "_Work") -> "_Work":
+        self.span.end, self.last = self.span.end + later.span.seconds, max(self.last, later.last)
+        later.span.end = later.span.start
+        return self
+
 
 class Timeline:
-    def __init__(self, launches: Sequence[Launch]) -> None:
+    """It is made launch by launch, and within a launch attempt by attempt."""
+
+    def __init__(self, start: float) -> None:
         self.costs: dict[Attempt, Cost] = {}
-        self.stretches = {attempt: attempt.stretches() for launch in launches for attempt in launch.attempts}
-        self.start = self._now = launches[0].started
+        self.stretches: dict[Attempt, list[Stretch]] = {}
+        self.start = self.end = start
         self._spans: list[Span] = []
         self._kept: list[_Work] = []
         self._worked_last: Attempt | None = None  # which pays for a resume from an earlier step
         self._unrecovered: list[Cost] = []
-        for launch in launches:
-            self._cover(launch.started, "between_launches", None)
-            self._add_launch(launch)
-        self.end = self._now
-        self.spans = sorted((each for each in self._spans if each.end > each.start), key=lambda each: each.start)
+        self._last: Attempt | None = None  # of the launch under way
 
-    def _add_launch(self, launch: Launch) -> None:
-        before: Cost | None = None
-        self._unrecovered, expected = [], 0
-        for attempt, following in zip(launch.attempts, [*launch.attempts[1:], None], strict=False):
-            if attempt.number > expected:  # those in between were on nodes whose logs are not here
-                self._cover(attempt.started, "unseen", None)
-                self._kept, self._worked_last, self._unrecovered = [], None, []
-                before = Cost(self._now)
-            expected = attempt.number + 1
-            stretches = self.stretches[attempt]
-            usual = statistics.median([each.median for each in stretches if each.seconds] or [0.0])
-            ready = stretches[0].ended - usual if stretches else (attempt.resumed or {}).get("time", attempt.started)
-            fault_at = attempt.fault["time"] if attempt.fault else None
-            began = _onset(attempt, stretches, usual) if attempt.fault else None
-            if began is not None and not stretches and self._worked_last:  # it never got going
-                ready = began
-            spent = self._cover(ready, "restart" if before else "start_up", attempt).seconds
-            if before:
-                before.restart = spent
-            self._add_steps(attempt, stretches)
-            rest: Use = "redone" if stretches else "unseen"
-            if began is not None and fault_at is not None:
-                unfinished = self._cover(began, rest, attempt).seconds  # the step that was under way
-                before = Cost(self._now, redone=unfinished * bool(stretches))
-                before.detection = self._cover(fault_at, "detection", attempt).seconds
-                self._unrecovered.append(before)
-            else:
-                if not stretches and (following is None or not self._worked_last):
-                    self._cover(following.started if following else launch.last_time, rest, attempt)
-                before = Cost(self._now)
-            self.costs[attempt] = before
+    @property
+    def spans(self) -> list[Span]:
+        return sorted((each for each in self._spans if each.end > each.start), key=lambda each: each.start)
+
+    def add_launch(self, launch: Launch) -> None:
+        self._cover(launch.started, "between_launches", None)
+        self._last, self._unrecovered = None, []
+        for attempt, following in itertools.pairwise(launch.attempts):
+            self.add_attempt(attempt, following.started)
+        self.end_launch(launch)
+
+    def add_attempt(self, attempt: Attempt, until: float, is_last: bool = False) -> None:
+        """`until` is the start of the next attempt, or else the time of the launch's last event."""
+        before = self.costs[self._last] if self._last else None
+        if attempt.number > (self._last.number + 1 if self._last else 0):
+            self._cover(attempt.started, "unseen", None)  # those in between were on nodes whose logs are not here
+            self._kept, self._worked_last, self._unrecovered = [], None, []
+            before = Cost(self.end)
+        stretches = self.stretches[attempt] = attempt.stretches()
+        usual = statistics.median([each.median for each in stretches if each.seconds] or [0.0])
+        ready = stretches[0].ended - usual if stretches else (attempt.resumed or {}).get("time", attempt.started)
+        began = _onset(attempt, stretches, usual) if attempt.fault else None
+        if began is not None and not stretches and self._worked_last:  # it never got going
+            ready = began
+        spent = self._cover(ready, "restart" if before else "start_up", attempt).seconds
+        if before:
+            before.restart = spent
+        self._add_steps(attempt, stretches)
+
+        rest: Use = "redone" if stretches else "unseen"
+        if began is not None and attempt.fault:
+            unfinished = self._cover(began, rest, attempt).seconds  # the step that was under way
+            cost = Cost(self.end, redone=unfinished * bool(stretches))
+            cost.detection = self._cover(attempt.fault["time"], "detection", attempt).seconds
+            self._unrecovered.append(cost)
+        else:
+            if not stretches and (is_last or not self._worked_last):
+                self._cover(until, rest, attempt)
+            cost = Cost(self.end)
+        self.costs[attempt], self._last = cost, attempt
+
+    def end_launch(self, launch: Launch) -> None:
+        """Add its last attempt, and what came after that."""
         last = launch.attempts[-1] if launch.attempts else None
+        if last:
+            self.add_attempt(last, launch.last_time, is_last=True)
         if last and launch.last_attempt > last.number:
             self._cover(launch.last_time, "unseen", None)
-        elif before and last and last.fault and launch.end is None:
-            before.restart = self._cover(launch.last_time, "restart", last).seconds
+        elif last and last.fault and launch.end is None:
+            self.costs[last].restart = self._cover(launch.last_time, "restart", last).seconds
         self._cover(launch.last_time, "start_up" if last is None else "shutdown" if launch.end else "paused", last)
+
+    def settled_attempts(self) -> list[Attempt]:
+        """Return those whose cost no later attempt can change."""
+        return [each for each in self.costs if each not in (self._last, self._worked_last)]
+
+    def forget(self, attempts: Sequence[Attempt]) -> list[Span]:
+        """Drop these settled attempts, and the spans that no later one can change, which are returned.
+
+        What is left has a bounded size. It is good for totals, and no longer for a chart.
+        """
+        for each in attempts:
+            del self.costs[each], self.stretches[each]
+        self._unrecovered = [each for each in self.costs.values() if any(each is one for one in self._unrecovered)]
+        self._kept = coarsened(self._kept, _Work.absorb)
+        unsettled = [each.span for each in self._kept]
+        for span in unsettled:
+            span.attempt = None
+        settled, self._spans = list(set(self._spans) - set(unsettled)), unsettled
+        return settled
 
     def _add_steps(self, attempt: Attempt, stretches: Sequence[Stretch]) -> None:
         if stretches and stretches[0].counted_by != "attempt":
@@ -123,7 +161,7 @@ class Timeline:
             self._worked_last, self._unrecovered = attempt, []
             if each.seconds is None and index:  # another count begins, as in a sweep
                 self._kept = []
-            self._cover(each.ended if each.seconds is None and index else self._now + each.paused, "paused", attempt)
+            self._cover(each.ended if each.seconds is None and index else self.end + each.paused, "paused", attempt)
             span = self._cover(each.ended, "kept", attempt)
             if each.counted_by != "attempt":
                 self._kept.append(_Work(span, each.step - each.steps, each.step))
@@ -144,9 +182,9 @@ class Timeline:
 
     def _cover(self, until: float, use: Use, attempt: Attempt | None) -> Span:
         """Time never runs backwards here, whatever the nodes' clocks say."""
-        span = Span(self._now, max(until, self._now), use, attempt)
+        span = Span(self.end, max(until, self.end), use, attempt)
         self._spans.append(span)
-        self._now = span.end
+        self.end = span.end
         return span
 
 

@@ -5,6 +5,7 @@ import time
 from ft_supervisor.events.faults import name_nodes
 from ft_supervisor.report.accounts import ChangeEntry, FaultEntry, Report, StragglerEntry
 from ft_supervisor.report.timeline import USES
+from ft_supervisor.report.totals import Totals
 
 _MOST_WARNINGS = 20
 
@@ -82,33 +83,27 @@ def unread(report: Report) -> str:
     return f"There is no log here from {name_nodes(report.unread_nodes)}." if report.unread_nodes else ""
 
 
-def offenders(report: Report) -> str:
-    blamed = (f"{who} in {times} of {len(report.faults)} faults" for who, times in report.repeat_offenders)
-    return f"The same culprit again: {', '.join(blamed)}." if report.repeat_offenders else ""
+def offenders(totals: Totals) -> str:
+    blamed = (f"{who} in {times} of {totals.faults} faults" for who, times in totals.repeat_offenders)
+    return f"The same culprit again: {', '.join(blamed)}." if totals.repeat_offenders else ""
 
 
-def caveat(report: Report) -> str:
-    """Where an attempt has made steps after a fault, and nothing says from which step it began."""
-    is_unknown = any(each.steps_redone is None and each.recovery is not None for each in report.faults)
-    return "Steps that were redone count as kept, since the optimizer does not count them." if is_unknown else ""
+def caveat(totals: Totals) -> str:
+    return "Steps that were redone count as kept, since the optimizer does not count them." * totals.is_redone_unknown
 
 
-def summary(report: Report) -> list[str]:
+def summary(totals: Totals) -> list[str]:
     """Return a line or two, or none for a job in which nothing was seen."""
     lines = []
-    if report.faults:
-        total = duration(sum(each.cost for each in report.faults))
-        detection, restart, redone = (
-            duration(sum(getattr(each, part) for each in report.faults)) for part in ("detection", "restart", "redone")
-        )
-        parts = f"detection {detection}, restart {restart}, redone {redone}"
-        lines.append(f"{count(len(report.faults), 'fault')} cost {total}: {parts}. {offenders(report)}".strip())
-    if report.goodput is not None:
-        losses = sorted(((seconds, use) for use, seconds in report.seconds.items() if use != "kept"), reverse=True)
+    if totals.faults:
+        costs = totals.detection, totals.restart, totals.redone
+        parts = "detection {}, restart {}, redone {}".format(*map(duration, costs))
+        total = f"{count(totals.faults, 'fault')} cost {duration(sum(costs))}"
+        lines.append(f"{total}: {parts}. {offenders(totals)}".strip())
+    if totals.goodput is not None:
+        losses = sorted(((seconds, use) for use, seconds in totals.seconds.items() if use != "kept"), reverse=True)
         rest = ", ".join(f"{USES[use]} {duration(seconds)}" for seconds, use in losses[:3] if seconds)
-        bound = (
-            "at most " if caveat(report) else "at least " if report.unread_nodes and report.seconds["unseen"] else ""
-        )
-        goodput = f"{bound}{report.goodput:.1%} of {duration(report.wall_time)}"
-        lines.append(f"goodput {goodput}. Most of the rest: {rest}.")
+        is_partly_unseen = totals.has_unread_nodes and totals.seconds["unseen"]
+        bound = "at most " if totals.is_redone_unknown else "at least " if is_partly_unseen else ""
+        lines.append(f"goodput {bound}{totals.goodput:.1%} of {duration(totals.wall_time)}. Most of the rest: {rest}.")
     return lines

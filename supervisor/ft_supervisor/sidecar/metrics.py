@@ -12,8 +12,8 @@ from prometheus_client.registry import Collector
 
 from ft_supervisor.events.log import Event
 from ft_supervisor.events.printable import printable
-from ft_supervisor.report.accounts import Report, accounts_of
-from ft_supervisor.report.history import is_needed, without_evidence
+from ft_supervisor.report.tally import Tally
+from ft_supervisor.report.totals import Totals
 
 _PATIENCE = 10.0  # with a client that says nothing
 _GAUGES = {
@@ -61,16 +61,15 @@ class Metrics(Collector):
         self._is_seated = False
         self._busy: dict[Labels, float] = {}
         self._stragglers: dict[int, str] = {}
-        self._events: list[Event] = []
-        self._report: tuple[int, Report | None] = 0, None  # and the number of events that it is made of
+        self._tally: Tally | None = None
 
     def view(self, event: Event) -> None:
         with self._lock:
             if event["kind"] != "vitals":
                 self._common = ("run", event["run"]), ("node", event["node"])
+                self._tally = self._tally or Tally(event)
+                self._tally.take(event)
             self._note(event, self._values)
-            if is_needed(event):
-                self._events.append(without_evidence(event))
 
     def _note(self, event: Event, values: dict[str, float | None]) -> None:
         match event["kind"]:
@@ -102,19 +101,14 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
-            if self._report[0] != len(self._events):
-                accounts = accounts_of(self._events)
-                self._report = len(self._events), accounts.report if accounts else None
-            return iter(list(self._families(self._report[1])))
+            return iter(list(self._families(self._tally.totals())) if self._tally else [])
 
-    def _families(self, report: Report | None) -> Iterator[Metric]:
-        if report is None:
-            return
-        values = self._values | {"ft_goodput_ratio": report.goodput if self._is_seated else None}
+    def _families(self, totals: Totals) -> Iterator[Metric]:
+        values = self._values | {"ft_goodput_ratio": totals.goodput if self._is_seated else None}
         for name, meaning in _GAUGES.items():
             if (value := values.get(name)) is not None:
                 yield self._family(name, meaning, {(): value})
-        uses: dict[Labels, float] = {(("use", use),): seconds for use, seconds in report.seconds.items()}
+        uses: dict[Labels, float] = {(("use", use),): seconds for use, seconds in totals.seconds.items()}
         slow: dict[Labels, float] = {(("rank", rank), ("culprit_node", n)): 1 for rank, n in self._stragglers.items()}
         yield self._family("ft_time_seconds", "This launch's wall time, by its use", uses if self._is_seated else {})
         yield self._family("ft_rank_busy_seconds", "A rank's median time outside collectives in a step", self._busy)

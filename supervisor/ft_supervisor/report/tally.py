@@ -1,0 +1,87 @@
+"""Keeps one launcher's totals as its events come, in memory that grows neither with attempts nor with steps.
+
+They are those that `accounts` makes of the same events, but that old stretches of steps are joined. So where an
+attempt resumes from far back, the steps around that one count as equally long.
+"""
+
+import contextlib
+import copy
+from collections.abc import Iterable
+
+from ft_supervisor.events.log import Event
+from ft_supervisor.report.accounts import fault_entry
+from ft_supervisor.report.coarsening import coarsened
+from ft_supervisor.report.history import MALFORMED, Attempt, Launch, Stretch
+from ft_supervisor.report.timeline import Span, Timeline
+from ft_supervisor.report.totals import Totals
+
+_OF_AN_ATTEMPT = ("began", "resumed", "steps", "fault", "node_lost")
+_OF_A_LAUNCH = ("job_started", "attempt_started", "stall", "job_ended", "membership", "joined", "node_left")
+
+
+class Tally:
+    def __init__(self, first: Event) -> None:
+        """`first` is the launcher's first event, which `take` is given too."""
+        self._launch = Launch(first["run"], first["time"], last_time=first["time"])  # with the latest attempt only
+        self._timeline = Timeline(first["time"])
+        self._settled = Totals()
+        self._members: list[str] = []
+
+    def take(self, event: Event) -> None:
+        if event["kind"] in _OF_AN_ATTEMPT or event["kind"] in _OF_A_LAUNCH:
+            with contextlib.suppress(*MALFORMED):
+                self._take(event)
+
+    def totals(self) -> Totals:
+        launch, timeline, totals = copy.deepcopy((self._launch, self._timeline, self._settled))
+        timeline.end_launch(launch)
+        _add_faults(totals, timeline, timeline.costs)
+        _add_spans(totals, timeline.spans)
+        totals.wall_time = timeline.end - timeline.start
+        return totals
+
+    def _take(self, event: Event) -> None:
+        launch, kind = self._launch, event["kind"]
+        launch.last_time, launch.last_attempt = event["time"], event["attempt"]
+        if kind == "job_ended":
+            launch.end = event
+        elif kind == "membership":
+            self._members = event["members"]
+        elif kind == "attempt_started":
+            self._begin_attempt(event)
+        elif kind in _OF_AN_ATTEMPT and launch.attempts and (attempt := launch.attempts[0]).number == event["attempt"]:
+            attempt.note({key: value for key, value in event.items() if key != "ranks"})  # all ranks' stacks
+            attempt.by_node = {node: coarsened(series, _joined) for node, series in attempt.by_node.items()}
+            self._settled.has_steps |= kind == "steps"
+
+    def _begin_attempt(self, event: Event) -> None:
+        timeline, settled = self._timeline, self._settled
+        if self._launch.attempts:
+            timeline.add_attempt(self._launch.attempts[0], event["time"])
+            _add_faults(settled, timeline, done := timeline.settled_attempts())
+            _add_spans(settled, timeline.forget(done))
+        self._launch.attempts = [Attempt(event["attempt"], event["time"])]
+        if len(self._members) > 1:
+            settled.has_many_nodes = settled.has_unread_nodes = True
+
+
+def _add_faults(totals: Totals, timeline: Timeline, attempts: Iterable[Attempt]) -> None:
+    for attempt in attempts:
+        if attempt.fault is not None:
+            totals.add_fault(fault_entry(attempt, timeline, launch=0, resumed={}, has_steps=True))
+
+
+def _add_spans(totals: Totals, spans: Iterable[Span]) -> None:
+    for span in spans:
+        totals.seconds[span.use] += span.seconds
+
+
+def _joined(first: Stretch, second: Stretch) -> Stretch | None:
+    if first.seconds is None or second.seconds is None:  # there a count begins
+        return None
+    return second._replace(
+        steps=first.steps + second.steps,
+        seconds=first.seconds + second.seconds,
+        longest=max(first.longest, second.longest),
+        paused=first.paused + second.paused,
+    )
