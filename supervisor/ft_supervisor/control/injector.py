@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "segfault": signal.SIGSEGV, "sigterm": signal.SIGTERM}
 _LAST_WORDS = 2.0
 _MOST_SENT = 200  # to one rank of one attempt, so that they fit in a message
+_MOST_ASKED = 32  # outcomes that are kept for `ftctl`, which fetches one within moments
 
 
 class Injector:
@@ -39,7 +40,7 @@ class Injector:
         self._node = node
         self._attempt: Attempt | None = None
         self._begun: dict[str, Injection] = {}  # in this attempt. One that is for a node has more ranks to strike
-        self._asked: set[str] = set()  # by `ftctl`, and so in no node's schedule
+        self._asked: dict[str, None] = {}  # by `ftctl`, and so in no node's schedule. The oldest first
         self._last_fault: str | None = None
         if (settings := node.spec.settings).inject:
             can_freeze = (
@@ -117,7 +118,7 @@ class Injector:
     def _add(self, news: Message) -> None:
         fault = Injection(*news["fields"])
         self.waiting[fault.name] = fault
-        self._asked.add(fault.name)
+        self._asked[fault.name] = None
         living = self._attempt.roster.trainers if self._attempt and not self._is_doomed() else []
         targets = [rank for rank in living if self._is_for(fault, rank)]
         if fault.kind == "lost-node" and self.comes_from_outside(fault) and fault.node == self._node.team.card.name:
@@ -162,18 +163,20 @@ class Injector:
         """A node does not hear what was told before it joined."""
         team = self._node.team
         if isinstance(entry.order, Admit) and team.is_chair and (self.outcomes or self._asked):
-            waiting = [list(self.waiting[name]) for name in self._asked & self.waiting.keys()]
+            waiting = [list(self.waiting[name]) for name in self._asked if name in self.waiting]
             self._node.loop.after(0, lambda: team.tell("faults so far", outcomes=self.outcomes, waiting=waiting))
 
     def _catch_up(self, news: Message) -> None:
         self.outcomes = news["outcomes"] | self.outcomes
         asked = {fault.name: fault for fault in (Injection(*each) for each in news["waiting"])}
-        self._asked |= asked.keys()
+        self._asked |= dict.fromkeys(asked)
         self.waiting = {name: each for name, each in (self.waiting | asked).items() if name not in self.outcomes}
 
     def _note(self, news: Message) -> None:
         self.waiting.pop(news["name"], None)
         self.outcomes.setdefault(news["name"], news["outcome"])
+        for name in [each for each in self._asked if each in self.outcomes][:-_MOST_ASKED]:
+            del self._asked[name], self.outcomes[name]
 
 
 def _vanish() -> None:

@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from ft_supervisor.config.values import BadInput
 VERSION = 1
 FILE_NAME = "events.jsonl"
 _APPENDING = os.O_RDWR | os.O_APPEND | os.O_CREAT
+_MOST_WARNINGS = 100  # that are not said again. A text may be new in each attempt, as a health command's output
 
 Event = dict[str, Any]
 
@@ -30,7 +32,7 @@ class EventLog:
         self._path = os.devnull if folder == os.devnull else os.path.join(folder, FILE_NAME)
         self.show_vitals: Callable[[Event], None] | None = None  # for what changes too often to be logged
         self._has_failed = False
-        self._warnings: set[str] = set()
+        self._warnings = deque[str](maxlen=_MOST_WARNINGS)
         try:
             if folder != os.devnull:
                 os.makedirs(folder, exist_ok=True)
@@ -57,7 +59,7 @@ class EventLog:
 
     def warn_once(self, text: str) -> None:
         if text not in self._warnings:
-            self._warnings.add(text)
+            self._warnings.append(text)
             self.emit("warning", text=text)
 
     def _write(self, line: str) -> str | None:

@@ -28,6 +28,7 @@ class Roster:
     def __init__(self, loop: Loop, node: str) -> None:
         self.started: list[Rank] = []
         self._loop, self._node = loop, node
+        self._on_exit: dict[Rank, Callable[[int], None]] = {}  # of spawned ranks
         self._is_polling = self._is_closed = False
 
     @property
@@ -55,7 +56,8 @@ class Roster:
             if any(each.number == number and not each.is_alive for each in started.children):  # the next of a sweep
                 self._keep(started, lambda each: each.is_alive)
             started.children.append(rank := Rank(number, pid, parent=started))
-            self._loop.on_exit(pid, functools.partial(self.note_exit, pid))  # should its parent exit without reaping it
+            self._on_exit[rank] = functools.partial(self.note_exit, pid)
+            self._loop.on_exit(pid, self._on_exit[rank])  # should its parent exit without reaping it
         rank.group, rank.number = group or rank.group, number if rank.parent else rank.number
         started.children.sort(key=lambda each: each.number)
         # What a real rank spawns outside its group is a helper, such as an inference engine.
@@ -98,15 +100,18 @@ class Roster:
     def close(self) -> None:
         self._is_closed = True
         for rank in self.everyone:
-            if rank.probe:
-                rank.probe.close()
+            self._let_go(rank)
 
-    @staticmethod
-    def _keep(parent: Rank, is_kept: Callable[[Rank], object]) -> None:
+    def _keep(self, parent: Rank, is_kept: Callable[[Rank], object]) -> None:
         for rank in [each for each in parent.children if not is_kept(each)]:
             parent.children.remove(rank)
-            if rank.probe:
-                rank.probe.close()
+            self._let_go(rank)
+
+    def _let_go(self, rank: Rank) -> None:
+        if rank.probe:
+            rank.probe.close()
+        if callback := self._on_exit.pop(rank, None):
+            self._loop.forget_exit(rank.pid, callback)
 
     def _poll(self) -> None:
         self.notice_exits()

@@ -61,6 +61,11 @@ class Loop:
         """Call back with the child's exit code, or minus its signal, while its pid is still taken."""
         self._on_exit[child] = callback
 
+    def forget_exit(self, pid: int, callback: Callable[[int], None]) -> None:
+        """For a process that another may have reaped. Its pid may by now be a child's, with another callback."""
+        if self._on_exit.get(pid) is callback:
+            del self._on_exit[pid]
+
     def after(self, delay: float, callback: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (time.monotonic() + delay, next(self._order), callback))
 
