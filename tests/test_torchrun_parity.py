@@ -135,6 +135,26 @@ def test_a_recorded_exception_is_reported_and_passed_up(job, flags):
         assert json.loads(path.read_text())["message"]["message"] == "KeyError: 'the cause'"
 
 
+SECOND_RANK_SPAWNS = """
+    import os, time, torch
+    from torch.distributed.elastic.multiprocessing.errors import record
+
+    def child(_):
+        raise KeyError("the cause")
+
+    if __name__ == "__main__":
+        time.sleep(600 * (os.environ["RANK"] == "0"))
+        record(torch.multiprocessing.start_processes)(child, start_method="fork")
+"""
+
+
+def test_the_error_file_of_a_spawned_culprit_is_its_parents(job):
+    job.env["TORCHELASTIC_ERROR_FILE"] = "launcher.json"
+    job.start("--max-restarts", 0, job.write("spawns.py", SECOND_RANK_SPAWNS)).finish(1)
+    assert job.events("fault")[0]["pid"] not in job.events("attempt_started")[0]["pids"]
+    assert "the cause" in (job.folder / "launcher.json").read_text()
+
+
 @pytest.mark.parametrize("kind", ["cpu", "auto"])
 def test_the_number_of_ranks_can_come_from_the_devices(job, kind):
     from torch.distributed.run import determine_local_world_size

@@ -24,9 +24,8 @@ def end_ranks(attempt: Attempt, verdict: Verdict, node: Node) -> str | None:
     defect = kill(attempt, node, 0.0 if node.team.ledger.is_ending or node.stop else node.spec.grace)
     if verdict.give_up and verdict.fault and verdict.node == node.team.card.id:
         culprit = verdict.fault.culprit
-        node.rank_logs.pass_error_up(
-            attempt.seat.first_rank if culprit.is_spawned else culprit.rank, culprit.status or 1
-        )
+        rank = attempt.roster.with_pid(culprit.pid) or attempt.ranks[0]
+        node.rank_logs.pass_error_up((rank.parent or rank).number, culprit.status or 1)  # a child has its parent's file
     return defect
 
 
