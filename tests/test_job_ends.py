@@ -66,6 +66,16 @@ def test_a_second_static_job_on_the_same_port_is_told_so(nodes):
     assert first.go_on().finish().stdout == "0\n"
 
 
+def test_a_second_static_job_does_not_take_the_end_of_the_first_for_its_own(nodes):
+    nodes.meeting = ["--nnodes=2", f"--master-addr={nodes.address}", "--ft-node-timeout=100"]
+    nodes.will_run(*SHELL, UNTIL_GO)
+    first, second = (nodes.start(nodes.new(name), f"--node-rank={number}") for number, name in enumerate("ab"))
+    second.wait_for(lambda: second.stdout)
+    other = nodes.start(nodes.new("other"), "--node-rank=0")
+    assert (first.go_on().finish().stdout, second.finish().stdout) == ("0\n", "1\n")
+    assert "its own --master-port" in other.finish(2).last_line
+
+
 def test_each_job_with_no_name_on_an_outside_store_is_a_new_run(nodes):
     nodes.run_store_apart()
     nodes.meeting.remove("--rdzv-id=job")

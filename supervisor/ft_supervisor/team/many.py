@@ -116,11 +116,7 @@ class Many(Team):
         patience = self._rendezvous.twin_patience or float("inf")
         while not self._wait(lambda: not self.ledger.is_running, patience):
             if self.is_sure and (twin := self._twin()):
-                raise Parted(
-                    exit_codes.BAD_INPUT,
-                    f"a job is running at {self._rendezvous.name}, in which {twin.name} has --node-rank "
-                    f"{twin.node_rank}. Give another job its own --master-port.",
-                )
+                raise self._turned_away_for(twin, "is")
 
     def finish(self) -> None:
         if self._line is not None and self._presence.finished != self.ledger.attempt:
@@ -175,9 +171,16 @@ class Many(Team):
         self.lease.end()
 
     def _twin(self) -> Card | None:
-        members = (self.ledger.nodes[each] for each in self.ledger.participants)
-        twins = (each for each in members if each.node_rank == self.card.node_rank)
-        return None if self.is_needed else next(twins, None)
+        """With static, return the living member that has the place which this node has come for."""
+        ledger = self.ledger
+        if self._rendezvous.twin_patience is None or self.is_needed or ledger.seat_of(self.card.id) is not None:
+            return None
+        members = (each for each in ledger.seats if each.id in ledger.nodes)
+        return next((each for each in members if each.node_rank == self.card.node_rank), None)
+
+    def _turned_away_for(self, twin: Card, verb: str) -> Parted:
+        where = f"at {self._rendezvous.name}, in which {twin.name} has --node-rank {twin.node_rank}"
+        return Parted(exit_codes.BAD_INPUT, f"a job {verb} running {where}. Give another job its own --master-port.")
 
     def _is_over(self) -> bool:
         return self.is_out or bool(self.is_abandoned())
@@ -230,7 +233,7 @@ class Many(Team):
             self._out = Dropped()
         else:
             self.ledger = self._presence.ledger = Ledger(found, position)
-            self._presence.strange = None
+            self._presence.strange = self.not_its_job = None
             self._is_in = found.card.id == self.card.id
 
     def _follow(self, entry: Entry, at: float) -> None:
@@ -241,6 +244,8 @@ class Many(Team):
         self._apply(entry, at)
         if isinstance(order, End) and entry.by == self.card.id and self._line is not None:
             self._line.forget_run()
+        if isinstance(order, End) and not self._presence.is_returning and (twin := self._twin()):
+            self.not_its_job = self._turned_away_for(twin, "was")
         if self.card.id in ledger.nodes:
             self.card, self._is_in = ledger.nodes[self.card.id], True
         elif self._is_in:
@@ -262,7 +267,7 @@ class Many(Team):
         try:
             presence.queue_up(line)
         except Parted as error:
-            self._out = error
+            self._out = self.not_its_job or error
             return
         line.beating = presence.beating()
         self._orders = [each for each in self._orders if not self.ledger.is_moot(each)]

@@ -36,7 +36,7 @@ class Presence:
         self.notes = b"{}"
         self.is_closing = False
         self._card, self._terms, self._timeout = card, terms, timeout
-        self._is_returning = is_returning
+        self.is_returning = is_returning
         self._vigil = Vigil(timeout)
         self._lot = random.random()
         self._cards: dict[int, bytes] = {}
@@ -72,9 +72,9 @@ class Presence:
         if ledger is None or not self._is_current or self._card.id in ledger.nodes:
             return
         is_queued = self._queued_in == ledger.token
-        if ledger.end and (is_queued or self._is_returning):
+        if ledger.end and (is_queued or self.is_returning):
             self._refuse(ledger.terms)
-            when = "while this node was away" if self._is_returning else "before this node had joined"
+            when = "while this node was away" if self.is_returning else "before this node had joined"
             raise Parted(ledger.end.exit_code, f"the job ended {when}. {ledger.end.summary}".strip())
         if ledger.end or self._is_over(ledger):
             return

@@ -48,6 +48,7 @@ class Team:
         self.ledger = Ledger(Found(Terms(PROTOCOL, "", 1, 1), self.card), 1)
         self.opened_at = time.monotonic()  # when the meeting was called, which all nodes take for one moment
         self.has_decided = False  # the outcome of the last meeting was this node's
+        self.not_its_job: Parted | None = None  # the job has ended, and this node had come to run another
         self.is_abandoned: Callable[[], object] = bool  # no wait for the others is wanted any more
         self.listeners: list[Callable[[Entry, Mapping[str, Card]], None]] = []  # with the nodes before the order
         self._loop = loop
