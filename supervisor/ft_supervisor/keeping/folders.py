@@ -14,7 +14,7 @@ from ft_supervisor.keeping.depot import SHARED_MEMORY, Depot
 from ft_supervisor.keeping.mirror import Mirror
 from ft_supervisor.keeping.port import Connection
 from ft_supervisor.node.mailbox import Letter
-from ft_supervisor.team.contact import in_background
+from ft_supervisor.processes.threads import in_background
 from ft_supervisor.team.team import Team
 from ft_worker.checkpoint.lock import FolderLock
 from ft_worker.checkpoint.manifest import CheckpointError

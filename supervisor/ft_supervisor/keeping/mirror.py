@@ -9,7 +9,7 @@ from ft_supervisor.keeping import port
 from ft_supervisor.keeping.depot import Depot
 from ft_supervisor.keeping.port import Connection
 from ft_supervisor.policy.orders import Card
-from ft_supervisor.team.contact import in_background
+from ft_supervisor.processes.threads import in_background
 
 _REST = 0.2  # after a failure
 

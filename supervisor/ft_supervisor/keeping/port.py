@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ft_supervisor.keeping.depot import Depot
-from ft_supervisor.team.contact import in_background
+from ft_supervisor.processes.threads import in_background
 from ft_worker.memory import header
 
 MOST_MIRRORED = 8 << 20  # bytes of one rank's own state

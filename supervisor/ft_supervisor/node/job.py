@@ -93,6 +93,7 @@ class Job:
             port = 0 if team.is_alone else node.stores.offer()
         except OSError as error:
             ailment = f"the ranks' store cannot be started: {error}"
+        # With other nodes, any muster may end the job after this answer: a stop may come, or too few nodes.
         unsaved = [each.name for each in node.folders.unsaved()] if team.ledger.is_ending or not team.is_alone else []
         uses_run, saved_step = (attempt.uses_run, attempt.saved_step) if attempt else (False, None)
         return team.meet(Ready(port, ailment, uses_run, saved_step, unsaved), judge)

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import signal
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from ft_supervisor.config.rendezvous import Rendezvous
 from ft_supervisor.events import console
+from ft_supervisor.processes.threads import in_background
 from ft_supervisor.team import addresses, c10d, etcd
 from ft_supervisor.team.store import Store, StoreLost
 from ft_supervisor.team.team import Parted
@@ -17,15 +16,6 @@ from ft_worker.protocol import exit_codes
 
 _LONGEST_PAUSE = 0.5
 _SILENT_FOR = 10.0
-
-
-def in_background(name: str, work: Callable[[], object]) -> None:
-    """Run it on a thread that takes no signal, and does not keep the launcher from exiting."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        threading.Thread(target=work, name=f"ft-{name}", daemon=True).start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Contact:

@@ -21,8 +21,8 @@ from dataclasses import dataclass
 
 from ft_supervisor.policy.vigil import Beat
 from ft_supervisor.processes.loop import Loop
+from ft_supervisor.processes.threads import in_background
 from ft_supervisor.team import wire
-from ft_supervisor.team.contact import in_background
 from ft_supervisor.team.store import Store, StoreLost
 
 NOTHING = b"null"
