@@ -7,6 +7,7 @@ from ft_supervisor.config.values import BadInput
 from ft_supervisor.control.injector import Injector
 from ft_supervisor.control.remote import Remote, Unreachable
 from ft_supervisor.control.status import status
+from ft_supervisor.events.phrases import listed
 from ft_worker.protocol.messages import Message
 
 _POLL = 0.05
@@ -105,14 +106,9 @@ def _check_target(rank: int | None, node: str | None, step: int | None, now: Mes
     nodes = sorted({*(each["node"] for each in now["ranks"]), *now["idle_nodes"]})
     if rank is not None and rank not in ranks:
         is_run = len(ranks) > _MOST_LISTED and ranks == list(range(len(ranks)))
-        raise BadInput(f"there is no rank {rank}. The ranks are {f'0 to {ranks[-1]}' if is_run else _listed(ranks)}")
+        known = f"0 to {ranks[-1]}" if is_run else listed(ranks, _MOST_LISTED)
+        raise BadInput(f"there is no rank {rank}. The ranks are {known}")
     if node is not None and node not in nodes:
-        raise BadInput(f"there is no node {node!r}. The nodes are {_listed(nodes)}")
+        raise BadInput(f"there is no node {node!r}. The nodes are {listed(nodes, _MOST_LISTED)}")
     if step is not None and step <= (now["step"] or 0):
         raise BadInput(f"the job has finished step {now['step']} already. Leave the step out for a fault now")
-
-
-def _listed(names: list[int] | list[str]) -> str:
-    return ", ".join(map(str, names[:_MOST_LISTED])) + f" and {len(names) - _MOST_LISTED} more" * (
-        len(names) > _MOST_LISTED
-    )

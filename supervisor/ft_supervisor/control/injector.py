@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from ft_supervisor.config import faults
 from ft_supervisor.control.step_count import StepCount
+from ft_supervisor.events.phrases import listed
 from ft_supervisor.events.reader import read_events
 from ft_supervisor.node.mailbox import Letter
 from ft_supervisor.node.rank import Rank
@@ -93,8 +94,7 @@ class Injector:
     def warn_of_unspent(self) -> None:
         """Call it when the job has finished."""
         if left := [faults.spell(each) for each in self.waiting.values()]:
-            more = f" and {len(left) - 5} more" * (len(left) > 5)
-            text = f"the job had no such rank, step or save for these faults: {', '.join(left[:5])}{more}."
+            text = f"the job had no such rank, step or save for these faults: {listed(left, 5)}."
             self._node.log.emit("warning", text=text)
 
     def _arm_all(self) -> None:

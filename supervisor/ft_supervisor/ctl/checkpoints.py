@@ -1,7 +1,6 @@
 """`ftctl checkpoints`. It only reads, so it is safe beside a live job."""
 
 import json
-import time
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Table
 
+from ft_supervisor.events.phrases import clock
 from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.manifest import CheckpointError, Manifest
 
@@ -54,7 +54,7 @@ def _print(path: Path, rows: list[Row], without_problem: str, as_json: bool) -> 
     for row in rows:
         facts = ["?"] * 5
         if row["step"] is not None:
-            saved = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["created"]))
+            saved = clock(row["created"])
             facts = [str(row["step"]), str(row["world_size"]), filesize.decimal(row["bytes"]), saved]
             facts.append("" if row["metric"] is None else f"{row['metric']:g}")
         state = (

@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable
 from logging import DEBUG, ERROR, INFO, WARNING
 
-from ft_supervisor.events.faults import describe_fault, describe_injection, describe_stall, name_nodes, seconds
+from ft_supervisor.events.faults import describe_fault, describe_injection, describe_stall
 from ft_supervisor.events.log import Event
+from ft_supervisor.events.phrases import count, name_nodes, seconds
 from ft_supervisor.events.printable import printable
 from ft_worker.protocol import exit_codes
 from ft_worker.protocol.reports import LINES
@@ -39,24 +40,23 @@ def describe(event: Event) -> tuple[int, str]:
     match event["kind"]:
         case "job_started":
             logs = "" if event["logs"] == os.devnull else f" Logs: {event['logs']}"
-            return INFO, f"run {event['run']}: starting {_count(event['ranks'], 'rank')} on {event['node']}.{logs}"
+            return INFO, f"run {event['run']}: starting {count(event['ranks'], 'rank')} on {event['node']}.{logs}"
         case "attempt_started" if event["after_fault"] is not None and not event["expects_resume"]:
             how = "warm" if event["is_warm"] else "cold"
             return INFO, f"started the ranks again ({how}) in {seconds(event['after_fault'])}.{_restart(event)}"
         case "resumed" | "began" if event["after_fault"] is not None:
             start = LINES[event["kind"]].format(**event).removesuffix(".")
-            lost = f"{_count(event['steps_lost'], 'step')} lost."
+            lost = f"{count(event['steps_lost'], 'step')} lost."
             return INFO, f"{start} in {seconds(event['after_fault'])}. {lost}{_restart(event)}"
         case "resumed" | "began" | "saved":
-            return DEBUG if event["kind"] == "saved" and "is_from_launcher" not in event else INFO, LINES[
-                event["kind"]
-            ].format(**event)
+            is_routine = event["kind"] == "saved" and "is_from_launcher" not in event
+            return DEBUG if is_routine else INFO, LINES[event["kind"]].format(**event)
         case "fault":
             return ERROR, describe_fault(event) + _stacks(event) * (event["cause"] == "hang")
         case "stall":
             return WARNING, describe_stall(event) + _stacks(event)
         case "waiting":
-            have = f"{event['have']} of {_count(event['most'], 'node')}"
+            have = f"{event['have']} of {count(event['most'], 'node')}"
             return INFO, f"waiting at {event['endpoint']}: {have}, with {event['least']} needed."
         case "joined":
             return INFO, f"{name_nodes(event['nodes'])} joined."
@@ -66,7 +66,7 @@ def describe(event: Event) -> tuple[int, str]:
             return INFO, f"{name_nodes(event['nodes'])} left."
         case "membership":
             spares = f" Spare: {name_nodes(event['spares'])}." * bool(event["spares"])
-            return INFO, f"{_count(event['ranks'], 'rank')} on {name_nodes(event['members'])}.{spares}"
+            return INFO, f"{count(event['ranks'], 'rank')} on {name_nodes(event['members'])}.{spares}"
         case "straggler":
             own, others = (f"{event[key] * 1000:,.0f} ms" for key in ("busy", "others_busy"))
             times = f"it spends {own} of a step outside collectives, and they {others}"
@@ -107,7 +107,3 @@ def _stacks(event: Event) -> str:
 def _restart(event: Event) -> str:
     """A lost node uses up none."""
     return f" Restart {event['restart']} of {event['max_restarts']}." * bool(event["restart"])
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,11 +1,9 @@
 """Puts a fault or a stall into words: the culprit, where it was, and who suffered."""
 
 import signal
-from collections.abc import Sequence
 
 from ft_supervisor.events.log import Event
-
-_MOST_NAMED = 16
+from ft_supervisor.events.phrases import name_nodes, name_ranks, seconds
 
 
 def describe_fault(event: Event) -> str:
@@ -96,20 +94,3 @@ def _at(place: str | None) -> str:
 
 def _signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-
-
-def name_ranks(numbers: Sequence[int]) -> str:
-    return _name("rank", numbers)
-
-
-def name_nodes(names: Sequence[str]) -> str:
-    return _name("node", names)
-
-
-def _name(noun: str, things: Sequence[object]) -> str:
-    more = f" and {len(things) - _MOST_NAMED} more" * (len(things) > _MOST_NAMED)
-    return f"{noun}{'s' * (len(things) > 1)} {', '.join(map(str, things[:_MOST_NAMED]))}{more}"
-
-
-def seconds(time: float) -> str:
-    return f"{time:.2f} s" if time < 1 else f"{time:.1f} s"

@@ -1,11 +1,11 @@
 """The view of the event log that holds the ranks' stacks, for people to read."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 
 from ft_supervisor.events import console
 from ft_supervisor.events.log import Event
+from ft_supervisor.events.phrases import clock
 
 FILE_NAME = "stacks.txt"
 
@@ -17,7 +17,7 @@ def view(event: Event) -> None:
 
 
 def _lines(event: Event) -> Iterator[str]:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"]))
+    when = clock(event["time"])
     yield f"=== {when}, attempt {event['attempt']}: {console.describe(event | {'stacks': None})[1]}"
     for rank in event["ranks"]:
         yield f"\n{_heading(rank)}"

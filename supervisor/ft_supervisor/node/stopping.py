@@ -3,7 +3,7 @@
 import signal
 import time
 
-from ft_supervisor.events.faults import name_ranks
+from ft_supervisor.events.phrases import name_ranks
 from ft_supervisor.node import testimony
 from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node

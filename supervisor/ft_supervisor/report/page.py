@@ -2,6 +2,7 @@
 
 from importlib import resources
 
+from ft_supervisor.events.phrases import clock
 from ft_supervisor.report import charts, words
 from ft_supervisor.report.accounts import Accounts, FaultEntry, Report
 from ft_supervisor.report.markup import Markup, tag
@@ -21,7 +22,7 @@ def render(accounts: Accounts, is_running: bool) -> str:
     body = tag(
         "main",
         tag("h1", f"Run {report.run}"),
-        tag("p", f"From {words.clock(report.started)}: {words.extent(report)}. ", words.outcome(report, is_running)),
+        tag("p", f"From {clock(report.started)}: {words.extent(report)}. ", words.outcome(report, is_running)),
         [tag("p", unread)] if (unread := words.unread(report)) else [],
         _figures(report),
         _section("Where the time went", *_uses(report)),
@@ -77,13 +78,13 @@ def _faults(report: Report) -> Markup:
 
 
 def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
-    where = f"launch {fault.launch + 1}, " * (report.launches > 1) + f"attempt {fault.attempt}"
+    where = words.which_attempt(fault, report)
     resumed = f" · resumed from {fault.resumed_from}" if fault.resumed_from else ""
     story = tag(
         "td",
         tag("b", fault.diagnosis.replace("_", " "), class_="cause"),
         fault.description,
-        tag("small", f"{words.clock(fault.time)} · {where}{resumed}"),
+        tag("small", f"{clock(fault.time)} · {where}{resumed}"),
         [tag("details", tag("summary", "Stack"), tag("pre", fault.stack))] if fault.stack else [],
     )
     steps = "? steps" if fault.steps_redone is None else words.steps_redone(fault)
@@ -101,14 +102,14 @@ def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
 
 def _stragglers(report: Report) -> Markup:
     lines = (
-        tag("li", tag("i", class_="straggler"), words.straggler(each), tag("span", words.clock(each.time)))
+        tag("li", tag("i", class_="straggler"), words.straggler(each), tag("span", clock(each.time)))
         for each in report.stragglers
     )
     return tag("ul", lines, class_="legend whole")
 
 
 def _changes(report: Report) -> Markup:
-    lines = (tag("li", words.change(each), tag("span", words.clock(each.time))) for each in report.changes)
+    lines = (tag("li", words.change(each), tag("span", clock(each.time))) for each in report.changes)
     return tag("ul", lines, class_="legend whole")
 
 

@@ -5,6 +5,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from ft_supervisor.events.phrases import clock
 from ft_supervisor.events.printable import printable
 from ft_supervisor.report import words
 from ft_supervisor.report.accounts import Report
@@ -28,15 +29,15 @@ def show(report: Report, is_running: bool) -> None:
         else:
             print(*(" " * indent + each for each in text.split("\n")), sep="\n")
 
-    say(f"Run {report.run}, from {words.clock(report.started)}: {words.extent(report)}.", "bold")
+    say(f"Run {report.run}, from {clock(report.started)}: {words.extent(report)}.", "bold")
     say(words.outcome(report, is_running))
     if unread := words.unread(report):
         say(unread, "yellow")
     say()
     say(words.count(len(report.faults), "fault") if report.faults else "No faults.", "bold")
     for number, fault in enumerate(report.faults, 1):
-        where = f"launch {fault.launch + 1}, " * (report.launches > 1) + f"attempt {fault.attempt}"
-        say(f"{number}. {words.clock(fault.time)}, {where}: {fault.diagnosis.replace('_', ' ')}", "red", 2)
+        where = words.which_attempt(fault, report)
+        say(f"{number}. {clock(fault.time)}, {where}: {fault.diagnosis.replace('_', ' ')}", "red", 2)
         say(fault.description, indent=5)
         say(words.cost(fault), indent=5)
         if fault.stack:
@@ -48,12 +49,12 @@ def show(report: Report, is_running: bool) -> None:
         say()
         say(words.count(len(report.stragglers), "straggler"), "bold")
         for each in report.stragglers:
-            say(f"{words.clock(each.time)}: {words.straggler(each)}", indent=2)
+            say(f"{clock(each.time)}: {words.straggler(each)}", indent=2)
     if report.changes:
         say()
         say(f"{words.count(len(report.changes), 'change')} of nodes", "bold")
         for change in report.changes:
-            say(f"{words.clock(change.time)}: {words.change(change)}", indent=2)
+            say(f"{clock(change.time)}: {words.change(change)}", indent=2)
     if report.warnings:
         title, warnings = words.warnings(report)
         say()

@@ -1,8 +1,6 @@
 """The phrases that the report's text, its page and the launcher's summary share."""
 
-import time
-
-from ft_supervisor.events.faults import name_nodes
+from ft_supervisor.events.phrases import clock, name_nodes, plural
 from ft_supervisor.report.accounts import ChangeEntry, FaultEntry, Report, StragglerEntry
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.report.totals import Totals
@@ -23,14 +21,7 @@ def duration(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{('es' if noun.endswith('ch') else 's') * (number != 1)}"
-
-
-def clock(unix_time: float) -> str:
-    try:
-        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
-    except (OverflowError, OSError, ValueError):
-        return "?"
+    return f"{number:,} {plural(number, noun)}"
 
 
 def extent(report: Report) -> str:
@@ -43,6 +34,10 @@ def outcome(report: Report, is_running: bool) -> str:
         return f"Exit code {report.exit_code}: {report.summary}"
     last = clock(report.started + report.wall_time)
     return f"Running. This is as of {last}." if is_running else f"Its launcher left no end. The last event: {last}."
+
+
+def which_attempt(fault: FaultEntry, report: Report) -> str:
+    return f"launch {fault.launch + 1}, " * (report.launches > 1) + f"attempt {fault.attempt}"
 
 
 def steps_redone(fault: FaultEntry) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from ft_supervisor.config import command_line, values
 from ft_supervisor.config.command_line import CommandLine
 from ft_supervisor.config.values import BadInput
+from ft_supervisor.events.phrases import count
 
 _FIRST_PORT, _PORTS = 20000, 8999  # below torchrun's and the ephemeral ones, and a prime
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, and salloc's shell
@@ -48,7 +49,7 @@ def find(line: CommandLine, environment: Mapping[str, str]) -> Task | None:
     least, most = flags["nnodes"] if "nnodes" in line.spoken else (nodes, nodes)
     if tasks > nodes and most != tasks:
         raise BadInput(
-            f"srun has started {tasks} launchers on {nodes} node{'s' * (nodes != 1)}, and each would start its own "
+            f"srun has started {tasks} launchers on {count(nodes, 'node')}, and each would start its own "
             f"ranks. Give srun --ntasks-per-node=1; or, if each task has its own GPUs, give --nnodes {tasks} for one "
             "job or --standalone for many"
         )
