@@ -1,13 +1,14 @@
 """`ftctl checkpoints`. It only reads, so it is safe beside a live job."""
 
+import argparse
 import json
 from pathlib import Path
 from typing import Any
 
 from rich import filesize
-from rich.console import Console
 from rich.table import Table
 
+from ft_supervisor.ctl.terminal import console_for
 from ft_supervisor.events.phrases import clock
 from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.manifest import CheckpointError, Manifest
@@ -15,15 +16,32 @@ from ft_worker.checkpoint.manifest import CheckpointError, Manifest
 Row = dict[str, Any]
 
 
-def show(path: Path, *, as_json: bool) -> bool:
-    _print(path, _rows(path, reads_files=False), "not verified", as_json)
-    return True
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("checkpoints", help="list or verify checkpoints")
+    actions = parser.add_subparsers(dest="action", required=True)
+    for name, act, meaning in (
+        ("list", _list, "show each checkpoint's step, ranks, size and age, from its manifest"),
+        (
+            "verify",
+            _verify,
+            "read every file against its checksum, and exit with 1 if a checkpoint is damaged or there is none",
+        ),
+    ):
+        action = actions.add_parser(name, help=meaning, description=meaning)
+        action.add_argument("path", type=Path, help="a checkpoint, or a folder of them")
+        action.add_argument("--json", action="store_true", help="print a JSON list")
+        action.set_defaults(act=act)
 
 
-def verify(path: Path, *, as_json: bool) -> bool:
-    rows = _rows(path, reads_files=True)
-    _print(path, rows, "valid", as_json)
-    return bool(rows) and not any(row["problem"] for row in rows)
+def _list(arguments: argparse.Namespace) -> int:
+    _print(arguments.path, _rows(arguments.path, reads_files=False), "not verified", arguments.json)
+    return 0
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    rows = _rows(arguments.path, reads_files=True)
+    _print(arguments.path, rows, "valid", arguments.json)
+    return 0 if rows and not any(row["problem"] for row in rows) else 1
 
 
 def _rows(path: Path, reads_files: bool) -> list[Row]:
@@ -63,9 +81,7 @@ def _print(path: Path, rows: list[Row], without_problem: str, as_json: bool) -> 
             else without_problem + ", kept for good" * row["is_permanent"]
         )
         table.add_row(Path(row["path"]).name, *facts, state, style="red" if row["problem"] else None)
-    console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 1000
+    console = console_for()
     console.print(table if rows else f"{path} holds no checkpoint.")
     for damaged in folder.set_aside_in(path):
         console.print(f"{damaged.name} was found damaged by a job, and set aside.")

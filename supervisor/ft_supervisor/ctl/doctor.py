@@ -1,5 +1,6 @@
 """`ftctl doctor`: whether this machine can run a job, and what to do if not."""
 
+import argparse
 import os
 import platform
 import shutil
@@ -11,7 +12,7 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from rich.console import Console
 
@@ -23,9 +24,18 @@ _OLDEST_TORCH = (2, 11)
 _SMALL_SHM = 1 << 30
 
 
-def examine(*, fix: bool) -> bool:
+def add_command(commands: Any) -> None:
+    meaning = "check that this machine can run a job, and exit with 1 if it cannot"
+    parser = commands.add_parser("doctor", help=meaning, description=meaning)
+    parser.add_argument(
+        "--fix", action="store_true", help="put our ft_launcher back, where another package has overwritten it"
+    )
+    parser.set_defaults(act=_examine)
+
+
+def _examine(arguments: argparse.Namespace) -> int:
     checks: dict[str, Callable[[], Finding]] = {
-        "ft_launcher": lambda: _launcher(fix),
+        "ft_launcher": lambda: _launcher(arguments.fix),
         "torch": _torch,
         "CUDA": _cuda,
         "/dev/shm": _shared_memory,
@@ -42,7 +52,7 @@ def examine(*, fix: bool) -> bool:
             verdict, text = "fail", " ".join(str(error).split())
         console.print(f"{verdict:<5}{name:<13}{text}", style={"warn": "yellow", "fail": "red"}.get(verdict))
         is_well &= verdict != "fail"
-    return is_well
+    return 0 if is_well else 1
 
 
 def _launcher(fix: bool) -> Finding:

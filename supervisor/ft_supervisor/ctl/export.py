@@ -1,5 +1,6 @@
 """`ftctl export`: a checkpoint as one plain file."""
 
+import argparse
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,6 +8,21 @@ from typing import Any, Literal
 
 from ft_supervisor.config import values
 from ft_worker.checkpoint.manifest import CheckpointError
+
+
+def add_command(commands: Any) -> None:
+    meaning = "write a checkpoint as one file, for torch.load or, with its tensors only, for safetensors"
+    parser = commands.add_parser("export", help=meaning, description=meaning)
+    parser.add_argument("path", type=Path, help="a checkpoint, or a folder, of which the newest valid one is taken")
+    parser.add_argument("file", type=Path, help="ends in .pt or .safetensors")
+    parser.add_argument("--only", metavar="NAME", help="one entry of Run's state, such as model")
+    parser.add_argument("--best", choices=["min", "max"], help="take the checkpoint with this metric instead")
+    parser.set_defaults(act=_export)
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    export(arguments.path, arguments.file, arguments.only, arguments.best)
+    return 0
 
 
 def export(source: Path, target: Path, only: str | None, best: Literal["min", "max"] | None) -> None:

@@ -1,5 +1,6 @@
 """`ftctl report`. It only reads the event logs, so it is safe beside a live job."""
 
+import argparse
 import contextlib
 import gc
 import json
@@ -7,10 +8,13 @@ import socket
 import time
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from ft_supervisor.config.values import BadInput
+from ft_supervisor.ctl.runs import find_run
+from ft_supervisor.ctl.terminal import console_for
 from ft_supervisor.events.reader import read_events
 from ft_supervisor.report import page, text
 from ft_supervisor.report.accounts import accounts_of
@@ -19,17 +23,28 @@ from ft_supervisor.report.history import MALFORMED, Launch
 _SILENCE = 120.0  # a job that makes steps logs them twice a minute
 
 
-def show(folder: Path, *, as_json: bool, html: Path | None) -> None:
+def add_command(commands: Any) -> None:
+    meaning = "show a run's faults, what each cost, and where the wall time went"
+    parser = commands.add_parser("report", help=meaning, description=meaning)
+    parser.add_argument("run", nargs="?", help="a log folder, or a run id under ft_logs/. Default: the newest")
+    parser.add_argument("--json", action="store_true", help="print a JSON object")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with a timeline and step times")
+    parser.set_defaults(act=_report)
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    folder, html = find_run(arguments.run), arguments.html
     gc.disable()  # events hold no cycles, and with a million of them the search for some is much of the time
     if (accounts := accounts_of(read_events(folder))) is None:
         raise BadInput(f"the event log in {folder} holds no event yet")
     is_running = _is_running(accounts.launches[-1])
     if html:
         html.write_text(page.render(accounts, is_running), encoding="utf-8")
-    if as_json:
+    if arguments.json:
         print(json.dumps({"is_running": is_running, **asdict(accounts.report)}, indent=1))
     elif not html:
-        text.show(accounts.report, is_running)
+        text.show(accounts.report, is_running, console_for())
+    return 0
 
 
 def _is_running(launch: Launch) -> bool:

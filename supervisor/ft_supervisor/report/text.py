@@ -17,11 +17,7 @@ _STACK_LINES = 8
 _COLOURS = {"kept": "green", "redone": "magenta", "detection": "red", "restart": "yellow"}
 
 
-def show(report: Report, is_running: bool) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 10_000
-
+def show(report: Report, is_running: bool, console: Console) -> None:
     def say(line: str = "", style: str = "", indent: int = 0) -> None:
         text = printable(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
         if console.is_terminal:
