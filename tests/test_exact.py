@@ -82,3 +82,29 @@ def test_a_fresh_adam_gets_its_moments_and_counters_back(tmp_path, has_leftovers
     with ft.Run(tmp_path, {"optimizer": fresh}):
         assert list(fresh.state) == [used]
         torch.testing.assert_close(fresh.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+class Wide(torch.optim.Optimizer):
+    """Its state has types of its own, whatever the weights' is."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            self.state[each] = {"sums": [each.grad.float() / 3], "count": torch.tensor(257)}
+
+
+@pytest.mark.parametrize("kind", [Wide, torch.optim.NAdam])
+def test_an_optimizers_state_is_not_rounded_to_the_type_of_its_weights(tmp_path, kind):
+    weights = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    with ft.Run(tmp_path, {"optimizer": (optimizer := kind([weights]))}) as run:
+        for _ in run.steps(1):
+            weights.sum().backward()
+            optimizer.step()
+    with ft.Run(tmp_path, {"optimizer": (fresh := kind([weights]))}):
+        torch.testing.assert_close(fresh.state[weights], optimizer.state[weights], rtol=0, atol=0)
+    weights = torch.nn.Parameter(torch.ones(2))  # the script has changed to float32
+    with ft.Run(tmp_path, {"optimizer": (wider := kind([weights]))}):
+        weights.sum().backward()
+        wider.step()

@@ -26,6 +26,11 @@ class Part:
         self.owner.load_state_dict(state)
 
 
+class OptimizerPart(Part):
+    def take(self, state: Any) -> None:
+        _load_optimizer(self.owner, state)
+
+
 class _Dict(Part):
     def give(self) -> Any:
         return dict(self.owner)
@@ -51,7 +56,7 @@ class _Zero(Part):
         return {"local": self.owner.optim.state_dict(), "param_groups": settings}
 
     def take(self, state: Any) -> None:
-        self.owner.optim.load_state_dict(state["local"])
+        _load_optimizer(self.owner.optim, state["local"])
         for group, settings in zip(self.owner.param_groups, state["param_groups"], strict=True):
             group.update(settings)
 
@@ -106,6 +111,8 @@ def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module]) -> Part:
             return _Fsdp1(owner, model)
     if isinstance(owner, _class_if_imported("torch.distributed.optim", "ZeroRedundancyOptimizer")):
         return _Zero(owner)
+    if isinstance(owner, torch.optim.Optimizer):
+        return OptimizerPart(owner)
     if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
         return Part(owner)
     if isinstance(owner, torch.Generator):
@@ -120,6 +127,33 @@ def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module]) -> Part:
         f"state[{name!r}] is a {type(owner).__name__}, which cannot be restored in place. Give an object "
         "with state_dict and load_state_dict, or put the value in a dict"
     )
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, state: Any) -> None:
+    """torch casts all state to its parameter's dtype, which rounds the float32 moments of bfloat16 weights."""
+    optimizer.load_state_dict(state)
+    # torch's own keep only scalars in another dtype. If a moment has one, the script has changed that of its weights.
+    is_torchs = getattr(type(optimizer).step, "__module__", "").startswith("torch.")
+    if is_torchs and not isinstance(optimizer, torch.optim.NAdam | torch.optim.ASGD):
+        return
+    if not (isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys()):
+        return
+    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
+        for parameter, number in zip(group["params"], saved["params"], strict=False):
+            if parameter in optimizer.state and number in state["state"]:
+                optimizer.state[parameter] = _uncast(optimizer.state[parameter], state["state"][number], is_torchs)
+
+
+def _uncast(loaded: Any, saved: Any, only_scalars: bool) -> Any:
+    if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
+        has_lost = saved.itemsize > loaded.itemsize or saved.is_floating_point() != loaded.is_floating_point()
+        return saved.to(loaded.device) if has_lost and not (only_scalars and saved.dim()) else loaded
+    if isinstance(loaded, dict) and isinstance(saved, dict):
+        for key in loaded.keys() & saved.keys():
+            loaded[key] = _uncast(loaded[key], saved[key], only_scalars)
+    elif type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
+        return type(loaded)(_uncast(*pair, only_scalars) for pair in zip(loaded, saved, strict=True))
+    return loaded
 
 
 def trains(optimizer: torch.optim.Optimizer, parameters: Iterator[torch.Tensor]) -> bool:

@@ -15,7 +15,7 @@ import torch
 
 from ft_worker import torch_private
 from ft_worker.checkpoint import rng
-from ft_worker.checkpoint.parts import Part
+from ft_worker.checkpoint.parts import OptimizerPart, Part
 from ft_worker.memory.freeze import Frozen, Octets, freeze
 from ft_worker.memory.layout import is_plain
 
@@ -30,7 +30,7 @@ def giver_for(part: Part) -> Callable[[], Any]:
     """Return a quicker `part.give`, whose result is only for `freeze`."""
     if type(part) is Part and isinstance(part.owner, torch.nn.Module):
         return _ModuleGiver(part.owner)
-    if type(part) is Part and type(part.owner).state_dict is torch.optim.Optimizer.state_dict:
+    if type(part) is OptimizerPart and type(part.owner).state_dict is torch.optim.Optimizer.state_dict:
         return _OptimizerGiver(part.owner)
     return part.give
 
