@@ -58,5 +58,6 @@ class Saves:
         return True, str(whole[-1]) if whole else None
 
     def _is_whole(self, checkpoint: Path) -> bool:
-        """Rank 0 writes that file last, and may not have begun when another rank has made the folder."""
-        return (checkpoint / "trainer_state.json").exists() and not any(self._marks.glob(f"{checkpoint.name}.*"))
+        # Rank 0 writes this file last, and may not have begun when another rank has made the folder.
+        is_written = (checkpoint / "trainer_state.json").exists() and not any(self._marks.glob(f"{checkpoint.name}.*"))
+        return is_written and any(checkpoint.rglob("*model*"))  # the weights, which a deletion may have reached first
