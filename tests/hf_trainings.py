@@ -71,6 +71,7 @@ class Meddler(TrainerCallback):
 
     def __init__(self):
         self.losses, self.drift, self.noise = [], 0.0, np.random.default_rng(1)
+        self.is_epoch_new, self.waiting = False, []  # at each boundary they are as they are now
 
     def on_train_begin(self, *_, model, **__):
         self.pid = os.getpid()
@@ -79,9 +80,13 @@ class Meddler(TrainerCallback):
     def on_epoch_begin(self, _args, state, _control, model, **_):
         model.transformer.ln_f.bias.data += torch.rand(8) * self.drift
         model.transformer.ln_f.weight.requires_grad_(state.epoch == 0)
+        self.is_epoch_new = True
+        self.waiting.append(1.0)
 
     def on_step_end(self, _args, state, control, **_):
-        self.drift += random.random() + self.noise.random()
+        self.drift += random.random() + self.noise.random() + self.is_epoch_new + sum(self.waiting)
+        self.is_epoch_new = False
+        self.waiting.clear()
         for weights, average in self.averages:
             weights.data.lerp_(average.lerp_(weights.data, 0.5), 0.1)
         control.should_epoch_stop = state.global_step == 2
@@ -128,11 +133,13 @@ EVALUATES = {"eval_strategy": "steps", "eval_steps": 2}
 BEST = EVALUATES | {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "load_best_model_at_end": True}
 
 
-def make_trainer(folder, strike=None, *, kind=Trainer, data=None, collator=None, callbacks=(), width=8, **arguments):
+def make_trainer(
+    folder, strike=None, *, kind=Trainer, data=None, collator=None, callbacks=(), width=8, dtype=None, **arguments
+):
     """By default an epoch has five batches, and so three steps of which the last is short."""
     set_seed(1)
     sizes = {"vocab_size": 32, "n_positions": 8, "n_embd": width, "n_layer": 1, "n_head": 1}
-    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).to(dtype)
     model.loss_type = "ForCausalLM"
     usual = {"num_train_epochs": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     usual |= {"learning_rate": 0.05, "warmup_steps": 1, "logging_steps": 2, "save_strategy": "no"}
@@ -149,7 +156,7 @@ def make_trainer(folder, strike=None, *, kind=Trainer, data=None, collator=None,
 
 def outcome(trainer, result):
     """Return all that the script could go on to use, but for times."""
-    weights = b"".join(each.numpy().tobytes() for each in trainer.model.state_dict().values())
+    weights = b"".join(each.float().numpy().tobytes() for each in trainer.model.state_dict().values())
     entries = [*trainer.state.log_history, result.metrics]
     callbacks = trainer.callback_handler.callbacks
     return {

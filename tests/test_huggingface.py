@@ -137,6 +137,7 @@ CASES = {
         lambda hf: hf.EVALUATES | {"kind": hf.Annealing, "collator": hf.Masker(), "max_steps": 5},
         steps(3, 4),
     ),
+    "float32 moments for bfloat16 weights": (lambda hf: {"dtype": torch.bfloat16, "optim": "adafactor"}, steps(2)),
     "a stream": (lambda hf: {"data": hf.Stream(), "max_steps": 7}, steps(3, 5)),
     "random numbers in workers": (lambda hf: WORKERS | {"collator": hf.Masker(), "data": hf.Texts(14)}, steps(6)),
     "persistent workers": (
@@ -180,6 +181,7 @@ def test_resume_from_checkpoint_says_where_the_first_attempt_starts(hf, tmp_path
     shutil.copytree(tmp_path / "clean" / "checkpoint-5", out / "checkpoint-5")  # from steps that were then lost
     assert attempt(hf, out, ("step", 5), **options) is None
     (out / "checkpoint-5" / "trainer_state.json").unlink()
+    (out / "checkpoint-4" / "model.safetensors").unlink()  # as a kill in Trainer's deleting of an old one leaves it
     assert attempt(hf, out, **options) == clean
     assert "checkpoint-5 or left it unfinished" in capsys.readouterr().err
 

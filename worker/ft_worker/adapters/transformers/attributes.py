@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ft_worker.checkpoint.fingerprint import fingerprint
-from ft_worker.memory.freeze import freeze, thaw
+from ft_worker.memory.freeze import Frozen, freeze, thaw
 from ft_worker.protocol.reports import notice_inexact
 
 _NUMBERS = (int, float, bool)
@@ -99,12 +99,17 @@ class Attributes:
         """`is_others` says whether an attribute is saved elsewhere, or not at all."""
         self._owner, self._is_others, self._changed = owner, is_others, set(always)
         self._first = {key: (value, _fingerprint(value)) for key, value in self._items().items()}
-        self._first_tensors = {key: _tensors_in(value) for key, (value, mark) in self._first.items() if mark}
+        self._first_plain = {
+            key: Frozen(*freeze(value)) for key, (value, mark) in self._first.items() if mark and _is_plain(value)
+        }
         self._is_lost = False
 
-    def give(self) -> dict[str, Any]:
+    def give(self) -> dict[str, Any] | None:
+        """Return None once an attribute has changed that cannot be saved."""
+        if self._is_lost:
+            return None
         state = {}
-        for key, value in () if self._is_lost else self._items().items():
+        for key, value in self._items().items():
             first, first_print = self._first.get(key, (_ABSENT, None))
             if value is first and first_print is None:
                 continue  # there is no looking into it
@@ -112,31 +117,43 @@ class Attributes:
                 # Half of an object's state can be worse than none, as with a flag that says a file has been opened.
                 self._is_lost, name = True, type(self._owner).__name__
                 notice_inexact(f"{name}.{key} cannot be saved, so the attributes of {name} start anew", if_drawn=True)
-                return {}
+                return None
             if key in self._changed or now != first_print:
                 self._changed.add(key)
-                places = {id(each): place for place, each in enumerate(self._first_tensors.get(key, ()))}
+                places = {id(each): place for place, each in enumerate(self._first_tensors(key))}
                 state[key] = *_state_of(value), [places.get(id(each)) for each in _tensors_in(value) if places]
         return state
 
-    def take(self, saved: dict[str, Any]) -> None:
+    def take(self, saved: dict[str, Any] | None) -> None:
+        if saved is None:
+            return
+        # The earlier attempt had these at their first values, as with a flag that an epoch sets and a step clears.
+        for key in (self._changed - saved.keys()) & self._first_plain.keys():
+            first = self._first_plain[key]
+            self._put(key, thaw(first.data, first.tensors.__getitem__))
         self._changed.update(saved)
+        table = getattr(self._owner, "__dict__", {})
         for key, (kind, state, places) in saved.items():
-            table = vars(self._owner)
-            current = table.get(key)
-            if places:
-                state = _into_own_tensors(state, places, self._first_tensors.get(key, []))
             if kind == "stateful":
                 table[key].load_state_dict(state)
             elif kind == "generator":
-                table[key] = Generators.take(current, *state)
-            elif type(current) is type(state) and isinstance(current, list):  # in place, since the script may hold it
-                current[:] = state
-            elif type(current) is type(state) and isinstance(current, dict | set):
-                current.clear()
-                current.update(state)
+                table[key] = Generators.take(table.get(key), *state)
             else:
-                table[key] = state
+                self._put(key, _into_own_tensors(state, places, self._first_tensors(key)) if places else state)
+
+    def _put(self, key: str, value: Any) -> None:
+        """A container is filled in place, since the script may hold it."""
+        current = vars(self._owner).get(key)
+        if type(current) is type(value) and isinstance(current, list):
+            current[:] = value
+        elif type(current) is type(value) and isinstance(current, dict | set):
+            current.clear()
+            current.update(value)
+        else:
+            vars(self._owner)[key] = value
+
+    def _first_tensors(self, key: str) -> list[torch.Tensor]:
+        return self._first_plain[key].tensors if key in self._first_plain else []
 
     def _items(self) -> dict[str, Any]:
         table = getattr(self._owner, "__dict__", {})
@@ -147,6 +164,10 @@ def _is_stateful(value: Any) -> bool:
     return all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
 
 
+def _is_plain(value: Any) -> bool:
+    return not (Generators.holds(value) or _is_stateful(value))
+
+
 def _state_of(value: Any) -> tuple[str, Any]:
     if Generators.holds(value):
         return "generator", Generators.give(value)
@@ -154,7 +175,7 @@ def _state_of(value: Any) -> tuple[str, Any]:
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [] if Generators.holds(value) or _is_stateful(value) else freeze(value)[1]
+    return freeze(value)[1] if _is_plain(value) else []
 
 
 def _into_own_tensors(state: Any, places: list[int | None], own: list[torch.Tensor]) -> Any:
