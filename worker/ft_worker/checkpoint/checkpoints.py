@@ -17,9 +17,9 @@ from ft_worker.protocol.reports import report
 
 class Checkpoints:
     def __init__(self, peers: Peers, root: Path) -> None:
-        self.root = root
+        self.root, self.peers = root, peers
         self.newest_step = 0  # of the checkpoints that were there when the folder was claimed, less the damaged
-        self._peers = peers
+        self._is_claimed = False
         self._lock: FolderLock | None = None
         self._found: list[tuple[int, str]] = []
         self._name = self._node = ""  # of the folder, which is the same on all nodes that share it, and of this node
@@ -27,21 +27,25 @@ class Checkpoints:
         self._damage: dict[Path, str] = {}
 
     def claim(self) -> None:
+        """A second call does nothing."""
+        if self._is_claimed:
+            return
         with self.failing_together():
-            if self._peers.rank == 0:
+            if self.peers.rank == 0:
                 self._found = self._claim()
-        self._found, name = self._peers.broadcast([self._found, self._name])
+        self._found, name = self.peers.broadcast([self._found, self._name])
         if variables.job():
             with self.failing_together():
-                if self._peers.rank != 0:
+                if self.peers.rank != 0:
                     self._claim()
             own = [self._name, self._was_held, self._node]
-            if misfits := self._peers.decide(own, _misfits):
+            if misfits := self.peers.decide(own, _misfits):
                 self._wait_for_restart(self._node in misfits)
-            if stranger := self._peers.first_problem("" if self._name == name else self._node):
+            if stranger := self.peers.first_problem("" if self._name == name else self._node):
                 raise CheckpointError(
                     f"the nodes do not share {self.root}: {stranger} does not see what the first node has written there"
                 )
+        self._is_claimed = True
 
     def newest_valid(self, above: int | None) -> tuple[Path, Manifest] | None:
         """Look at the steps `above` the one in memory. With nothing there, all damaged is an error and not a None."""
@@ -64,7 +68,7 @@ class Checkpoints:
 
     def tidy(self) -> None:
         """Call it only once the resume has worked: a job that is refused must leave the folder as it was."""
-        if self._peers.rank == 0:
+        if self.peers.rank == 0:
             folder.clear_scratch(self.root)
             for checkpoint, problem in self._damage.items():
                 report(
@@ -85,7 +89,7 @@ class Checkpoints:
             yield
         except CheckpointError as error:
             cause = error
-        if problem := self._peers.first_problem(str(cause or "")):
+        if problem := self.peers.first_problem(str(cause or "")):
             raise CheckpointError(prefix + problem) from cause
 
     def _wait_for_restart(self, is_misfit: bool) -> NoReturn:
@@ -112,7 +116,7 @@ class Checkpoints:
                 report(
                     "notice", text=f"{self.root} is on a file system without locks: a second job would go unnoticed."
                 )
-            return [(entry.step, entry.path.name) for entry in folder.entries(self.root) if self._peers.rank == 0]
+            return [(entry.step, entry.path.name) for entry in folder.entries(self.root) if self.peers.rank == 0]
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
             raise CheckpointError(f"cannot keep checkpoints in {self.root}: {error.strerror}") from error
 
@@ -121,10 +125,10 @@ class Checkpoints:
         with self.failing_together():
             try:
                 manifest = Manifest.read(checkpoint)
-                manifest.verify(checkpoint, self._peers.rank, self._peers.size)
+                manifest.verify(checkpoint, self.peers.rank, self.peers.size)
             except DamagedCheckpoint as error:
                 problem = str(error)
-        problem = self._peers.first_problem(problem)
+        problem = self.peers.first_problem(problem)
         return (None if problem else manifest), problem
 
 

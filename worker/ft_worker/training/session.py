@@ -62,7 +62,8 @@ class Session:
         self._at_loop_end: tuple[str, dict[str, Any]] | None = None
         self._must_save_again = self._was_final = self._is_finishing = False
 
-    def enter(self, folder: Path) -> None:
+    def enter(self, folder: Path, checkpoints: Checkpoints | None = None) -> None:
+        """An adapter brings the `checkpoints` in `folder`, which the ranks have met to agree on."""
         if not collectives.has_group() and collectives.world_size() > 1:
             raise CheckpointError(
                 f"this job has {collectives.world_size()} ranks and no process group: "
@@ -76,13 +77,13 @@ class Session:
         self._monitor.init_workload_monitoring()
         resources.callback(self._monitor.shutdown_workload_monitoring)
         self._monitor._pulse.count_steps(0)
-        self._peers = Peers.of_default_group()
+        self._checkpoints = checkpoints or Checkpoints(Peers.of_default_group(), folder)
+        self._peers = self._checkpoints.peers
         self._agreement = Agreement(self._peers)
         resources.callback(self._agreement.close)
         self.signals = StopSignals(self._on_stop_signal)
         resources.callback(self.signals.restore)
         resources.enter_context(shielding_forked_workers(self.signals.numbers))
-        self._checkpoints = Checkpoints(self._peers, folder)
         resources.callback(self._checkpoints.release)
         with self._section("resume"):
             self._state.live_tensors()  # state that cannot be saved fails now, not at the first save

@@ -92,14 +92,17 @@ class _Fit:
         return self._loops is not None and self._loops.is_in_mid_epoch
 
     def run_stage(self, plain: Callable[[], Any]) -> Any:
-        if (state := self._agree_on_state()) is None:
+        state, problem = self._gather_state()
+        problem, checkpoints = agree_on_folder(problem, self._folder, is_unasked=self._is_unasked)
+        if problem or state is None:
+            _say_unresumable(problem)
             return plain()
         self._state, self._optimizers = state, list(self._trainer.optimizers)
         section = functools.partial(own_timeout, self._monitor)
         self._monitor.shutdown_workload_monitoring()  # a tuner's steps have started it
         self._session = session = Session(state, self._schedule, self._monitor, section, self._make_loops, self._survey)
         try:
-            session.enter(self._folder)
+            session.enter(checkpoints.root, checkpoints)
             assert self._loops is not None
             self._loops.set_out()
             result = plain()
@@ -154,19 +157,15 @@ class _Fit:
     def before_fetch_ahead(self) -> None:
         self._supply.note_fetch()
 
-    def _agree_on_state(self) -> TrainerState | None:
-        """A script that has not asked for any of this must run even where it cannot be had."""
-        state, problem = None, ""
+    def _gather_state(self) -> tuple[TrainerState | None, str]:
+        """Or say why not. A script that has not asked for any of this must run even where it cannot be had."""
+        if any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters())):
+            return None, "the module has lazy parameters"
         try:
-            if any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters())):
-                raise CheckpointError("the module has lazy parameters")
             (state := TrainerState(self._trainer)).live_tensors()
         except (CheckpointError, OSError) as error:
-            problem = str(error)
-        problem, self._folder = agree_on_folder(problem, self._folder, is_unasked=self._is_unasked)
-        if problem:
-            _say_unresumable(problem)
-        return None if problem else state
+            return None, str(error)
+        return state, ""
 
     def _make_loops(self, *arguments: Any) -> FitLoops:
         self._loops = FitLoops(self._trainer, self._supply, self._loads, *arguments)

@@ -128,7 +128,7 @@ class Training:
                 (state := TrainingState(self._trainer)).live_tensors()
         except Exception as error:  # a script that has not asked for any of this must run even where it cannot be had
             problem = str(error) if isinstance(error, CheckpointError) else repr(error)
-        problem, folder = agree_on_folder(problem, self._folder, is_unasked=True)
+        problem, checkpoints = agree_on_folder(problem, self._folder, is_unasked=True)
         if problem:
             support.say_unresumable(problem)
             return
@@ -136,7 +136,7 @@ class Training:
         schedule, section = Schedule(_SAVE_EVERY, _KEEP, 0, "min", None), functools.partial(own_timeout, self._monitor)
         self._monitor.shutdown_workload_monitoring()
         self._session = Session(state, schedule, self._monitor, section, self._make_loops, self._survey)
-        self._session.enter(folder)
+        self._session.enter(checkpoints.root, checkpoints)
         assert self._loops is not None
         self._loops.set_out()
         if self._loops.is_resuming:
