@@ -61,6 +61,7 @@ class State:
         self.parts = parts_of(parts)
         self.owners = [part.owner for part in self.parts.values()]
         self.optimizers = [each for each in self.owners if isinstance(each, torch.optim.Optimizer)]
+        self._devices: list[torch.device] | None = None
 
     @property
     def parameters(self) -> list[torch.Tensor]:
@@ -78,6 +79,13 @@ class State:
 
     def live_tensors(self) -> dict[str, torch.Tensor]:
         return describe(self.values(), lambda _: {}).tensors
+
+    def inspect(self) -> list[torch.device]:
+        """Return the tensors' devices, or raise CheckpointError for state that cannot be saved. It looks only once."""
+        if self._devices is None:
+            tensors = *self.parameters, *self.live_tensors().values()
+            self._devices = list(dict.fromkeys(each.device for each in tensors))
+        return self._devices
 
     def check(self, saved: Mapping[str, Any]) -> None:
         if set(saved) != set(self.parts):

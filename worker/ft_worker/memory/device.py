@@ -79,6 +79,6 @@ class Cuda(Device):
         return lambda: None
 
 
-def device_of(tensors: Iterable[torch.Tensor]) -> Device:
-    devices = dict.fromkeys(each.device for each in tensors if each.is_cuda)
+def device_of(used: Iterable[torch.device]) -> Device:
+    devices = [each for each in used if each.type == "cuda"]
     return Cuda(*devices) if devices else Device()

@@ -46,7 +46,7 @@ class Keeper:
         self.bank: Bank | None = None
         self.pace: Pace | None = None  # until the first boundary
         self._peers, self._root, self._state, self._replicas, self._retention = peers, root, state, replicas, retention
-        self._device = device_of([*state.parameters, *state.live_tensors().values()])
+        self._device = device_of(state.inspect())
         # Only modules and optimizers hold replicas. Any other part comes after them, whatever its tensors are views of.
         kinds = torch.nn.Module | torch.optim.Optimizer
         self._loose = [name for name, part in state.parts.items() if not isinstance(part.owner, kinds)]

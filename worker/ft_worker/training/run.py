@@ -1,6 +1,7 @@
 """`Run`: what a training script sees."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -102,7 +103,8 @@ class Run:
     def __enter__(self) -> "Run":
         if self._is_entered:
             raise RuntimeError("this Run has been entered already")
-        self._session, self._is_entered = Session(self._state, self._schedule, self.monitor, self.section), True
+        state = copy.copy(self._state)  # it notes its devices, which may be others at the next entry
+        self._session, self._is_entered = Session(state, self._schedule, self.monitor, self.section), True
         try:
             self._session.enter(self._folder)
         except BaseException as error:

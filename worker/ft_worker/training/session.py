@@ -86,7 +86,7 @@ class Session:
         resources.enter_context(shielding_forked_workers(self.signals.numbers))
         resources.callback(self._checkpoints.release)
         with self._section("resume"):
-            self._state.live_tensors()  # state that cannot be saved fails now, not at the first save
+            self._state.inspect()  # state that cannot be saved fails now, not at the first save
             self._checkpoints.claim()
             self._begin(folder)
         current.session = self

@@ -162,7 +162,7 @@ class _Fit:
         if any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters())):
             return None, "the module has lazy parameters"
         try:
-            (state := TrainerState(self._trainer)).live_tensors()
+            (state := TrainerState(self._trainer)).inspect()
         except (CheckpointError, OSError) as error:
             return None, str(error)
         return state, ""

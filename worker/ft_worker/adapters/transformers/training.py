@@ -125,7 +125,7 @@ class Training:
         problem = support.problem_once_prepared(self._trainer) or ""
         try:
             if not problem:
-                (state := TrainingState(self._trainer)).live_tensors()
+                (state := TrainingState(self._trainer)).inspect()
         except Exception as error:  # a script that has not asked for any of this must run even where it cannot be had
             problem = str(error) if isinstance(error, CheckpointError) else repr(error)
         problem, checkpoints = agree_on_folder(problem, self._folder, is_unasked=True)
