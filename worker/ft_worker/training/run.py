@@ -104,7 +104,7 @@ class Run:
         if self._is_entered:
             raise RuntimeError("this Run has been entered already")
         state = copy.copy(self._state)  # it notes its devices, which may be others at the next entry
-        self._session, self._is_entered = Session(state, self._schedule, self.monitor, self.section), True
+        self._session, self._is_entered = Session(state, self._schedule, self.monitor), True
         try:
             self._session.enter(self._folder)
         except BaseException as error:

@@ -13,9 +13,9 @@ class Schedule:
         self,
         save_every: int | str | None,
         keep: int,
-        keep_best: int,
-        best: Literal["min", "max"],
-        keep_every: int | None,
+        keep_best: int = 0,
+        best: Literal["min", "max"] = "min",
+        keep_every: int | None = None,
     ) -> None:
         """Raise ValueError for an argument of `Run` that makes no sense."""
         if best not in ("min", "max"):

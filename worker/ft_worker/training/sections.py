@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ft_worker.monitor.client import RankMonitorClient
 
@@ -19,3 +20,9 @@ def own_timeout(monitor: RankMonitorClient, name: str, limit: float | None = Non
         yield
     finally:
         pulse.close(name)
+
+
+def in_checkpoint_section(monitor: RankMonitorClient, plain: Callable[[], Any]) -> Any:
+    """Make a framework's own save or load, which may also come while nothing is watched."""
+    with own_timeout(monitor, "checkpoint") if monitor.is_initialized else contextlib.nullcontext():
+        return plain()

@@ -1,6 +1,7 @@
 """The life of one entered `Run`: it resumes, acts at each boundary, and finishes or stops."""
 
 import contextlib
+import functools
 import os
 import signal
 import time
@@ -28,11 +29,10 @@ from ft_worker.training.buckets import Buckets
 from ft_worker.training.keeper import Keeper, Progress
 from ft_worker.training.loops import Listener, Loops, Position
 from ft_worker.training.schedule import Schedule
+from ft_worker.training.sections import own_timeout
 from ft_worker.training.steps import StepCounter
 from ft_worker.training.stop_signals import StopSignals
 from ft_worker.training.surroundings import Surroundings
-
-Section = Callable[[str], contextlib.AbstractContextManager[None]]
 
 _ANY_LAUNCHER = "*"
 
@@ -43,13 +43,12 @@ class Session:
         state: State,
         schedule: Schedule,
         monitor: RankMonitorClient,
-        section: Section,
         make_loops: Callable[[StepCounter, RankMonitorClient, Listener], Loops] = Loops,
         survey: Callable[[State], Surroundings] = surroundings.survey,
     ) -> None:
         """A framework that runs the loops itself brings its own `make_loops` and `survey`."""
-        self._state, self._schedule, self._monitor, self._section = state, schedule, monitor, section
-        self._survey = survey
+        self._state, self._schedule, self._monitor, self._survey = state, schedule, monitor, survey
+        self._section = functools.partial(own_timeout, monitor)
         self._resources = contextlib.ExitStack()
         self.steps = StepCounter(state.optimizers)
         self._resources.callback(self.steps.close)

@@ -35,6 +35,11 @@ def survey(state: State) -> Surroundings:
     return found
 
 
+def of_wrappers(state: State, wrappers: list[DistributedDataParallel]) -> Surroundings:
+    """For a framework, which knows its wrappers and leaves nothing out."""
+    return Surroundings(wrappers, _replicated_among(state, wrappers), [])
+
+
 def _survey(state: State) -> Surroundings:
     everything = gc.get_objects()
     kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, _KINDS)}
@@ -47,10 +52,10 @@ def _survey(state: State) -> Surroundings:
 
     wrappers = [each for each in found if isinstance(each, DistributedDataParallel) and hasattr(each, "reducer")]
     wrappers = sorted((each for each in wrappers if first_place(each) >= 0), key=first_place)
-    return Surroundings(wrappers, replicated_among(state, wrappers), _omitted(found, state))
+    return Surroundings(wrappers, _replicated_among(state, wrappers), _omitted(found, state))
 
 
-def replicated_among(state: State, wrappers: list[DistributedDataParallel]) -> list[torch.Tensor]:
+def _replicated_among(state: State, wrappers: list[DistributedDataParallel]) -> list[torch.Tensor]:
     replicated = state.parameters
     if (size := collectives.world_size()) > 1:
         whole = [each for each in wrappers if each.process_group.size() == size]

@@ -1,4 +1,4 @@
-"""`LightningCallback`: heartbeats and sections from Lightning's public hooks, and a `Fit` where one is possible."""
+"""`LightningCallback`: heartbeats and sections from Lightning's public hooks, and a `Session` where one is possible."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ class LightningCallback:
     ) -> None:
         if folder is None and variables.run_folder() is None:
             raise ValueError("LightningCallback needs a folder, since ft_launcher has not started this script")
-        self._schedule = functools.partial(Schedule, save_every, keep, 0, "min", None)
+        self._schedule = functools.partial(Schedule, save_every, keep)
         self._schedule()  # refuses bad arguments now
         self._folder = None if folder is None else Path(folder).absolute()
         self._fits = 0

@@ -25,10 +25,10 @@ from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol import link
 from ft_worker.protocol.reports import report
 from ft_worker.training.schedule import Schedule
-from ft_worker.training.sections import own_timeout
+from ft_worker.training.sections import in_checkpoint_section
 from ft_worker.training.session import Session
 from ft_worker.training.stop_signals import stop_signals
-from ft_worker.training.surroundings import Surroundings, replicated_among
+from ft_worker.training.surroundings import Surroundings, of_wrappers
 
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
 
@@ -38,13 +38,8 @@ def attached(
     trainer: Any, folder: Path, schedule: Schedule, monitor: RankMonitorClient, is_unasked: bool
 ) -> Iterator[None]:
     """Enter it in the `setup` hook, since `configure_optimizers` may already begin the first pass over the data."""
-
-    def save_checkpoint(plain: Callable[[], Any]) -> Any:
-        with own_timeout(monitor, "checkpoint") if monitor.is_initialized else contextlib.nullcontext():
-            return plain()
-
     with contextlib.ExitStack() as undo:
-        disguise.wrap(undo, trainer, "save_checkpoint", save_checkpoint)
+        disguise.wrap(undo, trainer, "save_checkpoint", functools.partial(in_checkpoint_section, monitor))
         if problem := _problem_with(trainer):
             _say_unresumable(problem)
         elif not trainer.fast_dev_run:
@@ -98,9 +93,8 @@ class _Fit:
             _say_unresumable(problem)
             return plain()
         self._state, self._optimizers = state, list(self._trainer.optimizers)
-        section = functools.partial(own_timeout, self._monitor)
         self._monitor.shutdown_workload_monitoring()  # a tuner's steps have started it
-        self._session = session = Session(state, self._schedule, self._monitor, section, self._make_loops, self._survey)
+        self._session = session = Session(state, self._schedule, self._monitor, self._make_loops, self._survey)
         try:
             session.enter(checkpoints.root, checkpoints)
             assert self._loops is not None
@@ -174,7 +168,7 @@ class _Fit:
     def _survey(self, state: State) -> Surroundings:
         model = self._trainer.strategy.model
         wrappers = [model] if isinstance(model, DistributedDataParallel) else []
-        return Surroundings(wrappers, replicated_among(state, wrappers), [])
+        return of_wrappers(state, wrappers)
 
     def _loops_if_sound(self) -> FitLoops | None:
         if self._loops is not None and self._trainer.optimizers != self._optimizers:

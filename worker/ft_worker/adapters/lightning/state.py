@@ -12,6 +12,7 @@ from ft_worker import torch_private
 from ft_worker.adapters.about import About, describe
 from ft_worker.adapters.lightning import private
 from ft_worker.adapters.lightning.hooks import CheckpointHooks
+from ft_worker.adapters.modes import Modes
 from ft_worker.adapters.sieve import Sieve, load
 from ft_worker.checkpoint import tree
 from ft_worker.checkpoint.parts import Part
@@ -82,7 +83,7 @@ class _Belongings(Part):
         super().__init__(trainer)
         self._sieve = sieve
         module, self._package = trainer.lightning_module, private.package_of(trainer)
-        self._modules, self._parameters = list(module.modules()), list(module.parameters())
+        self._modes = Modes(module)
         self._metrics, self._hooks = private.metrics_in(module), CheckpointHooks(trainer)
         self._groups: tuple[list[list[int]], str] = [], ""
 
@@ -97,8 +98,7 @@ class _Belongings(Part):
             "metrics": {name: sift(partial(private.metric_state, each), name) for name, each in self._metrics.items()},
             "hooks": sift(self._hooks.save, "on_save_checkpoint"),
             "logged": private.logged(self.owner),
-            "training": bytes([each.training for each in self._modules]),
-            "requires_grad": bytes([each.requires_grad for each in self._parameters]),
+            **self._modes.give(),
             "groups": self._members_of_groups(),
         }
 
@@ -113,12 +113,7 @@ class _Belongings(Part):
         for name in self._metrics.keys() & state["metrics"].keys():
             private.set_metric_state(self._metrics[name], state["metrics"][name])
         private.set_logged(self.owner, state["logged"])
-        if len(state["training"]) == len(self._modules):
-            for module, is_training in zip(self._modules, state["training"], strict=True):
-                module.training = bool(is_training)
-        for parameter, requires_grad in zip(self._parameters, state["requires_grad"], strict=False):
-            if parameter.requires_grad != requires_grad:
-                parameter.requires_grad_(bool(requires_grad))
+        self._modes.take(state)
         for optimizer, groups in zip(private.real_optimizers(self.owner), tree.from_text(state["groups"]), strict=True):
             self._regroup(optimizer, groups)
 
@@ -135,7 +130,7 @@ class _Belongings(Part):
     def _members_of_groups(self) -> str:
         optimizers = [[group["params"] for group in each.param_groups] for each in private.real_optimizers(self.owner)]
         if (sizes := [list(map(len, each)) for each in optimizers]) != self._groups[0] or not self._groups[1]:
-            places = {id(each): place for place, each in enumerate(self._parameters)}
+            places = {id(each): place for place, each in enumerate(self._modes.parameters)}
             members = [[[places.get(id(each)) for each in group] for group in groups] for groups in optimizers]
             self._groups = sizes, tree.as_text(members)
         return self._groups[1]
@@ -143,8 +138,8 @@ class _Belongings(Part):
     def _regroup(self, optimizer: torch.optim.Optimizer, groups: list[list[Any]]) -> None:
         """Fine-tuning adds groups as it goes, and an optimizer loads only the state of the groups that it has."""
         if len(groups) != len(optimizer.param_groups) and not any(None in each for each in groups):
-            first = optimizer.param_groups[0]
-            optimizer.param_groups[:] = [first | {"params": [self._parameters[at] for at in each]} for each in groups]
+            first, parameters = optimizer.param_groups[0], self._modes.parameters
+            optimizer.param_groups[:] = [first | {"params": [parameters[at] for at in each]} for each in groups]
 
 
 def _move_back(checkpointer: Any, folder: str | None) -> None:

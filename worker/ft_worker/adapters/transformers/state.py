@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ft_worker import torch_private
 from ft_worker.adapters.about import About, describe
+from ft_worker.adapters.modes import Modes
 from ft_worker.adapters.sieve import Sieve, load
 from ft_worker.adapters.transformers import private
 from ft_worker.adapters.transformers.attributes import Attributes
@@ -58,7 +59,7 @@ class _Belongings(Part):
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
-        self._modules, self._parameters = list(trainer.model.modules()), list(trainer.model.parameters())
+        self._modes = Modes(trainer.model)
         self._sieve = Sieve()
         self._sieve.is_training = True
 
@@ -68,8 +69,7 @@ class _Belongings(Part):
             "state": {name: getattr(trainer.state, name) for name in _PROGRESS},
             "sums": private.sums(trainer),
             "states": {name: self._sieve.sift(each.state_dict, name) for name, each in self._stateful().items()},
-            "training": bytes([each.training for each in self._modules]),
-            "requires_grad": bytes([each.requires_grad for each in self._parameters]),
+            **self._modes.give(),
         }
 
     def take(self, state: Any) -> None:
@@ -80,11 +80,7 @@ class _Belongings(Part):
                 load(each, state["states"][name])
             elif name not in state["states"]:
                 notice_inexact(f"the state that resumes has nothing for {name}")
-        for module, is_training in zip(self._modules, state["training"], strict=False):
-            module.training = bool(is_training)
-        for parameter, requires_grad in zip(self._parameters, state["requires_grad"], strict=True):
-            if parameter.requires_grad != requires_grad:
-                parameter.requires_grad_(bool(requires_grad))
+        self._modes.take(state)
 
     def _stateful(self) -> dict[str, Any]:
         found = self.owner.lr_scheduler, self.owner.accelerator.scaler

@@ -1,7 +1,6 @@
 """One `trainer.train` as a `Session`: it enters and leaves that, and passes on what Trainer's loop does."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,9 +21,8 @@ from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.peers import Peers
 from ft_worker.protocol.reports import report
 from ft_worker.training.schedule import Schedule
-from ft_worker.training.sections import own_timeout
 from ft_worker.training.session import Session
-from ft_worker.training.surroundings import Surroundings, replicated_among
+from ft_worker.training.surroundings import Surroundings, of_wrappers
 
 _SAVE_EVERY, _KEEP = "10m", 2
 
@@ -133,9 +131,9 @@ class Training:
             support.say_unresumable(problem)
             return
         self._state, self._members = state, self._members_now()
-        schedule, section = Schedule(_SAVE_EVERY, _KEEP, 0, "min", None), functools.partial(own_timeout, self._monitor)
+        schedule = Schedule(_SAVE_EVERY, _KEEP)
         self._monitor.shutdown_workload_monitoring()
-        self._session = Session(state, schedule, self._monitor, section, self._make_loops, self._survey)
+        self._session = Session(state, schedule, self._monitor, self._make_loops, self._survey)
         self._session.enter(checkpoints.root, checkpoints)
         assert self._loops is not None
         self._loops.set_out()
@@ -148,7 +146,7 @@ class Training:
 
     def _survey(self, state: State) -> Surroundings:
         wrappers = [each for each in self._trainer.model_wrapped.modules() if isinstance(each, DistributedDataParallel)]
-        return Surroundings(wrappers, replicated_among(state, wrappers), [])
+        return of_wrappers(state, wrappers)
 
     def _members_now(self) -> list[object]:
         trainer, optimizer = self._trainer, private.real_optimizer(self._trainer)

@@ -8,7 +8,7 @@ from typing import Any
 from ft_worker.adapters import disguise
 from ft_worker.adapters.transformers import private
 from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.training.sections import own_timeout
+from ft_worker.training.sections import in_checkpoint_section
 
 _ENDS_OF_STEP = ("on_step_end", "on_epoch_end")  # a callback can end an epoch between the batches of a step
 _ENDS_OF_BATCH = ("on_step_end", "on_substep_end", "on_prediction_step")
@@ -48,10 +48,5 @@ def watching(trainer: Any) -> Iterator[RankMonitorClient]:
         disguise.wrap(undo, trainer.callback_handler, "call_event", on_event)
         disguise.wrap(undo, trainer, "evaluate", evaluate)
         for name in private.savers_of(trainer):
-            disguise.wrap(undo, trainer, name, functools.partial(_in_checkpoint_section, monitor))
+            disguise.wrap(undo, trainer, name, functools.partial(in_checkpoint_section, monitor))
         yield monitor
-
-
-def _in_checkpoint_section(monitor: RankMonitorClient, plain: Any) -> Any:
-    with own_timeout(monitor, "checkpoint") if monitor.is_initialized else contextlib.nullcontext():
-        return plain()
