@@ -1,7 +1,7 @@
 """What each of the script's loaders carries from one pass to the next: its generators, and any state of its own."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ft_worker import collectives
@@ -29,9 +29,6 @@ class Feeds:
         for loop, (feed, known) in self._passes.items():
             state[loop] = {"is_exhausted": feed.is_exhausted, **known, "generators": rng.states_of(known["generators"])}
         return state
-
-    def was_exhausted(self, loop: str) -> bool:
-        return loop in self._passes and bool(self._passes[loop][1].get("is_exhausted"))
 
     def claim(self, loop: str, source: Iterable[Any], *, is_under_way: bool) -> bool:
         """Put the loader back as an earlier attempt left it, and return whether one had used it."""
@@ -61,12 +58,19 @@ class Feeds:
         self._passes[loop] = feed, saved | {"generators": generators}
         return True
 
-    @contextlib.contextmanager
-    def keeping_generators(self) -> Iterator[None]:
-        """A resumed pass replays its own draws, and others may have drawn from its generators since it began."""
+    def begin_at(
+        self, loop: str, feed: Feed, bookmark: Any, cursor: str, done: int, sign_of_life: Callable[[], None]
+    ) -> Iterator[Any]:
+        """Begin a pass of which an earlier attempt had finished `done` batches, and return the rest."""
+        was_exhausted = loop in self._passes and self._passes[loop][1].get("is_exhausted")
+        self.begin(loop, feed)
+        # The pass replays its own draws, and others may have drawn from its generators since it began.
         states = rng.states_of(self._restored)
-        yield
+        batches = feed.resume(Bookmark.read(bookmark), cursor, done, sign_of_life)
+        if was_exhausted:  # a sampler may draw as it ends, and the saved streams have that draw
+            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         rng.set_states(self._restored, states)
+        return batches
 
     def begin(self, loop: str, feed: Feed) -> None:
         before, known = self._passes.pop(loop, (None, {}))

@@ -6,14 +6,13 @@ epoch that leaves no gradients waiting.
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ft_worker.checkpoint import rng
 from ft_worker.data import sampler
-from ft_worker.data.feed import Bookmark, Feed
+from ft_worker.data.feed import Feed
 from ft_worker.data.feeds import Feeds
 from ft_worker.memory.shortcuts import Streams
 from ft_worker.monitor.client import RankMonitorClient
@@ -155,15 +154,11 @@ class Loops:
             return
         with self._unless_evaluation():
             self._feed = feed = Feed(loader, start.epoch if self._epoch is not None else None, str(here[:3]))
-            was_exhausted = self._feeds.was_exhausted(loop)
-            self._feeds.begin(loop, feed)
             if saved and saved.bookmark and start.done:
-                with self._feeds.keeping_generators():
-                    bookmark, excuse = Bookmark.read(saved.bookmark), self._monitor._pulse.excuse
-                    batches = feed.resume(bookmark, saved.cursor, start.done, excuse)
-                    if was_exhausted:  # a sampler may draw as it ends, and the saved streams have that draw
-                        batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+                excuse = self._monitor._pulse.excuse
+                batches = self._feeds.begin_at(loop, feed, saved.bookmark, saved.cursor, start.done, excuse)
             else:
+                self._feeds.begin(loop, feed)
                 self._arrive()
                 batches = feed.start(was_used)
             try:

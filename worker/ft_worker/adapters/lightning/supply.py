@@ -1,6 +1,5 @@
 """The training loaders of a fit, as passes that can be picked up where an earlier attempt left them."""
 
-import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +8,7 @@ from ft_worker import torch_private
 from ft_worker.checkpoint import rng
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.data.anatomy import Anatomy
-from ft_worker.data.feed import Bookmark, Feed
+from ft_worker.data.feed import Feed
 from ft_worker.data.feeds import Feeds
 from ft_worker.memory.shortcuts import Streams
 
@@ -61,7 +60,8 @@ class Supply:
             if self.feeds.claim(_key(index), loader, is_under_way=position is not None):
                 self._used_before.append(loader)
 
-    def was_used_before(self, loader: Any) -> bool:
+    def take_earlier_use(self, loader: Any) -> bool:
+        """Say whether an earlier attempt has used the loader. Only its first pass in this attempt is told so."""
         found = any(loader is each for each in self._used_before)
         self._used_before = [each for each in self._used_before if each is not loader]
         return found
@@ -101,7 +101,7 @@ class _Tap:
             # Such a loader shuffles when its first batch is asked for, and hooks and other loaders may draw until then.
             torch_private.draw_worker_seed(self._loader)
             return _Pass(self._counting(self._start_later()))
-        return _Pass(self._counting(self._begin().start(self._supply.was_used_before(self._loader))))
+        return _Pass(self._counting(self._begin().start(self._supply.take_earlier_use(self._loader))))
 
     def mark(self) -> Any:
         if self._feed is None or not self._done:
@@ -115,22 +115,21 @@ class _Tap:
         if self._feed is not None:
             self._supply.feeds.end(self._key, self._done)
 
-    def _begin(self) -> Feed:
+    def _new_feed(self) -> Feed:
         self._feed = Feed(self._loader, None, f"{self._epoch}/{self._key}/{self._passes}")
-        self._supply.feeds.begin(self._key, self._feed)
         return self._feed
+
+    def _begin(self) -> Feed:
+        self._supply.feeds.begin(self._key, feed := self._new_feed())
+        return feed
 
     def _start_later(self) -> Iterator[Any]:
         yield from self._begin().start(False, is_seed_drawn=True)
 
     def _resume(self, passes: int, done: int, bookmark: str, cursor: str) -> Iterator[Any]:
         supply, self._passes, self._done = self._supply, passes, done
-        was_exhausted = supply.feeds.was_exhausted(self._key)
-        supply.was_used_before(self._loader)
-        with supply.feeds.keeping_generators():
-            batches = self._begin().resume(Bookmark.read(bookmark), cursor, done, supply.sign_of_life)
-            if was_exhausted:  # a sampler may draw as it ends, and the saved streams have that draw
-                batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        supply.take_earlier_use(self._loader)
+        batches = supply.feeds.begin_at(self._key, self._new_feed(), bookmark, cursor, done, supply.sign_of_life)
         if supply.streams_at_position:
             rng.restore(supply.streams_at_position)
         return batches
