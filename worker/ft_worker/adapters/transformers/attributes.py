@@ -1,95 +1,20 @@
-"""State in objects that have no `state_dict`: callbacks, subclasses of Trainer, samplers and collators.
+"""State in objects that have no `state_dict`: callbacks, and subclasses of Trainer.
 
 Only what training changes is taken for state. The rest is a setting, or belongs to the process, as a path or a handle
 does, and stays as the restarted script has made it.
 """
 
-import os
-import random
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
-import numpy as np
 import torch
 
+from ft_worker.adapters.transformers.generators import Generators
 from ft_worker.checkpoint.fingerprint import fingerprint
 from ft_worker.memory.freeze import Frozen, freeze, thaw
 from ft_worker.protocol.reports import notice_inexact
 
-_NUMBERS = (int, float, bool)
 _ABSENT = object()
-_OWN_PID = "own pid"  # transformers' collators seed their generator anew unless this process has made it
-
-
-class Generators:
-    """The state of any kind of random generator, with no tensor in it."""
-
-    KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-
-    @classmethod
-    def holds(cls, value: Any) -> bool:
-        return type(value) in cls.KINDS
-
-    @staticmethod
-    def give(generator: Any) -> tuple[str, Any]:
-        if isinstance(generator, torch.Generator):
-            return generator.device.type, generator.get_state().numpy()
-        if isinstance(generator, np.random.Generator):
-            return "numpy", generator.bit_generator.state
-        if isinstance(generator, np.random.RandomState):
-            return "legacy", generator.get_state(legacy=False)
-        return "python", generator.getstate()
-
-    @classmethod
-    def take(cls, current: Any, kind: str, state: Any) -> Any:
-        """Return `current` in that state, or a new generator if the owner has yet to make its own."""
-        current = current if cls.holds(current) else None
-        if kind == "numpy":
-            current = current or np.random.Generator(getattr(np.random, state["bit_generator"])())
-            current.bit_generator.state = state
-        elif kind == "legacy":
-            (current := current or np.random.RandomState()).set_state(state)
-        elif kind == "python":
-            (current := current or random.Random()).setstate(state)
-        else:
-            (current := current or torch.Generator(kind)).set_state(torch.from_numpy(state))
-        return current
-
-
-class Counters:
-    """The generators of some objects, and their numbers that have changed. It is cheap enough for each batch."""
-
-    def __init__(self, owners: Iterable[Any]) -> None:
-        self._tables = [getattr(each, "__dict__", {}) for each in owners]
-        self._first = [dict(each) for each in self._tables]
-
-    def give(self) -> list[Any]:
-        return [
-            (
-                _changed_numbers(table, first),
-                {key: Generators.give(value) for key, value in table.items() if Generators.holds(value)},
-            )
-            for table, first in zip(self._tables, self._first, strict=True)
-        ]
-
-    def take(self, saved: list[Any]) -> None:
-        for table, first, (numbers, generators) in zip(self._tables, self._first, saved, strict=False):
-            if numbers is not None:
-                table.update({key: first[key] for key in _changed_numbers(table, first) or () if key in first})
-                table.update({key: os.getpid() if value == _OWN_PID else value for key, value in numbers.items()})
-            for key in [key for key, value in table.items() if Generators.holds(value) and key not in generators]:
-                table[key] = None  # its owner makes it on first use
-            for key, state in generators.items():
-                table[key] = Generators.take(table.get(key), *state)
-
-
-def _changed_numbers(table: dict[str, Any], first: dict[str, Any]) -> dict[str, Any] | None:
-    """Return None if something else has changed too: the numbers may describe that, as one of a cached shard does."""
-    changed = {key: value for key, value in table.items() if value is not first.get(key, _ABSENT)}
-    if all(type(value) in _NUMBERS or Generators.holds(value) for value in changed.values()):
-        numbers = {key: value for key, value in changed.items() if type(value) in _NUMBERS}
-        return numbers | {key: _OWN_PID for key in numbers if "pid" in key.lower() and numbers[key] == os.getpid()}
-    return None
 
 
 class Attributes:

@@ -17,8 +17,9 @@ import xxhash
 from torch.utils.data import DataLoader
 
 from ft_worker import torch_private
-from ft_worker.adapters.transformers.attributes import Counters, Generators
+from ft_worker.adapters.transformers.counters import Counters
 from ft_worker.adapters.transformers.draws import Draws
+from ft_worker.adapters.transformers.generators import Generators
 from ft_worker.checkpoint import rng, tree
 from ft_worker.data.anatomy import Anatomy
 from ft_worker.data.dealer import StandIn
