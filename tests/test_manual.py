@@ -1,10 +1,14 @@
 """The manual's links lead somewhere, and its messages and flags are the product's."""
 
 import re
+import runpy
 
 import pytest
 
-from ft_supervisor.config.settings import KEYS
+from ft_supervisor.config import command_line
+from ft_supervisor.config.job_spec import job_spec
+from ft_supervisor.config.settings import KEYS, Settings
+from ft_worker.protocol.variables import ADAPTERS
 from harness import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,3 +38,25 @@ def test_each_message_that_is_explained_is_one_that_the_product_prints():
     quoted = re.findall(r"`([^`]*)`", "".join(cells))
     assert quoted
     assert [each for each in quoted if each not in source] == []
+
+
+def test_the_table_of_settings_is_the_one_that_the_code_gives():
+    generator = runpy.run_path(str(ROOT / "tools" / "settings_table.py"))
+    page = generator["PAGE"].read_text()
+    assert page == generator["renewed"](page), "docs/configuration.md is stale. Run: python tools/settings_table.py"
+
+
+def test_each_default_that_is_shown_is_the_one_that_applies():
+    spec, defaults = job_spec(["--nnodes=2", __file__], {}), vars(Settings())
+    defaults |= {"workload_check_interval": spec.check_interval, "node_timeout": spec.rendezvous.node_timeout}
+    in_words = {"adapters", "run_id", "health_port_host", "time_limit_margin"}
+    for key, about in KEYS.items():
+        if key not in in_words and about["default"] != "sysfs":
+            assert about["read"](about["default"]) == defaults[key], key
+    assert [name for name in ADAPTERS if f"`{name}`" not in KEYS["adapters"]["meaning"]] == []
+
+
+def test_the_help_has_the_tables_words_without_their_markup():
+    text = " ".join(command_line.help_text().split())
+    assert "--ft-node-timeout DURATION Silence after which a node is lost. Default: 5s" in text
+    assert not re.search(r"`|\.md", text.partition("fault tolerance:")[2])

@@ -7,12 +7,12 @@ from typing import Any
 
 from ft_supervisor.config import nvidia, values
 from ft_supervisor.config.flags import TORCHRUN_FLAGS, Flag
-from ft_supervisor.config.settings import KEYS, key_for
+from ft_supervisor.config.settings import KEYS, help_for, key_for
 from ft_supervisor.config.values import BadInput
 
 _CFG_PATH = Flag("cfg_path", values.text, None, "FILE", "A YAML file with a fault_tolerance section. Flags win over it")
 _FT_FLAGS = {"cfg_path": _CFG_PATH} | {
-    key: Flag(key, about["read"], None, about["metavar"], about["meaning"]) for key, about in KEYS.items()
+    key: Flag(key, about["read"], None, about["metavar"], help_for(key)) for key, about in KEYS.items()
 }
 _ALL_FT_FLAGS = nvidia.FLAGS | _FT_FLAGS
 _BY_NAME = {flag.name: flag for flag in TORCHRUN_FLAGS}

@@ -1,5 +1,10 @@
-"""The fault-tolerance settings. Each is a YAML key, and a flag named `--ft-` and the key with dashes."""
+"""The fault-tolerance settings. Each is a YAML key, and a flag named `--ft-` and the key with dashes.
 
+`ft_launcher --help` and the table in `docs/configuration.md` are both made from this file, so a meaning is Markdown
+with links from that page. After a change, run `python tools/settings_table.py`.
+"""
+
+import re
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -9,8 +14,22 @@ from ft_supervisor.config import faults, values
 from ft_worker.protocol.variables import ADAPTERS
 
 
-def _setting(default: Any, read: Callable[[str], Any], metavar: str, meaning: str) -> Any:
-    metadata = {"read": read, "metavar": metavar, "meaning": meaning}
+def _spelled(value: Any, metavar: str) -> str:
+    """Return it as a user would write it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, signal.Signals):
+        return value.name
+    if not isinstance(value, int | float):
+        return str(value or "none")
+    if metavar != "DURATION":
+        return f"{value:g}"
+    return f"{value * 1000:g}ms" if value < 1 else f"{value:g}s" if value <= 60 else f"{value / 60:g}m"
+
+
+def _setting(default: Any, read: Callable[[str], Any], metavar: str, meaning: str, shown: str = "") -> Any:
+    """`shown` describes a default that cannot be written as a value, such as one that is worked out elsewhere."""
+    metadata = {"read": read, "metavar": metavar, "meaning": meaning, "default": shown or _spelled(default, metavar)}
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -19,147 +38,195 @@ def _setting(default: Any, read: Callable[[str], Any], metavar: str, meaning: st
 @dataclass(frozen=True)
 class Settings:
     initial_rank_heartbeat_timeout: float | None = _setting(
-        None, values.timeout, "DURATION", "Time from a client's start to its first heartbeat. Default: none"
+        None, values.timeout, "DURATION", "Time from a client's start to its first heartbeat"
     )
-    rank_heartbeat_timeout: float | None = _setting(
-        None, values.timeout, "DURATION", "Time between two heartbeats. Default: none"
-    )
+    rank_heartbeat_timeout: float | None = _setting(None, values.timeout, "DURATION", "Time between two heartbeats")
     rank_section_timeouts: dict[str, float | None] = _setting(
-        {}, values.section_timeouts, "NAME:DURATION,...", "Time in each named section. Default: none"
+        {},
+        values.section_timeouts,
+        "NAME:DURATION,...",
+        "Time in each named section. As a flag: `name:duration,name:duration`",
     )
-    rank_out_of_section_timeout: float | None = _setting(
-        None, values.timeout, "DURATION", "Time with no section open. Default: none"
-    )
+    rank_out_of_section_timeout: float | None = _setting(None, values.timeout, "DURATION", "Time with no section open")
     safety_factor: float = _setting(
-        5.0, values.number(1), "NUMBER", "A calculated timeout is the longest gap times this. Default: 5"
+        5.0, values.number(1), "NUMBER", "A calculated timeout is the longest gap times this"
     )
     num_warmup_iterations: int = _setting(
-        0, values.integer(0), "COUNT", "First steps that are free of the step and out-of-section timeouts. Default: 0"
+        0,
+        values.integer(0),
+        "COUNT",
+        "An attempt's first steps, which have the timeout of the section `warmup`, if any, and no out-of-section "
+        "timeout",
     )
     workload_check_interval: float | None = _setting(
-        None, values.duration, "DURATION", "Another name for --monitor-interval"
+        None, values.duration, "DURATION", "Another name for `--monitor-interval`", shown="500ms"
     )
     hang_detection: bool = _setting(
-        True, values.switch, "on|off", "Find hangs with no heartbeats, by the five limits below. Default: on"
+        True,
+        values.switch,
+        "on|off",
+        "Finds [hangs](hangs.md) with no heartbeats, by the next five settings. `off` leaves only the timeouts above",
     )
     freeze_timeout: float | None = _setting(
-        10.0, values.timeout, "DURATION", "Time that a rank may be stopped, or outlive its exception. Default: 10s"
+        10.0, values.timeout, "DURATION", "Time that a rank may be stopped, or outlive its uncaught exception"
     )
     collective_timeout: float | None = _setting(
-        60.0, values.timeout, "DURATION", "Time that all ranks may wait in collectives. Default: 60s"
+        60.0, values.timeout, "DURATION", "Time that all ranks may wait in collectives"
     )
     idle_timeout: float | None = _setting(
-        600.0, values.timeout, "DURATION", "Time with no step, collective, I/O or CPU use anywhere. Default: 10m"
+        600.0, values.timeout, "DURATION", "Time with no step, collective, I/O or CPU use anywhere"
     )
     stall_warning: float | None = _setting(
-        60.0, values.timeout, "DURATION", "Time with no progress until a warning with stacks. Default: 60s"
+        60.0, values.timeout, "DURATION", "Time with no progress until a warning with stacks"
     )
     gap_factor: float = _setting(
-        10.0, values.number(1), "NUMBER", "The last three are at least the longest gap times this. Default: 10"
+        10.0, values.number(1), "NUMBER", "The last three are at least the longest gap seen times this"
     )
     adapters: frozenset[str] = _setting(
-        frozenset(ADAPTERS), values.some_of(*ADAPTERS), "NAME,...", f"Of {', '.join(ADAPTERS)}. Default: all"
+        frozenset(ADAPTERS),
+        values.some_of(*ADAPTERS),
+        "NAME,...",
+        "The libraries that get support with no edit to the script: any of [`lightning`](lightning.md), "
+        "[`nvidia`](from-nvidia.md), [`spawn`](launcher.md#scripts-that-spawn-their-own-ranks), "
+        "[`transformers`](huggingface.md) and [`wandb`](from-torchrun.md#wandb), or `none`",
+        shown="all",
     )
     rank_termination_signal: signal.Signals = _setting(
         signal.SIGKILL,
         values.signal_name,
         "SIGNAL",
-        "Ends the ranks before a restart. Any but SIGKILL gives them the grace period. Default: SIGKILL",
+        "Ends the ranks before a restart. Any but SIGKILL gives them `--shutdown-timeout` first",
     )
     max_no_progress_cycles: int = _setting(
-        3, values.count_or_never, "COUNT", "Futile attempts that end the job with exit code 93; 0 for never. Default: 3"
+        3, values.count_or_never, "COUNT", "Futile attempts that end the job with exit code 93. 0 or -1 is never"
     )
     fatal_exit_codes: frozenset[int] = _setting(
-        frozenset(), values.integers(1, 255), "CODE,...", "Exit codes of a rank that end the job at once, as 93 does"
+        frozenset(), values.integers(1, 255), "CODE,...", "A rank's exit codes that end the job at once, as 93 does"
     )
     warm_start: bool = _setting(
-        True, values.switch, "on|off", "Fork ranks from a process that has imported their libraries. Default: on"
+        True,
+        values.switch,
+        "on|off",
+        "Forks ranks from [a process that has imported their libraries](warm-start.md). `off` starts each in a new "
+        "interpreter",
     )
     snapshot_budget: float = _setting(
-        1.0, values.percentage, "PERCENT", "Of step time, for snapshots in shared memory; 0 for none. Default: 1"
+        1.0, values.percentage, "PERCENT", "The percent of step time that [snapshots](recovery.md) may take. 0 is none"
     )
     rescue: str = _setting(
-        "auto", values.auto_switch, "auto|on|off", "Take state from a surviving rank. Default: auto, on but for NCCL"
+        "auto",
+        values.auto_switch,
+        "auto|on|off",
+        "Takes [state from a surviving rank](recovery.md#rescue): `on`, `off`, or `auto`, which is on except under "
+        "NCCL",
     )
-    rescue_timeout: float = _setting(30.0, values.duration, "DURATION", "How long a rescue may take. Default: 30s")
+    rescue_timeout: float = _setting(30.0, values.duration, "DURATION", "How long a restart waits for a rescue")
     node_timeout: float | None = _setting(
-        None, values.duration, "DURATION", "Time that a node may be silent before the others go on. Default: 5s"
+        None,
+        values.duration,
+        "DURATION",
+        "Silence after which [a node is lost](nodes.md#when-nodes-come-and-go)",
+        shown="5s",
     )
     max_node_faults: int = _setting(
-        3, values.count_or_never, "COUNT", "Faults after which a node gives way to a spare; 0 for never. Default: 3"
+        3, values.count_or_never, "COUNT", "Faults of a node's ranks after which it gives way to a spare. 0 is never"
     )
-    run_id: str = _setting("", values.text, "ID", "Names the run. Default: --rdzv-id, else the Slurm job, else new")
+    run_id: str = _setting(
+        "",
+        values.text,
+        "ID",
+        "[Names the run](from-torchrun.md#differences) and its log folder",
+        shown="`--rdzv-id`, else the Slurm job's id, else a new one",
+    )
     gpu_memory_reclaim_timeout: float = _setting(
-        50.0, values.duration_or_zero, "DURATION", "How long a restart waits for freed GPU memory. Default: 50s"
+        50.0,
+        values.duration_or_zero,
+        "DURATION",
+        "How long a restart waits for the old ranks' GPU memory. It then warns, and goes on",
     )
     gpu_memory_tolerance_mb: float = _setting(
-        512.0, values.number(0), "MB", "Memory that a GPU may still hold and count as freed. Default: 512"
+        512.0, values.number(0), "MB", "What a GPU may still hold and count as free"
     )
-    gpu_memory_poll_interval: float = _setting(
-        0.02, values.duration, "DURATION", "How often that wait asks the driver. Default: 20ms"
-    )
+    gpu_memory_poll_interval: float = _setting(0.02, values.duration, "DURATION", "How often that wait asks the driver")
     inject: tuple[faults.Entry, ...] = _setting(
-        (), faults.schedule, "FAULT,...", "Faults to cause, such as kill:rank=1:step=20 or random:count=3:step=1-500"
+        (),
+        faults.schedule,
+        "FAULT,...",
+        "[Faults to cause](drills.md#schedule-faults), such as `kill:rank=1:step=20` or `random:count=3:step=1-500`",
     )
-    inject_seed: int = _setting(0, values.integer(0), "SEED", "Draws what those faults leave open. Default: 0")
+    inject_seed: int = _setting(0, values.integer(0), "SEED", "Draws the steps, ranks and kinds that those leave open")
     stragglers: str = _setting(
         "warn",
         values.straggler_action,
         "warn|replace|off",
-        "What to do about a rank that holds the others up. replace swaps its node for a spare. Default: warn",
+        "What to do about [a rank that holds the others up](monitoring.md#stragglers): `warn`, `replace` its node by "
+        "a spare, or `off`",
     )
     straggler_threshold: float = _setting(
-        10.0, values.percentage, "PERCENT", "Of a step, by which a straggler holds the others up. Default: 10"
+        10.0, values.percentage, "PERCENT", "The percent of a step by which it must hold them up"
     )
     metrics_port: tuple[str, int] | None = _setting(
-        None, values.listener, "[ADDRESS:]PORT", "Serve Prometheus metrics, on loopback by default. Default: none"
+        None,
+        values.listener,
+        "[ADDRESS:]PORT",
+        "Serves [Prometheus metrics](monitoring.md#metrics) on `PORT` of loopback, or on `ADDRESS:PORT`",
     )
     event_command: str = _setting(
-        "", values.text_or_nothing, "COMMAND", "A shell command that is given each event, as JSON. Default: none"
+        "",
+        values.text_or_nothing,
+        "COMMAND",
+        "A shell command that [is given each event](monitoring.md#the-event-command), as JSON",
     )
-    event_command_timeout: float = _setting(
-        30.0, values.duration, "DURATION", "Time that the event command may take for one event. Default: 30s"
-    )
+    event_command_timeout: float = _setting(30.0, values.duration, "DURATION", "How long it may take for one event")
     health_command: str = _setting(
-        "", values.text_or_nothing, "COMMAND", "A shell command that fails on an unhealthy node. Default: none"
+        "", values.text_or_nothing, "COMMAND", "A shell command that fails on an [unhealthy node](health.md)"
     )
-    health_timeout: float = _setting(30.0, values.duration, "DURATION", "Deadline of each health check. Default: 30s")
+    health_timeout: float = _setting(30.0, values.duration, "DURATION", "The deadline of each health check")
     enable_gpu_healthcheck: bool = _setting(
-        True, values.switch, "on|off", "NVIDIA's GPU check, where the nvrx extra is installed. Default: on"
+        True, values.switch, "on|off", "NVIDIA's GPU check, where the `nvrx` extra is installed"
     )
-    enable_nic_healthcheck: bool = _setting(
-        True, values.switch, "on|off", "An RDMA link that was active must still be. Default: on"
-    )
+    enable_nic_healthcheck: bool = _setting(True, values.switch, "on|off", "An RDMA link that was active must still be")
     link_state_path_template: str = _setting(
-        "", values.nic_path, "PATH", "Where a link's state is read, with {nic} for the device. Default: sysfs"
+        "", values.nic_path, "PATH", "Where a link's state is read, with `{nic}` for the device", shown="sysfs"
     )
     enable_nic_monitor: bool = _setting(
-        False, values.switch, "on|off", "NVIDIA's check for a link that keeps going down. Default: off"
+        False, values.switch, "on|off", "NVIDIA's check for a link that keeps going down"
     )
     link_down_path_template: str = _setting(
-        "", values.nic_path, "PATH", "Where that check reads its counter, with {nic} for the device. Default: sysfs"
+        "", values.nic_path, "PATH", "Where that check reads its counter, with `{nic}` for the device", shown="sysfs"
     )
     pci_topo_file: str = _setting(
-        "", values.text_or_nothing, "FILE", "Tells that check which NIC is beside which GPU. Default: sysfs"
+        "", values.text_or_nothing, "FILE", "Tells that check which NIC is beside which GPU", shown="sysfs"
     )
     storage_healthcheck_path: str = _setting(
-        "", values.text_or_nothing, "PATH,...", "Files or folders that a healthy node can read. Default: none"
+        "", values.text_or_nothing, "PATH,...", "Files or folders, between commas, that a healthy node can read"
     )
     health_port_host: str = _setting(
-        "", values.text, "HOST", "Where TORCHELASTIC_HEALTH_CHECK_PORT listens. Default: loopback for one node"
+        "",
+        values.text,
+        "HOST",
+        "The address at which [`TORCHELASTIC_HEALTH_CHECK_PORT`](kubernetes.md#the-health-check-port) listens",
+        shown="loopback for one node, else `--local-addr` or every address",
     )
     time_limit_margin: float | None = _setting(
         None,
         values.duration_or_zero,
         "DURATION",
-        "Stop this long before Slurm's limit; 0 for never. Default: grace + 30s",
+        "How long before [Slurm's time limit](slurm.md#time-limits-and-requeues) the job saves and stops. 0 is never",
+        shown="`--shutdown-timeout` + 30s",
     )
     requeue: bool = _setting(
-        True, values.switch, "on|off", "Requeue the Slurm job after a warning, time limit or preemption. Default: on"
+        True, values.switch, "on|off", "Requeues the Slurm job after a warning signal, the time limit or preemption"
     )
-    max_requeues: int = _setting(100, values.integer(0), "COUNT", "Requeues of one Slurm job. Default: 100")
+    max_requeues: int = _setting(
+        100, values.integer(0), "COUNT", "The launcher does not requeue a job that has been requeued this often"
+    )
     log_level: int = _setting(
-        20, values.log_level, "LEVEL", "DEBUG, INFO, WARNING or ERROR: the least that the console shows. Default: INFO"
+        20,
+        values.log_level,
+        "LEVEL",
+        "The least that the console shows: DEBUG, INFO, WARNING or ERROR. DEBUG adds each save",
+        shown="INFO",
     )
     # For a client's `cfg`, which must tell a timeout that was turned off from one that was not mentioned.
     given: dict[str, Any] = field(default_factory=dict, compare=False)
@@ -170,3 +237,8 @@ KEYS = {each.name: each.metadata for each in fields(Settings) if each.metadata}
 
 def key_for(spelling: str) -> str:
     return spelling.strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def help_for(key: str) -> str:
+    """Return its meaning and default as plain text."""
+    return re.sub(r"`|\[|\]\([^)]*\)", "", f"{KEYS[key]['meaning']}. Default: {KEYS[key]['default']}")
