@@ -10,8 +10,7 @@ from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.settings import KEYS, Settings
 from ft_worker.protocol.variables import ADAPTERS
 from harness import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from manual import PAGES
 
 
 def anchors(page):
