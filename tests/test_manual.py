@@ -26,6 +26,11 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_the_readme_lists_each_page():
+    contents = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in contents] == []
+
+
 def test_each_flag_of_ours_that_is_named_exists():
     text = "".join(page.read_text() for page in PAGES if page.name != "from-nvidia.md")
     assert {each.replace("-", "_") for each in re.findall(r"--ft-([a-z-]+)", text)} <= {*KEYS, "cfg_path"}
