@@ -308,6 +308,11 @@ def test_elastic_nodes_meet_and_one_is_lost(nodes, terminal):
     first.wait_for_pause(2)
     assert "waits for rank 1 to begin step 500" in terminal(first, "ftctl inject sleep --rank 1 --step 500")
     name = events(first, "membership")[-1]["members"][1]
+    # A node can be named only once its ranks' rows have come, with one of its beats.
+    (logs,) = first.folder.glob("ft_logs/*")
+    first.wait_for(
+        lambda: len(json.loads(terminal(first, "ftctl status RUN --json", {"RUN": logs.name}))["ranks"]) == 2
+    )
     terminal(first, "ftctl inject lost-node --node node-b", {"node-b": name})
     second.finish(128 + signal.SIGKILL)
     assert first.wait_for(lambda: events(first, "node_lost"))[0]["nodes"] == [name]
