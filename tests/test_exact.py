@@ -108,3 +108,13 @@ def test_an_optimizers_state_is_not_rounded_to_the_type_of_its_weights(tmp_path,
     with ft.Run(tmp_path, {"optimizer": (wider := kind([weights]))}):
         weights.sum().backward()
         wider.step()
+
+
+def test_an_optimizers_state_follows_weights_whose_type_the_script_has_changed(tmp_path):
+    for dtype in torch.float32, torch.bfloat16:
+        model = torch.nn.Linear(1, 1, dtype=dtype)
+        with ft.Run(tmp_path, {"optimizer": (optimizer := Wide(model.parameters())), "model": model}) as run:
+            for _ in run.steps(1):
+                model.weight.grad, model.bias.grad = torch.ones(1, 1), torch.ones(1)
+                optimizer.step()
+        assert optimizer.state[model.bias]["sums"][0].dtype == dtype

@@ -13,6 +13,7 @@ import signal
 import sys
 import textwrap
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -181,9 +182,45 @@ def test_resume_from_checkpoint_says_where_the_first_attempt_starts(hf, tmp_path
     shutil.copytree(tmp_path / "clean" / "checkpoint-5", out / "checkpoint-5")  # from steps that were then lost
     assert attempt(hf, out, ("step", 5), **options) is None
     (out / "checkpoint-5" / "trainer_state.json").unlink()
-    (out / "checkpoint-4" / "model.safetensors").unlink()  # as a kill in Trainer's deleting of an old one leaves it
     assert attempt(hf, out, **options) == clean
     assert "checkpoint-5 or left it unfinished" in capsys.readouterr().err
+
+
+def test_a_checkpoint_that_trainer_had_begun_to_delete_is_passed_over(tmp_path):
+    from ft_worker.adapters.transformers.saves import Saves
+
+    trainer = SimpleNamespace(args=SimpleNamespace(output_dir=tmp_path), state=SimpleNamespace(global_step=3))
+    for step in 1, 2:
+        (tmp_path / f"checkpoint-{step}").mkdir()
+        for name in "trainer_state.json", "model.safetensors", "optimizer.pt":
+            (tmp_path / f"checkpoint-{step}" / name).touch()
+
+    def die_in_deleting():
+        (tmp_path / "checkpoint-2" / "optimizer.pt").unlink(missing_ok=True)
+        raise KeyboardInterrupt
+
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            Saves(trainer, tmp_path / "state").write(die_in_deleting)
+        assert Saves(trainer, tmp_path / "state").whole_start(True) == str(tmp_path / "checkpoint-1")
+
+
+@pytest.mark.parametrize("normal", [1.0, 2.0])
+def test_restoring_an_attribute_leaves_alone_a_list_that_it_has_borrowed(normal):
+    from ft_worker.adapters.transformers.attributes import Attributes
+
+    def start():
+        owner = SimpleNamespace(warm=[0.1], current=[1.0])
+        return owner, Attributes(owner, lambda *_: False)
+
+    owner, attributes = start()
+    owner.current[0] = normal
+    saved = attributes.give()
+    owner, attributes = start()
+    owner.current = owner.warm  # as an epoch's start may
+    attributes.give()
+    attributes.take(saved)
+    assert vars(owner) == {"warm": [0.1], "current": [normal]}
 
 
 def test_another_model_or_dataset_is_refused_and_other_changes_are_said(hf, tmp_path, capsys):

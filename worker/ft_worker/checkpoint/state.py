@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from ft_worker import torch_private
 from ft_worker.checkpoint import tree
 from ft_worker.checkpoint.manifest import CheckpointError
-from ft_worker.checkpoint.parts import parts_of
+from ft_worker.checkpoint.parts import OptimizerPart, parts_of
 
 Spec = dict[str, Any]  # a tensor's entry in an outline
 
@@ -56,6 +56,13 @@ def sharding_of(tensor: torch.Tensor) -> str | None:
     return f"{list(tensor.device_mesh.shape)} {', '.join(map(str, tensor.placements))}"
 
 
+def _has_other_dtypes(owner: Any, saved: Any) -> bool:
+    """Whether the script has changed the dtype of a model's weights since they were saved."""
+    if not (isinstance(owner, torch.nn.Module) and isinstance(saved, Mapping)):
+        return False
+    return any(getattr(saved.get(key), "dtype", each.dtype) != each.dtype for key, each in owner.named_parameters())
+
+
 class State:
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self.parts = parts_of(parts)
@@ -92,9 +99,13 @@ class State:
             raise CheckpointError(f"it holds the state {sorted(saved)}, but this job has {sorted(self.parts)}")
 
     def restore(self, saved: Mapping[str, Any]) -> None:
+        is_retyped = any(_has_other_dtypes(part.owner, saved[name]) for name, part in self.parts.items())
         for name, part in self.parts.items():
             try:
-                part.take(saved[name])
+                if is_retyped and isinstance(part, OptimizerPart):
+                    part.owner.load_state_dict(saved[name])  # whose casts are then wanted
+                else:
+                    part.take(saved[name])
             except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
                 raise  # a fault, which another attempt may not meet
             except (RuntimeError, ValueError, KeyError) as error:

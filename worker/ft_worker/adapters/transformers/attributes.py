@@ -54,7 +54,7 @@ class Attributes:
             return
         # The earlier attempt had these at their first values, as with a flag that an epoch sets and a step clears.
         for key in (self._changed - saved.keys()) & self._first_plain.keys():
-            first = self._first_plain[key]
+            first, vars(self._owner)[key] = self._first_plain[key], self._first[key][0]
             self._put(key, thaw(first.data, first.tensors.__getitem__))
         self._changed.update(saved)
         table = getattr(self._owner, "__dict__", {})
@@ -67,9 +67,12 @@ class Attributes:
                 self._put(key, _into_own_tensors(state, places, self._first_tensors(key)) if places else state)
 
     def _put(self, key: str, value: Any) -> None:
-        """A container is filled in place, since the script may hold it."""
+        """A container is filled in place, since the script may hold it, unless it is borrowed from another name."""
         current = vars(self._owner).get(key)
-        if type(current) is type(value) and isinstance(current, list):
+        holders = [name for name, (first, _) in self._first.items() if first is current]
+        if holders and key not in holders and _fingerprint(current) != _fingerprint(value):
+            vars(self._owner)[key] = value
+        elif type(current) is type(value) and isinstance(current, list):
             current[:] = value
         elif type(current) is type(value) and isinstance(current, dict | set):
             current.clear()

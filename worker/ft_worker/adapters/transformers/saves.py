@@ -22,7 +22,8 @@ class Saves:
         mark = self._marks / f"checkpoint-{self._trainer.state.global_step}.{collectives.rank()}"
         with contextlib.suppress(OSError):
             self._marks.mkdir(parents=True, exist_ok=True)
-            mark.touch()
+            with mark.open("a") as file:  # Trainer may go on to delete old checkpoints, file by file
+                file.writelines(f"{each}\n" for each in (self._files() if collectives.rank() == 0 else ()))
         plain()
         with contextlib.suppress(OSError):
             mark.unlink()
@@ -60,4 +61,11 @@ class Saves:
     def _is_whole(self, checkpoint: Path) -> bool:
         # Rank 0 writes this file last, and may not have begun when another rank has made the folder.
         is_written = (checkpoint / "trainer_state.json").exists() and not any(self._marks.glob(f"{checkpoint.name}.*"))
-        return is_written and any(checkpoint.rglob("*model*"))  # the weights, which a deletion may have reached first
+        known = [Path(line) for mark in self._marks.glob("*.0") for line in mark.read_text().splitlines()]
+        own = [each for each in known if each.parts[:1] == (checkpoint.name,)]
+        return is_written and all((checkpoint.parent / each).exists() for each in own)
+
+    def _files(self) -> list[Path]:
+        """Return those of the checkpoints before this step's, as paths inside the output folder."""
+        output, newest = Path(self._trainer.args.output_dir), f"checkpoint-{self._trainer.state.global_step}"
+        return [each.relative_to(output) for each in output.glob("checkpoint-*/*") if each.parent.name != newest]
