@@ -90,6 +90,7 @@ def _inprocess(setup: Setup) -> Commands:
     size = setup.ranks + setup.faults * (setup.fault in ("kill", "freeze"))  # a spare for each fault
     shared = ["env", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={_free_port()}", f"WORLD_SIZE={size}"]
     shared += ["TORCH_CPP_LOG_LEVEL=ERROR"]  # or each of its polls prints two warnings
+    shared += [f"POLL={0.02 if setup.fault else 1}"]
     script = _script("with_inprocess", setup, *[_HUNG] * (setup.fault in ("freeze", "node")))
     return [[*shared, f"ACTIVE={setup.ranks}", f"RANK={rank}", sys.executable, *script] for rank in range(size)]
 
@@ -112,12 +113,13 @@ def _bare_fork(setup: Setup) -> Commands:
 UNCHANGED = Contender("ft_launcher, unchanged", "ours", _ours("plain", "--ft-freeze-timeout"))
 RUN = Contender("ft_launcher, Run", "ours", _ours("with_run", "--ft-rank-heartbeat-timeout"))
 TORCHRUN = Contender("torchrun", "launcher", _torchrun)
+INPROCESS = Contender("NVIDIA's in-process", "library", _inprocess, "nvrx-0.6.0")
 BARE_FORK = Contender("A bare fork", "floor", _bare_fork)
 PEER_LIST = [
     TORCHRUN,
     Contender("NVIDIA's launcher 0.4.1", "launcher", _nvidias(), "nvrx-0.4.1"),
     Contender("NVIDIA's launcher 0.6", "launcher", _nvidias("--ft-enable-nic-healthcheck=false"), "nvrx-0.6.0"),
-    Contender("NVIDIA's in-process", "library", _inprocess, "nvrx-0.6.0"),
+    INPROCESS,
     Contender("torchft", "library", _torchft, "torchft"),
 ]
 EVERYONE = [UNCHANGED, RUN, *PEER_LIST, BARE_FORK]

@@ -29,13 +29,16 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     )
 
 
+def _stuck(samples: list[float | None], lead: str) -> str:
+    return f"{lead}stuck in {samples.count(None)} of {len(samples)}" * (None in samples)
+
+
 def _cell(results: Results, part: str, name: str, measure: str, show: Callable[[float], str] = _number) -> str:
     samples, spread = results.samples(part, name, measure), results.spread(part, name, measure)
     text = show(spread.median) if spread else ""
     if spread and show(spread.least) != show(spread.most):
         text += f" ({show(spread.least)} to {show(spread.most)})"
-    if None in samples:
-        text += f"{'; ' * bool(text)}stuck in {samples.count(None)} of {len(samples)}"
+    text += _stuck(samples, "; " * bool(text))
     return text or ("not run" if name in results.absent else "")
 
 
@@ -47,7 +50,8 @@ def _ranking(results: Results, columns: dict[str, tuple]) -> str:
         for row, each in zip(rows, EVERYONE, strict=True):
             text = _cell(results, part, each.name, measure, show)
             is_best = best and results.median(part, each.name, measure) == results.median(part, best, measure)
-            row.append(f"**{text}**" if is_best and each.kind in _RIVALS else text)
+            is_best = is_best and each.kind in _RIVALS and results.is_sound(part, each.name, measure)
+            row.append(f"**{text}**" if is_best else text)
     return _table(["", *columns], [row for row in rows if any(row[1:])])
 
 
@@ -86,24 +90,19 @@ def _stages(results: Results) -> str:
 
 
 def _goodput(results: Results) -> str:
-    rows = [
-        [
-            each.name,
-            _cell(results, "goodput", each.name, "goodput", "{:.1%}".format),
-            _cell(
-                results, "goodput", each.name, "kills", lambda count: f"{count:g} in {count * KILL_PERIOD / 60:g} min"
-            ),
-        ]
-        for each in EVERYONE
-        if each.kind in _RIVALS
-    ]
+    def row(name: str) -> list[str]:
+        count = sum(results.samples("goodput", name, "kills"))
+        share = _cell(results, "goodput", name, "goodput", "{:.1%}".format)
+        return [name, share, f"{count:g} in {count * KILL_PERIOD / 60:g} min"]
+
+    rows = [row(each.name) for each in EVERYONE if each.kind in _RIVALS]
     return _table(["", "Goodput", "Kills"], rows)
 
 
 def _healthy(results: Results) -> str:
     columns = {
-        "First start, s": ("kills", "start", _number, min),
-        "Memory of the whole job, MB": ("kills", "memory", _number, min),
+        "First start, s": ("starts", "start", _number, min),
+        "Memory of the whole job, MB": ("starts", "memory", _number, min),
     }
     return _ranking(results, columns)
 
@@ -144,9 +143,12 @@ def _growth(part: str, title: str, sizes: Sequence[int]) -> Callable[[Results], 
 
 def _headline(results: Results) -> str:
     def row(title: str, part: str, measure: str, show: Callable[[float], str], pick=min) -> list[str]:
+        def cell(name: str) -> str:
+            return show(results.median(part, name, measure)) + _stuck(results.samples(part, name, measure), "; ")
+
         peers = [results.best(part, measure, kind, pick=pick) for kind in ("launcher", "library")]
-        ours = [show(results.median(part, each.name, measure)) for each in (UNCHANGED, RUN)]
-        return [title, *ours, *(f"{show(results.median(part, each, measure))}, {each}" for each in peers)]
+        theirs = [f"{cell(each)}, {each}" if each else "none got there each time" for each in peers]
+        return [title, cell(UNCHANGED.name), cell(RUN.name), *theirs]
 
     def seconds(value: float) -> str:
         return f"{value:.{2 if value < 1 else 1}f} s"
@@ -157,7 +159,7 @@ def _headline(results: Results) -> str:
         row(f"From a freeze until training goes on, with a limit of {SILENCE} s", "freezes", "freeze", seconds),
         row("The same for a lost node", "nodes", "node", seconds),
         row(f"Goodput with a kill every {KILL_PERIOD} s", "goodput", "goodput", "{:.1%}".format, max),
-        row("First start", "kills", "start", seconds),
+        row("First start", "starts", "start", seconds),
     ]
     return _table(["", "Unchanged script", "With `Run`", "Best other launcher", "Best other library"], rows)
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from launchers import running
 
 from contest import record
-from contest.contenders import BARE_FORK, EVERYONE, JOBS, RUN, TORCHRUN, UNCHANGED, Contender, Setup
+from contest.contenders import BARE_FORK, EVERYONE, INPROCESS, JOBS, RUN, TORCHRUN, UNCHANGED, Contender, Setup
 from contest.trial import Fault, Stuck, Trial, trial_of
 
 Samples = dict[str, dict[str, list[float | None]]]
@@ -24,7 +24,7 @@ Measures = dict[str, float | None]
 
 RANKS = (2, 4, 8, 16)
 MEGABYTES = (10, 100, 1000, 2000)
-TURNS = {"small": (10, 60), "gpt": (4, 100), "100M": (1, 25)}  # the steps in a turn, and the turns
+TURNS = {"small": (10, 60), "gpt": (4, 100), "100M": (3, 10)}  # the steps in a turn, and the turns
 SAVES = ((102, 1), (1024, 1), (1024, 2))  # MiB and ranks
 GROWERS = (UNCHANGED, RUN, TORCHRUN, BARE_FORK)
 STAGES = {
@@ -37,6 +37,7 @@ STAGES = {
     "step": "The first step",
 }
 KILL_PERIOD = 30
+_MOST_SPARES = 2  # in one job. Each kill uses one up, and those that wait poll on the same cores
 
 
 class Options(NamedTuple):
@@ -90,13 +91,21 @@ def _stages(trial: Trial, fault: Fault, step: record.Step) -> Measures:
     return {f"stage {stage}": end - start for (stage, end), start in zip(ends.items(), [fault.at, *ends.values()])}  # noqa: B905
 
 
+def starts(options: Options) -> Samples:
+    book = _Book()
+    for contender in options.contenders * options.rounds:
+        with book.trial(contender, Setup(options.ranks, None), "start") as trial:
+            book.add(contender.name, {"start": trial.settle(60).at - trial.began, "memory": trial.megabytes()})
+    return book.samples
+
+
 def kills(options: Options) -> Samples:
     book, dice = _Book(), random.Random(options.seed)
     for _ in range(options.rounds):
         moments = [(dice.randrange(50, 75), dice.uniform(0, 0.025)) for _ in range(2)]
         for contender in options.contenders:
             with book.trial(contender, Setup(options.ranks, "kill", len(moments)), "kill") as trial:
-                book.add(contender.name, {"start": trial.settle(100).at - trial.began, "memory": trial.megabytes()})
+                trial.settle(50)
                 for steps, delay in moments:
                     trial.settle(steps)
                     time.sleep(delay)
@@ -126,16 +135,21 @@ def goodput(options: Options) -> Samples:
     for contender in [each for each in options.contenders if each.kind != "floor"]:
         dice = random.Random(options.seed)
         count = round((options.minutes if contender == RUN else options.other_minutes) * 60 / KILL_PERIOD)
-        with book.trial(contender, Setup(options.ranks, "kill", count), "goodput") as trial:
-            trial.settle(40)
-            began = time.monotonic()
-            for period in range(count):
-                time.sleep(max(began + (period + dice.uniform(0.1, 0.5)) * KILL_PERIOD - time.monotonic(), 0))
-                _recover(trial, options.ranks)
-            time.sleep(max(began + count * KILL_PERIOD - time.monotonic(), 0))
-            share = record.goodput(trial.steps(), began, time.monotonic(), options.ranks)
-            book.add(contender.name, {"goodput": share, "kills": count})
+        most = _MOST_SPARES if contender == INPROCESS else count
+        for share in [min(count - done, most) for done in range(0, count, most)]:
+            with book.trial(contender, Setup(options.ranks, "kill", share), "goodput") as trial:
+                book.add(contender.name, {"goodput": _goodput_of(trial, dice), "kills": share})
     return book.samples
+
+
+def _goodput_of(trial: Trial, dice: random.Random) -> float:
+    trial.settle(40)
+    began = time.monotonic()
+    for period in range(trial.setup.faults):
+        time.sleep(max(began + (period + dice.uniform(0.1, 0.5)) * KILL_PERIOD - time.monotonic(), 0))
+        _recover(trial, trial.setup.ranks)
+    time.sleep(max(began + trial.setup.faults * KILL_PERIOD - time.monotonic(), 0))
+    return record.goodput(trial.steps(), began, time.monotonic(), trial.setup.ranks)
 
 
 def _take_turn(trial: Trial, gates: list[int]) -> float:
@@ -161,7 +175,7 @@ def steps(options: Options) -> Samples:
                 gates = [stack.enter_context(open(path, "wb")).fileno() for path in trial.folder.glob("gate-*")]
                 sides[contender.name] = trial, gates
             time.sleep(2)  # for the standbys to be forked
-            rounds = [{name: _take_turn(*side) for name, side in sides.items()} for _ in range(4 + turns)][4:]
+            rounds = [{name: _take_turn(*side) for name, side in sides.items()} for _ in range(3 + turns)][3:]
         for name in sides:
             book.samples[name][model] = [float(f"{each[name]:.5g}") for each in rounds]
     return book.samples
@@ -205,6 +219,7 @@ def state(options: Options) -> Samples:
 
 
 PARTS = {
+    "starts": starts,
     "kills": kills,
     "freezes": _silences("freeze"),
     "nodes": _silences("node"),

@@ -31,8 +31,13 @@ class Results:
         spread = self.spread(part, name, measure)
         return spread.median if spread else float("nan")
 
+    def is_sound(self, part: str, name: str, measure: str) -> bool:
+        """Whether it has tried, and got there each time."""
+        samples = self.samples(part, name, measure)
+        return bool(samples) and None not in samples
+
     def best(self, part: str, measure: str, *kinds: str, pick=min) -> str | None:
-        names = [each.name for each in EVERYONE if each.kind in kinds and self.spread(part, each.name, measure)]
+        names = [each.name for each in EVERYONE if each.kind in kinds and self.is_sound(part, each.name, measure)]
         return pick(names, key=lambda name: self.median(part, name, measure), default=None)
 
     def step_ratio(self, name: str, base: str, model: str) -> tuple[float, float] | None:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import ft_worker as ft
 
@@ -18,6 +19,8 @@ net = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(int(sys.arg
 net.extend(nn.Linear(2048, 2048, bias=False) for _ in range(int(sys.argv[1]) // 16)).to(device)
 model = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
 state, twin = net.state_dict(), [torch.zeros(each.shape, pin_memory=each.is_cuda) for each in net.parameters()]
+stager = DefaultStager(StagingOptions(device.type == "cuda", False, False, False))  # which keeps its buffers
+stager.stage(state)
 
 
 def timed(name: str, action: object) -> object:
@@ -39,7 +42,7 @@ with ft.Run("checkpoints", {"model": model}, save_every=None, keep=1) as run:
         timed("run.save", run.save)
         run.save(wait=True)
         timed("torch.save", lambda: dist.get_rank() or torch.save(state, "plain.pt"))
-        timed("dcp.async_save", lambda: dcp.async_save(state, checkpoint_id="dcp")).result()
+        timed("dcp.async_save", lambda: dcp.async_save(state, checkpoint_id="dcp", async_stager=stager)).result()
         if dist.get_rank() == 0:
             os.remove("plain.pt")
             shutil.rmtree("dcp")

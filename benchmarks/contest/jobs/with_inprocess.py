@@ -7,12 +7,10 @@ import torch
 import torch.distributed as dist
 from nvidia_resiliency_ext import inprocess
 from nvidia_resiliency_ext.inprocess import rank_assignment
-from workload import Workload, options, silence
+from workload import Workload, silence
 
 PATIENT = timedelta(minutes=10)
-# Where steps are timed, nothing fails, and the defaults poll least.
-POLL = timedelta(seconds=1 if options.turn else 0.02)
-lost_after = PATIENT if options.turn else silence(0.3)
+POLL = timedelta(seconds=float(os.environ["POLL"]))
 
 
 def train(call: inprocess.CallWrapper = None) -> None:
@@ -41,7 +39,7 @@ inprocess.Wrapper(
     progress_watchdog_interval=POLL,
     last_call_wait=POLL,
     termination_grace_time=POLL,
-    heartbeat_timeout=lost_after,
+    heartbeat_timeout=silence(600),  # a rank's monitor process reports a kill without it
     soft_timeout=silence(600),
     hard_timeout=silence(600) + timedelta(seconds=0.3),
     barrier_timeout=2 * PATIENT,

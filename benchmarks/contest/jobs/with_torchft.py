@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 import torchft
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from workload import Workload, silence
 
 rank, most = int(os.environ["REPLICA"]), int(os.environ["ACTIVE"])
@@ -25,10 +26,14 @@ manager = torchft.Manager(
     replica_id=f"replica_{rank}",
     hostname="127.0.0.1",
 )
-model, life, size = torchft.DistributedDataParallel(manager, work.net), 0, 0
+life = size = 0
 for batch in work.batches(most):
     manager.start_quorum()
-    work.learn(model, batch)
+    work.learn(work.net, batch)
+    # With its DistributedDataParallel, a survivor fails an assertion if its peer dies inside gloo's all-reduce.
+    gradients = [each.grad for each in work.net.parameters()]
+    manager.allreduce(flat := parameters_to_vector(gradients)).wait()
+    vector_to_parameters(flat, gradients)
     if manager.should_commit():
         life, size = life + (size != manager.num_participants()), manager.num_participants()
         work.update(size, life)
