@@ -20,6 +20,9 @@ import sys
 import tempfile
 import types
 
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_MAIN_STATE = _thread_state()
+
 
 def install(standard_path):
     """`standard_path` is `sys.path` without the script's folder and PYTHONPATH."""
@@ -46,6 +49,7 @@ def _fork(pids, command, environment, kept_fds, blocked, standard_path):
         pids.put(pid)
         queue.SimpleQueue().get()  # the template is killed when the thread that forked it ends
     try:
+        _become_the_main_thread()
         _leave_the_launcher(kept_fds, blocked)
         exec(_start_python(command, environment, standard_path), vars(sys.modules["__main__"]))
         code = 0
@@ -63,6 +67,14 @@ def _fork(pids, command, environment, kept_fds, blocked, standard_path):
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGINT)
     ctypes.pythonapi.Py_Exit(code)
+
+
+def _become_the_main_thread():
+    """Python 3.13 keeps the state of the old main thread, which a fork has freed, and crashes on it at exit."""
+    words = (ctypes.c_void_p * 256).in_dll(ctypes.pythonapi, "_PyRuntime")
+    for index in range(len(words) - 1):
+        if words[index : index + 2] == [_thread.get_ident(), _MAIN_STATE]:
+            words[index + 1] = _thread_state()
 
 
 def _leave_the_launcher(kept_fds, blocked):

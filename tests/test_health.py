@@ -127,6 +127,7 @@ def test_a_link_must_stay_down_to_count_and_one_that_never_was_up_does_not(job):
     assert answers == [None, "a link that was active is not any more: ib0.state is DOWN"]
 
 
+@pytest.mark.nvrx
 def test_nvidias_gpu_check_runs_in_one_process_for_all_restarts_and_its_own_errors_are_unknown(job):
     job.install("pynvml", FAKE_NVML)
     states = ["0", "1", "GPU is lost", "Not Supported", "crash", "0"]
@@ -136,6 +137,7 @@ def test_nvidias_gpu_check_runs_in_one_process_for_all_restarts_and_its_own_erro
     assert len(set((job.folder / "askers").read_text().split())) == 2  # the second came after the crash
 
 
+@pytest.mark.nvrx
 def test_a_driver_that_hangs_is_unknown(job):
     job.install("pynvml", FAKE_NVML)
     job.write("gpu1", "hung")
@@ -151,6 +153,7 @@ def test_a_driver_that_hangs_is_unknown(job):
         ({"DRIVER": "535.1"}, "unknown"),
     ],
 )
+@pytest.mark.nvrx
 def test_another_jobs_gpu_or_an_old_driver_does_not_fail_the_node(job, variables, verdict):
     job.install("pynvml", FAKE_NVML)
     job.write("gpu1", "1")
@@ -160,6 +163,7 @@ def test_another_jobs_gpu_or_an_old_driver_does_not_fail_the_node(job, variables
 
 
 @needs_mounts
+@pytest.mark.nvrx
 def test_nvidias_nic_check_forgives_one_flap_but_not_two_in_a_row(job):
     job.install("pynvml", FAKE_NVML)
     job.write("pci/0000:09:00.0/infiniband/ib0/downs", "7")

@@ -199,6 +199,9 @@ def share_agent_store_if(is_agents: Callable[[int], bool]) -> None:
     """Have rank 0 host the store at any other port. Under an elastic launcher, torch waits there for one for ever."""
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
     plain, uses_agents = rendezvous._create_c10d_store, rendezvous._torchelastic_use_agent_store
+    if hasattr(rendezvous, "_agent_store_serves"):  # newer releases go by MASTER_PORT, which the script may have set
+        rendezvous._agent_store_serves = lambda _hostname, port: uses_agents() and is_agents(port)
+        return
 
     @functools.wraps(plain)
     def create(hostname: str, port: int, *arguments: Any, **options: Any) -> Any:
