@@ -289,6 +289,18 @@ def test_a_warm_rank_flushes_its_files_and_finalises_its_objects_at_exit(job, en
     assert ((job.folder / "unflushed").read_text(), warmth(job)) == ("data", [True])
 
 
+def test_a_librarys_report_of_leaks_does_not_bury_a_warm_ranks_traceback(job):
+    script = """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.strdup.restype = ctypes.c_void_p
+        libc.__cxa_atexit(libc.perror, ctypes.c_void_p(libc.strdup(b"leaked")), None)
+        1 / 0
+    """
+    stderr = job.start("--max-restarts", 0, job.write("fails.py", script), ranks=1).finish(1).stderr
+    assert ("Traceback" in stderr, "leaked" in stderr, warmth(job)) == (True, False, [True])
+
+
 def test_a_library_that_only_draws_random_numbers_is_preloaded(job):
     job.install("lib", f"{SAYS_PID}import random, numpy.random\nrandom.randbytes(9000), numpy.random.rand(9000)")
     assert run_twice(job) == [["0", "True"], ["1", "True"]]

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import gc
 import io
+import os
 import sys
 from collections.abc import Iterator
 
@@ -22,7 +23,7 @@ def around_script() -> Iterator[None]:
         ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(each))
         ctypes.pythonapi.PyObject_GC_Track(ctypes.py_object(each))
     del main, each  # a traceback keeps this frame
-    atexit.register(_flush_files)  # now, so that it runs after the script's own handlers
+    atexit.register(_exit_frozen)  # now, so that it runs after the script's own handlers
     try:
         yield
     except BaseException as error:
@@ -34,8 +35,17 @@ def around_script() -> Iterator[None]:
 
 
 def _unfreeze() -> None:
-    atexit.unregister(_flush_files)
+    atexit.unregister(_exit_frozen)
     gc.unfreeze()
+
+
+def _exit_frozen() -> None:
+    _flush_files()
+    # nanobind, which triton uses, would list the frozen objects as leaks. Python and C++ keep their streams.
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    if nowhere := libc.fopen(os.devnull.encode(), b"w"):
+        ctypes.c_void_p.in_dll(libc, "stderr").value = nowhere
 
 
 def _flush_files() -> None:
