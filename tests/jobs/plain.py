@@ -10,6 +10,7 @@ import threading
 import time
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -64,7 +65,10 @@ def raises_and_lingers():
     try:
         raise ValueError("bad batch")  # in raises_and_lingers
     finally:
-        os.closerange(3, 1000)  # the others fail first
+        for each in psutil.Process().net_connections("tcp"):  # the others fail first
+            if each.raddr:
+                with socket.socket(fileno=os.dup(each.fd)) as connection:
+                    connection.shutdown(socket.SHUT_RDWR)
         hold(lambda: os.path.exists("victim"))
 
 
