@@ -1,5 +1,8 @@
 """What the template learns from running ranks, and what it must not."""
 
+import importlib.util
+import sys
+
 import pytest
 
 from ft_supervisor.warm.header import Header
@@ -161,3 +164,11 @@ def test_the_header_scan_sees_writes_to_the_environment_that_it_cannot_foresee(t
     header = Header(Libraries([]), {})
     header.read_file(str(tmp_path / "train.py"))
     assert header.is_environment_settled == is_settled
+
+
+@pytest.mark.parametrize(("origin", "is_users"), [("<made_up>.py", False), ("/project/made_up.py", True)])
+def test_a_module_that_a_library_makes_from_a_string_is_not_the_users_code(monkeypatch, origin, is_users):
+    spec = importlib.util.spec_from_file_location("made_up", "/a.py")
+    spec.origin = origin
+    monkeypatch.setitem(sys.modules, "made_up", importlib.util.module_from_spec(spec))
+    assert bool(Libraries([]).user_code_among(["made_up"])) == is_users

@@ -36,8 +36,8 @@ class Libraries:
     def user_code_among(self, loaded: Iterable[str]) -> str | None:
         for name in loaded:
             spec = spec_of(name)
-            # Libraries make up modules that have no file, and file theirs under other names.
-            if spec is not None and spec.has_location:
+            # Libraries make up modules that have no file, or one like `<a>.py`, and file theirs under other names.
+            if spec is not None and spec.has_location and not (spec.origin or "").startswith("<"):
                 is_installed = _is_installed(spec.origin or "") or top_of(spec.name) in _WHEREVER_THEY_ARE
                 if not is_installed or self.excludes(name):
                     return name
