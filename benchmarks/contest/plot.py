@@ -37,6 +37,7 @@ def _growth(axes: Axes, results: Results, part: str, sizes: Sequence[int], unit:
         spreads = {size: spread for size in sizes if (spread := results.spread(part, each.name, f"kill {size}"))}
         medians = [spread.median for spread in spreads.values()]
         axes.errorbar(list(spreads), medians, _errors(spreads.values()), fmt="o-", color=_colour(each), label=each.name)
+    axes.update_datalim([(sizes[0], 1), (sizes[-1], 1)])  # a log scale needs a point, also before this part has run
     axes.set(xscale="log", yscale="log", xlabel=unit, ylabel="seconds", title=f"With more {unit.split()[-1]}")
     axes.set_xticks(sizes, map(str, sizes))
     axes.xaxis.set_minor_locator(NullLocator())
