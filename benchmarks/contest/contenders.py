@@ -73,9 +73,11 @@ def _torchrun(setup: Setup) -> Commands:
     return _launch([*launcher, "--shutdown-timeout=0"], setup, script, rendezvous)
 
 
-def _nvidias(*flags: str) -> Callable[[Setup], Commands]:
+def _nvidias(*flags: str, to_shrink: Sequence[str] = ()) -> Callable[[Setup], Commands]:
     def commands(setup: Setup) -> Commands:
         launcher = [sys.executable, "-c", NVIDIAS_MAIN, *flags, *_polling(setup), "--ft-enable-nic-monitor=false"]
+        if setup.fault == "node":
+            launcher += to_shrink
         if setup.fault == "freeze":
             launcher += [f"--ft-rank-heartbeat-timeout={SILENCE}", "--ft-workload-check-interval=0.05"]
         else:
@@ -110,6 +112,8 @@ def _bare_fork(setup: Setup) -> Commands:
     return [[sys.executable, str(JOBS / "bare_fork.py"), str(setup.ranks), *_script("plain", setup)]]
 
 
+# Its default rendezvous trains on MIN nodes, and keeps the rest as spares.
+_NVIDIAS_NEWER = _nvidias("--ft-enable-nic-healthcheck=false", to_shrink=["--ft-rdzv-impl=legacy"])
 UNCHANGED = Contender("ft_launcher, unchanged", "ours", _ours("plain", "--ft-freeze-timeout"))
 RUN = Contender("ft_launcher, Run", "ours", _ours("with_run", "--ft-rank-heartbeat-timeout"))
 TORCHRUN = Contender("torchrun", "launcher", _torchrun)
@@ -118,7 +122,7 @@ BARE_FORK = Contender("A bare fork", "floor", _bare_fork)
 PEER_LIST = [
     TORCHRUN,
     Contender("NVIDIA's launcher 0.4.1", "launcher", _nvidias(), "nvrx-0.4.1"),
-    Contender("NVIDIA's launcher 0.6", "launcher", _nvidias("--ft-enable-nic-healthcheck=false"), "nvrx-0.6.0"),
+    Contender("NVIDIA's launcher 0.6", "launcher", _NVIDIAS_NEWER, "nvrx-0.6.0"),
     INPROCESS,
     Contender("torchft", "library", _torchft, "torchft"),
 ]
