@@ -25,6 +25,7 @@ class Contender(NamedTuple):
     kind: Literal["ours", "launcher", "library", "floor"]
     commands: Callable[[Setup], Commands]  # with a lost node, the last command is that node
     package: str = ""  # its folder under `PEERS`
+    can_shrink: bool = True  # go on without a lost node
 
     @property
     def why_absent(self) -> str | None:
@@ -67,17 +68,15 @@ def _polling(setup: Setup) -> list[str]:
 
 def _torchrun(setup: Setup) -> Commands:
     launcher = ["env", "TORCH_ELASTIC_WORKER_IDENTICAL=1", *LAUNCHERS["torchrun"], *_polling(setup)]
-    # It has no heartbeats. A collective times out, and then the frozen rank cannot answer the SIGTERM.
+    # It has no heartbeats. A collective times out, and then it waits 30 s for the frozen rank to answer a SIGTERM.
     script = _script("plain", setup, *[_HUNG] * (setup.fault == "freeze"))
     rendezvous = f",keep_alive_interval=1,keep_alive_max_attempt={SILENCE},last_call_timeout=1"
-    return _launch([*launcher, "--shutdown-timeout=0"], setup, script, rendezvous)
+    return _launch(launcher, setup, script, rendezvous)
 
 
-def _nvidias(*flags: str, to_shrink: Sequence[str] = ()) -> Callable[[Setup], Commands]:
+def _nvidias(*flags: str) -> Callable[[Setup], Commands]:
     def commands(setup: Setup) -> Commands:
         launcher = [sys.executable, "-c", NVIDIAS_MAIN, *flags, *_polling(setup), "--ft-enable-nic-monitor=false"]
-        if setup.fault == "node":
-            launcher += to_shrink
         if setup.fault == "freeze":
             launcher += [f"--ft-rank-heartbeat-timeout={SILENCE}", "--ft-workload-check-interval=0.05"]
         else:
@@ -112,8 +111,9 @@ def _bare_fork(setup: Setup) -> Commands:
     return [[sys.executable, str(JOBS / "bare_fork.py"), str(setup.ranks), *_script("plain", setup)]]
 
 
-# Its default rendezvous trains on MIN nodes, and keeps the rest as spares.
-_NVIDIAS_NEWER = _nvidias("--ft-enable-nic-healthcheck=false", to_shrink=["--ft-rdzv-impl=legacy"])
+NVIDIAS_NEWER = Contender(
+    "NVIDIA's launcher 0.6", "launcher", _nvidias("--ft-enable-nic-healthcheck=false"), "nvrx-0.6.0", can_shrink=False
+)
 UNCHANGED = Contender("ft_launcher, unchanged", "ours", _ours("plain", "--ft-freeze-timeout"))
 RUN = Contender("ft_launcher, Run", "ours", _ours("with_run", "--ft-rank-heartbeat-timeout"))
 TORCHRUN = Contender("torchrun", "launcher", _torchrun)
@@ -122,7 +122,7 @@ BARE_FORK = Contender("A bare fork", "floor", _bare_fork)
 PEER_LIST = [
     TORCHRUN,
     Contender("NVIDIA's launcher 0.4.1", "launcher", _nvidias(), "nvrx-0.4.1"),
-    Contender("NVIDIA's launcher 0.6", "launcher", _NVIDIAS_NEWER, "nvrx-0.6.0"),
+    NVIDIAS_NEWER,
     INPROCESS,
     Contender("torchft", "library", _torchft, "torchft"),
 ]

@@ -39,7 +39,7 @@ def _cell(results: Results, part: str, name: str, measure: str, show: Callable[[
     if spread and show(spread.least) != show(spread.most):
         text += f" ({show(spread.least)} to {show(spread.most)})"
     text += _stuck(samples, "; " * bool(text))
-    return text or ("not run" if name in results.absent else "")
+    return text or ("" if name == BARE_FORK.name else "not run")
 
 
 def _ranking(results: Results, columns: dict[str, tuple]) -> str:

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import random
+import statistics
 import sys
 import time
 from collections import defaultdict
@@ -24,7 +25,7 @@ Measures = dict[str, float | None]
 
 RANKS = (2, 4, 8, 16)
 MEGABYTES = (10, 100, 1000, 2000)
-TURNS = {"small": (10, 60), "gpt": (4, 100), "100M": (3, 10)}  # the steps in a turn, and the turns
+TURNS = {"small": (10, 15, 3), "gpt": (4, 30, 9), "100M": (3, 3, 3)}  # steps in a turn, turns in a job, and jobs
 SAVES = ((102, 1), (1024, 1), (1024, 2))  # MiB and ranks
 GROWERS = (UNCHANGED, RUN, TORCHRUN, BARE_FORK)
 STAGES = {
@@ -120,7 +121,8 @@ def kills(options: Options) -> Samples:
 def _silences(fault: str) -> Callable[[Options], Samples]:
     def part(options: Options) -> Samples:
         book = _Book()
-        for contender in [each for each in options.contenders if each.kind != "floor"] * options.rounds:
+        able = [each for each in options.contenders if each.kind != "floor" and (each.can_shrink or fault != "node")]
+        for contender in able * options.rounds:
             with book.trial(contender, Setup(options.ranks, fault), fault) as trial:
                 trial.settle(60)
                 struck, going, _ = _recover(trial, 1, patience=60)
@@ -159,25 +161,30 @@ def _take_turn(trial: Trial, gates: list[int]) -> float:
     return float(trial.wait_for(lambda: trial.lines("turns-0")[before:])[0][0])
 
 
+def _take_turns(contenders: list[Contender], setup: Setup, turns: int) -> dict[str, float]:
+    """Return each one's mean step. All jobs are alive at once, since the drift is more than their difference."""
+    with contextlib.ExitStack() as stack:
+        trials = {each.name: stack.enter_context(trial_of(each, setup)) for each in contenders}
+        sides = {}
+        for name, trial in trials.items():
+            trial.wait_for(lambda: all(trial.lines(f"turns-{rank}") for rank in range(setup.ranks)))  # noqa: B023
+            gates = [stack.enter_context(open(path, "wb")).fileno() for path in trial.folder.glob("gate-*")]
+            sides[name] = trial, gates
+        time.sleep(2)  # for the standbys to be forked
+        rounds = [{name: _take_turn(*side) for name, side in sides.items()} for _ in range(2 + turns)][2:]
+    return {name: statistics.mean(each[name] for each in rounds) for name in sides}
+
+
 def steps(options: Options) -> Samples:
-    """All jobs are alive at once, and take turns at a few steps, since the drift is more than their difference."""
-    book = _Book()
-    for model, (length, turns) in TURNS.items():
-        wanted = (
-            EVERYONE[:-1] if model == "small" else [RUN, UNCHANGED, TORCHRUN] if model == "gpt" else [RUN, TORCHRUN]
-        )
+    """A sample is a whole job, since one start of a job is a little faster than the next for all its life."""
+    book, dice = _Book(), random.Random(options.seed)
+    for model, (length, turns, jobs) in TURNS.items():
+        wanted = {"small": EVERYONE[:-1], "gpt": [RUN, UNCHANGED, TORCHRUN]}.get(model, [RUN, TORCHRUN])
+        chosen = options.among(wanted)
         setup = Setup(options.ranks, None, arguments=(f"--model={model}", f"--turn={length}", "--save-every=1000000"))
-        with contextlib.ExitStack() as stack:
-            sides = {}
-            for contender in options.among(wanted):
-                trial = stack.enter_context(trial_of(contender, setup))
-                trial.wait_for(lambda: all(trial.lines(f"turns-{rank}") for rank in range(options.ranks)))  # noqa: B023
-                gates = [stack.enter_context(open(path, "wb")).fileno() for path in trial.folder.glob("gate-*")]
-                sides[contender.name] = trial, gates
-            time.sleep(2)  # for the standbys to be forked
-            rounds = [{name: _take_turn(*side) for name, side in sides.items()} for _ in range(3 + turns)][3:]
-        for name in sides:
-            book.samples[name][model] = [float(f"{each[name]:.5g}") for each in rounds]
+        for _ in range(jobs):
+            for name, seconds in _take_turns(dice.sample(chosen, len(chosen)), setup, turns).items():
+                book.add(name, {model: seconds})
     return book.samples
 
 

@@ -41,7 +41,7 @@ class Results:
         return pick(names, key=lambda name: self.median(part, name, measure), default=None)
 
     def step_ratio(self, name: str, base: str, model: str) -> tuple[float, float] | None:
-        """Return the ratio of mean step times, and its standard error, from the turns that both took."""
+        """Return the ratio of mean step times, and its standard error, from the jobs that ran side by side."""
         own, other = self.samples("steps", name, model), self.samples("steps", base, model)
         if not own or not other:
             return None
