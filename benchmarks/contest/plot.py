@@ -13,7 +13,7 @@ from contest.results import Results, Spread
 
 
 def draw(results: Results, path: Path) -> None:
-    figure = Figure((13, 3.8), layout="constrained")
+    figure = Figure((13, 4.1), layout="constrained")
     left, middle, right = figure.subplots(1, 3, width_ratios=(1.1, 1, 1))
     for row, each in enumerate(EVERYONE):
         if spread := results.spread("kills", each.name, "kill"):
@@ -26,7 +26,7 @@ def draw(results: Results, path: Path) -> None:
     left.invert_yaxis()
     _growth(middle, results, "ranks", RANKS, "ranks")
     _growth(right, results, "state", MEGABYTES, "MB of state")
-    right.legend(frameon=False, loc="lower right")
+    figure.legend(*right.get_legend_handles_labels(), frameon=False, loc="outside lower right", ncols=len(GROWERS))
     for axes in (left, middle, right):
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100, metadata={"Software": None})
@@ -39,7 +39,7 @@ def _growth(axes: Axes, results: Results, part: str, sizes: Sequence[int], unit:
         axes.errorbar(list(spreads), medians, _errors(spreads.values()), fmt="o-", color=_colour(each), label=each.name)
     axes.update_datalim([(sizes[0], 1), (sizes[-1], 1)])  # a log scale needs a point, also before this part has run
     axes.set(xscale="log", yscale="log", xlabel=unit, ylabel="seconds", title=f"With more {unit.split()[-1]}")
-    axes.set_xticks(sizes, map(str, sizes))
+    axes.set_xticks(sizes, map(str, sizes), fontsize=8)
     axes.xaxis.set_minor_locator(NullLocator())
     axes.yaxis.set_major_formatter("{x:g}")
 
