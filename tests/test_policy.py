@@ -164,6 +164,13 @@ def test_a_rank_that_spins_for_nccl_and_a_telemetry_process_are_no_life():
     assert life.is_life(Use("wandb_train.sh", cpu=0.5), 2.0)
 
 
+def test_a_process_that_waits_for_a_core_is_alive_and_one_that_polls_on_a_crowded_machine_is_not():
+    starved = life.Usage(cpu=5.01, queued=4.9).since(life.Usage(cpu=5.0, queued=3.0))
+    assert life.is_life(starved, 2.0) and life.is_work(starved, 2.0, spins=False)
+    assert not life.is_life(starved, 2.0, spins=True)
+    assert not life.is_life(Use(cpu=0.01, queued=0.4), 2.0)
+
+
 def test_a_save_in_the_background_is_work_that_a_collective_may_wait_for():
     assert life.is_work(Use(io_bytes=10**6), 2.0, spins=True) and not life.is_work(Use(io_bytes=1000), 2.0, spins=False)
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 import psutil
 
 from ft_supervisor.policy.life import Usage
-from ft_supervisor.processes import tree
+from ft_supervisor.processes import linux, tree
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, _INET_DIAG_INFO = 4, 20, 0x301, 2
@@ -36,7 +36,8 @@ def _usage(process: psutil.Process, carried: Mapping[int, int], probe_thread: in
         io = process.io_counters()
         io_bytes = io.read_chars + io.write_chars + io.read_bytes
     sockets = {inode: carried[inode] for inode in _sockets_of(process.pid) if inode in carried}
-    return Usage(name, cpu - _thread_time(process.pid, probe_thread), io_bytes, sockets, is_waiting)
+    cpu -= _thread_time(process.pid, probe_thread)
+    return Usage(name, cpu, io_bytes, sockets, is_waiting, linux.time_queued(process.pid))
 
 
 def _thread_time(pid: int, thread: int | None) -> float:
