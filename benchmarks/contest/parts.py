@@ -25,7 +25,7 @@ Measures = dict[str, float | None]
 
 RANKS = (2, 4, 8, 16)
 MEGABYTES = (10, 100, 1000, 2000)
-TURNS = {"small": (10, 15, 3), "gpt": (4, 30, 9), "100M": (3, 3, 3)}  # steps in a turn, turns in a job, and jobs
+TURNS = {"small": (10, 15, 3), "gpt": (4, 30, 9), "100M": (3, 14, 9)}  # steps in a turn, turns in a job, and jobs
 SAVES = ((102, 1), (1024, 1), (1024, 2))  # MiB and ranks
 GROWERS = (UNCHANGED, RUN, TORCHRUN, BARE_FORK)
 STAGES = {
