@@ -4,7 +4,9 @@ ft_launcher --nproc-per-node 1 examples/self_spawning.py --processes 2
 """
 
 import argparse
+import contextlib
 import os
+import random
 import socket
 import sys
 from pathlib import Path
@@ -69,8 +71,11 @@ def train(local_rank: int, args: argparse.Namespace) -> None:
 
 
 def free_url() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    """Not by way of port 0: the kernel could give that port to another socket in the seconds before rank 0 listens."""
+    for port in random.sample(range(10000, 20000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"tcp://127.0.0.1:{port}"
+    raise SystemExit("Found no free port on 127.0.0.1.")
 
 
 def main() -> None:

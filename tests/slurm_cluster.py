@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from harness import wait_until
+from jobs.ports import free_ports
 
 NODES = ("127.0.0.1", "127.0.0.2", "127.0.0.3")  # as names, so that an address taken from the node list works
 PATH = f"{os.environ['PATH']}:/usr/sbin"
@@ -67,7 +68,7 @@ class Cluster:
 
     def start(self):
         host, folder = socket.gethostname().partition(".")[0], self.folder
-        port, *ports = _free_ports(1 + len(NODES))
+        port, *ports = free_ports(1 + len(NODES))
         # The launchers' port follows from the job's id, and other clusters run beside this one.
         text = _CONFIGURATION.format(host=host, port=port, folder=folder, first_job=1 + secrets.randbelow(10**6))
         for node, node_port in zip(NODES, ports, strict=True):
@@ -120,15 +121,3 @@ class Cluster:
         with open(self.folder / "log", "a") as log:
             options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self._daemons.append(subprocess.Popen(command, env=self._environment, cwd=self.folder, **options))
-
-
-def _free_ports(count):
-    """From below the ephemeral ports, so that no other test's connection takes one before Slurm does."""
-    ports = set()
-    while len(ports) < count:
-        with (
-            contextlib.suppress(OSError),
-            socket.create_server(("127.0.0.1", 10000 + secrets.randbelow(10000))) as held,
-        ):
-            ports.add(held.getsockname()[1])
-    return list(ports)

@@ -14,6 +14,7 @@ from ft_supervisor.control.remote import Remote
 from ft_supervisor.control.status import status
 from ft_worker.protocol import messages
 from harness import FTCTL
+from jobs.ports import free_ports
 
 SECTION = "\x1b[2J[red]\n"
 ODD_SECTION = f"""
@@ -36,9 +37,7 @@ def status_once(node, is_ready):
 
 
 def meeting_of(nodes):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return "--nnodes", nodes, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free.getsockname()[1]}"
+    return "--nnodes", nodes, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_ports(1)[0]}"
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The examples run as their docstrings say. `make demo` runs the GPT."""
 
 import re
+import runpy
 import signal
 
 import pytest
@@ -82,6 +83,11 @@ def test_fsdp_from_yaml_ends_on_a_clean_runs_weights_in_one_wandb_run_unchanged_
             assert re.findall(r"loaded step-0*(\d+)", log) == ["6", "12"]
         else:
             assert [each["origin"] for each in job.events("resumed")] == ["snapshot"] * 2
+
+
+def test_a_self_spawning_trainer_takes_no_port_that_the_kernel_may_give_away():
+    url = runpy.run_path(str(ROOT / "examples" / "self_spawning.py"))["free_url"]()
+    assert int(url.rpartition(":")[2]) < 32768  # where Linux starts its ephemeral ports by default
 
 
 def test_a_self_spawning_trainer_ends_on_a_clean_runs_weights(make_job):

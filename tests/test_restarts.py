@@ -4,13 +4,13 @@ import json
 import os
 import random
 import signal
-import socket
 import time
 
 import psutil
 import pytest
 
 from harness import ask_each
+from jobs.ports import free_ports
 
 FAILS_TWICE = "import os, sys; sys.exit(int(os.environ['TORCHELASTIC_RESTART_COUNT']) < 2)"
 
@@ -81,8 +81,7 @@ def test_a_fixed_port_has_a_fresh_store_for_each_attempt(job):
         print(os.environ["MASTER_PORT"], store.add("visits", 1))
         sys.exit(int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < 2)
     """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     job.start("--master-port", port, job.write("visit.py", script), ranks=1).finish()
     assert job.stdout.splitlines() == [f"{port} 1"] * 3
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import pytest
 
 from ft_worker.protocol import variables
 from harness import ROOT
+from jobs.ports import free_ports
 
 pytestmark = pytest.mark.real_template
 
@@ -97,6 +97,4 @@ def test_ranks_form_a_group_at_a_port_of_the_scripts_own_and_at_the_launchers(jo
             dist.destroy_process_group()
         os._exit(0)
     """
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        ports = one.getsockname()[1], other.getsockname()[1]
-    assert job.start(job.write("train.py", script), *ports).finish().events("fault") == []
+    assert job.start(job.write("train.py", script), *free_ports(2)).finish().events("fault") == []

@@ -13,6 +13,7 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
+from ports import free_ports
 from torch import nn
 
 LONG = float(os.environ.get("LONG", 0))  # for as long as a healthy phase lasts
@@ -166,9 +167,7 @@ def spawned(index, port):
 
 if __name__ == "__main__":
     if os.environ["WORLD_SIZE"] == "1":
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        torch.multiprocessing.start_processes(spawned, (port,), 2, start_method="fork")
+        torch.multiprocessing.start_processes(spawned, free_ports(1), 2, start_method="fork")
     else:
         train(int(os.environ["RANK"]))
     os._exit(0)
