@@ -61,6 +61,7 @@ class JobSpec:
     run_id: str
     is_run_id_given: bool
     is_run_id_new: bool
+    goes_on: bool  # it asks for the state of an earlier launch
     run_folder: str  # for what ranks keep from one start of the run to the next
     max_restarts: int
     check_interval: float
@@ -113,6 +114,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         run_id=run_id,
         is_run_id_given=is_run_id_given,
         is_run_id_new=not named,
+        goes_on=run_folder.goes_on(settings.run_id, environment),
         run_folder=run_folder.choose(flags["log_dir"], run_id, is_run_id_given, command, environment),
         max_restarts=flags["max_restarts"],
         check_interval=settings.workload_check_interval or flags["monitor_interval"],

@@ -13,6 +13,11 @@ from pathlib import Path
 _FINISHED = "finished"
 
 
+def goes_on(own_run_id: str, environment: Mapping[str, str]) -> bool:
+    """`own_run_id` is that of `--ft-run-id`. People reuse `--rdzv-id` for jobs that have nothing in common."""
+    return bool(own_run_id) or environment.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
 def choose(
     log_dir: str | None, run_id: str, is_given: bool, command: Sequence[str], environment: Mapping[str, str]
 ) -> str:

@@ -131,6 +131,16 @@ class Settings:
     max_node_faults: int = _setting(
         3, values.count_or_never, "COUNT", "Faults of a node's ranks after which it gives way to a spare. 0 is never"
     )
+    resume_anyway: bool = _setting(
+        False, values.switch, "on|off", "Takes an earlier launch's state even if another training made it"
+    )
+    seed: int | None = _setting(
+        None,
+        values.integer(0, 2**63),
+        "NUMBER",
+        "Decides how the ranks' global random generators begin, until the script seeds them",
+        shown="a new one",
+    )
     run_id: str = _setting(
         "",
         values.text,

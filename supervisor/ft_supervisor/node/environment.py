@@ -94,6 +94,8 @@ def _startup(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     features += ["waits"] * (spec.settings.hang_detection and spec.settings.stragglers != "off")
     path = os.pathsep.join(filter(None, [variables.STARTUP_PATH, inherited.get("PYTHONPATH")]))
     common = {variables.FEATURES: " ".join(features), variables.RUN_FOLDER: spec.run_folder}
+    common |= {variables.GOES_ON: "1"} if spec.goes_on else {}
+    common |= {variables.RESUME_ANYWAY: "1"} if spec.settings.resume_anyway else {}
     common |= {variables.HAS_FAULTS: "1"} if has_faults else {}
     return common | ({"PYTHONPATH": path} if features else {})
 

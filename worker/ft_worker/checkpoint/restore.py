@@ -25,9 +25,18 @@ class Source(Protocol):
         """Fill the tensors that are in no rank's file."""
 
 
-def restore(source: Source, rank: int, size: int, state: State) -> dict[str, Any]:
-    """Return this rank's progress. A rank that the saving job did not have starts from the last one's."""
+Check = Callable[[dict[str, Any], int], None]  # of a rank's progress, and the number of ranks that saved it
+
+
+def restore(source: Source, rank: int, size: int, state: State, check: Check | None = None) -> dict[str, Any]:
+    """Return this rank's progress. A rank that the saving job did not have starts from the last one's.
+
+    `check` may raise CheckpointError, before anything is loaded.
+    """
     own = source.read_own(min(rank, source.world_size - 1))
+    progress: dict[str, Any] = tree.join(json.loads(own["progress"]), lambda _: None)
+    if check is not None:
+        check(progress, source.world_size)
     parts = dict(json.loads(own["state"])["dict"])
     state.check(parts)
     owners = {spec["key"]: state.parts[name] for name, outline in parts.items() for spec in _specs_in(outline)}
@@ -64,7 +73,6 @@ def restore(source: Source, rank: int, size: int, state: State) -> dict[str, Any
         return tensor.requires_grad_(spec["requires_grad"])
 
     state.restore(read_state(source, own, allocate, place))
-    progress: dict[str, Any] = tree.join(json.loads(own["progress"]), lambda _: None)
     return progress
 
 

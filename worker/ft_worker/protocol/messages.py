@@ -8,9 +8,10 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from ft_worker.protocol import places
+from ft_worker.protocol import places, variables
+from ft_worker.protocol.folder_messages import ABOUT_FOLDERS as ABOUT_FOLDERS
 
-SOCKET_VARIABLE = "FT_SUPERVISOR_SOCKET"
+SOCKET_VARIABLE = variables.SOCKET
 ATTEMPT_VARIABLE = "FT_SUPERVISOR_ATTEMPT"
 SENDER_VARIABLE = "FT_SUPERVISOR_RANK"  # scripts overwrite RANK, so the launcher's own name for a rank is kept apart
 MAX_BYTES = 128 * 1024
@@ -21,18 +22,6 @@ _MAX_TEXT = 2000
 Message = dict[str, Any]
 
 _ERROR = {"type": str, "text": str, "place": str, "stack": str, "at": float, "exit_code": int}
-ABOUT_FOLDERS: dict[str, dict[str, type]] = {
-    "lock": {"folder": str},
-    "memory_settings": {"size": int},
-    "buffers": {"folder": str, "owner": int, "size": int},
-    "release": {"folder": str},
-    # With several nodes.
-    "place": {"folder": str, "world": int, "ranks": list},
-    "holdings": {"folder": str, "with_retired": bool},
-    "borrow": {"folder": str, "address": str, "port": int, "stamp": int, "owner": int},
-    "settled": {"folder": str, "stamp": int},
-    "may_commit": {},
-}
 # What a rank may say, besides `attempt` and `rank`, which every message carries.
 FROM_RANK: dict[str, dict[str, type]] = {
     **ABOUT_FOLDERS,

@@ -6,6 +6,10 @@ FEATURES = "FT_SUPERVISOR_FEATURES"
 RUN_FOLDER = "FT_SUPERVISOR_RUN_FOLDER"
 STORE_PORT = "FT_SUPERVISOR_STORE_PORT"  # scripts overwrite MASTER_PORT
 JOB = "FT_SUPERVISOR_JOB"
+SOCKET = "FT_SUPERVISOR_SOCKET"
+GOES_ON = "FT_SUPERVISOR_GOES_ON"
+SEED = "FT_SUPERVISOR_SEED"
+RESUME_ANYWAY = "FT_RESUME_ANYWAY"  # under another launcher, users set it themselves
 HAS_FAULTS = "FT_SUPERVISOR_HAS_FAULTS"  # some are scheduled, so a rank must not start before it has them
 DRILL_FOLDER = "FT_DRILL_FOLDER"  # from `ftctl drill`, through the launcher
 ADAPTERS = ("lightning", "nvidia", "spawn", "transformers", "wandb")
@@ -25,3 +29,23 @@ def job() -> str | None:
 def run_folder() -> str | None:
     """Return the folder for what belongs to the run id, which may not exist yet. None outside `ft_launcher`."""
     return os.environ.get(RUN_FOLDER)
+
+
+def launch() -> str | None:
+    """Return what tells this launch from any other, and is the same in all its attempts. None outside `ft_launcher`."""
+    return job() or os.environ.get(SOCKET)
+
+
+def goes_on() -> bool:
+    """Say whether the launch asks for an earlier one's state, as `--ft-run-id` and a Slurm requeue do."""
+    return GOES_ON in os.environ
+
+
+def resumes_anyway() -> bool:
+    """Say whether the user wants an earlier launch's state even if another training made it."""
+    return os.environ.get(RESUME_ANYWAY, "").lower() in ("1", "on", "true", "yes")
+
+
+def seed() -> int | None:
+    """Return the value of `--ft-seed` with which the global generators would begin as they did in this attempt."""
+    return int(os.environ[SEED]) if SEED in os.environ else None

@@ -24,7 +24,14 @@ class Start:
     unsaved: int = 0  # the stamp of a snapshot whose checkpoint was cut off
 
 
-def resume(peers: Peers, checkpoints: Checkpoints, bank: Bank | None, site: Site, state: State) -> Start:
+def resume(
+    peers: Peers,
+    checkpoints: Checkpoints,
+    bank: Bank | None,
+    site: Site,
+    state: State,
+    check: restore.Check | None = None,
+) -> Start:
     memory = Memory() if bank is None else recall(peers, bank, site, state)
     start, found, origin = Start(memory.highest_stamp + 1), memory.found, ""
     if on_disk := checkpoints.newest_valid(above=found.header.step if found else None):
@@ -35,7 +42,7 @@ def resume(peers: Peers, checkpoints: Checkpoints, bank: Bank | None, site: Site
         start.unsaved = next((stamp for stamp, step in memory.for_disk if step >= checkpoints.newest_step), 0)
     if start.source:
         with checkpoints.failing_together(f"cannot resume from {start.path or 'the state in memory'}: "):
-            start.progress = restore.restore(start.source, peers.rank, peers.size, state)
+            start.progress = restore.restore(start.source, peers.rank, peers.size, state, check)
     # What only some ranks had finished belongs to a past that will now be replaced.
     stamp = found.header.stamp if found else 0
     for buffer in bank.of(site.index).all if bank else ():

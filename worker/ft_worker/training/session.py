@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -127,7 +126,7 @@ class Session:
         stop_signal = self._peers.decide(self.signals.received, max)
         # A restart after the loops ended must not go back into one that the script broke out of, and nor must the
         # command that resumes after a stop. At the end of its loops the position says so by itself.
-        finished_by = (_ANY_LAUNCHER if stop_signal else _launcher()) if self.loops.was_broken else None
+        finished_by = (_ANY_LAUNCHER if stop_signal else variables.launch()) if self.loops.was_broken else None
         self._save_last(finished_by)
         if stop_signal := self._peers.decide(self.signals.received, max):
             self._stop(stop_signal)
@@ -229,7 +228,10 @@ class Session:
             each.restore(saved)
         if self._peers.rank >= world_size:
             progress["rng"] = rng.branch(progress["rng"], self._peers.rank)
-        is_finished = progress["finished_by"] is not None and progress["finished_by"] in (_launcher(), _ANY_LAUNCHER)
+        is_finished = progress["finished_by"] is not None and progress["finished_by"] in (
+            variables.launch(),
+            _ANY_LAUNCHER,
+        )
         self.loops.resume(progress, is_finished=is_finished)
 
     @staticmethod
@@ -299,8 +301,3 @@ class Session:
 
 def _exit_code(error: BaseException) -> int:
     return exit_codes.HOPELESS if isinstance(error, CheckpointError) else messages.exit_code_of(error)
-
-
-def _launcher() -> str | None:
-    """Return what tells this start of the launcher from any other."""
-    return variables.job() or os.environ.get(messages.SOCKET_VARIABLE)
