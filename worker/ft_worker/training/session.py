@@ -16,6 +16,7 @@ from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.state import State
 from ft_worker.checkpoint.writer import SaveFailed
 from ft_worker.data.workers import shielding_forked_workers
+from ft_worker.identity.check import IdentityCheck
 from ft_worker.memory.replicas import Replicas
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.peers import Peers
@@ -60,8 +61,9 @@ class Session:
         self._at_loop_end: tuple[str, dict[str, Any]] | None = None
         self._must_save_again = self._was_final = self._is_finishing = False
 
-    def enter(self, folder: Path, checkpoints: Checkpoints | None = None) -> None:
-        """An adapter brings the `checkpoints` in `folder`, which the ranks have met to agree on."""
+    def enter(self, folder: Path, checkpoints: Checkpoints | None = None, check: IdentityCheck | None = None) -> None:
+        """An adapter brings the `checkpoints` in `folder`, which the ranks have met to agree on, and its `check`."""
+        self.check = check
         if not collectives.has_group() and collectives.world_size() > 1:
             raise CheckpointError(
                 f"this job has {collectives.world_size()} ranks and no process group: "
@@ -191,6 +193,8 @@ class Session:
     def _restore_again(self, source: restore.Source) -> None:
         with self._section("resume"):
             restore.restore(source, self._peers.rank, self._peers.size, self._state)
+            if self.check:
+                self.check.after_loading()
             self._peers.broadcast(None)
 
     def _begin(self, folder: Path) -> None:
@@ -199,9 +203,13 @@ class Session:
         replicas = Replicas(around.replicated, self._state.optimizers)
         self._keeper = keeper = Keeper(self._peers, folder, self._state, replicas, self._schedule.retention)
         self._resources.callback(keeper.close)
-        start = resume.resume(self._peers, self._checkpoints, keeper.bank, keeper.site, self._state)
+        admit = self.check.admit if self.check else None
+        start = resume.resume(self._peers, self._checkpoints, keeper.bank, keeper.site, self._state, admit)
         if start.source is not None and start.progress is not None:
             self._source = start.source
+            if self.check:
+                self.check.after_loading()
+                self.check.report_changes()
             self._take_up(start.progress, start.source.world_size)
             self._on_disk = start.path and self._mark(
                 self.steps.total, self.loops.position, start.progress["finished_by"]
@@ -244,6 +252,7 @@ class Session:
             "step": step,
             "monitor": self._monitor.state_dict(),
             "buckets": [each.state() for each in self._buckets],
+            "identity": self.check.text if self.check else "",
             "finished_by": finished_by,
             "is_final": self._is_finishing,
             "saved_at": self._schedule.saved_at,

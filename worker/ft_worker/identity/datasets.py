@@ -1,0 +1,216 @@
+"""A fingerprint of a dataset, from what it holds and from the files that it names.
+
+No item is loaded, since that runs the script's code: it may draw random numbers, count, or open a file that the
+loader's workers would then share. Of anything large, only samples are read.
+"""
+
+import collections
+import contextlib
+import math
+import os
+import stat
+import sys
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import Dataset
+
+from ft_worker.identity.hyperparameters import is_option, shown
+from ft_worker.protocol import places
+
+# For each attribute: its size, or its value if it has no size; a digest; and the projection and norm of its floats.
+Fingerprint = dict[str, list[Any]]
+
+_WINDOWS, _WINDOW = 16, 4096  # samples of a large array in elements, and of a file in bytes
+_ITEMS, _SCALARS = 16, 4096  # samples of a long list
+_FEW, _MOST_PARTS, _MOST_VISITS, _DEEPEST = 8, 64, 2000, 8
+_TOLERANCE = 1e-5  # data that were normalised with another number of threads differ in their last bits
+_NOT_DATA = ("cache", "buffer", "config", "cfg", "args", "opts", "option", "param", "logf", "log_", "_log", "output")
+
+
+def fingerprint(dataset: Any) -> Fingerprint:
+    walk = _Walk()
+    walk.split(dataset, "dataset", 0)
+    return walk.parts
+
+
+def difference(now: Fingerprint, saved: Fingerprint, *, is_resized: bool = False) -> str | None:
+    """With another number of ranks, a rank's share of the data may differ, so another size does not count."""
+    common = [name for name in saved if name in now]
+    if saved and now and not common:
+        return "it is another kind of dataset"
+    for name in common:
+        (size, digest, projection, norm), before = now[name], saved[name]
+        if size != before[0]:
+            if not is_resized:
+                return f"{name} has {size}, and had {before[0]}"
+        elif digest != before[1] or not abs(projection - before[2]) <= _TOLERANCE * norm:
+            return f"{name} has other content"
+    return None
+
+
+class _Summary:
+    def __init__(self) -> None:
+        self.exact, self.projection, self.norm, self._floats = xxhash.xxh3_64(), 0.0, 0.0, 0
+
+    def add_text(self, value: object) -> None:
+        self.exact.update(ascii(value).encode())
+
+    def add_array(self, array: np.ndarray[Any, Any]) -> None:
+        if array.dtype.kind != "f":
+            self.exact.update(np.ascontiguousarray(array).tobytes())
+            return
+        values = np.nan_to_num(array.ravel().astype(np.float64), posinf=0, neginf=0).clip(-1e100, 1e100)
+        weights = np.arange(self._floats, self._floats + len(values)) * 0.6180339887 % 1 - 0.4
+        self._floats += len(values)
+        self.projection += float((values * weights).sum())
+        self.norm = math.hypot(self.norm, math.sqrt((values * values).sum()))
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.parts: Fingerprint = {}
+        self._seen: set[int] = set()
+        self._visits = 0
+
+    def split(self, value: Any, name: str, depth: int) -> None:
+        """Give each attribute a part of its own, so that one which a bug fix has added makes no difference."""
+        if depth > _DEEPEST or len(self.parts) >= _MOST_PARTS:
+            return
+        if (members := _members(value)) is not None:
+            if id(value) not in self._seen:
+                self._seen.add(id(value))
+                for key, member in members:
+                    if not any(word in key.lower() for word in _NOT_DATA):
+                        self.split(member, f"{name}.{key}", depth + 1)
+        elif isinstance(value, str | PurePath) and (size := _size_of_file(value)) is not None:
+            self._add(value, name, f"{size} bytes")
+        elif isinstance(value, str) and len(value) > 255:
+            self._add(value, name, f"length {len(value)}")
+        elif isinstance(value, int | float | str):
+            is_path = isinstance(value, str) and ("/" in value or "." in value)
+            is_time = not isinstance(value, str) and value > 1e9
+            if not (is_path or is_time or is_option(name.rpartition(".")[2])):
+                self.parts[name] = [f"the value {shown(value)}", "", 0.0, 0.0]
+        elif (length := _length_of(value)) is not None:
+            self._add(value, name, f"length {length}")
+
+    def _add(self, value: Any, name: str, size: str) -> None:
+        summary, self._visits = _Summary(), 0
+        self._sum_up(value, summary, 0)
+        self.parts[name] = [size, summary.exact.hexdigest(), summary.projection, summary.norm]
+
+    def _sum_up(self, value: Any, summary: _Summary, depth: int) -> None:
+        self._visits += 1
+        if depth > _DEEPEST or self._visits > _MOST_VISITS:
+            return
+        if isinstance(value, str | PurePath):
+            _add_text_or_file(value, summary)
+        elif isinstance(value, float | np.floating):
+            summary.add_array(np.array([value]))
+        elif isinstance(value, int | range | np.integer):
+            summary.add_text(value)
+        elif isinstance(value, bytes):
+            summary.exact.update(value[: _WINDOWS * _WINDOW])
+        elif _is_array(value):
+            summary.add_text(tuple(value.shape))
+            summary.add_array(_sample_of(value, _WINDOW >> (4 if depth else 0)))
+        elif isinstance(value, list | tuple) and all(type(each) is int for each in _some(value, _ITEMS)):
+            summary.add_text([each for each in _some(value, _SCALARS >> (6 if depth else 0)) if type(each) is int])
+        else:
+            for item in _items(value):
+                self._sum_up(item, summary, depth + 1)
+
+
+def _members(value: Any) -> list[tuple[str, Any]] | None:
+    """Return the named parts of a dataset, of one of the script's objects, or of a small container of large things."""
+    if isinstance(value, collections.UserDict):  # a tokenizer's output
+        value = value.data
+    if isinstance(value, dict):
+        is_record = len(value) <= _MOST_PARTS and all(type(key) is str for key in value)
+        return sorted(dict.items(value), key=lambda pair: pair[0]) if is_record else None
+    if isinstance(value, list | tuple):
+        is_few = 0 < len(value) <= _FEW and all(_is_array(each) or isinstance(each, Dataset) for each in value)
+        return [(str(index), each) for index, each in enumerate(value)] if is_few else None
+    file = getattr(sys.modules.get(type(value).__module__), "__dict__", {}).get("__file__")
+    is_own = type(value).__module__ == "__main__" or (isinstance(file, str) and places.is_users(file))
+    if (is_own or isinstance(value, Dataset)) and not isinstance(value, torch.nn.Module | torch.Tensor):
+        return list(getattr(value, "__dict__", {}).items())
+    return None
+
+
+def _is_a(value: Any, module: str, *names: str) -> bool:
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        is_dense = value.layout == torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
+        return is_dense and type(value) is torch.Tensor
+    return isinstance(value, np.ndarray) and not value.dtype.hasobject
+
+
+def _length_of(value: Any) -> int | None:
+    if _is_array(value):
+        return int(value.shape[0]) if value.ndim else 1
+    is_table = _is_a(value, "datasets", "Dataset") or _is_a(value, "pandas", "DataFrame", "Series")
+    is_objects = isinstance(value, np.ndarray) and value.ndim > 0
+    return len(value) if is_table or is_objects or isinstance(value, list | tuple | dict | range | bytes) else None
+
+
+def _items(value: Any) -> list[Any]:
+    if (members := _members(value)) is not None:
+        return [member for _, member in members]
+    # A large dict counts by its length alone. Its order may be that of a set, which differs between processes.
+    if isinstance(value, dict) or not (length := _length_of(value)):
+        return []
+    rows = _some(range(length), _ITEMS)
+    if _is_a(value, "datasets", "Dataset"):  # in this format it runs no transform, and decodes nothing
+        return list(value.with_format("arrow")[rows].to_pylist())
+    if _is_a(value, "pandas", "DataFrame", "Series"):
+        return list(value.iloc[rows].to_numpy().tolist())
+    return [value[row] for row in rows]
+
+
+def _some(items: Any, count: int) -> list[Any]:
+    """Return at most `count`, evenly spread, with the first and the last."""
+    if len(items) <= count:
+        return list(items)
+    return [items[index * (len(items) - 1) // (count - 1)] for index in range(count)]
+
+
+def _sample_of(array: Any, window: int) -> np.ndarray[Any, Any]:
+    """Read a few stretches, since the array may be a file's map."""
+    array = array.reshape(1) if array.ndim == 0 else array
+    rows = max(window // max(math.prod(array.shape[1:]), 1), 1)
+    pieces = [array[start : start + rows].reshape(-1)[:window] for start in _some(range(0, len(array), rows), _WINDOWS)]
+    if not isinstance(array, torch.Tensor):
+        return np.concatenate(pieces or [np.empty(0)])
+    sample = torch.cat(pieces or [array.reshape(-1)]).detach().cpu().resolve_conj()
+    return (sample.double() if sample.is_floating_point() else sample).numpy()
+
+
+def _size_of_file(path: str | PurePath) -> int | None:
+    text = str(path)
+    with contextlib.suppress(OSError, ValueError):
+        if len(text) < 4096 and ("/" in text or "." in text) and stat.S_ISREG((status := os.stat(path)).st_mode):
+            return status.st_size
+    return None
+
+
+def _add_text_or_file(value: str | PurePath, summary: _Summary) -> None:
+    """Data that have been moved are the same data, so a path counts by its file's content, or else by its last part."""
+    text = str(value)
+    if (size := _size_of_file(text)) is not None and os.access(text, os.R_OK):
+        with open(text, "rb", buffering=0) as file:
+            summary.add_text(size)
+            for start in _some(range(0, size, _WINDOW), _FEW):
+                summary.exact.update(os.pread(file.fileno(), _WINDOW, start))
+    elif " " in text or "\n" in text:
+        starts = _some(range(0, len(text), _WINDOW), _WINDOWS)
+        summary.add_text([len(text), *(text[start : start + _WINDOW] for start in starts)])
+    else:
+        summary.add_text(os.path.basename(text.partition("?")[0])[:_WINDOW])  # a signed URL's query expires

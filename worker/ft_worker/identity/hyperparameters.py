@@ -1,0 +1,81 @@
+"""Sorts a script's settings into hyperparameters, which define a training, and options, which a relaunch may change.
+
+Scripts keep both in one namespace, so only a setting's name and value can tell which it is.
+"""
+
+import argparse
+import dataclasses
+import enum
+import re
+import types
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Settings = dict[str, str]  # values as they are shown. Text is a digest, since it may be a secret
+
+_MOST_SETTINGS, _MOST_ITEMS, _DEEPEST = 512, 32, 6
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_PLAIN_TEXT = re.compile(r"(?!.*\d{5})[\w+-]{1,32}")  # "cosine", and neither a path nor a time
+_OPTION_WORDS = re.compile(
+    # Where things are, and what they are called.
+    r"dir|directory|path|folder|file|filename|root|name|id|uuid|url|uri|host|hostname|port|addr|address|prefix|suffix"
+    r"|project|entity|exp|experiment|run|job|tag|note|comment|description|version|secret|password|apikey|api"
+    # How long it trains, and in what portions.
+    r"|epoch|step|iter|iteration|total|limit|patience|batch|batche|batchsize|bs|bsz|accum|accumulate|accumulation"
+    # What it runs on.
+    r"|worker|thread|proc|nproc|processe|gpu|ngpu|cpu|cuda|device|node|nnode|world|replica|shard|local|pid|backend"
+    r"|strategy|accelerator|distributed|ddp|compile|pin|prefetch|persistent|cache|timeout"
+    # What it reports and saves, and how it is started.
+    r"|log|logging|logger|wandb|tensorboard|verbose|quiet|debug|print|progress|tqdm|report|profile|profiler|every"
+    r"|interval|eval|val|valid|validation|test|save|output|ckpt|checkpoint|checkpointing|resume|overwrite|hub"
+    r"|attempt|restart|time|timestamp|date|started|created"
+)
+_OPTION_NAMES = re.compile(r"(global_)?rank|out|(.*_)?(token|key)")  # `lora_rank` and `out_features` are none
+
+
+def is_option(name: str) -> bool:
+    words = (each.lower().removesuffix("s") if len(each) > 2 else each.lower() for each in _WORD.findall(name))
+    return any(map(_OPTION_WORDS.fullmatch, words)) or bool(_OPTION_NAMES.fullmatch(name.rpartition(".")[2].lower()))
+
+
+def sort(settings: Any, prefix: str = "") -> tuple[Settings, Settings]:
+    """Return the hyperparameters and the options in a mapping, namespace or dataclass, which may be nested."""
+    hyperparameters, options = Settings(), Settings()
+    for (name, value), _ in zip(_leaves(settings, prefix, 0), range(_MOST_SETTINGS), strict=False):
+        is_name = isinstance(value, str) and not _PLAIN_TEXT.fullmatch(value)
+        (options if is_name or is_option(name.removeprefix(prefix)) else hyperparameters)[name] = shown(value)
+    return hyperparameters, options
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, str):
+        return f"a text with the digest {zlib.crc32(value.encode(errors='replace')):08x}"
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(shown, value))})"
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, int | float | str | np.number)
+
+
+def _leaves(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, enum.Enum):
+        value = value.value
+    elif isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(type(value)):
+        value = getattr(value, "__dict__", {})
+    if is_plain(value):
+        yield name, value
+    elif depth < _DEEPEST and isinstance(value, Mapping | Sequence) and not isinstance(value, bytes):
+        is_mapping = isinstance(value, Mapping)
+        if not is_mapping:
+            yield f"{name}.length", len(value)
+        for key in value if is_mapping else range(min(len(value), _MOST_ITEMS)):
+            try:
+                item = value[key]
+            except Exception:  # OmegaConf raises for a value that is missing, or that it cannot work out
+                continue
+            yield from _leaves(item, f"{name}{'.' * bool(name and depth)}{key}", depth + 1)

@@ -1,0 +1,173 @@
+"""What one rank knows a training by. It holds no argument, path or other text of the user's, only digests of them."""
+
+import math
+import os
+import sys
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+import torch
+
+from ft_worker import collectives
+from ft_worker.checkpoint.state import State
+from ft_worker.identity import datasets, hyperparameters
+from ft_worker.identity.datasets import Fingerprint
+from ft_worker.identity.hyperparameters import Settings
+from ft_worker.identity.schedules import Schedules
+from ft_worker.protocol import variables
+from ft_worker.startup import source
+
+_SCALINGS = (1, 0.5, -1, -0.5)  # powers of the number of ranks, by which scripts scale a rate
+_NOT_SETTINGS = {"inplace"}
+
+
+class Identity(msgspec.Struct, frozen=True):
+    shapes: str = ""
+    layers: Settings = {}
+    hyperparameters: Settings = {}
+    rates: list[list[float]] = []
+    data: list[Fingerprint] = []
+    # What a training may change.
+    options: Settings = {}
+    lengths: Settings = {}
+    world_size: int = 1
+    command: str = ""
+    source: dict[str, str] = {}
+    seed: int | None = None
+    is_data_certain: bool = True  # else `data` has all the script's datasets, of which it trains on some
+
+    @classmethod
+    def of(
+        cls, state: State, schedules: Schedules, data: Iterable[Any], settings: Any = None, options: Any = None
+    ) -> "Identity":
+        """Call it before state is loaded. `settings` are sorted by name, and all of `options` count as options."""
+        own, own_options = hyperparameters.sort(settings or {})
+        modules = [part for part in state.parts.values() if isinstance(part.owner, torch.nn.Module)]
+        # FSDP1's shapes depend on the number of ranks. Loading checks them.
+        shapes = [tuple(each.shape) for part in modules if not part.is_gathered for each in part.owner.parameters()]
+        return cls(
+            f"{sum(map(math.prod, shapes))} parameters (shapes {_digest(sorted(shapes))})" if shapes else "",
+            _layers([part.owner for part in modules]),
+            schedules.hyperparameters | own,
+            schedules.rates,
+            [datasets.fingerprint(each) for each in data],
+            own_options | {name: value for some in hyperparameters.sort(options or {}) for name, value in some.items()},
+            schedules.lengths,
+            collectives.world_size(),
+            _digest([os.path.basename(sys.argv[0]), *_without_local_rank(sys.argv[1:])]),
+            source.digests(),
+            variables.seed(),
+        )
+
+    def as_text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def from_text(cls, text: str) -> "Identity":
+        return msgspec.json.decode(text, type=cls)
+
+    def differences(self, saved: "Identity") -> list[str]:
+        """Say why this is another training than the one that made `saved`. What only one of them has does not count."""
+        found = []
+        if self.shapes and saved.shapes and self.shapes != saved.shapes:
+            found.append(f"the model has {self.shapes}, and had {saved.shapes}")
+        else:
+            found += _phrases(self.layers, saved.layers)
+        if not self._has_rates_of(saved):
+            found.append(f"the learning rate is {_shown(self.rates)}, and was {_shown(saved.rates)}")
+        found += _phrases(self.hyperparameters, saved.hyperparameters, self._scaled(saved))
+        if problem := self.difference_in_data(saved):
+            found.append(f"the data differ ({problem})")
+        return found
+
+    def difference_in_data(self, saved: "Identity") -> str | None:
+        """With another number of ranks, only rank 0 can count on having its own earlier share."""
+        is_resized = self.world_size != saved.world_size
+        if not self.data or (is_resized and collectives.rank()):
+            return None
+        problems = []
+        for theirs in saved.data:
+            alike = sorted(self.data, key=lambda ours: -sum(ours.get(key) == theirs[key] for key in theirs))
+            found = [datasets.difference(ours, theirs, is_resized=is_resized) for ours in alike]
+            problems.append(found[0] if all(found) else None)
+        return next(filter(None, problems), None) if saved.is_data_certain or all(problems) else None
+
+    def changes(self, saved: "Identity") -> list[str]:
+        """Say how the program differs from the one that made `saved`, in ways that leave it the same training."""
+        found = ["the script's arguments"] * (self.command != saved.command)
+        if edited := changed_names(self.source, saved.source):
+            found.append(f"the source of {', '.join(edited[:5]).replace('__main__', 'the script')}")
+        return found
+
+    def changed_schedule(self, saved: "Identity") -> list[str]:
+        return _phrases(self.lengths, saved.lengths) + [
+            f"the learning rate is {_shown(self.rates)}, and was {_shown(saved.rates)}"
+        ] * (self.rates != saved.rates)
+
+    def _has_rates_of(self, saved: "Identity") -> bool:
+        pairs = (pair for both in zip(self.rates, saved.rates, strict=False) for pair in zip(*both, strict=False))
+        return all(self._is_scaled(now, before, saved) for now, before in pairs)
+
+    def _scaled(self, saved: "Identity") -> list[str]:
+        """Return the hyperparameters that follow the number of ranks, as a script's copy of its learning rate does."""
+        names = changed_names(self.hyperparameters, saved.hyperparameters)
+        pairs = {name: (_number(self.hyperparameters[name]), _number(saved.hyperparameters[name])) for name in names}
+        return [name for name, (now, before) in pairs.items() if self._is_scaled(now, before, saved)]
+
+    def _is_scaled(self, now: float, before: float, saved: "Identity") -> bool:
+        growth = self.world_size / saved.world_size
+        return any(math.isclose(now, before * growth**power, rel_tol=1e-6) for power in (0, *_SCALINGS))
+
+
+def changed_names(now: Settings, saved: Settings) -> list[str]:
+    return [name for name, value in now.items() if saved.get(name, value) != value]
+
+
+def _phrases(now: Settings, saved: Settings, ignored: Sequence[str] = ()) -> list[str]:
+    return [
+        f"{name} is {now[name]}, and was {saved[name]}" for name in changed_names(now, saved) if name not in ignored
+    ]
+
+
+def _layers(models: list[torch.nn.Module]) -> Settings:
+    """Only torch's own layers, by kind: wrappers come and go, and the script's classes may be renamed."""
+    counts, settings = Counter[str](), defaultdict[str, Counter[str]](Counter)
+    kinds: dict[type, Any] = {}
+    for layer in (each for model in models for each in model.modules()):
+        if type(layer) not in kinds:
+            kinds[type(layer)] = next(each for each in type(layer).__mro__ if each.__module__.startswith("torch.nn."))
+        kind = kinds[type(layer)]
+        if kind.__module__.rpartition(".")[2] in ("module", "container", "distributed"):
+            continue
+        counts[name := "BatchNorm" if "BatchNorm" in kind.__name__ else kind.__name__] += 1
+        for key in getattr(kind, "__constants__", ()):
+            if key not in _NOT_SETTINGS and key in vars(layer):
+                settings[f"{key} of the model's {name}"][str(vars(layer)[key])] += 1
+    listed = {name: _brief(", ".join(sorted(values))) for name, values in settings.items()}
+    return {"the model": _brief(", ".join(f"{count} {name}" for name, count in sorted(counts.items()))), **listed}
+
+
+def _brief(text: str) -> str:
+    return text if len(text) <= 100 else f"{text[:80]}... ({_digest(text)})"
+
+
+def _without_local_rank(arguments: list[str]) -> list[str]:
+    return [each for each in arguments if not each.startswith(("--local-rank=", "--local_rank="))]
+
+
+def _shown(rates: list[list[float]]) -> str:
+    return _brief(", ".join(dict.fromkeys(f"{rate:.8g}" for some in rates for rate in some)))
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _digest(value: object) -> str:
+    return f"{zlib.crc32(ascii(value).encode()):08x}"

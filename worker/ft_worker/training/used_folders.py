@@ -1,0 +1,105 @@
+"""Remembers the folders in which a program's `Run`s have made progress, for a restart that names another.
+
+Hydra, and many scripts, name their output folder after the time. Each folder has a record in the run's own folder.
+"""
+
+import contextlib
+import os
+import re
+import sys
+import time
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.protocol import messages, variables
+from ft_worker.protocol.reports import report
+from ft_worker.training import folders
+
+# A date, a time of day, a uuid, or a name that `tempfile` has made.
+_STAMP = re.compile(
+    r"(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)\d\d|\d{2,4}([-_:T hm]\d\d){2,}([-_.]\d+)?"
+    r"|(?<=/)tmp\w{8}|(?<![.\d])(?=[a-f]*\d)[0-9a-f]{6,}(-[0-9a-f]{4,})*"
+)
+
+
+class _Record(msgspec.Struct):
+    folder: str
+    launch: str | None
+    attempt: str | None  # the last that has entered it
+    began_at: float
+    is_finished: bool = False
+
+    @property
+    def is_of_this_attempt(self) -> bool:
+        return (self.launch, self.attempt) == _this_attempt()
+
+
+def choose(named: Path) -> Path:
+    """Return the folder to use in the place of `named`, or raise CheckpointError if progress would be dropped."""
+    records = _records()
+    for each in records:  # the script has gone on to the next, whatever became of these
+        if each.is_of_this_attempt and not each.is_finished and each.folder != str(named):
+            note(Path(each.folder), is_finished=True)
+    known = next((each for each in records if each.folder == str(named)), None)
+    if known is None and not folders.has_checkpoints(named):
+        known = _stand_in_for(named, [each for each in records if not each.is_of_this_attempt])
+    if known is None:
+        return named
+    note(Path(known.folder), is_finished=known.is_finished)
+    return Path(known.folder)
+
+
+def note(folder: Path, *, is_finished: bool) -> None:
+    if (home := _home()) is None:
+        return
+    began_at = next((each.began_at for each in _records() if each.folder == str(folder)), time.time())
+    path = home / f"{zlib.crc32(os.fsencode(folder)):08x}.json"
+    with contextlib.suppress(OSError, UnicodeError):  # the launcher says so if the run's folder cannot be written
+        home.mkdir(parents=True, exist_ok=True)
+        text = msgspec.json.encode(_Record(str(folder), *_this_attempt(), began_at, is_finished))
+        scratch = path.with_suffix(f".{os.getpid()}")
+        with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(text)
+        scratch.replace(path)
+
+
+def _stand_in_for(named: Path, left_out: list[_Record]) -> _Record | None:
+    for each in left_out:
+        if _STAMP.sub("*", each.folder) == _STAMP.sub("*", str(named)):
+            report(
+                "notice", text=f"the script names a new folder at each start. Its checkpoints go on in {each.folder}."
+            )
+            with contextlib.suppress(OSError):  # for a script that goes on to read from the folder that it has named
+                named.parent.mkdir(parents=True, exist_ok=True)
+                named.symlink_to(each.folder)
+            return each
+    unfinished = [each.folder for each in left_out if not each.is_finished]
+    if unfinished and not variables.resumes_anyway():
+        raise CheckpointError(
+            f"this run has an unfinished training in {unfinished[0]}, and the script now names {named}, where it would "
+            "start from step 0. Give Run the same folder at each start. To start anew, use another --ft-run-id"
+        )
+    return None
+
+
+def _records() -> list[_Record]:
+    """Return them in the order in which they began. Another launch's count only if this one goes on with it."""
+    found, home = [], _home()
+    for path in home.glob("*.json") if home else ():
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            found.append(msgspec.json.decode(path.read_bytes(), type=_Record))
+    ours = [each for each in found if each.launch == variables.launch() or variables.goes_on()]
+    return sorted(ours, key=lambda each: each.began_at)
+
+
+def _home() -> Path | None:
+    """A rank that is a shell script may run several programs, and each has records of its own."""
+    program = zlib.crc32(ascii([_STAMP.sub("*", each) for each in sys.argv]).encode())
+    return Path(folder, "run-folders", f"{program:08x}") if (folder := variables.run_folder()) else None
+
+
+def _this_attempt() -> tuple[str | None, str | None]:
+    return variables.launch(), os.environ.get(messages.ATTEMPT_VARIABLE)
