@@ -2,13 +2,12 @@
 
 import codecs
 import importlib
-import os
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ft_supervisor.config import command_line, nvidia, run_folder, yaml_file
+from ft_supervisor.config import command_line, nvidia, yaml_file
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.settings import KEYS
 from ft_supervisor.config.values import BadInput
@@ -173,17 +172,3 @@ def test_any_value_is_read_or_refused_in_one_line(name, value):
 def test_the_manual_names_every_setting():
     manual = (ROOT / "docs" / "configuration.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in manual] == []
-
-
-def test_each_command_of_a_slurm_job_has_its_own_state_and_a_requeue_finds_the_unfinished_one(tmp_path):
-    def folder(seed, *flags, **variables):
-        arguments = ["--log-dir", str(tmp_path), *flags, __file__, "--seed", seed]
-        os.makedirs(found := job_spec(arguments, {"SLURM_JOB_ID": "7", **variables}).run_folder, exist_ok=True)
-        return found
-
-    run_folder.mark_as_finished(first := folder("1"))
-    second = folder("2")
-    assert first != second
-    assert [folder(seed, SLURM_RESTART_COUNT="1") for seed in "123"] == [first, second, second]
-    assert folder("2", "--ft-run-id", "7", SLURM_JOB_ID="8") == second
-    assert folder("1", "--ft-run-id", "mine") == folder("2", "--ft-run-id", "mine")

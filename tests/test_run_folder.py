@@ -1,0 +1,99 @@
+"""Which job's run folder a launch gets. Each launch is a process, since it holds its folder by a lock."""
+
+import multiprocessing
+import os
+import zlib
+from pathlib import Path
+
+import pytest
+
+from ft_supervisor.config import run_folder
+from ft_supervisor.config.job_spec import job_spec
+
+POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "0"}
+NODES = "--nnodes", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint"
+
+
+@pytest.fixture(params=["", "logs"], ids=["ft_logs", "--log-dir"])
+def launch(request, tmp_path, monkeypatch):
+    """Return the run id that resumes the launch, and its line. It trains, and then ends as `end` says."""
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text("pass")
+    context, processes = multiprocessing.get_context("fork"), []
+
+    def run(line, flags, argument, end, variables):
+        arguments = [*["--log-dir", request.param] * bool(request.param), *flags, "train.py", argument]
+        spec, notice = run_folder.claim(job_spec(arguments, variables), variables)
+        Path(spec.run_folder, "lightning").mkdir(exist_ok=True)
+        if end == "finished":
+            run_folder.mark_as_finished(spec.run_folder)
+        line.send((run_folder.run_id_to_resume(spec), notice, spec.run_folder))
+        if end == "live":
+            line.recv()
+        os._exit(0)
+
+    def start(*flags, argument="a", end="stopped", **variables):
+        ours, theirs = context.Pipe()
+        (process := context.Process(target=run, args=(theirs, flags, argument, end, variables))).start()
+        processes.append((process, ours))
+        theirs.close()
+        run_id, start.notice, start.folder = ours.recv()
+        if end != "live":
+            process.join()
+        return run_id
+
+    start.first = Path(run_folder.of(request.param, "7"))
+    yield start
+    for process, _ in processes:
+        process.kill()
+        process.join()
+
+
+def test_a_reused_id_resumes_only_an_unfinished_job_of_the_same_command_and_script(launch):
+    assert [launch("--rdzv-id", "7"), launch("--rdzv-id", "7")] == ["7", "7"]
+    assert launch("--rdzv-id", "7", argument="b", end="finished") == "7.job2"
+    assert launch.notice.endswith("add --ft-run-id 7.")
+    assert launch("--rdzv-id", "7", argument="b") == "7.job3"
+    Path("train.py").write_text("edited = True")
+    assert launch("--rdzv-id", "7") == "7.job4"
+    for run_id in "7", "7.job3", "7.job4":
+        assert launch("--rdzv-id", "7", "--ft-run-id", run_id) == run_id
+
+
+def test_launches_at_the_same_time_have_a_folder_each_and_the_nodes_of_one_job_share_theirs(launch):
+    assert [launch("--rdzv-id", "7", end="live") for _ in range(2)] == ["7", "7.job2"]
+    found = [launch("--rdzv-id", "8", *NODES, f"127.0.0.1:{port}", end="live") for port in (1, 2, 1, 2)]
+    assert found == ["8", "8.job2", "8", "8.job2"]
+
+
+def test_after_a_requeue_each_launch_of_the_batch_script_has_the_folder_that_it_had(launch):
+    launch("--rdzv-id", "7", end="finished", SLURM_JOB_ID="1")
+    for count in "01":
+        slurm = {"SLURM_JOB_ID": "2", "SLURM_RESTART_COUNT": count}
+        found = [launch("--rdzv-id", "7", end="finished", **slurm) for _ in range(2)]
+        found.append(launch("--rdzv-id", "7", argument=f"at {count} o'clock", **slurm))
+        assert found == ["7.job2", "7.job3", "7.job4"]
+
+
+def test_a_sweep_over_a_variable_finds_its_folders_in_any_order(launch):
+    rates = {"1": launch("--rdzv-id", "7", RATE="1"), "2": launch("--ft-run-id", "7.job2", RATE="2")}
+    assert {rate: launch("--rdzv-id", "7", RATE=rate) for rate in "21"} == rates
+
+
+def test_a_replaced_pod_goes_on_with_a_new_image_and_a_new_job_of_the_same_name_does_not(launch):
+    assert run_folder.goes_on("", POD) and not run_folder.goes_on("", {"JOB_COMPLETION_INDEX": "0"})
+    launch("--rdzv-id", "7", **POD)
+    Path("train.py").write_text("edited = True")
+    assert launch("--rdzv-id", "7", argument="b", **POD) == "7.job2"
+    assert launch("--rdzv-id", "7", end="finished", **POD) == "7"
+    assert launch("--rdzv-id", "7", **POD) == "7.job3"
+    uid = "0b0e5c1e-7d0a-4a39-9f43-2c6a1f0c8e11"
+    assert [launch("--rdzv-id", uid, argument=each, end="finished", **POD) for each in "ab"] == [uid] * 2
+
+
+def test_an_older_releases_folder_for_a_command_of_a_slurm_job_is_found(launch):
+    old = launch.first / f"command-{zlib.crc32(ascii(['train.py', 'b']).encode()):08x}"
+    (old / "lightning").mkdir(parents=True)
+    assert (launch("--ft-run-id", "7", argument="b"), launch.folder) == ("7", str(old))
+    assert (launch(argument="b", SLURM_JOB_ID="7"), launch.folder) == ("7", str(old))
+    assert (launch(SLURM_JOB_ID="7"), launch.folder) == ("7", str(launch.first))
