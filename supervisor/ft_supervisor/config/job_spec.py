@@ -17,9 +17,11 @@ from ft_supervisor.config import command_line, faults, run_folder, values, yaml_
 from ft_supervisor.config.rendezvous import Rendezvous, rendezvous
 from ft_supervisor.config.settings import KEYS, Settings
 from ft_supervisor.config.values import BadInput
+from ft_supervisor.policy.restarts import Budget
 from ft_supervisor.slurm import step
 
 _ALWAYS_STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
+_RESTARTS = 10
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class JobSpec:
     goes_on: bool  # it asks for the state of an earlier launch
     run_folder: str  # for what ranks keep from one start of the run to the next
     max_restarts: int
+    is_max_restarts_given: bool
     check_interval: float
     grace: float
     passed_on_signals: tuple[signal.Signals, ...]
@@ -75,6 +78,11 @@ class JobSpec:
     logs: LogOptions
     settings: Settings
     ignored_keys: list[str]
+
+    @property
+    def budget(self) -> Budget:
+        futile, outage = self.settings.max_no_progress_cycles, self.settings.outage_timeout
+        return Budget(self.max_restarts, self.is_max_restarts_given, futile, outage)
 
     @property
     def stop_signals(self) -> set[signal.Signals]:
@@ -116,7 +124,8 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         is_run_id_new=not named,
         goes_on=run_folder.goes_on(settings.run_id, environment),
         run_folder=run_folder.choose(flags["log_dir"], run_id, is_run_id_given, command, environment),
-        max_restarts=flags["max_restarts"],
+        max_restarts=_RESTARTS if flags["max_restarts"] is None else flags["max_restarts"],
+        is_max_restarts_given=flags["max_restarts"] is not None,
         check_interval=settings.workload_check_interval or flags["monitor_interval"],
         grace=grace,
         passed_on_signals=step.signals_to_handle(line, environment),

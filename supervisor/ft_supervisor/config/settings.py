@@ -74,7 +74,7 @@ class Settings:
         60.0, values.timeout, "DURATION", "Time that all ranks may wait in collectives"
     )
     idle_timeout: float | None = _setting(
-        600.0, values.timeout, "DURATION", "Time with no step, collective, I/O or CPU use anywhere"
+        None, values.timeout, "DURATION", "Time with no step, collective, I/O or CPU use, unless all ranks sleep"
     )
     stall_warning: float | None = _setting(
         60.0, values.timeout, "DURATION", "Time with no progress until a warning with stacks"
@@ -96,9 +96,16 @@ class Settings:
         values.signal_name,
         "SIGNAL",
         "Ends the ranks before a restart. Any but SIGKILL gives them `--shutdown-timeout` first",
+        shown="SIGTERM if the script has a handler for it, else SIGKILL",
     )
     max_no_progress_cycles: int = _setting(
         3, values.count_or_never, "COUNT", "Futile attempts that end the job with exit code 93. 0 or -1 is never"
+    )
+    outage_timeout: float = _setting(
+        600.0,
+        values.duration_or_zero,
+        "DURATION",
+        "How long [restarts back off](launcher.md#outages) after OSErrors and timeouts. 0 treats them as other faults",
     )
     fatal_exit_codes: frozenset[int] = _setting(
         frozenset(), values.integers(1, 255), "CODE,...", "A rank's exit codes that end the job at once, as 93 does"

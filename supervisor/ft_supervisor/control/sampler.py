@@ -42,7 +42,7 @@ class Sampler:
             "attempt": attempt.number if attempt else None,
             "world_size": attempt.seat.world_size if attempt else 0,
             "restarts": attempt.restarts if attempt else 0,
-            "max_restarts": node.spec.max_restarts,
+            "max_restarts": node.team.ledger.history.most_restarts(node.spec.budget),
             "uses_run": attempt is not None and attempt.uses_run,
             "total_steps": max((each.total_steps or 0 for rank in ranks for each in rank.readings()), default=0),
             "checkpoint": self._checkpoint,

@@ -127,6 +127,7 @@ def _restart() -> Finding:
             "-m",
             "ft_supervisor",
             "--standalone",
+            "--max-restarts=1",
             "--log-dir",
             folder,
             f"{folder}/fails_once.py",

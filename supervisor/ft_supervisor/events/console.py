@@ -55,6 +55,9 @@ def describe(event: Event) -> tuple[int, str]:
             return ERROR, describe_fault(event) + _stacks(event) * (event["cause"] == "hang")
         case "stall":
             return WARNING, describe_stall(event) + _stacks(event)
+        case "backing_off":
+            left = f"{max(event['limit'] - event['waited'], 0):.0f} s more"
+            return WARNING, f"this may be an outage: restarting in {event['seconds']:.0f} s, and trying for {left}."
         case "waiting":
             have = f"{event['have']} of {count(event['most'], 'node')}"
             return INFO, f"waiting at {event['endpoint']}: {have}, with {event['least']} needed."

@@ -18,11 +18,13 @@ class Health:
     def __init__(self, spec: JobSpec, loop: Loop, log: EventLog) -> None:
         settings = spec.settings
         self._loop, self._log, self._timeout = loop, log, settings.health_timeout
+        self.lacks_only_storage = False  # in the last check that failed
         self._folders: dict[Path, Check] = {}
         self._checks: list[Check] = [*nvidia.checks(settings, spec.ranks, loop)]
         if settings.enable_nic_healthcheck and (links := files.Links(settings.link_state_path_template)):
             self._checks.append(self._threaded("the links", links.look))
-        for path in filter(None, map(str.strip, settings.storage_healthcheck_path.split(","))):
+        self._paths = list(filter(None, map(str.strip, settings.storage_healthcheck_path.split(","))))
+        for path in self._paths:
             self._checks.append(self._threaded(path, functools.partial(files.try_reading, path)))
         if settings.health_command:
             self._checks.append(CommandCheck(settings.health_command, loop))
@@ -38,6 +40,8 @@ class Health:
         if is_cut_short():
             return None
         reasons = [answer.reason for answer in answers.values() if answer.verdict == "unhealthy"]
+        failed = {name for name, answer in answers.items() if answer.verdict == "unhealthy"}
+        self.lacks_only_storage = failed <= {*self._paths, *map(str, folders)}
         doubts = {name: answer.reason for name, answer in answers.items() if answer.verdict == "unknown"}
         self._log.emit(
             "health",

@@ -13,6 +13,8 @@ from ft_supervisor.policy.orders import End, Seating
 from ft_supervisor.team.team import Dropped, Parted
 from ft_worker.protocol import exit_codes
 
+_BETWEEN_CHECKS = 5.0
+
 
 class Job:
     def __init__(self, node: Node, program: list[str], arguments: list[str]) -> None:
@@ -49,12 +51,26 @@ class Job:
         while True:
             team.wait_for_muster()
             if not is_checked:
+                self._back_off()
                 ailment = None if team.ledger.is_ending else self._get_ready()
             is_checked = False
             if isinstance(outcome := self._muster(ailment), End):
                 return self._endings.ended(outcome)
             if team.ledger.is_running and team.ledger.seat_of(team.card.id) is not None:
                 self._run_attempt(outcome)
+
+    def _back_off(self) -> None:
+        node, team, verdict = self._node, self._team, self._team.ledger.verdict
+        if verdict and verdict.delay and (outage := team.ledger.history.outage) and not team.ledger.is_ending:
+            limit = self._spec.settings.outage_timeout
+            echo = {} if team.has_decided else {"is_echo": True}
+            node.log.emit("backing_off", seconds=verdict.delay, waited=outage.seconds, limit=limit, **echo)
+            self._wait(verdict.delay)
+
+    def _wait(self, seconds: float) -> bool:
+        """Return False if the job, or this node's part in it, ends first."""
+        node, team = self._node, self._team
+        return not node.loop.until(lambda: node.stop or team.ledger.is_ending or team.is_out, seconds)
 
     def _get_ready(self) -> str | None:
         """Return what ails the store's host, or a node that is alone. Any other node leaves because of it."""
@@ -70,8 +86,21 @@ class Job:
 
     def _ailment(self) -> str | None:
         node = self._node
-        reason = node.health.check([each.path for each in node.folders.depots], lambda: node.stop)
+        folders, deadline = [each.path for each in node.folders.depots], self._end_of_outage()
+        while (reason := node.health.check(folders, lambda: node.stop)) and node.health.lacks_only_storage:
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            node.log.warn_once(f"{reason}. Waiting for it to come back (--ft-outage-timeout).")
+            if not self._wait(min(_BETWEEN_CHECKS, left)):
+                return None
         return reason and f"node {self._team.card.name} is unhealthy: {reason}"
+
+    def _end_of_outage(self) -> float:
+        """The server that has failed the ranks may hold the folders that are checked, too."""
+        ledger = self._team.ledger
+        if not (ledger.verdict and ledger.verdict.is_outage and ledger.history.outage):
+            return 0.0
+        return self._node.attempt_ended_at + self._spec.settings.outage_timeout - ledger.history.outage.seconds
 
     def _muster(self, ailment: str | None) -> Seating | End:
         node, team, attempt, began = self._node, self._team, self._attempt, time.monotonic()

@@ -14,6 +14,7 @@ from ft_supervisor.policy import blame, hangs, stops
 from ft_supervisor.policy.blame import Evidence
 from ft_supervisor.policy.hangs import Deadline
 from ft_supervisor.policy.orders import CarryOn, LookAgain, Verdict, Why
+from ft_supervisor.policy.restarts import Resume
 from ft_supervisor.policy.review import Clocks, Report, Review, Rules
 
 # A check that comes this late means that the launcher itself was not running. A frozen cgroup gets no SIGCONT.
@@ -26,8 +27,7 @@ class Monitor:
         self._node, self._team, self._attempt, self._roster = node, node.team, attempt, attempt.roster
         spec, settings = node.spec, node.spec.settings
         self._rules = Rules(
-            spec.max_restarts,
-            settings.max_no_progress_cycles,
+            spec.budget,
             settings.max_node_faults,
             settings.fatal_exit_codes,
             spec.stop_signals,
@@ -102,7 +102,7 @@ class Monitor:
         self._has_timeout = any(math.isfinite(each.limit) for each in set_by_user)
         is_overdue = bool(set_by_user) and self._time_to_ask(set_by_user[0]) <= now
         stalls = [] if self._stalls is None or is_overdue else self._stalls.check(now, self._has_timeout)
-        return Clocks(watched, stalls, awake_since)
+        return Clocks(watched, stalls, awake_since, self._stalls is not None and self._stalls.is_asleep(now))
 
     def _review(self) -> Verdict | None:
         team, attempt = self._team, self._attempt
@@ -164,7 +164,14 @@ class Monitor:
             progress_at=stalls.clock.progress_at if stalls else None,
             clocks=clocks,
             stall=stall,
+            resume=self._resume(),
+            seconds=time.monotonic() - self._node.attempt_ended_at,
         )
+
+    def _resume(self) -> Resume:
+        """An attempt that has not come as far as `Run` yet is judged by those before it."""
+        earlier = Resume.EARLIER if self._node.could_resume or self._attempt.uses_run else Resume.UNKNOWN
+        return max([earlier, *(rank.resume() for rank in self._roster.everyone)])
 
     def _look_again(self, order: LookAgain, report: Report) -> None:
         node = self._node
@@ -192,6 +199,7 @@ class Monitor:
 
     def _pronounce(self, verdict: Verdict) -> None:
         ledger, attempt = self._team.ledger, self._attempt
+        self._node.could_resume, self._node.attempt_ended_at = self._resume().is_possible, time.monotonic()
         if verdict.why == "fault":
             self._log("fault", **testimony.of_fault(verdict, ledger.name_of(verdict.node)))
         elif verdict.why == "lost":

@@ -61,6 +61,8 @@ class Node:
         self.folders = Folders(spec, self.team)
         self.health = Health(spec, self.loop, log)
         self.gaps: dict[str, float] = {}  # the longest time without progress, by phase
+        self.could_resume = False  # at the end of the last attempt that showed whether it can
+        self.attempt_ended_at = time.monotonic()
         self._add_what_needs_torch()
         self.desk = Desk(self)
         self.steps = StepWatch(self)

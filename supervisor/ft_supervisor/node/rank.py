@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ft_supervisor.node.probes import Probe
 from ft_supervisor.policy.blame import Error, Evidence
 from ft_supervisor.policy.hangs import Watched
+from ft_supervisor.policy.restarts import Resume
 from ft_supervisor.policy.sight import Sight
 from ft_supervisor.policy.stalls import Ailing
 from ft_supervisor.processes import linux
@@ -26,6 +27,7 @@ class Rank:
     agrees_on_stop: bool = False  # `Run` has taken a stop signal, and needs all ranks to act on it
     ended_at: float | None = None
     stopped_since: float | None = None
+    slept_at: float | None = None  # when it was last found in `time.sleep`
     probe: Probe | None = None
     sight: Sight | None = None  # as of the last look, if it had an answer
     group: str = ""  # names the process group that it has joined
@@ -53,6 +55,31 @@ class Rank:
     def is_in_run(self) -> bool:
         """It then stops with all ranks or not at all. It may be too deep in a wait for them to say so."""
         return self.agrees_on_stop or any(each.attached_at and each.step is not None for each in self.readings())
+
+    @property
+    def is_exiting(self) -> bool:
+        """Its main thread has ended on an exception of its own, and exit handlers or other threads still run."""
+        is_victim = self.error is not None and (self.error.is_from_a_lost_peer or self.error.is_from_waiting)
+        return self.is_alive and self._raised_at is not None and not is_victim
+
+    @property
+    def is_managed(self) -> bool:
+        """It is under `Run` or an adapter, or has just failed there."""
+        return any((each.attached_at or self.error) and not each.is_scripts_own for each in self.readings())
+
+    def resume(self) -> Resume:
+        """A script that sends heartbeats itself was written to be restarted."""
+        readings = [each for each in self.readings() if each.outside_since]
+        if any(each.is_scripts_own for each in readings):
+            return Resume.YES
+        if not readings:
+            return Resume.UNKNOWN
+        if (last := readings[-1]).step is None:
+            return Resume.NO
+        if last.attached_at:
+            return Resume.YES
+        laps = self.probe.laps.since(max(self.probe.laps.count - 1, 0))[1] if self.probe else []
+        return Resume.NO if laps and laps[-1].at > last.excused_until else Resume.EARLIER
 
     def attach(self) -> int:
         """Return the descriptor of a new slot, which the caller closes."""

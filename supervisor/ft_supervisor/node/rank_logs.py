@@ -20,6 +20,7 @@ from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 from ft_supervisor.config.job_spec import JobSpec, LogOptions
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.policy.blame import Error
+from ft_worker.protocol.outages import quotes_outage
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 
@@ -64,7 +65,7 @@ class RankLogs:
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
         place = "{}:{} in {}".format(*frames[-1]) if frames else ""
-        return Error(kind, text[:2000], place, stack[-4000:], time.monotonic() - age, status)
+        return Error(kind, text[:2000], place, stack[-4000:], time.monotonic() - age, status, quotes_outage(stack))
 
     def pass_error_up(self, rank: int, status: int) -> None:
         """Copy the culprit's error file to the launcher's own, where whoever started the launcher has named one."""

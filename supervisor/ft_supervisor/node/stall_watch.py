@@ -53,6 +53,11 @@ class StallWatch:
         self._read_marks(now)
         return Stall(self.clock.is_stalled(now, self._shows_progress(), has_timeout), self.clock.is_idle(now))
 
+    def is_asleep(self, now: float) -> bool:
+        """A rank that polls is awake now and then, so one look is not enough."""
+        since = now - (self._limits.idle or 0.0)
+        return all(rank.slept_at is not None and rank.slept_at > since for rank in self._roster.trainers)
+
     def _shows_progress(self) -> bool:
         return any(rank.probe and rank.probe.may_train for rank in self._roster.everyone)
 
@@ -60,7 +65,7 @@ class StallWatch:
         if (marks := self._current_marks()) != self._marks:
             self._marks, self._usage = marks, None
             for rank in self._roster.living:
-                rank.sight = None
+                rank.sight = rank.slept_at = None
             self._note_progress(now)
 
     def _deadlines(self, now: float, has_timeout: bool) -> list[Deadline]:
@@ -84,6 +89,8 @@ class StallWatch:
 
     def _sample(self) -> None:
         before = {rank.pid: rank.sight for rank in self._roster.living}
+        for rank in self._roster.living if self._limits.idle else ():
+            rank.slept_at = time.monotonic() if linux.is_in_timed_sleep(rank.pid) else rank.slept_at
         self._roster.look(until=self._is_over)
         ranks, now = self._roster.living, time.monotonic()
         threads = {rank.pid: rank.probe.thread for rank in ranks if rank.probe and rank.probe.thread}

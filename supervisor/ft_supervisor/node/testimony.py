@@ -73,4 +73,4 @@ def _of_rank(rank: Evidence) -> dict[str, Any]:
 
 
 def _of_error(error: Error | None) -> dict[str, Any] | None:
-    return {key: value for key, value in asdict(error).items() if key != "at"} if error else None
+    return {key: value for key, value in asdict(error).items() if key not in ("at", "is_outage")} if error else None

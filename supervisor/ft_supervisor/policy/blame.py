@@ -56,6 +56,7 @@ class Error:
     stack: str
     at: float
     exit_code: int
+    is_outage: bool = False  # an OSError or a timeout
 
     @property
     def is_from_a_lost_peer(self) -> bool:
@@ -112,6 +113,14 @@ class Fault:
         return self.finding or (
             "cuda_error" if _CUDA.search(text) else "mismatch" if _MISMATCH.search(text) else self.cause
         )
+
+    @property
+    def may_be_outage(self) -> bool:
+        """A file server that is away makes reads fail, or on a hard mount, block."""
+        if self.cause == "hang":
+            return self.diagnosis == "hang" and self.culprit.status is None
+        error = self.culprit.error  # also of a script that catches it and calls `sys.exit`
+        return self.cause != "signal" and error is not None and error.is_outage
 
     @property
     def signature(self) -> str | None:

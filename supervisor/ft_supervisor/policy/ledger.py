@@ -5,6 +5,7 @@ answers into the next order. All nodes *muster*, and the seating begins an attem
 whenever one calls, until a verdict ends it. The chair is the first participant, so a lost one needs no election.
 """
 
+import dataclasses
 import signal
 from collections import Counter
 
@@ -178,8 +179,11 @@ class Ledger:
         self.is_running, self.verdict, self.last_step = False, verdict, verdict.last_step
         if verdict.stop and not self.stop:
             self.stop = Stop(verdict.node, verdict.stop[0])
+        if verdict.progressed and not self.history.has_progressed:
+            self.history = dataclasses.replace(self.history, has_progressed=True)
         if verdict.why == "fault" and verdict.fault:
-            self.history = self.history.after(FailedAttempt(verdict.fault, verdict.progressed, verdict.refusal))
+            failed = FailedAttempt(verdict.fault, verdict.progressed, verdict.refusal, seconds=verdict.seconds)
+            self.history = self.history.after(failed, verdict.is_outage)
             self.strikes[verdict.node] += verdict.fault.is_certain
             self.shunned.update([verdict.node] if verdict.is_shunned else [])
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from ft_supervisor.policy.blame import Fault
 from ft_supervisor.policy.restarts import GiveUp
 
-PROTOCOL = 1  # raise it when anything changes that nodes tell each other, but for `Terms`, which must never change
+PROTOCOL = 2  # raise it when anything changes that nodes tell each other, but for `Terms`, which must never change
 
 Why = Literal["failure", "overdue", "stall", "other"]
 
@@ -113,6 +113,9 @@ class Verdict(Outcome, frozen=True):
     is_shunned: bool = False
     stop: tuple[int, int] | None = None  # a signal, and the rank that got it
     last_step: int = 0
+    seconds: float = 0.0  # since the attempt before ended
+    is_outage: bool = False
+    delay: float = 0.0  # until the restart
 
 
 class Seating(Outcome, frozen=True):

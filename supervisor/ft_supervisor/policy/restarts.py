@@ -1,14 +1,44 @@
-"""Whether a failed job restarts."""
+"""Whether a failed job restarts, and how soon.
 
+`--max-restarts` is a total. Without it only a job that can resume is restarted, and its budget refills whenever it gets
+further than before. An *outage* is a row of OSErrors or timeouts in a job that has made progress. Its restarts come
+ever more slowly, and are limited by time in place of their number.
+"""
+
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 
 from ft_supervisor.policy.blame import Fault
 from ft_worker.protocol import exit_codes
 
 _MOST_IDENTITIES = 100  # a fault that comes back only after so many others is not what holds the job up
+_LONGEST_DELAY = 60.0
+_LONG_ATTEMPT = 600.0  # it has got further even with a lower step, as in the next of several trainings
 
 _Identity = tuple[str, int]
+
+
+class Resume(IntEnum):
+    """What a rank shows of whether a restart would go on where the job was. Of all ranks', the highest holds."""
+
+    UNKNOWN = auto()
+    EARLIER = auto()  # it could before, and nothing has trained since
+    NO = auto()
+    YES = auto()
+
+    @property
+    def is_possible(self) -> bool:
+        return self in (Resume.EARLIER, Resume.YES)
+
+
+@dataclass(frozen=True)
+class Budget:
+    max_restarts: int = 10
+    is_given: bool = True  # by the user
+    futile_limit: int = 3
+    outage_limit: float = 600.0
 
 
 @dataclass(frozen=True)
@@ -16,6 +46,8 @@ class FailedAttempt:
     fault: Fault
     progressed: bool | None  # None where no rank could have shown it
     refusal: str | None = None  # a rank's request not to restart
+    can_resume: bool = True
+    seconds: float = 0.0  # since the attempt before it ended
 
     @property
     def may_be_futile(self) -> bool:
@@ -29,6 +61,16 @@ class FailedAttempt:
 
 
 @dataclass(frozen=True)
+class Outage:
+    tries: int = 1
+    seconds: float = 0.0  # from its first fault to its last
+
+    def delay(self, limit: float) -> float:
+        """Return the time until the next try. The first comes at once."""
+        return max(min(2.0 ** min(self.tries - 2, 16), _LONGEST_DELAY, limit - self.seconds), 0.0) * (self.tries > 1)
+
+
+@dataclass(frozen=True)
 class History:
     """A job's failed attempts, in a size that does not grow with their number, which is its length."""
 
@@ -36,18 +78,52 @@ class History:
     count: int = 0
     without_progress: int = 0  # in a row
     repeats: Mapping[_Identity, int] = field(default_factory=dict)  # the one that came last is last
+    spent: int = 0  # of the budget that refills
+    furthest: int = -1  # the step at which it last refilled
+    has_progressed: bool = False
+    outage: Outage | None = None  # one that has come since then
 
     def __len__(self) -> int:
         return self.count
 
-    def after(self, failed: FailedAttempt) -> "History":
+    def after(self, failed: FailedAttempt, is_outage: bool = False) -> "History":
+        is_further = self._is_further(failed)
+        spent, outage = (0, None) if is_further else (self.spent, self.outage)
+        is_futile = failed.may_be_futile and not is_outage
         repeats = dict(self.repeats)
-        if failed.may_be_futile and (identity := failed.identity):
+        if is_futile and (identity := failed.identity):
             repeats[identity] = repeats.pop(identity, 0) + 1
         if len(repeats) > _MOST_IDENTITIES:
             del repeats[next(iter(repeats))]
-        without_progress = 0 if failed.progressed else self.without_progress + failed.may_be_futile
-        return History(failed, self.count + 1, without_progress, repeats)
+        spent += not (is_outage and outage)
+        if outage:
+            outage = Outage(outage.tries + is_outage, outage.seconds + failed.seconds)
+        return History(
+            failed,
+            self.count + 1,
+            0 if failed.progressed else self.without_progress + is_futile,
+            repeats,
+            spent,
+            (failed.fault.culprit.step or 0) if is_further else self.furthest,
+            self.has_progressed or bool(failed.progressed),
+            outage or (Outage() if is_outage else None),
+        )
+
+    def most_restarts(self, budget: Budget) -> int:
+        """Return the number of the last restart that the job would get, with no more progress."""
+        return budget.max_restarts + (0 if budget.is_given else self.count - self.spent)
+
+    def _is_further(self, failed: FailedAttempt) -> bool:
+        """Steps that are only redone do not count, or a job that always fails at one place would never end."""
+        if not failed.progressed or self.last is None:
+            return bool(failed.progressed)
+        now, before = failed.fault, self.last.fault
+        if (step := now.culprit.step) is not None:
+            return step > self.furthest or (step != before.culprit.step and failed.seconds >= _LONG_ATTEMPT)
+        # A script that only sends heartbeats does not say where it is.
+        if not now.culprit.optimizer_steps and now.culprit.status == -signal.SIGKILL:
+            return now.diagnosis != "out_of_memory"
+        return (now.signature, now.culprit.optimizer_steps) != (before.signature, before.culprit.optimizer_steps)
 
 
 @dataclass(frozen=True)
@@ -56,7 +132,13 @@ class GiveUp:
     reason: str
 
 
-def give_up(history: History, max_restarts: int, futile_limit: int) -> GiveUp | None:
+def is_outage(history: History, failed: FailedAttempt, budget: Budget) -> bool:
+    """`history` does not have `failed` yet. Before any progress, an OSError is more likely a wrong path."""
+    has_progressed = history.has_progressed or bool(failed.progressed)
+    return budget.outage_limit > 0 and has_progressed and failed.fault.may_be_outage
+
+
+def give_up(history: History, budget: Budget, is_outage: bool = False) -> GiveUp | None:
     """Return why the job ends after the last attempt in `history`, or None if it restarts."""
     if (last := history.last) is None:
         return None
@@ -64,12 +146,21 @@ def give_up(history: History, max_restarts: int, futile_limit: int) -> GiveUp | 
         return GiveUp(exit_codes.HOPELESS, "the error is fatal, so restarting cannot help")
     if last.refusal:
         return GiveUp(exit_codes.HOPELESS, f"a rank asked for no restart: {last.refusal}")
-    if futile_limit and last.may_be_futile:
-        if last.identity and history.repeats[last.identity] >= futile_limit:
-            step = last.fault.culprit.step
-            return GiveUp(exit_codes.HOPELESS, f"the same fault came {futile_limit} times after step {step}")
-        if history.without_progress >= futile_limit:
-            return GiveUp(exit_codes.HOPELESS, f"{futile_limit} attempts in a row made no progress")
-    if len(history) > max_restarts:
-        return GiveUp(exit_codes.OUT_OF_RESTARTS, f"no restart is left (--max-restarts {max_restarts})")
-    return None
+    if not (budget.is_given or last.can_resume):
+        reason = "it is not restarted, since it may train from the start again and overwrite what it has saved"
+        return GiveUp(exit_codes.OUT_OF_RESTARTS, f"{reason}. If the script resumes by itself, add --max-restarts 10")
+    if is_outage and (outage := history.outage):
+        if outage.seconds >= budget.outage_limit and outage.tries >= budget.futile_limit:
+            tries = f"{outage.tries} tries in {outage.seconds:.0f} s"
+            return GiveUp(exit_codes.HOPELESS, f"{tries} got no further (--ft-outage-timeout)")
+    elif (limit := budget.futile_limit) and last.may_be_futile:
+        if last.identity and history.repeats[last.identity] >= limit:
+            return GiveUp(exit_codes.HOPELESS, f"the same fault came {limit} times after step {last.identity[1]}")
+        if history.without_progress >= limit:
+            return GiveUp(exit_codes.HOPELESS, f"{limit} attempts in a row made no progress")
+    if len(history) <= history.most_restarts(budget):
+        return None
+    if budget.is_given:
+        return GiveUp(exit_codes.OUT_OF_RESTARTS, f"no restart is left (--max-restarts {budget.max_restarts})")
+    reason = f"no restart is left: {budget.max_restarts} in a row got no further. --max-restarts sets a total"
+    return GiveUp(exit_codes.OUT_OF_RESTARTS, reason)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ft_supervisor.policy import blame, hangs, restarts, stops
@@ -10,7 +10,7 @@ from ft_supervisor.policy.blame import Evidence, Fault
 from ft_supervisor.policy.hangs import Deadline, Watched
 from ft_supervisor.policy.ledger import Ledger
 from ft_supervisor.policy.orders import CarryOn, LookAgain, Verdict
-from ft_supervisor.policy.restarts import FailedAttempt
+from ft_supervisor.policy.restarts import Budget, FailedAttempt, Resume
 
 _LAST_WORDS = 2.0  # for a rank that has reported its exception, to print it and run its exit handlers
 _LEAST_PAUSE = 0.025
@@ -19,8 +19,7 @@ _SAME_SIGNAL = 0.25  # between a signal to a node's ranks and to its launcher
 
 @dataclass(frozen=True)
 class Rules:
-    max_restarts: int = 10
-    futile_limit: int = 3
+    budget: Budget = field(default_factory=Budget)
     node_faults: int = 3
     fatal_codes: Collection[int] = ()
     stop_signals: Collection[int] = ()
@@ -34,6 +33,7 @@ class Clocks:
     watched: Sequence[Watched]
     stalls: Sequence[Deadline]
     awake_since: float
+    is_asleep: bool = False  # its ranks only sleep or poll
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,8 @@ class Report:
     progress_at: float | None = None  # None where hangs are not looked for
     clocks: Clocks | None = None  # when the review is about a limit
     stall: Stall | None = None  # when it is about a stall
+    resume: Resume = Resume.UNKNOWN
+    seconds: float = 0.0  # since the attempt before ended
 
 
 class Review:
@@ -72,13 +74,15 @@ class Review:
         self._noticed_at = min(each.noticed_at for each in self._reports)
         self._waited = max(each.at - each.noticed_at for each in self._reports)
         self._last_step = max(each.last_step for each in self._reports)
+        seen = [each.progressed for each in self._reports if each.progressed is not None]
+        self._progressed = any(seen) if seen else None
 
     def outcome(self) -> CarryOn | LookAgain | Verdict:
         ledger, states = self._ledger, {each.state for each in self._reports}
         if ledger.stop or ledger.leaving:
-            return Verdict("stop" if ledger.stop else "change", last_step=self._last_step)
+            return self._without_fault("stop" if ledger.stop else "change")
         if ledger.lost:
-            return Verdict("lost", last_step=self._last_step)
+            return self._without_fault("lost")
         for node, report in self._by_node.items():
             if report.stop:
                 return self._on_signal(node, report.stop)
@@ -98,9 +102,12 @@ class Review:
             return CarryOn(change="never")
         return CarryOn(change="wrap_up") if all(each.can_wrap_up for each in self._reports) else Verdict("change")
 
+    def _without_fault(self, why: Literal["lost", "stop", "change"]) -> Verdict:
+        return Verdict(why, progressed=self._progressed, last_step=self._last_step)
+
     def _on_signal(self, node: str, stop: tuple[int, int]) -> LookAgain | Verdict:
         if self._ledger.change == "wrap_up":
-            return Verdict("change", last_step=self._last_step)
+            return self._without_fault("change")
         if self._ledger.terms.least < len(self._ledger.nodes) and self._waited < _SAME_SIGNAL:
             return LookAgain("other", pause=_SAME_SIGNAL - self._waited)  # its launcher may leave alone
         return Verdict("stop", node=node, stop=stop)
@@ -159,6 +166,8 @@ class Review:
             found += [limit for each in clocks for limit in each.stalls if limit.kind not in blame.OF_THE_JOB]
             at_work = [each.clocks for each in self._reports if each.clocks and each.has_trainers] or clocks
             for kind in blame.OF_THE_JOB:  # it has passed only once it has on every node
+                if kind == "idle" and all(each.is_asleep for each in at_work):
+                    continue
                 alike = [limit for each in at_work for limit in each.stalls if limit.kind == kind]
                 found += [max(alike, key=lambda limit: limit.at)] if len(alike) == len(at_work) else []
         return sorted(found, key=lambda limit: limit.at)
@@ -175,11 +184,16 @@ class Review:
         could_be_told = culprit.status and (fault.cause == "signal" or culprit.is_spawned)
         if could_be_told and (number := stops.stop_requested_by(culprit.status or 0, rules.stop_signals)):
             if ledger.change == "wrap_up":
-                return Verdict("change", last_step=self._last_step)
+                return self._without_fault("change")
             return Verdict("stop", node=culprit.node, stop=(number, culprit.rank))
-        seen = [each.progressed for each in self._reports if each.progressed is not None]
         refusal = next((each.refusal for each in self._reports if each.refusal), None)
-        failed = FailedAttempt(fault, any(seen) if seen else None, refusal)
+        can_resume = max(each.resume for each in self._reports).is_possible
+        failed = FailedAttempt(
+            fault, self._progressed, refusal, can_resume, max(each.seconds for each in self._reports)
+        )
+        is_outage = restarts.is_outage(ledger.history, failed, rules.budget)
+        history = ledger.history.after(failed, is_outage)
+        give_up = restarts.give_up(history, rules.budget, is_outage)
         others = [each.rank for each in self.ranks if each is not culprit and each.status != 0 and not each.is_host]
         return Verdict(
             "fault",
@@ -188,9 +202,12 @@ class Review:
             _spans(others),
             failed.progressed,
             refusal,
-            restarts.give_up(ledger.history.after(failed), rules.max_restarts, rules.futile_limit),
+            give_up,
             is_shunned=fault.is_certain and 0 < rules.node_faults <= ledger.strikes[culprit.node] + 1,
             last_step=self._last_step,
+            seconds=failed.seconds,
+            is_outage=is_outage,
+            delay=history.outage.delay(rules.budget.outage_limit) if is_outage and history.outage else 0.0,
         )
 
 

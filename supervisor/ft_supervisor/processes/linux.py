@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from dataclasses import dataclass
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
@@ -64,6 +65,17 @@ def caught_signals(pid: int) -> set[int]:
 
 def is_traced(pid: int) -> bool:
     return _status_field(pid, "TracerPid") != "0"
+
+
+def is_in_timed_sleep(pid: int) -> bool:
+    """Say whether its main thread is in `time.sleep`, which is a `select` before Python 3.11."""
+    names = (b"nanosleep",) if sys.version_info >= (3, 11) else (b"nanosleep", b"select", b"poll_schedule_timeout")
+    try:
+        with open(f"/proc/{pid}/wchan", "rb", buffering=0) as file:
+            where = file.read(128)
+    except OSError:
+        return False
+    return any(name in where for name in names)
 
 
 def time_queued(pid: int) -> float:

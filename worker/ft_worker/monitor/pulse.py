@@ -42,6 +42,9 @@ class Pulse:
         """Restart the clocks for a sign of life that is not progress."""
         self._cells[Cell.EXCUSED_UNTIL] = self._cells[_OUTSIDE_SINCE] = monotonic()
 
+    def mark_as_adapters(self) -> None:
+        self._cells[Cell.IS_ADAPTERS] = 1
+
     def count_steps(self, step: int) -> None:
         self._cells[_STEPS] = step + 1
 

@@ -28,6 +28,7 @@ class Cell(IntEnum):
     STEPS = 7  # finished steps plus one; zero for a client that does not count steps
     SECTIONS_USED = 8
     TOTAL_STEPS = 9  # at which the loop under way will end, where that is known
+    IS_ADAPTERS = 10  # the client is not the script's own
 
 
 _CELLS = len(Cell) + 2 * MAX_SECTIONS  # each section has an opening time and a limit
@@ -59,6 +60,12 @@ class Reading:
     total_steps: int | None = None
     sections: tuple[OpenSection, ...] = ()
     has_used_sections: bool = False
+    is_adapters: bool = False
+
+    @property
+    def is_scripts_own(self) -> bool:
+        """The script has made the client, and not `Run` or an adapter."""
+        return self.step is None and not self.is_adapters and self.outside_since > 0
 
     @property
     def shows_progress(self) -> bool:
@@ -110,6 +117,7 @@ class Slot:
             total_steps=self.count(Cell.TOTAL_STEPS) or None,
             sections=sections,
             has_used_sections=used > 0,
+            is_adapters=bool(self.count(Cell.IS_ADAPTERS)),
         )
 
     def _section(self, index: int) -> OpenSection | None:
