@@ -40,6 +40,7 @@ from ft_supervisor.policy.blame import Evidence
 from ft_supervisor.policy.ledger import Ledger
 from ft_supervisor.policy.muster import Patience, Ready, muster
 from ft_supervisor.policy.orders import PROTOCOL, Card, End, Found, LookAgain, Terms, Verdict
+from ft_supervisor.policy.restarts import Budget
 from ft_supervisor.policy.review import Report, Review, Rules
 from ft_supervisor.policy.sight import Collective, Sight, Thread
 from ft_supervisor.policy.stragglers import Pace
@@ -55,7 +56,7 @@ UNITS = ("calls", "keys", "bytes")
 RESTART, IDLE = "a killed rank", "a second of training"
 LINEAR = 1.25  # the largest exponent that passes for linear
 PATIENCE = 120.0
-RULES = Rules(max_restarts=999)
+RULES = Rules(Budget(999))
 STACK = tuple((f"/opt/venv/lib/python3.11/site-packages/torch/nn/layer{n}.py", 100 * n, "forward") for n in range(10))
 SIGHT = Sight((Thread("MainThread", STACK),), (Collective("nccl:", "0", 4000, ""),), 3999, has_torch=True)
 

@@ -1,6 +1,6 @@
 """A training loop with Hugging Face's Accelerate. Nothing in it knows of `ft_launcher`.
 
-    ft_launcher --nproc-per-node 2 examples/accelerate_loop.py
+    ft_launcher --nproc-per-node 2 --max-restarts 10 examples/accelerate_loop.py
 
 It gets warm restarts and hang detection, and resumes as it would anywhere: from its own last `save_state`.
 """

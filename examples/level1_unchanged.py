@@ -1,6 +1,6 @@
 """Level 1: an ordinary torchrun script. It gets warm restarts and a graceful stop, and resumes from its own file.
 
-ft_launcher --nproc-per-node 2 examples/level1_unchanged.py
+ft_launcher --nproc-per-node 2 --max-restarts 10 examples/level1_unchanged.py
 """
 
 import os

@@ -1,6 +1,6 @@
 """A trainer that starts its own ranks with `mp.spawn`, and resumes from its own checkpoint.
 
-ft_launcher --nproc-per-node 1 examples/self_spawning.py --processes 2
+ft_launcher --nproc-per-node 1 --max-restarts 10 examples/self_spawning.py --processes 2
 """
 
 import argparse

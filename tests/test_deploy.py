@@ -151,7 +151,7 @@ def test_systemd_accepts_the_unit_and_its_limits_fit_the_launchers(tmp_path):
 def test_as_pid_1_the_launcher_restarts_reaps_and_hears_sigterm(job):
     script = "[ $TORCHELASTIC_RESTART_COUNT = 0 ] && kill -9 0; "
     script += "trap 'echo saved; exit' TERM; echo ready; sleep 900 & wait"
-    job.start("--no-python", "sh", "-c", script, ranks=1, launcher=[*AS_PID_1, *LAUNCHER])
+    job.start("--max-restarts", 10, "--no-python", "sh", "-c", script, ranks=1, launcher=[*AS_PID_1, *LAUNCHER])
     job.wait_for(lambda: "ready" in job.stdout)
     assert job.events("job_started")[0]["pid"] == 1
     assert len(job.events("fault")) == 1

@@ -22,7 +22,8 @@ DIES_AT_STEP_200 = """
 @pytest.mark.parametrize("name", ["level1_unchanged", "level2_heartbeats", "level3_run"])
 def test_an_example_recovers_from_a_kill_and_learns(job, name):
     job.customize_ranks(DIES_AT_STEP_200)
-    job.start("--ft-rank-heartbeat-timeout", "1m", "--ft-safety-factor", 1000, ROOT / "examples" / f"{name}.py")
+    flags = ["--max-restarts", 1] if name == "level1_unchanged" else []
+    job.start(*flags, "--ft-rank-heartbeat-timeout", "1m", "--ft-safety-factor", 1000, ROOT / "examples" / f"{name}.py")
     lines = job.finish().stdout.splitlines()
     assert len(job.events("fault")) == 1
     assert sum(line.startswith("step 100:") for line in lines) == 1
@@ -56,7 +57,7 @@ FSDP = ROOT / "examples" / "fsdp_from_yaml"
 
 def run_through_a_kill_and_a_freeze(job, script, ranks):
     job.customize_ranks(STRIKES)
-    job.start("--ft-freeze-timeout", 1, script, ranks=ranks).finish()
+    job.start("--max-restarts", 10, "--ft-freeze-timeout", 1, script, ranks=ranks).finish()
     killed, frozen = (note["pid"] for note in job.notes("struck"))
     culprits = [(each["rank"], each["pid"], each["cause"]) for each in job.events("fault")]
     assert culprits == [(1, killed, "signal"), (0, frozen, "hang")], job.explain()

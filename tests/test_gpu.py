@@ -66,7 +66,9 @@ def test_a_restart_finds_the_memory_of_the_old_rank_free(job):
         if int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < 3:
             os.kill(os.getpid(), 9)
     """
-    sizes = list(map(int, job.start(job.write("fills.py", script), ranks=1).finish().stdout.split()))
+    sizes = list(
+        map(int, job.start("--max-restarts", 10, job.write("fills.py", script), ranks=1).finish().stdout.split())
+    )
     assert len(sizes) == 4
     assert min(sizes) > 0.9 * sizes[0]
 
@@ -101,7 +103,7 @@ def test_hangs_and_errors_under_nccl_are_told_apart_and_a_long_kernel_is_left_al
         dist.destroy_process_group()
     """
     limits = "--ft-collective-timeout", 2, "--ft-idle-timeout", 3
-    faults = job.start(*limits, job.write("nccl.py", script), ranks=1).finish().events("fault")
+    faults = job.start("--max-restarts", 10, *limits, job.write("nccl.py", script), ranks=1).finish().events("fault")
     assert [(each["diagnosis"], each["timeout"] and each["timeout"]["kind"]) for each in faults] == [
         ("hang", "collective"),
         ("hang", "idle"),

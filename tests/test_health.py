@@ -183,7 +183,7 @@ def test_a_path_template_with_an_unknown_placeholder_is_refused():
 
 def test_a_node_that_is_unhealthy_after_a_fault_ends_a_job_of_one_node_with_93(job):
     check = "--ft-health-command=[ ! -e broken ] || { echo 'GPU 3 is too hot'; exit 1; }"
-    job.start(check, "--no-python", "sh", "-c", "touch broken; kill -9 0", ranks=1).finish(93)
+    job.start("--max-restarts", 10, check, "--no-python", "sh", "-c", "touch broken; kill -9 0", ranks=1).finish(93)
     assert verdicts(job) == ["healthy", "unhealthy"]
     assert len(job.events("attempt_started")) == 1
     assert "is unhealthy: --ft-health-command exited with 1: GPU 3 is too hot" in job.last_line
@@ -197,7 +197,7 @@ def test_a_node_that_is_unhealthy_after_a_fault_gives_way_to_a_spare(make_job):
 
     def start(node):
         own = [f"--rdzv-conf=is_host={node is host}", f"--local-addr={address}", "--ft-health-command=[ ! -e broken ]"]
-        return node.start(*flags, *own, "--no-python", "sh", "-c", script, ranks=1)
+        return node.start("--max-restarts", 10, *flags, *own, "--no-python", "sh", "-c", script, ranks=1)
 
     start(host)
     start(sick).wait_for(lambda: sick.stdout)

@@ -54,7 +54,7 @@ def test_a_trainer_that_is_killed_frozen_hung_and_stopped_ends_as_one_that_is_le
 def test_an_accelerate_loop_restarts_warm_and_its_frozen_rank_is_blamed(job):
     job.env["CUDA_VISIBLE_DEVICES"] = ""
     flags = "--ft-inject", "freeze:rank=1:step=20", "--ft-freeze-timeout", 1
-    job.start(*flags, ROOT / "examples" / "accelerate_loop.py").finish()
+    job.start("--max-restarts", 10, *flags, ROOT / "examples" / "accelerate_loop.py").finish()
     assert [(each["rank"], each["is_stopped"]) for each in job.events("fault")] == [(1, True)]
     assert [each["is_warm"] for each in job.events("attempt_started")] == [True] * 2
     assert "preloaded" not in job.stderr

@@ -202,6 +202,7 @@ def test_the_event_command_mails_a_fault(job):
     write_program(job, "notify.py", block("monitoring.md", "python"))
     write_program(job, "bin/mail", '#!/bin/sh\ncat >"$2.json"; touch go')
     job.env["PATH"] = f"{job.folder / 'bin'}:{Path(sys.executable).parent}:{job.env['PATH']}"
+    job.env["PET_MAX_RESTARTS"] = "1"
     run(job, "ft_launcher --ft-event-command ./notify.py train.py")
     assert json.loads((job.folder / "fault.json").read_text())["rank"] == 0
 
@@ -239,7 +240,7 @@ def test_a_running_job_is_watched_broken_saved_stopped_and_reported_on(job, term
 
     watcher = make_job("watcher")
     (watcher.folder / "ft_logs").symlink_to(job.folder / "ft_logs")
-    start(watcher, "ftctl status --watch").wait_for(lambda: "restart 3 of 10" in watcher.stdout)
+    start(watcher, "ftctl status --watch").wait_for(lambda: re.search(r"restart 3 of 1\d", watcher.stdout))
     assert "To resume from step" in terminal(job, "ftctl stop")
     job.finish(75)
     assert "exit code 75" in watcher.finish().stdout

@@ -136,7 +136,7 @@ def test_a_node_that_has_given_up_its_seat_shows_nothing_of_the_job():
 def test_the_event_command_gets_events_in_order_as_json_and_one_that_hangs_holds_up_no_restart(job):
     command = "until [ -e go ]; do sleep 0.05; done; cat >> heard; echo said; exit 3"
     script = job.write("train.py", FAILS_ONCE + "    import time\n    time.sleep(1000)\n")
-    job.start("--ft-event-command", command, "--ft-event-command-timeout", "1h", script, ranks=1)
+    job.start("--max-restarts", 10, "--ft-event-command", command, "--ft-event-command-timeout", "1h", script, ranks=1)
     job.wait_for_event("attempt_started", attempt=1)
     heard = job.go_on().folder / "heard"
     job.wait_for(lambda: heard.exists() and heard.read_text().count('"attempt_started"') == 2)
@@ -152,7 +152,16 @@ def test_the_event_command_gets_events_in_order_as_json_and_one_that_hangs_holds
 
 def test_a_command_that_overruns_is_killed_and_none_outlives_a_killed_launcher(job):
     script = job.write("train.py", "import time; time.sleep(1000)")
-    job.start("--ft-event-command", "sleep 1000 & sleep 1000", "--ft-event-command-timeout", "300ms", script, ranks=1)
+    job.start(
+        "--max-restarts",
+        10,
+        "--ft-event-command",
+        "sleep 1000 & sleep 1000",
+        "--ft-event-command-timeout",
+        "300ms",
+        script,
+        ranks=1,
+    )
     job.wait_for(lambda: "for job_started was killed after 0.3 s" in job.stderr)
     job.process.send_signal(signal.SIGKILL)
     wait_until(lambda: not job.processes())

@@ -77,7 +77,7 @@ def test_an_unchanged_script_is_restarted_when_a_rank_on_another_node_is_frozen(
     """
     both = nodes.new("first"), nodes.new("second")
     for node in both:
-        nodes.will_run("--nnodes=2", "--ft-freeze-timeout=1", node.write("plain.py", script))
+        nodes.will_run("--max-restarts", 10, "--nnodes=2", "--ft-freeze-timeout=1", node.write("plain.py", script))
         nodes.start(node)
     for node in both:
         assert [rank for rank, _ in faults(node.finish())] == [1]

@@ -28,11 +28,15 @@ def test_an_installed_wheel_recovers_a_killed_rank_and_the_doctor_restores_its_l
     assert len(list(packages.glob("ft_*/py.typed"))) == 2
     job.env["PATH"] = f"{home / 'bin'}:{job.env['PATH']}"
     script = job.write("fails_once.py", FAILS_ONCE)
-    assert job.start(script, ranks=1, launcher=["ft_launcher"]).finish().stdout.startswith(str(packages))
+    assert (
+        job.start("--max-restarts", 10, script, ranks=1, launcher=["ft_launcher"])
+        .finish()
+        .stdout.startswith(str(packages))
+    )
 
     (home / "bin" / "ft_launcher").write_text("from nvidia_resiliency_ext.fault_tolerance.launcher import main")
     assert "is ft-supervisor's" in job.execute("ftctl", "doctor", "--fix").finish().stdout
-    assert len(job.start(script, ranks=1, launcher=["ft_launcher"]).finish().events("fault")) == 1
+    assert len(job.start("--max-restarts", 10, script, ranks=1, launcher=["ft_launcher"]).finish().events("fault")) == 1
 
 
 def test_the_worker_never_imports_the_supervisor():

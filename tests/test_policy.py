@@ -9,7 +9,7 @@ from ft_supervisor.policy import life, stops
 from ft_supervisor.policy.blame import Error, Evidence, blame_failure, blame_hang, blame_timeout, has_timed_out
 from ft_supervisor.policy.hangs import Deadline, Watched, deadlines
 from ft_supervisor.policy.life import Use
-from ft_supervisor.policy.restarts import FailedAttempt, History, give_up
+from ft_supervisor.policy.restarts import Budget, FailedAttempt, History, give_up
 from ft_supervisor.policy.sight import Collective, Sight
 from ft_supervisor.policy.stalls import Ailing, Limits, Sample, StallClock
 from ft_worker.protocol.slot import OpenSection, Reading
@@ -216,7 +216,7 @@ def failed(status=1, step=None, progressed=False):
     ],
 )
 def test_when_restarting_is_given_up(history, exit_code):
-    verdict = give_up(functools.reduce(History.after, history, History()), max_restarts=10, futile_limit=3)
+    verdict = give_up(functools.reduce(History.after, history, History()), Budget())
     assert (verdict and verdict.exit_code) == exit_code
 
 

@@ -285,7 +285,7 @@ def shown_by_chromium(path):
 
 
 def test_an_unchanged_scripts_redone_steps_are_told_from_its_optimizers(job):
-    job.start(job.write("train.py", UNCHANGED), ranks=1).finish()
+    job.start("--max-restarts", 10, job.write("train.py", UNCHANGED), ranks=1).finish()
     report = report_of(job, "logs")
     assert [(each["cause"], each["step"], each["steps_redone"]) for each in report["faults"]] == [("exit", 307, 7)]
     assert report["step"] == 400 and 0 < report["goodput"] < 1

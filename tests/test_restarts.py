@@ -82,7 +82,7 @@ def test_a_fixed_port_has_a_fresh_store_for_each_attempt(job):
         sys.exit(int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < 2)
     """
     (port,) = free_ports(1)
-    job.start("--master-port", port, job.write("visit.py", script), ranks=1).finish()
+    job.start("--max-restarts", 10, "--master-port", port, job.write("visit.py", script), ranks=1).finish()
     assert job.stdout.splitlines() == [f"{port} 1"] * 3
 
 
@@ -159,7 +159,7 @@ def test_the_harness_forks_a_template_from_its_launcher_for_a_script_that_import
 
 
 def test_the_event_log_is_versioned_json_and_the_record_of_the_job(job):
-    job.start("--rdzv-id", "my-run", job.write("fails.py", FAILS_TWICE), ranks=1).finish()
+    job.start("--max-restarts", 10, "--rdzv-id", "my-run", job.write("fails.py", FAILS_TWICE), ranks=1).finish()
     events = [json.loads(line) for line in (job.folder / "logs" / "events.jsonl").read_text().splitlines()]
     assert {(event["v"], event["run"]) for event in events} == {(1, "my-run")}
     story = [(event["attempt"], event["kind"]) for event in events if event["kind"] != "standbys_ready"]
@@ -176,9 +176,12 @@ def test_a_log_that_cannot_be_written_and_a_closed_console_do_not_end_the_job(jo
     (job.folder / "full").mkdir()
     (job.folder / "full" / "events.jsonl").symlink_to("/dev/full")
     script = job.write("fails.py", FAILS_TWICE)
-    assert job.start("--log-dir", "full", script).finish().stderr.count("No space left on device") == 1
+    assert (
+        job.start("--max-restarts", 10, "--log-dir", "full", script).finish().stderr.count("No space left on device")
+        == 1
+    )
     reader, writer = os.pipe()
     os.close(reader)
-    job.start(script, stderr=writer).finish()
+    job.start("--max-restarts", 10, script, stderr=writer).finish()
     os.close(writer)
     assert len(job.events("fault")) == 2

@@ -11,7 +11,7 @@ from ft_supervisor.policy import hangs
 from ft_supervisor.policy.blame import Error, Evidence, Fault
 from ft_supervisor.policy.ledger import Ledger
 from ft_supervisor.policy.orders import Admit, Call, Card, Found, LookAgain, Seating, Stop, Terms
-from ft_supervisor.policy.restarts import FailedAttempt, History, give_up
+from ft_supervisor.policy.restarts import Budget, FailedAttempt, History, give_up
 from ft_supervisor.policy.review import Report, Review, Rules
 from ft_supervisor.policy.stalls import Ailing, Limits, Sample, StallClock
 from ft_worker.protocol.slot import OpenSection, Reading
@@ -140,5 +140,5 @@ def test_kills_from_outside_use_up_exactly_the_budget_and_are_never_hopeless(kil
         FailedAttempt(Fault("signal", Evidence(0, 1, -signal.SIGKILL, step=step), is_from_outside=True), progressed)
         for step, progressed in kills
     ]
-    ending = give_up(functools.reduce(History.after, history, History()), budget, 3)
+    ending = give_up(functools.reduce(History.after, history, History()), Budget(budget))
     assert (ending and ending.exit_code) == (1 if len(kills) > budget else None)

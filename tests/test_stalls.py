@@ -39,7 +39,7 @@ def test_each_kind_of_hang_is_blamed_on_its_rank_and_line_and_a_busy_one_is_only
         "outsleeps_a_timeout": ("hang", "gave_up"),
     }
     busy = ["spins", "spins_with_the_gil"]
-    job.start(*QUICK, PLAIN, ",".join([*hangs, *busy]), ranks=3)
+    job.start("--max-restarts", 10, *QUICK, PLAIN, ",".join([*hangs, *busy]), ranks=3)
     for attempt, name in enumerate(busy, len(hangs)):
         stall = job.wait_for_event("stall", attempt=attempt, rank=1)
         assert (stall["is_idle"], stall["ranks"][1]["place"]) == (False, place_of(name))
@@ -126,7 +126,7 @@ def test_one_flag_turns_it_all_off(job):
 
 def test_a_program_that_is_not_python_is_watched_from_outside(job):
     script = "case $TORCHELASTIC_RESTART_COUNT$RANK in 01) kill -STOP $$$$;; 0?|1?) exec sleep 900;; esac"
-    job.start(*QUICK, "--no-python", "sh", "-c", script).finish()
+    job.start("--max-restarts", 10, *QUICK, "--no-python", "sh", "-c", script).finish()
     assert [(each["diagnosis"], each["timeout"]["kind"]) for each in job.events("fault")] == [
         ("freeze", "stopped"),
         ("hang", "idle"),
@@ -171,7 +171,9 @@ def test_a_cold_rank_reports_its_exception_and_is_ended_if_it_outlives_it(job):
 
 
 def test_ranks_that_a_script_spawns_are_watched_blamed_and_ended(job):
-    job.start(*QUICK, PLAIN, "dies,raises,freezes,sleeps,is_terminated", ranks=1).wait_for(lambda: job.stdout)
+    job.start("--max-restarts", 10, *QUICK, PLAIN, "dies,raises,freezes,sleeps,is_terminated", ranks=1).wait_for(
+        lambda: job.stdout
+    )
     job.process.terminate()
     assert verdicts(job.finish(75)) == [
         (1, "signal", None, ""),
@@ -213,7 +215,7 @@ def test_a_helper_or_trial_that_ends_badly_is_no_fault_and_the_next_trial_is_wat
         print("swept")
         run([mismatch, 0], [mismatch, 1])
     """
-    faults = job.start(*QUICK, job.write("sweep.py", script), ranks=1).finish().events("fault")
+    faults = job.start("--max-restarts", 10, *QUICK, job.write("sweep.py", script), ranks=1).finish().events("fault")
     assert (job.stdout, [each["timeout"]["kind"] for each in faults]) == ("swept\n", ["collective"])
 
 

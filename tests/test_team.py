@@ -29,6 +29,7 @@ from ft_supervisor.policy.orders import (
     Lose,
     Terms,
 )
+from ft_supervisor.policy.restarts import Budget
 from ft_supervisor.policy.review import Clocks, Report, Review, Rules
 from ft_supervisor.policy.sight import Collective, Sight, Thread
 from ft_supervisor.policy.vigil import Beat, Vigil
@@ -40,7 +41,7 @@ from ft_worker.protocol.slot import OpenSection, Reading
 LOST_PEER = Error("RuntimeError", "Connection closed by peer", "train.py:9", "", 1.0, 1)
 WAITING = Sight(pending=(Collective("gloo:all_reduce", "0", 7, ""),))
 PATIENT = Patience(join=600.0)
-LENIENT = Rules(max_restarts=999)
+LENIENT = Rules(Budget(999))
 
 
 class Log:
@@ -173,7 +174,7 @@ def test_ranks_that_fail_with_a_lost_node_cost_no_restart():
 
 
 def test_all_nodes_draw_on_one_restart_budget():
-    log, rules = running("abc", 3, 3), Rules(max_restarts=2)
+    log, rules = running("abc", 3, 3), Rules(Budget(2))
     for node in "abc":
         log.review(rules=rules, **{node: {"status": -9}})
         outcome = log.muster()

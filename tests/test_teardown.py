@@ -180,7 +180,7 @@ def test_a_rank_that_ignores_sigterm_is_killed_after_the_last_fault(job):
 
 
 def test_a_rank_that_cannot_be_killed_is_named_and_not_restarted_over(job):
-    job.start("--shutdown-timeout", 1, job.write("sleeps.py", "import time; time.sleep(900)"))
+    job.start("--max-restarts", 10, "--shutdown-timeout", 1, job.write("sleeps.py", "import time; time.sleep(900)"))
     stuck = job.pid_of(0)
     # A traced process stays until its tracer lets it go, as one that is stuck in a driver stays until that returns.
     if ctypes.CDLL(None).ptrace(*map(ctypes.c_long, (PTRACE_SEIZE, stuck, 0, 0))) != 0:
@@ -203,7 +203,7 @@ def test_another_termination_signal_lets_the_survivors_clean_up(job):
             os.write(1, b"ready\\n")
             time.sleep(900)
     """
-    job.start("--ft-rank-termination-signal", "SIGTERM", job.write("tidy.py", script))
+    job.start("--max-restarts", 10, "--ft-rank-termination-signal", "SIGTERM", job.write("tidy.py", script))
     job.wait_for(lambda: job.stdout.count("ready") == 2)
     job.signal_rank(1)
     assert job.finish().stdout.count("cleaned up") == 1
@@ -232,7 +232,9 @@ HOLDS_THE_GPU = """
 
 def test_a_restart_waits_until_the_gpu_is_freed_but_not_for_another_jobs_memory(job):
     job.install("pynvml", FAKE_NVML)
-    job.start("--ft-gpu-memory-reclaim-timeout", "1h", job.write("holds.py", HOLDS_THE_GPU), ranks=1)
+    job.start(
+        "--max-restarts", 10, "--ft-gpu-memory-reclaim-timeout", "1h", job.write("holds.py", HOLDS_THE_GPU), ranks=1
+    )
     job.wait_for_event("fault")
     job.wait_for(lambda: (job.folder / "asked").stat().st_size > 20)
     assert len(job.events("attempt_started")) == 1
@@ -242,5 +244,7 @@ def test_a_restart_waits_until_the_gpu_is_freed_but_not_for_another_jobs_memory(
 
 def test_gpu_memory_that_is_never_freed_is_named_and_waited_for_once(job):
     job.install("pynvml", FAKE_NVML)
-    job.start("--ft-gpu-memory-reclaim-timeout", "0.2", job.write("holds.py", HOLDS_THE_GPU), ranks=1).finish()
+    job.start(
+        "--max-restarts", 10, "--ft-gpu-memory-reclaim-timeout", "0.2", job.write("holds.py", HOLDS_THE_GPU), ranks=1
+    ).finish()
     assert job.stderr.count("4096 MB on GPU 0") == 1

@@ -217,7 +217,7 @@ def test_torchruns_file_timer_kills_a_rank_whose_timer_expires(job):
                 time.sleep(900)
     """
     job.env["TORCHELASTIC_ENABLE_FILE_TIMER"] = "1"
-    assert len(job.start(job.write("timed.py", script), ranks=1).finish().events("fault")) == 1
+    assert len(job.start("--max-restarts", 10, job.write("timed.py", script), ranks=1).finish().events("fault")) == 1
 
 
 def test_logs_go_under_ft_logs_by_default_and_nowhere_with_dev_null(job):

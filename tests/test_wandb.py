@@ -61,7 +61,7 @@ def ids(job, kind, **fields):
 @pytest.mark.real_template
 def test_a_warm_restart_and_a_rerun_continue_each_ranks_run_and_another_run_id_does_not(job):
     script = job.write("train.py", ONE_RUN_FOR_EACH_RANK)
-    job.start("--ft-run-id", "first", script).wait_for_note("run", 2)
+    job.start("--max-restarts", 10, "--ft-run-id", "first", script).wait_for_note("run", 2)
     services = [each for each, name in ask_each(job.processes(), psutil.Process.name).items() if name == "wandb-core"]
     job.signal_rank(0)
     job.wait_for_note("run", 4)

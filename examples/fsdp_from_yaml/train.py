@@ -1,6 +1,6 @@
 """FSDP from a YAML config, as written for torchrun. It resumes from its own checkpoints, and redoes the steps since.
 
-ft_launcher --nproc-per-node 2 examples/fsdp_from_yaml/train.py [config.yaml]
+ft_launcher --nproc-per-node 2 --max-restarts 10 examples/fsdp_from_yaml/train.py [config.yaml]
 """
 
 from typing import Any

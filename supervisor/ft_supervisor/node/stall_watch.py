@@ -90,7 +90,7 @@ class StallWatch:
     def _sample(self) -> None:
         before = {rank.pid: rank.sight for rank in self._roster.living}
         for rank in self._roster.living if self._limits.idle else ():
-            rank.slept_at = time.monotonic() if linux.is_in_timed_sleep(rank.pid) else rank.slept_at
+            rank.slept_at = time.monotonic() if rank.probe and linux.is_in_timed_sleep(rank.pid) else rank.slept_at
         self._roster.look(until=self._is_over)
         ranks, now = self._roster.living, time.monotonic()
         threads = {rank.pid: rank.probe.thread for rank in ranks if rank.probe and rank.probe.thread}
