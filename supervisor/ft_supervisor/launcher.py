@@ -10,6 +10,7 @@ import tempfile
 import traceback
 from typing import NoReturn
 
+from ft_supervisor.config import run_folder
 from ft_supervisor.config.job_spec import JobSpec, job_spec
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.events import console, stacks
@@ -63,7 +64,8 @@ def main() -> NoReturn:
         if isinstance(access, Contact) and spec.is_run_id_new:  # all nodes take the first one's
             access.make(spec.run_id, my_guard.is_signalled_within)
             spec = job_spec(sys.argv[1:], inherited, access.run_id)
-            environment = Environment(spec, inherited)
+        spec, about_other_jobs = run_folder.claim(spec, inherited)
+        environment = Environment(spec, inherited)
         log = _open_log(spec, shows_echoes="SLURM_STEP_ID" not in inherited)
     except BadInput as error:
         _refuse(str(error), exit_codes.BAD_INPUT)
@@ -73,6 +75,8 @@ def main() -> NoReturn:
 
     sidecar.follow(log)
     log.emit("job_started", command=sys.argv[1:], ranks=spec.ranks, logs=spec.logs.folder, pid=my_guard.pid)
+    if about_other_jobs:
+        log.emit("warning", text=about_other_jobs)
     if sidecar.address:
         log.emit("serving_metrics", address=sidecar.address[0], port=sidecar.address[1])
     if spec.ignored_keys:

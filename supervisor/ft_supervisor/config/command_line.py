@@ -62,6 +62,19 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> CommandLine:
     return line
 
 
+def with_setting(arguments: list[str], key: str, value: str) -> list[str]:
+    """Return the arguments of a sound command line with this `--ft-*` flag, in place of any that they had."""
+    count = len(arguments) - len(parse(arguments, {}).script_args) - 1
+    kept, flags = [], iter(arguments[:count])
+    for word in flags:
+        spelling, equals, _ = word.partition("=")
+        if not (word.startswith("--") and key_for(spelling[2:]) in (f"ft_{key}", f"ft_param_{key}")):
+            kept.append(word)
+        elif not equals:
+            next(flags)
+    return [_spell(f"ft_{key}"), value, *kept, *arguments[count:]]
+
+
 def read(reader: Callable[[str], Any], value: str, source: str) -> Any:
     try:
         return reader(value)

@@ -35,9 +35,9 @@ TORCHRUN_FLAGS = [
     Flag(
         "max_restarts",
         values.integer(0),
-        None,
+        "10",
         "COUNT",
-        "Restarts in all. Default: 10 that refill with progress if the job can resume, and otherwise none",
+        "Restarts in all. Without it, only a job that can resume is restarted, and progress refills the count",
     ),
     Flag("monitor_interval", values.duration, "0.5", "DURATION", "Longest time between looks at the heartbeats"),
     Flag("start_method", values.one_of(*_STARTS), "spawn", "|".join(_STARTS), "All three act as spawn does"),

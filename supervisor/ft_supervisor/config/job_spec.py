@@ -21,7 +21,6 @@ from ft_supervisor.policy.restarts import Budget
 from ft_supervisor.slurm import step
 
 _ALWAYS_STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
-_RESTARTS = 10
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         settings.run_id or (flags["rdzv_id"] if flags["rdzv_id"] != "none" else "") or environment.get("SLURM_JOB_ID")
     )
     run_id = _checked(named or new_run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-    is_run_id_given, command = run_id in (settings.run_id, flags["rdzv_id"]), [program.target, *program.args]
+    is_run_id_given = run_id in (settings.run_id, flags["rdzv_id"])
     grace = term_timeout if flags["shutdown_timeout"] is None else flags["shutdown_timeout"]
     if grace is None:
         variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -123,9 +122,9 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         is_run_id_given=is_run_id_given,
         is_run_id_new=not named,
         goes_on=run_folder.goes_on(settings.run_id, environment),
-        run_folder=run_folder.choose(flags["log_dir"], run_id, is_run_id_given, command, environment),
-        max_restarts=_RESTARTS if flags["max_restarts"] is None else flags["max_restarts"],
-        is_max_restarts_given=flags["max_restarts"] is not None,
+        run_folder=run_folder.of(flags["log_dir"], run_id),
+        max_restarts=flags["max_restarts"],
+        is_max_restarts_given="max_restarts" in line.spoken,
         check_interval=settings.workload_check_interval or flags["monitor_interval"],
         grace=grace,
         passed_on_signals=step.signals_to_handle(line, environment),

@@ -19,7 +19,7 @@ def try_writing(folder: Path) -> Answer:
         with tempfile.NamedTemporaryFile(prefix=".ft-health-", dir=folder, buffering=0) as file:
             file.write(b".")
     except FileNotFoundError:
-        return HEALTHY  # whoever removed the folder wants to start again
+        return HEALTHY  # the next save makes it again
     except OSError as error:
         reason = f"the checkpoint folder {folder} cannot be written: {error.strerror}"
         return Answer("unhealthy" if error.errno in _BROKEN else "unknown", reason)

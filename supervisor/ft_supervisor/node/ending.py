@@ -1,12 +1,11 @@
 """How a launcher ends: the last state on disk, an exit code, and a line that says how to go on."""
 
-import os
 import shlex
 import signal
 import time
 from typing import NamedTuple
 
-from ft_supervisor.config import run_folder
+from ft_supervisor.config import command_line, run_folder
 from ft_supervisor.keeping import flush
 from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node
@@ -78,6 +77,6 @@ class Endings:
     def _command(self) -> str:
         """What the adapters keep belongs to the run id, which may be a new one, or a Slurm job's."""
         arguments = self._arguments
-        if os.path.isdir(self._spec.run_folder) and not self._spec.is_run_id_given:
-            arguments = ["--ft-run-id", self._spec.run_id, *arguments]
+        if (run_id := run_folder.run_id_to_resume(self._spec)) not in (None, self._spec.settings.run_id):
+            arguments = command_line.with_setting(arguments, "run_id", str(run_id))
         return shlex.join([*self._program, *arguments])
