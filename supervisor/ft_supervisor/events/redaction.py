@@ -1,0 +1,132 @@
+"""Takes a job's arguments and environment values out of the text that leaves its launcher.
+
+They get there by way of exceptions, as in `401 for https://host?token=...`. A value is found by its spelling, so one
+that is too short to be told from ordinary text stays, and so do the paths, host names and addresses that a stack needs.
+"""
+
+import ipaddress
+import json
+import os
+import re
+import socket
+import sys
+import urllib.parse
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ft_supervisor.config.job_spec import JobSpec
+
+HIDDEN = "***"
+SECRET_NAME = re.compile(r"(token|secret|passw(or)?d|passphrase|credentials?|auth(orization)?|(\b|_|api)key)$", re.I)
+_FREE_TEXT = {
+    "text",
+    "stack",
+    "reason",
+    "refusal",
+    "refusals",
+    "ailment",
+    "summary",
+    "failed_save",
+    "problem",
+    "origin",
+}
+_RESUME_LINE = re.compile(r", run: .*", re.DOTALL)
+_NAMED = re.compile(r"""([\w.-]+)["']?\s*[=:]\s*["']?(?:Bearer |Basic )?([^\s"'&,;}]+)""")
+_IN_A_URL = re.compile(r"://[^/:@\s]*:([^@\s]+)@")
+_WORD = re.compile(r"[\w+~-]{8,}")
+_MOST_VALUES = 2000
+_MOST_SEARCHED = 4096  # characters of a value, for the secrets inside it
+
+
+class Redactor:
+    def __init__(
+        self, arguments: Iterable[str] = (), environment: Mapping[str, str] | None = None, public: Iterable[str] = ()
+    ) -> None:
+        """A value that is part of something `public` stays, unless its name says that it is a secret."""
+        self._public = "\n".join([socket.gethostname(), sys.prefix, __file__, *public])
+        self._values: dict[str, bool] = {}  # with whether its name says so
+        self._longest_first: list[str] = []
+        self._of_environment = [each for name, value in (environment or {}).items() for each in _parts(name, value)]
+        self.add(arguments)
+
+    @classmethod
+    def for_job(cls, spec: "JobSpec", environment: Mapping[str, str]) -> "Redactor":
+        arguments = [*spec.program.args, spec.settings.event_command, spec.settings.health_command]
+        return cls(arguments, environment, [spec.run_id, spec.role, os.path.abspath(spec.program.target)])
+
+    def add(self, arguments: Iterable[str]) -> None:
+        """Of very many, the earliest are forgotten."""
+        found = [each for name, value in _named(arguments) for each in _parts(name, value)]
+        for value, is_secret in [*found, *self._of_environment]:
+            if is_secret or not (value in self._public or _is_address(value)):
+                for each in {value, repr(value)[1:-1], json.dumps(value)[1:-1], _quoted(value)}:
+                    self._values[each] = self._values.pop(each, False) or is_secret
+        self._values = dict(list(self._values.items())[-_MOST_VALUES - len(found) :])
+        self._longest_first = sorted(self._values, key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for value in self._longest_first:
+            if value in text and (self._values[value] or not os.path.lexists(value)):
+                text = text.replace(value, HIDDEN)
+        return text
+
+    def event(self, event: dict[str, Any]) -> dict[str, Any]:
+        """Return a copy that is fit to share: also with no command, and no line that repeats it."""
+        shared = {key: value for key, value in event.items() if (event["kind"], key) != ("job_started", "command")}
+        if isinstance(summary := shared.get("summary"), str):
+            shared["summary"] = _RESUME_LINE.sub(", run the command that the launcher has printed.", summary)
+        shared = self.fields(shared)
+        return shared
+
+    def fields(self, value: Any, is_free_text: bool = False) -> Any:
+        """Return JSON's kind of `value` with its free text redacted."""
+        if isinstance(value, dict):
+            is_thread = "frames" in value  # whose name is the script's choice
+            return {
+                key: item if key == "frames" else self.fields(item, key in _FREE_TEXT or is_thread)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self.fields(item, is_free_text) for item in value]
+        return self.text(value) if is_free_text and isinstance(value, str) else value
+
+
+def _named(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
+    flag = ""
+    for argument in arguments:
+        if found := re.fullmatch(r"([-+]*[A-Za-z_][\w.-]*)=(.*)", argument, re.DOTALL):
+            yield found[1], found[2]
+        elif not argument.startswith("--") or SECRET_NAME.search(flag):
+            yield flag, argument
+        flag = argument if argument.startswith("-") and not found else ""
+
+
+def _parts(name: str, value: str) -> Iterator[tuple[str, bool]]:
+    """Yield what to look for, and whether it is known to be a secret."""
+    value, start = value.strip(), value[:_MOST_SEARCHED]
+    is_path = value.startswith(("/", "./", "../", "~/"))
+    if SECRET_NAME.search(name) and len(value) >= 4:
+        yield value, True
+    elif not is_path and (len(value) >= 8 or (len(value) >= 6 and _is_mixed(value))):
+        yield value, False
+    inner = [each for key, each in _NAMED.findall(start) if SECRET_NAME.search(key)] + _IN_A_URL.findall(start)
+    yield from ((each, True) for each in inner if len(each) >= 4)
+    if not is_path:
+        yield from ((each, False) for each in _WORD.findall(start) if _is_mixed(each))
+
+
+def _is_mixed(word: str) -> bool:
+    return any(map(str.isdigit, word)) and any(map(str.isalpha, word))
+
+
+def _is_address(value: str) -> bool:
+    try:
+        ipaddress.ip_address(value)
+    except ValueError:
+        return False
+    return True
+
+
+def _quoted(value: str) -> str:
+    return urllib.parse.quote(value, safe="", errors="replace")
