@@ -258,7 +258,7 @@ def test_torch_compile_does_not_see_the_import_watch(job):
 
 def test_a_stop_signal_to_the_template_alone_changes_nothing(job):
     job.install("lib", SAYS_PID)
-    job.start(job.write("twice.py", TWICE.format(imports="import lib", shown="''")), ranks=1)
+    job.start("--max-restarts", 10, job.write("twice.py", TWICE.format(imports="import lib", shown="''")), ranks=1)
     os.kill(job.wait_for_event("standbys_ready")["template"], signal.SIGTERM)
     job.signal_rank(0)
     assert warmth(job.finish()) == [True, True]

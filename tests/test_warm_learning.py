@@ -34,7 +34,7 @@ def test_a_learned_library_that_reads_what_the_ranks_set_differently_is_left_out
     job.install("lib", f"{SAYS_PID}mode = os.environ['MODE']")
     wait = "while os.environ['RANK'] == '1' and not os.path.exists('go'): time.sleep(0.01)\n" * is_slow
     imports = f"os.environ['MODE'] = os.environ['RANK']\n{wait}{LATE}"
-    job.start(job.write("twice.py", TWICE.format(imports=imports, shown="lib.mode")))
+    job.start("--max-restarts", 10, job.write("twice.py", TWICE.format(imports=imports, shown="lib.mode")))
     if is_slow:
         job.wait_for(lambda: job.stdout and job.events("standbys_ready"))
     assert "reads MODE" in job.go_on().wait_for_event("not_preloaded")["reason"]
@@ -89,7 +89,7 @@ def test_unfit_learned_modules_cost_no_standbys_and_one_line_for_their_package(j
 def test_a_restart_does_not_wait_for_a_learned_import(job):
     hangs = "import time\nif 'RANK' not in dict(os.environ):\n    open('loading', 'w').close()\n    time.sleep(900)"
     job.install("lib", SAYS_PID + hangs)
-    job.start(job.write("twice.py", TWICE.format(imports=LATE, shown="''")), ranks=1)
+    job.start("--max-restarts", 10, job.write("twice.py", TWICE.format(imports=LATE, shown="''")), ranks=1)
     job.wait_for((job.folder / "loading").exists)
     job.signal_rank(0)
     assert warmth(job.finish()) == [True, True]
@@ -127,7 +127,7 @@ def main():
     return was_loaded
 was_loaded = main()"""
     job.install("lib", SAYS_PID)
-    job.start(job.write("twice.py", TWICE.format(imports=imports, shown="was_loaded")), ranks=1)
+    job.start("--max-restarts", 10, job.write("twice.py", TWICE.format(imports=imports, shown="was_loaded")), ranks=1)
     job.wait_for(lambda: job.stdout)
     early = len(job.events("standbys_ready"))
     job.wait_for(lambda: job.events("standbys_ready")[early:])

@@ -12,7 +12,9 @@ while os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 
 
 def run_twice(job, imports="import lib", shown="''", *flags, ranks=1):
-    job.start(*flags, job.write("twice.py", TWICE.format(imports=imports, shown=shown)), ranks=ranks)
+    job.start(
+        "--max-restarts", 10, *flags, job.write("twice.py", TWICE.format(imports=imports, shown=shown)), ranks=ranks
+    )
     job.wait_for(lambda: job.stdout.count("\n") == ranks)
     job.wait_for_event("standbys_ready")
     job.signal_rank(0)

@@ -8,6 +8,7 @@ from string import Template
 from ft_supervisor import torch_private
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.config.values import BadInput
+from ft_supervisor.node.seed import Seed
 from ft_worker.protocol import messages, variables
 
 
@@ -26,12 +27,14 @@ class Seat:
     number: int = 0
     nodes: int = 1
     job: str = ""
+    seed: int = 0
 
 
 class Environment:
     def __init__(self, spec: JobSpec, inherited: Mapping[str, str]) -> None:
         """Raise BadInput if a rank would lack the GPU that a flag counts on."""
         self._spec = spec
+        self.seed = Seed(spec.settings.seed, spec.run_folder)
         self.shares_store = spec.rendezvous is not None or inherited.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
         self._gpus = _gpu_of_each_rank(spec, inherited) if spec.virtual_local_rank else None
         self.cpus = [_cpus_of(rank, spec.numa_binding) for rank in range(spec.ranks)]
@@ -43,7 +46,7 @@ class Environment:
             **({} if spec.rendezvous else _of_all_ranks(Seat(spec.ranks, spec.ranks, spec.store_host))),
             "LOCAL_WORLD_SIZE": str(spec.ranks),
             "ROLE_NAME": spec.role,
-            "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts),
+            "TORCHELASTIC_MAX_RESTARTS": str(spec.max_restarts if spec.is_max_restarts_given else 0),
             "TORCHELASTIC_RUN_ID": spec.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": str(self.shares_store),
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in spec.passed_on_signals),
@@ -66,6 +69,7 @@ class Environment:
             "MASTER_PORT": str(seat.store_port),
             variables.STORE_PORT: str(seat.store_port),
             "TORCHELASTIC_RESTART_COUNT": str(seat.generation),
+            variables.SEED: str(seat.seed),
             messages.ATTEMPT_VARIABLE: str(seat.attempt),
             messages.SENDER_VARIABLE: str(seat.first_rank + rank),
         }
@@ -97,7 +101,7 @@ def _startup(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     common |= {variables.GOES_ON: "1"} if spec.goes_on else {}
     common |= {variables.RESUME_ANYWAY: "1"} if spec.settings.resume_anyway else {}
     common |= {variables.HAS_FAULTS: "1"} if has_faults else {}
-    return common | ({"PYTHONPATH": path} if features else {})
+    return common | {"PYTHONPATH": path}
 
 
 def _gpu_of_each_rank(spec: JobSpec, inherited: Mapping[str, str]) -> list[str]:

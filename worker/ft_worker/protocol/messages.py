@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from ft_worker.protocol import places, variables
+from ft_worker.protocol import outages, places, variables
 from ft_worker.protocol.folder_messages import ABOUT_FOLDERS as ABOUT_FOLDERS
 
 SOCKET_VARIABLE = variables.SOCKET
@@ -21,11 +21,12 @@ _MAX_TEXT = 2000
 
 Message = dict[str, Any]
 
-_ERROR = {"type": str, "text": str, "place": str, "stack": str, "at": float, "exit_code": int}
+_ERROR = {"type": str, "text": str, "place": str, "stack": str, "at": float, "exit_code": int, "is_outage": bool}
 # What a rank may say, besides `attempt` and `rank`, which every message carries.
 FROM_RANK: dict[str, dict[str, type]] = {
     **ABOUT_FOLDERS,
     "attach": {},
+    "name_process": {"program": str},
     "error": _ERROR,  # has left `Run`, and the script may yet catch it
     "uncaught": _ERROR,
     "probe": {},  # its connection stays open
@@ -99,6 +100,7 @@ def error_fields(error: BaseException, exit_code: int = 1) -> Message:
         "stack": "".join(frames.format())[-2 * _MAX_TEXT :],
         "at": time.monotonic(),
         "exit_code": exit_code,
+        "is_outage": outages.is_outage(error),
     }
 
 
