@@ -67,7 +67,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (CLEAN + "#" * 10_000_000, "over 10 MB"),
+        (CLEAN + "#" * 1_000_000, "over 1 MB"),
         (BOMB + CLEAN, "expand without bound"),
         ("a: &a [*a]\n" + CLEAN, "expand without bound"),
         ("a: " + "[" * 100_000, "nest"),

@@ -31,11 +31,14 @@ class Rendezvous:
     backend: Literal["static", "c10d", "etcd"] = "c10d"
     is_host: bool | None = None  # of the store. None: if the endpoint is this machine's, and nothing listens on it
     node_rank: int | None = None  # binding with static, and otherwise the order in which nodes are first seated
+    own_number: int | None = None  # as the user or the scheduler has given it, with any backend
     local_address: str | None = None
     join_timeout: float = 600.0
     last_call: float = 30.0
     node_timeout: float = _NODE_TIMEOUT
     store_timeout: float = 60.0
+    checks_command: bool = True
+    runs_once: bool = False  # its id is never used again, so a node that comes after the end is late
     etcd: Etcd = Etcd()
     ignored_keys: list[str] = field(default_factory=list)
 
@@ -81,11 +84,14 @@ def rendezvous(flags: Mapping[str, Any], settings: Settings, place: int | None =
         backend="static" if is_static else "etcd" if is_etcd else "c10d",
         is_host=not is_etcd and options.take(values.switch, flags["node_rank"] == 0 if is_static else None, "is_host"),
         node_rank=flags["node_rank"] if is_static else place,
+        own_number=flags["node_rank"] if is_static else flags["node_rank"] or place,
         local_address=flags["local_addr"] and flags["local_addr"].strip("[]"),
         join_timeout=join_timeout,
         last_call=options.take(values.duration_or_zero, 30.0, "last_call_timeout"),
         node_timeout=settings.node_timeout or torchruns or _NODE_TIMEOUT,
         store_timeout=options.take(values.duration, 60.0, "read_timeout"),
+        checks_command=options.take(values.switch, True, "check_command"),
+        runs_once=options.take(values.switch, False, "run_once"),
         etcd=_etcd(options) if is_etcd else Etcd(),
         ignored_keys=[f"--rdzv-conf {key}" for key in options.left],
     )

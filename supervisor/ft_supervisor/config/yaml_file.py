@@ -4,7 +4,6 @@ The file is composed into nodes but never constructed. So tags elsewhere in a tr
 is read from its text exactly as a flag is: YAML's own guesses would make 90 of `1:30` and 8 of `010`.
 """
 
-import codecs
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,8 +24,8 @@ _COMMON_KEYS = {
     "warm_start",
 }  # in any training config
 _NULL = "tag:yaml.org,2002:null"
-_MAX_BYTES = 10_000_000
-_MAX_NODES = 10_000_000  # more than a file of that size can hold without aliases
+_MAX_BYTES = 1_000_000
+_MAX_NODES = 1_000_000  # more than a file of that size can hold without aliases
 _MAX_DEPTH = 100
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 

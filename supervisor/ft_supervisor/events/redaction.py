@@ -76,8 +76,8 @@ class Redactor:
         shared = {key: value for key, value in event.items() if (event["kind"], key) != ("job_started", "command")}
         if isinstance(summary := shared.get("summary"), str):
             shared["summary"] = _RESUME_LINE.sub(", run the command that the launcher has printed.", summary)
-        shared = self.fields(shared)
-        return shared
+        redacted: dict[str, Any] = self.fields(shared)
+        return redacted
 
     def fields(self, value: Any, is_free_text: bool = False) -> Any:
         """Return JSON's kind of `value` with its free text redacted."""

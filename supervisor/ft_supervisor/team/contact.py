@@ -3,13 +3,16 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.config.rendezvous import Rendezvous
 from ft_supervisor.events import console
+from ft_supervisor.events.redaction import Redactor
 from ft_supervisor.processes.threads import in_background
 from ft_supervisor.team import addresses, c10d, etcd
+from ft_supervisor.team.admission import Admission
 from ft_supervisor.team.store import Store, StoreLost
 from ft_supervisor.team.team import Parted
 from ft_worker.protocol import exit_codes
@@ -25,17 +28,28 @@ class Contact:
         self.store: Store | None = None
         self.address = ""  # of this node
         self.run_id = ""
+        self.admission: Admission | None = None
+        self.redactor = Redactor()  # for all that goes into the store
         self._server: Any = None
+        self._late: Parted | None = None
         self._problem = "it has not answered"
         self._is_final = False
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or a lost store prints pages of C++ frames
+
+    @classmethod
+    def for_job(cls, spec: JobSpec, environment: Mapping[str, str]) -> "Contact":
+        assert spec.rendezvous is not None
+        contact = cls(spec.rendezvous)
+        contact.admission = Admission(spec, environment, contact.prefix)
+        contact.redactor = Redactor.for_job(spec, environment)
+        return contact
 
     @property
     def hosts_store(self) -> bool:
         return self._server is not None
 
     def make(self, run_id: str, is_stopped_within: Callable[[float], object]) -> None:
-        """Raise Parted if the store cannot be reached, or a stop comes first.
+        """Raise Parted if the store cannot be reached, the job has finished, or a stop comes first.
 
         `run_id` becomes the job's unless another node was first.
         """
@@ -49,9 +63,13 @@ class Contact:
         in_background("contact", lambda: self._keep_trying(run_id))
         while self.store is None:
             problem, waited = f"cannot reach the store at {rendezvous.name}", time.monotonic() - began
+            if self._late:
+                raise self._late
             if self._is_final or waited > patience:
-                within = "" if self._is_final else f" in {patience:g} s"
-                raise Parted(exit_codes.STOPPED, f"{problem}{within}: {self._problem}.")
+                problem += f"{'' if self._is_final else f' in {patience:g} s'}: {self._problem}."
+                # A store that is apart does not go with its job.
+                late = self.admission and not is_apart and self.admission.after_waiting(problem, self.hosts_store)
+                raise late or Parted(exit_codes.STOPPED, problem)
             if waited > _SILENT_FOR and not has_said:
                 has_said = True
                 console.say(f"{problem} yet: {self._problem}. Trying for {patience:g} s (--rdzv-conf join_timeout).")
@@ -61,6 +79,9 @@ class Contact:
     def _keep_trying(self, run_id: str) -> None:
         pause = 0.02
         while self.store is None and not self._is_final:
+            if self.admission and (late := self.admission.late()):
+                self._late = late
+                return
             try:
                 self._try(run_id)
             except (OSError, UnicodeError) as error:
@@ -71,10 +92,17 @@ class Contact:
 
     def _try(self, run_id: str) -> None:
         rendezvous, (host, port) = self.rendezvous, self.rendezvous.endpoints[0]
+        admission = self.admission
         if not self.hosts_store and (rendezvous.is_host or (rendezvous.is_host is None and addresses.is_own(host))):
             is_narrow = not addresses.is_loopback(host) or addresses.is_loopback(rendezvous.local_address or host)
             with contextlib.suppress(OSError):  # another launcher on this machine hosts it, or `ftctl store`
-                self._server = c10d.serve(addresses.listen(addresses.interface_for(host) if is_narrow else "", port))
+                listener = addresses.listen(addresses.interface_for(host) if is_narrow else "", port)
+                if admission:
+                    admission.command.address = rendezvous.local_address or host
+                claim = admission and admission.as_host()  # first, so that no other node can look before it is there
+                self._server = c10d.serve(listener)
+                if claim:
+                    self._server.set(*claim)
         store: Store
         if rendezvous.backend == "etcd":
             store = etcd.connect(rendezvous.endpoints, rendezvous.etcd)
@@ -82,6 +110,8 @@ class Contact:
             is_anywhere = self.hosts_store and not addresses.interface_for(host)
             store = c10d.C10dStore("127.0.0.1" if is_anywhere else host, port)
         self.address = rendezvous.local_address or (host if self.hosts_store else self._own_address())
+        if admission:
+            admission.command.address = self.address
         self.run_id = store.put_if_absent(f"{self.prefix}run", run_id.encode()).decode(errors="replace")
         self.store = store
 

@@ -7,6 +7,8 @@
 | `start` | Where in the log the latest job begins |
 | `answer/MEETING/NODE` | A node's answer, until its next |
 | `beat/NODE`, `notes/NODE` | That it lives, and what it publishes |
+| `command/ROLE/JOB`, `command/ROLE/host` | The `Mark` of what a role's nodes run: in that job, or on its host |
+| `finished/ROLE` | The `FinishRecord` |
 | `tickets`, `card/N` | The queue of nodes that want to join |
 """
 
@@ -18,6 +20,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ft_supervisor.policy.vigil import Beat
 from ft_supervisor.processes.loop import Loop
@@ -28,6 +31,7 @@ from ft_supervisor.team.store import Store, StoreLost
 NOTHING = b"null"
 _TIME_FOR_CARDS = 0.25  # in one beat. A chair that read a long queue to its end would be taken for lost
 _PAUSE = 0.5
+_T = TypeVar("_T")
 _Task = Callable[[Store], object]
 
 
@@ -111,6 +115,9 @@ class Line:
     def read_notes(self, nodes: Sequence[str], then: Callable[[list[bytes]], None]) -> None:
         keys = [self._key("notes", node) for node in nodes]
         self._tasks.put(lambda store: self._hand_over(then, store.wait(keys)))
+
+    def do(self, work: Callable[[Store], _T], then: Callable[[_T], None] = lambda _: None) -> None:
+        self._tasks.put(lambda store: self._hand_over(then, work(store)))
 
     def forget_run(self) -> None:
         """The next job with no name is a new run, and must not take up what the adapters kept for this one."""

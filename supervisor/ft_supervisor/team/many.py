@@ -14,7 +14,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from ft_supervisor.policy.ledger import LEAVING_SIGNALS, Ledger
-from ft_supervisor.policy.orders import PROTOCOL, Call, Card, End, Entry, Found, Leave, Order, Outcome, Stop, Terms
+from ft_supervisor.policy.orders import (
+    PROTOCOL,
+    Call,
+    Card,
+    End,
+    Entry,
+    Found,
+    Leave,
+    Order,
+    Outcome,
+    Seating,
+    Stop,
+    Terms,
+)
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.team import wire
 from ft_supervisor.team.contact import Contact
@@ -48,7 +61,9 @@ class Many(Team):
         self.contact, self._rendezvous = contact, contact.rendezvous
         self.lease = Lease(self._rendezvous, loop, self._lose_store)
         self._terms = Terms(PROTOCOL, _release(), self._rendezvous.least, self._rendezvous.most)
+        self._admission, self._redactor = contact.admission, contact.redactor
         self._line: Line | None = None
+        self._loss: Parted | None = None
         self._out: Parted | Dropped | None = None
         self._is_in = self._is_stopping = False
         self._orders: list[Order] = []
@@ -74,6 +89,20 @@ class Many(Team):
         return self.contact.hosts_store
 
     def join(self) -> None:
+        while True:
+            try:
+                return self._join()
+            except Parted as error:
+                if error is not self._loss or not self._has_met_a_finished_job():
+                    raise
+            self.contact.store = None  # the next job's host may come, if this command is being run again
+            self.contact.make(self.contact.run_id, lambda seconds: self._loop.until(self.is_abandoned, seconds))
+
+    def _has_met_a_finished_job(self) -> bool:
+        is_new_here = not (self._is_in or self._presence.is_returning or self._rendezvous.backend == "etcd")
+        return is_new_here and self._admission is not None and self._admission.record.exists
+
+    def _join(self) -> None:
         if self._is_stopping:
             raise Parted(exit_codes.STOPPED, "")
         assert self.contact.store is not None
@@ -87,7 +116,9 @@ class Many(Team):
             node_rank=self._rendezvous.node_rank,
             hosts_store=self.contact.hosts_store,
         )
-        self._presence = presence = Presence(self.card, self._terms, self._rendezvous.node_timeout, self._is_in)
+        self._presence = presence = Presence(
+            self.card, self._terms, self._rendezvous.node_timeout, self._admission, self._is_in
+        )
         self._out, self._is_in, self._orders = None, False, []
         self._meeting: _Meeting | None = None
         self._readers: list[tuple[str, Callable[[dict[str, Fields]], None]]] = []
@@ -105,10 +136,12 @@ class Many(Team):
         self._raise_if_out()
         assert self._line is not None
         self._meeting = meeting = _Meeting(self.ledger.meeting, type(mine), judge, {self.card.id: mine})
-        self._line.answer(meeting.number, wire.encode(mine, self.opened_at))
+        self._line.answer(meeting.number, wire.encode(mine, self.opened_at, self._redactor))
         self._advance()
         self._wait(lambda: meeting.outcome)
         outcome: Decided = meeting.outcome
+        if isinstance(outcome, End) and (late := self._lateness(outcome)):
+            raise late
         return outcome
 
     def wait_for_muster(self) -> None:
@@ -134,7 +167,7 @@ class Many(Team):
     def publish(self, topic: str, fields: Fields) -> None:
         super().publish(topic, fields)
         if self._line is not None:
-            self._presence.notes = wire.encode(self._notes)
+            self._presence.notes = wire.encode(self._notes, redactor=self._redactor)
 
     def read_all(self, topic: str, then: Callable[[dict[str, Fields]], None]) -> None:
         cards = list(self.ledger.nodes.values())
@@ -169,6 +202,14 @@ class Many(Team):
             self._loop.until(lambda: len(self.ledger.nodes) <= 1 or self._is_over(), 2 * self._rendezvous.node_timeout)
         self._line.close(_TIME_TO_SAY_GOODBYE if self.lease.is_valid else 0.0)
         self.lease.end()
+
+    def _lateness(self, end: End) -> Parted | None:
+        """Return how this node ends, if it has waited alone for the others of a job that had finished."""
+        ledger, admission = self.ledger, self._admission
+        is_in_vain = end.exit_code == exit_codes.STOPPED and not ledger.stop and ledger.attempt < 0
+        if admission is None or not is_in_vain or len(ledger.nodes) > 1:
+            return None
+        return admission.after_waiting(end.summary, self.contact.hosts_store)
 
     def _twin(self) -> Card | None:
         """With static, return the living member that has the place which this node has come for."""
@@ -207,7 +248,8 @@ class Many(Team):
 
     def _lose_store(self, reason: str) -> None:
         if not isinstance(self._out, Parted):
-            self._out = Parted(exit_codes.STOPPED, f"the store at {self._rendezvous.name} is lost: {reason}.")
+            self._loss = Parted(exit_codes.STOPPED, f"the store at {self._rendezvous.name} is lost: {reason}.")
+            self._out = (self._admission and self._admission.late()) or self._loss
 
     def _hear_order(self, position: int, data: bytes, at: float) -> None:
         self._position, presence = position, self._presence
@@ -246,10 +288,21 @@ class Many(Team):
             self._line.forget_run()
         if isinstance(order, End) and not self._presence.is_returning and (twin := self._twin()):
             self.not_its_job = self._turned_away_for(twin, "was")
+        if self._is_in and not self.not_its_job:
+            self._keep_record(order)
         if self.card.id in ledger.nodes:
             self.card, self._is_in = ledger.nodes[self.card.id], True
         elif self._is_in:
             self._out = Parted(exit_codes.STOPPED, "") if was_leaving else Dropped()
+
+    def _keep_record(self, order: Order) -> None:
+        if self._admission is None or self._line is None:
+            return
+        record, token = self._admission.record, self.ledger.token
+        if isinstance(order, Seating) and self.ledger.attempt == 0:
+            self._line.do(record.clear)
+        elif isinstance(order, End) and order.exit_code == exit_codes.FINISHED:
+            self._line.do(lambda store: record.write(store, token))
 
     def _hear_reading(self, reading: Reading) -> None:
         assert self._line is not None
@@ -274,7 +327,8 @@ class Many(Team):
         decided = self._decide(line)
         if self._proposed <= self._position and (order := presence.order() or next(iter(self._orders), decided)):
             self._proposed = self._position + 1
-            line.propose(self._proposed, wire.encode(Entry(self.card.id, order)), isinstance(order, Found))  # type: ignore[arg-type]
+            entry = wire.encode(Entry(self.card.id, order), redactor=self._redactor)  # type: ignore[arg-type]
+            line.propose(self._proposed, entry, isinstance(order, Found))
 
     def _decide(self, line: Line) -> Outcome | None:
         if (meeting := self._meeting) is None or not self.is_chair:

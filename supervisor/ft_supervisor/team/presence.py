@@ -14,7 +14,9 @@ from ft_supervisor.policy.ledger import Ledger, disagreement
 from ft_supervisor.policy.orders import Admit, Call, Card, Found, Lose, Order, Terms
 from ft_supervisor.policy.vigil import BEATS_IN_A_TIMEOUT, Vigil
 from ft_supervisor.team import wire
+from ft_supervisor.team.admission import Admission
 from ft_supervisor.team.line import Beating, Line, Reading
+from ft_supervisor.team.store import Store
 from ft_supervisor.team.team import Parted
 from ft_worker.protocol import exit_codes
 
@@ -28,7 +30,9 @@ class _Application(msgspec.Struct):
 
 
 class Presence:
-    def __init__(self, card: Card, terms: Terms, timeout: float, is_returning: bool = False) -> None:
+    def __init__(
+        self, card: Card, terms: Terms, timeout: float, admission: Admission | None, is_returning: bool = False
+    ) -> None:
         """`is_returning`: the job has dropped this node, which must not begin it anew once it has ended."""
         self.ledger: Ledger | None = None
         self.strange: Terms | None = None  # of a job in the log whose orders this release cannot read
@@ -37,6 +41,10 @@ class Presence:
         self.is_closing = False
         self._card, self._terms, self._timeout = card, terms, timeout
         self.is_returning = is_returning
+        self._admission = admission
+        self._asked: set[str] = set()  # the tokens of jobs, and this node's id for the one that it may found
+        self._refusals: dict[str, Parted | None] = {}
+        self._seen_alive: str | None = None  # the job's token
         self._vigil = Vigil(timeout)
         self._lot = random.random()
         self._cards: dict[int, bytes] = {}
@@ -47,6 +55,9 @@ class Presence:
         self._stuck = -1, 0.0  # the last ticket that was dealt with, and since when
 
     def note(self, reading: Reading) -> None:
+        before = self._vigil.beats
+        if self.ledger and any(before.get(node, beat).count < beat.count for node, beat in reading.beats.items()):
+            self._seen_alive = self.ledger.token
         self._vigil.note(reading.beats, reading.read_at)
         self._cards, self._now = reading.cards, reading.read_at
         self._is_current |= reading.is_current
@@ -69,14 +80,20 @@ class Presence:
         ledger = self.ledger
         if self.strange and self._is_current:
             self._refuse(self.strange, "To start a new job on this store, give it another --rdzv-id.")
-        if ledger is None or not self._is_current or self._card.id in ledger.nodes:
+        if not self._is_current or (ledger and self._card.id in ledger.nodes):
+            return
+        if ledger is None:
+            self._ask_to_found(line)
             return
         is_queued = self._queued_in == ledger.token
         if ledger.end and (is_queued or self.is_returning):
             self._refuse(ledger.terms)
             when = "while this node was away" if self.is_returning else "before this node had joined"
             raise Parted(ledger.end.exit_code, f"the job ended {when}. {ledger.end.summary}".strip())
-        if ledger.end or self._is_over(ledger):
+        if self._is_over(ledger):
+            self._ask_to_found(line)
+            return
+        if ledger.end or not self._may_join(line, ledger):
             return
         if is_queued and self._ticket is not None and ledger.tickets >= self._ticket:
             self._refuse(ledger.terms)
@@ -93,7 +110,7 @@ class Presence:
     def order(self) -> Order | None:
         ledger, vigil = self.ledger, self._vigil
         if ledger is None or self._card.id not in ledger.nodes:
-            may_found = self._is_current and (ledger is None or self._is_over(ledger))
+            may_found = self._is_current and self._is_cleared(self._card.id) and (not ledger or self._is_over(ledger))
             return Found(self._terms, self._card, ledger.tickets if ledger else 0) if may_found else None
         is_chair, chair = ledger.chair == self._card.id, ledger.chair or ""
         if is_chair or self.is_closing or vigil.is_silent(chair) or vigil.is_gone(chair):
@@ -107,6 +124,36 @@ class Presence:
         if ledger.is_running and ledger.call is None and all(map(self._has_finished, ledger.participants)):
             return Call("other")
         return None
+
+    def _may_join(self, line: Line, ledger: Ledger) -> bool:
+        """A job that is dead or ending makes way for the next, so only one that lives on turns this node away."""
+        if (refusal := self._ask(line, ledger.token)) and self._seen_alive == ledger.token and not ledger.is_ending:
+            raise refusal
+        return self._is_cleared(ledger.token)
+
+    def _ask_to_found(self, line: Line) -> None:
+        if refusal := self._ask(line, self._card.id):
+            raise refusal
+
+    def _ask(self, line: Line, token: str) -> Parted | None:
+        """Return why this node is not one of that job's. Until the store has answered, it is not cleared either."""
+        if (admission := self._admission) and token not in self._asked:
+
+            def ask(store: Store) -> Parted | None:
+                if token == self._card.id:
+                    admission.record.fetch(store)
+                return (admission.late() if token == self._card.id else None) or admission.refusal(store, token)
+
+            def hear(refusal: Parted | None) -> None:
+                self._refusals[token] = refusal
+                line.beat_now()  # whose reading moves things on
+
+            self._asked.add(token)
+            line.do(ask, hear)
+        return self._refusals.get(token)
+
+    def _is_cleared(self, token: str) -> bool:
+        return self._admission is None or (token in self._refusals and self._refusals[token] is None)
 
     def _take_ticket(self, ticket: int) -> None:
         self._ticket = ticket

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ft_supervisor.events.redaction import Redactor
+
 _T = TypeVar("_T")
 # Readings of a node's monotonic clock, by the names of their fields. Zero means never.
 _TIMES = {
@@ -14,9 +16,10 @@ _TIMES = {
 _ORIGIN = 1e8  # so that no time in the job's frame is zero
 
 
-def encode(value: object, moment: float | None = None) -> bytes:
+def encode(value: object, moment: float | None = None, redactor: Redactor | None = None) -> bytes:
     """`moment` is one that the reader knows by its own clock too, and times are then sent as distances from it."""
     plain = msgspec.to_builtins(value)
+    plain = redactor.fields(plain) if redactor else plain
     # msgspec's own JSON has no infinity, and refuses the surrogates of a file name that is not UTF-8.
     return json.dumps(plain if moment is None else _shifted(plain, _ORIGIN - moment), separators=(",", ":")).encode()
 
