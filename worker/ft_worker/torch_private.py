@@ -60,6 +60,14 @@ def with_shards(value: Any) -> Any:
     return value
 
 
+def fsdp1_size(module: torch.nn.Module) -> int | None:
+    """Return over how many ranks an FSDP1 wrapper shards and replicates. Any other module gives None."""
+    if not isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())):
+        return None
+    replicas = getattr(module, "_inter_node_pg", None)
+    return int(getattr(module, "world_size", 1) * (replicas.size() if replicas else 1))
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
@@ -167,6 +175,15 @@ def group_size() -> int:
     """Return the size of the default group, or 0. It may be called while another thread makes or ends the group."""
     group = dist.distributed_c10d._world.default_pg if dist.is_available() else None
     return group.size() if group else 0
+
+
+def collectives_begun() -> int:
+    """Count the default group's collectives that this rank has called. Any thread may ask."""
+    group = torch.distributed.group.WORLD
+    try:
+        return int(group._get_sequence_number_for_group()) if group is not None else 0
+    except RuntimeError:  # a backend that keeps no count
+        return 0
 
 
 def flight_records(with_entries: bool) -> dict[str, dict[str, Any]]:

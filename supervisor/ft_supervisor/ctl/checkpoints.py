@@ -46,7 +46,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 
 def _rows(path: Path, reads_files: bool) -> list[Row]:
     rows = []
-    for checkpoint in folder.locate(path):
+    for checkpoint in (each.path for each in folder.locate(path)):
         row: Row = dict.fromkeys(("step", "world_size", "bytes", "created", "metric", "is_permanent", "problem")) | {
             "path": str(checkpoint)
         }
@@ -59,7 +59,7 @@ def _rows(path: Path, reads_files: bool) -> list[Row]:
                 manifest.verify(checkpoint)
         except (CheckpointError, OSError) as error:
             row["problem"] = str(error)
-        if checkpoint.exists():  # else a live job has just pruned it
+        if folder.is_checkpoint(checkpoint):  # else a live job has just pruned it
             rows.append(row)
     return rows
 

@@ -17,15 +17,18 @@ def add_command(commands: Any) -> None:
     parser.add_argument("file", type=Path, help="ends in .pt or .safetensors")
     parser.add_argument("--only", metavar="NAME", help="one entry of Run's state, such as model")
     parser.add_argument("--best", choices=["min", "max"], help="take the checkpoint with this metric instead")
+    parser.add_argument("--rank", type=int, metavar="N", help="take this rank's part, such as a stage of a pipeline")
     parser.set_defaults(act=_export)
 
 
 def _export(arguments: argparse.Namespace) -> int:
-    export(arguments.path, arguments.file, arguments.only, arguments.best)
+    export(arguments.path, arguments.file, arguments.only, arguments.best, arguments.rank)
     return 0
 
 
-def export(source: Path, target: Path, only: str | None, best: Literal["min", "max"] | None) -> None:
+def export(
+    source: Path, target: Path, only: str | None, best: Literal["min", "max"] | None, rank: int | None = None
+) -> None:
     """Raise CheckpointError, and leave `target` as it was, unless the whole file can be written."""
     if target.suffix not in (".pt", ".pth", ".safetensors"):
         raise CheckpointError(f"{target} must end in .pt or .safetensors")
@@ -35,7 +38,7 @@ def export(source: Path, target: Path, only: str | None, best: Literal["min", "m
 
     from ft_worker import load_checkpoint
 
-    state = load_checkpoint(source, best=best)
+    state = load_checkpoint(source, best=best, rank=rank)
     if only is not None:
         if only not in state:
             hint = f"; did you mean {values.nearest(only, state)}?" if state else ""

@@ -48,9 +48,18 @@ class Depot:
     def __init__(self, path: Path, lock: FolderLock) -> None:
         self.path, self.lock = path, lock
         self.name = hashlib.sha256(lock.secret).hexdigest()[:32]  # the same on all nodes that share the folder
+        self.claims: set[tuple[int, int]] = set()  # the attempt and rank of each `Run` that has not finished
+        self.was_removed = False  # the folder or its lock, since the last claim
+        self.diverged: set[int] = set()  # the attempts whose state has turned out not to be finite
         self._own, self._former = _Shelf(), list[_Shelf]()
         self._copies: dict[tuple[int, int, int], tuple[int, bytes]] = {}  # by attempt, rank and slot, with world sizes
         self._mutex = threading.Lock()
+
+    def renew(self) -> bool:
+        """Make the folder and its lock again if they have gone, and return whether they had."""
+        if is_renewed := self.lock.renew():
+            self.was_removed = True
+        return is_renewed
 
     def place(self, world: int, ranks: list[int]) -> None:
         """What the node held as other ranks may be the only copy, so it stays."""

@@ -65,16 +65,18 @@ def _note(work: Callable[[], _Saved], outcome: list[tuple[int, Path] | Exception
 def _alone(depot: Depot) -> _Saved:
     from ft_worker.memory.flush import flush  # only now, since it brings in DCP
 
-    return flush(depot.path, depot.own_files())
+    return flush(depot.path, depot.own_files(), depot.lock.renew)
 
 
 def _together(depot: Depot | None, name: str, team: Team, end: End) -> _Saved:
     from ft_worker.memory.flush import flush_together
     from ft_worker.peers import Peers
 
-    def wait_until_sure() -> None:
+    def gate() -> None:
+        assert depot is not None
         while not team.is_sure:
             time.sleep(0.01)
+        depot.lock.renew()
 
     def open_own(_node: int, stamp: int, rank: int) -> int:
         assert depot is not None
@@ -82,4 +84,4 @@ def _together(depot: Depot | None, name: str, team: Team, end: End) -> _Saved:
 
     nodes = Peers(c10d.connect(end.address, end.port), end.nodes.index(team.card.id), len(end.nodes), name)
     holdings = depot.holdings() if depot else {"images": [], "wholes": []}
-    return flush_together(nodes, depot.path if depot else None, holdings, open_own, wait_until_sure)
+    return flush_together(nodes, depot.path if depot else None, holdings, open_own, gate)

@@ -3,13 +3,15 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ft_worker.checkpoint import folder
+from ft_worker.checkpoint import folder, lineage
+from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.lock import FolderLock
 from ft_worker.checkpoint.manifest import CheckpointError, DamagedCheckpoint, Manifest
+from ft_worker.checkpoint.reader import OnDisk
 from ft_worker.peers import Peers
 from ft_worker.protocol import link, variables
 from ft_worker.protocol.reports import report
@@ -19,9 +21,10 @@ class Checkpoints:
     def __init__(self, peers: Peers, root: Path) -> None:
         self.root, self.peers = root, peers
         self.newest_step = 0  # of the checkpoints that were there when the folder was claimed, less the damaged
+        self.lineage = ""  # of this training, once `valid` has looked
         self._is_claimed = False
         self._lock: FolderLock | None = None
-        self._found: list[tuple[int, str]] = []
+        self._found: list[Entry] = []  # on rank 0
         self._name = self._node = ""  # of the folder, which is the same on all nodes that share it, and of this node
         self._was_held = False  # by this node, in an earlier attempt
         self._damage: dict[Path, str] = {}
@@ -32,8 +35,8 @@ class Checkpoints:
             return
         with self.failing_together():
             if self.peers.rank == 0:
-                self._found = self._claim()
-        self._found, name = self.peers.broadcast([self._found, self._name])
+                self._claim()
+        name = self.peers.broadcast(self._name)
         if variables.job():
             with self.failing_together():
                 if self.peers.rank != 0:
@@ -47,39 +50,81 @@ class Checkpoints:
                 )
         self._is_claimed = True
 
-    def newest_valid(self, above: int | None) -> tuple[Path, Manifest] | None:
-        """Look at the steps `above` the one in memory. With nothing there, all damaged is an error and not a None."""
-        for step, name in self._found:
+    def valid(
+        self, above: int | None, flaw_in: Callable[[Path, Manifest], str], in_memory: tuple[str, float] = ("", 0.0)
+    ) -> Iterator[tuple[Path, Manifest]]:
+        """Yield those of steps `above` the one in memory, the newest first. With none there, all damaged is an error.
+
+        `flaw_in` says, on all ranks, why a checkpoint that is as written cannot be used. `in_memory` is the lineage of
+        the state there, and when its attempt began.
+        """
+        chosen = lineage.choose(self.root, self._found, *in_memory) if self.peers.rank == 0 else ""
+        names = [(each.step, each.path.name) for each in lineage.members(chosen, self._found)]
+        self.lineage, names = self.peers.broadcast([chosen, names])
+        for step, name in names:
             self.newest_step = step
             if above is not None and step <= above:
-                return None
+                return
             manifest, problem = self._verify(self.root / name)
-            if manifest is not None:
-                return self.root / name, manifest
-            self._damage[self.root / name] = problem
+            if manifest is not None and not (problem := flaw_in(self.root / name, manifest)):
+                yield self.root / name, manifest
+            else:
+                self._damage[self.root / name] = problem
         self.newest_step = 0
-        if self._damage and above is None:
+        if names and len(self._damage) == len(names) and above is None:
             problems = "; ".join(f"{path.name}: {problem}" for path, problem in self._damage.items())
             raise CheckpointError(
                 f"no checkpoint in {self.root} is valid ({problems}). "
                 "Restore one, or move them away to start from step 0"
             )
-        return None
 
     def tidy(self) -> None:
         """Call it only once the resume has worked: a job that is refused must leave the folder as it was."""
-        if self.peers.rank == 0:
-            folder.clear_scratch(self.root)
-            for checkpoint, problem in self._damage.items():
-                report(
-                    "warning",
-                    text=f"skipped {checkpoint}: {problem}. It is kept as {folder.set_aside(checkpoint).name}.",
-                )
+        if self.peers.rank != 0:
+            return
+        if variables.job():
+            self.confirm()
+        folder.clear_scratch(self.root)
+        removable = {each.path for each in lineage.removable(self.root, self.lineage)} if self._damage else set()
+        for each in self._found:
+            if each.path in self._damage:
+                is_ours = each.path in removable or self._has_lost_its_manifest(each)
+                fate = f"It is kept as {folder.set_aside(each).name}" if is_ours else "It is left as it is"
+                report("warning", text=f"skipped {each.path}: {self._damage[each.path]}. {fate}.")
+            elif each.manifest and each.step >= self.newest_step and not lineage.includes(self.lineage, each.manifest):
+                report("notice", text=f"{each.path} is another training's, and is neither resumed nor removed.")
+
+    def confirm(self) -> None:
+        """Return once this job is sure to hold the folder, which is made again if it has gone. Any thread may call it.
+
+        Raises CheckpointError if another job has taken the folder. It never returns on a node that is cut off.
+        """
+        if self._lock is not None:
+            is_renewed = self._lock.renew()
+        else:
+            try:
+                answer, _ = link.ask("may_write", folder=str(self.root))
+            except OSError:
+                if variables.job():
+                    raise
+                folder.create(self.root)  # the launcher holds the lock, whether or not it can be reached
+                return
+            if answer["refusal"]:
+                raise CheckpointError(answer["refusal"])
+            is_renewed = answer["is_renewed"]
+        if is_renewed:
+            report("notice", text=f"{self.root} or its lock had been removed, and has been made again.")
+
+    def holds(self, step: int) -> bool:
+        """Say whether the training has a checkpoint of this step there now. Any one rank may call it."""
+        try:
+            return any(each.step == step for each in lineage.members(self.lineage, folder.entries(self.root)))
+        except OSError:
+            return False
 
     def release(self) -> None:
         if self._lock is not None:
             self._lock.release()
-            self._lock = None
 
     @contextlib.contextmanager
     def failing_together(self, prefix: str = "") -> Iterator[None]:
@@ -99,7 +144,16 @@ class Checkpoints:
         while True:
             time.sleep(60)
 
-    def _claim(self) -> list[tuple[int, str]]:
+    def _has_lost_its_manifest(self, entry: Entry) -> bool:
+        """Rank 0's file names the lineage too."""
+        if entry.manifest is not None or not lineage.is_as_named(entry):
+            return False
+        try:
+            return OnDisk(entry.path, 1).read_own(0).get("lineage") == self.lineage
+        except Exception:  # torch has many errors for a damaged file
+            return False
+
+    def _claim(self) -> None:
         try:
             folder.create(self.root)
             os.listdir(self.root)  # which makes NFS forget that a file was not there
@@ -116,7 +170,7 @@ class Checkpoints:
                 report(
                     "notice", text=f"{self.root} is on a file system without locks: a second job would go unnoticed."
                 )
-            return [(entry.step, entry.path.name) for entry in folder.entries(self.root) if self.peers.rank == 0]
+            self._found = folder.entries(self.root) if self.peers.rank == 0 else []
         except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
             raise CheckpointError(f"cannot keep checkpoints in {self.root}: {error.strerror}") from error
 

@@ -1,19 +1,26 @@
-"""A folder of checkpoints: their names, and the renames by which they appear and disappear whole."""
+"""A folder of checkpoints: their names, and the renames by which they appear and disappear whole.
 
+The script may keep its own files there under any name, also inside a checkpoint. So nothing here removes a tree: it
+removes files by the names that the writer gives them, and then a directory if that has left it empty.
+"""
+
+import contextlib
+import errno
+import functools
 import os
 import re
 import secrets
-import shutil
-from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from ft_worker.checkpoint.manifest import MANIFEST, CheckpointError
+import xxhash
+
+from ft_worker.checkpoint.manifest import MANIFEST, CheckpointError, Manifest, rank_file
 
 # A step is saved again when the state changed without an optimizer step. The serial number keeps both until the
 # second is whole, since a directory cannot be replaced in one rename.
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
-_SCRATCH = ".ft-partial-"
+_WRITTEN = re.compile(r"manifest\.json|\.metadata(\.tmp)?|__\d+_0\.distcp|rank-\d{5,}\.pt")
 _SET_ASIDE = ".damaged-"
 
 
@@ -21,25 +28,45 @@ class Entry(NamedTuple):
     step: int
     serial: int
     path: Path
+    manifest: Manifest | None  # None if it is damaged, or of a later format
 
 
 def entries(folder: Path) -> list[Entry]:
-    """Return the folder's checkpoints, the newest first."""
-    matches = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
-    return sorted((Entry(int(match[1]), int(match[2] or 0), folder / match[0]) for match in matches), reverse=True)
+    """Return the folder's checkpoints, of any job, the newest first. A directory of the script's is none."""
+    found = []
+    for match in filter(None, map(_NAME.fullmatch, os.listdir(folder))):
+        path = folder / match[0]
+        if (manifest := _manifest(path)) or _has_remains(path):
+            found.append(Entry(manifest.step if manifest else int(match[1]), int(match[2] or 0), path, manifest))
+    return sorted(found, key=lambda each: each[:3], reverse=True)
 
 
-def locate(path: Path) -> list[Path]:
+def is_checkpoint(path: Path) -> bool:
+    """A damaged one counts."""
+    return _manifest(path) is not None or _has_remains(path)
+
+
+def locate(path: Path) -> list[Entry]:
     """Return the checkpoint at `path`, or those in the folder at `path`, the newest first."""
-    if (path / MANIFEST).exists() or (_NAME.match(path.name) and path.is_dir() and not entries(path)):
-        return [path]
     try:
-        return [entry.path for entry in entries(path)]
+        if is_checkpoint(path):
+            return [Entry(0, 0, path, _manifest(path))]
+        return entries(path)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
 
 
+def name_of(step: int, serial: int) -> str:
+    return f"step-{step:08d}.{serial}" if serial else f"step-{step:08d}"
+
+
+def marks(folder: Path) -> list[str]:
+    """Return what tells the folder from a copy: its path, and its inode, which outlasts a rename or another mount."""
+    return [xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(folder))), str(folder.stat().st_ino)]
+
+
 def create(folder: Path) -> None:
+    folder = Path(os.path.realpath(folder))  # a link's target may be what is missing
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for each in missing:
@@ -47,39 +74,112 @@ def create(folder: Path) -> None:
 
 
 def scratch_path(folder: Path) -> Path:
-    return folder / f"{_SCRATCH}{secrets.token_hex(6)}"
+    return folder / f"{_scratch_prefix(folder)}{secrets.token_hex(6)}"
 
 
 def commit(scratch: Path, step: int) -> Path:
     """Make a finished scratch directory the newest checkpoint of `step`."""
     folder = scratch.parent
-    serial = max((entry.serial + 1 for entry in entries(folder) if entry.step == step), default=0)
-    path = folder / (f"step-{step:08d}.{serial}" if serial else f"step-{step:08d}")
     _sync(scratch)
-    scratch.rename(path)
-    _sync(folder)
-    return path
+    while True:
+        taken = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
+        serials = [int(each[2] or 0) for each in taken if each[0].partition(".")[0] == name_of(step, 0)]
+        path = folder / name_of(step, max(serials, default=-1) + 1)
+        try:
+            scratch.rename(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR) or not os.path.lexists(path):
+                raise  # else the script has just taken the name
+        else:
+            _sync(folder)
+            return path
 
 
-def prune(folder: Path, kept: Collection[Entry]) -> None:
-    for entry in entries(folder):
-        if entry not in kept:
-            entry.path.rename(scratch_path(folder))  # a half-deleted checkpoint must not have a checkpoint's name
-    clear_scratch(folder)
+def remove(entry: Entry) -> None:
+    """Files that the script has put into the checkpoint stay where they are."""
+    names = _files_of(entry)
+    if set(os.listdir(entry.path)) <= set(names):
+        # A half-deleted checkpoint must not have a checkpoint's name.
+        scratch = entry.path.rename(scratch_path(entry.path.parent))
+        if not _empty(scratch, names) and not set(os.listdir(scratch)) <= set(names):
+            scratch.rename(entry.path)  # the script has just written there
+    else:
+        _empty(entry.path, names)
 
 
 def clear_scratch(folder: Path) -> None:
-    for path in folder.glob(f"{_SCRATCH}*"):
-        shutil.rmtree(path, ignore_errors=True)
+    """Only the holder of the folder's lock may call it."""
+    with contextlib.suppress(OSError):
+        for path in folder.glob(f"{_scratch_prefix(folder)}*"):
+            if path.is_dir() and not path.is_symlink():
+                _empty(path, list(filter(_WRITTEN.fullmatch, os.listdir(path))))
 
 
-def set_aside(checkpoint: Path) -> Path:
+def set_aside(entry: Entry) -> Path:
     """Rename a damaged checkpoint, so that it is kept for a person to look at but no longer counts."""
-    return checkpoint.rename(checkpoint.with_name(f"{checkpoint.name}{_SET_ASIDE}{secrets.token_hex(3)}"))
+    path, names = entry.path, _files_of(entry)
+    aside, present = path.with_name(f"{path.name}{_SET_ASIDE}{secrets.token_hex(3)}"), os.listdir(path)
+    if set(present) <= set(names):
+        return path.rename(aside)
+    aside.mkdir()
+    for name in filter(present.__contains__, names):
+        (path / name).rename(aside / name)
+    return aside
 
 
 def set_aside_in(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"step-*{_SET_ASIDE}*"))
+
+
+def _scratch_prefix(folder: Path) -> str:
+    return f".ft-partial-{marks(folder)[0]}-"
+
+
+def _files_of(entry: Entry) -> list[str]:
+    """The manifest is last, so that a removal that is cut off leaves the proof for the next one."""
+    names = entry.manifest.files if entry.manifest else os.listdir(entry.path)
+    return [*(each for each in names if _WRITTEN.fullmatch(each) and each != MANIFEST), MANIFEST]
+
+
+def _empty(directory: Path, names: list[str]) -> bool:
+    """Return whether the directory has gone with these files."""
+    try:
+        for name in names:
+            (directory / name).unlink(missing_ok=True)
+        directory.rmdir()
+    except OSError:
+        return False
+    return True
+
+
+def _manifest(checkpoint: Path) -> Manifest | None:
+    try:
+        status = (checkpoint / MANIFEST).stat()
+        return _read(checkpoint, status.st_ino, status.st_size, status.st_ctime_ns)
+    except (CheckpointError, FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.EIO, errno.EBADMSG):
+            return None
+        raise  # it may pass, and the checkpoint must not be overlooked meanwhile
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _read(checkpoint: Path, *_identity: int) -> Manifest:
+    return Manifest.read(checkpoint)
+
+
+def _has_remains(path: Path) -> bool:
+    """Say whether a directory with no manifest that can be read has been a checkpoint."""
+    try:
+        if {rank_file(0), "__0_0.distcp"} <= set(os.listdir(path)):
+            return True
+        with open(path / MANIFEST, "rb") as file:
+            return b'"xxh3_128"' in file.read(1 << 16)
+    except PermissionError:  # to pass over it might be to start from step 0
+        return (match := _NAME.fullmatch(path.name)) is not None and len(match[1]) >= 8
+    except OSError:
+        return False
 
 
 def _sync(directory: Path) -> None:

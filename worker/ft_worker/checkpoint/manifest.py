@@ -3,12 +3,12 @@
 import errno
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import xxhash
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 
 
@@ -36,6 +36,8 @@ class Manifest:
     metric: float | None = None
     is_permanent: bool = False
     is_named: bool = False  # the script has been given its path
+    lineage: str = ""  # of the training that wrote it
+    folder: list[str] = field(default_factory=list)  # the marks of the folder that it was written in
 
     def write(self, checkpoint: Path) -> None:
         content = asdict(self)

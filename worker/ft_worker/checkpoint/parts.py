@@ -27,8 +27,39 @@ class Part:
 
 
 class OptimizerPart(Part):
-    def take(self, state: Any) -> None:
-        _load_optimizer(self.owner, state)
+    """Under "parameters" it adds the tensors that it steps on and no other part holds, such as float32 master weights."""
+
+    held: Mapping[int, torch.Tensor] | None = None  # by other parts, by id. None until the state has been inspected
+
+    def give(self) -> Any:
+        state = self._give_own()
+        return {**state, "parameters": loose} if (loose := self.loose()) else state
+
+    def take(self, state: Any, *, may_cast: bool = False) -> None:
+        if isinstance(state, Mapping) and "parameters" in state and "param_groups" in state:
+            live, state = dict(enumerate(self.parameters())), dict(state)
+            for place, saved in state.pop("parameters").items():
+                if place not in live or live[place].shape != saved.shape:
+                    raise ValueError(f"its parameter {place}, of shape {list(saved.shape)}, is not this optimizer's")
+                with torch.no_grad():
+                    live[place].copy_(saved)
+        self._take_own(state, may_cast)
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [each for group in self.owner.param_groups for each in group["params"]]
+
+    def loose(self) -> dict[int, torch.Tensor]:
+        held = self.held
+        return {} if held is None else {at: each for at, each in enumerate(self.parameters()) if id(each) not in held}
+
+    def _give_own(self) -> Any:
+        return self.owner.state_dict()
+
+    def _take_own(self, state: Any, may_cast: bool) -> None:
+        if may_cast:
+            self.owner.load_state_dict(state)
+        else:
+            _load_optimizer(self.owner, state)
 
 
 class _Dict(Part):
@@ -48,14 +79,14 @@ class _Generator(Part):
         self.owner.set_state(torch.from_numpy(state))
 
 
-class _Zero(Part):
+class _Zero(OptimizerPart):
     """ZeroRedundancyOptimizer's own `state_dict` needs all of the state moved to one rank first."""
 
-    def give(self) -> Any:
+    def _give_own(self) -> Any:
         settings = [{key: value for key, value in each.items() if key != "params"} for each in self.owner.param_groups]
         return {"local": self.owner.optim.state_dict(), "param_groups": settings}
 
-    def take(self, state: Any) -> None:
+    def _take_own(self, state: Any, may_cast: bool) -> None:
         _load_optimizer(self.owner.optim, state["local"])
         for group, settings in zip(self.owner.param_groups, state["param_groups"], strict=True):
             group.update(settings)
@@ -96,9 +127,15 @@ class _Fsdp1(Part):
 def parts_of(state: Mapping[str, Any]) -> dict[str, Part]:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict of names to objects, not a {type(state).__name__}")
-    owners = {name: torch_private.unwrap(owner) for name, owner in state.items()}
+    owners = {name: _unwrapped(owner) for name, owner in state.items()}
     flat = [each for each in owners.values() if _has_fsdp1(each)]
     return {name: _part(name, owner, flat) for name, owner in owners.items()}
+
+
+def _unwrapped(owner: Any) -> Any:
+    while isinstance(owner, _class_if_imported("accelerate.optimizer", "AcceleratedOptimizer")):
+        owner = owner.optimizer  # which takes the steps, and has the hooks
+    return torch_private.unwrap(owner)
 
 
 def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module]) -> Part:

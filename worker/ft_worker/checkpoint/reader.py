@@ -1,31 +1,39 @@
 """Reads a checkpoint without unpickling anything but tensors and DCP's own metadata classes."""
 
+import json
 import os
 import pickle
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
 
 from ft_worker import torch_private
-from ft_worker.checkpoint import folder, restore, retention
+from ft_worker.checkpoint import finite, folder, lineage, restore, retention, tree
 from ft_worker.checkpoint.manifest import CheckpointError, DamagedCheckpoint, Manifest, rank_file
+from ft_worker.memory.image import OwnPiece, put
 
 
-def load_checkpoint(path: str | os.PathLike[str], *, best: Literal["min", "max"] | None = None) -> dict[str, Any]:
+def load_checkpoint(
+    path: str | os.PathLike[str], *, best: Literal["min", "max"] | None = None, rank: int | None = None
+) -> dict[str, Any]:
     """Return the state dicts in a checkpoint, by their names in `Run`'s state. It needs no process group.
 
     `path` is a checkpoint, or a folder of them, of which the newest valid one is read, or with `best` the one with the
     lowest or highest metric. Tensors are whole and on the CPU. Where ranks differed, as BatchNorm's buffers do, the
-    values are rank 0's.
+    values are those of `rank`, or of rank 0. Where each had its own part of a model, as in a pipeline, `rank` is needed.
     """
     if best not in (None, "min", "max"):
         raise ValueError(f'best is {best!r}, and must be "min" or "max"')
     damage, found = [], folder.locate(Path(path))
-    for checkpoint in retention.by_metric(found, best) if best else found:
+    if len(found) > 1:
+        found = lineage.members(lineage.choose(Path(path), found), found)
+    for checkpoint in (each.path for each in (retention.by_metric(found, best) if best else found)):
         try:
             (manifest := Manifest.read(checkpoint)).verify(checkpoint)
         except DamagedCheckpoint as error:
@@ -33,9 +41,23 @@ def load_checkpoint(path: str | os.PathLike[str], *, best: Literal["min", "max"]
             continue
         for line in damage:
             warnings.warn(f"{line}. Reading {checkpoint.name} instead.", stacklevel=2)
-        source = OnDisk(checkpoint, manifest.world_size)
-        return restore.read_state(source, source.read_own(0), restore.on_cpu, lambda _, tensor: tensor)
+        return _read(OnDisk(checkpoint, manifest.world_size), rank)
     raise CheckpointError("; ".join(damage) or f"{path} holds no checkpoint{' with a metric' * bool(best)}")
+
+
+def _read(source: "OnDisk", rank: int | None) -> dict[str, Any]:
+    ranks = f"from 0 to {source.world_size - 1}"
+    if rank is None and (key := source.split_weight()):
+        raise CheckpointError(
+            f"in {source.path} the ranks hold different parts of a model, as a pipeline's stages do: {key!r} is not "
+            f"rank 0's. Take one part at a time, with `ftctl export --rank N` or `load_checkpoint(rank=N)`, N {ranks}"
+        )
+    if rank is not None and not 0 <= rank < source.world_size:
+        raise CheckpointError(f"{source.path} has no rank {rank}, but only those {ranks}")
+    state = restore.read_state(source, source.read_own(rank or 0), restore.on_cpu, lambda _, tensor: tensor)
+    if isinstance(about := state.get("about"), dict) and {"model", "numbers"} <= about.keys():
+        about.pop("command", None)  # an adapter's, in format 2. Arguments may hold secrets
+    return state
 
 
 @dataclass
@@ -45,14 +67,43 @@ class OnDisk:
     path: Path
     world_size: int
 
-    def read_own(self, rank: int) -> dict[str, Any]:
+    def split_weight(self) -> str | None:
+        """Return the key of a module's tensor that rank 0 lacks, or of a weight that is not rank 0's nor meant to be."""
+        first: dict[str, Any] = {}
+        for rank in range(self.world_size):
+            own = self.read_own(rank, is_lazy=True)
+            parts = [each for _, each in json.loads(own["state"])["dict"] if isinstance(each, dict)]
+            specs = {spec["key"]: spec for each in parts if "module_state" in each for spec in tree.specs_in(each)}
+            first = first if rank else specs
+            apart = own.get("own_weights")
+            if apart is None:  # format 2 has only DDP's buckets to go by
+                has_ddp = restore.progress_in(own).get("buckets", True)
+                apart = [key for key in own["tensors"] if not has_ddp and specs.get(key, {}).get("requires_grad")]
+            if key := next((key for key in specs if key not in first), next(iter(apart), None) if rank else None):
+                return str(key)
+        return None
+
+    def flaw(self, weights: finite.Weights, share: int, shares: int) -> str:
+        """Say which weight or optimizer state is not finite, or return "". Ranks split the work by taking a share."""
+        for rank in range(share, self.world_size, shares):
+            own = self.read_own(rank)
+            if flaw := finite.flaw_among(own["tensors"].items(), weights.limits_in(json.loads(own["state"]))):
+                return flaw
+        own = self.read_own(0, is_lazy=True)
+        limits = weights.limits_in(outline := json.loads(own["state"]))
+        specs = [each for each in tree.specs_in(outline) if each["key"] in limits and each["key"] not in own["tensors"]]
+        self.read_shared(tensors := {spec["key"]: restore.on_cpu(spec) for spec in specs[share::shares]})
+        return finite.flaw_among(tensors.items(), limits)
+
+    def read_own(self, rank: int, *, is_lazy: bool = False) -> dict[str, Any]:
+        path = self.path / rank_file(rank)
         try:
-            own: dict[str, Any] = torch.load(self.path / rank_file(rank), map_location="cpu", weights_only=True)
+            own: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=is_lazy)
         except pickle.UnpicklingError as error:
-            raise CheckpointError(f"{self.path / rank_file(rank)} holds objects other than tensors") from error
+            raise CheckpointError(f"{path} holds objects other than tensors") from error
         return own
 
-    def read_shared(self, targets: dict[str, Any]) -> None:
+    def read_shared(self, targets: dict[str, Any], own_pieces: Sequence[OwnPiece] = ()) -> None:
         with open(self.path / ".metadata", "rb") as file:
             metadata = _MetadataUnpickler(file).load()
         for key in targets:
@@ -67,6 +118,12 @@ class OnDisk:
             reader.read_data(planner.create_local_plan(), planner).wait()
         except pickle.UnpicklingError as error:
             raise CheckpointError(f"{self.path} holds objects other than tensors") from error
+        with torch.no_grad():
+            for key, corner, piece in own_pieces:
+                if isinstance(target := targets[key], DTensor):
+                    target.to_local().copy_(piece)
+                else:
+                    put(target, corner, piece)
 
 
 class _MetadataUnpickler(pickle.Unpickler):

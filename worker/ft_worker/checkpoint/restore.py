@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from ft_worker.checkpoint import tree
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.state import Spec, State, sharding_of
+from ft_worker.memory.image import OwnPiece
 from ft_worker.memory.layout import is_plain
 
 
@@ -21,8 +22,8 @@ class Source(Protocol):
     def read_own(self, rank: int) -> dict[str, Any]:
         """Return the content of the rank's file."""
 
-    def read_shared(self, targets: dict[str, Any]) -> None:
-        """Fill the tensors that are in no rank's file."""
+    def read_shared(self, targets: dict[str, Any], own_pieces: Sequence[OwnPiece] = ()) -> None:
+        """Fill the tensors that are in no rank's file. A rank's own pieces go before any other rank's."""
 
 
 Check = Callable[[dict[str, Any], int], None]  # of a rank's progress, and the number of ranks that saved it
@@ -34,12 +35,14 @@ def restore(source: Source, rank: int, size: int, state: State, check: Check | N
     `check` may raise CheckpointError, before anything is loaded.
     """
     own = source.read_own(min(rank, source.world_size - 1))
-    progress: dict[str, Any] = tree.join(json.loads(own["progress"]), lambda _: None)
+    progress = progress_in(own)
     if check is not None:
         check(progress, source.world_size)
     parts = dict(json.loads(own["state"])["dict"])
     state.check(parts)
-    owners = {spec["key"]: state.parts[name] for name, outline in parts.items() for spec in _specs_in(outline)}
+    owners = {spec["key"]: state.parts[name] for name, outline in parts.items() for spec in tree.specs_in(outline)}
+    if source.world_size != size:
+        own = own | {"pieces": []}
     if source.world_size not in (1, size):
         for key in source.read_own(1)["tensors"]:
             if key not in owners or isinstance(owners[key].owner, torch.optim.Optimizer):
@@ -48,13 +51,19 @@ def restore(source: Source, rank: int, size: int, state: State, check: Check | N
                     f"it, and this job has {size}"
                 )
     live = state.live_tensors()
+    by_shape: dict[tuple[int, ...], dict[str | None, torch.Tensor]] = {}  # and then by sharding
+    for each in live.values():
+        if isinstance(each, DTensor):
+            by_shape.setdefault(tuple(each.shape), {}).setdefault(sharding_of(each), each)
     storages = Counter(each.untyped_storage().data_ptr() for each in live.values() if is_plain(each))
     accelerator = next((each.device for each in live.values() if not (each.is_cpu or each.is_meta)), None)
 
     def allocate(spec: Spec) -> torch.Tensor:
         if spec["sharding"] is None or owners[spec["key"]].is_gathered:
             return on_cpu(spec)
-        return torch.empty_like(_template(spec, live, source.world_size == size), dtype=tree.dtype_named(spec["dtype"]))
+        alike = by_shape.get(tuple(spec["shape"]), {}).values()
+        template = _template(spec, live.get(spec["key"]), alike, source.world_size == size)
+        return torch.empty_like(template, dtype=tree.dtype_named(spec["dtype"]))
 
     def place(spec: Spec, tensor: torch.Tensor) -> torch.Tensor:
         current, owner = live.get(spec["key"]), owners[spec["key"]].owner
@@ -76,6 +85,11 @@ def restore(source: Source, rank: int, size: int, state: State, check: Check | N
     return progress
 
 
+def progress_in(own: dict[str, Any]) -> dict[str, Any]:
+    progress: dict[str, Any] = tree.join(json.loads(own["progress"]), lambda _: None)
+    return progress
+
+
 def read_state(
     source: Source,
     own: dict[str, Any],
@@ -83,8 +97,8 @@ def read_state(
     place: Callable[[Spec, torch.Tensor], torch.Tensor],
 ) -> dict[str, Any]:
     outline = json.loads(own["state"])
-    shared = {spec["key"]: allocate(spec) for spec in _specs_in(outline) if spec["key"] not in own["tensors"]}
-    source.read_shared(shared)
+    shared = {spec["key"]: allocate(spec) for spec in tree.specs_in(outline) if spec["key"] not in own["tensors"]}
+    source.read_shared(shared, own.get("pieces", ()))
     tensors = shared | own["tensors"]
     state: dict[str, Any] = tree.join(outline, lambda spec: place(spec, tensors[spec["key"]]))
     return state
@@ -94,21 +108,16 @@ def on_cpu(spec: Spec) -> torch.Tensor:
     return torch.empty(spec["shape"], dtype=tree.dtype_named(spec["dtype"]), device="cpu")
 
 
-def _specs_in(outline: Any) -> list[Spec]:
-    specs: list[Spec] = []
-    tree.join(outline, specs.append)
-    return specs
-
-
-def _template(spec: Spec, live: dict[str, torch.Tensor], is_same_size: bool) -> torch.Tensor:
+def _template(
+    spec: Spec, current: torch.Tensor | None, alike: Iterable[torch.Tensor], is_same_size: bool
+) -> torch.Tensor:
     """A new optimizer has no moments yet, but they are laid out like a parameter."""
-    if (current := live.get(spec["key"])) is not None and list(current.shape) != spec["shape"]:
+    if current is not None and list(current.shape) != spec["shape"]:
         raise CheckpointError(
             f"its {spec['key']!r} has shape {spec['shape']}, and this job's has {list(current.shape)}"
         )
-    alike = [each for each in (current, *live.values()) if each is not None and list(each.shape) == spec["shape"]]
     placements = spec["sharding"].partition("] ")[2]
-    for each in alike:
+    for each in alike if current is None else (current, *alike):
         found = sharding_of(each) or ""
         if found == spec["sharding"] or (found.endswith(placements) and not is_same_size):
             return each.detach()

@@ -8,9 +8,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ft_worker import torch_private
-from ft_worker.checkpoint import tree
+from ft_worker.checkpoint import tree, unsupported
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.parts import OptimizerPart, parts_of
+from ft_worker.protocol.reports import notice_inexact
 
 Spec = dict[str, Any]  # a tensor's entry in an outline
 
@@ -63,11 +64,21 @@ def _has_other_dtypes(owner: Any, saved: Any) -> bool:
     return any(getattr(saved.get(key), "dtype", each.dtype) != each.dtype for key, each in owner.named_parameters())
 
 
+def _memory_of(tensor: torch.Tensor) -> object:
+    """Return what a parameter has in common with its entry in a state dict."""
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if is_dense and not tensor.is_nested and tensor.numel():
+        return tensor.device, tensor.data_ptr(), tensor.nbytes
+    return id(tensor)
+
+
 class State:
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self.parts = parts_of(parts)
         self.owners = [part.owner for part in self.parts.values()]
         self.optimizers = [each for each in self.owners if isinstance(each, torch.optim.Optimizer)]
+        self.weights: dict[str, list[torch.Tensor]] = {}  # once inspected: the parameters behind each key that has any
+        self.stepped: set[int] = set()  # once inspected: the ids of the optimizers' parameters
         self._devices: list[torch.device] | None = None
 
     @property
@@ -90,8 +101,25 @@ class State:
     def inspect(self) -> list[torch.device]:
         """Return the tensors' devices, or raise CheckpointError for state that cannot be saved. It looks only once."""
         if self._devices is None:
-            tensors = *self.parameters, *self.live_tensors().values()
-            self._devices = list(dict.fromkeys(each.device for each in tensors))
+            for name, part in self.parts.items():
+                unsupported.check_owner(name, part.owner)
+            optimizers = {name: part for name, part in self.parts.items() if isinstance(part, OptimizerPart)}
+            for part in optimizers.values():
+                part.held = None
+            found, parameters = describe(self.values(), lambda _: {}), self.parameters
+            for key, tensor in found.tensors.items():
+                unsupported.check_tensor(key, tensor)
+            self.weights = self._weights_in(found, parameters)
+            modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
+            held = {id(each): each for module in modules for each in module.parameters()}
+            held |= {id(each): each for some in self.weights.values() for each in some}
+            for name, part in optimizers.items():
+                part.held = held
+                for key, tensor in describe({name: {"parameters": part.loose()}}, lambda _: {}).tensors.items():
+                    unsupported.check_tensor(key, tensor)
+                    self.weights[key] = [tensor]
+            self.stepped = {id(p) for each in self.optimizers for group in each.param_groups for p in group["params"]}
+            self._devices = list(dict.fromkeys(each.device for each in (*parameters, *found.tensors.values())))
         return self._devices
 
     def check(self, saved: Mapping[str, Any]) -> None:
@@ -99,11 +127,12 @@ class State:
             raise CheckpointError(f"it holds the state {sorted(saved)}, but this job has {sorted(self.parts)}")
 
     def restore(self, saved: Mapping[str, Any]) -> None:
+        copies = self._unsaved_copies(saved)
         is_retyped = any(_has_other_dtypes(part.owner, saved[name]) for name, part in self.parts.items())
         for name, part in self.parts.items():
             try:
-                if is_retyped and isinstance(part, OptimizerPart):
-                    part.owner.load_state_dict(saved[name])  # whose casts are then wanted
+                if isinstance(part, OptimizerPart):
+                    part.take(saved[name], may_cast=is_retyped)  # torch's casts are then wanted
                 else:
                     part.take(saved[name])
             except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
@@ -112,3 +141,44 @@ class State:
                 if part.is_gathered and "peer" in str(error):  # gloo's word for a rank that has died
                     raise
                 raise CheckpointError(f"its {name!r} does not fit: {' '.join(str(error).split())}") from error
+        with torch.no_grad():
+            for copy, weight in copies:
+                copy.copy_(weight)
+
+    def _weights_in(self, found: Description, parameters: list[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
+        by_memory = {_memory_of(each): each for each in parameters}
+        modules = {name: part.owner for name, part in self.parts.items() if isinstance(part.owner, torch.nn.Module)}
+        named = {name: dict(each.named_parameters(remove_duplicate=False)) for name, each in modules.items()}
+        # FSDP1 gives copies, cut from flat parameters that any of them may be in.
+        flat = {name: list(each.parameters()) for name, each in modules.items() if self.parts[name].is_gathered}
+        buffers = {name: {key.rpartition(".")[2] for key, _ in modules[name].named_buffers()} for name in flat}
+        weights = {}
+        for key, tensor in found.tensors.items():
+            name, last = found.paths[key][0], str(found.paths[key][-1])
+            if name in flat:
+                if flat[name] and last.rpartition(".")[2] not in buffers[name]:
+                    weights[key] = flat[name]
+            elif (parameter := by_memory.get(_memory_of(tensor), named.get(name, {}).get(last))) is not None:
+                weights[key] = [parameter]
+            elif isinstance(tensor, DTensor) and name in modules:  # a wrapper has changed its name
+                weights[key] = [tensor]
+        return weights
+
+    def _unsaved_copies(self, saved: Mapping[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Formats 1 and 2 lack master weights. Pair each with the weight that it is still a copy of."""
+        pairs = []
+        for name, part in self.parts.items():
+            if isinstance(part, OptimizerPart) and (loose := part.loose()) and "parameters" not in saved[name]:
+                modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
+                weights = [each for module in modules for each in module.parameters() if id(each) not in self.stepped]
+                for copy in loose.values():
+                    twins = (at for at, each in enumerate(weights) if _is_copy(copy, each))
+                    if (place := next(twins, None)) is not None:
+                        pairs.append((copy, weights.pop(place)))
+                notice_inexact(f"the checkpoint lacks {len(loose)} tensors that {name!r} steps on and no module holds")
+        return pairs
+
+
+def _is_copy(copy: torch.Tensor, weight: torch.Tensor) -> bool:
+    is_alike = copy.shape == weight.shape and isinstance(copy, DTensor) == isinstance(weight, DTensor)
+    return is_alike and torch.equal(copy.detach().to(weight.device, weight.dtype), weight.detach())

@@ -108,6 +108,13 @@ def join(node: Any, tensor: Callable[[Any], Any]) -> Any:
     return _LEAVES[tag](content)
 
 
+def specs_in(node: Any) -> list[Any]:
+    """Return what `on_tensor` gave for each tensor in an outline."""
+    specs: list[Any] = []
+    join(node, specs.append)
+    return specs
+
+
 def as_text(value: Any) -> str:
     """Return JSON that holds the tensors too. It is for a loader's state, in which they are few and small."""
 

@@ -1,18 +1,20 @@
 """Writes a checkpoint from each rank's image, all ranks together. It appears whole by one rename, or not at all.
 
 DCP keeps one copy of each key. So a rank's own tensor goes to DCP only from rank 0, and another rank's goes to that
-rank's file if it differs. The ranks talk through `Peers`, and never through a process group, so this can run beside
-training, or in the launcher.
+rank's file if it differs. So does a shard that is not the copy of a lower rank's that it should be. The ranks talk
+through `Peers`, and never through a process group, so this can run beside training, or in the launcher.
 """
 
 import contextlib
+import errno
 import functools
 import io
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,12 +25,14 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.storage import WriteResult
 
 from ft_worker import torch_private
-from ft_worker.checkpoint import folder, tree
-from ft_worker.checkpoint.manifest import FileRecord, Manifest, rank_file, record_of
+from ft_worker.checkpoint import folder, lineage, tree
+from ft_worker.checkpoint.finite import NonFinite
+from ft_worker.checkpoint.manifest import CheckpointError, FileRecord, Manifest, rank_file, record_of
 from ft_worker.checkpoint.retention import Retention
 from ft_worker.memory.image import Image, Piece
 from ft_worker.memory.layout import is_plain
 from ft_worker.peers import Peers
+from ft_worker.protocol.reports import report
 
 Item = dict[str, Any]  # an entry of a `.distcp` file, as JSON
 
@@ -37,74 +41,152 @@ class SaveFailed(OSError):
     """A checkpoint was not written. All ranks raise it, and the folder is as it was."""
 
 
-def write(peers: Peers, root: Path, image: Image, gate: Callable[[], object]) -> Path:
-    """Return the checkpoint's path. `gate` is called before it appears, and never returns on a node that is cut off."""
-    digests = {key: _digest(each) if peers.size > 1 else "" for key, each in image.own.items() if is_plain(each)}
-    corners = [[key, piece.offsets] for key, pieces in image.shards.items() for piece in pieces if piece.tensor.numel()]
-    name, first_digests, copies = peers.decide([digests, corners], lambda everyone: _plan(root, everyone))
-    scratch, step = root / name, image.progress["step"]
-    problems: list[str] = []
-    files: dict[str, Any] = {}
-    items: list[Item] = []
-    with _noting(problems, peers.rank):
-        scratch.mkdir(exist_ok=True)
-        pieces = image.shared
-        if peers.rank == 0:
-            pieces |= {key: [Piece((0,) * image.own[key].dim(), image.own[key])] for key in digests}
-        skipped = {(key, tuple(corner)) for key, corner in copies[peers.rank]}
-        written = scratch / f"__{peers.rank}_0.distcp", scratch / rank_file(peers.rank)
-        with _synced(written[0]) as file:
-            items = [
-                *_write_pieces(file, image, pieces, skipped),
-                *(_write_leaves(file, image) if peers.rank == 0 else ()),
-            ]
-        own = image.rank_file(key for key in image.own if key not in digests or digests[key] != first_digests.get(key))
-        with _synced(written[1]) as file:
-            torch.save(own | {"tensors": {key: _alone(each) for key, each in own["tensors"].items()}}, file)
-        files = {path.name: asdict(record_of(path)) for path in written}
+@dataclass
+class _Copies:
+    """What this rank has that a lower rank has too."""
 
-    def commit(reports: list[Any]) -> tuple[str, list[str]]:
-        problems = [problem for _, _, theirs in reports for problem in theirs]
-        if not problems:
-            with _noting(problems, 0):
+    first_digests: dict[str, str]  # of rank 0's own tensors
+    digests: dict[str, str]  # of this rank's
+    shards: dict[tuple[str, tuple[int, ...]], bool]  # by key and corner: whether it has the same content
+
+
+@dataclass
+class _Problems:
+    rank: int
+    found: list[tuple[str, bool]] = field(default_factory=list)  # each with whether it is a full disk
+
+    @contextlib.contextmanager
+    def noted(self) -> Iterator[None]:
+        """Turn a failed write into a line, so that this rank still meets the others."""
+        try:
+            yield
+        except Exception as error:
+            cause: BaseException | None = error
+            while cause is not None and not isinstance(cause, OSError | CheckpointError):
+                cause = cause.__context__  # torch.save hides a full disk behind an error about its zip file
+            is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            self.found.append((f"rank {self.rank}: {cause or repr(error)}", is_full))
+
+
+def write(peers: Peers, root: Path, image: Image, gate: Callable[[], object]) -> Path:
+    """Return the checkpoint's path, or raise SaveFailed or NonFinite.
+
+    Rank 0 calls `gate` before it changes the folder. That makes the folder again if it has gone, raises if the job has
+    lost it, and never returns on a node that is cut off.
+    """
+    if flaw := peers.first_problem(image.flaw()):
+        raise NonFinite(flaw)
+    copies = _compare(peers, image)
+    while True:
+        name, problem, has_made_room = _try(peers, root, image, copies, gate)
+        if name:
+            return root / name
+        if not has_made_room:
+            raise SaveFailed(f"step {image.progress['step']} was not saved in {root}: {problem}")
+
+
+def _compare(peers: Peers, image: Image) -> _Copies:
+    digests = {key: _digest(each) if peers.size > 1 else "" for key, each in image.own.items() if is_plain(each)}
+    shards = {(key, corner): each for key, some in image.shards.items() for corner, each in some if each.numel()}
+
+    def repeated(everyone: list[Any]) -> list[Any]:
+        counts = Counter((key, tuple(corner)) for _, corners in everyone for key, corner in corners)
+        return [everyone[0][0], [place for place, count in counts.items() if count > 1]]
+
+    def likeness(everyone: list[Any]) -> list[Any]:
+        first: dict[int, tuple[int, str]] = {}
+        for rank, theirs in enumerate(everyone):
+            for number, digest in theirs:
+                first.setdefault(number, (rank, digest))
+        return [first[number] for number in range(len(first))]
+
+    first_digests, listed = peers.decide([digests, list(shards)], repeated)
+    places = [(key, tuple(corner)) for key, corner in listed]
+    mine = {number: _digest(shards[place]) for number, place in enumerate(places) if place in shards}
+    first = peers.decide(list(mine.items()), likeness) if places else []
+    later = {places[at]: digest == first[at][1] for at, digest in mine.items() if first[at][0] != peers.rank}
+    return _Copies(first_digests, digests, later)
+
+
+def _try(peers: Peers, root: Path, image: Image, copies: _Copies, gate: Callable[[], object]) -> tuple[str, str, bool]:
+    """Return the checkpoint's name. Or else what went wrong, and whether there is now more room to try again."""
+    step, retention, own_lineage = image.progress["step"], Retention(*image.notes["retention"]), image.notes["lineage"]
+    problems = _Problems(peers.rank)
+
+    def make_room() -> bool:
+        gate()
+        if removed := retention.make_room(root, own_lineage):
+            report("notice", text=f"the disk has no room for all checkpoints in {root}, so the oldest go sooner.")
+        return removed is not None
+
+    def prepare(_: object) -> str:
+        with problems.noted():
+            gate()
+            while _is_short_of_room(root, own_lineage) and make_room():
+                pass  # beforehand, since a disk that fills up fails the script's own writes too
+            return folder.scratch_path(root).name
+        return ""
+
+    def commit(reports: list[Any]) -> tuple[str, str, bool]:
+        problems.found = [problem for _, _, theirs in reports for problem in theirs]
+        if not problems.found:
+            with problems.noted():
                 _write_metadata(scratch, [theirs for _, theirs, _ in reports], image.shared)
                 records = {name: FileRecord(**record) for theirs, _, _ in reports for name, record in theirs.items()}
                 records[".metadata"] = record_of(scratch / ".metadata")
-                Manifest(step, peers.size, time.time(), records, **image.notes["labels"]).write(scratch)
+                about = {**image.notes["labels"], "lineage": own_lineage, "folder": folder.marks(root)}
+                Manifest(step, peers.size, time.time(), records, **about).write(scratch)
                 gate()
                 path = folder.commit(scratch, step)
-                with contextlib.suppress(OSError):  # the new checkpoint stands, and the next save prunes again
-                    folder.prune(root, Retention(*image.notes["retention"]).kept(folder.entries(root)))
-                return path.name, []
-        folder.clear_scratch(root)
-        return "", problems
+                with contextlib.suppress(OSError, CheckpointError):  # it stands, and the next save prunes again
+                    gate()
+                    retention.prune(root, own_lineage, step)
+                    folder.clear_scratch(root)
+                return path.name, "", False
+        with contextlib.suppress(OSError, CheckpointError):
+            gate()
+            folder.clear_scratch(root)
+            return "", problems.found[0][0], any(is_full for _, is_full in problems.found) and make_room()
+        return "", problems.found[0][0], False
 
-    name, problems = peers.decide([files, items, problems], commit)
-    if problems:
-        raise SaveFailed(f"step {step} was not saved in {root}: {problems[0]}")
-    return root / str(name)
+    files: dict[str, Any] = {}
+    items: list[Item] = []
+    if name := peers.decide(None, prepare):
+        with problems.noted():
+            (scratch := root / name).mkdir(exist_ok=True)
+            files, items = _write_own_files(scratch, peers.rank, image, copies)
+    outcome: tuple[str, str, bool] = peers.decide([files, items, problems.found], commit)
+    return outcome
 
 
-def _plan(root: Path, everyone: list[Any]) -> list[Any]:
-    """Return the scratch directory's name, rank 0's digests, and each rank's shards that a lower rank has too."""
-    seen, copies = set[tuple[str, tuple[int, ...]]](), []
-    for _, corners in everyone:
-        theirs = {(key, tuple(corner)) for key, corner in corners}
-        copies.append(list(theirs & seen))
-        seen |= theirs
-    return [folder.scratch_path(root).name, everyone[0][0], copies]
+def _is_short_of_room(root: Path, own_lineage: str) -> bool:
+    """It goes by the size of the last checkpoint. A quota shows only when a write fails."""
+    disk, last = os.statvfs(root), next((each.manifest for each in lineage.removable(root, own_lineage)), None)
+    size = sum(each.size for each in last.files.values()) if last else 0
+    return disk.f_blocks > 0 and (disk.f_bfree if os.geteuid() == 0 else disk.f_bavail) * disk.f_frsize < size
 
 
-@contextlib.contextmanager
-def _noting(problems: list[str], rank: int) -> Iterator[None]:
-    """Turn a failed write into a line in `problems`, so that this rank still meets the others."""
-    try:
-        yield
-    except Exception as error:
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, OSError):
-            cause = cause.__context__  # torch.save hides a full disk behind an error about its zip file
-        problems.append(f"rank {rank}: {cause or repr(error)}")
+def _write_own_files(scratch: Path, rank: int, image: Image, copies: _Copies) -> tuple[dict[str, Any], list[Item]]:
+    pieces, digests = image.shared, copies.digests
+    if rank == 0:
+        pieces |= {key: [Piece((0,) * image.own[key].dim(), image.own[key])] for key in digests}
+    written = scratch / f"__{rank}_0.distcp", scratch / rank_file(rank)
+    with _synced(written[0]) as file:
+        items = [*_write_pieces(file, image, pieces, copies.shards), *(_write_leaves(file, image) if rank == 0 else ())]
+    differing = [key for key in image.own if key not in digests or digests[key] != copies.first_digests.get(key)]
+    own, unshared = image.rank_file(differing), set(image.weights.unshared)
+    own["tensors"] = {key: _alone(each) for key, each in own["tensors"].items()}
+    own["pieces"] = [
+        (key, corner, _alone(each))
+        for key, some in image.shards.items()
+        for corner, each in some
+        if not copies.shards.get((key, corner), True)
+    ]
+    own["own_weights"] = [key for key in differing if key in digests and key in unshared]
+    own["lineage"] = image.notes["lineage"]
+    with _synced(written[1]) as file:
+        torch.save(own, file)
+    return {path.name: asdict(record_of(path)) for path in written}, items
 
 
 @contextlib.contextmanager
@@ -127,7 +209,9 @@ def _digest(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)}{xxhash.xxh3_128_hexdigest(flat.view(torch.uint8).numpy().data)}"
 
 
-def _write_pieces(file: BinaryIO, image: Image, pieces: dict[str, list[Piece]], skipped: set[Any]) -> Iterator[Item]:
+def _write_pieces(
+    file: BinaryIO, image: Image, pieces: dict[str, list[Piece]], skipped: Container[Any]
+) -> Iterator[Item]:
     for key, some in pieces.items():
         spec, path = image.specs[key], _as_dcp_path(image.values, image.paths[key])
         for corner, tensor in some:
@@ -218,5 +302,5 @@ def _as_dcp_path(value: Any, path: tree.Path) -> tree.Path:
     for step in path:
         is_dict = isinstance(value, dict)
         steps.append(str(step) if is_dict else step)
-        value = value[step] if is_dict else list(value)[step]
+        value = value[step] if is_dict else (value if isinstance(value, list | tuple) else list(value))[step]
     return tuple(steps)

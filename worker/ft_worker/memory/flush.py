@@ -1,4 +1,4 @@
-"""Writes the newest whole state in memory to disk after the ranks are gone. The launchers call it as they exit."""
+"""Writes the newest whole and finite state in memory to disk after the ranks are gone. The launchers call it as they exit."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -8,29 +8,33 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ft_worker.checkpoint import folder, writer
+from ft_worker.checkpoint import folder, lineage, writer
 from ft_worker.memory import atlas, gather
 from ft_worker.memory.atlas import Plan
 from ft_worker.memory.bank import Bank
 from ft_worker.memory.header import Header
-from ft_worker.memory.image import Image
+from ft_worker.memory.image import Image, Whole
 from ft_worker.peers import Peers
 
 Saved = list[tuple[int, Path]]
 
 
-def flush(root: Path, files: Sequence[Sequence[int]]) -> Saved:
+def flush(root: Path, files: Sequence[Sequence[int]], gate: Callable[[], object]) -> Saved:
     """`files` has each rank's buffers. Return the steps that were saved, with their paths, or raise SaveFailed."""
-    bank = Bank(len(files), lambda rank: list(map(os.dup, files[rank])))
-    on_disk, store = _newest_step(root), dist.HashStore()
-    chosen = [
-        (found.header, whole.images)
-        for age, (found, whole) in enumerate(bank.wholes())
-        if _is_due(found.header, age, on_disk)
-    ]
-    folder.clear_scratch(root)
+    bank, store = Bank(len(files), lambda rank: list(map(os.dup, files[rank]))), dist.HashStore()
+    chosen: list[tuple[Header, Mapping[int, Image]]] = []
+    age = 0
+    for found, whole in bank.wholes():
+        if not _is_due(found.header, age, _newest_step(root, whole)):
+            age += 1
+        elif not whole.flaw():
+            chosen.append((found.header, whole.images))
+            age += 1
+    if chosen:
+        gate()
+        folder.clear_scratch(root)
     return [
-        (header.step, _write(root, images, lambda rank: Peers(store, rank, len(files), str(header.stamp)), bool))  # noqa: B023
+        (header.step, _write(root, images, lambda rank: Peers(store, rank, len(files), str(header.stamp)), gate))  # noqa: B023
         for header, images in reversed(chosen)
     ]
 
@@ -40,16 +44,12 @@ def flush_together(
     root: Path | None,
     holdings: dict[str, Any],
     open_own: gather.Open,
-    wait_until_sure: Callable[[], object],
+    gate: Callable[[], object],
 ) -> Saved:
     """All nodes call it, also one that does not know the folder. Each writes the images that it holds."""
-    on_disk = nodes.decide(_newest_step(root) if root else 0, max)
     chosen: list[tuple[Plan, Mapping[int, Image]]] = []
     age = 0
     for plan in map(Plan.from_json, nodes.decide(holdings, atlas.plans)):
-        if not _is_due(plan.header, age, on_disk):
-            age += 1
-            continue
         source = plan.sources[0]
         for rank in source.ranks:
             plan.holders[rank] = source.node
@@ -59,7 +59,11 @@ def flush_together(
         )
         whole = gather.gather(plan, ranks, source if is_source else None, open_own) if ranks else None
         glances = [gather.glance_at(whole, is_source)] if whole else []
-        if nodes.decide(glances, lambda by_node: gather.are_alike([each for some in by_node for each in some])):
+        if not nodes.decide(glances, lambda by_node: gather.are_alike([each for some in by_node for each in some])):
+            continue
+        if not _is_due(plan.header, age, nodes.decide(_newest_step(root, whole) if root and whole else 0, max)):
+            age += 1
+        elif not nodes.first_problem(whole.flaw() if whole else ""):
             chosen.append((plan, whole.images if whole else {}))
             age += 1
     saved = []
@@ -70,15 +74,18 @@ def flush_together(
                 def peers(rank: int, plan: Plan = plan) -> Peers:
                     return nodes.as_another(str(plan.header.stamp), rank, len(plan.holders))
 
-                saved.append((plan.header.step, _write(root, images, peers, wait_until_sure)))
+                saved.append((plan.header.step, _write(root, images, peers, gate)))
     finally:
         nodes.broadcast(None)
         nodes.leave()
     return saved
 
 
-def _newest_step(root: Path) -> int:
-    return max((entry.step for entry in folder.entries(root)), default=0)
+def _newest_step(root: Path, whole: Whole) -> int:
+    try:
+        return max((each.step for each in lineage.removable(root, whole.notes["lineage"])), default=0)
+    except FileNotFoundError:
+        return 0
 
 
 def _is_due(header: Header, age: int, on_disk: int) -> bool:

@@ -1,5 +1,6 @@
 """One rank's state at one boundary, read from a buffer: what a checkpoint is written from, or a rank restored from."""
 
+import functools
 import io
 import json
 import math
@@ -10,9 +11,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ft_worker import torch_private
-from ft_worker.checkpoint import tree
+from ft_worker.checkpoint import finite, tree
 from ft_worker.checkpoint.state import Spec, describe
 from ft_worker.memory import freeze
+
+OwnPiece = tuple[str, tuple[int, ...], torch.Tensor]  # a rank's shard, with its key and offsets
 
 
 class Piece(NamedTuple):
@@ -50,6 +53,15 @@ class Image:
     def shared(self) -> dict[str, list[Piece]]:
         return self.replicas | self.shards
 
+    @functools.cached_property
+    def weights(self) -> finite.Weights:
+        return finite.Weights.from_text(self.notes["weights"])
+
+    def flaw(self) -> str:
+        """Say which weight or optimizer state is not finite in this rank's pieces, or return ""."""
+        shared = ((key, piece.tensor) for key, pieces in self.shared.items() for piece in pieces)
+        return finite.flaw_among((*shared, *self.own.items()), self.weights.limits_in(self.outline))
+
     def keep_replicas(self, is_kept: Callable[[str], bool]) -> None:
         """Each node has all replicas, and only one of them may give the pieces of a key."""
         self.replicas = {key: pieces if is_kept(key) else [] for key, pieces in self.replicas.items()}
@@ -76,6 +88,7 @@ class Whole:
 
     def __init__(self, images: Mapping[int, Image], world_size: int) -> None:
         self.images, self.world_size = images, world_size
+        self.notes = next(iter(images.values())).notes
         self._pieces: dict[str, dict[tuple[int, ...], torch.Tensor]] = {}
         for image in images.values():
             for key, pieces in image.shared.items():
@@ -90,18 +103,29 @@ class Whole:
             for key in (image.shared if len(images) == self.world_size else image.replicas)
         )
 
+    def flaw(self) -> str:
+        return next(filter(None, (each.flaw() for each in self.images.values())), "")
+
     def read_own(self, rank: int) -> dict[str, Any]:
-        content = self.images[rank].rank_file(self.images[rank].own)
-        return content | {"tensors": {key: each.clone() for key, each in content["tensors"].items()}}
+        image = self.images[rank]
+        content = image.rank_file(image.own)
+        return content | {
+            "tensors": {key: each.clone() for key, each in content["tensors"].items()},
+            "pieces": [(key, *each) for key, some in image.shards.items() for each in some if each.tensor.numel()],
+        }
 
     @torch.no_grad()
-    def read_shared(self, targets: dict[str, Any]) -> None:
+    def read_shared(self, targets: dict[str, Any], own_pieces: Sequence[OwnPiece] = ()) -> None:
+        own = {(key, corner): tensor for key, corner, tensor in own_pieces}
         for key, target in targets.items():
             if isinstance(target, DTensor):  # laid out as it was, so its shard is one of the pieces
                 (offsets,), local = torch_private.shard_offsets(target), target.to_local()
                 if local.numel():
-                    local.copy_(self._pieces[key][tuple(offsets)])
+                    local.copy_(own.get((key, tuple(offsets)), self._pieces[key][tuple(offsets)]))
                 continue
             for corner, piece in self._pieces[key].items():
-                box = tuple(slice(start, start + size) for start, size in zip(corner, piece.shape, strict=True))
-                target[box].copy_(piece)
+                put(target, corner, own.get((key, corner), piece))
+
+
+def put(whole: torch.Tensor, corner: Sequence[int], piece: torch.Tensor) -> None:
+    whole[tuple(slice(start, start + size) for start, size in zip(corner, piece.shape, strict=True))].copy_(piece)

@@ -12,12 +12,13 @@ import xxhash
 from ft_worker.memory.layout import is_plain
 
 _GLANCE = 64  # elements of each parameter, at each step
-_ALL_BELOW, _SAMPLE = 1 << 23, 4096  # elements in all that are read whole; else of each tensor
+_ALL_BELOW, _SAMPLE = 1 << 23, 4096  # elements in all that are hashed whole; else of each tensor, beside its sum
 
 
 class Replicas:
     def __init__(self, parameters: Sequence[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._parameters = [each for each in parameters if is_plain(each) and each.numel()]
+        self.expected = {id(each) for each in parameters}  # whatever the digests go on to show
         self._optimizers = list(optimizers)
         self._addresses: list[int] = []
         self._on_host: list[memoryview] = []
@@ -68,10 +69,13 @@ def _digest(tensors: list[torch.Tensor]) -> str:
     digest, is_small = xxhash.xxh3_128(), sum(each.numel() for each in tensors) < _ALL_BELOW
     for tensor in tensors:
         flat = tensor.detach().reshape(-1)
-        if not is_small and len(flat) > 2 * _SAMPLE:
-            flat = torch.cat([flat[:_SAMPLE], flat[:: len(flat) // 256]])
         digest.update(str(tensor.shape).encode())
         if flat.stride() != (1,) or flat.is_conj() or flat.is_neg():
             flat = flat.clone(memory_format=torch.contiguous_format)
+        if not is_small and len(flat) > 2 * _SAMPLE:
+            # A sum of the bits, which wraps round, reads every element without taking it off its device.
+            bits = flat.view({1: torch.int8, 2: torch.int16, 4: torch.int32}.get(flat.itemsize, torch.int64))
+            digest.update(str(bits.sum(dtype=bits.dtype).item()).encode())
+            flat = torch.cat([flat[:_SAMPLE], flat[:: len(flat) // 256]])
         digest.update(flat.cpu().view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -31,7 +31,7 @@ def giver_for(part: Part) -> Callable[[], Any]:
     if type(part) is Part and isinstance(part.owner, torch.nn.Module):
         return _ModuleGiver(part.owner)
     if type(part) is OptimizerPart and type(part.owner).state_dict is torch.optim.Optimizer.state_dict:
-        return _OptimizerGiver(part.owner)
+        return _OptimizerGiver(part)
     return part.give
 
 
@@ -62,8 +62,9 @@ class _ModuleGiver:
 
 
 class _OptimizerGiver:
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, part: OptimizerPart) -> None:
+        self._part, self._optimizer = part, part.owner
+        self._loose: dict[str, Frozen] = {}
         self._same: _Same | None = None
         self._state: object = None
         self._lists: list[object] = []
@@ -75,13 +76,13 @@ class _OptimizerGiver:
         groups = optimizer.param_groups
         lists = [*map(_parameters_of, groups)]
         if torch_private.has_state_hooks(optimizer):
-            return optimizer.state_dict()
+            return self._part.give()
         is_same = optimizer.state is self._state and len(lists) == len(self._lists)
         if not (is_same and all(map(operator.is_, lists, self._lists)) and self._same):
             self._learn(lists)
         if self._frozen is None:
-            return optimizer.state_dict()
-        return {"state": self._frozen, "param_groups": [*map(operator.or_, groups, self._numbers)]}
+            return self._part.give()
+        return {"state": self._frozen, "param_groups": [*map(operator.or_, groups, self._numbers)], **self._loose}
 
     def _learn(self, lists: list[Any]) -> None:
         live, state = self._optimizer.state, self._optimizer.state_dict()
@@ -92,6 +93,7 @@ class _OptimizerGiver:
         self._state, self._lists, self._same = live, lists, _Same([live.keys(), live.values(), *tables, *lists])
         self._frozen = Frozen(*freeze(state["state"])) if is_fixed else None
         self._numbers = [{"params": each["params"]} for each in state["param_groups"]]
+        self._loose = {"parameters": Frozen(*freeze(loose))} if (loose := self._part.loose()) else {}
 
 
 class Streams:

@@ -51,10 +51,11 @@ class Site:
         if self.index == 0:
             link.tell("release", folder=self._folder)
 
-    def wait_until_sure(self) -> None:
-        """Return once the launcher knows that the other nodes have not gone on without this one."""
-        if self.has_others:
-            link.ask("may_commit")
+    def count_divergence(self, attempt: int) -> int:
+        """Note that this attempt's state is not finite, and return of how many that is known. With no launcher, 0."""
+        if not link.is_supervised():
+            return 0
+        return int(link.ask("diverged", folder=self._folder, during=attempt)[0]["count"])
 
     def wake_mirror(self) -> None:
         if self._mirror is not None:

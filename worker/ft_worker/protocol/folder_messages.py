@@ -5,10 +5,11 @@ ABOUT_FOLDERS: dict[str, dict[str, type]] = {
     "memory_settings": {"size": int},
     "buffers": {"folder": str, "owner": int, "size": int},
     "release": {"folder": str},
+    "may_write": {"folder": str},
+    "diverged": {"folder": str, "during": int},
     # With several nodes.
     "place": {"folder": str, "world": int, "ranks": list},
     "holdings": {"folder": str, "with_retired": bool},
     "borrow": {"folder": str, "address": str, "port": int, "stamp": int, "owner": int},
     "settled": {"folder": str, "stamp": int},
-    "may_commit": {},
 }

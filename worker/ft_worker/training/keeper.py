@@ -4,6 +4,7 @@ All ranks call each method at the same boundaries.
 """
 
 import contextlib
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from ft_worker import collectives
-from ft_worker.checkpoint.background import Background
+from ft_worker.checkpoint.checkpoints import Checkpoints
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.retention import Retention
 from ft_worker.checkpoint.state import State
@@ -28,10 +29,12 @@ from ft_worker.memory.replicas import Replicas
 from ft_worker.memory.rescue import Rescue
 from ft_worker.memory.site import Site
 from ft_worker.memory.snapshots import Snapshots, notice_disk_only
-from ft_worker.peers import Peers
-from ft_worker.protocol import link
+from ft_worker.protocol import link, messages
 from ft_worker.protocol.messages import Message
 from ft_worker.protocol.reports import report
+from ft_worker.training.background import Background
+from ft_worker.training.divergence import Baseline
+from ft_worker.training.resume import Start
 
 Progress = Callable[[], dict[str, Any]]
 
@@ -41,11 +44,12 @@ _LAST_WAIT = 30.0  # after an exception, for a checkpoint that has no other copy
 
 
 class Keeper:
-    def __init__(self, peers: Peers, root: Path, state: State, replicas: Replicas, retention: Retention) -> None:
+    def __init__(self, checkpoints: Checkpoints, state: State, replicas: Replicas, retention: Retention) -> None:
         """Call it once the folder has been claimed."""
         self.bank: Bank | None = None
         self.pace: Pace | None = None  # until the first boundary
-        self._peers, self._root, self._state, self._replicas, self._retention = peers, root, state, replicas, retention
+        self._checkpoints, self._peers, self._root = checkpoints, checkpoints.peers, checkpoints.root
+        self._state, self._replicas, self._retention = state, replicas, retention
         self._device = device_of(state.inspect())
         # Only modules and optimizers hold replicas. Any other part comes after them, whatever its tensors are views of.
         kinds = torch.nn.Module | torch.optim.Optimizer
@@ -58,15 +62,25 @@ class Keeper:
         self._pacer = Pacer(settings["snapshot_budget"] / 100)
         shared = self.bank.of(self.site.index) if self.bank else None
         self._snapshots = Snapshots(shared, replicas, self._device, self.site)
-        self._background = Background(peers, root, self.site)
+        self._background = Background(checkpoints, self.site)
+        self._baseline: Baseline | None = None
+        self._notes: dict[str, Any] = {}  # what is the same in all snapshots of this attempt
         self._rescue: Rescue | None = None
         self._load: Load | None = None
         self._stamp = self._boundaries = self._since_snapshot = 0
         self._labels: dict[str, Any] = {}
         self._left_at = 0.0
 
-    def begin(self, first_stamp: int, unsaved: int) -> None:
-        self._stamp = first_stamp
+    def begin(self, start: Start) -> None:
+        self._stamp, unsaved = start.first_stamp, start.unsaved
+        is_trained = start.progress is not None and start.progress["step"] > 0
+        self._baseline = Baseline(self._state, self._replicas.expected, is_trained)
+        self._notes = {
+            "retention": tuple(self._retention),
+            "lineage": self._checkpoints.lineage,
+            "attempt": int(os.environ.get(messages.ATTEMPT_VARIABLE, 0)),
+            "began": time.time(),
+        }
         if self.bank and self._may_rescue:
             self._rescue = Rescue(self.bank, self.site, self._replicas, self._device, self._state.optimizers)
         if self.bank and (buffer := self.bank.of(self.site.index).with_stamp(unsaved) if unsaved else None):
@@ -74,6 +88,7 @@ class Keeper:
 
     def at_boundary(self, step: int, progress: Progress, stepped_at: float) -> None:
         """A rank that has run out of room keeps the pace all the same, since FSDP1 gathers its state from all."""
+        self._background.raise_if_diverged()
         if self._left_at:
             now = time.perf_counter()
             self._pacer.steps.append(now - self._left_at)
@@ -130,7 +145,12 @@ class Keeper:
         self._left_at = 0.0
 
     def wait(self) -> Path | SaveFailed | None:
+        """Raise FloatingPointError or CheckpointError if the last state to be saved was not finite."""
         return self._background.wait()
+
+    def has_saved(self, step: int) -> bool:
+        """Wait for the last write. Say whether it has not failed, and on rank 0 whether the step is still on disk."""
+        return not isinstance(self.wait(), SaveFailed) and (self._peers.rank != 0 or self._checkpoints.holds(step))
 
     def release_memory(self) -> None:
         """Call it when the newest state is on disk."""
@@ -147,6 +167,8 @@ class Keeper:
             self._background.is_idle(None if self._peers.size == 1 else _LAST_WAIT)
 
     def close(self) -> None:
+        if self._baseline:
+            self._baseline.close()
         if self._rescue:
             self._rescue.close()
         self.site.close()
@@ -176,6 +198,8 @@ class Keeper:
 
     def _first_boundary(self, step: int, progress: Progress) -> None:
         """The optimizers have made their state by now, and what is no replica has had a step in which to show it."""
+        assert self._baseline is not None
+        self._baseline.close()
         if self.bank is None:
             self.pace = Pace()
             return
@@ -205,7 +229,8 @@ class Keeper:
 
     def _moment(self, step: int, progress: Progress, labels: dict[str, Any] | None) -> Moment:
         glance = self._replicas.glance()
-        notes = {"glance": glance, "labels": labels or {}, "retention": tuple(self._retention)}
+        assert self._baseline is not None
+        notes = {"glance": glance, "labels": labels or {}, "weights": self._baseline.text, **self._notes}
         values = {name: give() for name, give in self._givers.items()}
         try:
             frozen, tensors = freeze.freeze((values, progress(), notes))

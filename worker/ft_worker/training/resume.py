@@ -1,18 +1,21 @@
-"""Finds the newest state that is whole on every rank, in memory or on disk, and loads it. All ranks call it."""
+"""Finds the newest state that is whole and finite on every rank, in memory or on disk, and loads it. All ranks call it."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ft_worker.checkpoint import restore
+from ft_worker.checkpoint import finite, restore
 from ft_worker.checkpoint.checkpoints import Checkpoints
+from ft_worker.checkpoint.manifest import CheckpointError, Manifest
 from ft_worker.checkpoint.reader import OnDisk
 from ft_worker.checkpoint.state import State
 from ft_worker.memory.bank import Bank
 from ft_worker.memory.site import Site
 from ft_worker.peers import Peers
 from ft_worker.protocol.reports import report
-from ft_worker.training.recall import Memory, recall
+from ft_worker.training import divergence
+from ft_worker.training.recall import IsWanted, Memory, recall
 
 
 @dataclass
@@ -31,10 +34,20 @@ def resume(
     site: Site,
     state: State,
     check: restore.Check | None = None,
+    is_wanted: IsWanted | None = None,
 ) -> Start:
-    memory = Memory() if bank is None else recall(peers, bank, site, state)
+    """A state that is not wanted is passed over for an older one, and its checkpoint is left as it is."""
+    memory = Memory() if bank is None else recall(peers, bank, site, state, is_wanted)
     start, found, origin = Start(memory.highest_stamp + 1), memory.found, ""
-    if on_disk := checkpoints.newest_valid(above=found.header.step if found else None):
+    if memory.diverged:
+        if isinstance(error := divergence.error_for(peers, site, *memory.diverged), CheckpointError):
+            raise error
+        if peers.rank == 0:
+            report("warning", text=f"{error}.")
+    in_memory = (memory.whole.notes["lineage"], memory.whole.notes["began"]) if memory.whole else ("", 0.0)
+    flaw_in = functools.partial(_flaw_in, peers, state)
+    candidates = checkpoints.valid(found.header.step if found else None, flaw_in, in_memory)
+    if on_disk := next((each for each in candidates if not is_wanted or is_wanted(_progress_in(peers, *each))), None):
         (start.path, manifest), found = on_disk, None
         start.source, origin = OnDisk(start.path, manifest.world_size), f"checkpoint {start.path}"
     elif found:
@@ -55,3 +68,22 @@ def resume(
     elif peers.rank == 0:
         report("began", folder=str(checkpoints.root))
     return start
+
+
+def _progress_in(peers: Peers, checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
+    source = OnDisk(checkpoint, manifest.world_size)
+    return restore.progress_in(source.read_own(min(peers.rank, source.world_size - 1), is_lazy=True))
+
+
+def _flaw_in(peers: Peers, state: State, checkpoint: Path, manifest: Manifest) -> str:
+    """Formats 1 and 2 were written with no look at the values."""
+    if manifest.format_version > 2:
+        return ""
+    masks = peers.decide(finite.masks_among(state.weights), _highest)
+    source = OnDisk(checkpoint, manifest.world_size)
+    flaw = peers.first_problem(source.flaw(divergence.weights_of(state, masks), peers.rank, peers.size))
+    return flaw and f"its {flaw}"
+
+
+def _highest(by_rank: list[dict[str, int]]) -> dict[str, int]:
+    return dict(sorted(item for each in by_rank for item in each.items()))

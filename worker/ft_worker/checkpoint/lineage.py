@@ -1,0 +1,59 @@
+"""Which of a folder's checkpoints are one training's, and which of those it may remove.
+
+A *lineage* is a text that a training draws at step 0, hands on to whoever resumes it, and puts in each manifest.
+Formats 1 and 2 have none. A training that resumes from them takes a list of those that it found as its lineage.
+"""
+
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+from ft_worker.checkpoint import folder
+from ft_worker.checkpoint.folder import Entry
+from ft_worker.checkpoint.manifest import Manifest
+
+_MOST_LISTED = 100  # each snapshot has the lineage. Any older checkpoints are left alone
+
+
+def choose(root: Path, entries: Sequence[Entry], in_memory: str = "", since: float = 0.0) -> str:
+    """Return the lineage of the folder's own training: the last that has written there, or else the last at all.
+
+    `in_memory` is that of the newest snapshot, from an attempt that has been training `since` that time.
+    """
+    manifests = sorted((each.manifest for each in entries if each.manifest), key=lambda each: -each.created)
+    marks = folder.marks(root)
+    last = next((each for each in manifests if each.lineage and _is_from(each, marks)), None)
+    if in_memory and not (last and last.created > since):
+        return in_memory
+    if not manifests:
+        return secrets.token_hex(8)
+    older = [each.created.hex() for each in manifests if not each.lineage]
+    return (last or manifests[0]).lineage or " ".join(older[:_MOST_LISTED])
+
+
+def includes(lineage: str, manifest: Manifest) -> bool:
+    return manifest.lineage == lineage if manifest.lineage else manifest.created.hex() in lineage.split()
+
+
+def members(lineage: str, entries: Sequence[Entry]) -> list[Entry]:
+    """Return those to resume from. One with no manifest is among them, since it may have been the training's."""
+    return [each for each in entries if each.manifest is None or includes(lineage, each.manifest)]
+
+
+def removable(root: Path, lineage: str) -> list[Entry]:
+    """Return what the training has written in this very folder, the newest first. A link or a copy is the user's."""
+    marks = folder.marks(root)
+    return [
+        each
+        for each in folder.entries(root)
+        if each.manifest and includes(lineage, each.manifest) and _is_from(each.manifest, marks) and is_as_named(each)
+    ]
+
+
+def is_as_named(entry: Entry) -> bool:
+    """Say whether it is a directory with the name that the writer would have given it."""
+    return entry.path.name == folder.name_of(entry.step, entry.serial) and not entry.path.is_symlink()
+
+
+def _is_from(manifest: Manifest, marks: list[str]) -> bool:
+    return not manifest.folder or not set(manifest.folder).isdisjoint(marks)
