@@ -201,7 +201,7 @@ class Session:
         around = self._survey(self._state)
         self._buckets = [Buckets(each) for each in around.wrappers]
         replicas = Replicas(around.replicated, self._state.optimizers)
-        self._keeper = keeper = Keeper(self._peers, folder, self._state, replicas, self._schedule.retention)
+        self._keeper = keeper = Keeper(self._checkpoints, self._state, replicas, self._schedule.retention)
         self._resources.callback(keeper.close)
         admit = self.check.admit if self.check else None
         start = resume.resume(self._peers, self._checkpoints, keeper.bank, keeper.site, self._state, admit)
@@ -219,7 +219,7 @@ class Session:
         for each in self._buckets:
             each.watch()
             self._resources.callback(each.close)
-        keeper.begin(start.first_stamp, start.unsaved)
+        keeper.begin(start)
         saved_step = self.steps.total if start.unsaved else self._checkpoints.newest_step
         self._schedule.begin(saved_step, 0.0 if start.path or start.unsaved else self._age_of_last_save(start.progress))
 
@@ -282,7 +282,7 @@ class Session:
         step, position = self.steps.total, self.loops.position
         self._peers.broadcast(None)
         with self._section("checkpoint"):
-            has_failed = isinstance(self._keeper.wait(), SaveFailed) or self._schedule.has_deferred
+            has_failed = not self._keeper.has_saved(step) or self._schedule.has_deferred
         if self._peers.decide(has_failed or self._mark(step, position, finished_by) != self._on_disk, any):
             self._save(step, self._progress(step, position, finished_by))
             self._saved_path()
