@@ -102,9 +102,9 @@ def test_a_second_live_job_is_refused_and_a_dead_jobs_lock_is_no_obstacle(job, m
 
 
 def test_a_failed_save_is_reported_and_tried_again_and_only_the_last_fails_the_job(job):
-    full = "saves += path.endswith('.distcp')\n"
-    full += "if rank == 1 and saves in (2, 5) and 'distcp' in path: raise OSError(28, 'No space left on device')"
-    job.train("--max-restarts", 0, at={"start": "saves = 0", "write": full}).finish(1)
+    fail = "saves += path.endswith('.distcp')\n"
+    fail += "if rank == 1 and saves in (2, 5) and 'distcp' in path: raise OSError(5, 'Input/output error')"
+    job.train("--max-restarts", 0, at={"start": "saves = 0", "write": fail}).finish(1)
     assert "step 10 was not saved" in job.stderr
     assert "step 24 was not saved" in job.stderr
     saves = [(event["step"], "is_from_launcher" in event) for event in job.events("saved")]
@@ -229,7 +229,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     save_steps(tmp_path)
     newest = tmp_path / "step-00000002"
     Manifest(**vars(Manifest.read(newest)) | {"format_version": 99}).write(newest)
-    with pytest.raises(ft.CheckpointError, match=r"format_version 99.*up to 2"):
+    with pytest.raises(ft.CheckpointError, match=r"format_version 99.*up to 3"):
         save_steps(tmp_path)
     assert newest.exists()
 

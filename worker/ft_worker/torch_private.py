@@ -152,6 +152,11 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch._C._set_grad_enabled(was_enabled)
 
 
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    """Call back before any seed or state that the script sets. `manual_seed_all` would come after such a state."""
+    torch.cuda._lazy_call(callback)  # type: ignore[no-untyped-call]
+
+
 def dcp_place(file: str, offset: int, length: int) -> object:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 

@@ -81,7 +81,7 @@ class Folders:
         return max((each for each in steps if each <= step), default=None)
 
     def close(self) -> None:
-        """Call it as the launcher ends. A node that is frozen, such as the store's host, must not keep the next job out."""
+        """Call it as the launcher ends. A frozen node, such as the store's host, must not keep the next job out."""
         team, self._is_watching = self._team, False
         if not team.is_alone and (team.is_out or self._has_lost_node):
             _is_done_soon(self._replace_locks)

@@ -27,7 +27,7 @@ class Part:
 
 
 class OptimizerPart(Part):
-    """Under "parameters" it adds the tensors that it steps on and no other part holds, such as float32 master weights."""
+    """Under "parameters" it adds the tensors that it steps on and no other part holds, such as master weights."""
 
     held: Mapping[int, torch.Tensor] | None = None  # by other parts, by id. None until the state has been inspected
 

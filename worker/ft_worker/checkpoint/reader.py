@@ -26,7 +26,7 @@ def load_checkpoint(
 
     `path` is a checkpoint, or a folder of them, of which the newest valid one is read, or with `best` the one with the
     lowest or highest metric. Tensors are whole and on the CPU. Where ranks differed, as BatchNorm's buffers do, the
-    values are those of `rank`, or of rank 0. Where each had its own part of a model, as in a pipeline, `rank` is needed.
+    values are those of `rank`, or of rank 0. Where each had its own part of a model, `rank` is needed.
     """
     if best not in (None, "min", "max"):
         raise ValueError(f'best is {best!r}, and must be "min" or "max"')
@@ -68,7 +68,7 @@ class OnDisk:
     world_size: int
 
     def split_weight(self) -> str | None:
-        """Return the key of a module's tensor that rank 0 lacks, or of a weight that is not rank 0's nor meant to be."""
+        """Return the key of a module's tensor that rank 0 lacks, or of a weight that is another rank's own."""
         first: dict[str, Any] = {}
         for rank in range(self.world_size):
             own = self.read_own(rank, is_lazy=True)

@@ -1,4 +1,4 @@
-"""Writes the newest whole and finite state in memory to disk after the ranks are gone. The launchers call it as they exit."""
+"""Writes the newest whole and finite state in memory to disk. The launchers call it as they exit."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

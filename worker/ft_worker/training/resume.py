@@ -1,4 +1,4 @@
-"""Finds the newest state that is whole and finite on every rank, in memory or on disk, and loads it. All ranks call it."""
+"""Finds the newest state that is whole and finite on every rank, and loads it. All ranks call it."""
 
 import functools
 from dataclasses import dataclass
