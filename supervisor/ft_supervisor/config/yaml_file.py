@@ -4,6 +4,9 @@ The file is composed into nodes but never constructed. So tags elsewhere in a tr
 is read from its text exactly as a flag is: YAML's own guesses would make 90 of `1:30` and 8 of `010`.
 """
 
+import functools
+import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +28,8 @@ _COMMON_KEYS = {
 }  # in any training config
 _NULL = "tag:yaml.org,2002:null"
 _MAX_BYTES = 1_000_000
-_MAX_NODES = 1_000_000  # more than a file of that size can hold without aliases
+_NODE_SIZE = 10  # what a node counts for, besides its characters
+_MAX_SIZE = 10_000_000  # more than a file can hold without aliases
 _MAX_DEPTH = 100
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -52,37 +56,44 @@ def read_settings(path: str, *, is_optional: bool = False) -> dict[str, Any]:
 
 
 def _read_text(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInput(f"cannot read the configuration {path}: {error.strerror}") from None
+    # A launcher may read its configuration again, and a pipe gives it only once.
+    data = _read_bytes(path) if os.path.isfile(path) else _read_once(path)
     if len(data) > _MAX_BYTES:
-        raise BadInput(f"{path} is over 10 MB, which is too large for a configuration")
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+        raise BadInput(f"{path} is over 1 MB, which is too large for a configuration")
+    # YAML has JSON's encodings. A byte from any other does no harm in a comment, and `_text` refuses it in a value.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return text.replace("\xa0", " ")  # indentation that was pasted from a web page
 
 
+def _read_bytes(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read the configuration {path}: {error.strerror}") from None
+
+
+_read_once = functools.cache(_read_bytes)
+
+
 def _check_expansion(text: str) -> None:
-    """Count the nodes that the aliases stand for, without expanding them."""
-    total, sizes = 0, dict[str, int]()
+    """Measure what the aliases stand for, without expanding them."""
+    total, sizes = 0, dict[str | None, int]()
     open_collections: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.ScalarEvent):
-            total += 1
+            sizes[event.anchor] = _NODE_SIZE + len(event.value)
+            total += sizes[event.anchor]
         elif isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, total))
-            total += 1
+            total += _NODE_SIZE
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_collections.pop()
-            sizes[anchor or ""] = total - before
+            sizes[anchor] = total - before
         elif isinstance(event, yaml.AliasEvent):
             is_circular = any(event.anchor == anchor for anchor, _ in open_collections)
-            total += _MAX_NODES + 1 if is_circular else sizes.get(event.anchor or "", 1)
-        if total > _MAX_NODES:
+            total += _MAX_SIZE + 1 if is_circular else sizes.get(event.anchor, 0)
+        if total > _MAX_SIZE:
             raise ValueError("its aliases expand without bound")
         if len(open_collections) > _MAX_DEPTH:
             raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep")
@@ -185,6 +196,8 @@ def _faults(node: yaml.Node) -> tuple[faults.Entry, ...]:
 def _text(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError(f"it takes one value, not a {'list' if isinstance(node, yaml.SequenceNode) else 'mapping'}")
+    if "\N{REPLACEMENT CHARACTER}" in node.value:
+        raise ValueError(f"{node.value!r} is not UTF-8. Save the file in that encoding")
     return str(node.value)
 
 
