@@ -260,6 +260,10 @@ def has_stock_state(module: torch.nn.Module) -> bool:
     return is_stock and not (module._state_dict_hooks or module._state_dict_pre_hooks)
 
 
+def non_persistent_buffers(module: torch.nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
 def has_state_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks)
 

@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.storage import WriteResult
 
 from ft_worker import torch_private
-from ft_worker.checkpoint import folder, lineage, tree
+from ft_worker.checkpoint import folder, lineage, small, tree
 from ft_worker.checkpoint.finite import NonFinite
 from ft_worker.checkpoint.manifest import CheckpointError, FileRecord, Manifest, rank_file, record_of
 from ft_worker.checkpoint.retention import Retention
@@ -217,8 +217,8 @@ def _write_pieces(
         for corner, tensor in some:
             if (key, corner) not in skipped and (tensor.numel() or 0 in spec["shape"]):
                 start = file.tell()
-                if tensor.dim() == 0 and tensor.dtype == torch.float32 and (number := tensor.item()) > 0:
-                    file.write(_saved_count(number))
+                if tensor.nbytes <= small.MOST_BYTES and (archive := small.saved(tensor.detach().cpu().contiguous())):
+                    file.write(archive)
                 else:
                     torch.save(_alone(tensor), file)
                 box = {"dtype": spec["dtype"], "shape": spec["shape"], "corner": corner, "sizes": list(tensor.shape)}
@@ -238,14 +238,6 @@ def _write_leaves(file: BinaryIO, image: Image) -> Iterator[Item]:
 def _saved(outline: str) -> bytes:
     file = io.BytesIO()
     torch.save(tree.join(json.loads(outline), lambda _: None), file)
-    return file.getvalue()
-
-
-@functools.lru_cache(maxsize=4)
-def _saved_count(number: float) -> bytes:
-    """An optimizer keeps the same step count for every parameter, and that is a quarter of a checkpoint's tensors."""
-    file = io.BytesIO()
-    torch.save(torch.tensor(number, dtype=torch.float32, device="cpu"), file)
     return file.getvalue()
 
 
