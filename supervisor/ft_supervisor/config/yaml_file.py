@@ -50,6 +50,7 @@ def read_settings(path: str, *, is_optional: bool = False) -> dict[str, Any]:
         if mark and "cannot start any token" in str(problem):
             found = text[mark.index : mark.index + 1]
             problem = "YAML is indented with spaces, not tabs" if found == "\t" else f"nothing can begin with {found!r}"
+            problem += ". Remove Markdown's fences" * text.startswith("```", mark.index)
         raise BadInput(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise BadInput(f"{path}: {' '.join(str(error).split())}") from None

@@ -2,11 +2,11 @@
 
 import argparse
 import contextlib
-import gc
 import json
 import socket
+import sys
 import time
-from dataclasses import asdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ import psutil
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.ctl.runs import find_run
 from ft_supervisor.ctl.terminal import console_for
-from ft_supervisor.events.reader import read_events
+from ft_supervisor.events.reader import stream_events
 from ft_supervisor.report import page, text
 from ft_supervisor.report.accounts import accounts_of
 from ft_supervisor.report.history import MALFORMED, Launch
+from ft_supervisor.report.spool import Spool
 
 _SILENCE = 120.0  # a job that makes steps logs them twice a minute
 
@@ -34,17 +35,28 @@ def add_command(commands: Any) -> None:
 
 def _report(arguments: argparse.Namespace) -> int:
     folder, html = find_run(arguments.run), arguments.html
-    gc.disable()  # events hold no cycles, and with a million of them the search for some is much of the time
-    if (accounts := accounts_of(read_events(folder))) is None:
+    if (accounts := accounts_of(stream_events(folder))) is None:
         raise BadInput(f"the event log in {folder} holds no event yet")
-    is_running = _is_running(accounts.launches[-1])
+    is_running = _is_running(accounts.last_launch)
     if html:
         html.write_text(page.render(accounts, is_running), encoding="utf-8")
     if arguments.json:
-        print(json.dumps({"is_running": is_running, **asdict(accounts.report)}, indent=1))
+        sys.stdout.writelines(_as_json({"is_running": is_running, **vars(accounts.report)}))
     elif not html:
-        text.show(accounts.report, is_running, console_for())
+        text.show(accounts.report, accounts.totals, is_running, console_for())
     return 0
+
+
+def _as_json(fields: dict[str, Any]) -> Iterator[str]:
+    """A line for each entry, of which there may be more than memory holds."""
+    for index, (key, value) in enumerate(fields.items()):
+        yield f"{',' if index else '{'}\n {json.dumps(key)}: "
+        if value and (isinstance(value, Spool) or key == "warnings"):
+            yield from (f"{',' if place else '['}\n  {json.dumps(vars(each))}" for place, each in enumerate(value))
+            yield "\n ]"
+        else:
+            yield json.dumps(value, default=list)
+    yield "\n}\n"
 
 
 def _is_running(launch: Launch) -> bool:

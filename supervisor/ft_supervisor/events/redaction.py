@@ -11,6 +11,7 @@ import re
 import socket
 import sys
 import urllib.parse
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +36,7 @@ _RESUME_LINE = re.compile(r", run: .*", re.DOTALL)
 _NAMED = re.compile(r"""([\w.-]+)["']?\s*[=:]\s*["']?(?:Bearer |Basic )?([^\s"'&,;}]+)""")
 _IN_A_URL = re.compile(r"://[^/:@\s]*:([^@\s]+)@")
 _WORD = re.compile(r"[\w+~-]{8,}")
-_MOST_VALUES = 2000
+_MOST_COMMANDS = 64
 _MOST_SEARCHED = 4096  # characters of a value, for the secrets inside it
 
 
@@ -45,9 +46,9 @@ class Redactor:
     ) -> None:
         """A value that is part of something `public` stays, unless its name says that it is a secret."""
         self._public = "\n".join([socket.gethostname(), sys.prefix, __file__, *public])
-        self._values: dict[str, bool] = {}  # with whether its name says so
-        self._longest_first: list[str] = []
-        self._of_environment = [each for name, value in (environment or {}).items() for each in _parts(name, value)]
+        self._values: list[tuple[str, bool]] = []  # the longest first, each with whether its name says so
+        self._of_environment = self._spellings((environment or {}).items(), self._public)
+        self._commands = deque[set[tuple[str, bool]]](maxlen=_MOST_COMMANDS)
         self.add(arguments)
 
     @classmethod
@@ -55,19 +56,25 @@ class Redactor:
         arguments = [*spec.program.args, spec.settings.event_command, spec.settings.health_command]
         return cls(arguments, environment, [spec.run_id, spec.role, os.path.abspath(spec.program.target)])
 
-    def add(self, arguments: Iterable[str]) -> None:
-        """Of very many, the earliest are forgotten."""
-        found = [each for name, value in _named(arguments) for each in _parts(name, value)]
-        for value, is_secret in [*found, *self._of_environment]:
-            if is_secret or not (value in self._public or _is_address(value)):
-                for each in {value, repr(value)[1:-1], json.dumps(value)[1:-1], _quoted(value)}:
-                    self._values[each] = self._values.pop(each, False) or is_secret
-        self._values = dict(list(self._values.items())[-_MOST_VALUES - len(found) :])
-        self._longest_first = sorted(self._values, key=len, reverse=True)
+    def add(self, arguments: Iterable[str], public: Iterable[str] = ()) -> None:
+        """Take in another command. Of very many, the earliest are forgotten."""
+        self._commands.append(self._spellings(_named(arguments), "\n".join([self._public, *public])))
+        self._values = []
+
+    def _spellings(self, named: Iterable[tuple[str, str]], public: str) -> set[tuple[str, bool]]:
+        return {
+            (spelling, is_secret)
+            for name, whole in named
+            for value, is_secret in _parts(name, whole)
+            if is_secret or not (value in public or _is_address(value))
+            for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1], _quoted(value))
+        }
 
     def text(self, text: str) -> str:
-        for value in self._longest_first:
-            if value in text and (self._values[value] or not os.path.lexists(value)):
+        if not self._values:
+            self._values = sorted(self._of_environment.union(*self._commands), key=lambda each: -len(each[0]))
+        for value, is_secret in self._values:
+            if value in text and (is_secret or not os.path.lexists(value)):
                 text = text.replace(value, HIDDEN)
         return text
 

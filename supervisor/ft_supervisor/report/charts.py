@@ -1,19 +1,17 @@
 """The page's two charts, as SVG on one time axis. However long the run, they draw about one shape for a pixel."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ft_supervisor.report import words
 from ft_supervisor.report.accounts import Accounts
-from ft_supervisor.report.history import Attempt
 from ft_supervisor.report.markup import Markup, tag
-from ft_supervisor.report.timeline import USES, Span
+from ft_supervisor.report.picture import MOST_ROWS, Bar, Picture
+from ft_supervisor.report.timeline import USES
 
 _WIDTH, _RIGHT = 1040, 12
 _HEAD, _FOOT = 24, 24
-_MOST_ROWS = 32
 _PLOT = 130
 _TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 _LOUDNESS = {"detection": 3, "restart": 2, "redone": 1}  # where a pixel holds several uses
@@ -40,11 +38,8 @@ class _Axis:
 
 def timeline(accounts: Accounts) -> Markup:
     """A row for each rank, or in a large job for each group of them."""
-    axis, report = _axis(accounts), accounts.report
-    attempts = [attempt for launch in accounts.launches for attempt in launch.attempts]
-    sizes = {attempt: max(max(attempt.ranks, default=-1) + 1, attempt.size) for attempt in attempts}
-    size = max([1, *sizes.values()])
-    group = math.ceil(size / _MOST_ROWS)
+    axis, report, size = _axis(accounts), accounts.report, accounts.picture.ranks
+    group = math.ceil(size / MOST_ROWS)
     rows = math.ceil(size / group)
     pitch = 26.0 if rows <= 8 else 15.0
     bottom = _HEAD + rows * pitch
@@ -53,27 +48,28 @@ def timeline(accounts: Accounts) -> Markup:
         return _HEAD + (min(max(rank, 0) // group, rows - 1) + 0.5) * pitch
 
     shapes = list(axis.grid(_HEAD, bottom))
-    for span in _visible(accounts.timeline.spans, axis):
-        x, height = axis.x(span.start), math.ceil((sizes[span.attempt] if span.attempt else size) / group) * pitch
-        title = tag("title", f"{USES[span.use]}: {words.duration(span.seconds)}")
+    for span in _visible(accounts.picture.bars, axis):
+        x, height = axis.x(span.start), math.ceil((size if span.ranks is None else span.ranks) / group) * pitch
+        title = tag("title", f"{USES[span.use]}: {words.duration(span.end - span.start)}")
         width = max(axis.x(span.end) - x, 1.0)
         shapes.append(tag("rect", title, x=x, y=_HEAD, width=width, height=height, class_=span.use))
     for row in range(rows):
         ranks, y = range(row * group, min((row + 1) * group, size)), _HEAD + row * pitch
         shapes.append(tag("line", x1=axis.left, x2=_WIDTH - _RIGHT + 1, y1=y, y2=y, class_="gap"))
-        label = _row_label(ranks, attempts, len(report.nodes) > 1)
+        label = _row_label(ranks, accounts.picture, len(report.nodes) > 1)
         shapes.append(tag("text", label, x=axis.left - 10, y=y + pitch / 2 + 4, text_anchor="end"))
     shapes += _attempt_labels(accounts, axis, bottom)
-    for slow in report.stragglers:
+    spells = {(int(axis.x(each.time)), int(axis.x(each.until)), middle(each.rank)): each for each in report.stragglers}
+    for slow in spells.values():
         x, y, title = axis.x(slow.time), middle(slow.rank), tag("title", words.straggler(slow))
         width = max(axis.x(slow.until) - x, 4.0)
         shapes.append(tag("rect", title, x=x, y=y - 3, width=width, height=6, rx=3, class_="straggler"))
     marks = {}
     for number, fault in enumerate(report.faults, 1):
         rank = min(fault.lost_ranks, default=0) if fault.rank is None else fault.rank
-        marks[round(axis.x(fault.time) / 4), middle(rank)] = number, fault
-    for (_, y), (number, fault) in marks.items():
-        x, title = axis.x(fault.time), tag("title", fault.description)
+        marks[round(axis.x(fault.time) / 4), middle(rank)] = number, fault.time, fault.description
+    for (_, y), (number, time, description) in marks.items():
+        x, title = axis.x(time), tag("title", description)
         dot = tag("circle", cx=x, cy=y, r=9), tag("text", str(number % 100), x=x, y=y + 4, text_anchor="middle")
         shapes.append(tag("a", title, *dot, href=f"#fault-{number}", class_="mark"))
     return _chart("timeline", "Ranks and attempts over time", bottom + _FOOT, shapes)
@@ -84,12 +80,10 @@ def step_times(accounts: Accounts) -> Markup:
     axis = _axis(accounts)
     # By pixel: where it begins and ends, the median, the longest, and whether it continues the one before.
     columns: dict[int, tuple[float, float, float, float, bool]] = {}
-    for stretches in accounts.timeline.stretches.values():
-        for before, each in itertools.pairwise(stretches):
-            if each.seconds:
-                left, right = axis.x(each.ended - each.seconds), axis.x(each.ended)
-                left, _, _, longest, is_joined = columns.get(int(right), (left, 0, 0, 0.0, bool(before.seconds)))
-                columns[int(right)] = left, right, each.median, max(longest, each.longest), is_joined
+    for each, is_joined in accounts.picture.stretches:
+        left, right = axis.x(each.ended - (each.seconds or 0.0)), axis.x(each.ended)
+        left, _, _, longest, was_joined = columns.get(int(right), (left, 0, 0, 0.0, is_joined))
+        columns[int(right)] = left, right, each.median, max(longest, each.longest), was_joined
     if not columns:
         return tag("p", "No steps were seen.", class_="note")
     medians = sorted(each[2] for each in columns.values())
@@ -117,31 +111,28 @@ def step_times(accounts: Accounts) -> Markup:
 
 
 def _axis(accounts: Accounts) -> _Axis:
-    is_small = len(accounts.report.nodes) < 2 and all(len(each.ranks) <= _MOST_ROWS for each in accounts.timeline.costs)
-    return _Axis(accounts.timeline.start, max(accounts.report.wall_time, 0.001), 64 if is_small else 150)
+    is_small = len(accounts.report.nodes) < 2 and accounts.picture.ranks <= MOST_ROWS
+    return _Axis(accounts.report.started, max(accounts.report.wall_time, 0.001), 64 if is_small else 150)
 
 
 def _chart(name: str, label: str, height: float, shapes: list[Markup]) -> Markup:
     return tag("svg", shapes, id=name, viewBox=f"0 0 {_WIDTH} {height:g}", role="img", aria_label=label)
 
 
-def _visible(spans: list[Span], axis: _Axis) -> list[Span]:
-    """Join neighbours of one use, and keep one of those that begin and end in the same pixel. Widest first."""
-    joined: list[Span] = []
-    for span in spans:
-        if joined and (joined[-1].use, joined[-1].attempt) == (span.use, span.attempt):
-            joined[-1].end = span.end
-        else:
-            joined.append(Span(span.start, span.end, span.use, span.attempt))
-    joined.sort(key=lambda each: _LOUDNESS.get(each.use, 0))
-    by_pixels = {(int(axis.x(each.start)), int(axis.x(each.end))): each for each in joined}
-    return sorted(by_pixels.values(), key=lambda each: -each.seconds)
+def _visible(bars: Iterable[Bar], axis: _Axis) -> list[Bar]:
+    """Keep one of those that begin and end in the same pixel. Widest first."""
+    by_pixels: dict[tuple[int, int], Bar] = {}
+    for each in bars:
+        pixels = int(axis.x(each.start)), int(axis.x(each.end))
+        if _LOUDNESS.get(each.use, 0) >= _LOUDNESS.get(by_pixels.get(pixels, each).use, 0):
+            by_pixels[pixels] = each
+    return sorted(by_pixels.values(), key=lambda each: each.start - each.end)
 
 
-def _row_label(ranks: range, attempts: list[Attempt], names_nodes: bool) -> str:
+def _row_label(ranks: range, picture: Picture, names_nodes: bool) -> str:
     if len(ranks) > 1:
         return f"ranks {ranks[0]} to {ranks[-1]}"
-    nodes = {each.ranks[ranks[0]] for each in attempts if ranks[0] in each.ranks}
+    nodes = picture.nodes_of.get(ranks[0], set())
     node = f"{len(nodes)} nodes" if len(nodes) > 1 else next(iter(nodes), "")
     node = node if len(node) <= 11 else f"…{node[-10:]}"
     return f"{node} · " * (names_nodes and bool(node)) + f"rank {ranks[0]}"
@@ -149,13 +140,11 @@ def _row_label(ranks: range, attempts: list[Attempt], names_nodes: bool) -> str:
 
 def _attempt_labels(accounts: Accounts, axis: _Axis, bottom: float) -> Iterator[Markup]:
     """Each attempt has a tick, and as much of a name as there is room for."""
-    numbered = [(index, each) for index, launch in enumerate(accounts.launches, 1) for each in launch.attempts]
-    starts = {round(axis.x(each.started)): (index, each) for index, each in numbered}
-    for (x, (index, attempt)), end in zip(starts.items(), [*list(starts)[1:], _WIDTH], strict=False):
-        name = f"attempt {attempt.number}"
-        full = f"launch {index}, {name}" if len(accounts.launches) > 1 and attempt.number == 0 else name
-        label = next((each for each in (full, name, str(attempt.number)) if 6.8 * len(each) + 8 <= end - x), "")
-        nodes = ", ".join(attempt.nodes[:16])
+    starts = {round(axis.x(each.time)): each for each in accounts.picture.starts}
+    for (x, (_, launch, number, nodes)), end in zip(starts.items(), [*list(starts)[1:], _WIDTH], strict=False):
+        name = f"attempt {number}"
+        full = f"launch {launch}, {name}" if accounts.report.launches > 1 and number == 0 else name
+        label = next((each for each in (full, name, str(number)) if 6.8 * len(each) + 8 <= end - x), "")
         yield tag("line", x1=x, x2=x, y1=4, y2=bottom if label else _HEAD, class_="attempt")
         yield tag("text", label, tag("title", f"{name}, on {nodes}"), x=x + 5, y=15)
 

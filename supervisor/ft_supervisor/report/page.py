@@ -4,7 +4,8 @@ from importlib import resources
 
 from ft_supervisor.events.phrases import clock
 from ft_supervisor.report import charts, words
-from ft_supervisor.report.accounts import Accounts, FaultEntry, Report
+from ft_supervisor.report.accounts import Accounts
+from ft_supervisor.report.entries import FaultEntry, Report
 from ft_supervisor.report.markup import Markup, tag
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.report.totals import Totals
@@ -16,7 +17,7 @@ _HEAD = """<meta charset="utf-8">
 
 
 def render(accounts: Accounts, is_running: bool) -> str:
-    report = accounts.report
+    report, totals = accounts.report, accounts.totals
     style = resources.files("ft_supervisor.report").joinpath("page.css").read_text()
     head = tag("head", Markup(_HEAD), tag("title", f"Run {report.run}"), tag("style", Markup(style)))
     body = tag(
@@ -24,17 +25,17 @@ def render(accounts: Accounts, is_running: bool) -> str:
         tag("h1", f"Run {report.run}"),
         tag("p", f"From {clock(report.started)}: {words.extent(report)}. ", words.outcome(report, is_running)),
         [tag("p", unread)] if (unread := words.unread(report)) else [],
-        _figures(report),
-        _section("Where the time went", *_uses(report)),
+        _figures(report, totals),
+        _section("Where the time went", *_uses(report, totals)),
         _section(
             "Ranks and attempts",
             charts.timeline(accounts),
             tag("h2", "Step times ", tag("small", "the median, and a band up to the longest")),
             charts.step_times(accounts),
         ),
-        _section("Faults", _faults(report)),
-        [_section("Stragglers", _stragglers(report))] if report.stragglers else [],
-        [_section("Changes of nodes", _changes(report))] if report.changes else [],
+        _section(_title("Faults", len(report.faults)), _faults(report, totals)),
+        [_section(_title("Stragglers", len(report.stragglers)), _stragglers(report))] if report.stragglers else [],
+        [_section(_title("Changes of nodes", len(report.changes)), _changes(report))] if report.changes else [],
         [_warnings(report)] if report.warnings else [],
     )
     return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n"
@@ -44,36 +45,40 @@ def _section(title: str, *content: Markup) -> Markup:
     return tag("section", tag("h2", title), *content)
 
 
-def _figures(report: Report) -> Markup:
+def _title(name: str, number: int) -> str:
+    return name + f": the latest {words.MOST_LISTED:,} of {number:,}" * (number > words.MOST_LISTED)
+
+
+def _figures(report: Report, totals: Totals) -> Markup:
     figures = {
         "goodput": "unknown" if report.goodput is None else f"{report.goodput:.1%}",
         "wall time": words.duration(report.wall_time),
         "fault" if len(report.faults) == 1 else "faults": f"{len(report.faults):,}",
-        "lost to faults": words.duration(sum(each.cost for each in report.faults)),
+        "lost to faults": words.duration(totals.detection + totals.restart + totals.redone),
         "steps": "unknown" if report.step is None else f"{report.step:,}",
         "a step": "unknown" if report.step_time is None else words.duration(report.step_time),
     }
     return tag("div", (tag("div", tag("b", value), name) for name, value in figures.items()), class_="figures")
 
 
-def _uses(report: Report) -> list[Markup]:
+def _uses(report: Report, totals: Totals) -> list[Markup]:
     shares = {use: seconds / report.wall_time for use, seconds in report.seconds.items() if seconds}
     bar = (tag("i", class_=use, style=f"flex-grow:{share * 1000:.2f}") for use, share in shares.items())
     legend = (
         tag("li", tag("i", class_=use), USES[use], tag("span", f"{words.duration(report.seconds[use])} · {share:.1%}"))
         for use, share in shares.items()
     )
-    notes = [tag("p", caveat, class_="note")] if (caveat := words.caveat(Totals.of(report))) else []
+    notes = [tag("p", caveat, class_="note")] if (caveat := words.caveat(totals)) else []
     return [tag("div", bar, class_="bar"), tag("ul", legend, class_="legend"), *notes]
 
 
-def _faults(report: Report) -> Markup:
+def _faults(report: Report, totals: Totals) -> Markup:
     if not report.faults:
         return tag("p", "None.", class_="note")
     costs = (tag("th", each, class_="time") for each in ("Detection", "Restart", "Redone", "Cost"))
     head = tag("tr", tag("th"), tag("th", "What happened"), costs)
-    rows = (_fault(number, fault, report) for number, fault in enumerate(report.faults, 1))
-    notes = [tag("p", offenders, class_="warning")] if (offenders := words.offenders(Totals.of(report))) else []
+    rows = (_fault(number, fault, report) for number, fault in report.faults.latest(words.MOST_LISTED))
+    notes = [tag("p", offenders, class_="warning")] if (offenders := words.offenders(totals)) else []
     return tag("div", notes, tag("table", tag("thead", head), tag("tbody", rows)))
 
 
@@ -103,13 +108,14 @@ def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
 def _stragglers(report: Report) -> Markup:
     lines = (
         tag("li", tag("i", class_="straggler"), words.straggler(each), tag("span", clock(each.time)))
-        for each in report.stragglers
+        for _, each in report.stragglers.latest(words.MOST_LISTED)
     )
     return tag("ul", lines, class_="legend whole")
 
 
 def _changes(report: Report) -> Markup:
-    lines = (tag("li", words.change(each), tag("span", clock(each.time))) for each in report.changes)
+    changes = report.changes.latest(words.MOST_LISTED)
+    lines = (tag("li", words.change(each), tag("span", clock(each.time))) for _, each in changes)
     return tag("ul", lines, class_="legend whole")
 
 

@@ -10,7 +10,6 @@ from ft_supervisor.events.log import Event
 from ft_supervisor.report import words
 from ft_supervisor.report.accounts import accounts_of
 from ft_supervisor.report.tally import Tally
-from ft_supervisor.report.totals import Totals
 
 _MOST_BYTES = 4 << 20  # about 0.1 s of a grace period. Of a longer log, only this node's launch is summed up
 
@@ -25,7 +24,7 @@ def view(folder: str, shows_echoes: bool = True) -> Callable[[Event], None]:
         own.take(event)
         if event["kind"] == "job_ended" and (shows_echoes or event["closes_job"]):
             accounts = accounts_of(_whole_run(folder, event))
-            totals = Totals.of(accounts.report) if accounts else own.totals()
+            totals = accounts.totals if accounts else own.totals()
             lines = words.summary(totals)
             if totals.faults and folder != os.devnull:
                 lines[-1] += f" More: ftctl report {shlex.quote(folder)}"

@@ -6,15 +6,16 @@ attempt resumes from far back, the steps around that one count as equally long.
 
 import contextlib
 import copy
+from collections import deque
 from collections.abc import Iterable
 
 from ft_supervisor.events.log import Event
-from ft_supervisor.report.accounts import fault_entry
-from ft_supervisor.report.coarsening import coarsened
-from ft_supervisor.report.history import MALFORMED, Attempt, Launch, Stretch
+from ft_supervisor.report.entries import fault_entry
+from ft_supervisor.report.history import MALFORMED, Attempt, Launch
 from ft_supervisor.report.timeline import Span, Timeline
 from ft_supervisor.report.totals import Totals
 
+_MOST_STRETCHES = 128
 _OF_AN_ATTEMPT = ("began", "resumed", "steps", "fault", "node_lost")
 _OF_A_LAUNCH = ("job_started", "attempt_started", "stall", "job_ended", "membership", "joined", "node_left")
 
@@ -51,7 +52,6 @@ class Tally:
             self._begin_attempt(event)
         elif kind in _OF_AN_ATTEMPT and launch.attempts and (attempt := launch.attempts[0]).number == event["attempt"]:
             attempt.note({key: value for key, value in event.items() if key != "ranks"})  # all ranks' stacks
-            attempt.by_node = {node: coarsened(series, _joined) for node, series in attempt.by_node.items()}
             self._settled.has_steps |= kind == "steps"
 
     def _begin_attempt(self, event: Event) -> None:
@@ -59,8 +59,8 @@ class Tally:
         if self._launch.attempts:
             timeline.add_attempt(self._launch.attempts[0], event["time"])
             _add_faults(settled, timeline, done := timeline.settled_attempts())
-            _add_spans(settled, timeline.forget(done))
-        self._launch.attempts = [Attempt(event["attempt"], event["time"])]
+            _add_spans(settled, timeline.forget(done, _MOST_STRETCHES))
+        self._launch.attempts = deque([Attempt(event["attempt"], event["time"], most_stretches=_MOST_STRETCHES)])
         if len(self._members) > 1:
             settled.has_many_nodes = settled.has_unread_nodes = True
 
@@ -74,14 +74,3 @@ def _add_faults(totals: Totals, timeline: Timeline, attempts: Iterable[Attempt])
 def _add_spans(totals: Totals, spans: Iterable[Span]) -> None:
     for span in spans:
         totals.seconds[span.use] += span.seconds
-
-
-def _joined(first: Stretch, second: Stretch) -> Stretch | None:
-    if first.seconds is None or second.seconds is None:  # there a count begins
-        return None
-    return second._replace(
-        steps=first.steps + second.steps,
-        seconds=first.seconds + second.seconds,
-        longest=max(first.longest, second.longest),
-        paused=first.paused + second.paused,
-    )

@@ -8,7 +8,7 @@ from rich.text import Text
 from ft_supervisor.events.phrases import clock
 from ft_supervisor.events.printable import printable
 from ft_supervisor.report import words
-from ft_supervisor.report.accounts import Report
+from ft_supervisor.report.entries import Report
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.report.totals import Totals
 
@@ -17,7 +17,7 @@ _STACK_LINES = 8
 _COLOURS = {"kept": "green", "redone": "magenta", "detection": "red", "restart": "yellow"}
 
 
-def show(report: Report, is_running: bool, console: Console) -> None:
+def show(report: Report, totals: Totals, is_running: bool, console: Console) -> None:
     def say(line: str = "", style: str = "", indent: int = 0) -> None:
         text = printable(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
         if console.is_terminal:
@@ -30,8 +30,8 @@ def show(report: Report, is_running: bool, console: Console) -> None:
     if unread := words.unread(report):
         say(unread, "yellow")
     say()
-    say(words.count(len(report.faults), "fault") if report.faults else "No faults.", "bold")
-    for number, fault in enumerate(report.faults, 1):
+    say(words.title(len(report.faults), "fault") if report.faults else "No faults.", "bold")
+    for number, fault in report.faults.latest(words.MOST_LISTED):
         where = words.which_attempt(fault, report)
         say(f"{number}. {clock(fault.time)}, {where}: {fault.diagnosis.replace('_', ' ')}", "red", 2)
         say(fault.description, indent=5)
@@ -39,17 +39,17 @@ def show(report: Report, is_running: bool, console: Console) -> None:
         if fault.stack:
             lines = fault.stack.splitlines()
             say("\n".join(["  ..."] * (len(lines) > _STACK_LINES) + lines[-_STACK_LINES:]), "dim", 5)
-    if offenders := words.offenders(Totals.of(report)):
+    if offenders := words.offenders(totals):
         say(offenders, "bold red", 2)
     if report.stragglers:
         say()
-        say(words.count(len(report.stragglers), "straggler"), "bold")
-        for each in report.stragglers:
+        say(words.title(len(report.stragglers), "straggler"), "bold")
+        for _, each in report.stragglers.latest(words.MOST_LISTED):
             say(f"{clock(each.time)}: {words.straggler(each)}", indent=2)
     if report.changes:
         say()
-        say(f"{words.count(len(report.changes), 'change')} of nodes", "bold")
-        for change in report.changes:
+        say(f"{words.title(len(report.changes), 'change')} of nodes", "bold")
+        for _, change in report.changes.latest(words.MOST_LISTED):
             say(f"{clock(change.time)}: {words.change(change)}", indent=2)
     if report.warnings:
         title, warnings = words.warnings(report)
@@ -60,7 +60,7 @@ def show(report: Report, is_running: bool, console: Console) -> None:
     say()
     say(_headline(report), "bold")
     console.print(Padding(_uses(report, "#" if console.options.ascii_only else "█"), (0, 0, 0, 2), expand=False))
-    if caveat := words.caveat(Totals.of(report)):
+    if caveat := words.caveat(totals):
         say(caveat, indent=2)
 
 

@@ -1,14 +1,14 @@
 """Cuts a run's wall time into spans, each with one use. They leave no gap, so the uses add up to the whole."""
 
 import contextlib
-import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ft_supervisor.report.coarsening import coarsened
-from ft_supervisor.report.history import MALFORMED, Attempt, Launch, Stretch, amount
+from ft_supervisor.report.history import MALFORMED, Attempt, Launch, amount
+from ft_supervisor.report.steps import Stretch
 
 Use = Literal["kept", "redone", "paused", "detection", "restart", "start_up", "shutdown", "between_launches", "unseen"]
 USES: dict[Use, str] = {
@@ -71,6 +71,7 @@ class Timeline:
         self.stretches: dict[Attempt, list[Stretch]] = {}
         self.start = self.end = start
         self._spans: list[Span] = []
+        self._carried = 0  # the first spans, which it has kept when it forgot the others
         self._kept: list[_Work] = []
         self._worked_last: Attempt | None = None  # which pays for a resume from an earlier step
         self._unrecovered: list[Cost] = []
@@ -80,12 +81,18 @@ class Timeline:
     def spans(self) -> list[Span]:
         return sorted((each for each in self._spans if each.end > each.start), key=lambda each: each.start)
 
-    def add_launch(self, launch: Launch) -> None:
+    @property
+    def size(self) -> int:
+        return len(self._spans)
+
+    @property
+    def fresh_spans(self) -> list[Span]:
+        """Those that have come since it last forgot any."""
+        return sorted((each for each in self._spans[self._carried :] if each.seconds > 0), key=lambda each: each.start)
+
+    def begin_launch(self, launch: Launch) -> None:
         self._cover(launch.started, "between_launches", None)
         self._last, self._unrecovered = None, []
-        for attempt, following in itertools.pairwise(launch.attempts):
-            self.add_attempt(attempt, following.started)
-        self.end_launch(launch)
 
     def add_attempt(self, attempt: Attempt, until: float, is_last: bool = False) -> None:
         """`until` is the start of the next attempt, or else the time of the launch's last event."""
@@ -132,19 +139,20 @@ class Timeline:
         """Return those whose cost no later attempt can change."""
         return [each for each in self.costs if each not in (self._last, self._worked_last)]
 
-    def forget(self, attempts: Sequence[Attempt]) -> list[Span]:
+    def forget(self, attempts: Sequence[Attempt], most: int) -> list[Span]:
         """Drop these settled attempts, and the spans that no later one can change, which are returned.
 
-        What is left has a bounded size. It is good for totals, and no longer for a chart.
+        What is left has fewer than `most` spans. It is good for totals, and no longer for a chart.
         """
         for each in attempts:
             del self.costs[each], self.stretches[each]
         self._unrecovered = [each for each in self.costs.values() if any(each is one for one in self._unrecovered)]
-        self._kept = coarsened(self._kept, _Work.absorb)
+        self._kept = coarsened(self._kept, _Work.absorb, most)
         unsettled = [each.span for each in self._kept]
         for span in unsettled:
             span.attempt = None
         settled, self._spans = list(set(self._spans) - set(unsettled)), unsettled
+        self._carried = len(unsettled)
         return settled
 
     def _add_steps(self, attempt: Attempt, stretches: Sequence[Stretch]) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ft_supervisor.report.accounts import FaultEntry, Report
+from ft_supervisor.report.entries import FaultEntry, Report
 from ft_supervisor.report.timeline import USES, Use
 
 

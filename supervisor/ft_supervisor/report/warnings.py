@@ -8,7 +8,8 @@ from ft_supervisor.events.faults import describe_stall
 from ft_supervisor.events.log import Event
 from ft_supervisor.report.history import MALFORMED
 
-_KINDS = ("warning", "stall", "stop_requested")
+KINDS = ("warning", "stall", "stop_requested")
+_MOST_TEXTS = 1000
 
 
 @dataclass
@@ -16,17 +17,27 @@ class WarningEntry:
     time: float  # of the first with this text
     node: str
     text: str
-    count: int = 0
+    count: int = 1
 
 
-def warnings_in(events: Iterable[Event], since: float) -> list[WarningEntry]:
-    found: dict[str, WarningEntry] = {}
-    for event in events:
-        if event["kind"] in _KINDS and event["time"] >= since and not event.get("is_echo"):
-            with contextlib.suppress(*MALFORMED, StopIteration):
-                if text := _text(event):
-                    found.setdefault(text, WarningEntry(event["time"], event["node"], text)).count += 1
-    return list(found.values())
+def warning_in(event: Event) -> WarningEntry | None:
+    if not event.get("is_echo"):
+        with contextlib.suppress(*MALFORMED, StopIteration):
+            if text := _text(event):
+                return WarningEntry(event["time"], event["node"], text)
+    return None
+
+
+def grouped(warnings: Iterable[WarningEntry], since: float) -> tuple[list[WarningEntry], int]:
+    """Return an entry for each of the latest texts, and the number of entries before them."""
+    found, earlier = dict[str, WarningEntry](), 0
+    for each in (each for each in warnings if each.time >= since):
+        if (first := found.setdefault(each.text, each)) is not each:
+            first.count += 1
+        elif len(found) > _MOST_TEXTS:
+            del found[next(iter(found))]
+            earlier += 1
+    return list(found.values()), earlier
 
 
 def _text(event: Event) -> str:

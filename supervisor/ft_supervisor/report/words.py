@@ -1,10 +1,11 @@
 """The phrases that the report's text, its page and the launcher's summary share."""
 
 from ft_supervisor.events.phrases import clock, name_nodes, plural
-from ft_supervisor.report.accounts import ChangeEntry, FaultEntry, Report, StragglerEntry
+from ft_supervisor.report.entries import ChangeEntry, FaultEntry, Report, StragglerEntry
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.report.totals import Totals
 
+MOST_LISTED = 1000  # faults, stragglers or changes. The JSON has all
 _MOST_WARNINGS = 20
 
 
@@ -70,8 +71,11 @@ def warnings(report: Report) -> tuple[str, list[tuple[str, str]]]:
     for each in report.warnings[-_MOST_WARNINGS:]:
         where, often = f"{each.node}: " * (len(report.nodes) > 1), f" ({each.count:,} times)" * (each.count > 1)
         lines.append((clock(each.time), f"{where}{each.text}{often}"))
-    latest = f"The latest {len(lines)} of " * (len(lines) < len(report.warnings))
-    return latest + count(len(report.warnings), "warning"), lines
+    return title(len(report.warnings) + report.earlier_warnings, "warning", _MOST_WARNINGS), lines
+
+
+def title(number: int, noun: str, most: int = MOST_LISTED) -> str:
+    return f"The latest {most:,} of " * (number > most) + count(number, noun)
 
 
 def unread(report: Report) -> str:
