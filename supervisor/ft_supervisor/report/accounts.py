@@ -18,7 +18,7 @@ from ft_supervisor.report.timeline import USES, Span, Timeline
 from ft_supervisor.report.totals import Totals
 from ft_supervisor.report.warnings import WarningEntry
 
-_MOST_SPANS = 4096
+_MOST_SPANS = 1024
 _MOST_STEP_TIMES = 4096  # after which they are rounded
 _WITH_FREE_TEXT = {"fault", "warning", "resumed", "job_ended"}
 
