@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from ft_worker.checkpoint.manifest import MANIFEST, CheckpointError, Manifest, rank_file
+from ft_worker.checkpoint.manifest import MANIFEST, CheckpointError, Manifest, rank_file, record_of
 
 # A step is saved again when the state changed without an optimizer step. The serial number keeps both until the
 # second is whole, since a directory cannot be replaced in one rename.
@@ -96,8 +96,8 @@ def commit(scratch: Path, step: int) -> Path:
 
 
 def remove(entry: Entry) -> None:
-    """Files that the script has put into the checkpoint stay where they are."""
-    names = _files_of(entry)
+    """Files that the script has put into the checkpoint stay where they are, as do those that it has written over."""
+    names = [each for each in _files_of(entry) if each == MANIFEST or _is_as_written(entry, each)]
     if set(os.listdir(entry.path)) <= set(names):
         # A half-deleted checkpoint must not have a checkpoint's name.
         scratch = entry.path.rename(scratch_path(entry.path.parent))
@@ -139,6 +139,16 @@ def _files_of(entry: Entry) -> list[str]:
     """The manifest is last, so that a removal that is cut off leaves the proof for the next one."""
     names = entry.manifest.files if entry.manifest else os.listdir(entry.path)
     return [*(each for each in names if _WRITTEN.fullmatch(each) and each != MANIFEST), MANIFEST]
+
+
+def _is_as_written(entry: Entry, name: str) -> bool:
+    assert entry.manifest is not None
+    try:
+        status, expected = (entry.path / name).lstat(), entry.manifest.files[name]
+    except FileNotFoundError:
+        return False
+    is_older = status.st_mtime_ns <= (entry.path / MANIFEST).stat().st_mtime_ns
+    return status.st_size == expected.size and (is_older or record_of(entry.path / name) == expected)
 
 
 def _empty(directory: Path, names: list[str]) -> bool:

@@ -149,8 +149,10 @@ class Keeper:
         return self._background.wait()
 
     def has_saved(self, step: int) -> bool:
-        """Wait for the last write. Say whether it has not failed, and on rank 0 whether the step is still on disk."""
-        return not isinstance(self.wait(), SaveFailed) and (self._peers.rank != 0 or self._checkpoints.holds(step))
+        """Wait for the last write. Say, on all ranks alike, whether that worked and the step is still on disk."""
+        if isinstance(self.wait(), SaveFailed):
+            return False
+        return bool(self._peers.decide(None, lambda _: self._checkpoints.holds(step)))
 
     def release_memory(self) -> None:
         """Call it when the newest state is on disk."""

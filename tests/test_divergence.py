@@ -1,0 +1,135 @@
+"""State that is not finite is never saved or restored. A job goes back once, and then gives up."""
+
+import math
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import ft_worker as ft
+from ft_worker.checkpoint import finite, folder
+from ft_worker.checkpoint.manifest import Manifest
+from ft_worker.memory.image import Image
+from harness import DISK_ONLY, RESCUE_ONLY
+
+SPOIL = "if step == 12 and {}: net[0].weight.grad[3, 3] = float('nan')"
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("lowest", torch.tensor([math.inf, math.nan]))
+        self.mask = nn.Parameter(torch.tensor([0, 0, 0, -math.inf]))
+        self.late = nn.Parameter(torch.zeros(2, 4))
+
+    def forward(self, x):
+        return (super().forward(x) + self.mask + self.late[0]).softmax(-1)[:, 0]
+
+
+def train(path, steps, spoil=lambda step, model, optimizer: None, kind=torch.optim.AdamW, masks_late=False, **options):
+    torch.manual_seed(0)
+    optimizer = kind((model := Masked()).parameters(), 0.01)
+    state = {"model": model, "optimizer": optimizer, "best": {"loss": math.inf, "tensor": torch.tensor([math.inf])}}
+    with ft.Run(path, state, **{"save_every": 2, "keep": 2} | options) as run:
+        resumed_at = run.step
+        if masks_late:
+            model.late.data[1] = -math.inf
+        for _ in run.steps(steps):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).sum().backward()
+            optimizer.step()
+            spoil(run.step, model, optimizer)
+    return resumed_at
+
+
+def steps_in(path):
+    return sorted(each.step for each in folder.entries(path))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2])
+def test_large_values_are_finite_and_one_bad_value_is_found(dtype):
+    tensor = torch.full([1001], torch.finfo(dtype).max, dtype=torch.float64)
+    for value, level in (0, finite.FINITE), (-math.inf, finite.INFINITE), (math.nan, finite.NAN):
+        tensor[777] = value
+        assert finite.level_of(tensor.to(dtype)) == level
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.ASGD])  # the second keeps a copy of the weights
+def test_masks_buffers_and_a_best_loss_may_be_infinite(tmp_path, kind):
+    assert [train(tmp_path, steps, kind=kind, masks_late=True) for steps in (3, 6)] == [0, 3]
+    assert steps_in(tmp_path) == [4, 6]
+
+
+@pytest.mark.parametrize("at", [1, 5, 7])  # before any checkpoint, between two, and in the last step
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("model.weight", -math.inf), ("model.mask", math.nan), ("optimizer.state.0.exp_avg_sq", math.inf)],
+)
+def test_with_no_launcher_a_divergence_is_an_error_and_displaces_nothing(tmp_path, key, value, at):
+    def spoil(step, model, optimizer):
+        tensors = model.state_dict() | optimizer.state[model.weight]
+        if step >= at:
+            tensors[key.rpartition(".")[2]].view(-1)[1] = value
+
+    with pytest.raises(ft.CheckpointError, match="is not finite" + f": '{key}'" * (at == 7)):
+        train(tmp_path, 7, spoil)
+    assert steps_in(tmp_path) == {1: [], 5: [2, 4], 7: [4, 6]}[at]
+
+
+def test_a_diverged_checkpoint_of_format_2_is_set_aside(tmp_path, monkeypatch, capsys):
+    def save_unchecked(spoiled_from):
+        def spoil(step, model, _):
+            model.bias.data[0] = math.nan if step >= spoiled_from else 0
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Image, "flaw", lambda _: "")
+            train(path := tmp_path / str(spoiled_from), 8, spoil, keep=3)
+        for each in folder.entries(path):
+            Manifest(**vars(each.manifest) | {"format_version": 2, "lineage": "", "folder": []}).write(each.path)
+        return path
+
+    assert train(path := save_unchecked(5), 4) == 4
+    assert len(folder.set_aside_in(path)) == 2
+    assert "holds NaN" in capsys.readouterr().err
+    with pytest.raises(ft.CheckpointError, match=r"no checkpoint in .* is valid"):
+        train(path := save_unchecked(3), 8)
+    assert steps_in(path) == [4, 6, 8]
+
+
+@pytest.mark.parametrize(
+    ("flags", "at", "settings"),
+    [
+        (DISK_ONLY, {}, {}),
+        ((), {}, {"save_every": None}),  # found at the end, with no checkpoint to go back to
+        ((), {"before_backward": "assert loss.isfinite()"}, {}),
+        (RESCUE_ONLY, {"before_backward": "if (rank, attempt, step) == (1, 0, 14): die()"}, {}),
+    ],
+)
+def test_a_passing_divergence_is_undone(job, clean_outcome, flags, at, settings):
+    job.train(*flags, at={"after_backward": SPOIL.format("attempt == 0")} | at, **settings)
+    assert job.finish().outcome == clean_outcome()
+    assert len(job.events("fault")) == 1
+    assert "goes back to its newest finite state" in job.stderr
+
+
+@pytest.mark.parametrize("at", [{}, {"before_backward": "assert step != 14 or loss.isfinite()"}])
+def test_a_second_divergence_ends_the_job_with_its_good_checkpoints(job, at):
+    job.train(at={"after_backward": SPOIL.format("rank == 1")} | at).finish(93)
+    assert "has gone back once already" in job.stderr
+    assert steps_in(job.checkpoints)[:2] == [5, 10]
+    assert max(steps_in(job.checkpoints)) < 12
+    assert job.notes("done") == []
+
+
+def test_a_stop_saves_no_diverged_state_and_names_the_step_that_is_left(job):
+    at = {"after_backward": SPOIL.format(True), "after_step": f"if step == 14 and rank == 0: die({signal.SIGTERM:d})"}
+    assert "To resume from step 10," in job.train(at=at, save_every=10).finish(75).last_line
+    assert steps_in(job.checkpoints) == [10]
+
+
+def test_nodes_go_back_together(nodes, clean_outcome):
+    at = {"after_backward": SPOIL.format("attempt == 0"), "before_backward": "assert step != 14 or loss.isfinite()"}
+    nodes.will_train("--nnodes=2", at=at)
+    first, second = nodes.begin("first", "second")
+    assert first.finish().outcome == second.finish().outcome == clean_outcome()

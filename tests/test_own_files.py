@@ -1,0 +1,249 @@
+"""A job removes and renames only what it has written, and goes on saving when its folder fills up or disappears."""
+
+import errno
+import os
+import random
+import shutil
+import signal
+import zipfile
+from io import BytesIO
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import ft_worker as ft
+from ft_worker.checkpoint import folder, small, writer
+from ft_worker.checkpoint.manifest import FORMAT_VERSION, Manifest
+from harness import ROOT, with_tmpfs_at
+from nodes import ENDLESS, freeze
+
+
+def train(path, steps, by=1, during=lambda run: None, **options):
+    """Return the step that it resumed from, and what it has added up."""
+    state = {"total": torch.zeros(3)}
+    with ft.Run(path, {"state": state}, **{"save_every": 1, "keep": 2} | options) as run:
+        resumed_at = run.step
+        for _ in run.steps(steps):
+            during(run)
+            state["total"] += by
+    return resumed_at, int(state["total"][0])
+
+
+def steps_in(path):
+    return sorted(each.step for each in folder.entries(path))
+
+
+def as_format_2(checkpoint):
+    fields = vars(Manifest.read(checkpoint)) | {"format_version": 2, "lineage": "", "folder": []}
+    Manifest(**fields).write(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def strangers(tmp_path_factory):
+    """Checkpoints of other trainings: with the same state but other values, and of each format."""
+    train(path := tmp_path_factory.mktemp("other"), 14, by=1000, keep=14)
+    fixtures = [ROOT / "tests" / "data" / f"format-{each + 1}" / "step-00000015" for each in range(FORMAT_VERSION)]
+    return [*sorted(path.glob("step-*")), *fixtures]
+
+
+class Litter:
+    """Puts things into a job's folder that are not the job's, and remembers them."""
+
+    def __init__(self, root, outside, strangers, dice):
+        self._root, self._outside, self._strangers, self._dice = root, outside, strangers, dice
+        self._left = {}
+        self.copies = set()
+
+    def add(self, step):
+        dice, near = self._dice, self._dice.randrange(step + 4)
+        names = f"step-{near:08d}", f"step-{near:08d}.1", f"step-{near}", "step-99999999", f"step-{near}.damaged-abc"
+        path = self._root / dice.choice([*names, f".ft-partial-{dice.getrandbits(48):012x}", ".ft-partial-mine"])
+        ours = [each.path for each in folder.entries(self._root) if each.path not in self.copies]
+        kind = dice.choice(["files", "files", "file", "link", "stranger", "stranger's link", "backup", "inside"])
+        if kind == "inside" and ours:
+            self._write(dice.choice(ours) / dice.choice(["notes.txt", "export/model.pt", "rank-00007.pt"]))
+        elif kind == "backup" and ours and not os.path.lexists(path := self._root / f"step-{step}"):
+            self._copy(ours[0], path)
+        elif os.path.lexists(path):
+            return
+        elif kind == "files":
+            for name in dice.sample(["model.pt", "manifest.json", ".metadata", "__0_0.distcp", "a/b"], 3):
+                self._write(path / name)
+        elif kind == "file":
+            self._write(path)
+        elif kind == "link":
+            self._write(self._outside / path.name / "manifest.json")
+            self._link(path, dice.choice([self._outside / path.name, self._outside / "nothing", path]))
+        elif kind == "stranger":
+            source = dice.choice(self._strangers)
+            self._copy(source, path if os.path.lexists(self._root / source.name) else self._root / source.name)
+        elif kind == "stranger's link":
+            self._link(path, dice.choice(self._strangers[:-FORMAT_VERSION]))
+
+    def assert_is_untouched(self):
+        assert {path: self._content(path) for path in self._left} == self._left
+
+    def _write(self, path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(self._dice.choice(['{"step": 3}', "[]", "text", ""]))
+        self._left[path] = self._content(path)
+
+    def _link(self, path, target):
+        path.symlink_to(target)
+        self.copies.add(path)
+        self._left |= {each: self._content(each) for each in (path, *(target.iterdir() if target.is_dir() else ()))}
+
+    def _copy(self, source, path):
+        self.copies.add(shutil.copytree(source, path))
+        self._left |= {each: self._content(each) for each in path.rglob("*") if each.is_file()}
+
+    @staticmethod
+    def _content(path):
+        return path.readlink() if path.is_symlink() else path.read_bytes()
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_nothing_but_the_jobs_own_is_ever_removed_renamed_or_resumed(tmp_path, strangers, seed):
+    dice, root = random.Random(seed), tmp_path / "checkpoints"
+    litter, keep = Litter(root, tmp_path / "outside", strangers, dice), dice.randint(2, 3)
+
+    def during(run):
+        run._session._keeper.wait()
+        for _ in range(dice.randrange(4)):
+            litter.add(run.step)
+
+    def own():
+        return [each for each in folder.entries(root) if each.path not in litter.copies]
+
+    train(root, step := 2, keep=keep)
+    for until in (5, 8, 11):
+        is_damaged = dice.random() < 0.4
+        if is_damaged:
+            os.truncate(own()[0].path / dice.choice(["__0_0.distcp", "manifest.json"]), 10)
+        assert train(root, until, during=during, keep=keep) == (step - is_damaged, until)
+        litter.assert_is_untouched()
+        assert [each.step for each in own()] == list(range(until, until - keep, -1))
+        step = until
+    assert ft.load_checkpoint(root)["state"]["total"][0] == 11
+
+
+def test_checkpoints_of_format_2_are_resumed_and_pruned_unless_they_come_later(tmp_path, strangers):
+    train(root := tmp_path / "checkpoints", 3)
+    for each in root.glob("step-*"):
+        as_format_2(each)
+    assert train(root, 4) == (3, 4)
+    as_format_2(shutil.copytree(strangers[0], root / "step-00000001"))
+    assert train(root, 6) == (4, 6)
+    assert steps_in(root) == [1, 5, 6]
+
+
+def test_what_the_script_has_written_over_a_checkpoints_files_stays(tmp_path):
+    def during(run):
+        if run.step == 1:
+            run._session._keeper.wait()
+            dcp.save({"own": torch.ones(2)}, checkpoint_id=tmp_path / "step-00000001", no_dist=True)
+
+    train(tmp_path, 4, during=during)
+    assert sorted(os.listdir(tmp_path / "step-00000001")) == [".metadata", "__0_0.distcp"]
+    assert steps_in(tmp_path) == [3, 4]
+
+
+def test_a_renamed_folder_is_pruned_and_a_copied_checkpoint_is_only_resumed(tmp_path):
+    train(tmp_path / "first", 3)
+    assert train((tmp_path / "first").rename(tmp_path / "second"), 6) == (3, 6)
+    shutil.copytree(tmp_path / "second" / "step-00000005", tmp_path / "third" / "step-00000005")
+    assert train(tmp_path / "third", 9) == (5, 9)
+    assert (steps_in(tmp_path / "second"), steps_in(tmp_path / "third")) == ([5, 6], [5, 8, 9])
+
+
+@pytest.mark.parametrize("is_newest_damaged", [False, True])
+def test_a_full_disk_never_costs_the_last_good_checkpoint_or_one_that_is_for_good(
+    tmp_path, monkeypatch, is_newest_damaged
+):
+    def refuse(*_):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    def during(run):
+        if run.step == 5:
+            run._session._keeper.wait()
+            monkeypatch.setattr(writer, "_write_own_files", refuse)
+            if is_newest_damaged:
+                os.truncate(tmp_path / "step-00000005" / ".metadata", 1)
+
+    with pytest.raises(OSError, match="quota"):
+        train(tmp_path, 6, during=during, keep=9, keep_every=3)
+    assert steps_in(tmp_path) == ([3, 4, 5] if is_newest_damaged else [3, 5])
+
+
+def test_a_disk_with_room_for_two_checkpoints_keeps_the_job_saving(job):
+    script = """
+        import os, torch, ft_worker as ft
+        with ft.Run("small/checkpoints", {"state": {"large": torch.ones(100_000)}}, save_every=1) as run:
+            list(run.steps(6))
+        print(*sorted(os.listdir("small/checkpoints")))
+    """
+    (job.folder / "small").mkdir()
+    job.start(job.write("train.py", script), ranks=1, launcher=with_tmpfs_at(job.folder / "small", "1100k")).finish()
+    assert [each["step"] for each in job.events("saved")] == [1, 2, 3, 4, 5, 6]
+    assert job.stdout.split() == [".ft-lock", "step-00000005", "step-00000006"]
+
+
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_folder_that_is_removed_is_made_again_also_after_the_last_step_was_saved(tmp_path, step):
+    with ft.Run(root := tmp_path / "a" / "checkpoints", {}, save_every=1) as run:
+        for until in (step, 4 - step):
+            list(run.steps(until))
+            if until == step:
+                run._session._keeper.wait()
+                shutil.rmtree(tmp_path / "a")
+    assert steps_in(root)[-1] == 4
+    assert (root / ".ft-lock").exists()
+
+
+def test_the_state_in_memory_outlives_the_folder_and_a_purged_lock_comes_back(job, make_job, clean_outcome):
+    at = {
+        "start": "import shutil",
+        "before_backward": "if (rank, attempt, step) == (0, 0, 8): run._session._keeper.wait(); pause()\n"
+        "if (rank, attempt, step) in [(0, 0, 9), (0, 1, 13)]:\n"
+        "    run._session._keeper.wait(); shutil.rmtree('checkpoints'); die()",
+    }
+    job.train("--max-restarts", 1, at=at).wait_for_pause()
+    (lock := job.checkpoints / ".ft-lock").unlink()
+    job.wait_for(lambda: lock.exists() and lock.read_text())
+    with pytest.raises(ft.CheckpointError, match="in use by another live job"):
+        train(job.checkpoints, 1)
+    job.go_on().finish(1)
+    assert [each["origin"] for each in job.events("resumed")] == ["snapshot"]
+    assert steps_in(job.checkpoints) in ([11], [12])  # from the launcher
+    assert job.train().finish().outcome == clean_outcome()
+
+
+def test_a_frozen_node_keeps_no_later_job_out_and_changes_nothing_once_it_thaws(nodes, make_job):
+    at = {"write": "if rank == 0 and attempt == 0 and step > 3 and path.endswith('.distcp'): pause()"}
+    nodes.run_store_apart()
+    nodes.will_train("--nnodes=1:2", "--ft-node-timeout=3", at=at, **ENDLESS | {"save_every": 2})
+    frozen, survivor = nodes.begin("frozen", "survivor")
+    frozen.wait_for_pause()
+    freeze(frozen)
+    frozen.go_on()
+    survivor.wait_for(lambda: [each for each in survivor.events("resumed") if each["attempt"]])
+    survivor.process.send_signal(signal.SIGTERM)
+    survivor.finish(75)
+
+    later = nodes.new("later")
+    later.train(ranks=1, at={"entered": "die(signal.SIGTERM)"}, **ENDLESS).finish(75)
+    assert later.events("resumed")
+    before = {each: each.stat().st_mtime_ns for each in nodes.checkpoints.glob("step-*/*")}
+    frozen.signal_everything(signal.SIGCONT)
+    frozen.wait_for(lambda: frozen.events("job_ended") or "took this one for lost" in frozen.stderr)
+    assert {each: each.stat().st_mtime_ns for each in nodes.checkpoints.glob("step-*/*")} == before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.complex64])
+@pytest.mark.parametrize("shape", [(2,), (3, 1, 5)])
+def test_a_small_tensor_is_written_as_an_archive_that_torch_and_zip_accept(dtype, shape):
+    tensor = (100 * torch.rand(shape)).to(dtype)
+    archive = small.saved(tensor)
+    assert torch.equal(torch.load(BytesIO(archive)), tensor)
+    assert zipfile.ZipFile(BytesIO(archive)).testzip() is None
