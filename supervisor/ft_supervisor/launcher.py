@@ -2,19 +2,24 @@
 
 import contextlib
 import logging
+import math
 import os
 import shutil
 import signal
 import sys
 import tempfile
+import time
 import traceback
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from ft_supervisor.config import run_folder
+from ft_supervisor.config import log_root, run_folder
 from ft_supervisor.config.job_spec import JobSpec, job_spec
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.events import console, stacks
-from ft_supervisor.events.log import EventLog
+from ft_supervisor.events.log import Event, EventLog
+from ft_supervisor.events.outlet import OUTLET
+from ft_supervisor.events.redaction import Redactor
 from ft_supervisor.health import port
 from ft_supervisor.node.ending import Ending
 from ft_supervisor.node.environment import Environment
@@ -32,6 +37,8 @@ from ft_worker.protocol import exit_codes
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's path has 107 bytes at most
 _INTERNAL_ERROR = 70
+_LAST_PROCESSES, _LAST_LINES = 3.5, 5.0
+_LAST_LINES_OF_A_STOP, _MOMENT = 1.0, 0.2
 
 
 def main() -> NoReturn:
@@ -64,9 +71,11 @@ def main() -> NoReturn:
         if isinstance(access, Contact) and spec.is_run_id_new:  # all nodes take the first one's
             access.make(spec.run_id, my_guard.is_signalled_within)
             spec = job_spec(sys.argv[1:], inherited, access.run_id)
+        if spec.logs.temporary_root:
+            log_root.make(spec.logs.temporary_root)
         spec, about_other_jobs = run_folder.claim(spec, inherited)
         environment = Environment(spec, inherited)
-        log = _open_log(spec, shows_echoes="SLURM_STEP_ID" not in inherited)
+        log = _open_log(spec, inherited)
     except BadInput as error:
         _refuse(str(error), exit_codes.BAD_INPUT)
     except Parted as error:
@@ -74,7 +83,7 @@ def main() -> NoReturn:
     environment.place_sockets_in(folder)
 
     sidecar.follow(log)
-    log.emit("job_started", command=sys.argv[1:], ranks=spec.ranks, logs=spec.logs.folder, pid=my_guard.pid)
+    log.emit("job_started", ranks=spec.ranks, logs=spec.logs.folder, pid=my_guard.pid)
     if about_other_jobs:
         log.emit("warning", text=about_other_jobs)
     if sidecar.address:
@@ -90,20 +99,22 @@ def main() -> NoReturn:
         ending = Job(node, _program(), sys.argv[1:]).run()
         ending = allocation.conclude(ending) if allocation else ending
     except Exception as error:
-        traceback.print_exc()
+        console.say(traceback.format_exc().rstrip())
         ending = Ending(
             _INTERNAL_ERROR, f"the launcher itself failed with {type(error).__name__}, and has ended the job."
         )
-    _leave(node, log, ending)
+    _leave(node, log, sidecar, ending)
 
 
 def _refuse(reason: str, exit_code: int) -> NoReturn:
     console.say(" ".join(reason.splitlines()))
+    OUTLET.drain(_LAST_LINES)
     os._exit(exit_code)
 
 
-def _open_log(spec: JobSpec, shows_echoes: bool) -> EventLog:
-    views = [console.view(spec.settings.log_level, shows_echoes), stacks.view]
+def _open_log(spec: JobSpec, inherited: Mapping[str, str]) -> EventLog:
+    shows_echoes = "SLURM_STEP_ID" not in inherited
+    views: list[Callable[[Event], None]] = [stacks.view]
     if spec.settings.log_level <= logging.INFO:
         views.append(summary.view(spec.logs.folder, shows_echoes))
     if spec.logs.event_handler != "null":
@@ -111,7 +122,8 @@ def _open_log(spec: JobSpec, shows_echoes: bool) -> EventLog:
 
         views.append(elastic.view(spec.logs.event_handler))
     log = EventLog(spec.logs.folder, spec.run_id, has_others=spec.rendezvous is not None)
-    log.views = views[::-1]  # so that the console's line is the last
+    log.views, log.console = views[::-1], console.view(spec.settings.log_level, shows_echoes)
+    log.redactor = Redactor.for_job(spec, inherited)
     return log
 
 
@@ -129,10 +141,18 @@ def _program() -> list[str]:
     return [sys.executable, "-m", "ft_supervisor"] if is_module else ["ft_launcher"]
 
 
-def _leave(node: Node | None, log: EventLog, ending: Ending) -> NoReturn:
-    tree.end_all(patience=3.5)
+def _leave(node: Node | None, log: EventLog, sidecar: Sidecar, ending: Ending) -> NoReturn:
+    deadline = node.stop.deadline if node else math.inf
+    for_lines = _LAST_LINES_OF_A_STOP if node and node.stop else _LAST_LINES
+
+    def at_most(seconds: float) -> float:
+        return min(seconds, max(deadline - time.monotonic(), _MOMENT))
+
+    tree.end_all(at_most(_LAST_PROCESSES))
     if node is not None:
         node.team.close()
-        node.rank_logs.close()
+        node.rank_logs.close(time.monotonic() + at_most(for_lines))
+    sidecar.deadline = deadline
     log.emit("job_ended", **ending._asdict())
+    OUTLET.drain(at_most(for_lines))
     os._exit(ending.exit_code)  # Python's own shutdown, with torch loaded, would take much of a short grace period

@@ -38,10 +38,10 @@ class Job:
 
     def events(self, kind: str, **fields: object) -> list[dict[str, Any]]:
         """Return this start's events of a kind that have these values."""
-        from ft_supervisor.events.reader import read_events
+        from ft_supervisor.events.reader import stream_events
 
         wanted = {"kind": kind, **fields}.items()
-        own = (each for each in read_events(self.logs) if each["time"] >= self._began)
+        own = (each for each in stream_events(self.logs) if each["time"] >= self._began)
         return [each for each in own if all(each.get(key) == value for key, value in wanted)]
 
     def status(self) -> dict[str, Any]:

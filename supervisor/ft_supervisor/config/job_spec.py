@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any, Literal
 
 from ft_supervisor import torch_private
-from ft_supervisor.config import command_line, faults, run_folder, values, yaml_file
+from ft_supervisor.config import command_line, faults, log_root, run_folder, values, yaml_file
 from ft_supervisor.config.rendezvous import Rendezvous, rendezvous
 from ft_supervisor.config.settings import KEYS, Settings
 from ft_supervisor.config.values import BadInput
@@ -44,6 +44,7 @@ class Program:
 @dataclass(frozen=True)
 class LogOptions:
     folder: str
+    temporary_root: str | None  # stands in for ft_logs/ in a working directory that cannot be written
     redirects: int | dict[int, int]
     tee: int | dict[int, int]
     shown_ranks: frozenset[int]
@@ -114,6 +115,8 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
     ranks = _rank_count(flags["nproc_per_node"])
     if flags["nnodes"][1] == 1 < ranks:  # other nodes may have any number, and a single rank may spawn more
         faults.check_ranks(settings.inject, ranks)
+    log_dir, root = flags["log_dir"], log_root.find()
+    temporary_root = root if root != log_root.USUAL and log_dir in (None, "", os.devnull) else None
     return JobSpec(
         program=program,
         ranks=ranks,
@@ -122,7 +125,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         is_run_id_given=is_run_id_given,
         is_run_id_new=not named,
         goes_on=run_folder.goes_on(settings.run_id, environment),
-        run_folder=run_folder.of(flags["log_dir"], run_id),
+        run_folder=run_folder.of(temporary_root or log_dir, run_id),
         max_restarts=flags["max_restarts"],
         is_max_restarts_given="max_restarts" in line.spoken,
         check_interval=settings.workload_check_interval or flags["monitor_interval"],
@@ -134,7 +137,8 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         numa_binding=flags["numa_binding"],
         virtual_local_rank=flags["virtual_local_rank"],
         logs=LogOptions(
-            folder=os.path.abspath(flags["log_dir"] or os.path.join("ft_logs", run_id)),
+            folder=os.path.abspath(log_dir or os.path.join(root, run_id)),
+            temporary_root=temporary_root,
             redirects=flags["redirects"],
             tee=flags["tee"],
             shown_ranks=flags["local_ranks_filter"],

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ft_supervisor.control import wire
 from ft_supervisor.control.injector import Injector
 from ft_supervisor.control.sampler import Sampler
+from ft_supervisor.processes.listener import Listener
 from ft_worker.protocol import messages, variables
 from ft_worker.protocol.messages import Message
 
@@ -35,11 +36,7 @@ class Desk:
         node.team.on("ftctl stop", self._name_the_stop)
         # Beside the ranks' socket, in a folder that only the owner can enter.
         path = os.path.join(os.path.dirname(node.environment.common[messages.SOCKET_VARIABLE]), "control")
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind(path)
-        self._listener.listen()
-        self._listener.setblocking(False)
-        node.loop.watch(self._listener, self._accept)
+        self.listener = Listener(path, node.loop, self._accept)
         node.log.emit("listening", socket=path, host=socket.gethostname())
 
     def begin(self, attempt: "Attempt") -> None:
@@ -49,8 +46,7 @@ class Desk:
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
-            connection, _ = self._listener.accept()
-            connection.setblocking(False)
+            connection = self.listener.accept()
             if len(self._silent) >= _MOST_SILENT:
                 self._forget(oldest := next(iter(self._silent)))
                 oldest.close()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from ft_supervisor.config import faults
 from ft_supervisor.control.step_count import StepCount
 from ft_supervisor.events.phrases import listed
-from ft_supervisor.events.reader import read_events
+from ft_supervisor.events.reader import stream_events
 from ft_supervisor.node.mailbox import Letter
 from ft_supervisor.node.rank import Rank
 from ft_supervisor.policy.orders import Admit, Entry
@@ -49,7 +49,7 @@ class Injector:
                 and bool(settings.freeze_timeout)
                 and (node.spec.ranks > 1 or not node.team.is_alone)
             )
-            past = [each for each in read_events(node.spec.logs.folder) if each.get("run") == node.spec.run_id]
+            past = (each for each in stream_events(node.spec.logs.folder) if each.get("run") == node.spec.run_id)
             spent = {str(each.get("name")) for each in past if each["kind"] == "injected"}  # before a requeue
             drawn = faults.draw(settings.inject, settings.inject_seed, can_freeze)
             self.waiting = {each.name: each for each in drawn if each.name not in spent}

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ import psutil
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.control import wire
 from ft_supervisor.events.log import Event
-from ft_supervisor.events.reader import log_files, read_events
+from ft_supervisor.events.reader import log_files, stream_events
 from ft_worker.protocol import messages
 from ft_worker.protocol.messages import Message
 
 _TIME_TO_START = 120.0  # a launcher listens once it has imported torch
 _TIME_TO_ANSWER = 20.0
+_TIME_TO_MEND = 3.0
+_MOST_KEPT = 4096  # events of each kind
 
 
 class Unreachable(BadInput):
@@ -42,24 +45,28 @@ class Remote:
 
     def ask(self, kind: str, **fields: Any) -> Message:
         """Raise Unreachable if no launcher answers, and BadInput if one refuses."""
+        began = time.monotonic()
         while (answer := self._ask_any({"kind": kind, **fields})) is None:
             if not self._reread():
-                if not any(map(_is_starting, self._current)):
+                if not self._may_yet_listen(time.monotonic() - began):
                     raise Unreachable(self._why_unreachable())
                 time.sleep(0.1)
         if "refusal" in answer:
             raise BadInput(answer["refusal"])
         return answer
 
+    def _may_yet_listen(self, waited: float) -> bool:
+        """A launcher may be starting, or about to make a socket again that has been removed."""
+        starts = [each for each in self._current if each["kind"] == "job_started" and _is_alive(each)]
+        return any(waited < _TIME_TO_MEND or time.time() < each["time"] + _TIME_TO_START for each in starts)
+
     def _reread(self) -> bool:
         """Return whether there is news. Only the run that started last counts, of those that share the folder."""
         if (sizes := {path: path.stat().st_size for path in log_files(self._folder)}) == self._sizes:
             return False
-        self._sizes, events = sizes, read_events(self._folder)
-        starts = [each for each in events if each["kind"] == "job_started"]
-        run = (starts or events or [{}])[-1].get("run")
+        self._sizes, (run, events) = sizes, _of_last_run(self._folder)
         self.run = str(run or self._folder.name)
-        self.events: list[Event] = [each for each in events if each.get("run") == run]
+        self.events: list[Event] = events
         self._current: list[Event] = []  # the comings and goings of launchers, since the last requeue
         is_closed = False
         for each in self.events:
@@ -114,10 +121,29 @@ class Remote:
         return f"run {self.run} is not running: its launcher has gone without a last line"
 
 
-def _is_starting(event: Event) -> bool:
+def _of_last_run(folder: Path) -> tuple[object, list[Event]]:
+    """Return the run that started last, and those of its events that a command needs. A log may be of any length."""
+    run, has_started = None, False
+    for event in stream_events(folder):
+        if event["kind"] == "job_started" or not has_started:
+            run, has_started = event.get("run"), event["kind"] == "job_started"
+    launchers, injected = deque[Event](maxlen=_MOST_KEPT), deque[Event](maxlen=_MOST_KEPT)
+    checkpoint = last = None
+    for event in stream_events(folder):
+        if event.get("run") == run:
+            last = event
+            if event["kind"] in ("job_started", "listening", "job_ended"):
+                launchers.append(event)
+            elif event["kind"] == "injected":
+                injected.append(event)
+            elif event["kind"] in ("saved", "resumed") and event.get("path"):
+                checkpoint = event
+    kept = [*injected, *filter(None, [checkpoint]), *launchers]
+    return run, [each for each in kept if each is not last] + ([last] if last else [])
+
+
+def _is_alive(event: Event) -> bool:
     """Its pid alone could by now be another process's, or be from another machine."""
-    if event["kind"] != "job_started" or time.time() > event["time"] + _TIME_TO_START:
-        return False
     try:
         process = psutil.Process(int(event["pid"]))
         return process.status() != psutil.STATUS_ZOMBIE and -2 < event["time"] - process.create_time() < _TIME_TO_START

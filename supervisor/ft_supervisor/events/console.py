@@ -1,12 +1,14 @@
 """The console's view of the event log. A line says what happened, what it cost and what comes next."""
 
-import contextlib
+import functools
 import os
+import sys
 from collections.abc import Callable
 from logging import DEBUG, ERROR, INFO, WARNING
 
 from ft_supervisor.events.faults import describe_fault, describe_injection, describe_stall
 from ft_supervisor.events.log import Event
+from ft_supervisor.events.outlet import OUTLET
 from ft_supervisor.events.phrases import count, name_nodes, seconds
 from ft_supervisor.events.printable import printable
 from ft_worker.protocol import exit_codes
@@ -14,8 +16,14 @@ from ft_worker.protocol.reports import LINES
 
 
 def say(line: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal must not end the job
-        os.write(2, f"ft: {printable(line)}\n".encode(errors="backslashreplace"))
+    """It never blocks. Drain `OUTLET` before the process exits."""
+    data = f"ft: {printable(line)}\n".encode(sys.getfilesystemencoding(), "backslashreplace")
+    OUTLET.submit(functools.partial(_write, data))
+
+
+def _write(data: bytes) -> None:
+    while data:
+        data = data[os.write(2, data) :]
 
 
 def view(least_level: int, shows_echoes: bool = True) -> Callable[[Event], None]:

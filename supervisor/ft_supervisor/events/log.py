@@ -1,5 +1,6 @@
 """The event log: a line of versioned JSON for each thing that the launcher sees or decides."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -10,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ft_supervisor.config.values import BadInput
+from ft_supervisor.events import private_files
+from ft_supervisor.events.redaction import Redactor
 
 VERSION = 1
 FILE_NAME = "events.jsonl"
@@ -27,22 +30,16 @@ class EventLog:
         """
         self.attempt = 0
         self.views: list[Callable[[Event], None]] = []
+        self.console: Callable[[Event], None] = lambda _: None  # the owner's view, and the only one with secrets
+        self.redactor = Redactor()
         self.node = socket.gethostname()
         self._run_id = run_id
-        self._path = os.devnull if folder == os.devnull else os.path.join(folder, FILE_NAME)
+        self._folder, self._has_others = folder, has_others
         self.show_vitals: Callable[[Event], None] | None = None  # for what changes too often to be logged
         self._has_failed = False
         self._warnings = deque[str](maxlen=_MOST_WARNINGS)
         try:
-            if folder != os.devnull:
-                os.makedirs(folder, exist_ok=True)
-            self._fd = os.open(self._path, _APPENDING, 0o666)
-            if has_others and folder != os.devnull and not _can_lock(self._fd):
-                os.close(self._fd)
-                self._path = os.path.join(folder, f"events-{self.node}-{os.getpid()}.jsonl")
-                self._fd = os.open(self._path, _APPENDING, 0o666)
-            size = os.fstat(self._fd).st_size
-            self._is_mid_line = size > 0 and os.pread(self._fd, 1, size - 1) != b"\n"
+            self._open()
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise BadInput(f"cannot write to the log folder {folder}: {cause}. Choose another with --log-dir") from None
@@ -50,9 +47,13 @@ class EventLog:
     def emit(self, kind: str, **fields: Any) -> None:
         event = {"v": VERSION, "time": time.time(), "run": self._run_id, "node": self.node, "attempt": self.attempt}
         event |= {"kind": kind, **fields}
-        problem = self._write(json.dumps(event))
+        if "stacks" in fields or kind == "job_ended":
+            self.mend()
+        hidden = self.redactor.event(event)
+        problem = self._write(json.dumps(hidden))
         for view in self.views:
-            view(event)
+            view(hidden)
+        self.console(event)
         if problem and not self._has_failed:
             self._has_failed = True
             self.emit("warning", text=f"cannot write to {self._path}: {problem}. The job goes on.")
@@ -61,6 +62,33 @@ class EventLog:
         if text not in self._warnings:
             self._warnings.append(text)
             self.emit("warning", text=text)
+
+    def is_whole(self) -> bool:
+        return not private_files.is_removed(self._path, self._fd)
+
+    def mend(self) -> None:
+        """Make a removed log again, with all that it held: `ftctl` finds the launcher through its first lines."""
+        removed = self._fd
+        with contextlib.suppress(OSError):
+            if not self.is_whole():
+                self._open()
+                if not os.fstat(self._fd).st_size:  # else another job shares it, and has done this
+                    private_files.copy(removed, self._fd)
+                os.close(removed)
+
+    def _open(self) -> None:
+        folder, path = self._folder, os.devnull
+        if folder != os.devnull:
+            os.makedirs(folder, exist_ok=True)
+            path = os.path.join(folder, FILE_NAME)
+        fd = _open_shared(path, self._has_others and folder != os.devnull)
+        if fd is None:
+            path = os.path.join(folder, f"events-{socket.gethostname()}-{os.getpid()}.jsonl")
+            fd = private_files.opener(path, _APPENDING)
+        size = os.fstat(fd).st_size
+        self._is_mid_line: bool = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
+        self._path: str = path
+        self._fd: int = fd
 
     def _write(self, line: str) -> str | None:
         # A line that a full disk cut short must not spoil the next.
@@ -72,9 +100,16 @@ class EventLog:
         return "the disk is full" if self._is_mid_line else None
 
 
-def _can_lock(fd: int) -> bool:
+def _open_shared(path: str, must_lock: bool) -> int | None:
+    """Return None if it is another user's, or another node has it."""
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fd = private_files.opener(path, _APPENDING)
+    except PermissionError:
+        return None
+    try:
+        if must_lock:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
-        return False
-    return True
+        os.close(fd)
+        return None
+    return fd

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from ft_supervisor.events import console
 from ft_supervisor.events.log import Event
 from ft_supervisor.events.phrases import clock
+from ft_supervisor.events.private_files import opener
 
 FILE_NAME = "stacks.txt"
 
 
 def view(event: Event) -> None:
     if event.get("stacks"):
-        with contextlib.suppress(OSError), open(event["stacks"], "a", errors="backslashreplace") as file:
+        with contextlib.suppress(OSError), open(event["stacks"], "a", errors="backslashreplace", opener=opener) as file:
             file.writelines(f"{line}\n" for line in _lines(event))
 
 

@@ -1,15 +1,13 @@
 """How a launcher ends: the last state on disk, an exit code, and a line that says how to go on."""
 
-import shlex
 import signal
-import time
 from typing import NamedTuple
 
 from ft_supervisor.config import command_line, run_folder
+from ft_supervisor.events.printable import pastable
 from ft_supervisor.keeping import flush
 from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node
-from ft_supervisor.node.recovery import OVERTIME
 from ft_supervisor.policy.orders import End
 from ft_supervisor.team.team import Parted
 from ft_worker.protocol import exit_codes
@@ -52,15 +50,8 @@ class Endings:
         return Ending(parted.exit_code, f"{parted} {how}, run: {command}")
 
     def _flush(self, end: End) -> list[int]:
-        """During a stop this may overrun the grace period, but only a little."""
-        node, stop, began = self._node, self._node.stop, time.monotonic()
-
-        def is_out_of_time() -> bool:
-            return stop.is_urgent or (
-                bool(stop) and time.monotonic() > max(stop.since + self._spec.grace, began + OVERTIME)
-            )
-
-        return list(flush.flush(node.folders, node.team, end, node.loop, node.log, is_out_of_time))
+        node = self._node
+        return list(flush.flush(node.folders, node.team, end, node.loop, node.log, lambda: node.stop.is_out_of_time))
 
     def _code(self) -> int:
         return exit_codes.INTERRUPTED if self._node.stop.signal == signal.SIGINT else exit_codes.STOPPED
@@ -79,4 +70,4 @@ class Endings:
         arguments = self._arguments
         if (run_id := run_folder.run_id_to_resume(self._spec)) not in (None, self._spec.settings.run_id):
             arguments = command_line.with_setting(arguments, "run_id", str(run_id))
-        return shlex.join([*self._program, *arguments])
+        return pastable([*self._program, *arguments])

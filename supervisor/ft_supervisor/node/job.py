@@ -125,12 +125,14 @@ class Job:
         # With other nodes, any muster may end the job after this answer: a stop may come, or too few nodes.
         unsaved = [each.name for each in node.folders.unsaved()] if team.ledger.is_ending or not team.is_alone else []
         uses_run, saved_step = (attempt.uses_run, attempt.saved_step) if attempt else (False, None)
-        return team.meet(Ready(port, ailment, uses_run, saved_step, unsaved), judge)
+        seed = team.ledger.settled.get("seed", node.environment.seed.kept)
+        return team.meet(Ready(port, ailment, uses_run, saved_step, unsaved, seed), judge)
 
     def _run_attempt(self, seating: Seating) -> None:
         """Return with the attempt's processes gone."""
         node = self._node
         standbys = node.pool.take(lambda: node.stop)
+        node.upkeep.mend()
         self._attempt = attempt = Attempt(node, seating, self._attempt)
         node.teardown = attempt.teardown
         try:

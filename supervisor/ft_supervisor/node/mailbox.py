@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ft_supervisor.events.log import EventLog
+from ft_supervisor.processes.listener import Listener
 from ft_supervisor.processes.loop import Loop
 from ft_worker.protocol import messages
 from ft_worker.protocol.messages import Message
@@ -42,19 +43,14 @@ class Mailbox:
         self._loop, self._log = loop, log
         self._silent: dict[socket.socket, None] = {}
         self._warned_in: int | None = None
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._listener.bind(path)
-        self._listener.listen(socket.SOMAXCONN)
-        self._listener.setblocking(False)
-        loop.watch(self._listener, self._accept)
+        self.listener = Listener(path, loop, self._accept)
 
     def _accept(self) -> None:
         for _ in range(_MOST_SILENT):  # not for ever, or a flood would keep the loop from everything else
             try:
-                connection, _ = self._listener.accept()
+                connection = self.listener.accept()
             except OSError:
                 return
-            connection.setblocking(False)
             if len(self._silent) >= _MOST_SILENT:
                 self._close(next(iter(self._silent)))
             self._silent[connection] = None

@@ -10,7 +10,7 @@ from ft_supervisor import torch_private
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.control.desk import Desk
-from ft_supervisor.events.log import EventLog
+from ft_supervisor.events.log import Event, EventLog
 from ft_supervisor.health.health import Health
 from ft_supervisor.keeping import port
 from ft_supervisor.keeping.folders import Folders
@@ -21,6 +21,7 @@ from ft_supervisor.node.step_watch import StepWatch
 from ft_supervisor.node.stop_request import StopRequest
 from ft_supervisor.node.stores import Stores
 from ft_supervisor.node.teardown import Teardown
+from ft_supervisor.node.upkeep import Upkeep
 from ft_supervisor.processes import errand
 from ft_supervisor.processes.guard import Guard
 from ft_supervisor.processes.loop import Loop
@@ -62,10 +63,13 @@ class Node:
         self.health = Health(spec, self.loop, log)
         self.gaps: dict[str, float] = {}  # the longest time without progress, by phase
         self.could_resume = False  # at the end of the last attempt that showed whether it can
+        self.save_seconds = 0.0  # of the last checkpoint
+        log.views.append(self._note_save)
         self.attempt_ended_at = time.monotonic()
         self._add_what_needs_torch()
         self.desk = Desk(self)
         self.steps = StepWatch(self)
+        self.upkeep = Upkeep(self.loop, [self.mailbox.listener, self.desk.listener], [log, self.rank_logs])
 
     def make_contact(self) -> None:
         """Reach the job's store, and open this node's ports. Raise Parted if that fails, or a stop is asked for."""
@@ -89,9 +93,13 @@ class Node:
         """A node that may have state to save gives a silent store the grace period to answer again."""
         stop, team = self.stop, self.team
         if not stop or team.is_sure:
-            return stop.is_urgent
+            return stop.is_out_of_time
         may_have_state = team.ledger.attempt >= 0 and team.card.id in team.ledger.nodes
-        return stop.is_urgent or not may_have_state or time.monotonic() > stop.since + self.spec.grace
+        return stop.is_urgent or not may_have_state or time.monotonic() > stop.deadline
+
+    def _note_save(self, event: Event) -> None:
+        if event["kind"] == "saved":
+            self.save_seconds = event["seconds"]
 
     def _on_lease(self, is_valid: bool) -> None:
         if self.teardown is not None:

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Mapping
 from importlib import metadata
+from pathlib import Path
 from string import Template
 from typing import TextIO
 
@@ -19,9 +20,12 @@ from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 
 from ft_supervisor.config.job_spec import JobSpec, LogOptions
 from ft_supervisor.events.log import EventLog
+from ft_supervisor.events.private_files import opener
+from ft_supervisor.node.output_file import OutputFile
 from ft_supervisor.policy.blame import Error
 from ft_worker.protocol.outages import quotes_outage
 
+_NOWHERE = ("", os.devnull)
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 
 
@@ -32,11 +36,13 @@ class RankLogs:
         self._prefix = spec.logs.prefix or inherited.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
         self._files, self._first_rank = LogsDest(), 0
         self._tails = contextlib.ExitStack()
+        self._outputs: list[OutputFile] = []
+        self._folders: list[str] = []  # of this attempt's files
         self._closers: list[threading.Thread] = []
 
     def begin_attempt(self, own_variables: list[dict[str, str]]) -> list[dict[int, int]]:
         """Add its error file to each rank's variables. Return what replaces its descriptors 1 and 2, for one use."""
-        self._stop_tails()
+        self._end_attempt()
         self._first_rank = int(own_variables[0]["RANK"])
         run = {"TORCHELASTIC_RUN_ID": self._spec.run_id}
         streams: list[dict[int, int]] = [{} for _ in own_variables]
@@ -44,10 +50,12 @@ class RankLogs:
             variables.update(run, TORCHELASTIC_ERROR_FILE="")
         try:
             self._files = files = self._layout.reify(dict(enumerate(own_variables)))
+            self._folders = [os.path.dirname(each) for each in files.error_files.values() if each not in _NOWHERE]
             for rank, theirs in enumerate(streams):
                 for stream, path in ((1, files.stdouts[rank]), (2, files.stderrs[rank])):
                     if path:
-                        theirs[stream] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+                        self._outputs.append(OutputFile(path))
+                        theirs[stream] = self._outputs[-1].for_rank()
             self._start_tails(files.tee_stdouts, sys.stdout, self._spec.logs.stdout_filters, files.filtered_stdout)
             self._start_tails(files.tee_stderrs, sys.stderr, self._spec.logs.stderr_filters, files.filtered_stderr)
         except OSError as error:
@@ -73,11 +81,25 @@ class RankLogs:
             with contextlib.suppress(OSError):
                 ErrorHandler().dump_error_file(self._files.error_files[rank - self._first_rank], status)
 
-    def close(self) -> None:
-        """Return once all that the ranks wrote has been copied."""
-        self._stop_tails()
+    def is_whole(self) -> bool:
+        return all(map(os.path.isdir, self._folders)) and all(each.is_whole() for each in self._outputs)
+
+    def mend(self) -> None:
+        with contextlib.suppress(OSError):
+            os.makedirs(self._spec.logs.folder, exist_ok=True)
+            for folder in self._folders:
+                # torch's own folder for the run is private, and keeps a rank's error file so.
+                for each in (*reversed(Path(folder).parents), Path(folder)):
+                    if not each.is_dir():
+                        each.mkdir(0o700)
+        for output in self._outputs:
+            output.mend()
+
+    def close(self, deadline: float) -> None:
+        """Return once all that the ranks wrote has been copied. The console may be a pipe that nobody reads."""
+        self._end_attempt()
         for closer in self._closers:
-            closer.join(timeout=5.0)  # the console may be a pipe that nobody reads
+            closer.join(max(deadline - time.monotonic(), 0.0))
 
     def _start_tails(self, files: dict[int, str], console: TextIO, filters: list[str], filtered_path: str) -> None:
         if not (files := {rank: path for rank, path in files.items() if path != os.devnull}):
@@ -90,13 +112,19 @@ class RankLogs:
             }
         self._tails.callback(TailLog(role, files, console, prefixes).start().stop)
         if filters:
-            copy = self._tails.enter_context(open(filtered_path, "w", errors="replace", buffering=1))  # noqa: SIM115
+            copy = open(filtered_path, "w", errors="replace", buffering=1, opener=opener)  # noqa: SIM115
+            self._tails.enter_context(copy)
             tail = TailLog(
                 role, files, copy, prefixes, log_line_filter=lambda line: any(each in line for each in filters)
             )
             self._tails.callback(tail.start().stop)
 
-    def _stop_tails(self) -> None:
+    def _end_attempt(self) -> None:
+        if not self.is_whole():
+            self.mend()
+        outputs, self._outputs = self._outputs, []
+        for each in outputs:
+            each.close()
         # On a thread, because a tail takes up to 0.1 s to notice.
         closer = threading.Thread(target=self._tails.pop_all().close, daemon=True)
         closer.start()

@@ -3,22 +3,23 @@
 import signal
 import time
 
-from ft_supervisor.node import stopping
+from ft_supervisor.node import last_words, stopping
 from ft_supervisor.node.attempt import Attempt
+from ft_supervisor.node.cut_off import CutOff
 from ft_supervisor.node.node import Node
 from ft_supervisor.policy.orders import Verdict
 from ft_supervisor.processes import linux
 
-OVERTIME = 3.0  # by which a rescue, and then a flush, may overrun the grace period
 _LEAST_PATIENCE = 5.0  # with a killed process, which may have gigabytes to give back
+_MOMENT = 0.25
 
 
 def end_ranks(attempt: Attempt, verdict: Verdict, node: Node) -> str | None:
     """Return why this node cannot run another attempt, if it cannot."""
     if verdict.why in ("stop", "change"):
         stopping.stop_ranks(attempt, node)
-        if not node.stop.is_urgent:
-            attempt.rescuers.rescue(None, min(node.spec.settings.rescue_timeout, OVERTIME))
+        if not node.stop.is_out_of_time:
+            _rescue(attempt, None, node)
     elif verdict.why in ("fault", "lost"):
         _recover(attempt, verdict, node)
     defect = kill(attempt, node, 0.0 if node.team.ledger.is_ending or node.stop else node.spec.grace)
@@ -30,13 +31,14 @@ def end_ranks(attempt: Attempt, verdict: Verdict, node: Node) -> str | None:
 
 
 def kill(attempt: Attempt, node: Node, patience: float = 0.0) -> str | None:
-    patience = max(patience, _LEAST_PATIENCE)
+    # In a stop, the state in memory must still be written, and a killed process changes it no more.
+    patience = min(max(patience, _LEAST_PATIENCE), max((node.stop.saving_deadline - time.monotonic()) / 3, _MOMENT))
     numbers = {rank.pid: rank.number for rank in attempt.roster.everyone}
     pids, node.teardown = attempt.teardown.kill(patience), None
     attempt.rescuers.close()
     node.steps.end()
     if names := ", ".join(f"rank {numbers[pid]} (pid {pid})" if pid in numbers else f"pid {pid}" for pid in pids):
-        node.log.emit("warning", text=f"still there {patience:g} s after SIGKILL: {names}.")
+        node.log.emit("warning", text=f"still there {round(patience, 1):g} s after SIGKILL: {names}.")
         return f"it cannot restart while {names} may hold its devices"
     return None
 
@@ -56,12 +58,26 @@ def wait_for_gpus(attempt: Attempt, node: Node) -> None:
 
 def _recover(attempt: Attempt, verdict: Verdict, node: Node) -> None:
     settings, fault = node.spec.settings, verdict.fault
-    attempt.rescuers.rescue(fault.culprit.rank if fault and fault.is_certain else None, settings.rescue_timeout)
-    number = settings.rank_termination_signal
+    _rescue(attempt, fault.culprit.rank if fault and fault.is_certain else None, node)
+    number, cut_off = settings.rank_termination_signal, CutOff(attempt, node)
+    deadline = time.monotonic() + node.spec.grace
+    last_words.wait_for_exit_handlers(attempt, node, lambda: cut_off() or time.monotonic() > deadline)
+    if "rank_termination_signal" not in settings.given and last_words.has_own_handler(attempt, node):
+        number = signal.SIGTERM
     if verdict.give_up and number == signal.SIGKILL:
         number = signal.SIGTERM  # no restart waits, so the ranks may as well clean up
     if number != signal.SIGKILL:
         for rank in attempt.roster.everyone:
             is_frozen = rank.is_alive and linux.state_of(rank.pid).is_stopped
             attempt.teardown.ask(rank, signal.SIGKILL if is_frozen else number)
-        attempt.teardown.wait(time.monotonic() + node.spec.grace, lambda: node.stop.is_urgent, is_broken=True)
+        attempt.teardown.wait(time.monotonic() + node.spec.grace, cut_off, is_broken=True)
+
+
+def _rescue(attempt: Attempt, culprit: int | None, node: Node) -> None:
+    """In a stop it may have half of the time that is left, since what it saves is not on disk yet."""
+    began, stop = time.monotonic(), node.stop
+
+    def is_cut_short() -> bool:
+        return stop.is_urgent or time.monotonic() > (max(began, stop.since) + stop.saving_deadline) / 2
+
+    attempt.rescuers.rescue(culprit, node.spec.settings.rescue_timeout, is_cut_short)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import socket
 import time
+from collections.abc import Callable
 
 from ft_supervisor.node.rank import Rank
 from ft_supervisor.processes import linux
@@ -19,12 +20,15 @@ class Rescuers:
         self._lines: dict[int, tuple[Rank, socket.socket]] = {}  # by the pid that has offered
         self._answers: dict[int, str] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
     def add(self, rank: Rank, line: socket.socket) -> None:
         self._drop(pid := messages.peer_of(line))
         self._lines[pid] = rank, line
         self._loop.watch(line, functools.partial(self._hear, pid))
 
-    def rescue(self, culprit: int | None, timeout: float) -> None:
+    def rescue(self, culprit: int | None, timeout: float, is_cut_short: Callable[[], object] = bool) -> None:
         """Return once the newest state is whole in shared memory, or no rank can make it so, or the time is up."""
         asked, began = [], time.monotonic()
         for pid, (rank, line) in self._lines.items():
@@ -36,7 +40,7 @@ class Rescuers:
 
         def is_over(*awaited: str) -> bool:
             is_busy = any(rank.is_alive and self._answers[pid] in awaited for pid, rank in asked)
-            return not is_busy or "whole" in self._answers.values()
+            return not is_busy or "whole" in self._answers.values() or bool(is_cut_short())
 
         if asked and not self._loop.until(lambda: is_over("asked", "begun"), min(_TIME_TO_BEGIN, timeout)):
             self._loop.until(lambda: is_over("begun"), began + timeout - time.monotonic())

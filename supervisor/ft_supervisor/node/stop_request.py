@@ -1,6 +1,7 @@
 """Whether this node has been asked to stop: by a signal to its launcher, or by the job."""
 
 import functools
+import math
 import os
 import signal
 import time
@@ -12,6 +13,8 @@ from ft_supervisor.processes.loop import Loop
 from ft_supervisor.processes.witness import Witness
 
 _SAME_MOMENT = 1.0
+_LEAST_TIME = 5.0  # for the state in memory to reach the disk, however short the grace period is
+_TIME_TO_EXIT, _SHARE_TO_EXIT = 1.0, 0.1
 
 
 class StopRequest:
@@ -43,6 +46,20 @@ class StopRequest:
         return self._interrupts > 1
 
     @property
+    def deadline(self) -> float:
+        """When all waiting must end, for the launcher to have exited within the grace period."""
+        return self._end_of(self._grace)
+
+    @property
+    def saving_deadline(self) -> float:
+        return self._end_of(max(self._grace, _LEAST_TIME))
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """Not even state is worth waiting for."""
+        return self.is_urgent or time.monotonic() >= self.saving_deadline
+
+    @property
     def has_reached_everyone(self) -> bool:
         return bool(self) and self.witness is not None and self.witness.signalled_at > self.since - _SAME_MOMENT
 
@@ -58,6 +75,9 @@ class StopRequest:
             self.signal, self.since = signal.Signals(number), time.monotonic()
             fields = {"signal": self.signal.name, "rank": rank, "grace": self._grace, "command": self.command}
             self._log.emit("stop_requested", **fields, **source)
+
+    def _end_of(self, seconds: float) -> float:
+        return self.since + seconds - min(_TIME_TO_EXIT, seconds * _SHARE_TO_EXIT) if self else math.inf
 
     def _hear_guard(self) -> None:
         if not (numbers := os.read(self._guard.signals_fd, 4096)):

@@ -6,6 +6,7 @@ import time
 from ft_supervisor.events.phrases import name_ranks
 from ft_supervisor.node import testimony
 from ft_supervisor.node.attempt import Attempt
+from ft_supervisor.node.cut_off import CutOff
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.rank import Rank
 from ft_supervisor.policy import stops
@@ -17,10 +18,11 @@ _BROADCAST_TIME = 0.1  # for a signal that is being sent to every process, to re
 def stop_ranks(attempt: Attempt, node: Node) -> None:
     """Return when they have exited, or it is time to kill them. It may be for a change of seats, with no signal."""
     stop, grace, roster, ledger = node.stop, node.spec.grace, attempt.roster, node.team.ledger
-    deadline = (stop.since if stop else time.monotonic()) + grace
+    began = stop.since if stop else time.monotonic()
+    deadline, cut_off = min(began + grace, stop.deadline), CutOff(attempt, node)
 
     def is_cut_short() -> bool:
-        return stop.is_urgent or (attempt.uses_run and bool(ledger.lost))
+        return cut_off() or (attempt.uses_run and bool(ledger.lost))
 
     if stop:
         node.loop.until(lambda: stop.has_reached_everyone, min(_BROADCAST_TIME, grace / 2))
@@ -36,9 +38,12 @@ def stop_ranks(attempt: Attempt, node: Node) -> None:
         for rank in hosts if time.monotonic() < deadline else ():
             _ask(rank, attempt, node)
     attempt.teardown.wait(deadline, is_cut_short)
-    if roster.living and time.monotonic() >= deadline:
+    if roster.living and (time.monotonic() >= deadline or cut_off.is_early):
         late = name_ranks([rank.number for rank in roster.trainers])
-        text = f"killed {late}: the grace period of {grace:g} s is over. --shutdown-timeout sets it."
+        why = f"the grace period of {grace:g} s is over"
+        if cut_off.is_early:
+            why = f"the rest of the grace period of {grace:g} s is needed to save the state in memory"
+        text = f"killed {late}: {why}. --shutdown-timeout sets it."
         roster.look(is_brief=True)
         node.log.emit("warning", text=text, **testimony.fields(roster.evidence(), node))
     for rank in roster.everyone:

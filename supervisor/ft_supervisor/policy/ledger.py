@@ -8,6 +8,7 @@ whenever one calls, until a verdict ends it. The chair is the first participant,
 import dataclasses
 import signal
 from collections import Counter
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -26,6 +27,7 @@ from ft_supervisor.policy.orders import (
     Outcome,
     Seating,
     Stop,
+    Tell,
     Terms,
     Verdict,
     Why,
@@ -50,6 +52,7 @@ class Ledger:
         self.benched: list[str] = []
         self.strikes = Counter[str]()
         self.history = History()
+        self.settled: dict[str, Any] = {}  # what must hold for the whole job, such as its seed. The first word counts
         self.refusal: str | None = None
         self.attempt = self.generation = -1  # the latter leaves out attempts that were redone before they began
         self.last_step = 0  # that the attempt before has reached
@@ -111,6 +114,8 @@ class Ledger:
                 self.stop = order
             case GiveWay() if self.seat_of(order.node) is not None:
                 self.shunned.add(order.node)
+            case Tell("settle", fields):
+                self.settled = fields | self.settled
             case Call():
                 self._open(order.why)
             case Outcome():

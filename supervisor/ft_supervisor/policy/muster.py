@@ -17,6 +17,7 @@ class Ready:
     uses_run: bool = False
     saved_step: int | None = None
     unsaved: list[str] = field(default_factory=list)
+    seed: int | None = None  # that the next attempt must have
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def muster(
         return None
     seats = _seats(ledger, fit, is_static=patience.twins is not None)
     is_same = seats == [each.id for each in ledger.seats]
-    return Seating(None if is_same else seats, answers[seats[0]].port, list(ailments), uses_run)
+    seed = next((each.seed for each in answers.values() if each.seed is not None), None)
+    return Seating(None if is_same else seats, answers[seats[0]].port, list(ailments), uses_run, seed)
 
 
 def _seats(ledger: Ledger, fit: list[str], is_static: bool) -> list[str]:

@@ -125,6 +125,7 @@ class Seating(Outcome, frozen=True):
     port: int  # of the ranks' store, on the first seat's node
     benched: list[str] = []
     uses_run: bool = False
+    seed: int | None = None  # None for a new one
 
 
 class End(Outcome, frozen=True):

@@ -5,6 +5,9 @@ from collections.abc import Collection
 
 from ft_worker.protocol import exit_codes
 
+_SLOW_DISK = 100e6  # bytes a second
+_OVERHEAD = 3.0
+
 
 def stop_requested_by(status: int, stop_signals: Collection[int]) -> int | None:
     """Return the signal that a rank's exit stands for, if the rank was told to stop rather than failed."""
@@ -33,3 +36,9 @@ def signal_for_rank(received: int, passed_on: Collection[int], caught: Collectio
     if signal.SIGTERM in caught:
         return signal.SIGTERM
     return received if received in caught else signal.SIGTERM
+
+
+def time_to_save(grace: float, bytes_in_memory: int, last_save: float) -> float:
+    """Return the end of the grace period that is kept for the rescue and for writing the state. Zero is unknown."""
+    guess = 2 * last_save if last_save else bytes_in_memory / _SLOW_DISK if bytes_in_memory else grace
+    return min(_OVERHEAD + guess, grace / 2)

@@ -5,6 +5,7 @@ empties it. psutil checks a process's start time before it signals, so a reused 
 """
 
 import contextlib
+import math
 import os
 import re
 import time
@@ -61,16 +62,16 @@ def sessions() -> dict[psutil.Process, int]:
 class Sweep:
     """Kills descendants, and removes the files that they would have removed on a clean exit."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float = math.inf) -> None:
         self._leftovers = Leftovers()
-        self._began = time.monotonic()
+        self._janitors_end = time.monotonic() + min(_JANITORS_TIME, patience * 0.85)
 
     def kill(self, processes: Collection[psutil.Process]) -> list[int]:
         """Return the pids that a restart must wait for. torch's janitor lingers for 2 s, and is in nobody's way."""
         awaited, doomed = [], []
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
-                command = _command_of(process) if time.monotonic() - self._began < _JANITORS_TIME else ""
+                command = _command_of(process) if time.monotonic() < self._janitors_end else ""
                 if _SHM_MANAGER in command:
                     continue
                 awaited.append(process.pid)
@@ -91,7 +92,7 @@ class Sweep:
 
 def end_all(patience: float, spared_sessions: Collection[int] = ()) -> None:
     """Kill and reap every descendant, for at most `patience` seconds. For a process that is on its way out."""
-    sweep, deadline = Sweep(), time.monotonic() + patience
+    sweep, deadline = Sweep(patience), time.monotonic() + patience
     while doomed := [process for process, session in sessions().items() if session not in spared_sessions]:
         sweep.kill(doomed)
         if time.monotonic() > deadline:

@@ -3,10 +3,15 @@
 import contextlib
 import os
 import socket
+import time
 from typing import Any
 
 from ft_worker.protocol import messages
 from ft_worker.protocol.messages import Message
+
+_TIME_TO_MEND = 5.0  # in which the launcher makes a socket again that has been removed
+
+_has_connected = False  # else the socket may be out of sight, as from a container
 
 
 def is_supervised() -> bool:
@@ -22,7 +27,7 @@ def tell(kind: str, **fields: Any) -> None:
 
 def ask(kind: str, **fields: Any) -> tuple[Message, list[int]]:
     """Send a message and return the answer with its descriptors. Raise OSError if none comes."""
-    with _connect() as connection:
+    with _connect(is_needed=True) as connection:
         messages.send(connection, _signed(kind, fields))
         try:
             return messages.receive(connection)
@@ -43,7 +48,21 @@ def close_line(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def _connect() -> socket.socket:
+def _connect(is_needed: bool = False) -> socket.socket:
+    global _has_connected
+    deadline = time.monotonic() + _TIME_TO_MEND * (is_needed or _has_connected)
+    while True:
+        try:
+            connection, _has_connected = _connect_once(), True
+            return connection
+        except (FileNotFoundError, ConnectionRefusedError):
+            if time.monotonic() >= deadline:
+                _has_connected = False
+                raise
+        time.sleep(0.02)
+
+
+def _connect_once() -> socket.socket:
     # A connection per message: messages are rare, and no descriptor is left for forks or threads to share.
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     connection.settimeout(None)

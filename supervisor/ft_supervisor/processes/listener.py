@@ -1,0 +1,43 @@
+"""A Unix socket in a temporary folder, which a cleaner of old files may remove while the job runs."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+
+from ft_supervisor.config.log_root import make_private
+from ft_supervisor.processes.loop import Loop
+
+
+class Listener:
+    def __init__(self, path: str, loop: Loop, on_caller: Callable[[], None]) -> None:
+        self._path, self._loop, self._on_caller = path, loop, on_caller
+        self._socket = self._listen()
+
+    def accept(self) -> socket.socket:
+        """Raise OSError if nobody waits."""
+        connection, _ = self._socket.accept()
+        connection.setblocking(False)
+        return connection
+
+    def is_whole(self) -> bool:
+        return os.path.exists(self._path)
+
+    def mend(self) -> None:
+        if not self.is_whole():
+            with contextlib.suppress(OSError):
+                fresh = self._listen()
+                self._on_caller()  # for those who have reached the old one
+                self._loop.forget(self._socket)
+                self._socket.close()
+                self._socket = fresh
+
+    def _listen(self) -> socket.socket:
+        make_private(os.path.dirname(self._path))
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as fresh:
+            fresh.bind(self._path)
+            fresh.listen(socket.SOMAXCONN)
+            kept = fresh.dup()
+        kept.setblocking(False)
+        self._loop.watch(kept, self._on_caller)
+        return kept
