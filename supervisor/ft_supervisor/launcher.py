@@ -65,6 +65,7 @@ def main() -> NoReturn:
     )
     signals = [number for number in spec.stop_signals if signal.getsignal(number) is not signal.SIG_IGN]
     my_guard = guard.split(signals, clean_up=lambda: shutil.rmtree(folder, ignore_errors=True))
+    OUTLET.take_over()
     if health_port:
         health_port.serve()
     try:
@@ -99,7 +100,7 @@ def main() -> NoReturn:
         ending = Job(node, _program(), sys.argv[1:]).run()
         ending = allocation.conclude(ending) if allocation else ending
     except Exception as error:
-        console.say(traceback.format_exc().rstrip())
+        traceback.print_exc()
         ending = Ending(
             _INTERNAL_ERROR, f"the launcher itself failed with {type(error).__name__}, and has ended the job."
         )

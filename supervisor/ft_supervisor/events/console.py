@@ -1,6 +1,5 @@
 """The console's view of the event log. A line says what happened, what it cost and what comes next."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable
@@ -17,13 +16,7 @@ from ft_worker.protocol.reports import LINES
 
 def say(line: str) -> None:
     """It never blocks. Drain `OUTLET` before the process exits."""
-    data = f"ft: {printable(line)}\n".encode(sys.getfilesystemencoding(), "backslashreplace")
-    OUTLET.submit(functools.partial(_write, data))
-
-
-def _write(data: bytes) -> None:
-    while data:
-        data = data[os.write(2, data) :]
+    OUTLET.write(f"ft: {printable(line)}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
 
 
 def view(least_level: int, shows_echoes: bool = True) -> Callable[[Event], None]:

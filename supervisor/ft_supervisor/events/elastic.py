@@ -7,7 +7,6 @@ from torch.distributed.elastic import events
 
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.events.log import Event
-from ft_supervisor.events.outlet import OUTLET
 
 
 def view(handler: str) -> Callable[[Event], None]:
@@ -19,7 +18,6 @@ def view(handler: str) -> Callable[[Event], None]:
     def record(event: Event) -> None:
         flat = {key: json.dumps(value) if isinstance(value, dict | list) else value for key, value in event.items()}
         name, milliseconds = f"ft_launcher.{event['kind']}", int(event["time"] * 1000)
-        theirs = events.Event(name, events.EventSource.AGENT, milliseconds, flat)
-        OUTLET.submit(lambda: events.record(theirs, handler))  # a handler may write to the console
+        events.record(events.Event(name, events.EventSource.AGENT, milliseconds, flat), handler)
 
     return record

@@ -20,6 +20,7 @@ from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 
 from ft_supervisor.config.job_spec import JobSpec, LogOptions
 from ft_supervisor.events.log import EventLog
+from ft_supervisor.events.outlet import OUTLET
 from ft_supervisor.events.private_files import opener
 from ft_supervisor.node.output_file import OutputFile
 from ft_supervisor.policy.blame import Error
@@ -36,6 +37,8 @@ class RankLogs:
         self._prefix = spec.logs.prefix or inherited.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
         self._files, self._first_rank = LogsDest(), 0
         self._tails = contextlib.ExitStack()
+        # A tail may wait for the console, and must lose nothing.
+        self._stderr = open(OUTLET.fd, "w", errors="backslashreplace", buffering=1, closefd=False)  # noqa: SIM115
         self._outputs: list[OutputFile] = []
         self._folders: list[str] = []  # of this attempt's files
         self._closers: list[threading.Thread] = []
@@ -57,7 +60,7 @@ class RankLogs:
                         self._outputs.append(OutputFile(path))
                         theirs[stream] = self._outputs[-1].for_rank()
             self._start_tails(files.tee_stdouts, sys.stdout, self._spec.logs.stdout_filters, files.filtered_stdout)
-            self._start_tails(files.tee_stderrs, sys.stderr, self._spec.logs.stderr_filters, files.filtered_stderr)
+            self._start_tails(files.tee_stderrs, self._stderr, self._spec.logs.stderr_filters, files.filtered_stderr)
         except OSError as error:
             self._log.emit("warning", text=f"cannot make the ranks' log files ({error}). They write to the console.")
         return streams
