@@ -51,7 +51,7 @@ def main() -> NoReturn:
         environment = Environment(spec, inherited)
         health_port = port.open_for(spec, inherited)
         access = (
-            Contact(spec.rendezvous)
+            Contact.for_job(spec, inherited)
             if spec.rendezvous
             else Stores(spec.store_host, spec.store_port, environment.shares_store)
         )

@@ -26,7 +26,7 @@ class Endings:
     def ended(self, end: End) -> Ending:
         """The whole job has ended."""
         node, closes_job = self._node, self._node.team.has_decided
-        saved_step = max([end.saved_step or 0, *self._flush(end)]) or end.saved_step
+        saved_step = node.folders.step_on_disk(max([end.saved_step or 0, *self._flush(end)]) or end.saved_step)
         if node.team.not_its_job:  # after the flush, in which the others count on every node
             return self.parted(node.team.not_its_job, None)
         if end.exit_code == exit_codes.FINISHED:

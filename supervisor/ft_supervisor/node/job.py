@@ -1,5 +1,6 @@
 """The job, as one node takes part in it: muster after muster, with an attempt between each two, until one ends it."""
 
+import contextlib
 import time
 from collections.abc import Mapping
 
@@ -28,6 +29,10 @@ class Job:
             self._patience = Patience(meeting.join_timeout, meeting.last_call, meeting.twin_patience)
 
     def run(self) -> Ending:
+        with contextlib.closing(self._node.folders):
+            return self._run()
+
+    def _run(self) -> Ending:
         node = self._node
         try:
             node.make_contact()

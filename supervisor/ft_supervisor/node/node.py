@@ -15,6 +15,7 @@ from ft_supervisor.health.health import Health
 from ft_supervisor.keeping import port
 from ft_supervisor.keeping.folders import Folders
 from ft_supervisor.node.environment import Environment
+from ft_supervisor.node.kept_source import KeptSource
 from ft_supervisor.node.mailbox import Mailbox
 from ft_supervisor.node.news import News
 from ft_supervisor.node.step_watch import StepWatch
@@ -57,6 +58,7 @@ class Node:
             self.team = Many(log.node, spec.ranks, spec.role, access, self.loop)
             self.team.lease.on_change = self._on_lease
         self.team.is_abandoned = self._is_abandoned
+        self.source = KeptSource(spec.program, environment.common["PYTHONPATH"], self.team, self.loop)
         self.stop.on_own = self.team.ask_to_stop
         News(self.team, self.stop, log, spec.rendezvous.node_timeout if spec.rendezvous else 0.0)
         self.folders = Folders(spec, self.team)
