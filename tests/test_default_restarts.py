@@ -40,6 +40,7 @@ def watched(kind, steps=None):
         ("watched(ft.RankMonitorClient)", True),
         ("watched(AdapterClient)", False),
         ("watched(AdapterClient, 3)", True),
+        ("watched(AdapterClient, 3)._pulse.mark_as_unresumable()", False),
         ("watched(AdapterClient, 3).shutdown_workload_monitoring(); watched(AdapterClient)", False),
         ("watched(AdapterClient).shutdown_workload_monitoring(); watched(AdapterClient, 3)", True),
     ],

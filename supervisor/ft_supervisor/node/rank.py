@@ -74,7 +74,9 @@ class Rank:
             return Resume.YES
         if not readings:
             return Resume.UNKNOWN
-        if (last := readings[-1]).step is None:
+        if (last := readings[-1]).cannot_resume:
+            return Resume.INCOMPLETE
+        if last.step is None:
             return Resume.NO
         if last.attached_at:
             return Resume.YES

@@ -27,6 +27,7 @@ class Resume(IntEnum):
     EARLIER = auto()  # it could before, and nothing has trained since
     NO = auto()
     YES = auto()
+    INCOMPLETE = auto()  # this rank's part of the state lacks something
 
     @property
     def is_possible(self) -> bool:

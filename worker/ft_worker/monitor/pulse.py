@@ -45,6 +45,9 @@ class Pulse:
     def mark_as_adapters(self) -> None:
         self._cells[Cell.IS_ADAPTERS] = 1
 
+    def mark_as_unresumable(self) -> None:
+        self._cells[Cell.CANNOT_RESUME] = 1
+
     def count_steps(self, step: int) -> None:
         self._cells[_STEPS] = step + 1
 

@@ -29,6 +29,7 @@ class Cell(IntEnum):
     SECTIONS_USED = 8
     TOTAL_STEPS = 9  # at which the loop under way will end, where that is known
     IS_ADAPTERS = 10  # the client is not the script's own
+    CANNOT_RESUME = 11  # its session's state lacks something
 
 
 _CELLS = len(Cell) + 2 * MAX_SECTIONS  # each section has an opening time and a limit
@@ -61,6 +62,7 @@ class Reading:
     sections: tuple[OpenSection, ...] = ()
     has_used_sections: bool = False
     is_adapters: bool = False
+    cannot_resume: bool = False
 
     @property
     def is_scripts_own(self) -> bool:
@@ -118,6 +120,7 @@ class Slot:
             sections=sections,
             has_used_sections=used > 0,
             is_adapters=bool(self.count(Cell.IS_ADAPTERS)),
+            cannot_resume=bool(self.count(Cell.CANNOT_RESUME)),
         )
 
     def _section(self, index: int) -> OpenSection | None:
