@@ -169,7 +169,7 @@ def test_the_workers_augmentation_does_not_depend_on_their_number(tmp_path, monk
     assert len({round(value % 1, 9) for _, _, batch, _ in seen for value in batch}) == 18
 
 
-def test_a_sampler_that_cannot_be_replayed_is_named(tmp_path, capsys, monkeypatch):
+def test_a_sampler_that_cannot_be_replayed_is_refused_unless_the_user_insists(tmp_path, capsys, monkeypatch):
     class Unseeded(Sampler):
         def __iter__(self):
             return (int.from_bytes(os.urandom(4), "big") for _ in range(6))
@@ -177,8 +177,19 @@ def test_a_sampler_that_cannot_be_replayed_is_named(tmp_path, capsys, monkeypatc
     monkeypatch.setitem(LOADERS, "unseeded", lambda: DataLoader(Items(), 2, sampler=Unseeded()))
     with pytest.raises(InterruptedError):
         train(tmp_path, "unseeded", 2)
-    train(tmp_path, "unseeded")
-    assert capsys.readouterr().err.count("is not exact: the sampler gave other indices") == 1
+    with pytest.raises(ft.CheckpointError, match="the sampler gives other indices"):
+        train(tmp_path, "unseeded")
+    monkeypatch.setenv("FT_RESUME_ANYWAY", "1")
+    assert len(train(tmp_path, "unseeded")) == 9
+    assert capsys.readouterr().err.count("as asked, although the sampler gives other indices") == 1
+
+
+def test_a_stream_that_has_changed_is_refused(tmp_path, monkeypatch):
+    with pytest.raises(InterruptedError):
+        train(tmp_path, "a stream", 2)
+    monkeypatch.setattr(Stream, "__iter__", lambda _: iter(range(9, 15)))
+    with pytest.raises(ft.CheckpointError, match="the loader gives other batches"):
+        train(tmp_path, "a stream")
 
 
 @pytest.mark.parametrize("dies_after", [2, 8])

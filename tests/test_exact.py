@@ -58,14 +58,6 @@ def test_a_changed_global_batch_is_named_and_a_sharded_optimizer_is_refused(job,
     )
 
 
-def test_what_the_state_lacks_is_named(tmp_path, capsys):
-    model = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.Adam(model.parameters())
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    with ft.Run(tmp_path, {"model": model, "optimizer": optimizer}):
-        assert f"is not exact: Run's state lacks the script's {type(scheduler).__name__}" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("has_leftovers", [False, True])
 def test_a_fresh_adam_gets_its_moments_and_counters_back(tmp_path, has_leftovers):
     def make():
@@ -110,7 +102,8 @@ def test_an_optimizers_state_is_not_rounded_to_the_type_of_its_weights(tmp_path,
         wider.step()
 
 
-def test_an_optimizers_state_follows_weights_whose_type_the_script_has_changed(tmp_path):
+def test_an_optimizers_state_follows_weights_whose_type_the_script_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv("FT_RESUME_ANYWAY", "1")  # the second Run stands for another launch
     for dtype in torch.float32, torch.bfloat16:
         model = torch.nn.Linear(1, 1, dtype=dtype)
         with ft.Run(tmp_path, {"optimizer": (optimizer := Wide(model.parameters())), "model": model}) as run:

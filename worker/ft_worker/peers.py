@@ -60,6 +60,19 @@ class Peers:
                 continue
             return json.loads(self._store.get(key))
 
+    def arrive(self, meeting: str) -> None:
+        if self._store.add(f"{self._prefix}/{meeting}/count", 1) == self.size:
+            self.post(meeting, True)
+
+    def have_all_arrived(self, meeting: str, timeout: float) -> bool:
+        """It polls, since the store prints a warning for each wait that times out."""
+        deadline, pause = time.monotonic() + timeout, 1e-4
+        while not self.is_posted(meeting):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause := min(pause * 1.2, 0.05))
+        return True
+
     def decide(self, mine: Any, decide: Callable[[list[Any]], Any]) -> Any:
         """Run `decide` on rank 0, over what every rank brings, and return its result on all ranks."""
         if self.size == 1:

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,9 @@ from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.data.anatomy import Anatomy
 from ft_worker.data.dealer import Dealer, StandIn
 from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
+from ft_worker.identity import datasets
+from ft_worker.identity.check import object_to_data
+from ft_worker.identity.datasets import Fingerprint
 from ft_worker.protocol.reports import notice_inexact
 
 
@@ -31,6 +34,8 @@ class Bookmark:
     world_size: int | None = None
     dealt_samples: int = 0  # used by all ranks before their number, or the batch size, last changed in this pass
     dealt_batches: int = 0  # by each rank, until then
+    first_batch: Fingerprint | None = None
+    workers: int = 0  # that have made it
 
     @classmethod
     def read(cls, saved: Any) -> "Bookmark":
@@ -145,7 +150,13 @@ class Feed:
             return saved
         used = saved.dealt_samples + (done - saved.dealt_batches) * (saved.batch_size or 1) * before
         return replace(
-            saved, order=order, batch_size=parts.batch_size, world_size=size, dealt_samples=used, dealt_batches=done
+            saved,
+            order=order,
+            batch_size=parts.batch_size,
+            world_size=size,
+            dealt_samples=used,
+            dealt_batches=done,
+            first_batch=None,
         )
 
     def _rewind(self) -> None:
@@ -187,19 +198,20 @@ class Feed:
                 sampler.load_state_dict(copy.deepcopy(self.bookmark.sampler_state))
 
         if not dealer.seek(done, skip, cursor, rewind) and cursor:
-            notice_inexact("the sampler gave other indices than before, so this epoch may repeat or miss samples")
+            object_to_data(
+                "the sampler gives other indices than before, so this epoch would repeat or miss samples. "
+                "Have it draw from torch's, NumPy's or Python's global generator, or give it a state_dict"
+            )
 
     def _replay(self, count: int, heartbeat: Callable[[], None], may_fall_short: bool) -> Iterator[Any]:
-        parts, loader = self.parts, self.parts.loader
-        if isinstance(loader, Iterator) and not isinstance(loader, Generator):
-            notice_inexact(
-                "run.batches was given an iterator, which may have drawn its order already. Give it the loader"
-            )
+        parts = self.parts
         if parts.workers and self.bookmark.reused_workers:
             notice_inexact("random numbers that a stream's persistent workers draw start anew", if_drawn=True)
         batches, found, streams = self._iterate(Dealer.begin), 0, None
-        for found, _ in enumerate(itertools.islice(batches, count), 1):
-            streams = rng.digest() if found == 1 else streams
+        for found, batch in enumerate(itertools.islice(batches, count), 1):
+            if found == 1:
+                streams = rng.digest()
+                self._compare_first(batch)
             heartbeat()
         if found < count and not may_fall_short:
             raise CheckpointError(f"the loader has {found} batches, but the checkpoint is at batch {count}")
@@ -209,11 +221,25 @@ class Feed:
             )
         return batches
 
+    def _compare_first(self, batch: Any) -> None:
+        """A pass that is read again must begin with the same batch. An iterator may have drawn its order elsewhere."""
+        saved = self.bookmark.first_batch
+        if saved and self.bookmark.workers != self.parts.workers:
+            notice_inexact("a stream has another number of workers, so this epoch may repeat or miss samples")
+        elif saved and datasets.difference(datasets.fingerprint(batch), saved):
+            advice = ". Give run.batches the loader, not an iterator" * isinstance(self.parts.loader, Iterator)
+            object_to_data(f"the loader gives other batches than before, so its data or their order differ{advice}")
+
     def _shown(self, batches: Iterator[Any], done: int = 0) -> Iterator[Any]:
         bar, holder = self.parts.bar, self.parts.holder
         if bar is not None:
             bar.update(done)
+        # Only a pass that would be read again, and not by persistent workers, whose random streams start anew.
+        is_first = holder is None and not (done or self.parts.deals_indices or self.parts.has_persistent_workers)
         for batch in batches:
+            if is_first:
+                is_first = False
+                self._mark(replace(self.bookmark, first_batch=datasets.fingerprint(batch), workers=self.parts.workers))
             if holder is not None:  # now, since it may no longer be had once the pass has ended
                 self._held = copy.deepcopy(holder.state_dict())
             yield batch

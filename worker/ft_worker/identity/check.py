@@ -18,6 +18,10 @@ class IdentityCheck:
         self.saved: Identity | None = None  # of the state that has been admitted. Older state has none
         self._schedules, self._how_to_start_anew = schedules, how_to_start_anew
 
+    @property
+    def is_same_program(self) -> bool:
+        return self.saved is not None and not self.identity.changes(self.saved)
+
     def admit(self, progress: dict[str, Any], _world_size: int) -> None:
         """Raise CheckpointError if another training has made the state."""
         if progress.get("identity"):
@@ -36,10 +40,9 @@ class IdentityCheck:
             advice = f"If the script draws or splits its data unseeded, add --ft-seed {seed}, which draws as before. "
         elif is_about_data:
             advice = "If the script draws or splits its data unseeded, give that a seed. "
-        anyway = "add --ft-resume-anyway=on" if link.is_supervised() else f"set {variables.RESUME_ANYWAY}=1"
         raise CheckpointError(
             f"it is the state of another training: {_listed(differences)}. {advice}"
-            f"To start anew, {self._how_to_start_anew}. To go on regardless, {anyway}"
+            f"To start anew, {self._how_to_start_anew}. To go on regardless, {how_to_go_on()}"
         )
 
     def after_loading(self) -> None:
@@ -60,6 +63,17 @@ class IdentityCheck:
             )
         if changes := self.identity.changed_schedule(self.saved):
             report("notice", text=f"the script's new schedule holds from here on: {_listed(changes)}.")
+
+
+def how_to_go_on() -> str:
+    return "add --ft-resume-anyway=on" if link.is_supervised() else f"set {variables.RESUME_ANYWAY}=1"
+
+
+def object_to_data(problem: str) -> None:
+    """For a difference that shows only once the loader is read."""
+    if not variables.resumes_anyway():
+        raise CheckpointError(f"cannot resume: {problem}. To go on regardless, {how_to_go_on()}")
+    report("notice", text=f"going on as asked, although {problem}.")
 
 
 def _listed(phrases: list[str]) -> str:

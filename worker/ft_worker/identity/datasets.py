@@ -10,13 +10,14 @@ import math
 import os
 import stat
 import sys
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from ft_worker.identity.hyperparameters import is_option, shown
 from ft_worker.protocol import places
@@ -27,14 +28,26 @@ Fingerprint = dict[str, list[Any]]
 _WINDOWS, _WINDOW = 16, 4096  # samples of a large array in elements, and of a file in bytes
 _ITEMS, _SCALARS = 16, 4096  # samples of a long list
 _FEW, _MOST_PARTS, _MOST_VISITS, _DEEPEST = 8, 64, 2000, 8
+_WHOLE = "the dataset"
 _TOLERANCE = 1e-5  # data that were normalised with another number of threads differ in their last bits
 _NOT_DATA = ("cache", "buffer", "config", "cfg", "args", "opts", "option", "param", "logf", "log_", "_log", "output")
 
 
 def fingerprint(dataset: Any) -> Fingerprint:
     walk = _Walk()
+    is_indexed = isinstance(dataset, Dataset) or _length_of(dataset) is not None
+    if is_indexed and not isinstance(dataset, IterableDataset):
+        with contextlib.suppress(Exception):  # one that is only a base for others, or is not set up yet
+            walk.parts[_WHOLE] = [f"length is {len(dataset)}", "", 0.0, 0.0]
     walk.split(dataset, "dataset", 0)
     return walk.parts
+
+
+def among(candidates: Sequence[Fingerprint], saved: Fingerprint) -> list[Fingerprint]:
+    """Return the candidates that are built most like `saved`, the most similar first."""
+    most = max((len(each.keys() & saved.keys()) for each in candidates), default=0)
+    alike = [each for each in candidates if len(each.keys() & saved.keys()) == most]
+    return sorted(alike, key=lambda each: -sum(each.get(key) == saved[key] for key in saved))
 
 
 def difference(now: Fingerprint, saved: Fingerprint, *, is_resized: bool = False) -> str | None:
@@ -46,7 +59,7 @@ def difference(now: Fingerprint, saved: Fingerprint, *, is_resized: bool = False
         (size, digest, projection, norm), before = now[name], saved[name]
         if size != before[0]:
             if not is_resized:
-                return f"{name} has {size}, and had {before[0]}"
+                return f"{name}'s {size}, but it was {before[0].partition(' is ')[2]}"
         elif digest != before[1] or not abs(projection - before[2]) <= _TOLERANCE * norm:
             return f"{name} has other content"
     return None
@@ -73,30 +86,32 @@ class _Summary:
 class _Walk:
     def __init__(self) -> None:
         self.parts: Fingerprint = {}
-        self._seen: set[int] = set()
-        self._visits = 0
+        self._outer: set[int] = set()
+        self._splits = self._visits = 0
 
     def split(self, value: Any, name: str, depth: int) -> None:
         """Give each attribute a part of its own, so that one which a bug fix has added makes no difference."""
-        if depth > _DEEPEST or len(self.parts) >= _MOST_PARTS:
+        self._splits += 1
+        if depth > _DEEPEST or len(self.parts) >= _MOST_PARTS or self._splits > _MOST_VISITS:
             return
         if (members := _members(value)) is not None:
-            if id(value) not in self._seen:
-                self._seen.add(id(value))
+            if id(value) not in self._outer:
+                self._outer.add(id(value))
                 for key, member in members:
                     if not any(word in key.lower() for word in _NOT_DATA):
                         self.split(member, f"{name}.{key}", depth + 1)
+                self._outer.remove(id(value))
         elif isinstance(value, str | PurePath) and (size := _size_of_file(value)) is not None:
-            self._add(value, name, f"{size} bytes")
+            self._add(value, name, f"size is {size} bytes")
         elif isinstance(value, str) and len(value) > 255:
-            self._add(value, name, f"length {len(value)}")
+            self._add(value, name, f"length is {len(value)}")
         elif isinstance(value, int | float | str):
             is_path = isinstance(value, str) and ("/" in value or "." in value)
             is_time = not isinstance(value, str) and value > 1e9
             if not (is_path or is_time or is_option(name.rpartition(".")[2])):
-                self.parts[name] = [f"the value {shown(value)}", "", 0.0, 0.0]
+                self.parts[name] = [f"value is {shown(value)}", "", 0.0, 0.0]
         elif (length := _length_of(value)) is not None:
-            self._add(value, name, f"length {length}")
+            self._add(value, name, f"length is {length}")
 
     def _add(self, value: Any, name: str, size: str) -> None:
         summary, self._visits = _Summary(), 0

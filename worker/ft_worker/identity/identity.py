@@ -37,7 +37,7 @@ class Identity(msgspec.Struct, frozen=True):
     command: str = ""
     source: dict[str, str] = {}
     seed: int | None = None
-    is_data_certain: bool = True  # else `data` has all the script's datasets, of which it trains on some
+    launch: str | None = None
 
     @classmethod
     def of(
@@ -60,6 +60,7 @@ class Identity(msgspec.Struct, frozen=True):
             _digest([os.path.basename(sys.argv[0]), *_without_local_rank(sys.argv[1:])]),
             source.digests(),
             variables.seed(),
+            variables.launch() and _digest(variables.launch()),
         )
 
     def as_text(self) -> str:
@@ -73,7 +74,7 @@ class Identity(msgspec.Struct, frozen=True):
         """Say why this is another training than the one that made `saved`. What only one of them has does not count."""
         found = []
         if self.shapes and saved.shapes and self.shapes != saved.shapes:
-            found.append(f"the model has {self.shapes}, and had {saved.shapes}")
+            found.append(f"there is a size mismatch, since the model has {self.shapes}, and had {saved.shapes}")
         else:
             found += _phrases(self.layers, saved.layers)
         if not self._has_rates_of(saved):
@@ -84,16 +85,15 @@ class Identity(msgspec.Struct, frozen=True):
         return found
 
     def difference_in_data(self, saved: "Identity") -> str | None:
-        """With another number of ranks, only rank 0 can count on having its own earlier share."""
+        """Each saved dataset must be among these. With another number of ranks, only rank 0 has its old share."""
         is_resized = self.world_size != saved.world_size
         if not self.data or (is_resized and collectives.rank()):
             return None
-        problems = []
         for theirs in saved.data:
-            alike = sorted(self.data, key=lambda ours: -sum(ours.get(key) == theirs[key] for key in theirs))
-            found = [datasets.difference(ours, theirs, is_resized=is_resized) for ours in alike]
-            problems.append(found[0] if all(found) else None)
-        return next(filter(None, problems), None) if saved.is_data_certain or all(problems) else None
+            alike = datasets.among(self.data, theirs)
+            if all(found := [datasets.difference(ours, theirs, is_resized=is_resized) for ours in alike]):
+                return found[0]
+        return None
 
     def changes(self, saved: "Identity") -> list[str]:
         """Say how the program differs from the one that made `saved`, in ways that leave it the same training."""

@@ -7,8 +7,10 @@ that one. The latest proposal wins, since no rank has passed it, and the ranks b
 import contextlib
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from ft_worker import torch_private
+from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.memory.pace import Pace
 from ft_worker.peers import Peers
 
@@ -24,6 +26,7 @@ class Wish:
 
 
 _NOTHING = Wish()
+_FIRST_PATIENCE, _LONGEST_PATIENCE = 1.0, 8.0  # with the other ranks at a save, before asking where they are
 
 
 class Agreement:
@@ -35,6 +38,9 @@ class Agreement:
         self._stop_signal = 0
         self._pace: Pace | None = None
         self._passed = 0  # boundaries behind this rank
+        self._saves = 0  # calls of `run.save()`
+        self._is_meeting = self._has_ended = False
+        self._absent: list[Any] = []  # as of the last round: a rank that will not come to a save, and whether for sure
         self._round = 0
         self._is_holding = False
         self._is_over = False
@@ -73,6 +79,33 @@ class Agreement:
                 self._save, self._pace = self._save and not agreed.save, None if agreed.pace else self._pace
             return agreed
 
+    def meet_to_save(self) -> None:
+        """Return once all ranks have called it, or raise CheckpointError if one has gone on without."""
+        if self._caller is None:
+            return
+        with self._changed:
+            self._saves, self._is_meeting, self._absent = self._saves + 1, True, []
+        self._caller.arrive(meeting := f"save/{self._saves}")
+        patience, suspected = _FIRST_PATIENCE, list[Any]()
+        try:
+            while not self._caller.have_all_arrived(meeting, patience):
+                with self._changed:
+                    number = self._round
+                    self._call_round()
+                    self._changed.wait_for(lambda: self._round > number or self._is_over)  # noqa: B023
+                    absent = self._absent
+                if absent and (absent[1] or absent == suspected):
+                    raise CheckpointError(
+                        f"run.save() was called on rank {self._caller.rank}, and not on rank {absent[0]}. Call it on "
+                        "all ranks, outside any `if rank == 0:`. If one rank decides, broadcast its decision first"
+                    )
+                patience, suspected = _FIRST_PATIENCE if absent else min(2 * patience, _LONGEST_PATIENCE), absent
+        finally:
+            self._is_meeting = False
+
+    def pass_last_boundary(self) -> None:
+        self._has_ended = True
+
     def close(self) -> None:
         """End the side threads of all ranks. One left waiting in the store could abort Python's shutdown."""
         if self._caller is not None and self._thread is not None:
@@ -97,8 +130,12 @@ class Agreement:
                 with self._changed:
                     self._is_holding = True
                     proposal = [self._passed + 1, self._save, self._stop_signal, list(self._pace or ())]
-                boundary, save, stop_signal, pace = peers.decide(proposal, _latest)
+                    where = _Whereabouts(
+                        self._saves, self._is_meeting, self._has_ended, self._passed, torch_private.collectives_begun()
+                    )
+                (boundary, save, stop_signal, pace), absent = peers.decide([proposal, where], _conclude)
                 with self._changed:
+                    self._absent = absent
                     if save or stop_signal or pace:
                         wish = Wish(save, stop_signal, Pace(*pace) if pace else None)
                         self._agreed[boundary] = self._agreed.get(boundary, _NOTHING) | wish
@@ -113,5 +150,24 @@ class Agreement:
                 self._changed.notify_all()
 
 
-def _latest(proposals: list[Any]) -> list[Any]:
-    return [max(column) for column in zip(*proposals, strict=True)]
+class _Whereabouts(NamedTuple):
+    saves: int
+    is_meeting: bool
+    has_ended: bool
+    boundaries: int
+    collectives: int
+
+
+def _conclude(by_rank: list[Any]) -> list[Any]:
+    latest = [max(column) for column in zip(*(proposal for proposal, _ in by_rank), strict=True)]
+    return [latest, _absent([_Whereabouts(*where) for _, where in by_rank])]
+
+
+def _absent(ranks: list[_Whereabouts]) -> list[Any]:
+    """One collective ahead, a rank waits for the one that saves. It may also be on its way, since sends count too."""
+    if saver := next((each for each in ranks if each.is_meeting), None):
+        for rank, each in enumerate(ranks):
+            is_past = each.has_ended or each.boundaries > saver.boundaries
+            if each.saves < saver.saves and (is_past or each.collectives == saver.collectives + 1):
+                return [rank, is_past]
+    return []

@@ -6,22 +6,22 @@ import shlex
 from pathlib import Path
 
 from ft_worker.checkpoint import folder as checkpoint_folder
-from ft_worker.checkpoint.manifest import CheckpointError, Manifest
+from ft_worker.checkpoint.manifest import CheckpointError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:+/")  # `pathlib` drops one of the two slashes
 _STEP = re.compile(r"step-\d+(\.\d+)?")
 
 
-def check(name: str) -> None:
+def check(name: str, path: Path | None = None) -> None:
     """Raise CheckpointError unless `name`, as the script has spelled it, can be a folder of checkpoints."""
     if _URL.match(name):
         raise CheckpointError(
             f"the folder {name.partition('?')[0].rpartition('@')[2]} is a URL, and checkpoints can only be kept on a "
             'file system. Give a path, such as "checkpoints", on a disk that outlasts the job'
         )
-    path = Path(name).absolute()
+    path = path or Path(name).absolute()
     if not has_checkpoints(path) and (
-        _is_checkpoint(path) or (_STEP.fullmatch(path.name) and has_checkpoints(path.parent))
+        checkpoint_folder.is_checkpoint(path) or (_STEP.fullmatch(path.name) and has_checkpoints(path.parent))
     ):
         source = shlex.quote(str(path)) if path.exists() else f"{shlex.quote(str(path.parent))}/step-NNNNNNNN"
         raise CheckpointError(
@@ -31,15 +31,7 @@ def check(name: str) -> None:
         )
 
 
-def _is_checkpoint(path: Path) -> bool:
-    try:
-        Manifest.read(path)
-    except (CheckpointError, OSError):
-        return False
-    return True
-
-
 def has_checkpoints(path: Path) -> bool:
     with contextlib.suppress(OSError):
-        return any(_is_checkpoint(each.path) for each in checkpoint_folder.entries(path))
+        return bool(checkpoint_folder.entries(path))
     return False

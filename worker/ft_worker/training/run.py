@@ -11,9 +11,9 @@ from typing import Any, Literal, SupportsFloat, TypeVar
 from ft_worker.checkpoint.state import State
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol.durations import parse_duration
+from ft_worker.training.run_session import RunSession
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.sections import own_timeout
-from ft_worker.training.session import Session
 
 T = TypeVar("T")
 
@@ -52,8 +52,9 @@ class Run:
     ) -> None:
         self._schedule = Schedule(save_every, keep, keep_best, best, keep_every)
         self._folder, self._state = Path(folder).absolute(), State(state)
+        self._name, self._given = os.fspath(folder), state
         self.monitor = RankMonitorClient()
-        self._session: Session | None = None
+        self._session: RunSession | None = None
         self._is_entered = False
 
     @property
@@ -63,7 +64,7 @@ class Run:
 
     @property
     def batch(self) -> int:
-        """The index of the batch under way in its loop. `enumerate` would start from 0 again after a resume."""
+        """The index of the batch under way in its loop. It goes on after a resume."""
         return self._entered().loops.position.done
 
     def epochs(self, count: int) -> Iterator[int]:
@@ -73,6 +74,10 @@ class Run:
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
         """Yield the loader's batches that have not been trained on. Heartbeat, save and stop happen between them."""
         return self._entered().loops.batches(loader)
+
+    def enumerate(self, loop: Iterable[T], start: int = 0) -> Iterator[tuple[int, T]]:
+        """Like `enumerate` around `run.batches`, `run.steps` or `run.epochs`, with indices that survive a resume."""
+        return self._entered().loops.numbered(loop, start)
 
     def steps(self, count: int) -> Iterator[int]:
         """Like `range(count)`, from the first turn that was not finished. For loops that have no loader."""
@@ -104,9 +109,9 @@ class Run:
         if self._is_entered:
             raise RuntimeError("this Run has been entered already")
         state = copy.copy(self._state)  # it notes its devices, which may be others at the next entry
-        self._session, self._is_entered = Session(state, self._schedule, self.monitor), True
+        self._session, self._is_entered = RunSession(state, self._given, self._schedule, self.monitor), True
         try:
-            self._session.enter(self._folder)
+            self._session.open(self._name, self._folder)
         except BaseException as error:
             self._leave(error)
             raise
@@ -128,7 +133,7 @@ class Run:
         session, self._is_entered = self._entered(), False
         session.leave(error)
 
-    def _entered(self) -> Session:
+    def _entered(self) -> RunSession:
         if self._session is None or not self._is_entered:
             raise RuntimeError("Run works inside its `with` block only")
         return self._session

@@ -34,7 +34,7 @@ from ft_worker.training.steps import StepCounter
 from ft_worker.training.stop_signals import StopSignals
 from ft_worker.training.surroundings import Surroundings
 
-_ANY_LAUNCHER = "*"
+ANY_LAUNCH = "*"
 
 
 class Session:
@@ -58,8 +58,7 @@ class Session:
         self._source: restore.Source | None = None  # until the loops have arrived
         self._before_skipping = ""
         self._on_disk: object = None  # the mark of the state in the newest checkpoint, where that is known
-        self._at_loop_end: tuple[str, dict[str, Any]] | None = None
-        self._must_save_again = self._was_final = self._is_finishing = False
+        self._was_final = self._is_finishing = False
 
     def enter(self, folder: Path, checkpoints: Checkpoints | None = None, check: IdentityCheck | None = None) -> None:
         """An adapter brings the `checkpoints` in `folder`, which the ranks have met to agree on, and its `check`."""
@@ -73,12 +72,13 @@ class Session:
             from ft_worker.faults import trace
 
             trace.check_inside(folder)
-        resources, self.folder = self._resources, folder
+        resources = self._resources
         self._monitor.init_workload_monitoring()
         resources.callback(self._monitor.shutdown_workload_monitoring)
         self._monitor._pulse.count_steps(0)
-        self._checkpoints = checkpoints or Checkpoints(Peers.of_default_group(), folder)
-        self._peers = self._checkpoints.peers
+        self._peers = checkpoints.peers if checkpoints else Peers.of_default_group()
+        self._checkpoints = checkpoints or Checkpoints(self._peers, self._choose_folder(folder))
+        self.folder = folder = self._checkpoints.root
         self._agreement = Agreement(self._peers)
         resources.callback(self._agreement.close)
         self.signals = StopSignals(self._on_stop_signal)
@@ -94,25 +94,6 @@ class Session:
         self._monitor._pulse.count_steps(self.steps.total)
         self._peers.broadcast(None)  # the folder is tidy, and every rank handles the stop signals
 
-    def save(self, metric: float | None, wait: bool) -> Path | None:
-        loops, steps = self.loops, self.steps
-        if loops.is_skipping:
-            return None  # the attempt that first came this way has made this save
-        step, position, progress = steps.total, loops.position, None
-        if loops.is_in_batch and steps.batch_ends_on_boundary:
-            step, position = steps.total_with_this_batch(), position._replace(done=position.done + 1)
-        elif loops.is_in_batch or self._peers.decide(steps.has_waiting_gradients(), any):
-            self._schedule.defer(metric)
-            return None
-        elif loops.is_in_epoch_tail:
-            # A tail cannot be entered in its middle. A resumed job runs it again if that is harmless, else not at all.
-            unchanged, progress = self._at_loop_end or ("", None)
-            if self._peers.decide(fingerprint(self._state.values()) != unchanged, any):
-                position, progress = position.next_epoch(), None
-        self._save(step, self._progress(step, position) if progress is None else lambda: progress, metric, wait)
-        self._on_disk, self._must_save_again = self._mark(step, position), progress is None
-        return self._saved_path() if wait else None
-
     def ask_to_save(self) -> None:
         """Have all ranks save at a coming boundary. Any thread may call it."""
         self._agreement.ask_to_save()
@@ -126,10 +107,7 @@ class Session:
             self._on_disk = self._mark(self.steps.total, self.loops.position) if is_saved else None
         self._is_finishing = True
         stop_signal = self._peers.decide(self.signals.received, max)
-        # A restart after the loops ended must not go back into one that the script broke out of, and nor must the
-        # command that resumes after a stop. At the end of its loops the position says so by itself.
-        finished_by = (_ANY_LAUNCHER if stop_signal else variables.launch()) if self.loops.was_broken else None
-        self._save_last(finished_by)
+        self._save_last(self._finished_by(stop_signal))
         if stop_signal := self._peers.decide(self.signals.received, max):
             self._stop(stop_signal)
         self._peers.leave()
@@ -156,11 +134,8 @@ class Session:
             self._save_last(None)
             self._stop(wish.stop_signal)
         keeper.pace = wish.pace or keeper.pace
-        is_due = self._schedule.is_due(step) or wish.save
-        if self._must_save_again and not is_due:  # if the script did more after its own save
-            is_due = self._peers.decide(self._mark(step, position) != self._on_disk, any)
-        self._must_save_again = False
-        if is_due:
+        has_changed = self._has_changed_since_own_save(step, position)
+        if self._schedule.is_due(step) or wish.save or has_changed:
             self._save(step, self._progress(step, position))
             if not self.loops.is_in_epoch_tail:  # else the position moves on before the script can leave
                 self._on_disk = self._mark(step, position)  # so that leaving at this step does not save it again
@@ -172,29 +147,19 @@ class Session:
         else:
             keeper.at_boundary(step, self._progress(step, position), self.steps.began_at)
 
-    def on_training_loop_end(self) -> None:
-        if self.loops.is_in_epoch_tail:
-            self._at_loop_end = (
-                fingerprint(self._state.values()),
-                self._progress(self.steps.total, self.loops.position)(),
-            )
-
     def on_skipping(self) -> None:
-        self._before_skipping = fingerprint(self._state.values())
+        self._before_skipping = self._fingerprint()
 
     def on_arrival(self) -> None:
         """Undo what the script did on the way, such as stepping a scheduler at the top of the epoch."""
-        if self._source is not None and self._peers.decide(
-            fingerprint(self._state.values()) != self._before_skipping, any
-        ):
+        if self._source is not None and self._peers.decide(self._fingerprint() != self._before_skipping, any):
             self._restore_again(self._source)
         self._source = self._source if self._was_final else None
 
     def _restore_again(self, source: restore.Source) -> None:
         with self._section("resume"):
             restore.restore(source, self._peers.rank, self._peers.size, self._state)
-            if self.check:
-                self.check.after_loading()
+            self._after_loading()
             self._peers.broadcast(None)
 
     def _begin(self, folder: Path) -> None:
@@ -203,19 +168,13 @@ class Session:
         replicas = Replicas(around.replicated, self._state.optimizers)
         self._keeper = keeper = Keeper(self._checkpoints, self._state, replicas, self._schedule.retention)
         self._resources.callback(keeper.close)
-        admit = self.check.admit if self.check else None
-        start = resume.resume(self._peers, self._checkpoints, keeper.bank, keeper.site, self._state, admit)
+        start = self._resume(keeper, around)
         if start.source is not None and start.progress is not None:
             self._source = start.source
+            self._after_loading()
             if self.check:
-                self.check.after_loading()
                 self.check.report_changes()
-            self._take_up(start.progress, start.source.world_size)
-            self._on_disk = start.path and self._mark(
-                self.steps.total, self.loops.position, start.progress["finished_by"]
-            )
-        if around.omitted:
-            notice_inexact(f"Run's state lacks the script's {', '.join(around.omitted)}, which a restart would reset")
+            self._take_up(start.progress, start.source.world_size, is_on_disk=bool(start.path))
         for each in self._buckets:
             each.watch()
             self._resources.callback(each.close)
@@ -223,7 +182,7 @@ class Session:
         saved_step = self.steps.total if start.unsaved else self._checkpoints.newest_step
         self._schedule.begin(saved_step, 0.0 if start.path or start.unsaved else self._age_of_last_save(start.progress))
 
-    def _take_up(self, progress: dict[str, Any], world_size: int) -> None:
+    def _take_up(self, progress: dict[str, Any], world_size: int, is_on_disk: bool) -> None:
         self.steps.settled, self._was_final = progress["step"], progress.get("is_final", False)
         for optimizer in self._state.optimizers if progress["step"] else ():
             torch_private.mark_as_stepped(optimizer)
@@ -236,11 +195,35 @@ class Session:
             each.restore(saved)
         if self._peers.rank >= world_size:
             progress["rng"] = rng.branch(progress["rng"], self._peers.rank)
-        is_finished = progress["finished_by"] is not None and progress["finished_by"] in (
-            variables.launch(),
-            _ANY_LAUNCHER,
-        )
-        self.loops.resume(progress, is_finished=is_finished)
+        self.loops.resume(progress, is_finished=self._is_finished(progress["finished_by"]))
+        if is_on_disk:
+            self._on_disk = self._mark(self.steps.total, self.loops.position, progress["finished_by"])
+
+    def _choose_folder(self, named: Path) -> Path:
+        return named
+
+    def _resume(self, keeper: Keeper, around: Surroundings) -> resume.Start:
+        admit = self.check.admit if self.check else None
+        return resume.resume(self._peers, self._checkpoints, keeper.bank, keeper.site, self._state, admit)
+
+    def _after_loading(self) -> None:
+        if self.check:
+            self.check.after_loading()
+
+    def _finished_by(self, stop_signal: int) -> str | None:
+        """A restart must not go back into a loop that the script broke out of, and nor must the command that resumes
+        after a stop. At the end of its loops the position says so by itself.
+        """
+        return (ANY_LAUNCH if stop_signal else variables.launch()) if self.loops.was_broken else None
+
+    def _is_finished(self, finished_by: str | None) -> bool:
+        return finished_by is not None and finished_by in (variables.launch(), ANY_LAUNCH)
+
+    def _has_changed_since_own_save(self, step: int, position: Position) -> bool:
+        return False
+
+    def _fingerprint(self) -> str:
+        return fingerprint(self._state.values())
 
     @staticmethod
     def _age_of_last_save(progress: dict[str, Any] | None) -> float:
@@ -283,7 +266,8 @@ class Session:
         self._peers.broadcast(None)
         with self._section("checkpoint"):
             has_failed = not self._keeper.has_saved(step) or self._schedule.has_deferred
-        if self._peers.decide(has_failed or self._mark(step, position, finished_by) != self._on_disk, any):
+        # The mark comes first, since under FSDP1 all ranks must take it together.
+        if self._peers.decide(self._mark(step, position, finished_by) != self._on_disk or has_failed, any):
             self._save(step, self._progress(step, position, finished_by))
             self._saved_path()
         self._keeper.release_memory()

@@ -17,6 +17,7 @@ class StepCounter:
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
         self.settled = 0
+        self.batches = 0  # that have ended in this attempt
         self.began_at = 0.0  # when the latest batch that stepped first called an optimizer, by `perf_counter`
         self._optimizers = optimizers
         self._fresh = Counter[int]()
@@ -39,7 +40,7 @@ class StepCounter:
 
     def end_batch(self) -> bool:
         """Return whether the batch ended on a boundary."""
-        is_boundary = self.batch_ends_on_boundary
+        is_boundary, self.batches = self.batch_ends_on_boundary, self.batches + 1
         self.settled = self.total if self._optimizers else self.settled + 1
         for each in self._optimizers if len(self._optimizers) > 1 else ():
             if id(each) in self._fresh:
@@ -52,6 +53,10 @@ class StepCounter:
         """Take in steps that were made outside a batch."""
         if self._fresh:
             self.end_batch()
+
+    def go_back_to(self, step: int) -> None:
+        self.settled = step
+        self._fresh.clear()
 
     def total_with_this_batch(self) -> int:
         return self.total if self._optimizers else self.settled + 1

@@ -1,33 +1,44 @@
-"""Finds the objects around `Run`'s state that bear on a resume: its DDP wrappers, and what should be in it and is not.
+"""Finds the objects around `Run`'s state that bear on a resume: its DDP wrappers, its data, and what it lacks.
 
 Scripts often put `model.module` in the state, and a module does not know its wrapper, so this asks the collector.
 """
 
 import gc
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import xxhash
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ft_worker import collectives, torch_private
-from ft_worker.checkpoint.parts import trains
 from ft_worker.checkpoint.state import State
+from ft_worker.training import omissions
 
-_KINDS = (DistributedDataParallel, torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler, DataLoader)
+_TRAINERS = (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
+_KINDS = (DistributedDataParallel, DataLoader, Dataset, *_TRAINERS)
+_MOST_DATASETS = 16
 
 
 @dataclass
 class Surroundings:
     wrappers: list[DistributedDataParallel]  # in the same order on all ranks
     replicated: list[torch.Tensor]  # the parameters that should be the same on all ranks
-    omitted: list[str]  # the types of objects whose state is lost in a restart
+    trainers: list[Any] = field(default_factory=list)  # all optimizers, schedulers and gradient scalers
+    omitted: list[Any] = field(default_factory=list)  # those whose state a restart would lose
+    loaders: list[DataLoader[Any]] = field(default_factory=list)
+    datasets: list[Any] = field(default_factory=list)
 
 
 def survey(state: State) -> Surroundings:
+    _detach_seeds((found := look_around(state)).loaders)
+    return found
+
+
+def look_around(state: State) -> Surroundings:
     if (found := _survey(state)).omitted or len(found.wrappers) > 1:
         del found
         gc.collect()  # they may be garbage, and that is too slow to rule out every time
@@ -37,14 +48,14 @@ def survey(state: State) -> Surroundings:
 
 def of_wrappers(state: State, wrappers: list[DistributedDataParallel]) -> Surroundings:
     """For a framework, which knows its wrappers and leaves nothing out."""
-    return Surroundings(wrappers, _replicated_among(state, wrappers), [])
+    return Surroundings(wrappers, _replicated_among(state, wrappers))
 
 
 def _survey(state: State) -> Surroundings:
     everything = gc.get_objects()
     kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, _KINDS)}
     found: list[Any] = [each for each in everything if type(each) in kinds]
-    _detach_seeds([each for each in found if isinstance(each, DataLoader)])
+    loaders = [each for each in found if isinstance(each, DataLoader)]
     places = {id(each): place for place, each in enumerate(state.parameters)}
 
     def first_place(wrapper: DistributedDataParallel) -> int:
@@ -52,7 +63,26 @@ def _survey(state: State) -> Surroundings:
 
     wrappers = [each for each in found if isinstance(each, DistributedDataParallel) and hasattr(each, "reducer")]
     wrappers = sorted((each for each in wrappers if first_place(each) >= 0), key=first_place)
-    return Surroundings(wrappers, _replicated_among(state, wrappers), _omitted(found, state))
+    trainers = [each for each in found if isinstance(each, _TRAINERS)]
+    omitted, datasets = omissions.among(trainers, state), _datasets(loaders, found)
+    return Surroundings(wrappers, _replicated_among(state, wrappers), trainers, omitted, loaders, datasets)
+
+
+def _datasets(loaders: list[DataLoader[Any]], found: list[Any]) -> list[Any]:
+    """Those of the loaders come first, the largest first. Others may get one later, or if many are parts of others."""
+    loaded = sorted((each.dataset for each in loaders if hasattr(each, "dataset")), key=_length, reverse=True)
+    others = [each for each in found if isinstance(each, Dataset)]
+    others = sorted(others, key=_length, reverse=True) if len(others) <= _MOST_DATASETS else []
+    return list({id(each): each for each in (*loaded, *others)}.values())
+
+
+def _length(dataset: Any) -> float:
+    if isinstance(dataset, IterableDataset):
+        return math.inf
+    try:
+        return len(dataset)
+    except Exception:  # it is only a base for others, or is not set up yet
+        return 0
 
 
 def _replicated_among(state: State, wrappers: list[DistributedDataParallel]) -> list[torch.Tensor]:
@@ -69,19 +99,3 @@ def _detach_seeds(loaders: list[DataLoader[Any]]) -> None:
     for each in loaders:
         if getattr(each, "persistent_workers", False) and each.generator is None:
             each.generator = torch.Generator().manual_seed(xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy().data))
-
-
-def _omitted(found: list[Any], state: State) -> list[str]:
-    # One level down too: SequentialLR saves its schedulers, and a wrapper the optimizer in it.
-    held = [each for owner in state.owners for each in (owner, *getattr(owner, "__dict__", {}).values())]
-    saved = {id(each) for item in held for each in (item if type(item) in (list, tuple) else [item])}
-
-    def matters(each: Any) -> bool:
-        if isinstance(each, torch.optim.Optimizer):
-            is_stateless = type(each) is torch.optim.SGD and not any(group["momentum"] for group in each.param_groups)
-            return trains(each, iter(state.parameters)) and not is_stateless
-        if isinstance(each, LRScheduler):
-            return any(getattr(each, "optimizer", None) is optimizer for optimizer in state.optimizers)
-        return isinstance(each, torch.amp.GradScaler) and each.is_enabled()
-
-    return sorted({type(each).__name__ for each in found if id(each) not in saved and matters(each)})

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from ft_worker.checkpoint.manifest import CheckpointError
-from ft_worker.protocol import messages, variables
+from ft_worker.protocol import messages, run_files, variables
 from ft_worker.protocol.reports import report
 from ft_worker.training import folders
 
@@ -58,20 +58,15 @@ def note(folder: Path, *, is_finished: bool) -> None:
     began_at = next((each.began_at for each in _records() if each.folder == str(folder)), time.time())
     path = home / f"{zlib.crc32(os.fsencode(folder)):08x}.json"
     with contextlib.suppress(OSError, UnicodeError):  # the launcher says so if the run's folder cannot be written
-        home.mkdir(parents=True, exist_ok=True)
-        text = msgspec.json.encode(_Record(str(folder), *_this_attempt(), began_at, is_finished))
-        scratch = path.with_suffix(f".{os.getpid()}")
-        with open(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(text)
-        scratch.replace(path)
+        run_files.write(
+            path, msgspec.json.encode(_Record(str(folder), *_this_attempt(), began_at, is_finished)).decode()
+        )
 
 
 def _stand_in_for(named: Path, left_out: list[_Record]) -> _Record | None:
     for each in left_out:
         if _STAMP.sub("*", each.folder) == _STAMP.sub("*", str(named)):
-            report(
-                "notice", text=f"the script names a new folder at each start. Its checkpoints go on in {each.folder}."
-            )
+            report("notice", text=f"the script names a new folder, but its checkpoints go on in {each.folder}.")
             with contextlib.suppress(OSError):  # for a script that goes on to read from the folder that it has named
                 named.parent.mkdir(parents=True, exist_ok=True)
                 named.symlink_to(each.folder)

@@ -1,0 +1,81 @@
+"""A job with progress never trains from step 0 without a word, and no Run is handed the state of the one before it."""
+
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+import ft_worker as ft
+
+FOLDS = """
+    import os, sys, time, torch, ft_worker as ft
+
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    for fold in (1, 2):
+        if {skips} and os.path.exists(f"done-{{fold}}"):
+            continue
+        state = {{"seen": []}}
+        with ft.Run(f"{folder}", {{"state": state}}) as run:
+            print("fold", fold, "begins at", run.step)
+            for step in run.steps(6):
+                if (attempt, fold, step) == (0, 2, 3):
+                    os.kill(os.getpid(), 9)
+                state["seen"].append(fold)
+        assert state["seen"] == [fold] * 6
+        open(f"done-{{fold}}", "w").close()
+"""
+
+
+def folds(job, folder, skips=False):
+    return job.start(job.write("folds.py", FOLDS.format(folder=folder, skips=skips)), ranks=1)
+
+
+def count(folder, steps=3):
+    with ft.Run(folder, {"model": nn.Linear(1, 1)}, save_every=1) as run:
+        began = run.step
+        list(run.steps(steps))
+    return began
+
+
+@pytest.mark.parametrize("folder", ["s3://bucket/run", "gs://bucket", "https://user:FAKE@host/run?key=FAKE"])
+def test_a_url_is_refused_and_no_folder_is_made_for_it(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    for spelled in (folder, type(tmp_path)(folder)):
+        with pytest.raises(ft.CheckpointError, match="is a URL") as refusal:
+            count(spelled)
+        assert ("FAKE" in str(refusal.value), list(tmp_path.iterdir())) == (False, [])
+
+
+def test_a_checkpoint_as_the_folder_is_refused_with_a_way_back_to_it_that_works(tmp_path):
+    count(tmp_path / "all")
+    shutil.copytree(tmp_path / "all" / "step-00000002", tmp_path / "best")
+    for name in ("all/step-00000002", "all/step-2", "best"):
+        with pytest.raises(ft.CheckpointError, match=r"names one checkpoint.*cp -r"):
+            count(tmp_path / name)
+    shutil.copytree(tmp_path / "all" / "step-00000002", tmp_path / "earlier" / "step-00000002")
+    assert (count(tmp_path / "earlier"), count(tmp_path / "step-1")) == (2, 0)
+
+
+def test_a_second_run_on_a_finished_folder_is_refused(job):
+    assert "Give each Run a folder of its own" in folds(job, "checkpoints").finish(93).stderr
+
+
+def test_with_no_launcher_a_second_run_may_train_on_but_not_pass_for_trained(tmp_path):
+    torch.manual_seed(0)
+    count(tmp_path)
+    assert count(tmp_path, 5) == 3
+    with pytest.raises(ft.CheckpointError, match="Give each Run a folder of its own"):
+        count(tmp_path, 5)
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_folder_that_is_named_after_the_time_goes_on_in_the_first(job, skips):
+    folds(job, "outputs/{time.time_ns()}/fold-{fold}", skips).finish()
+    assert job.stdout.splitlines()[2:] == ["fold 1 begins at 6"] * (not skips) + ["fold 2 begins at 3"]
+    assert len({each.resolve() for each in job.folder.glob("outputs/*/fold-2")}) == 1
+
+
+def test_a_restart_that_names_any_other_folder_is_refused_with_the_state_saved(job):
+    assert "unfinished training in" in folds(job, "version-{attempt}/fold-{fold}", skips=True).finish(93).stderr
+    assert ft.load_checkpoint(job.folder / "version-0" / "fold-2") == {"state": {"seen": [2, 2, 2]}}
