@@ -67,7 +67,7 @@ for part in fully_shard(net(), mesh=mesh["inner"]), FullyShardedDataParallel(net
         train("refused", part, 1)
 
 for name, stage in ("named", nn.ModuleDict({str(rank): net()})), ("alike", nn.ModuleDict({"stage": net()})):
-    stage.forward = next(iter(stage.values()))
+    stage.forward = next(iter(stage.values())).forward
     train(name, stage, 1)
     with pytest.raises(ft.CheckpointError, match=re.escape("ftctl export --rank N")):
         ft.load_checkpoint(name)

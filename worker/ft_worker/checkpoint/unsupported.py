@@ -46,4 +46,4 @@ def _on_some_ranks(what: str, size: int) -> str:
 def _is_deepspeeds(kind: type) -> bool:
     """Its plain optimizers, such as FusedAdam, and its schedulers give all of their state."""
     names = {each.__name__ for each in kind.__mro__ if each.__module__.startswith("deepspeed.")}
-    return not names.isdisjoint({"DeepSpeedEngine", "DeepSpeedOptimizer", "ZeROOptimizer", "FP16_Optimizer"})
+    return not names.isdisjoint({"DeepSpeedEngine", "DeepSpeedOptimizer"})
