@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import time
+from collections import Counter
 from dataclasses import fields, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from ft_supervisor.node.probes import Probe
 from ft_supervisor.node.rank import Rank
 from ft_supervisor.node.rescuers import Rescuers
 from ft_supervisor.node.roster import Roster
+from ft_supervisor.node.seed import new_seed
 from ft_supervisor.node.teardown import Teardown
 from ft_supervisor.policy.blame import Error
 from ft_supervisor.policy.orders import Seating
@@ -44,6 +46,7 @@ class Attempt:
         self.saved_step: int | None = before.saved_step if before else None
         self._node = node
         self._objections: dict[int, tuple[str, str, Changes]] = {}  # to a preloaded library, by rank
+        self._programs = Counter[str]()  # how often the ranks have started each
         self._earlier_fault_at: float | None = None
         self._earlier_step: int = node.team.ledger.last_step
         if before and before.number == self.number - 1:
@@ -133,7 +136,8 @@ class Attempt:
 
     def _cost(self) -> dict[str, Any]:
         since = time.monotonic() - self._earlier_fault_at if self._earlier_fault_at else None
-        return {"after_fault": since, "restart": self.restarts, "max_restarts": self._node.spec.max_restarts}
+        most = self._node.team.ledger.history.most_restarts(self._node.spec.budget)
+        return {"after_fault": since, "restart": self.restarts, "max_restarts": most}
 
     def _hear_of_start(self, news: dict[str, Any]) -> None:
         if news["attempt"] == self.number and news["node"] != self._node.team.card.id:
@@ -144,6 +148,18 @@ class Attempt:
         lost = max(self._earlier_step - fields.get("step", 0), 0)
         self._node.log.emit(kind, **fields, steps_lost=lost, **self._cost())
         self._earlier_fault_at, self._earlier_step = None, 0
+        if "seed" not in self._node.team.ledger.settled and not fields.get("is_echo"):
+            self._node.team.tell("settle", seed=self.seat.seed)  # for the spares
+        self._node.environment.seed.keep(self.seat.seed)
+
+    def _name_process(self, started: Rank, pid: int, program: str) -> str | None:
+        """`ft_worker.startup.generators` says what a name is."""
+        if pid == started.pid:
+            return str(started.number)
+        if any(each.is_in_run for each in (started, *started.children) if each.is_alive):
+            return None
+        self._programs[name := f"{started.number}/{program}"] += 1
+        return f"{name} {self._programs[name]}"
 
     def _hear(self, letter: Letter) -> None:
         if letter.attempt != self.number:
@@ -159,6 +175,8 @@ class Attempt:
                 settings = {each.name: getattr(node.spec.settings, each.name) for each in fields(MonitorSettings)}
                 with open(rank.attach(), "rb", buffering=0) as memory:
                     letter.answer([memory.fileno()], settings=settings)
+            case "name_process":
+                letter.answer(name=self._name_process(self.ranks[index], letter.sender, content["program"]))
             case "offer_rescue":
                 self.rescuers.add(rank, letter.keep_line())
             case "error":
@@ -226,4 +244,5 @@ def _seat(node: Node, seating: Seating) -> Seat:
         number=number,
         nodes=len(seats),
         job=ledger.token,
+        seed=new_seed(ledger.token, ledger.attempt) if seating.seed is None else seating.seed,
     )

@@ -1,8 +1,8 @@
 """The user's Python source as it was at launch, in the launcher's memory, from where restarted ranks get it.
 
-The first attempt reads the disk, as under torchrun. A file is kept as the job first ran it, or else as it was at launch.
-A file that the job has been seen to run in a later version may be one that it generates, so a restart takes it from
-the disk if it has been written since that restart began.
+The first attempt reads the disk, as under torchrun. A file is kept as that attempt first ran it, or else as it was at
+launch. One that it ran in a later version may be a file that the job generates, so a restart takes it from the disk if
+it has been written since that restart began.
 """
 
 import json

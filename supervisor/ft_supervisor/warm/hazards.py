@@ -66,6 +66,9 @@ class Hazards:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
+    def draws(self) -> dict[str, int | None]:
+        return {name: random_streams.words_drawn(name, state) for name, state in self._streams.items()}
+
     def found(self) -> str | None:
         """Return what the import did, to follow the words "importing it"."""
         if _is_cuda_driver_initialized():
@@ -78,8 +81,8 @@ class Hazards:
             return "leaves a file or socket open, which all ranks would share"
         if any(map(os.path.lexists, self._temporary)):
             return "makes a temporary file or folder, which all ranks would share"
-        if any(random_streams.was_seeded(name, state) for name, state in self._streams.items()):
-            return "seeds a global random generator"
+        if None in self.draws().values():
+            return "seeds a global random generator, or draws from torch's"
         if logging.root.handlers != self._handlers:
             return "configures logging, which the script may want to do first"
         if os.getcwd() != self._folder:

@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from ft_supervisor import torch_private
-from ft_supervisor.warm import libraries, preload
+from ft_supervisor.warm import libraries, preload, random_streams
 from ft_supervisor.warm.amendments import Amendments
 from ft_supervisor.warm.libraries import Libraries
 from ft_supervisor.warm.plan import Changes
@@ -122,6 +122,8 @@ class ImportWatch:
         if os.getpid() == self._pid and (difference := self._difference(record)):
             self._object(record, *difference)
         preload.apply(record.writes)
+        for name, words in record.draws.items():
+            random_streams.draw(name, words)
         self._amendments.at_import(record.modules)
 
     def _object(self, record: Preloaded, reason: str, changes: Changes) -> None:

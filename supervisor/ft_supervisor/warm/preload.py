@@ -36,6 +36,7 @@ class Preloaded:
     reads: set[str] = field(default_factory=set)
     reads_all: bool = False
     writes: Changes = field(default_factory=dict)
+    draws: dict[str, int] = field(default_factory=dict)  # words, by the module of a global generator
     has_native_code: bool = False
     has_untraced_reads: bool = False
     excluded_import: str | None = None
@@ -90,6 +91,7 @@ class Preloader:
         if problem := self._problem(record, failure) or watch.found():
             watch.remove_temporary_files()
             raise Unfit(record.unit, f"importing it {problem}")
+        record.draws = {name: words for name, words in watch.draws().items() if words}
         if record.modules:
             self.done.append(record)
 

@@ -1,4 +1,4 @@
-"""The global random generators. Each rank seeds them anew, which would undo a seed that a library had set."""
+"""What a library draws from the global generators on import. A warm rank draws as much, to stay like a cold one."""
 
 import random
 import sys
@@ -6,36 +6,36 @@ import sys
 State = tuple[int, ...]
 
 MODULES = ("random", "numpy.random", "torch")
-_WORDS = 624  # in a Mersenne Twister's state, which changes once for that many draws
+_WORDS = 624  # in a Mersenne Twister's state, which changes once for that many draws. The position in it comes last
 _MOST_TWISTS = 256
 
 
 def state_of(name: str) -> State:
     module = sys.modules[name]
     if name == "torch":
-        return (module.default_generator.initial_seed(),)
+        return (hash(tuple(module.default_generator.get_state().tolist())),)
     if name == "random":
-        return tuple(module.getstate()[1][:_WORDS])
-    return tuple(map(int, module.get_state(legacy=False)["state"].get("key", ())))
+        return tuple(module.getstate()[1])
+    state = module.get_state(legacy=False)["state"]
+    return (*map(int, state.get("key", ())), state.get("pos", 0))
 
 
-def was_seeded(name: str, before: State) -> bool:
-    """Say whether the generator is in a state to which drawing from it would not have led."""
+def words_drawn(name: str, before: State) -> int | None:
+    """Return None if drawing does not explain the generator's state, or cannot be repeated."""
     now = state_of(name)
-    if now == before or len(before) != _WORDS:
-        return now != before
+    if now == before or not len(before) == len(now) > _WORDS:
+        return 0 if now == before else None
     twister = random.Random()
-    twister.setstate((twister.VERSION, (*before, _WORDS), None))
-    for _ in range(_MOST_TWISTS):
+    twister.setstate((twister.VERSION, (*before[:_WORDS], _WORDS), None))
+    for twists in range(_MOST_TWISTS):
+        if twister.getstate()[1][:_WORDS] == now[:_WORDS]:
+            return words if (words := twists * _WORDS + now[-1] - before[-1]) >= 0 else None
         twister.getrandbits(32 * _WORDS)
-        if twister.getstate()[1][:_WORDS] == now:
-            return False
-    return True
+    return None
 
 
-def reseed() -> None:
-    """Python's `random` does this by itself at a fork. `torch.seed` would also queue a seed for CUDA."""
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
+def draw(name: str, words: int) -> None:
+    if name == "random":
+        random.getrandbits(32 * words)
+    else:
+        sys.modules[name].bytes(4 * words)

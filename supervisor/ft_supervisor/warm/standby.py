@@ -7,7 +7,7 @@ import socket
 import tempfile
 
 from ft_supervisor.processes import linux
-from ft_supervisor.warm import prefault, random_streams
+from ft_supervisor.warm import prefault
 from ft_worker.protocol import messages
 
 
@@ -16,7 +16,6 @@ def become_rank(gate: socket.socket, like: int | None) -> list[str]:
 
     `like` is the pid of a rank that is running now.
     """
-    random_streams.reseed()
     tempfile.tempdir = None  # the script may yet set TMPDIR
     if like is not None:
         poll = select.poll()

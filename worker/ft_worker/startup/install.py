@@ -5,8 +5,8 @@ import sys
 from collections.abc import Collection
 from importlib import import_module
 
-from ft_worker.protocol import variables
-from ft_worker.startup import socket_folders
+from ft_worker.protocol import link, messages, variables
+from ft_worker.startup import generators, socket_folders
 
 _HOMES = {
     "probe": "ft_worker.probe.probe",
@@ -23,6 +23,8 @@ imported: set[str] = set()  # the modules that Python would not have loaded befo
 
 def install() -> None:
     """It also runs in the template, where there is no rank yet and no thread may be started."""
+    if link.is_supervised():
+        generators.install()
     socket_folders.install()
     for feature in variables.features():
         if feature in _HOMES:
@@ -31,6 +33,7 @@ def install() -> None:
 
 def become_rank() -> None:
     """Do in a fork of the template what `install` has left out."""
+    generators.begin(os.environ[messages.SENDER_VARIABLE])
     if "probe" in variables.features():
         import_module(_HOMES["probe"]).attach()
 
