@@ -56,9 +56,12 @@ spec:
             - --rdzv-backend=c10d
             - --rdzv-endpoint=train-0.train:29400
             - --rdzv-id=$(JOB_UID)
+            - --ft-run-id=$(JOB_UID)  # a replaced pod goes on with this Job, and a new Job starts anew
+            - --rdzv-conf=run_once=1  # a pod that comes after the end exits 0 at once
             - --local-addr=$(POD_IP)
             - --ft-health-port-host=$(POD_IP)
             - --shutdown-timeout=100
+            # A script with no Run, adapter or heartbeats runs once. If it resumes by itself, add --max-restarts=10.
             - /app/train.py
           env:
             - name: JOB_UID

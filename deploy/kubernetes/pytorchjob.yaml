@@ -8,14 +8,14 @@ spec:
   nprocPerNode: "8"
   elasticPolicy:
     rdzvBackend: c10d
-    rdzvId: train  # the run id: a new experiment needs a new one
+    rdzvId: train  # the run id. A replaced pod goes on with its unfinished job
     rdzvPort: 23456
     rdzvConf:
       - key: last_call_timeout  # a pod that comes later is taken in with no work lost
         value: "5"
     minReplicas: 2
     maxReplicas: 4
-    maxRestarts: 10
+    # A script with no Run, adapter or heartbeats runs once. If it resumes by itself, add maxRestarts: 10.
   runPolicy:
     backoffLimit: 20
   pytorchReplicaSpecs:

@@ -10,10 +10,10 @@ groups:
           summary: "Run {{ $labels.run }} has made no step for {{ $value | humanizeDuration }}"
 
       - alert: FtRestartsNearlyUsedUp
-        expr: max by (run) ((ft_restarts > 0) / ft_max_restarts) >= 0.8
+        expr: min by (run) (ft_max_restarts - (ft_restarts > 0)) <= 2
         labels: {severity: critical}
         annotations:
-          summary: "Run {{ $labels.run }} has used {{ $value | humanizePercentage }} of --max-restarts"
+          summary: "Run {{ $labels.run }} has {{ $value }} restarts left"
 
       - alert: FtRestartingOften
         expr: max by (run) (ft_restarts - min_over_time(ft_restarts[1h])) >= 3

@@ -1,5 +1,6 @@
 #!/bin/bash
 # sbatch container.sbatch IMAGE.sif [launcher flags] train.py [its arguments]
+# A script with no Run, adapter or heartbeats runs once. If it resumes by itself, give --max-restarts.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
@@ -20,6 +21,7 @@ export SLURM_JOB_END_TIME
 srun --kill-on-bad-exit=0 --wait=0 apptainer exec --nv "$image" ft_launcher --ft-requeue off --nproc-per-node 8 "$@"
 status=$?
 
+# This requeues whatever the script is. One that does not resume would start again: give that --no-requeue.
 # A cancelled job is COMPLETING by now, and `scontrol requeue` would bring it back.
 if ((status == 75 && ${SLURM_RESTART_COUNT:-0} < 100)); then
     [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]] && scontrol requeue "$job"

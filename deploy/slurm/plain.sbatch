@@ -1,5 +1,6 @@
 #!/bin/bash
 # sbatch plain.sbatch [launcher flags] train.py [its arguments]
+# A script with no Run, adapter or heartbeats runs once. If it resumes by itself, give --max-restarts.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

@@ -39,7 +39,7 @@ class Attempt:
     stragglers: dict[str, Event] = field(default_factory=dict)  # by rank
     former_stragglers: Spool[tuple[Event, float]] = field(default_factory=Spool)  # with when each kept up again
     position: int = 0  # of its start among the events
-    most_stretches: int = _STRETCHES
+    most_stretches: int | None = None
 
     @property
     def nodes(self) -> list[str]:
@@ -61,7 +61,9 @@ class Attempt:
                 )
                 if (key := (event["node"], stretch.counted_by == "run")) not in self.by_node:
                     is_first = len(self.by_node) < _FIRST_NODES
-                    self.by_node[key] = Series(self.most_stretches if is_first else _STRETCHES_OF_THE_REST)
+                    self.by_node[key] = Series(
+                        (self.most_stretches or _STRETCHES) if is_first else _STRETCHES_OF_THE_REST
+                    )
                 self.by_node[key].append(stretch)
             # Of a job-wide event, a copy stands in where the original is in a log that is not here.
             case "fault" if self.fault is None or (self.fault.get("is_echo") and not event.get("is_echo")):

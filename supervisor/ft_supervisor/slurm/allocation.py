@@ -13,6 +13,10 @@ from ft_supervisor.slurm.time_limit import TimeLimit
 from ft_worker.protocol import exit_codes
 
 _TRIES, _BETWEEN_TRIES = 3, 2.0
+_CANNOT_RESUME = (
+    "it may train from the start again and overwrite what it has saved. "
+    "If the script resumes by itself, add --ft-requeue on"
+)
 
 
 class Allocation:
@@ -49,6 +53,12 @@ class Allocation:
             return False
         return self._is_leader or (number != signal.SIGTERM and not self._node.stop.has_reached_everyone)
 
+    def _may_start_again(self) -> bool:
+        """A warning signal is the user's own request. The time limit and preemption are not."""
+        spec = self._node.spec
+        is_asked_for = "requeue" in spec.settings.given or (spec.is_max_restarts_given and spec.max_restarts > 0)
+        return is_asked_for or self._node.could_resume or self._node.team.ledger.attempt < 0
+
     def _try(self, number: int) -> tuple[Decision, bool]:
         """Return what has become of the job, and whether another try would give the same."""
         if not self._controller.can_requeue:
@@ -61,6 +71,8 @@ class Allocation:
         most = self._node.spec.settings.max_requeues
         if not (decision := requeues.decide(number, job, self._restarts, most, self._limit.margin)).is_requeued:
             return decision, True
+        if (job.is_preempted or job.time_left <= self._limit.margin) and not self._may_start_again():
+            return Decision(False, _CANNOT_RESUME), True
         problems: list[str | None] = []
         self._controller.requeue(problems.append)
         self._node.loop.until(lambda: problems)
