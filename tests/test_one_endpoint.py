@@ -30,7 +30,8 @@ def difference(tmp_path, monkeypatch):
 
     def compare(first, second):
         a, b = (command(name, number, *each) for number, (name, each) in enumerate({"a": first, "b": second}.items()))
-        assert bool(found := b.difference(a.mark("salt"))) == bool(a.difference(b.mark("salt")))
+        found = b.difference(a.mark("salt"))
+        assert bool(found) == bool(a.difference(b.mark("salt")))
         return found
 
     return compare

@@ -2,28 +2,29 @@
 
 from pathlib import Path
 
+from ft_supervisor.config import log_root
 from ft_supervisor.config.values import BadInput
 from ft_supervisor.events.reader import log_files
 
-_ROOT = Path("ft_logs")
 _MOST_LISTED = 10
 
 
 def find_run(name_or_folder: str | None) -> Path:
     """Take a log folder, a run id under ft_logs/, or None for the run there that wrote last. Raise BadInput."""
+    root = Path(log_root.find())
     if name_or_folder:
-        for folder in (Path(name_or_folder), _ROOT / name_or_folder):
+        for folder in (Path(name_or_folder), root / name_or_folder):
             if _last_write(folder):
                 return folder
-    known = sorted(filter(_last_write, _ROOT.glob("*")), key=_last_write, reverse=True)
+    known = sorted(filter(_last_write, root.glob("*")), key=_last_write, reverse=True)
     if known and not name_or_folder:
         return known[0]
     problem = f"there is no run {name_or_folder!r}" if name_or_folder else "there is no run"
     if not known:
-        raise BadInput(f"{problem} under {_ROOT}/. Name the folder that was given to --log-dir")
+        raise BadInput(f"{problem} under {root}/. Name the folder that was given to --log-dir")
     names = ", ".join(repr(each.name)[1:-1] for each in known[:_MOST_LISTED])
     more = f" and {len(known) - _MOST_LISTED} older" * (len(known) > _MOST_LISTED)
-    raise BadInput(f"{problem}. The runs under {_ROOT}/ are {names}{more}")
+    raise BadInput(f"{problem}. The runs under {root}/ are {names}{more}")
 
 
 def _last_write(folder: Path) -> float:

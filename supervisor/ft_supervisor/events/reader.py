@@ -3,6 +3,7 @@
 import heapq
 import json
 import math
+import os
 from collections import deque
 from collections.abc import Iterator
 from operator import itemgetter
@@ -19,7 +20,8 @@ _LONGEST_LINE = 64 << 20  # a crash can leave any length of zeros
 def log_files(folder: Path | str) -> list[Path]:
     """Return the folder's own logs or, if it has none, those of the folders in it: one for each node."""
     found = sorted(Path(folder).glob(_PATTERN)) or sorted(Path(folder).glob(f"*/{_PATTERN}"))
-    return [each for each in found if each.is_file()]  # a link to a device would be read for ever
+    files = [each for each in found if each.is_file()]  # a link to a device would be read for ever
+    return [each for each in files if os.access(each, os.R_OK)] or files  # users may share a folder
 
 
 def stream_events(folder: Path | str) -> Iterator[Event]:

@@ -10,6 +10,7 @@ import threading
 
 from ft_supervisor.events.console import say
 from ft_supervisor.events.log import Event
+from ft_supervisor.events.private_files import opener
 
 _MOST_WAITING = 1000
 _ROUTINE = ("steps", "vitals")
@@ -56,7 +57,7 @@ class EventCommand:
 
     def _run(self, event: Event) -> str | None:
         """The event goes in through a file, which a command is free not to read."""
-        with open(os.memfd_create("event"), "w+b") as given, open(self._output, "ab") as output:
+        with open(os.memfd_create("event"), "w+b") as given, open(self._output, "ab", opener=opener) as output:
             given.write(f"{json.dumps(event)}\n".encode())
             given.seek(0)
             with self._is_starting:
@@ -80,7 +81,7 @@ class EventCommand:
 
     def _complain(self, event: Event, problem: str) -> None:
         line = f"the event command for {event['kind']} {problem}."
-        with contextlib.suppress(OSError), open(self._output, "a") as output:
+        with contextlib.suppress(OSError), open(self._output, "a", opener=opener) as output:
             print(f"ft: {line}", file=output)
         if not self._has_complained:
             self._has_complained = True

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 import select
 import socket
@@ -38,6 +39,7 @@ class Sidecar:
         """Start a process only if the settings need one. Raise BadInput if the metrics' port cannot be had."""
         listener = _listen(settings.metrics_port)
         self.address: tuple[str, int] | None = listener.getsockname()[:2] if listener else None
+        self.deadline = math.inf  # of a stop
         self._unsent = bytearray()
         self._is_needed = bool(listener or settings.event_command)
         if self._is_needed:
@@ -76,7 +78,7 @@ class Sidecar:
     def _view(self, event: Event) -> None:
         self._send(event)
         if event["kind"] == "job_ended":
-            self._see_out(time.monotonic() + _LAST_EVENTS)
+            self._see_out(min(time.monotonic() + _LAST_EVENTS, self.deadline))
 
     def _send(self, message: Event) -> None:
         if len(self._unsent) < _MOST_UNSENT:
