@@ -138,10 +138,11 @@ class RunSession(Session):
                 chosen = str(used_folders.choose(named))
             except CheckpointError as error:
                 problem = str(error)
-        chosen, problem = self._peers.broadcast([chosen, problem])
+        chosen, problem, first = self._peers.broadcast([chosen, problem, str(named)])
         if problem:
             raise CheckpointError(problem)
-        return Path(chosen)
+        # Ranks read the clock at different times. Nodes may also know one folder by different paths.
+        return Path(chosen) if used_folders.are_alike(first, str(named)) else named
 
     def _resume(self, keeper: Keeper, around: Surroundings) -> resume.Start:
         self._omissions = Omissions(self._state, self._given, around.omitted, around.trainers)

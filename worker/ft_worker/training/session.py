@@ -4,6 +4,7 @@ import contextlib
 import functools
 import signal
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from ft_worker.memory.replicas import Replicas
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.peers import Peers
 from ft_worker.probe import current
-from ft_worker.protocol import exit_codes, link, messages, variables
+from ft_worker.protocol import exit_codes, link, messages, places, variables
 from ft_worker.protocol.reports import notice_inexact, say
 from ft_worker.training import resume, surroundings
 from ft_worker.training.agreement import Agreement
@@ -115,7 +116,7 @@ class Session:
     def leave(self, error: BaseException | None) -> None:
         with self._resources:
             if error is not None and (code := _exit_code(error)):
-                link.tell("error", **messages.error_fields(error, code))
+                link.tell("error", **messages.error_fields(error, code) | {"place": _place_of(error)})
                 if self._keeper is not None and code not in (exit_codes.STOPPED, exit_codes.INTERRUPTED):
                     self._keeper.after_exception()
 
@@ -290,6 +291,12 @@ class Session:
         self._peers.leave()
         self.signals.ignore_from_now_on()
         raise SystemExit(exit_codes.INTERRUPTED if stop_signal == signal.SIGINT else exit_codes.STOPPED)
+
+
+def _place_of(error: BaseException) -> str:
+    """The traceback of an error in `__enter__` or `__exit__` has not reached the script yet."""
+    frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
+    return places.place_in([(each.filename, each.lineno or 0, each.name) for each in frames])[-1000:]
 
 
 def _exit_code(error: BaseException) -> int:

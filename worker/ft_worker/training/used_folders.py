@@ -52,6 +52,10 @@ def choose(named: Path) -> Path:
     return Path(known.folder)
 
 
+def are_alike(one: str, other: str) -> bool:
+    return _STAMP.sub("*", one) == _STAMP.sub("*", other)
+
+
 def note(folder: Path, *, is_finished: bool) -> None:
     if (home := _home()) is None:
         return
@@ -65,7 +69,7 @@ def note(folder: Path, *, is_finished: bool) -> None:
 
 def _stand_in_for(named: Path, left_out: list[_Record]) -> _Record | None:
     for each in left_out:
-        if _STAMP.sub("*", each.folder) == _STAMP.sub("*", str(named)):
+        if are_alike(each.folder, str(named)):
             report("notice", text=f"the script names a new folder, but its checkpoints go on in {each.folder}.")
             with contextlib.suppress(OSError):  # for a script that goes on to read from the folder that it has named
                 named.parent.mkdir(parents=True, exist_ok=True)
