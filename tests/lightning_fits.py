@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchmetrics import MeanMetric
 
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+TRAINED = []  # since the last fit was set up. A model's own list is resumed with it
 
 
 class Points(Dataset):
@@ -43,6 +44,7 @@ class Model(L.LightningModule):
         self.train_dataloader = loader
         self.val_dataloader = val_loader or (lambda: DataLoader(Points(2), batch_size=2))
         self.trained = []
+        TRAINED.clear()
 
     def loss(self, batch):
         batch = torch.cat(batch) if isinstance(batch, list) else batch
@@ -50,6 +52,7 @@ class Model(L.LightningModule):
 
     def training_step(self, batch, index):
         self.trained.append((self.current_epoch, index))
+        TRAINED.append(self.trained[-1])
         self.mean.update(loss := self.loss(batch))
         self.log("loss", loss, on_step=True, on_epoch=True, batch_size=2)
         self.log("mean", self.mean, on_step=False, on_epoch=True)
@@ -156,5 +159,6 @@ def outcome(trainer):
         "rates": [group["lr"] for each in trainer.optimizers for group in each.param_groups],
         "metrics": {name: each.item() for name, each in trainer.callback_metrics.items()},
         "counters": trainer.fit_loop.state_dict() | {"state_dict": None},
+        "trained": trainer.lightning_module.trained,
         "random": [random.random(), np.random.rand(), torch.rand(1).item()],
     }

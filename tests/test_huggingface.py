@@ -11,8 +11,8 @@ import os
 import shutil
 import signal
 import sys
+import tarfile
 import textwrap
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -69,7 +69,8 @@ def hf(tmp_path, monkeypatch):
     from ft_worker.adapters.transformers import unchanged
 
     monkeypatch.setattr(places.variables, "run_folder", lambda: str(tmp_path))
-    monkeypatch.setattr(places, "_taken", Counter())
+    monkeypatch.setattr(places, "_process", "")
+    monkeypatch.setenv(places.variables.GOES_ON, "1")
     monkeypatch.setattr(reports, "_noticed", set())
     monkeypatch.setattr(hf_trainings.Trainer, "train", hf_trainings.Trainer.train)
     unchanged.adapt(hf_trainings.Trainer)
@@ -82,7 +83,7 @@ def hf(tmp_path, monkeypatch):
 
 def attempt(hf, folder, stop=None, script=lambda trainer: trainer.train(), **options):
     """Run a script as a new process would. Return its outcome, or None if it stops, at the event and step `stop`."""
-    places._taken.clear()
+    places._process += "+"
     handlers = {number: signal.getsignal(number) for number in stop_signals()}
     trainer = hf.make_trainer(folder, lambda *at: at == stop and signal.raise_signal(signal.SIGTERM), **options)
     try:
@@ -205,37 +206,18 @@ def test_a_checkpoint_that_trainer_had_begun_to_delete_is_passed_over(tmp_path):
         assert Saves(trainer, tmp_path / "state").whole_start(True) == str(tmp_path / "checkpoint-1")
 
 
-@pytest.mark.parametrize("normal", [1.0, 2.0])
-def test_restoring_an_attribute_leaves_alone_a_list_that_it_has_borrowed(normal):
-    from ft_worker.adapters.transformers.attributes import Attributes
-
-    def start():
-        owner = SimpleNamespace(warm=[0.1], current=[1.0])
-        return owner, Attributes(owner, lambda *_: False)
-
-    owner, attributes = start()
-    owner.current[0] = normal
-    saved = attributes.give()
-    owner, attributes = start()
-    owner.current = owner.warm  # as an epoch's start may
-    attributes.give()
-    attributes.take(saved)
-    assert vars(owner) == {"warm": [0.1], "current": [normal]}
-
-
 def test_another_model_or_dataset_is_refused_and_other_changes_are_said(hf, tmp_path, capsys):
     attempt(hf, tmp_path, ("step", 2))
-    with pytest.raises(CheckpointError, match=r"state of GPT2LMHeadModel \(1208 parameters"):
+    with pytest.raises(CheckpointError, match=r"the model has .* and had 1208 parameters"):
         attempt(hf, tmp_path, width=4)
-    with pytest.raises(CheckpointError, match="length is 12, but it was 10"):
+    with pytest.raises(CheckpointError, match="length has the value 12, and had the value 10"):
         attempt(hf, tmp_path, data=hf.Texts(12))
     assert attempt(hf, tmp_path, per_device_train_batch_size=1)["result"][0] == 10
     said = capsys.readouterr().err
-    assert "per_device_train_batch_size is 1, but" in said
     assert "is not exact: the ranks or the batches have changed" in said
 
 
-def test_state_that_cannot_be_had_again_is_said_to_be_so(hf, tmp_path, capsys):
+def test_an_attribute_that_cannot_be_saved_is_named_at_once_and_refuses_the_resume(hf, tmp_path, capsys):
     class Lazy(hf.TrainerCallback):
         steps = 0
 
@@ -245,14 +227,30 @@ def test_state_that_cannot_be_had_again_is_said_to_be_so(hf, tmp_path, capsys):
             self.steps += 1
             self.write()
 
-    def collate(samples):
-        return hf.default_data_collator(samples) | {"input_ids": hf.ROWS[len(hf.LOADED) % 61 :][:2]}
+    attempt(hf, tmp_path, ("step", 2), callbacks=[Lazy()])
+    assert capsys.readouterr().err.count("Lazy.write holds a function, which cannot be saved") == 1
+    with pytest.raises(CheckpointError, match=r"Lazy\.write holds a function, which could not be saved"):
+        attempt(hf, tmp_path, callbacks=[Lazy()])
 
-    for stop in ("step", 2), None:
-        attempt(hf, tmp_path, stop, callbacks=[Lazy()], collator=collate)
-    said = capsys.readouterr().err
-    assert said.count("Lazy.write cannot be saved") == 1
-    assert said.count("the loader gave another batch") == 1
+
+def test_another_batch_is_refused_unless_the_loader_never_gives_the_same_twice(hf, tmp_path, capsys):
+    def collate(row):
+        return lambda samples: hf.default_data_collator(samples) | {"input_ids": hf.ROWS[row() % 61 :][:2]}
+
+    attempt(hf, tmp_path, ("step", 2), collator=collate(lambda: 0))
+    with pytest.raises(CheckpointError, match="the loader gives another batch"):
+        attempt(hf, tmp_path, collator=collate(lambda: 1))
+    assert attempt(hf, tmp_path, collator=collate(lambda: len(hf.LOADED)))
+    assert capsys.readouterr().err.count("the loader gave another batch") == 1
+
+
+def test_a_finished_training_goes_on_if_it_is_given_more_steps(hf, tmp_path):
+    options = {"lr_scheduler_type": "constant", "data": hf.Texts(20)}
+    clean = left_alone(hf, tmp_path, max_steps=7, **options)
+    attempt(hf, tmp_path, max_steps=3, **options)
+    (tmp_path / "finished").touch()
+    found = attempt(hf, tmp_path, max_steps=7, **options)
+    assert (found["weights"], found["result"]) == (clean["weights"], pytest.approx(clean["result"]))
 
 
 def test_a_training_that_cannot_be_resumed_says_why_and_has_the_same_result(hf, tmp_path, capsys, monkeypatch):
@@ -314,3 +312,35 @@ def test_trainers_loop_has_the_private_names_and_the_order_that_the_adapter_reli
     stored = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(hf.Trainer._inner_training_loop))))
     counters = {each.attr for each in stored if isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store)}
     assert counters <= {*private._SUMS, *private._STARTS, "control"}, "the loop has state that is not saved"
+
+
+def test_the_state_of_the_last_release_resumes(hf, tmp_path):
+    with tarfile.open(ROOT / "tests" / "data" / "adapters-08153d1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    shutil.move(tmp_path / "ft_logs" / "2" / "state" / "transformers", tmp_path)
+    found = attempt(hf, tmp_path / "out", ("step", 1), callbacks=[hf.Meddler()])
+    assert found == left_alone(hf, tmp_path, callbacks=[hf.Meddler()])
+
+
+def test_the_plain_attributes_of_a_model_and_its_layers_resume(hf, tmp_path):
+    def scale(layer, _inputs, output):
+        layer.calls = getattr(layer, "calls", 0) + 1
+        return output / layer.calls
+
+    def script(trainer):
+        trainer.model.transformer.ln_f.register_forward_hook(scale)
+        return trainer.train()
+
+    attempt(hf, tmp_path, ("step", 2), script)
+    assert attempt(hf, tmp_path, None, script) == left_alone(hf, tmp_path, script=script)
+
+
+def test_a_launch_that_has_not_asked_to_go_on_trains_other_text_as_if_alone(hf, tmp_path, monkeypatch, capsys):
+    def text(first):
+        return [{"input_ids": row, "labels": row} for row in hf.ROWS[first:][:10]]
+
+    monkeypatch.delenv(places.variables.GOES_ON)
+    attempt(hf, tmp_path, ("step", 2), data=text(0))
+    assert attempt(hf, tmp_path, data=text(10)) == left_alone(hf, tmp_path, data=text(10))
+    assert "It starts anew, and leaves that state alone" in capsys.readouterr().err
+    assert attempt(hf, tmp_path, ("step", 1), data=text(0)) == left_alone(hf, tmp_path, data=text(0))

@@ -7,7 +7,6 @@ import os
 import pickle
 import re
 import warnings
-from collections import Counter
 
 import lightning as L
 import pytest
@@ -23,6 +22,7 @@ import ft_worker as ft
 from ft_worker.adapters import places
 from ft_worker.adapters.lightning import private, unchanged
 from lightning_fits import (
+    TRAINED,
     Hooked,
     Manual,
     Model,
@@ -65,7 +65,7 @@ def fit_in_pieces(folder, setup, **more):
     trained = []
     for _ in range(40):
         trainer, is_finished = fit(folder, setup, ft.LightningCallback(folder / "state"), Stop(), **more)
-        trained += trainer.lightning_module.trained
+        trained += TRAINED
         if is_finished:
             return trainer, trained
     raise AssertionError("the fit gets nowhere")
@@ -156,7 +156,7 @@ def test_a_ckpt_path_is_where_the_first_attempt_starts(tmp_path):
     fit(tmp_path, plain, max_epochs=1)[0].save_checkpoint(path := tmp_path / "start.ckpt")
     expected = outcome(fit(tmp_path, plain, ckpt_path=path)[0])
     trainer = stopped_once(tmp_path, plain, 6, ckpt_path=path)
-    assert trainer.lightning_module.trained == [(1, 2), (1, 3)]
+    assert TRAINED == [(1, 2), (1, 3)]
     assert outcome(trainer) == expected
 
 
@@ -184,20 +184,20 @@ def test_with_another_batch_size_the_rest_of_the_epoch_is_dealt_anew(tmp_path):
 
     fit(tmp_path, setup(2), resumable(tmp_path), Stop(4))
     trainer, _ = fit(tmp_path, setup(4), resumable(tmp_path))
-    assert trainer.lightning_module.trained == [(0, 2)]
+    assert TRAINED == [(0, 2)]
     assert "val" in trainer.callback_metrics
 
 
-def test_the_state_of_another_model_is_refused_and_other_hyperparameters_are_named(tmp_path, capsys):
+def test_the_state_of_another_model_or_hyperparameter_is_refused(tmp_path):
     def setup(width, rate):
         (model := Unscheduled(width)).hparams["rate"] = rate
         return lambda: (model, {"max_steps": 1})
 
     fit(tmp_path, setup(4, 0.1), resumable(tmp_path))
-    with pytest.raises(ft.CheckpointError, match=r"state of Unscheduled \(48 param.* trains Unscheduled \(59 param"):
+    with pytest.raises(ft.CheckpointError, match=r"the model has 59 parameters .* and had 48"):
         fit(tmp_path, setup(5, 0.1), resumable(tmp_path))
-    fit(tmp_path, setup(4, 0.2), resumable(tmp_path))
-    assert "rate is 0.2, but the state that resumes was made with 0.1" in capsys.readouterr().err
+    with pytest.raises(ft.CheckpointError, match=r"rate is 0.2, and was 0.1"):
+        fit(tmp_path, setup(4, 0.2), resumable(tmp_path))
 
 
 def test_a_callback_whose_state_is_late_or_odd_keeps_the_rest_of_it(tmp_path, capsys):
@@ -258,7 +258,7 @@ def test_a_resumed_epoch_has_a_batch_for_the_hook_that_sums_it_up(tmp_path, limi
 def adapted(tmp_path, monkeypatch):
     """`Trainer.fit` as it is under the launcher."""
     monkeypatch.setattr(places.variables, "run_folder", lambda: str(tmp_path))
-    monkeypatch.setattr(places, "_taken", Counter())
+    monkeypatch.setenv(places.variables.GOES_ON, "1")
     monkeypatch.setattr(L.Trainer, "fit", L.Trainer.fit)
     for module in (unchanged.logs, unchanged.own_ranks):
         monkeypatch.setattr(module, "adapt", lambda _: None)
@@ -271,7 +271,7 @@ def test_after_a_fit_the_callbacks_are_the_scripts_own(tmp_path, adapted):
     assert list(tmp_path.glob("lightning/**/fit-0/step-*"))
 
 
-def test_a_fit_inside_a_hook_never_gets_the_state_of_an_earlier_one(tmp_path, adapted):
+def test_a_fit_inside_a_hook_never_gets_the_state_of_an_earlier_one(tmp_path, adapted, monkeypatch):
     trained = []
 
     class Probes(L.Callback):
@@ -280,17 +280,17 @@ def test_a_fit_inside_a_hook_never_gets_the_state_of_an_earlier_one(tmp_path, ad
             trained.append(len(probe.trained))
 
     assert not fit(tmp_path, plain, Probes(), Stop(6))[1]
-    places._taken.clear()  # as in a new process
+    monkeypatch.setattr(places, "_process", "another")
     fit(tmp_path, plain, Probes())
     assert trained == [1, 1]
 
 
 def test_the_state_of_another_command_does_not_resume_in_silence(tmp_path, monkeypatch, capsys):
     for seed in "112":
-        assert "the command" not in capsys.readouterr().err
+        assert "arguments" not in capsys.readouterr().err
         monkeypatch.setattr("sys.argv", ["train.py", "--seed", seed])
         fit(tmp_path, plain, resumable(tmp_path), max_steps=1)
-    assert re.search(r"command is `train.py --seed 2`, but .* `train.py --seed 1`", capsys.readouterr().err)
+    assert "changed since the state was saved: the script's arguments" in capsys.readouterr().err
 
 
 class Lazy(Unscheduled):

@@ -113,7 +113,7 @@ SEVERAL_FITS = """
     logging.basicConfig(filename="library.log")
     import lightning as L, torch, torchmetrics
     from lightning.pytorch.utilities import rank_zero_only
-    from lightning_fits import Unscheduled, make_trainer, shuffled
+    from lightning_fits import TRAINED, Unscheduled, make_trainer, shuffled
 
     attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
     assert rank_zero_only.rank == torchmetrics.utilities.prints.rank_zero_only.rank == rank
@@ -130,7 +130,7 @@ SEVERAL_FITS = """
         model = kind(width, lambda: shuffled(16))
         make_trainer(".", devices=2, **options).fit(model)
         if rank == 0:
-            print(attempt, name, len(model.trained), [each.sum().item() for each in model.parameters()], flush=True)
+            print(attempt, name, len(TRAINED), [each.sum().item() for each in model.parameters()], flush=True)
 
     fit("first", Unscheduled, 5 if attempt == 2 else 4)
     fit("trial", Unscheduled, fast_dev_run=True)
@@ -152,4 +152,4 @@ def test_each_fit_of_a_warm_script_has_its_own_state_which_no_other_model_may_lo
     lines = [line.split(maxsplit=3) for line in job.stdout.splitlines() if line[0].isdigit() and "trial" not in line]
     assert [line[:3] for line in lines] == [["0", "first", "8"], ["1", "first", "0"], ["1", "second", "3"]]
     assert len({line[3] for line in lines}) == 1
-    assert re.search(r"state of Unscheduled \(48 parameters.* trains Unscheduled \(59 parameters", job.stderr)
+    assert re.search(r"the model has 59 parameters .* and had 48", job.stderr)

@@ -74,10 +74,6 @@ def of(log_dir: str | None, run_id: str) -> str:
     return os.path.abspath(f"{log_dir}/state/{run_id}" if is_shared else f"ft_logs/{run_id}/state")
 
 
-def choose(log_dir: str | None, run_id: str, *_: object) -> str:
-    return of(log_dir, run_id)
-
-
 def claim(spec: "JobSpec", environment: Mapping[str, str]) -> tuple["JobSpec", str]:
     """Return the spec with this job's folder, which the process holds until it ends, and a line for the user or ""."""
     if spec.is_run_id_new:

@@ -1,18 +1,47 @@
-"""Where in the run's folder a fit or a logger keeps what a restart needs. The nth of a program has the nth place."""
+"""Where a fit keeps what a restart needs, and on whose behalf."""
 
 import contextlib
+import json
 import multiprocessing
 import os
+import secrets
 import sys
 import zlib
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from ft_worker.protocol import variables
+from ft_worker.protocol import link, messages, run_files, variables
 
-_taken = Counter[str]()
+_process = secrets.token_hex(8)  # stands for the launch and the attempt outside `ft_launcher`
 _fits_under_way: list[None] = []
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: Path  # it has the checkpoint folders `<kind>-0`, `<kind>-1` and so on
+    kind: str
+    launch: str
+    attempt: str
+    program: str
+    run_folder: Path | None  # None if the script has named the folder
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether an earlier launch's state is asked for."""
+        return self.run_folder is None or variables.goes_on()
+
+    @property
+    def is_job_unfinished(self) -> bool:
+        return self.run_folder is not None and not (self.run_folder / run_files.FINISHED).exists()
+
+    @property
+    def flag(self) -> str:
+        """The one with which a launch goes on with this job."""
+        run_id = os.environ.get("TORCHELASTIC_RUN_ID", "")
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            run_id = json.loads(((self.run_folder or self.folder) / run_files.LAUNCH).read_text())["run_id"]
+        return f"--ft-run-id {run_id}"
 
 
 @contextlib.contextmanager
@@ -24,17 +53,39 @@ def inside_fit() -> Iterator[None]:
         _fits_under_way.pop()
 
 
-def next_place(framework: str, kind: str) -> Path | None:
-    """Return None outside `ft_launcher`, and inside a fit, since a resumed one skips hooks and would count less."""
-    if _fits_under_way or (folder := variables.run_folder()) is None:
+def in_run_folder(framework: str, kind: str, *, even_in_fit: bool = False) -> Place | None:
+    """Return None outside `ft_launcher`, and inside a fit, since a resumed one skips the hooks that it had run."""
+    if (_fits_under_way and not even_in_fit) or (run_folder := variables.run_folder()) is None:
         return None
-    _taken[kind] += 1
-    return Path(folder, framework, _program(), f"{kind}-{_taken[kind] - 1}")
+    folder = Path(run_folder, framework)
+    if _program() and (older := folder / _older_subfolder()).is_dir():
+        folder = older
+    return Place(folder, kind, launch(), attempt(), _program(), Path(run_folder))
+
+
+def in_own_folder(folder: Path, kind: str) -> Place:
+    """Outside `ft_launcher` each call stands for a new attempt, as when a notebook's cell is run again."""
+    return Place(folder, kind, launch(), attempt() if link.is_supervised() else secrets.token_hex(8), "", None)
+
+
+def launch() -> str:
+    return _digest(variables.launch() or _process)
+
+
+def attempt() -> str:
+    return f"{launch()}-{os.environ.get(messages.ATTEMPT_VARIABLE, '')}"
 
 
 def _program() -> str:
-    """A rank that is a shell script, or has a pool of processes, may run several trainings. Each has its own folder."""
+    """A rank that is a shell script, or has a pool of processes, may run several trainings at once."""
     if os.getsid(0) == os.getpid():
         return ""
-    name = os.path.basename(sys.argv[0])
-    return f"{name}-{zlib.crc32(ascii([sys.argv[1:], multiprocessing.current_process().name]).encode()):08x}"
+    return _digest([os.path.basename(sys.argv[0]), multiprocessing.current_process().name])
+
+
+def _older_subfolder() -> str:
+    return f"{os.path.basename(sys.argv[0])}-{_digest([sys.argv[1:], multiprocessing.current_process().name])}"
+
+
+def _digest(value: object) -> str:
+    return f"{zlib.crc32(ascii(value).encode()):08x}"

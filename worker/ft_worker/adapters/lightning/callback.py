@@ -5,13 +5,17 @@ import functools
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ft_worker.adapters import places
 from ft_worker.adapters.lightning import PACKAGES
+from ft_worker.monitor.adapter_client import AdapterClient
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol import variables
 from ft_worker.training.schedule import Schedule
+
+if TYPE_CHECKING:
+    from ft_worker.adapters.start import Start
 
 
 class LightningCallback:
@@ -20,7 +24,7 @@ class LightningCallback:
     It is a `Callback` of `lightning` and of `pytorch_lightning`, whichever have been imported.
 
     Args:
-        folder: Where the checkpoints are, in `fit-0` for the first fit with this callback, and so on. Without it they
+        folder: Where the checkpoints are, in `fit-0` for the first fit that it has seen, and so on. Without it they
             belong to `ft_launcher`'s run id.
         save_every: An int counts optimizer steps. A string such as "10m" is a duration. None turns periodic saves off.
         keep: How many of the newest checkpoints stay.
@@ -38,9 +42,8 @@ class LightningCallback:
             raise ValueError("LightningCallback needs a folder, since ft_launcher has not started this script")
         self._schedule = functools.partial(Schedule, save_every, keep)
         self._schedule()  # refuses bad arguments now
-        self._folder = None if folder is None else Path(folder).absolute()
-        self._fits = 0
-        self._place: Path | None = None  # in the run's folder
+        self._place = None if folder is None else _checked_place(folder)
+        self._next: tuple[places.Place, Start] | None = None  # from `Trainer.fit`, under `ft_launcher`
         self._is_unasked = False
         self._monitor: RankMonitorClient | None = None
         self._undo: contextlib.ExitStack | None = None
@@ -49,23 +52,25 @@ class LightningCallback:
         kind = vars(type(self)).get("_declared", type(self))
         return _remade, (kind, [name for name in PACKAGES if name in sys.modules]), vars(self) | _AT_REST
 
-    def setup(self, trainer: Any, _module: Any, stage: str) -> None:
-        from ft_worker.adapters.lightning import fit  # only now, since it brings in DCP
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        # Only now, since they bring in DCP.
+        from ft_worker.adapters.claim import Claim
+        from ft_worker.adapters.lightning import fit
+        from ft_worker.adapters.lightning.start import start_of_fit
 
         self._end()
         if stage != "fit" or self is not next(
             each for each in trainer.callbacks if isinstance(each, LightningCallback)
         ):
             return
-        folder = (
-            self._folder / f"fit-{self._fits}" if self._folder else self._place or places.next_place("lightning", "fit")
-        )
-        if folder is None:  # inside another fit
+        (place, start), self._next = self._next or (places.in_run_folder("lightning", "fit"), None), None
+        if (place := self._place or place) is None:  # inside another fit
             return
-        self._fits, self._place = self._fits + 1, None
-        self._monitor, self._undo = RankMonitorClient(), contextlib.ExitStack()
+        start = start or start_of_fit(trainer, module, trainer.datamodule, None)
+        self._monitor, self._undo = AdapterClient(), contextlib.ExitStack()
         self._undo.callback(self._monitor.shutdown_workload_monitoring)
-        self._undo.enter_context(fit.attached(trainer, folder, self._schedule(), self._monitor, self._is_unasked))
+        claim = Claim(place, start, is_unasked=self._is_unasked)
+        self._undo.enter_context(fit.attached(trainer, claim, self._schedule(), self._monitor))
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._end()
@@ -112,6 +117,13 @@ class LightningCallback:
 
 
 _AT_REST = {"_monitor": None, "_undo": None}
+
+
+def _checked_place(folder: str | os.PathLike[str]) -> places.Place:
+    from ft_worker.training import folders
+
+    folders.check(os.fspath(folder))
+    return places.in_own_folder(Path(folder).absolute(), "fit")
 
 
 @functools.cache

@@ -3,27 +3,26 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import collectives
-from ft_worker.adapters import disguise
-from ft_worker.adapters.claim import agree_on_folder
-from ft_worker.adapters.lightning import private
+from ft_worker.adapters import disguise, unresumable
+from ft_worker.adapters.claim import Claim
+from ft_worker.adapters.lightning import logs, private, rows
 from ft_worker.adapters.lightning.position import FitLoops
 from ft_worker.adapters.lightning.state import TrainerState
 from ft_worker.adapters.lightning.supply import Supply
+from ft_worker.adapters.sieve import REFUSALS
 from ft_worker.checkpoint import rng, tree
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.state import State
 from ft_worker.checkpoint.writer import SaveFailed
 from ft_worker.data.workers import shielding_forked_workers
+from ft_worker.identity.check import IdentityCheck
 from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.protocol import link
-from ft_worker.protocol.reports import report
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.sections import in_checkpoint_section
 from ft_worker.training.session import Session
@@ -34,16 +33,14 @@ _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelPara
 
 
 @contextlib.contextmanager
-def attached(
-    trainer: Any, folder: Path, schedule: Schedule, monitor: RankMonitorClient, is_unasked: bool
-) -> Iterator[None]:
+def attached(trainer: Any, claim: Claim, schedule: Schedule, monitor: RankMonitorClient) -> Iterator[None]:
     """Enter it in the `setup` hook, since `configure_optimizers` may already begin the first pass over the data."""
     with contextlib.ExitStack() as undo:
         disguise.wrap(undo, trainer, "save_checkpoint", functools.partial(in_checkpoint_section, monitor))
         if problem := _problem_with(trainer):
-            _say_unresumable(problem)
+            _go_on_unsaved(trainer, monitor, problem)
         elif not trainer.fast_dev_run:
-            undo.enter_context(private.listening(trainer, _Fit(trainer, folder, schedule, monitor, is_unasked)))
+            undo.enter_context(private.listening(trainer, _Fit(trainer, claim, schedule, monitor)))
         yield
 
 
@@ -60,23 +57,21 @@ def _problem_with(trainer: Any) -> str | None:
     return None
 
 
-def _say_unresumable(problem: str) -> None:
-    if link.is_supervised() or collectives.rank() == 0:
-        report("notice", text=f"trainer.fit sends heartbeats, but is not saved or resumed: {problem}.")
+def _go_on_unsaved(trainer: Any, monitor: RankMonitorClient, problem: str) -> None:
+    unresumable.go_on_unsaved(monitor, f"trainer.fit sends heartbeats, but is not saved or resumed: {problem}.")
+    rows.forget_rows(None, trainer.loggers)
 
 
 class _Fit:
-    def __init__(
-        self, trainer: Any, folder: Path, schedule: Schedule, monitor: RankMonitorClient, is_unasked: bool
-    ) -> None:
-        self._trainer, self._folder, self._schedule, self._monitor = trainer, folder, schedule, monitor
-        self._is_unasked = is_unasked
+    def __init__(self, trainer: Any, claim: Claim, schedule: Schedule, monitor: RankMonitorClient) -> None:
+        self._trainer, self._claim, self._schedule, self._monitor = trainer, claim, schedule, monitor
         self._supply = Supply(lambda: monitor._pulse.excuse())
         self._loads: dict[str, str] = {}
-        self._is_loading = False
+        self._is_loading = self._is_pass_owed = False
         self._optimizers: list[torch.optim.Optimizer] = []
         self._session: Session | None = None
         self._loops: FitLoops | None = None
+        self._is_finished = False
 
     @property
     def is_unfinished(self) -> bool:
@@ -87,17 +82,24 @@ class _Fit:
         return self._loops is not None and self._loops.is_in_mid_epoch
 
     def run_stage(self, plain: Callable[[], Any]) -> Any:
-        state, problem = self._gather_state()
-        problem, checkpoints = agree_on_folder(problem, self._folder, is_unasked=self._is_unasked)
-        if problem or state is None:
-            _say_unresumable(problem)
+        trainer, claim = self._trainer, self._claim
+        # The data say which fit this is. Their first pass draws random numbers, and so waits for its usual turn.
+        self._supply.is_parked = True
+        self._is_pass_owed = private.make_loaders(trainer)
+        self._supply.is_parked = False
+        check, problem = self._gather_state()
+        problem, checkpoints = claim.make(check, problem)
+        if problem or check is None:
+            _go_on_unsaved(trainer, self._monitor, problem)
             return plain()
-        self._state, self._optimizers = state, list(self._trainer.optimizers)
+        self._optimizers = list(trainer.optimizers)
+        logs.leave_others(trainer, claim.loggers)
         self._monitor.shutdown_workload_monitoring()  # a tuner's steps have started it
-        self._session = session = Session(state, self._schedule, self._monitor, self._make_loops, self._survey)
+        self._session = session = Session(self._state, self._schedule, self._monitor, self._make_loops, self._survey)
         try:
-            session.enter(checkpoints.root, checkpoints)
+            session.enter(checkpoints.root, checkpoints, check)
             assert self._loops is not None
+            claim.confirm(check, logs.notes_on(trainer))
             self._loops.set_out()
             result = plain()
             self._finish()
@@ -107,6 +109,11 @@ class _Fit:
         self._leave(None)
         return result
 
+    def run_loop(self, plain: Callable[[], None]) -> None:
+        if self._is_pass_owed and not (self._loops is not None and self._loops.is_resuming):
+            self._load(functools.partial(private.begin_pass, self._trainer))
+        plain()
+
     def check_sanity(self, plain: Callable[[], None]) -> None:
         if self._loops is None or not self._loops.is_resuming:
             plain()
@@ -115,15 +122,19 @@ class _Fit:
         if self._loops is not None and self._loops.is_resuming and private.loaders_of(self._trainer, kind):
             return  # a reload that is due belongs after the arrival
         self._loads[kind] = tree.as_text([private.epoch_of(self._trainer), rng.capture_host()])
-        self._is_loading = True
-        with shielding_forked_workers(set() if self._session else set(stop_signals())):
-            plain()
-        self._is_loading = False
+        self._load(plain)
 
     def begin_training(self, plain: Callable[[], None]) -> None:
         plain()
-        if self._loops is not None and not self._loops.is_in_mid_epoch:
-            self._loops.arrive()
+        if self._loops is not None:
+            self._state.attributes.adopt(is_of_epoch=False)
+            if not self._loops.is_in_mid_epoch:
+                self._loops.arrive()
+
+    def begin_epoch(self, plain: Callable[[], None]) -> None:
+        plain()
+        if self._loops is not None:
+            self._state.attributes.adopt(is_of_epoch=True)
 
     def begin_batches(self, plain: Callable[[], None]) -> None:
         plain()
@@ -151,18 +162,33 @@ class _Fit:
     def before_fetch_ahead(self) -> None:
         self._supply.note_fetch()
 
-    def _gather_state(self) -> tuple[TrainerState | None, str]:
+    def _load(self, plain: Callable[[], None]) -> None:
+        self._is_loading = True
+        with shielding_forked_workers(set() if self._session else set(stop_signals())):
+            plain()
+        self._is_loading = False
+
+    def _gather_state(self) -> tuple[IdentityCheck | None, str]:
         """Or say why not. A script that has not asked for any of this must run even where it cannot be had."""
-        if any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters())):
+        trainer, module = self._trainer, self._trainer.lightning_module
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
             return None, "the module has lazy parameters"
+        data = [getattr(each, "dataset", each) for each in private.loaders_of(trainer, "train")]
+        if trainer.ckpt_path and trainer.reload_dataloaders_every_n_epochs:  # they are those of that file's epoch
+            data = []
+        on_loss = functools.partial(unresumable.lose_attribute, self._monitor, "on_train_start")
         try:
-            (state := TrainerState(self._trainer)).inspect()
-        except (CheckpointError, OSError) as error:
-            return None, str(error)
-        return state, ""
+            self._state = state = TrainerState(trainer, on_loss)
+            if cause := state.attributes.problem():
+                return None, cause
+            state.inspect()
+            schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+            return self._claim.check_for(state, schedulers, data, _settings_of(trainer)), ""
+        except (CheckpointError, OSError, *REFUSALS) as error:
+            return None, str(error) if isinstance(error, CheckpointError | OSError) else repr(error)
 
     def _make_loops(self, *arguments: Any) -> FitLoops:
-        self._loops = FitLoops(self._trainer, self._supply, self._loads, *arguments)
+        self._loops = FitLoops(self._trainer, self._supply, self._loads, self._state.attributes, *arguments)
         return self._loops
 
     def _survey(self, state: State) -> Surroundings:
@@ -173,21 +199,28 @@ class _Fit:
     def _loops_if_sound(self) -> FitLoops | None:
         if self._loops is not None and self._trainer.optimizers != self._optimizers:
             text = f"the script has replaced its optimizers by step {self._trainer.global_step}"
-            report("notice", text=f"{text}. Nothing is saved from here on, and a restart goes back to before it.")
             self._leave(None)
+            unresumable.go_on_unsaved(self._monitor, f"{text}. Nothing is saved from here on, and a resume goes back.")
         return self._loops
 
     def _finish(self) -> None:
         if self._loops is None or self._session is None:
             return
         self._loops.end_training()
+        self._is_finished = True
         try:
             self._session.finish()
         except SaveFailed:  # it has been reported
-            if not self._is_unasked:
+            if not self._claim.is_unasked:
                 raise
 
     def _leave(self, error: BaseException | None) -> None:
         session, self._session, self._loops = self._session, None, None
         if session is not None:
             session.leave(error)
+            self._claim.end(logs.notes_on(self._trainer, has_ended=True), is_finished=self._is_finished)
+
+
+def _settings_of(trainer: Any) -> dict[str, Any]:
+    data = {"data": getattr(trainer.datamodule, "hparams", {}), "gradient_clip": trainer.gradient_clip_val}
+    return {"module": trainer.lightning_module.hparams, **data}

@@ -17,8 +17,8 @@ _HAS_RUN = "ft_has_run"
 class CheckpointHooks:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._package, module = trainer, private.package_of(trainer), trainer.lightning_module
-        self._owners = [(each, (trainer, module)) for each in trainer.callbacks if _has_both(each)]
-        self._owners += [(module, ())] * _has_both(module)  # type: ignore[list-item]
+        self._owners = [(each, (trainer, module)) for each in trainer.callbacks if has_both(each)]
+        self._owners += [(module, ())] * has_both(module)  # type: ignore[list-item]
 
     def save(self) -> dict[str, Any]:
         """Return the entries that the hooks add to a checkpoint, replace or extend."""
@@ -60,7 +60,7 @@ class CheckpointHooks:
         }
 
 
-def _has_both(owner: Any) -> bool:
+def has_both(owner: Any) -> bool:
     if any(kind.__module__.startswith("nvidia_resiliency_ext.") for kind in type(owner).__mro__):
         return False  # these calculate timeouts there, from a real save
     bases = ("callbacks.callback", "core.hooks")

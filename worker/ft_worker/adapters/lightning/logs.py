@@ -1,121 +1,166 @@
-"""Has a restarted script's TensorBoard and CSV loggers go on in the folders of the run's first attempt."""
+"""Has a restarted script's TensorBoard and CSV loggers go on in the folders that their fit had.
+
+Lightning opens them before the fit can say which it is, so they are moved on the evidence that there is by then, and
+moved back if that has misled.
+"""
 
 import contextlib
-import csv
 import functools
 import json
 import os
+import zlib
+from collections import Counter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ft_worker.adapters import places
-from ft_worker.adapters.lightning import private
+from ft_worker.adapters.lightning import private, rows
 from ft_worker.protocol.reports import report
 
-_continued: set[str] = set()  # folders in which an earlier attempt has logged
+if TYPE_CHECKING:
+    from ft_worker.adapters.records import Record
+    from ft_worker.adapters.start import Start
+
+_made = Counter[str]()
 
 
 def adapt(package: ModuleType) -> None:
     for kind in (package.loggers.TensorBoardLogger, package.loggers.CSVLogger):
-        _adapt_logger(kind, package.utilities.rank_zero_only)
-    _adapt_writer(package.loggers.CSVLogger, package.loggers.csv_logs.ExperimentWriter)
+        _adapt_logger(kind)
+    rows.adapt(package.loggers.CSVLogger, package.loggers.csv_logs.ExperimentWriter, _has_logged_before)
 
 
-def count_rows(loggers: list[Any]) -> list[int]:
-    return [each.ft_rows for each in private.csv_writers(loggers)]
+def notes_on(trainer: Any, *, has_ended: bool = False) -> list[Any]:
+    found = []
+    for each in _adapted(trainer.loggers) if trainer.is_global_zero else ():
+        if has_ended and hasattr(type(each.experiment), "ft_rows"):
+            with contextlib.suppress(OSError):
+                each.experiment.save()
+        folder = private.folder_of(each)
+        note = {"name": each.ft_name, "folder": folder, "path": os.path.abspath(each.log_dir)}
+        found += [note | {"oldest": _oldest_in(note["path"])}] * (folder[2] is not None)
+    return found
 
 
-def keep_rows(counts: list[int], loggers: list[Any]) -> None:
-    """They are those of a fit that had finished."""
-    for writer, count in zip(private.csv_writers(loggers), counts, strict=False):
-        writer.ft_doubtful = range(count, writer.ft_doubtful.stop)
+def go_on_with_fit(loggers: list[Any], place: places.Place, start: "Start", data: Any) -> None:
+    """Move those that are still where the script has put them, if an earlier fit had set out just like this one."""
+    from ft_worker.identity import datasets
+
+    waiting = [each for each in _adapted(loggers) if not private.has_begun(each) and not each.ft_has_moved]
+    alike = [
+        each
+        for each in (_earlier(place) if waiting else ())
+        if each.start and (each.start.weights, each.start.settings) == (start.weights, start.settings)
+    ]
+    if alike and (dataset := getattr(data, "dataset", None)) is not None:
+        now = datasets.fingerprint(dataset)
+        alike = [
+            each
+            for each in alike
+            if each.identity and not any(datasets.difference(now, saved) for saved in each.identity.data)
+        ]
+    if alike:
+        notes = list(max(alike, key=lambda each: len({*start.names} & {*(each.start or start).names})).loggers)
+        for logger in waiting:
+            if note := next((each for each in notes if each["name"][0] == logger.ft_name[0]), None):
+                notes.remove(note)
+                _move(logger, note)
 
 
-def forget_rows(counts: list[int] | None, loggers: list[Any]) -> None:
-    """What is about to be redone will be logged again: all after `counts`, or without them all of this fit."""
-    for index, writer in enumerate(private.csv_writers(loggers)):
-        gone = range(counts[index], writer.ft_rows) if counts and index < len(counts) else writer.ft_doubtful
-        writer.ft_doubtful = range(0)
-        if gone and writer.log_dir in _continued:
-            with contextlib.suppress(OSError, ValueError):
-                writer.save()
-                header, *rows = _read_rows(writer.metrics_file_path)
-                del rows[gone.start : gone.stop]
-                _write_rows(writer.metrics_file_path, [header, *rows])
-                writer.ft_rows = len(rows)
+def leave_others(trainer: Any, notes: list[Any]) -> None:
+    """`notes` are those of the fit that this has turned out to be."""
+    if not trainer.is_global_zero:
+        return
+    for logger in _adapted(trainer.loggers):
+        if logger.ft_has_moved == "by a record" and all(each["folder"] != private.folder_of(logger) for each in notes):
+            wrong, logger.ft_has_moved = logger.log_dir, ""
+            rows.leave(logger)
+            private.move_logger(logger, *logger.ft_own)
+            private.begin_again(logger)
+            for each in trainer.checkpoint_callbacks:
+                if Path(getattr(each, "dirpath", None) or "").resolve().is_relative_to(Path(wrong).resolve()):
+                    each.dirpath = os.path.join(logger.log_dir, os.path.relpath(each.dirpath, wrong))
 
 
-def _adapt_logger(kind: Any, rank_zero_only: Any) -> None:
-    plain_init, plain_version = kind.__init__, kind.version
+def _adapt_logger(kind: Any) -> None:
+    plain = kind.__init__
 
-    @functools.wraps(plain_init)
+    @functools.wraps(plain)
     def init(logger: Any, *args: Any, **kwargs: Any) -> None:
-        plain_init(logger, *args, **kwargs)
-        if (place := places.next_place("lightning", kind.__name__)) is not None and not _go_on(logger, place):
-            logger.ft_place = place
+        plain(logger, *args, **kwargs)
+        if (place := places.in_run_folder("lightning", "fit")) is not None:
+            logger.ft_name, logger.ft_own = [kind.__name__, _made[kind.__name__]], private.folder_of(logger)
+            logger.ft_has_moved, _made[kind.__name__] = "", _made[kind.__name__] + 1
+            _go_on_at_once(logger, place)
 
-    def version(logger: Any) -> Any:
-        found = plain_version.fget(logger)
-        if "ft_place" in vars(logger) and rank_zero_only.rank == 0:
-            _remember(vars(logger).pop("ft_place"), [logger.save_dir, logger.name, found])
-        return found
-
-    kind.__init__, kind.version = init, property(version, doc=plain_version.__doc__)
+    kind.__init__ = init
 
 
-def _go_on(logger: Any, place: Path) -> bool:
+def _go_on_at_once(logger: Any, place: places.Place) -> None:
+    """The script may ask for the folder before its fit. While it has had only one, it cannot have skipped a logger."""
+    known = _records(place)
+    if len(known) == 1 and not known[0].is_finished and _earlier(place):
+        for note in known[0].loggers:
+            if note["name"] == logger.ft_name:
+                _move(logger, note)
+    elif place.goes_on and (folder := _of_older_release(logger, place)) and len(known) <= logger.ft_name[1]:
+        logger.ft_has_moved = "by its number"
+        private.move_logger(logger, *folder)
+
+
+def _move(logger: Any, note: dict[str, Any]) -> None:
+    if _is_still_ours(note):
+        logger.ft_has_moved = "by a record"
+        if private.move_logger(logger, *note["folder"]):
+            text = f"the script names a new folder for its log, which goes on in {logger.log_dir} instead."
+            report("notice", text=text)
+
+
+def _has_logged_before(logger: Any) -> bool:
+    """Also in a launch that has not asked for the state, since the fit may yet resume."""
+    if "ft_name" not in vars(logger) or (place := places.in_run_folder("lightning", "fit", even_in_fit=True)) is None:
+        return False
+    if logger.ft_has_moved or _of_older_release(logger, place) == private.folder_of(logger):
+        return True
+    notes = [note for each in _records(place) if each.attempt != place.attempt for note in each.loggers]
+    return any(each["folder"] == private.folder_of(logger) and _is_still_ours(each) for each in notes)
+
+
+def _records(place: places.Place) -> "list[Record]":
+    from ft_worker.adapters import notes, records
+
+    notes.mend()
     try:
-        folder, name, version = json.loads(place.read_text())
+        return records.read(place)
+    except OSError:
+        return []
+
+
+def _earlier(place: places.Place) -> "list[Record]":
+    free = [each for each in _records(place) if each.attempt != place.attempt]
+    return [each for each in free if place.goes_on or each.launch == place.launch]
+
+
+def _of_older_release(logger: Any, place: places.Place) -> Any:
+    try:
+        return json.loads((place.folder / "{}-{}".format(*logger.ft_name)).read_text())
     except (OSError, ValueError):
-        return False
-    logger.ft_goes_on = True
-    if private.move_logger(logger, folder, name, version):
-        report("notice", text=f"the script names a new folder for its log, which goes on in {logger.log_dir} instead.")
-    return True
+        return None
 
 
-def _remember(place: Path, folder: list[Any]) -> None:
-    with contextlib.suppress(OSError, TypeError):  # the fit says so if the run's folder cannot be written
-        place.parent.mkdir(parents=True, exist_ok=True)
-        (scratch := place.with_suffix(f".{os.getpid()}")).write_text(json.dumps(folder))
-        scratch.replace(place)
+def _is_still_ours(note: dict[str, Any]) -> bool:
+    """The folder may have been removed, and its number have gone to another experiment."""
+    return not note["oldest"] or _oldest_in(note["path"]) in ("", note["oldest"])
 
 
-def _adapt_writer(logger_kind: Any, kind: Any) -> None:
-    plain_log, plain_experiment = kind.log_metrics, logger_kind.experiment
-
-    @functools.wraps(plain_log)
-    def log_metrics(writer: Any, *args: Any, **kwargs: Any) -> None:
-        plain_log(writer, *args, **kwargs)
-        writer.ft_rows += 1
-
-    def experiment(logger: Any) -> Any:
-        if getattr(logger, "ft_goes_on", False):  # on the logger, which `ddp_spawn` hands to another process
-            _continued.add(logger.log_dir)
-        return plain_experiment.fget(logger)
-
-    kind.ft_rows, kind.ft_doubtful, kind.log_metrics = 0, range(0), log_metrics
-    logger_kind.experiment = property(experiment, doc=plain_experiment.__doc__)
-    private.spare_csv_file(kind, _take_over)
+def _oldest_in(folder: str) -> str:
+    """Return a digest of TensorBoard's first file name, or else of the values in the first row."""
+    found: Any = sorted(each.name for each in Path(folder).glob("events.out.tfevents.*"))[:1]
+    with contextlib.suppress(OSError, ValueError):
+        found = found or sorted(filter(None, rows.first_row(os.path.join(folder, "metrics.csv"))))
+    return f"{zlib.crc32(ascii(found).encode()):08x}" if found else ""
 
 
-def _take_over(writer: Any) -> bool:
-    if writer.log_dir not in _continued:
-        return False
-    with contextlib.suppress(OSError):
-        if rows := _read_rows(writer.metrics_file_path):
-            writer.metrics_keys, writer.ft_rows = rows[0], len(rows) - 1
-            writer.ft_doubtful = range(writer.ft_rows)  # until a fit finds its state
-    return True
-
-
-def _read_rows(path: str) -> list[list[str]]:
-    with open(path, newline="") as file:
-        return list(csv.reader(file))
-
-
-def _write_rows(path: str, rows: list[list[str]]) -> None:
-    with open(f"{path}.new", "w", newline="") as file:
-        csv.writer(file).writerows(rows)
-    os.replace(f"{path}.new", path)
+def _adapted(loggers: list[Any]) -> list[Any]:
+    return [each for each in loggers if "ft_name" in vars(each)]

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ft_worker import torch_private
-from ft_worker.adapters.lightning import PACKAGES, logs, private
+from ft_worker.adapters.attributes.attributes import Attributes
+from ft_worker.adapters.lightning import PACKAGES, private, rows
 from ft_worker.adapters.lightning.supply import Supply
 from ft_worker.checkpoint import rng, tree
 from ft_worker.data.anatomy import Anatomy
@@ -26,6 +27,7 @@ class FitLoops(Loops):
         trainer: Any,
         supply: Supply,
         loads: dict[str, str],
+        attributes: Attributes,
         steps: StepCounter,
         monitor: RankMonitorClient,
         listener: Listener,
@@ -35,6 +37,7 @@ class FitLoops(Loops):
         self._trainer, self._supply, self._loads, self._feeds = trainer, supply, loads, supply.feeds
         self._way: dict[str, Any] | None = None  # Lightning's part of the saved progress, until the fit has arrived
         self._was_final = self._is_on_boundary = self._has_counted = False
+        self._attributes = attributes
         self._started: list[Any] = []
         self._sums_up_epochs = any(map(_has_own_epoch_end, [trainer.lightning_module, *trainer.callbacks]))
         steps.settled = trainer.global_step
@@ -64,7 +67,7 @@ class FitLoops(Loops):
             "batches": trainer.num_training_batches,
             "loads": {kind: (each, private.reload_epoch(trainer, kind)) for kind, each in self._loads.items()},
             "has_workers": list(map(torch_private.has_live_workers, private.loaders_of(trainer, "val"))),
-            "rows": logs.count_rows(trainer.loggers),
+            "rows": rows.count_rows(trainer.loggers),
         }
         return super().progress_at(position) | {"lightning": own}
 
@@ -76,7 +79,7 @@ class FitLoops(Loops):
     def set_out(self) -> None:
         """Call it before Lightning's loop starts."""
         if (way := self._way) is None:
-            logs.forget_rows(None, self._trainer.loggers)
+            rows.forget_rows(None, self._trainer.loggers)
             return
         trainer, self._supply.is_parked = self._trainer, True
         private.forget_own_restart(trainer)
@@ -92,7 +95,7 @@ class FitLoops(Loops):
             if has_workers and Anatomy(loader).has_persistent_workers:
                 iter(loader)
                 self._started.append(loader)
-        (logs.keep_rows if self._was_final else logs.forget_rows)(way["rows"], trainer.loggers)
+        (rows.keep_rows if self._was_final else rows.forget_rows)(way["rows"], trainer.loggers)
         self._listener.on_skipping()
 
     def begin_batches(self) -> None:
@@ -125,10 +128,10 @@ class FitLoops(Loops):
             self._listener.on_boundary()
 
     def end_training(self) -> None:
-        self.arrive()  # if there was nothing left to train
+        self.arrive(has_run_hooks=False)  # if there was nothing left to train
         self.was_broken = not self._was_final  # the position does not show that `on_train_end` has run
 
-    def arrive(self) -> None:
+    def arrive(self, *, has_run_hooks: bool = True) -> None:
         if (way := self._way) is None:
             return
         trainer, loaders = self._trainer, private.loaders_of(self._trainer, "train")
@@ -142,8 +145,10 @@ class FitLoops(Loops):
             trainer.accumulate_grad_batches = way["counters"]["values"]["accumulate_grad_batches"]
         elif way["batches"] != (length := trainer.num_training_batches) and not way["fetcher"]["done"]:
             private.set_batches_done(trainer, min(self._supply.batches_behind(), length - 1))
-        self._way, self._is_on_boundary = None, True
+        is_in_epoch, self._way, self._is_on_boundary = self.is_in_mid_epoch, None, True
         self._arrive()
+        if has_run_hooks:
+            self._attributes.check_arrival(is_in_epoch=is_in_epoch)
 
     def _count_batch(self) -> None:
         trainer, steps = self._trainer, self._steps

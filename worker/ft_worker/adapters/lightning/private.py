@@ -69,11 +69,15 @@ class Listener(Protocol):
 
     def run_stage(self, plain: Callable[[], Any]) -> Any: ...
 
+    def run_loop(self, plain: Callable[[], None]) -> None: ...
+
     def check_sanity(self, plain: Callable[[], None]) -> None: ...
 
     def load_data(self, kind: str, plain: Callable[[], None]) -> None: ...
 
     def begin_training(self, plain: Callable[[], None]) -> None: ...
+
+    def begin_epoch(self, plain: Callable[[], None]) -> None: ...
 
     def begin_batches(self, plain: Callable[[], None]) -> None: ...
 
@@ -109,6 +113,8 @@ def listening(trainer: Any, listener: Listener) -> Iterator[None]:
         wrap(fit_loop, "setup_data", functools.partial(load_if_due, "train"))
         wrap(val_loop, "setup_data", functools.partial(load_if_due, "val"))
         wrap(fit_loop, "_load_combined_loader_states", tap_loader)  # the last call before a new loader's first pass
+        wrap(fit_loop, "run", listener.run_loop)
+        wrap(fit_loop, "on_advance_start", listener.begin_epoch)
         wrap(fit_loop, "on_run_start", listener.begin_training)
         wrap(fit_loop, "on_advance_end", listener.end_epoch)
         wrap(epoch_loop, "on_run_start", listener.begin_batches)
@@ -247,6 +253,18 @@ def fetcher_state(trainer: Any) -> dict[str, Any]:
     return {"fetched": fetcher.fetched - ahead, "is_ahead": bool(ahead), "done": fetcher.done, "consumed": consumed}
 
 
+def make_loaders(trainer: Any) -> bool:
+    """Return whether that has begun the first pass over them."""
+    if trainer.fit_loop._combined_loader is not None:
+        return False
+    trainer.fit_loop.setup_data()
+    return trainer.fit_loop._combined_loader is not None
+
+
+def begin_pass(trainer: Any) -> None:
+    iter(trainer.fit_loop._data_fetcher)
+
+
 def begin_fetching(trainer: Any, saved: dict[str, Any]) -> None:
     fetcher = trainer.fit_loop._data_fetcher
     iter(fetcher)
@@ -354,6 +372,19 @@ def move_logger(logger: Any, folder: str, name: str, version: int | str) -> bool
     if hasattr(logger, "_save_dir"):
         logger._save_dir = folder
     return has_moved
+
+
+def folder_of(logger: Any) -> list[Any]:
+    """Return what `move_logger` takes. The version is None until it has been asked for."""
+    return [logger.save_dir, logger.name, logger._version]
+
+
+def has_begun(logger: Any) -> bool:
+    return logger._experiment is not None
+
+
+def begin_again(logger: Any) -> None:
+    logger._experiment = None
 
 
 def csv_writers(loggers: list[Any]) -> list[Any]:

@@ -2,16 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
 from ft_worker import torch_private
-from ft_worker.adapters.about import About, describe
-from ft_worker.adapters.lightning import private
-from ft_worker.adapters.lightning.hooks import CheckpointHooks
+from ft_worker.adapters.about import describe, without_about
+from ft_worker.adapters.attributes.attributes import Attributes
+from ft_worker.adapters.attributes.layers import members_of
+from ft_worker.adapters.lightning import PACKAGES, private
+from ft_worker.adapters.lightning.hooks import CheckpointHooks, has_both
 from ft_worker.adapters.modes import Modes
 from ft_worker.adapters.sieve import Sieve, load
 from ft_worker.checkpoint import tree
@@ -21,16 +24,15 @@ from ft_worker.protocol.reports import report
 
 
 class TrainerState(State):
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, on_loss: Callable[[str], None]) -> None:
         module, model, optimizers = trainer.lightning_module, trainer.strategy.model, private.real_optimizers(trainer)
         self.sieve = sieve = Sieve()
-        self._about = About(_name_of(trainer), module.hparams, is_first_rank=trainer.is_global_zero)
+        self._trainer, self.attributes = trainer, _attributes_of(trainer, on_loss)
         is_lenient = torch_private.unwrap(model) is module and not module.strict_loading
         # They are loaded in this order.
         super().__init__(
             {
-                "about": self._about,
-                "trainer": _Belongings(trainer, sieve),
+                "trainer": _Belongings(trainer, sieve, self.attributes),
                 "model": _LenientModule(module) if is_lenient else model,
                 **{f"optimizer{index or ''}": each for index, each in enumerate(optimizers)},
                 "schedulers": _Schedulers(trainer, sieve),
@@ -38,8 +40,27 @@ class TrainerState(State):
         )
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        self._about.check(saved)
-        super().check(saved)
+        super().check(without_about(saved, partial(_name_of, self._trainer), self._trainer.lightning_module.hparams))
+
+
+def _attributes_of(trainer: Any, on_loss: Callable[[str], None]) -> Attributes:
+    module, data, package = trainer.lightning_module, trainer.datamodule, private.package_of(trainer)
+    elsewhere = [*members_of(module), ("wrapper", trainer.strategy.model)]
+    elsewhere += [(f"optimizer {number}", each) for number, each in enumerate(trainer.optimizers)]
+    elsewhere += [(f"scheduler {number}", each.scheduler) for number, each in enumerate(trainer.lr_scheduler_configs)]
+    attributes = Attributes(elsewhere, on_loss)
+    is_flat = isinstance(trainer.strategy, package.strategies.FSDPStrategy)
+    attributes.add_model("module", module, has_own_state=has_both(module), is_flat=is_flat)
+    if data is not None:
+        attributes.add("data", data, has_own_state=type(data).state_dict is not package.LightningDataModule.state_dict)
+    seen = Counter[str]()
+    for each in trainer.callbacks:
+        seen[name := type(each).__name__] += 1
+        bases = {kind.__name__ for kind in type(each).__mro__ if kind.__module__.startswith((*PACKAGES, "ft_worker."))}
+        has_own_state = has_both(each) or type(each).state_dict.__module__ != package.Callback.__module__
+        attributes.add(f"{name} {seen[name]}", each, is_open=bases == {"Callback"}, has_own_state=has_own_state)
+    attributes.add_held_modules()
+    return attributes
 
 
 def _name_of(trainer: Any) -> str:
@@ -79,9 +100,9 @@ class _Schedulers(Part):
 class _Belongings(Part):
     """Callbacks, the data module, the precision plugin, metrics, and what hooks have done to the module's set-up."""
 
-    def __init__(self, trainer: Any, sieve: Sieve) -> None:
+    def __init__(self, trainer: Any, sieve: Sieve, attributes: Attributes) -> None:
         super().__init__(trainer)
-        self._sieve = sieve
+        self._sieve, self._attributes = sieve, attributes
         module, self._package = trainer.lightning_module, private.package_of(trainer)
         self._modes = Modes(module)
         self._metrics, self._hooks = private.metrics_in(module), CheckpointHooks(trainer)
@@ -97,12 +118,15 @@ class _Belongings(Part):
             "checkpointers": checkpointers,
             "metrics": {name: sift(partial(private.metric_state, each), name) for name, each in self._metrics.items()},
             "hooks": sift(self._hooks.save, "on_save_checkpoint"),
+            "attributes": self._attributes.give(),
             "logged": private.logged(self.owner),
             **self._modes.give(),
             "groups": self._members_of_groups(),
         }
 
     def take(self, state: Any) -> None:
+        if "attributes" in state:
+            self._attributes.take(state["attributes"])
         self._hooks.load(state["hooks"])
         for name, each in self._checkpointers().items():
             _move_back(each, state["states"].get(name, {}).get("dirpath"))
@@ -145,6 +169,8 @@ class _Belongings(Part):
 def _move_back(checkpointer: Any, folder: str | None) -> None:
     """A `ModelCheckpoint` forgets its best checkpoints in another folder, as one with a new uuid is at each start."""
     if folder is None or (named := checkpointer.dirpath) == folder:
+        return
+    if "://" not in folder and not os.path.isdir(folder):  # it has none yet, or the job has been moved
         return
     checkpointer.dirpath = folder
     if "://" not in f"{named}{folder}" and os.path.realpath(named) != os.path.realpath(folder):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from ft_worker.adapters.transformers.generators import Generators
+from ft_worker.adapters.generators import Generators
 
 _NUMBERS = (int, float, bool)
 _ABSENT = object()

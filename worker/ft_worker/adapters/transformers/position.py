@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ft_worker import collectives
+from ft_worker.adapters.attributes.attributes import Attributes
 from ft_worker.adapters.transformers import private, supply
 from ft_worker.adapters.transformers.private import Epoch, Figures, Plain
-from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.identity.check import IdentityCheck
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol.reports import notice_inexact, report
 from ft_worker.training.loops import Listener, Loops, Position
@@ -23,9 +24,18 @@ _FINISHED = 1  # as `Position.stage`
 
 
 class TrainingLoops(Loops):
-    def __init__(self, trainer: Any, steps: StepCounter, monitor: RankMonitorClient, listener: Listener) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        check: IdentityCheck,
+        attributes: Attributes,
+        steps: StepCounter,
+        monitor: RankMonitorClient,
+        listener: Listener,
+    ) -> None:
         super().__init__(steps, monitor, listener)
-        self._trainer, self._supply = trainer, supply.Supply(trainer, lambda: monitor._pulse.excuse())
+        self._check, self._attributes = check, attributes
+        self._trainer, self._supply = trainer, supply.Supply(trainer, check, lambda: monitor._pulse.excuse())
         self._way: dict[str, Any] | None = None  # Trainer's part of the saved progress, until it has arrived
         self._number = self._trained = 0  # of the epoch, and its batches so far
         self._skipped = 0  # by Trainer itself, in the epoch in which it resumed from one of its checkpoints
@@ -48,19 +58,22 @@ class TrainingLoops(Loops):
         super().resume(progress, is_finished=False)
         self._way = way = progress["transformers"]
         self.output, layout = way["output"], self._layout
-        if way["layout"]["samples"] != layout["samples"] and self.output is None:
+        if way["layout"]["samples"] != layout["samples"]:
             lengths = layout["samples"], way["layout"]["samples"]
-            raise CheckpointError("cannot resume: the dataset's length is {}, but it was {}".format(*lengths))
-        if self.output is not None and self._trainer.state.max_steps > way["max_steps"]:
-            text = f"the training had finished at step {progress['step']}, and is not taken further"
-            report("notice", text=f"{text}. To train on, use another run id and resume_from_checkpoint.")
+            self._check.object_to(["the dataset's length is {}, and was {}".format(*lengths)], is_about_data=True)
+        if self.output is not None and self._trainer.state.max_steps > progress["step"] >= way["max_steps"]:
+            self._take_further(way, progress["step"])
         elif self.output is None and way["layout"] != layout:
+            notice_inexact(
+                "the ranks or the batches have changed, so the step count decides where in the data it goes on"
+            )
             self._deal_anew(way, progress["step"])
 
     def progress_at(self, position: Position) -> dict[str, Any]:
         trainer = self._trainer
         own = {
-            "data": self._supply.position() if self.output is None else None,
+            "data": self._supply.position(),
+            "last": (self._number, self._trained),
             "counters": self._supply.counters.give(),
             "skipped": self._skipped,
             "began": self._began,
@@ -133,11 +146,14 @@ class TrainingLoops(Loops):
         self._way, self._figures = None, Figures(*way["figures"])
         self._arrive()
         vars(self._trainer.control).update(way["control"])
+        if way.get("is_extended"):
+            private.undo_final_sum(self._trainer)
 
     def _take_up(self, epoch: Epoch, loader: Any, way: dict[str, Any], begun: Plain) -> Iterator[Any]:
         begun()
         batches = self._supply.resume(loader, way["data"]) if way["data"] else None
         self.arrive()
+        self._attributes.check_arrival(is_in_epoch=True)
         if self.position.loop == _BEFORE_EVALUATION:
             epoch.follow_step(self._figures)
             self._pass(_AFTER_STEP)
@@ -146,9 +162,19 @@ class TrainingLoops(Loops):
             return iter(())  # the loop would fetch once more before it ends
         return self._supply.start(loader) if batches is None else batches
 
+    def _take_further(self, way: dict[str, Any], step: int) -> None:
+        weights = " from the best model, which it had loaded," * bool(self._trainer.args.load_best_model_at_end)
+        report("notice", text=f"the training had finished at step {step}, and goes on{weights} to its higher limit.")
+        self.output, way["control"], way["is_extended"] = None, {}, True
+        epoch, trained = way.get("last", (0, 0))
+        if way["data"] and way["layout"] == self._layout and trained != self._layout["batches"]:
+            self.position = Position(0, epoch, _AFTER_STEP, trained)
+        else:
+            self._deal_anew(way, step)
+            way["began"] = {"epoch": self.position.epoch, "global_step": step}
+
     def _deal_anew(self, way: dict[str, Any], step: int) -> None:
         """Go on where Trainer would from a checkpoint, so that its limit of steps and its scheduler still fit."""
-        notice_inexact("the ranks or the batches have changed, so the step count decides where in the data it goes on")
         accumulation, batches = self._layout["accumulation"], self._layout["batches"]
         epoch, steps = divmod(step, -(-batches // accumulation)) if batches else (0, step)
         self.position = Position(0, epoch, self.position.loop, steps * accumulation)

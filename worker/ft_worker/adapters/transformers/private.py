@@ -142,6 +142,11 @@ def sums(trainer: Any) -> dict[str, Any]:
     return {name: getattr(trainer, name) for name in (*_SUMS, *_STARTS) if hasattr(trainer, name)}
 
 
+def undo_final_sum(trainer: Any) -> None:
+    """The end of a training adds the loss that has not been logged, which the next log would add again."""
+    trainer._total_loss_scalar -= trainer._tr_loss.item()
+
+
 def real_optimizer(trainer: Any) -> Any:
     """Each `train` puts another of Accelerate's wrappers around it."""
     optimizer = trainer.optimizer

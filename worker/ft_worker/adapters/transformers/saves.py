@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from ft_worker.protocol.reports import report
 
 class Saves:
     def __init__(self, trainer: Any, folder: Path) -> None:
-        """Beside `folder` is a file for each rank and checkpoint that is under way, or was when its attempt ended."""
-        self._trainer, self._folder = trainer, folder
-        self._marks = folder.with_name(f"{folder.name}-saves")
+        """Inside `folder` is a file for each rank and checkpoint that is under way, or was when its attempt ended."""
+        self._trainer = trainer
+        self._marks = folder / f"saves-{zlib.crc32(os.fsencode(os.path.abspath(trainer.args.output_dir))):08x}"
+        if not self._marks.is_dir() and len(older := list(folder.glob("train-*-saves"))) == 1:  # an older release's
+            self._marks = older[0]
 
     def write(self, plain: Callable[[], Any]) -> None:
         mark = self._marks / f"checkpoint-{self._trainer.state.global_step}.{collectives.rank()}"

@@ -2,17 +2,17 @@
 
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
-
 from ft_worker import torch_private
-from ft_worker.adapters.about import About, describe
+from ft_worker.adapters.about import describe, without_about
+from ft_worker.adapters.attributes.attributes import Attributes
+from ft_worker.adapters.attributes.layers import members_of
 from ft_worker.adapters.modes import Modes
 from ft_worker.adapters.sieve import Sieve, load
-from ft_worker.adapters.transformers import private
-from ft_worker.adapters.transformers.attributes import Attributes
+from ft_worker.adapters.transformers import older, private
 from ft_worker.checkpoint import tree
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.parts import Part
@@ -24,34 +24,29 @@ _PROGRESS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
-_PER_PROCESS = ("local_rank", "dataloader_num_workers")  # among the arguments
 _OPEN_ENTRIES = 8  # the last of the log's, to which a callback may still add
 
 
 class TrainingState(State):
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, on_loss: Callable[[str], None]) -> None:
         """Make it after `on_train_begin`, and before anything is restored."""
         model, optimizer = torch_private.unwrap(trainer.model), private.real_optimizer(trainer)
-        settings = {
-            key: value for key, value in vars(trainer.args).items() if key not in _PER_PROCESS and key[0] != "_"
-        }
-        name = describe(model, type(optimizer).__name__)
-        self._about = About(name, settings, is_first_rank=trainer.is_world_process_zero())
+        self._name, self._settings = partial(describe, model, type(optimizer).__name__), vars(trainer.args)
+        bystanders = _Bystanders(trainer, on_loss)
+        self.attributes = bystanders.owner
         # They are loaded in this order.
         super().__init__(
             {
-                "about": self._about,
                 "model": model,
                 "optimizer": optimizer,
                 "trainer": _Belongings(trainer),
                 "log": _Log(trainer),
-                "attributes": _Bystanders(trainer),
+                "attributes": bystanders,
             }
         )
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        self._about.check(saved)
-        super().check(saved)
+        super().check(without_about(saved, self._name, self._settings))
 
 
 class _Belongings(Part):
@@ -125,32 +120,35 @@ def _can_encode(key: str, value: Any) -> bool:
 
 
 class _Bystanders(Part):
-    """The attributes of the script's callbacks, of those that export a state, and of a subclass of Trainer."""
+    """The attributes of the model, of the script's callbacks and those that export a state, and of a subclass."""
 
-    def __init__(self, trainer: Any) -> None:
-        super().__init__(trainer)
-        stock, seen = private.stock_attributes(), Counter[str]()
-        self._all = {"": Attributes(trainer, lambda key, value: key in stock or self._is_elsewhere(key, value))}
+    def __init__(self, trainer: Any, on_loss: Callable[[str], None]) -> None:
+        model = torch_private.unwrap(trainer.model)
+        names = "args", "state", "control", "model", "model_wrapped", "optimizer", "lr_scheduler", "callback_handler"
+        elsewhere = [*members_of(model), ("trainer", trainer), ("real optimizer", private.real_optimizer(trainer))]
+        elsewhere += [(name, getattr(trainer, name)) for name in (*names, "train_dataset", "eval_dataset")]
+        self._owners, seen = {"": trainer}, Counter[str]()
+        exportable = sys.modules["transformers.trainer_callback"].ExportableState
         for each in trainer.callback_handler.callbacks:
-            exports = isinstance(each, sys.modules["transformers.trainer_callback"].ExportableState)
-            if exports or not type(each).__module__.startswith("transformers."):
+            if isinstance(each, exportable) or not type(each).__module__.startswith("transformers."):
                 seen[name := type(each).__name__] += 1
-                # Trainer may have loaded these from a checkpoint, and from a later one in a later attempt.
-                always = each.state().get("attributes", ()) if exports else ()
-                self._all[f"{name} {seen[name]}"] = Attributes(each, self._is_elsewhere, always)
+                self._owners[f"{name} {seen[name]}"] = each
+        elsewhere += [(name, each) for name, each in self._owners.items() if name]
+        super().__init__(attributes := Attributes([each for each in elsewhere if each[1] is not None], on_loss))
+        attributes.add_model("model", model)
+        attributes.add("trainer", trainer, stock=private.stock_attributes())
+        for name, each in list(self._owners.items())[1:]:
+            # Trainer may have loaded these from a checkpoint, and from a later one in a later attempt.
+            always = each.state().get("attributes", ()) if isinstance(each, exportable) else ()
+            attributes.add(name, each, always=[key for key in always if key in vars(each)])
+        attributes.add_held_modules()
 
     def give(self) -> Any:
-        return {name: each.give() for name, each in self._all.items()}
+        return self.owner.give()
 
     def take(self, state: Any) -> None:
-        for name in self._all.keys() & state.keys():
-            self._all[name].take(state[name])
-
-    def _is_elsewhere(self, _key: str, value: Any) -> bool:
-        trainer = self.owner
-        saved = (
-            *(trainer, trainer.args, trainer.state, trainer.control, trainer.model, trainer.model_wrapped),
-            *(trainer.optimizer, private.real_optimizer(trainer), trainer.lr_scheduler),
-            *(trainer.train_dataset, trainer.eval_dataset),
-        )
-        return value is not None and (any(value is each for each in saved) or isinstance(value, Dataset | DataLoader))
+        if "tables" in state:
+            self.owner.take(state)
+        else:
+            self.owner.take({"tables": {}, "lost": ""})
+            older.take_attributes(self._owners, state)

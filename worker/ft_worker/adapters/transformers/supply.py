@@ -3,7 +3,7 @@
 Unlike a `Feed`, this leaves the workers' seeds alone, so the batches are those that the script gets under torchrun.
 Accelerate's loaders read one batch ahead, in the training's own random streams. So a pass notes those streams at its
 start and before its last two fetches. A resumed pass skips up to there, makes both fetches again, and compares the last
-batch with the one that it had. If they differ, it reads the pass from its start.
+batch with the one that it had. If they differ, it reads the pass from its start, and refuses if they still do.
 """
 
 import contextlib
@@ -17,13 +17,14 @@ import xxhash
 from torch.utils.data import DataLoader
 
 from ft_worker import torch_private
+from ft_worker.adapters.generators import Generators
 from ft_worker.adapters.transformers.counters import Counters
 from ft_worker.adapters.transformers.draws import Draws
-from ft_worker.adapters.transformers.generators import Generators
 from ft_worker.checkpoint import rng, tree
 from ft_worker.data.anatomy import Anatomy
 from ft_worker.data.dealer import StandIn
 from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
+from ft_worker.identity.check import IdentityCheck
 from ft_worker.memory.shortcuts import Streams
 from ft_worker.peers import Peers
 from ft_worker.protocol.reports import notice_inexact
@@ -47,7 +48,7 @@ class Bookmark:
 
 
 class Supply:
-    def __init__(self, trainer: Any, sign_of_life: Callable[[], None]) -> None:
+    def __init__(self, trainer: Any, check: IdentityCheck, sign_of_life: Callable[[], None]) -> None:
         base = _base_of(trainer.callback_handler.train_dataloader)
         loading = _within([getattr(base, "dataset", None), trainer.data_collator], "dataset", "data_collator")
         dealing = _within([base], "batch_sampler", "sampler")
@@ -55,7 +56,8 @@ class Supply:
         self._loading, self._sign_of_life, self._streams = loading, sign_of_life, Streams()
         self._bookmark: Bookmark | None = None
         self._births: dict[int, Mark] = {}  # by loader
-        self._draws = Draws()
+        self._draws, self._check = Draws(), check
+        self._has_drawn_from_training = False
 
     def position(self) -> dict[str, Any] | None:
         if self._bookmark is None:
@@ -81,15 +83,25 @@ class Supply:
         base, bookmark, peers = _base_of(loader), Bookmark(**saved), Peers.of_default_group()
         restart_unshielded_workers(base)
         skip = peers.decide(self._skippable(loader, bookmark), min)
-        batches, is_same = self._reach(loader, bookmark, skip)
-        if peers.decide(not is_same, any) and skip:
-            batches, is_same = self._reach(loader, bookmark, 0)
-        if not is_same:
-            notice_inexact("the loader gave another batch than before, so this epoch may repeat or miss samples")
-        elif getattr(base, "num_workers", 0) and not getattr(base, "in_order", True):
-            notice_inexact("the loader has in_order=False")
+        batches, digest = self._reach(loader, bookmark, skip)
+        first = digest
+        # Other data give the same batch twice. Random numbers from a source that cannot be seen do not.
+        for _ in range(2 if skip else 1):
+            if peers.decide(digest != bookmark.digest, any):
+                first, (batches, digest) = digest, self._reach(loader, bookmark, 0)
+        cause = ""
+        if getattr(base, "num_workers", 0) and not getattr(base, "in_order", True):
+            cause = "the loader has in_order=False"
         elif bookmark.birth and self._may_have_drawn(bookmark):
-            notice_inexact("random numbers that persistent workers draw start anew")
+            cause = "random numbers that persistent workers draw start anew"
+        elif digest != bookmark.digest and (digest != first or self._has_drawn_from_training):
+            cause = (
+                "the loader gave another batch than before, as it does each time, so samples may repeat or be missed"
+            )
+        if cause:
+            notice_inexact(cause)
+        if peers.decide(digest != bookmark.digest and not cause, any):
+            self._check.object_to(["the loader gives another batch than it did at this step"], is_about_data=True)
         if bookmark.is_exhausted:
             next(batches, None)
         self._bookmark, self._births = bookmark, {id(base): bookmark.birth or bookmark.start}
@@ -109,8 +121,8 @@ class Supply:
         values = (value for each in self._loading for value in getattr(each, "__dict__", {}).values())
         return bookmark.have_workers_drawn or any(map(Generators.holds, values))
 
-    def _reach(self, loader: Any, bookmark: Bookmark, skip: int) -> tuple[Iterator[Any], bool]:
-        """Return the rest of the pass, and whether the batch before it was the same again."""
+    def _reach(self, loader: Any, bookmark: Bookmark, skip: int) -> tuple[Iterator[Any], int]:
+        """Return the rest of the pass, and a digest of the batch before it."""
         base, batch = _base_of(loader), _NOTHING
         if torch_private.has_live_workers(base):
             torch_private.end_workers(base)
@@ -126,13 +138,13 @@ class Supply:
             for number in range(skip, bookmark.done):
                 if (back := number - bookmark.done) >= -len(bookmark.fetches):
                     if back == -2 and after_first:
-                        _check_streams(after_first, bookmark.fetches[0]["rng"])
+                        self._has_drawn_from_training = _shares_streams(after_first, bookmark.fetches[0]["rng"])
                     self._go_back(bookmark.fetches[back])
                 batch = next(batches, _NOTHING)
                 if number == 0 and Anatomy(base).is_stream:
                     after_first = rng.capture_host()
                 self._sign_of_life()
-        return batches, _digest(batch) == bookmark.digest
+        return batches, _digest(batch)
 
     def _noting(self, batches: Iterator[Any], unstarted: Any) -> Iterator[Any]:
         bookmark = self._bookmark
@@ -193,12 +205,14 @@ def _after(count: int, indices: Any) -> Iterator[Any]:
     yield from itertools.islice(indices, count, None)
 
 
-def _check_streams(after_first: dict[str, Any], expected: dict[str, Any]) -> None:
+def _shares_streams(after_first: dict[str, Any], expected: dict[str, Any]) -> bool:
     """A shuffle buffer is filled differently if training has drawn from the same stream between the batches."""
     for name, now in rng.capture_host().items():
         if tree.as_text(now) not in (tree.as_text(after_first[name]), tree.as_text(expected[name])):
             cause = "the loader draws from the training's random streams, so its order may have changed"
             notice_inexact(cause, if_drawn=True)
+            return True
+    return False
 
 
 def _digest(batch: Any) -> int:

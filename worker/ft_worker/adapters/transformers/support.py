@@ -6,8 +6,9 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from ft_worker import collectives
+from ft_worker.adapters import unresumable
 from ft_worker.adapters.transformers import private
-from ft_worker.protocol.reports import report
+from ft_worker.monitor.client import RankMonitorClient
 
 _DISTRIBUTED_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU")
 # These update the weights during the backward pass, with state that their `state_dict` does not have.
@@ -42,5 +43,5 @@ def problem_once_prepared(trainer: Any) -> str | None:
     return None
 
 
-def say_unresumable(problem: str) -> None:
-    report("notice", text=f"trainer.train sends heartbeats, but is not saved or resumed: {problem}.")
+def go_on_unsaved(monitor: RankMonitorClient, problem: str) -> None:
+    unresumable.go_on_unsaved(monitor, f"trainer.train sends heartbeats, but is not saved or resumed: {problem}.")

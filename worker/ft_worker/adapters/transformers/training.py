@@ -1,14 +1,15 @@
 """One `trainer.train` as a `Session`: it enters and leaves that, and passes on what Trainer's loop does."""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from ft_worker.adapters import disguise
-from ft_worker.adapters.claim import agree_on_folder
+from ft_worker.adapters import disguise, unresumable
+from ft_worker.adapters.claim import Claim
 from ft_worker.adapters.transformers import private, support
 from ft_worker.adapters.transformers.position import TrainingLoops
 from ft_worker.adapters.transformers.private import Epoch, Figures, Plain
@@ -19,23 +20,26 @@ from ft_worker.checkpoint.state import State
 from ft_worker.checkpoint.writer import SaveFailed
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.peers import Peers
-from ft_worker.protocol.reports import report
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.session import Session
 from ft_worker.training.surroundings import Surroundings, of_wrappers
 
 _SAVE_EVERY, _KEEP = "10m", 2
+_HYPERPARAMETERS = (
+    *("seed", "data_seed", "max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs"),
+)
 
 
 class Training:
-    def __init__(self, trainer: Any, folder: Path, monitor: RankMonitorClient, saves: Saves) -> None:
-        self._trainer, self._folder, self._monitor, self._saves = trainer, folder, monitor, saves
+    def __init__(self, trainer: Any, claim: Claim, monitor: RankMonitorClient, saves: Saves) -> None:
+        self._trainer, self._claim, self._monitor, self._saves = trainer, claim, monitor, saves
         self._start = 0, 0  # the epoch and batch of the checkpoint that Trainer has loaded
         self._epoch = -1  # the last that Trainer has begun
         self._session: Session | None = None
         self._loops: TrainingLoops | None = None
         self._members: list[object] = []
-        self._has_resumed = self._has_checked = False
+        self._has_resumed = self._has_checked = self._is_finished = False
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -86,6 +90,7 @@ class Training:
             if loops is not None:
                 loops.end_training((output.global_step, output.training_loss, _plain_numbers(output.metrics)))
         if self._session is not None and self._is_sound():
+            self._is_finished = True
             with contextlib.suppress(SaveFailed):  # it has been reported
                 self._session.finish()
         return output
@@ -105,7 +110,11 @@ class Training:
             self._epoch += 1
             if self._is_skipped():
                 return self._trainer.control
-            return plain() if loops is None else loops.begin_epoch(plain)
+            if loops is None:
+                return plain()
+            control = loops.begin_epoch(plain)
+            self._state.attributes.adopt(is_of_epoch=True)
+            return control
         control = plain()
         if event == "on_train_begin":
             self._enter()
@@ -120,28 +129,35 @@ class Training:
         return self._loops.is_resuming and (first is None or self._epoch < first)
 
     def _enter(self) -> None:
-        problem = support.problem_once_prepared(self._trainer) or ""
+        trainer, claim, check = self._trainer, self._claim, None
+        problem = support.problem_once_prepared(trainer) or ""
+        on_loss = functools.partial(unresumable.lose_attribute, self._monitor, "on_train_begin")
         try:
             if not problem:
-                (state := TrainingState(self._trainer)).inspect()
+                self._state = state = TrainingState(trainer, on_loss)
+                problem = state.attributes.problem()
+            if not problem:
+                state.inspect()
+                check = claim.check_for(state, [trainer.lr_scheduler], [trainer.train_dataset], _settings_of(trainer))
         except Exception as error:  # a script that has not asked for any of this must run even where it cannot be had
             problem = str(error) if isinstance(error, CheckpointError) else repr(error)
-        problem, checkpoints = agree_on_folder(problem, self._folder, is_unasked=True)
-        if problem:
-            support.say_unresumable(problem)
+        problem, checkpoints = claim.make(check, problem)
+        if problem or check is None:
+            support.go_on_unsaved(self._monitor, problem)
             return
-        self._state, self._members = state, self._members_now()
+        self._check, self._members = check, self._members_now()
         schedule = Schedule(_SAVE_EVERY, _KEEP)
         self._monitor.shutdown_workload_monitoring()
         self._session = Session(state, schedule, self._monitor, self._make_loops, self._survey)
-        self._session.enter(checkpoints.root, checkpoints)
+        self._session.enter(checkpoints.root, checkpoints, check)
+        claim.confirm(check, [])
         assert self._loops is not None
         self._loops.set_out()
         if self._loops.is_resuming:
             self._has_resumed, self._start = True, (-1, 0)  # Trainer must not skip or load anything in a later epoch
 
     def _make_loops(self, *arguments: Any) -> TrainingLoops:
-        self._loops = TrainingLoops(self._trainer, *arguments)
+        self._loops = TrainingLoops(self._trainer, self._check, self._state.attributes, *arguments)
         return self._loops
 
     def _survey(self, state: State) -> Surroundings:
@@ -168,15 +184,24 @@ class Training:
                 problem = str(error)
             problem = Peers.of_default_group().first_problem(problem)
         if problem:
-            text = f"nothing is saved from step {self._trainer.state.global_step} on, so a restart goes back before it"
-            report("notice", text=f"{text}: {problem}.")
+            text = f"nothing is saved from step {self._trainer.state.global_step} on, so a resume goes back before it"
             self._leave(None)
+            unresumable.go_on_unsaved(self._monitor, f"{text}: {problem}.")
         return not problem
 
     def _leave(self, error: BaseException | None) -> None:
         session, self._session, self._loops = self._session, None, None
         if session is not None:
             session.leave(error)
+            self._claim.end([], is_finished=self._is_finished)
+
+
+def _settings_of(trainer: Any) -> dict[str, Any]:
+    """Return those of the arguments that the optimizer does not show, and those that a subclass has added."""
+    arguments = trainer.args
+    stock = next(each for each in type(arguments).__mro__ if each.__module__.startswith("transformers."))
+    added = {each.name for each in dataclasses.fields(arguments)} - {each.name for each in dataclasses.fields(stock)}
+    return {name: getattr(arguments, name, None) for name in (*_HYPERPARAMETERS, *sorted(added))}
 
 
 def _plain_numbers(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,8 @@ import inspect
 from typing import Any
 
 from ft_worker.adapters import places
+from ft_worker.adapters.claim import Claim
+from ft_worker.adapters.start import start_of
 from ft_worker.adapters.transformers import support
 from ft_worker.adapters.transformers.saves import Saves
 from ft_worker.adapters.transformers.training import Training
@@ -18,17 +20,17 @@ def adapt(kind: Any) -> None:
 
     @functools.wraps(plain)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if current.session is not None or (folder := places.next_place("transformers", "train")) is None:
+        if current.session is not None or (place := places.in_run_folder("transformers", "train")) is None:
             return plain(trainer, *args, **kwargs)
         call = signature.bind(trainer, *args, **kwargs)
         with places.inside_fit(), watching(trainer) as monitor, contextlib.ExitStack() as undo:
             if problem := support.problem_with(trainer, is_trial=call.arguments.get("trial") is not None):
-                support.say_unresumable(problem)
+                support.go_on_unsaved(monitor, problem)
             else:
-                saves = Saves(trainer, folder)
-                start = saves.whole_start(call.arguments.get("resume_from_checkpoint"))
-                call.arguments["resume_from_checkpoint"] = start
-                undo.enter_context(Training(trainer, folder, monitor, saves).attached())
+                saves, given = Saves(trainer, place.folder), call.arguments.get("resume_from_checkpoint")
+                call.arguments["resume_from_checkpoint"] = saves.whole_start(given)
+                start = start_of(trainer.model, {}, [trainer.args, trainer.model, trainer.train_dataset], [given])
+                undo.enter_context(Training(trainer, Claim(place, start, is_unasked=True), monitor, saves).attached())
             return plain(*call.args, **call.kwargs)
 
     kind.train = train

@@ -7,6 +7,7 @@ from typing import Any
 
 from ft_worker.adapters import disguise
 from ft_worker.adapters.transformers import private
+from ft_worker.monitor.adapter_client import AdapterClient
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.training.sections import in_checkpoint_section
 
@@ -17,7 +18,7 @@ _ENDS_OF_BATCH = ("on_step_end", "on_substep_end", "on_prediction_step")
 @contextlib.contextmanager
 def watching(trainer: Any) -> Iterator[RankMonitorClient]:
     """It listens at the callback handler, so that the script finds only its own callbacks there."""
-    monitor = RankMonitorClient()
+    monitor = AdapterClient()
 
     def is_open(section: str) -> bool:
         return monitor.is_initialized and section in monitor._pulse.open_sections

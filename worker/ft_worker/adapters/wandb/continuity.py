@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ft_worker.adapters import places
 from ft_worker.adapters.wandb import records
 from ft_worker.adapters.wandb.records import Call, Record
 from ft_worker.protocol import link, messages, variables
@@ -76,16 +77,20 @@ def _call_to_track(
 
 
 def _start(init: Callable[..., Any], given: dict[str, Any], call: Call, active: object) -> Any:
-    path, earlier, run = _records_path(), None, None
+    path, launch, earlier, run = _records_path(), places.launch(), None, None
     # The socket's folder is new at each launch.
     attempt = _digest(os.environ[messages.SOCKET_VARIABLE], number := os.environ[messages.ATTEMPT_VARIABLE])
     with _never_failing(), records.editing(path) as known:
-        if earlier := records.to_continue(known, call, attempt, is_restart=number != "0"):
+        # Whether a launch that has not asked to go on is the same training shows only later, if at all.
+        ours = [each for each in known if each.launch == launch]
+        if variables.goes_on() and not any(each.call == call for each in ours):
+            ours = known
+        if earlier := records.to_continue(ours, call, attempt, is_restart=number != "0"):
             # Now, because `init` takes long enough for another process of the rank to ask too.
-            records.put(known, Record(earlier.id, call, attempt))
+            records.put(known, Record(earlier.id, call, attempt, launch=launch))
             given |= {"id": earlier.id, "resume": "allow"}
             _continued.add(earlier.id)
-        elif sum(each.call == call and each.attempt != attempt for each in known) > 1:
+        elif sum(each.call == call and each.attempt != attempt for each in ours) > 1:
             text = "several earlier wandb runs have the same name and config, so none is continued."
             report("notice", text=f"{text} Give each its own name or id.")
     try:
@@ -93,7 +98,7 @@ def _start(init: Callable[..., Any], given: dict[str, Any], call: Call, active: 
     finally:
         with _never_failing(), records.editing(path) as known:
             if run is not None and run is not active and run.id not in _paths:
-                records.put(known, Record(run.id, call, attempt))
+                records.put(known, Record(run.id, call, attempt, launch=launch))
                 _paths[run.id] = path
             elif earlier:  # it has failed, or has returned a run that was open
                 records.put(known, earlier)

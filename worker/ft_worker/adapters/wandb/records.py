@@ -5,11 +5,12 @@ their arguments instead, and in doubt a call begins a new run: two runs can be s
 """
 
 import contextlib
-import fcntl
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ft_worker.adapters import notes
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Record:
     call: Call
     attempt: str  # the last one that used it
     is_finished: bool = False
+    launch: str = ""
 
 
 def to_continue(records: list[Record], call: Call, attempt: str, is_restart: bool) -> Record | None:
@@ -46,17 +48,10 @@ def put(records: list[Record], record: Record) -> None:
 @contextlib.contextmanager
 def editing(path: str) -> Iterator[list[Record]]:
     """Yield the file's records, in the order of their last use, and save them afterwards."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(f"{path}.lock", "w") as lock:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+    with notes.locked(Path(f"{path}.lock")):
         records = _read(path)
         yield records
-        with open(f"{path}.new", "w") as file:
-            json.dump([asdict(each) for each in records], file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(f"{path}.new", path)
+        notes.write(Path(path), json.dumps([asdict(each) for each in records]))
 
 
 def _read(path: str) -> list[Record]:

@@ -1,0 +1,130 @@
+"""Plain attributes come back as they were, or the resume is refused."""
+
+import collections
+import datetime
+import enum
+import itertools
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from ft_worker.adapters.attributes.attributes import Attributes
+from ft_worker.adapters.attributes.layers import members_of
+from ft_worker.checkpoint import tree
+from ft_worker.checkpoint.manifest import CheckpointError
+
+Pair = collections.namedtuple("Pair", "left right")
+Phase = enum.Enum("Phase", "WARM HOT")
+
+
+class Meter:
+    def __init__(self):
+        self.total, self.count = 0.0, 0
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.drop, self.loss = nn.Linear(2, 2), nn.Dropout(0.1), nn.MSELoss()
+        self.register_buffer("seen", torch.zeros(()), persistent=False)
+        self.best, self._private, self.outputs, self.meter = 9.0, 0, [], Meter()
+        self.queue, self.counts, self.many = torch.zeros(3), np.zeros(5000), [0] * 5000
+        self.settings = SimpleNamespace(token="hf_FAKE", weight=1.0, compare=lambda: None)
+        self.constant, self.noise, self.spare = torch.ones(7), np.random.default_rng(1), 1
+        self.warm, self.current = [0.1], [1.0]
+
+
+def watched():
+    net, causes = Net(), []
+    attributes = Attributes(members_of(net), causes.append)
+    attributes.add_model("net", net)
+    return net, attributes, causes
+
+
+def resumed(attributes, on_the_way=lambda net: None):
+    text = tree.as_text(attributes.give())
+    net, attributes, _ = watched()
+    attributes.take(tree.from_text(text))
+    on_the_way(net)
+    attributes.adopt(is_of_epoch=False)
+    attributes.take(tree.from_text(text))
+    attributes.check_arrival(is_in_epoch=True)
+    return net
+
+
+def test_what_training_has_changed_comes_back_and_nothing_else_is_saved():
+    net, attributes, causes = watched()
+    assert set(attributes.give()["tables"]["net"][0]) == {"noise"}
+    net.best, net._private, net.drop.p, net.layer.calls, net.settings.weight = 1.0, 2, 0.5, 3, 0.25
+    net.outputs.append({"loss": net.layer(torch.ones(2)).sum()})
+    net.queue.data += 1
+    net.seen += 4
+    net.counts[4321] = net.many[4321] = net.meter.count = 5
+    net.noise.random()
+    net.late = [Meter(), Pair(1, 2), Phase.HOT, datetime.timedelta(1), torch.tanh, net.layer, net.outputs, range(2)]
+    net.table = collections.defaultdict(list, a=[1])
+    del net.spare
+
+    text, new = tree.as_text(attributes.give()), resumed(attributes)
+    assert (causes, "hf_FAKE" in text, "constant" in text) == ([], False, False)
+    assert (new.best, new._private, new.drop.p, new.layer.calls) == (1.0, 2, 0.5, 3)
+    assert (new.settings.weight, new.settings.token, new.settings.compare()) == (0.25, "hf_FAKE", None)
+    assert new.outputs == [{"loss": net.outputs[0]["loss"]}]
+    assert (new.queue.tolist(), new.seen.item(), new.noise.random()) == ([1] * 3, 4, net.noise.random())
+    assert new.counts[4321] == new.many[4321] == new.meter.count == 5
+    assert (type(new.late[0]), new.late[1:5], new.late[7]) == (Meter, net.late[1:5], range(2))
+    assert new.late[5] is new.layer and new.late[6] is new.outputs
+    assert (new.table["a"], new.table["b"], hasattr(new, "spare")) == ([1], [], False)
+
+
+@pytest.mark.parametrize("normal", [1.0, 2.0])
+def test_what_hooks_do_on_the_way_is_undone_and_a_borrowed_list_is_left_alone(normal):
+    def on_the_way(net):
+        net.current, net.best = net.warm, 0.0
+        net.outputs.append(1)
+
+    net, attributes, _ = watched()
+    net.current[0] = normal
+    new = resumed(attributes, on_the_way)
+    assert (new.warm, new.current, new.best, new.outputs) == ([0.1], [normal], 9.0, [])
+
+
+def test_an_object_that_a_hook_makes_again_gets_its_state_and_one_that_it_does_not_is_missed():
+    def begin(net):
+        net.average, net.scale, net.file = [nn.Linear(1, 1)], lambda: 2, sys.stderr
+
+    net, attributes, causes = watched()
+    begin(net)
+    attributes.adopt(is_of_epoch=False)
+    new = resumed(attributes, begin)
+    assert (new.average[0].weight, new.scale(), causes) == (net.average[0].weight, 2, [])
+    with pytest.raises(CheckpointError, match=r"Net\.average held an object that the script has not made again"):
+        resumed(attributes)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("scale", lambda: 2, "Net.scale holds a function"),
+        ("steps", itertools.count(), "Net.steps holds a count"),
+        ("loss", nn.L1Loss(), "net.loss has become a L1Loss"),
+    ],
+)
+def test_what_cannot_be_saved_is_named_once_and_refuses_the_resume(key, value, cause, monkeypatch):
+    net, attributes, causes = watched()
+    net.best = 1.0
+    setattr(net, key, value)
+    with pytest.raises(CheckpointError, match=f"{cause}, which could not be saved"):
+        resumed(attributes)
+    monkeypatch.setenv("FT_RESUME_ANYWAY", "1")
+    assert (resumed(attributes).best, causes) == (1.0, [cause])
+
+
+def test_an_iterator_is_a_problem_from_the_start():
+    (net := Net()).batches = itertools.cycle([1, 2])
+    (attributes := Attributes([], print)).add_model("net", net)
+    assert attributes.problem() == "Net.batches is an iterator"

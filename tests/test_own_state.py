@@ -1,0 +1,255 @@
+"""A fit gets the state of its own training and no other. Launches and attempts are played in the test's own process."""
+
+import csv
+import logging
+import os
+import shutil
+import signal
+import tarfile
+import warnings
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, csv_logs
+from torch.utils.data import DataLoader, TensorDataset
+
+from ft_worker import CheckpointError
+from ft_worker.adapters import places
+from ft_worker.adapters.lightning import logs, rows, unchanged
+from ft_worker.protocol import messages, reports, variables
+from ft_worker.training.stop_signals import stop_signals
+from harness import ROOT
+from lightning_fits import Model, Stop, make_trainer, outcome
+
+STEPS = []
+
+
+class Line(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.line, self.best, self.losses = torch.nn.Linear(2, 1), 9e9, []
+
+    def training_step(self, batch):
+        STEPS.append(self.global_step)
+        self.log("loss", loss := (self.line(batch[0]) - batch[1]).square().mean())
+        self.losses.append(loss.detach())
+        return loss
+
+    def on_train_epoch_end(self):
+        self.best = min(self.best, torch.stack(self.losses).mean().item())
+        self.losses.clear()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit(target=1.0, seed=1, stop=None, model=None, **options):
+    """Return what it ends with. It has six steps."""
+    if seed is not None:
+        torch.manual_seed(seed)
+    model, data = model or Line(), TensorDataset(torch.arange(12.0).view(6, 2).sin(), torch.full((6, 1), target))
+    trainer = make_trainer(".", [Stop(stop)] * bool(stop), log_every_n_steps=1, **options)
+    trainer.fit(model, DataLoader(data, 2, shuffle=True))
+    return model.line.bias.item(), model.best
+
+
+class Launches:
+    def __init__(self, monkeypatch):
+        self._patch = monkeypatch
+
+    def launch(self, script, *, goes_on=False):
+        self._patch.setattr(places, "_process", f"{places._process}+")
+        self._patch.setattr(variables, "goes_on", lambda: goes_on)
+        return self.restart(script)
+
+    def restart(self, script):
+        """Return None if the script is stopped."""
+        self._patch.setenv(messages.ATTEMPT_VARIABLE, str(int(os.environ.get(messages.ATTEMPT_VARIABLE, 0)) + 1))
+        handlers = {number: signal.getsignal(number) for number in stop_signals()}
+        for each in STEPS, logs._made, rows._continued, reports._noticed:
+            each.clear()
+        try:
+            result = script()
+        except SystemExit:
+            return None
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        Path("state/finished").touch()
+        return result
+
+    def alone(self, script):
+        with places.inside_fit():
+            return script()
+
+
+@pytest.fixture
+def played(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ | {variables.RUN_FOLDER: str(tmp_path / "state")})
+    monkeypatch.setattr(unchanged.own_ranks, "adapt", lambda _: None)
+    patched = [(L.Trainer, "fit"), (CSVLogger, "__init__"), (CSVLogger, "experiment"), (TensorBoardLogger, "__init__")]
+    for owner, name in (
+        *patched,
+        *[(csv_logs.ExperimentWriter, each) for each in ("log_metrics", "_check_log_dir_exists")],
+    ):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    for name in "ft_rows", "ft_doubtful":
+        monkeypatch.setattr(csv_logs.ExperimentWriter, name, None, raising=False)
+    unchanged.adapt(L.pytorch)
+    logging.disable(logging.INFO)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield Launches(monkeypatch)
+    logging.disable(logging.NOTSET)
+
+
+def logged():
+    files = sorted(Path("logs").glob("*/*/metrics.csv"))
+    return [[int(row["step"]) for row in csv.DictReader(each.read_text().splitlines())] for each in files]
+
+
+def contents(folder):
+    return {each: each.read_bytes() for each in Path(folder).rglob("*") if each.is_file()}
+
+
+@pytest.mark.parametrize("skips", [True, False], ids=["skipped", "repeated"])
+@pytest.mark.parametrize("key", ["target", "seed"])
+def test_each_fold_finds_its_own_state_and_log(played, key, skips):
+    done = {}
+
+    def folds(stop=None):
+        for fold in 1, 2, 3:
+            if not (skips and fold in done):
+                done[fold] = fit(**{key: fold}, stop=stop if fold == 2 else None, logger=CSVLogger("logs"))
+        return done
+
+    expected = {fold: played.alone(lambda fold=fold: fit(**{key: fold})) for fold in (1, 2, 3)}
+    played.launch(lambda: folds(stop=4))
+    assert played.restart(folds) == expected
+    assert [4, 5, *range(6)] == STEPS
+    assert logged() == [[*range(6)]] * 3
+
+
+def test_the_next_seed_after_a_finished_one_is_new_although_the_script_has_skipped_that(played):
+    played.launch(lambda: [fit(seed=1), exit()])
+    assert played.restart(lambda: fit(seed=2)) == played.alone(lambda: fit(seed=2))
+
+
+def test_equal_fits_and_one_that_goes_on_from_another_resume_in_their_order(played):
+    def script(stop=None):
+        torch.manual_seed(0)
+        return [fit(seed=None), fit(seed=None, model=(model := Line())), fit(seed=None, model=model, stop=stop)]
+
+    expected = played.alone(script)
+    played.launch(lambda: script(stop=2))
+    assert (played.launch(script, goes_on=True), STEPS) == (expected, [2, 3, 4, 5])
+
+
+def test_another_training_is_refused_in_a_restart_and_in_a_launch_that_goes_on(played, monkeypatch):
+    played.launch(lambda: fit(stop=4))
+    before = contents("state/lightning/fit-0")
+    for start in played.restart, lambda script: played.launch(script, goes_on=True):
+        with pytest.raises(CheckpointError, match=r"the data differ .* use another --ft-run-id"):
+            start(lambda: fit(5.0))
+    assert contents("state/lightning/fit-0").keys() == before.keys()
+    assert played.launch(fit, goes_on=True) == played.alone(fit)
+    with pytest.raises(CheckpointError, match="the data differ"):
+        played.launch(lambda: fit(5.0), goes_on=True)
+    monkeypatch.setenv(variables.RESUME_ANYWAY, "1")
+    played.launch(lambda: fit(5.0, max_epochs=3), goes_on=True)
+    assert STEPS == [6, 7, 8]
+
+
+@pytest.mark.parametrize("change", [{"target": 5.0}, {"seed": 2}, {"accumulate_grad_batches": 2}])
+def test_any_other_launch_leaves_another_trainings_state_and_files_alone(played, capsys, monkeypatch, change):
+    def script(name, **options):
+        best = ModelCheckpoint(name, every_n_train_steps=1)
+        return fit(logger=CSVLogger("logs"), callbacks=[best], enable_checkpointing=True, **options)
+
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "1")
+    played.launch(lambda: script("first", stop=4))
+    folders = "first", "logs/lightning_logs/version_0", "state/lightning/fit-0"
+    before = list(map(contents, folders))
+    played.launch(lambda: script("second", stop=1, **change))
+    assert "run its command with --ft-run-id 1." in capsys.readouterr().err
+    assert played.restart(lambda: script("second", **change)) == played.alone(lambda: fit(**change))
+    assert (list(map(contents, folders)), Path("second").is_symlink()) == (before, False)
+    played.launch(lambda: script("first"), goes_on=True)
+    assert (STEPS, logged()[0]) == ([4, 5], [*range(6)])
+
+
+def test_any_other_launch_resumes_the_very_same_training_and_keeps_its_rows(played):
+    played.launch(lambda: fit(stop=4, logger=CSVLogger("logs", version="one")))
+    found = played.launch(lambda: fit(logger=CSVLogger("logs", version="one")))
+    assert (STEPS, logged()) == ([4, 5], [[*range(6)]])
+    assert found == played.alone(fit)
+
+
+def test_a_log_folder_whose_number_has_gone_to_another_experiment_is_left_alone(played):
+    played.launch(lambda: fit(stop=4, logger=CSVLogger("logs")))
+    shutil.rmtree("logs")
+    played.alone(lambda: fit(5.0, logger=CSVLogger("logs")))
+    played.launch(lambda: fit(logger=CSVLogger("logs")), goes_on=True)
+    assert logged() == [[*range(6)], [4, 5]]
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_the_state_of_the_last_release_resumes(played, monkeypatch, goes_on):
+    def script():
+        L.seed_everything(1, verbose=False)
+        (trainer := make_trainer(".")).fit(model := Model())
+        return outcome(trainer) | {"trained": None}, len(model.trained)
+
+    with tarfile.open(ROOT / "tests" / "data" / "adapters-08153d1.tar.xz") as archive:
+        archive.extractall(filter="data")
+    shutil.move("ft_logs/1/state", "state")
+    monkeypatch.setattr("sys.argv", ["older.py", "fit", *["--more"] * goes_on])
+    assert played.launch(script, goes_on=goes_on) == (played.alone(script)[0], 3)
+
+
+FOLDS = """
+    import os, shutil, sys, lightning as L, torch
+    from lightning_fits import make_trainer
+
+    class Line(L.LightningModule):
+        def __init__(self, fold, token):
+            super().__init__()
+            self.save_hyperparameters("token")
+            self.line, self.fold, self.best = torch.nn.Linear(2, 1), fold, 9e9
+
+        def training_step(self, batch):
+            if (self.fold, self.global_step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (2, 25, "0"):
+                if "remove" in sys.argv:
+                    shutil.rmtree("logs/state")
+                os.kill(os.getpid(), 9)
+            return (self.line(batch[0]) - batch[1]).square().mean()
+
+        def on_train_epoch_end(self):
+            self.best = min(self.best, [1, 2][self.current_epoch])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.2)
+
+    for fold in 1, 2, 3:
+        if not os.path.exists(f"fold {fold}"):
+            points = torch.randn(160, 2) if "draw" in sys.argv else torch.arange(320.0).view(160, 2).sin()
+            data = torch.utils.data.TensorDataset(points, torch.full((160, 1), float(fold)))
+            make_trainer(".").fit(model := Line(fold, sys.argv[1]), torch.utils.data.DataLoader(data, 8))
+            with open(f"fold {fold}", "w") as file:
+                print(round(model.line.bias.item(), 1), model.best, file=file)
+"""
+
+
+@pytest.mark.parametrize("case", ["draw", "remove"])
+def test_under_the_launcher_folds_survive_a_kill_and_no_file_holds_their_token(job, case):
+    job.env |= {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    job.start("--rdzv-id", 1, job.write("folds.py", FOLDS), "--hf-token=FAKE0123", case, ranks=1).finish()
+    assert [(job.folder / f"fold {fold}").read_text() for fold in (1, 2, 3)] == [f"{fold}.0 1\n" for fold in (1, 2, 3)]
+    assert [each["step"] > 20 for each in job.events("resumed")] == [True] * (case == "remove")
+    assert ("It starts anew, and leaves that state alone" in job.stderr) == (case == "draw")
+    assert (job.folder / "logs" / "state" / "1" / "launch.json").exists()
+    assert [path for path, content in contents(job.folder / "logs" / "state").items() if b"FAKE0123" in content] == []

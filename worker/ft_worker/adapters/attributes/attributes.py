@@ -1,0 +1,136 @@
+"""All that training changes in the attributes of some objects.
+
+Only what changes is taken for state. The rest is a setting, or belongs to the process, as a path or a handle does, and
+stays as the restarted script has made it.
+"""
+
+import types
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+
+from ft_worker.adapters.attributes import kinds
+from ft_worker.adapters.attributes.layers import Layers, layers_of, unsaved_buffers
+from ft_worker.adapters.attributes.origins import Origins
+from ft_worker.adapters.attributes.table import Table
+from ft_worker.adapters.attributes.values import Decoder, Encoder
+from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.protocol import link, variables
+from ft_worker.protocol.reports import notice_inexact
+
+_NO_STATE = ("training", "log", "log_dict")
+_METHODS = (types.FunctionType, types.MethodDescriptorType)  # wrappers set and unset these on the object
+
+
+class Attributes:
+    def __init__(self, elsewhere: Iterable[tuple[str, Any]], on_loss: Callable[[str], None]) -> None:
+        """`elsewhere` names the objects that are saved in another way. `on_loss` hears of what cannot be saved."""
+        self._origins, self._on_loss = Origins(elsewhere), on_loss
+        self._tables: dict[str, Table] = {}
+        self._said = ""
+        self._missing: list[str] = []
+        self._is_first_epoch = True
+        self._layers = Layers()
+        self._adoptions = 0
+
+    def add(
+        self,
+        name: str,
+        owner: Any,
+        *,
+        is_open: bool = True,
+        has_own_state: bool = False,
+        stock: Collection[str] = (),
+        always: Collection[str] = (),
+    ) -> None:
+        """Watch the attributes that the script's own classes name, but for `stock`, and with `is_open` all public ones.
+
+        With `has_own_state` it is trusted to save what cannot be saved here. `always` are saved even if unchanged.
+        """
+        kind, used = type(owner), kinds.names_in_own_code(type(owner))
+
+        def counts(key: Any) -> bool:
+            if type(key) is not str or key in stock or key in _NO_STATE or isinstance(getattr(kind, key, 0), _METHODS):
+                return False
+            return key in always or key in (used or ()) or (is_open and (key[:1] != "_" or key == "_hparams"))
+
+        table = Table(name, kind.__name__, getattr(owner, "__dict__", {}), counts, self._origins)
+        table.is_strict, table.skips_large = used is not None and not has_own_state, has_own_state
+        table.changed.update(always)
+        self._tables[name] = table
+
+    def add_model(
+        self, name: str, model: torch.nn.Module, *, has_own_state: bool = False, is_flat: bool = False
+    ) -> None:
+        """With `is_flat` its parameters are FSDP1's views, which are plain attributes and mostly have no memory."""
+        for path, module in layers_of(model):
+            own = f"{name}.{path}" if path else name
+            views = [key for key, value in vars(module).items() if is_flat and isinstance(value, torch.Tensor)]
+            self.add(own, module, has_own_state=has_own_state and not path, stock=views)
+            self._layers.add(own, module)
+            if unsaved := unsaved_buffers(module):
+                table = Table(f"{own}:", type(module).__name__, *unsaved, self._origins, is_broadcast=True)
+                self._tables[f"{own}:"] = table
+
+    def add_held_modules(self) -> None:
+        """Those that only attributes hold, such as a callback's metric, have attributes too."""
+        while self._origins.modules:
+            self.add_model(*self._origins.modules.popitem())
+
+    def problem(self) -> str:
+        """Say what, from the start, cannot be saved."""
+        return next((cause for each in self._tables.values() for cause in each.iterators()), "")
+
+    def adopt(self, *, is_of_epoch: bool) -> None:
+        """Call it after the hooks that begin the training or an epoch. What they make, a resume has them make again.
+
+        That holds of an epoch's only for the attributes that they have set in the first.
+        """
+        self._adoptions += 1
+        for table in self._tables.values():
+            if not is_of_epoch:
+                table.adopt(table.unknown())
+            elif self._is_first_epoch or table.renewed:
+                table.renewed.update(table.unknown() if self._is_first_epoch else ())
+                table.adopt(table.renewed)
+        if not is_of_epoch or self._is_first_epoch:
+            self._layers.adopt()
+        self._is_first_epoch &= not is_of_epoch
+        self._origins.modules.clear()
+
+    def give(self) -> dict[str, Any]:
+        self._origins.look()
+        encoder, tables, lost = Encoder(self._origins), {}, self._layers.replaced()
+        for name, table in self._tables.items():
+            if saved := table.give(encoder, lost):
+                tables[name] = saved, sorted(table.renewed)
+        if (cause := next(iter(lost), "")) and not self._said:
+            self._said = cause
+            self._on_loss(cause)
+        # With the count the state differs on arrival, and so is loaded again once the hooks have made what it lacked.
+        return {"tables": tables, "lost": cause, "adoptions": self._adoptions * bool(self._missing)}
+
+    def take(self, saved: dict[str, Any]) -> None:
+        if saved["lost"]:
+            _refuse(f"{saved['lost']}, which could not be saved")
+        self._origins.look()
+        decoder, self._missing, self._is_first_epoch = Decoder(self._origins), [], False
+        for name, table in self._tables.items():
+            values, renewed = saved["tables"].get(name, ({}, []))
+            table.renewed.update(renewed)
+            self._missing += table.take(values, decoder)
+
+    def check_arrival(self, *, is_in_epoch: bool) -> None:
+        """Raise CheckpointError if the hooks on the way have not made all that the state refers to."""
+        renewed = {f"{each.owner}.{key}" for each in self._tables.values() for key in each.renewed}
+        if missing := [each for each in self._missing if is_in_epoch or each not in renewed]:
+            _refuse(f"cannot resume: {missing[0]} held an object that the script has not made again")
+        self._missing = []
+
+
+def _refuse(cause: str) -> None:
+    if not variables.resumes_anyway():
+        anyway = "add --ft-resume-anyway=on" if link.is_supervised() else f"set {variables.RESUME_ANYWAY}=1"
+        raise CheckpointError(f"{cause}. To go on without it, {anyway}")
+    notice_inexact(cause)

@@ -1,0 +1,135 @@
+"""What kind of thing an attribute holds, and which attributes are the script's."""
+
+import argparse
+import collections
+import dataclasses
+import functools
+import io
+import itertools
+import os
+import pathlib
+import re
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ft_worker.protocol import places
+
+T = TypeVar("T")
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CONTAINERS = (list, dict, set, collections.deque, tuple, frozenset)
+
+_FRAMEWORKS = {
+    *("builtins", "abc", "typing", "torch", "torchmetrics", "ft_worker"),
+    *("lightning", "lightning_fabric", "pytorch_lightning", "transformers", "accelerate", "huggingface_hub", "peft"),
+}
+# What these make belongs to the process, which makes it again.
+_OF_HANDLES = re.compile(
+    r"(_?thread(ing)?|multiprocessing|concurrent|queue|subprocess|socket|logging|loguru|weakref|tempfile|_?csv|psutil|tqdm"
+    r"|rich|wandb|mlflow|tensorboardX|matplotlib|lightning\w*|pytorch_lightning|accelerate|datasets|ft_worker"
+    r"|torch\.(utils\.(hooks|tensorboard)|cuda\.streams|profiler|autograd\.profiler))(\..*)?"
+)
+_SECRET = re.compile(r"(token|secret|password|key)\b", re.IGNORECASE)
+
+
+def _cached(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.cache(function)
+
+
+def is_leaf(value: Any) -> bool:
+    """Whether it cannot change, and a checkpoint can hold it as it is."""
+    is_number = isinstance(value, np.generic) and value.dtype.kind in "biufcSUMm"
+    return is_number or type(value) in (torch.dtype, torch.device, torch.Size, pathlib.PosixPath)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (type(value) is np.ndarray and value.dtype.kind in "biufcSUMm")
+
+
+def is_stateful(value: Any) -> bool:
+    return all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
+
+
+def is_handle(value: Any) -> bool:
+    if isinstance(value, io.IOBase | Dataset | DataLoader | Sampler | types.ModuleType):
+        return True
+    return not isinstance(value, torch.nn.Module) and any(_is_of_handles(each) for each in type(value).__mro__)
+
+
+def is_record(kind: type) -> bool:
+    """Whether its objects are no more than their attributes, so that a new one can be filled with those."""
+    if kind in (types.SimpleNamespace, argparse.Namespace) or kind.__module__.startswith("torch.distributions."):
+        return True
+    is_simple = kind.__new__ is object.__new__ and kind.__dictoffset__ != 0 and not hasattr(kind, "__del__")
+    return is_simple and not issubclass(kind, torch.nn.Module) and (dataclasses.is_dataclass(kind) or _is_users(kind))
+
+
+def is_under_way(value: Any) -> bool:
+    """An iterator's position can be neither read nor set."""
+    is_spent = isinstance(value, types.GeneratorType) and value.gi_frame is None
+    return isinstance(value, Iterator) and not is_spent and not is_handle(value) and not is_record(type(value))
+
+
+def is_secret(key: Any, value: Any) -> bool:
+    """Whether it is a token or the like from the command line or the environment, which a restart has again."""
+    source = _given_texts().get(value) if type(value) is str else None
+    return source is not None and bool(_SECRET.search(f"{source} {key}"))
+
+
+@_cached
+def names_in_own_code(kind: type) -> frozenset[str] | None:
+    """Return the names that the script's part of a class uses, or None if all of the class is a framework's."""
+    own = [each for each in kind.__mro__ if each.__module__.partition(".")[0] not in _FRAMEWORKS]
+    codes = [code for each in own for member in vars(each).values() for code in _codes_of(member)]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return frozenset(name for code in codes for name in code.co_names) if own else None
+
+
+def name_of(thing: Any) -> str | None:
+    """Return the name by which `named` finds a class or function, if there is one."""
+    name = f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
+    short = f"{getattr(thing, '__module__', '')}:{getattr(thing, '__name__', '')}"  # of one of torch's built-ins
+    return next((each for each in (name, short) if named(each) is thing), None)
+
+
+def named(name: str) -> Any:
+    """Look only in the modules that have been imported, and run none of their code. Return None if it is not there."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+@functools.cache
+def _given_texts() -> dict[str, str]:
+    """Return the names of the variables and flags, by their values."""
+    pairs = [*os.environ.items(), *itertools.pairwise(sys.argv), *(each.partition("=")[::2] for each in sys.argv)]
+    return {value: name for name, value in pairs if value}
+
+
+@_cached
+def _is_of_handles(kind: type) -> bool:
+    return bool(_OF_HANDLES.fullmatch(kind.__module__))
+
+
+@_cached
+def _is_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
+    return kind.__module__ == "__main__" or (isinstance(file, str) and places.is_users(file))
+
+
+def _codes_of(member: Any) -> Iterator[types.CodeType]:
+    if isinstance(member, property):
+        for each in (member.fget, member.fset):
+            yield from _codes_of(each)
+    elif isinstance(member, types.FunctionType):
+        yield member.__code__
+        yield from _codes_of(vars(member).get("__wrapped__"))

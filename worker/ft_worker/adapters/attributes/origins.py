@@ -1,0 +1,157 @@
+"""The objects that attributes held before the training, by their paths, and whether they have changed since.
+
+A restarted script makes them all again. So saved state refers to those that are unchanged, and is put into the others
+in place, since the script may hold them under other names too.
+"""
+
+import itertools
+import operator
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from ft_worker import torch_private
+from ft_worker.adapters.attributes import kinds
+from ft_worker.adapters.generators import Generators
+from ft_worker.checkpoint.fingerprint import fingerprint
+from ft_worker.memory.layout import is_plain
+from ft_worker.memory.replicas import head_of
+
+_DEEPEST, _MOST_MEMBERS, _SAMPLES = 8, 256, 16
+_MOST_COMPARED, _MOST_HASHED = 200_000, 32 << 20  # members of a container, and bytes of an array
+_SMALL = 4096
+
+
+@dataclass
+class Contents:
+    """What one attribute held."""
+
+    views: list[Collection[Any]] = field(default_factory=list)  # live ones, of its containers
+    members: list[Any] = field(default_factory=list)  # what those had
+    lengths: list[tuple[Collection[Any], int]] = field(default_factory=list)
+    writable: set[str] = field(default_factory=set)  # the paths of what changes in other ways
+
+    def is_as_it_was(self, written: set[str]) -> bool:
+        now = [*itertools.chain.from_iterable(self.views)]
+        is_same = len(now) == len(self.members) and all(map(operator.is_, now, self.members))
+        return is_same and self.writable.isdisjoint(written) and all(len(each) == size for each, size in self.lengths)
+
+
+class Origins:
+    def __init__(self, elsewhere: Iterable[tuple[str, Any]]) -> None:
+        """`elsewhere` has the objects that are saved in another way, such as the model's parameters."""
+        self.objects: dict[str, Any] = {}
+        self.paths: dict[int, str] = {}
+        self.tables: dict[str, dict[Any, Any]] = {}  # copies of the dicts, and of the objects' attributes
+        self.written: set[str] = set()
+        self.modules: dict[str, torch.nn.Module] = {}  # that only an attribute holds
+        for path, value in elsewhere:
+            self._name(f"@{path}", value)
+        self._marks: dict[str, object] = {}
+        self._uncounted: set[str] = set()
+        self._of_tensors: object = None
+
+    def add(self, path: str, value: Any, *, is_written: bool = False, is_broadcast: bool = False) -> Contents:
+        """DDP writes to a buffer at each step, with `is_broadcast`, although it stays the same."""
+        contents, seen = Contents(), set[int]()
+
+        def visit(path: str, value: Any, depth: int) -> None:
+            if type(value) in kinds.SCALARS or id(value) in seen or kinds.is_leaf(value):
+                return
+            seen.add(id(value))
+            is_new = id(value) not in self.paths
+            if (path := self._name(path, value)).startswith("@"):
+                return
+            if isinstance(value, kinds.CONTAINERS):
+                members = self._watch(path, value, contents, is_new)
+            elif kinds.is_handle(value):
+                return
+            elif Generators.holds(value) or kinds.is_array(value) or kinds.is_stateful(value):
+                contents.writable.add(path)
+                if is_new:
+                    self._note(path, value, is_written, is_broadcast)
+                return
+            elif kinds.is_record(type(value)):
+                members = self._watch(path, vars(value), contents, is_new)
+            else:
+                return
+            for key, member in members if depth < _DEEPEST else ():
+                visit(f"{path}/{key}", member, depth + 1)
+
+        visit(path, value, 0)
+        return contents
+
+    def look(self) -> None:
+        """Bring `written` up to date. What is in it stays there."""
+        waiting = {path: self.objects[path] for path in self._marks.keys() - self.written}
+        tensors = {path: waiting.pop(path) for path in sorted(waiting) if _has_head(waiting[path])}
+        counts = [self._count(path, each) for path, each in tensors.items()]
+        if (now := (counts, _heads(tensors.values()))) != self._of_tensors:  # one copy from the device for them all
+            self._of_tensors, waiting = now, waiting | tensors
+        self.written.update(path for path, each in waiting.items() if self._mark(path, each) != self._marks[path])
+
+    def _name(self, path: str, value: Any) -> str:
+        if id(value) not in self.paths:
+            if (earlier := self.objects.get(path)) is not None:
+                del self.paths[id(earlier)]
+                self.tables.pop(path, None)
+            self.paths[id(value)], self.objects[path] = path, value
+        return self.paths[id(value)]
+
+    def _note(self, path: str, value: Any, is_written: bool, is_broadcast: bool) -> None:
+        if isinstance(value, torch.nn.Module):
+            self.modules[path] = value
+        if is_written or Generators.holds(value):
+            self.written.add(path)
+        else:
+            if is_broadcast and isinstance(value, torch.Tensor) and value.numel() > _SMALL:
+                self._uncounted.add(path)
+            self._marks[path] = self._mark(path, value)
+
+    def _watch(self, path: str, container: Any, contents: Contents, is_new: bool) -> Iterable[tuple[Any, Any]]:
+        """Return the members to look into, which in a large container are a few."""
+        is_dict = isinstance(container, dict)
+        view = dict.values(container) if is_dict else container
+        if len(view) > _MOST_COMPARED:
+            contents.lengths.append((view, len(view)))
+        else:
+            contents.views += [view, dict.keys(container)] if is_dict else [view]
+            contents.members += [*view, *dict.keys(container)] if is_dict else view
+        if len(view) > _MOST_MEMBERS:
+            return enumerate(itertools.islice(view, _SAMPLES))
+        if is_dict and is_new:
+            self.tables[path] = dict(dict.items(container))
+        is_named = is_dict and all(type(each) in (str, int) for each in dict.keys(container))
+        return dict.items(container) if is_named else enumerate(view)
+
+    def _count(self, path: str, tensor: torch.Tensor) -> object:
+        return tensor.shape, path in self._uncounted or torch_private.write_count(tensor)
+
+    def _mark(self, path: str, value: Any) -> object:
+        if _has_head(value):
+            return self._count(path, value), _heads([value])
+        if isinstance(value, np.ndarray):
+            is_small = value.nbytes <= _MOST_HASHED
+            sample = value if is_small else value.flat[np.linspace(0, value.size - 1, _SMALL, dtype=np.int64)]
+            return xxhash.xxh3_64_intdigest(np.ascontiguousarray(sample).reshape(-1).view(np.uint8).data)
+        try:
+            return fingerprint(value if isinstance(value, torch.Tensor) else value.state_dict())
+        except Exception:  # it is any object of the script's, which has not asked for this
+            return None
+
+
+def _has_head(value: Any) -> bool:
+    is_dense = isinstance(value, torch.Tensor) and is_plain(value) and not value.is_meta
+    return is_dense and value.numel() > 0 and 0 not in value.stride()
+
+
+def _heads(tensors: Iterable[torch.Tensor]) -> list[bytes]:
+    """A write through `.data` is not counted, and shows only in the content."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for each in tensors:
+        by_device.setdefault(each.device, []).append(head_of(each))
+    return [torch.cat(some).cpu().numpy().tobytes() for some in by_device.values()]

@@ -1,0 +1,103 @@
+"""Which earlier fit a fit is.
+
+A restarted script may skip the fits that it has finished, so the order of its calls decides only between equals. A fit
+that is none of the earlier ones is new, unless the job had stopped in another: then it gets that one's folder, where
+the session refuses it if there is state to lose.
+"""
+
+import shlex
+import sys
+from dataclasses import dataclass
+
+from ft_worker.adapters.places import Place
+from ft_worker.adapters.records import Record
+from ft_worker.adapters.start import Start
+from ft_worker.identity.identity import Identity
+from ft_worker.protocol import link
+
+
+@dataclass(frozen=True)
+class Choice:
+    record: Record | None = None  # None for a new fit
+    passed_over: Record | None = None  # the user is to hear of it
+    cause: str = ""
+
+
+def choose(records: list[Record], identity: Identity, start: Start, place: Place) -> Choice:
+    free = [each for each in records if each.attempt != place.attempt]
+    ours = [each for each in free if place.goes_on or each.launch == place.launch]
+    others = [each for each in free if not (place.goes_on or each.launch == place.launch)]
+
+    def best(found: list[Record]) -> Record:
+        return max(found, key=lambda each: (*_likeness(each, identity, start), -each.number))
+
+    same = [each for each in ours if not _differences(each, identity)]
+    same += [each for each in others if not _objections(each, identity, start)]
+    last = max((each for each in records if each.program == place.program), key=lambda each: each.turn, default=None)
+    pending = last if last in ours and last and not last.is_finished else None
+    finished = [each for each in ours if each.is_finished]
+    if same:
+        record = best(same)
+        if pending or not record.is_finished or not _is_next_after(record, identity, place):
+            return Choice(record)
+        alike = [each for each in same if not _objections(each, identity, start)]
+        return Choice(best(alike)) if alike else Choice(None, record, _objections(record, identity, start)[0])
+    if pending and finished and pending.launch == place.launch:
+        # With the finished fits the script has skipped their random draws, so it cannot make this one again.
+        return Choice(None, pending, _differences(pending, identity)[0])
+    if pending:
+        return Choice(pending)
+    may_go_past = place.run_folder is not None or link.is_supervised()
+    behind = [
+        each
+        for each in finished
+        if not (may_go_past and _is_next_after(each, identity, place)) or _has_only_other_shapes(each, identity, start)
+    ]
+    if behind:
+        return Choice(best(behind))
+    if left := [each for each in others if not each.is_finished]:
+        return Choice(None, left[-1], _objections(left[-1], identity, start)[0])
+    return Choice()
+
+
+def _is_next_after(record: Record, identity: Identity, place: Place) -> bool:
+    """Whether the program that made the record may now be at a later fit."""
+    is_unchanged = record.identity is not None and not identity.changes(record.identity)
+    if record.launch == place.launch:
+        return is_unchanged or link.is_supervised()  # a rank that is a shell script may run several commands
+    return is_unchanged and place.is_job_unfinished
+
+
+def _has_only_other_shapes(record: Record, identity: Identity, start: Start) -> bool:
+    """A next fold or trial would have a name, a setting or data of its own. This is a changed configuration."""
+    if record.identity is None or record.start is None or record.identity.difference_in_data(identity):
+        return False
+    is_named_alike = record.start.names == start.names and record.start.settings == start.settings
+    return is_named_alike and record.identity.shapes != identity.shapes
+
+
+def _differences(record: Record, identity: Identity) -> list[str]:
+    return identity.differences(record.identity) if record.identity else []
+
+
+def _objections(record: Record, identity: Identity, start: Start) -> list[str]:
+    """Say why this is not the very same fit of the very same program."""
+    if record.identity is None:
+        is_same = record.about.get("command") == shlex.join(sys.argv)
+        return [] if is_same else ["the script's arguments have changed"]
+    found = _differences(record, identity) + [f"{each} changed" for each in identity.changes(record.identity)]
+    if record.start is not None:
+        found += ["its settings differ"] * (record.start.settings != start.settings)
+        found += ["it sets out from other weights or random numbers"] * (record.start.weights != start.weights)
+    return found
+
+
+def _likeness(record: Record, identity: Identity, start: Start) -> tuple[int, ...]:
+    if record.identity is None or record.start is None:
+        return not _objections(record, identity, start), 0, 0, 0
+    return (
+        record.identity.command == identity.command,
+        len(set(record.start.names) & set(start.names)),
+        record.start.settings == start.settings,
+        record.start.weights == start.weights,
+    )

@@ -1,0 +1,67 @@
+"""How a fit sets out. It tells apart fits that are the same training, as the runs of several seeds are."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import torch
+import xxhash
+
+from ft_worker.identity import hyperparameters
+from ft_worker.memory.layout import is_plain
+from ft_worker.memory.replicas import head_of
+
+_OF_THE_ATTEMPT = re.compile(r"attempt|restart|pid|time|(^|_)(rank|port)$|job|host|world|devices|nodes|^training$")
+_MOST_TENSORS = 64
+
+
+class Start(msgspec.Struct, frozen=True):
+    weights: str = ""  # and torch's generator
+    settings: str = ""
+    names: list[str] = []  # digests of paths and names, which may hold the time
+
+
+def start_of(model: torch.nn.Module, settings: Any, owners: Iterable[Any], hints: Iterable[Any]) -> Start:
+    """Call it before a checkpoint is loaded. The attributes of `owners` are settings too, and `hints` are names."""
+    tables = [settings, *({key: value for key, value in _public(each) if _is_setting(value)} for each in owners)]
+    fixed, names = [], [_digest([number, str(each)]) for number, each in enumerate(hints)]
+    for number, (strict, options) in enumerate(map(hyperparameters.sort, tables)):
+        for name, value in sorted((strict | options).items()):
+            if name in options and not _is_amount(value):
+                names.append(_digest([number, name, value]))
+            elif not _OF_THE_ATTEMPT.search(name.lower()) and (_is_amount(value) or not value[:1].isdigit()):
+                fixed.append([number, name, value])
+    return Start(_digest_of_weights(model), _digest(fixed), names)
+
+
+def _public(owner: Any) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in getattr(owner, "__dict__", {}).items() if not str(key).startswith("_")]
+
+
+def _is_setting(value: Any) -> bool:
+    """A list may be long, or hold outputs. A float with many digits is a clock's."""
+    if isinstance(value, float):
+        return abs(value) < 1 or float(f"{value:.6g}") == value
+    return not isinstance(value, list | dict | tuple)
+
+
+def _is_amount(shown: str) -> bool:
+    """A larger number is the time."""
+    try:
+        return abs(float(shown)) < 1e9
+    except ValueError:
+        return shown in ("True", "False", "None")
+
+
+def _digest_of_weights(model: torch.nn.Module) -> str:
+    digest = xxhash.xxh3_64(torch.get_rng_state().numpy().data)
+    tensors = [each for each in model.parameters() if is_plain(each) and not each.is_meta and each.numel()]
+    tensors.sort(key=lambda each: not each.requires_grad)
+    for each in tensors[: _MOST_TENSORS // 2] + tensors[-_MOST_TENSORS // 2 :]:
+        digest.update(head_of(each).cpu().numpy().data)
+    return digest.hexdigest()
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(ascii(value).encode())
