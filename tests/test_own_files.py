@@ -128,14 +128,17 @@ def test_nothing_but_the_jobs_own_is_ever_removed_renamed_or_resumed(tmp_path, s
     assert ft.load_checkpoint(root)["state"]["total"][0] == 11
 
 
-def test_checkpoints_of_format_2_are_resumed_and_pruned_unless_they_come_later(tmp_path, strangers):
+def test_checkpoints_of_format_2_are_resumed_and_pruned_unless_of_another_model_or_added_later(tmp_path, strangers):
+    with ft.Run(tmp_path / "other", {"model": torch.nn.Linear(1, 1)}):
+        pass
     train(root := tmp_path / "checkpoints", 3)
     for each in root.glob("step-*"):
         as_format_2(each)
+    as_format_2(shutil.copytree(tmp_path / "other" / "step-00000000", root / "step-00000000"))
     assert train(root, 4) == (3, 4)
     as_format_2(shutil.copytree(strangers[0], root / "step-00000001"))
     assert train(root, 6) == (4, 6)
-    assert steps_in(root) == [1, 5, 6]
+    assert steps_in(root) == [0, 1, 5, 6]
 
 
 def test_what_the_script_has_written_over_a_checkpoints_files_stays(tmp_path):

@@ -154,7 +154,7 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 def when_cuda_starts(callback: Callable[[], None]) -> None:
     """Call back before any seed or state that the script sets. `manual_seed_all` would come after such a state."""
-    torch.cuda._lazy_call(callback)  # type: ignore[no-untyped-call]
+    torch.cuda._lazy_call(callback)
 
 
 def dcp_place(file: str, offset: int, length: int) -> object:
@@ -184,7 +184,7 @@ def group_size() -> int:
 
 def collectives_begun() -> int:
     """Count the default group's collectives that this rank has called. Any thread may ask."""
-    group = torch.distributed.group.WORLD
+    group: Any = torch.distributed.group.WORLD
     try:
         return int(group._get_sequence_number_for_group()) if group is not None else 0
     except RuntimeError:  # a backend that keeps no count

@@ -4,13 +4,16 @@ A *lineage* is a text that a training draws at step 0, hands on to whoever resum
 Formats 1 and 2 have none. A training that resumes from them takes a list of those that it found as its lineage.
 """
 
+import json
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
-from ft_worker.checkpoint import folder
+import torch
+
+from ft_worker.checkpoint import folder, tree
 from ft_worker.checkpoint.folder import Entry
-from ft_worker.checkpoint.manifest import Manifest
+from ft_worker.checkpoint.manifest import Manifest, rank_file
 
 _MOST_LISTED = 100  # each snapshot has the lineage. Any older checkpoints are left alone
 
@@ -27,8 +30,7 @@ def choose(root: Path, entries: Sequence[Entry], in_memory: str = "", since: flo
         return in_memory
     if not manifests:
         return secrets.token_hex(8)
-    older = [each.created.hex() for each in manifests if not each.lineage]
-    return (last or manifests[0]).lineage or " ".join(older[:_MOST_LISTED])
+    return (last or manifests[0]).lineage or _list_of(entries)
 
 
 def includes(lineage: str, manifest: Manifest) -> bool:
@@ -53,6 +55,27 @@ def removable(root: Path, lineage: str) -> list[Entry]:
 def is_as_named(entry: Entry) -> bool:
     """Say whether it is a directory with the name that the writer would have given it."""
     return entry.path.name == folder.name_of(entry.step, entry.serial) and not entry.path.is_symlink()
+
+
+def _list_of(entries: Sequence[Entry]) -> str:
+    """List the newest checkpoint with no lineage, and those that were written before it for the same model."""
+    older = [(each.path, each.manifest) for each in entries if each.manifest and not each.manifest.lineage]
+    models = {
+        each.created: _model_in(path) for path, each in older[:_MOST_LISTED] if each.created <= older[0][1].created
+    }
+    newest = next((each for each in models.values() if each is not None), None)
+    return " ".join(created.hex() for created, model in models.items() if model in (newest, None))
+
+
+def _model_in(checkpoint: Path) -> object:
+    """Return the names in the state and the shapes in its modules, or None if the checkpoint is damaged."""
+    try:
+        own = torch.load(checkpoint / rank_file(0), map_location="cpu", weights_only=True, mmap=True)
+        parts = dict(json.loads(own["state"])["dict"])
+    except Exception:  # torch has many errors for a damaged file
+        return None
+    modules = [each for each in parts.values() if isinstance(each, dict) and "module_state" in each]
+    return sorted(parts), sorted((spec["key"], spec["shape"]) for spec in tree.specs_in(modules))
 
 
 def _is_from(manifest: Manifest, marks: list[str]) -> bool:

@@ -111,7 +111,7 @@ class State:
                 unsupported.check_tensor(key, tensor)
             self.weights = self._weights_in(found, parameters)
             modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
-            held = {id(each): each for module in modules for each in module.parameters()}
+            held: dict[int, torch.Tensor] = {id(each): each for module in modules for each in module.parameters()}
             held |= {id(each): each for some in self.weights.values() for each in some}
             for name, part in optimizers.items():
                 part.held = held
@@ -150,9 +150,11 @@ class State:
         modules = {name: part.owner for name, part in self.parts.items() if isinstance(part.owner, torch.nn.Module)}
         named = {name: dict(each.named_parameters(remove_duplicate=False)) for name, each in modules.items()}
         # FSDP1 gives copies, cut from flat parameters that any of them may be in.
-        flat = {name: list(each.parameters()) for name, each in modules.items() if self.parts[name].is_gathered}
+        flat: dict[str, list[torch.Tensor]] = {
+            name: list(each.parameters()) for name, each in modules.items() if self.parts[name].is_gathered
+        }
         buffers = {name: {key.rpartition(".")[2] for key, _ in modules[name].named_buffers()} for name in flat}
-        weights = {}
+        weights: dict[str, list[torch.Tensor]] = {}
         for key, tensor in found.tensors.items():
             name, last = found.paths[key][0], str(found.paths[key][-1])
             if name in flat:
@@ -166,7 +168,7 @@ class State:
 
     def _unsaved_copies(self, saved: Mapping[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Formats 1 and 2 lack master weights. Pair each with the weight that it is still a copy of."""
-        pairs = []
+        pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         for name, part in self.parts.items():
             if isinstance(part, OptimizerPart) and (loose := part.loose()) and "parameters" not in saved[name]:
                 modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
