@@ -84,7 +84,7 @@ def test_a_warm_restart_and_a_rerun_continue_each_ranks_run_and_another_run_id_d
 
 
 def test_separate_runs_stay_separate_and_the_users_choice_stands(job):
-    job.start(job.write("train.py", MANY_RUNS), ranks=1).finish()
+    job.start("--max-restarts", 1, job.write("train.py", MANY_RUNS), ranks=1).finish()
     folds = [set(ids(job, f"fold {fold}")) for fold in range(3)]
     assert ([len(each) for each in folds], len(set.union(*folds)), len(ids(job, "fold 1"))) == ([1, 1, 1], 3, 2)
     assert len(set(ids(job, "twins"))) == 4
@@ -95,8 +95,16 @@ def test_separate_runs_stay_separate_and_the_users_choice_stands(job):
         assert len(set(ids(job, kind))) == 2
 
 
+def test_a_launch_that_only_reuses_the_run_id_begins_a_run_of_its_own(job):
+    script = job.write("train.py", f"{HEADER}\nnote('run', wandb.init(mode='disabled'))\nos._exit(1)")
+    for flags in [], [], ["--ft-run-id", 1]:
+        job.start("--rdzv-id", 1, *flags, script, ranks=1).finish(1)
+    first, second, asked = ids(job, "run")
+    assert asked == first != second
+
+
 def test_lightnings_logger_continues_its_run(job):
-    first, second = ids(job.start(job.write("train.py", LIGHTNING), ranks=1).finish(), "run")
+    first, second = ids(job.start("--max-restarts", 1, job.write("train.py", LIGHTNING), ranks=1).finish(), "run")
     assert first == second
 
 

@@ -13,13 +13,14 @@ import torch
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.layers import Layers, layers_of, unsaved_buffers
 from ft_worker.adapters.attributes.origins import Origins
-from ft_worker.adapters.attributes.table import Table
+from ft_worker.adapters.attributes.table import Table, Untouched
 from ft_worker.adapters.attributes.values import Decoder, Encoder
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.protocol import link, variables
 from ft_worker.protocol.reports import notice_inexact
 
 _NO_STATE = ("training", "log", "log_dict")
+_PRIVATE_STATE = ("_hparams", "_update_count")  # of Lightning and torchmetrics
 _METHODS = (types.FunctionType, types.MethodDescriptorType)  # wrappers set and unset these on the object
 
 
@@ -31,7 +32,7 @@ class Attributes:
         self._said = ""
         self._missing: list[str] = []
         self._is_first_epoch = True
-        self._layers = Layers()
+        self._layers, self._untouched = Layers(), Untouched({})
         self._adoptions = 0
 
     def add(
@@ -53,7 +54,7 @@ class Attributes:
         def counts(key: Any) -> bool:
             if type(key) is not str or key in stock or key in _NO_STATE or isinstance(getattr(kind, key, 0), _METHODS):
                 return False
-            return key in always or key in (used or ()) or (is_open and (key[:1] != "_" or key == "_hparams"))
+            return key in always or key in (used or ()) or (is_open and (key[:1] != "_" or key in _PRIVATE_STATE))
 
         table = Table(name, kind.__name__, getattr(owner, "__dict__", {}), counts, self._origins)
         table.is_strict, table.skips_large = used is not None and not has_own_state, has_own_state
@@ -102,9 +103,12 @@ class Attributes:
     def give(self) -> dict[str, Any]:
         self._origins.look()
         encoder, tables, lost = Encoder(self._origins), {}, self._layers.replaced()
-        for name, table in self._tables.items():
+        are_untouched = self._untouched.are_so()
+        for name, table in (self._untouched.others if are_untouched else self._tables).items():
             if saved := table.give(encoder, lost):
                 tables[name] = saved, sorted(table.renewed)
+        if not are_untouched:
+            self._untouched = Untouched(self._tables)
         if (cause := next(iter(lost), "")) and not self._said:
             self._said = cause
             self._on_loss(cause)
@@ -115,6 +119,7 @@ class Attributes:
         if saved["lost"]:
             _refuse(f"{saved['lost']}, which could not be saved")
         self._origins.look()
+        self._untouched = Untouched({})
         decoder, self._missing, self._is_first_epoch = Decoder(self._origins), [], False
         for name, table in self._tables.items():
             values, renewed = saved["tables"].get(name, ({}, []))

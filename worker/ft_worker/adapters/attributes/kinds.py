@@ -66,7 +66,11 @@ def is_record(kind: type) -> bool:
     """Whether its objects are no more than their attributes, so that a new one can be filled with those."""
     if kind in (types.SimpleNamespace, argparse.Namespace) or kind.__module__.startswith("torch.distributions."):
         return True
-    is_simple = kind.__new__ is object.__new__ and kind.__dictoffset__ != 0 and not hasattr(kind, "__del__")
+    is_simple = (
+        not any("__new__" in vars(each) for each in kind.__mro__[:-1])
+        and kind.__dictoffset__ != 0
+        and not hasattr(kind, "__del__")
+    )
     return is_simple and not issubclass(kind, torch.nn.Module) and (dataclasses.is_dataclass(kind) or _is_users(kind))
 
 

@@ -76,6 +76,8 @@ class Origins:
                     self._note(path, value, is_written, is_broadcast)
                 return
             elif kinds.is_record(type(value)):
+                if not is_new and kinds.names_in_own_code(type(value)) is None:  # a config, which each layer holds
+                    return
                 members = self._watch(path, vars(value), contents, is_new)
             else:
                 return

@@ -1,6 +1,7 @@
 """What has changed among the attributes of one object."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -63,6 +64,10 @@ class Table:
             if kinds.is_under_way(self._live[key]):
                 self._iterators.add(key)
 
+    def plain_attributes(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """Return the live ones and the first, if it is only an assignment that can change them and there was none."""
+        return None if self.changed or self._contents or self._iterators else (self._live, self._first)
+
     def iterators(self) -> list[str]:
         return [f"{self.owner}.{key} is an iterator" for key in sorted(self._iterators) if self.is_strict]
 
@@ -120,3 +125,20 @@ class Table:
         for key, contents in self._contents.items():
             if key not in self.changed and not contents.is_as_it_was(written):
                 yield key
+
+
+class Untouched:
+    """The tables that training leaves alone, as it does those of most layers. One look covers them all."""
+
+    def __init__(self, tables: dict[str, Table]) -> None:
+        plain = {name: found for name, table in tables.items() if (found := table.plain_attributes())}
+        self.others = {name: table for name, table in tables.items() if name not in plain}
+        self._is_known, self._lives = bool(tables), [live for live, _ in plain.values()]
+        self._lengths = [*map(len, self._lives)]
+        self._holders = [live for live, first in plain.values() for _ in first]
+        self._keys = [key for _, first in plain.values() for key in first]
+        self._values = [value for _, first in plain.values() for value in first.values()]
+
+    def are_so(self) -> bool:
+        is_same = all(map(operator.is_, map(dict.get, self._holders, self._keys), self._values))
+        return self._is_known and is_same and [*map(len, self._lives)] == self._lengths
