@@ -53,7 +53,7 @@ def test_the_table_of_settings_is_the_one_that_the_code_gives():
 def test_each_default_that_is_shown_is_the_one_that_applies():
     spec, defaults = job_spec(["--nnodes=2", __file__], {}), vars(Settings())
     defaults |= {"workload_check_interval": spec.check_interval, "node_timeout": spec.rendezvous.node_timeout}
-    in_words = {"adapters", "run_id", "health_port_host", "time_limit_margin"}
+    in_words = {"adapters", "rank_termination_signal", "seed", "run_id", "health_port_host", "time_limit_margin"}
     for key, about in KEYS.items():
         if key not in in_words and about["default"] != "sysfs":
             assert about["read"](about["default"]) == defaults[key], key

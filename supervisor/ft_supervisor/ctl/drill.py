@@ -17,7 +17,7 @@ from ft_supervisor.drill.launch import Launch
 from ft_supervisor.drill.plan import plan
 from ft_supervisor.drill.record import Record
 from ft_supervisor.drill.runs import Runs
-from ft_supervisor.events.reader import read_events
+from ft_supervisor.events.reader import read_events, stream_events
 from ft_worker.protocol import traces
 
 _IDENTICAL, _DIFFERENT, _UNSTEADY, _NO_VERDICT = 0, 1, 3, 4
@@ -65,6 +65,8 @@ def _drill(arguments: argparse.Namespace) -> int:
     ranks, settings = list(clean.rows), runs.spec.settings
     took = duration(time.monotonic() - began)
     _say(f"Clean run: {clean.steps} steps on {len(ranks)} rank{'s' * (len(ranks) > 1)}, in {took}.")
+    if not (runs.spec.is_max_restarts_given or any(each["kind"] == "began" for each in stream_events(job.logs))):
+        _say("Outside a drill, this job is restarted only if it has --max-restarts or sends heartbeats itself.")
     if count > clean.steps:
         raise BadInput(f"--faults {count} needs as many steps, and the job makes {clean.steps}")
     # A job whose only rank is frozen counts as suspended.
