@@ -116,7 +116,6 @@ def operators_variables(first_pod):
         "PET_RDZV_ENDPOINT": f"{first_pod}:{policy['rdzvPort']}",
         "PET_RDZV_ID": policy["rdzvId"],
         "PET_RDZV_CONF": ",".join(f"{each['key']}={each['value']}" for each in policy["rdzvConf"]),
-        "PET_MAX_RESTARTS": str(policy["maxRestarts"]),
     }
 
 

@@ -233,7 +233,11 @@ class Settings:
         shown="`--shutdown-timeout` + 30s",
     )
     requeue: bool = _setting(
-        True, values.switch, "on|off", "Requeues the Slurm job after a warning signal, the time limit or preemption"
+        True,
+        values.switch,
+        "on|off",
+        "Requeues the Slurm job after a warning signal. After the time limit or preemption, only one that can "
+        "resume, unless `on` is given",
     )
     max_requeues: int = _setting(
         100, values.integer(0), "COUNT", "The launcher does not requeue a job that has been requeued this often"
