@@ -98,11 +98,11 @@ def test_a_warm_rank_fails_and_warns_as_a_cold_one_does(job, ending):
     assert found[0][0]
 
 
-def test_the_users_code_is_never_preloaded_and_an_edit_takes_effect_on_restart(job):
+def test_the_users_code_is_never_preloaded(job):
     job.install("lib", SAYS_PID)
-    job.write("mine.py", "import lib\nversion = 'old'")
-    edit = "from mine import lib, version\nopen('mine.py', 'w').write('import lib\\nversion = \"edited\"')"
-    assert run_twice(job, edit, "version") == [["0", "True", "old"], ["1", "True", "edited"]]
+    job.write("mine.py", f"import lib\n{SAYS_PID}")
+    found = run_twice(job, "from mine import lib, imported_in", "imported_in == os.getpid()")
+    assert found == [["0", "True", "True"], ["1", "True", "True"]]
 
 
 def test_a_library_that_is_imported_late_is_preloaded_for_the_restart(job):
@@ -119,11 +119,11 @@ def test_a_constant_variable_at_the_scripts_top_holds_in_the_template(job):
     assert warmth(job) == [True, True]
 
 
-def test_a_variable_that_cannot_be_foreseen_costs_one_cold_start_and_no_restart(job):
+def test_a_variable_that_cannot_be_foreseen_is_learned_from_the_first_attempt(job):
     job.install("lib", f"{SAYS_PID}mode = os.environ.get('MODE')")
     found = run_twice(job, "os.environ['MODE'] = 'fast'.upper()\nimport lib", "lib.mode", "--max-restarts", 1)
     assert found == [["0", "False", "FAST"], ["1", "True", "FAST"]]
-    assert "the script changes MODE before it imports it" in job.stderr
+    assert warmth(job) == [True, True]
 
 
 def test_a_variable_that_the_script_sets_for_each_rank_is_always_right(job):

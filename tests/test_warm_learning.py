@@ -95,18 +95,16 @@ def test_a_restart_does_not_wait_for_a_learned_import(job):
     assert warmth(job.finish()) == [True, True]
 
 
-def test_a_rank_that_is_past_start_up_warns_once_and_goes_on(job):
-    for name in ("lib", "other"):
-        job.install(name, f"{SAYS_PID}os.environ.get('MODE')")
+def test_a_restarted_rank_never_goes_on_with_a_library_that_was_preloaded_under_other_variables(job):
+    job.install("lib", f"{SAYS_PID}mode = os.environ.get('MODE')")
     imports = f"""
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
     os.environ["MODE"] = "new"
-    time.monotonic = lambda now=time.monotonic: now() + 11
-{LATE}
-__import__("other")"""
-    assert run_twice(job, imports) == [["0", "False"], ["1", "True"]]
-    assert warmth(job) == [True, True]
-    assert ["the script changes MODE" in event["text"] for event in job.events("warning")] == [True]
+    time.monotonic = lambda now=time.monotonic: now() + 1000
+{LATE}"""
+    found = run_twice(job, imports, "lib.mode", "--max-restarts", 1)
+    assert (found[0], found[1][::2], len(found)) == (["0", "False", "None"], ["1", "new"], 2)
+    assert "the script changes MODE before it imports it" in job.stderr
 
 
 def test_only_traced_reads_count_for_a_further_module_of_a_package(job):
@@ -162,7 +160,7 @@ def test_the_header_scan_sees_writes_to_the_environment_that_it_cannot_foresee(t
     (tmp_path / "train.py").write_text(f"import os\n{code}")
     monkeypatch.syspath_prepend(tmp_path)
     header = Header(Libraries([]), {})
-    header.read_file(str(tmp_path / "train.py"))
+    header.read_script(str(tmp_path / "train.py"), is_module=False)
     assert header.is_environment_settled == is_settled
 
 

@@ -4,12 +4,14 @@ import functools
 import gc
 import os
 import signal
+import sys
 import time
 from collections import Counter
 from dataclasses import fields, replace
 from typing import Any
 
 from ft_supervisor.node.environment import Seat
+from ft_supervisor.node.kept_source import Changed
 from ft_supervisor.node.mailbox import Letter
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.probes import Probe
@@ -25,9 +27,13 @@ from ft_supervisor.processes.spawn import spawn
 from ft_supervisor.warm.plan import Changes, checked_changes
 from ft_supervisor.warm.pool import Standby
 from ft_worker.monitor.timeouts import MonitorSettings
-from ft_worker.protocol import messages
+from ft_worker.protocol import exit_codes, messages
 
 _SKEW = 0.25  # between ranks that reach the same import
+_LONGEST_IMPORTS = 300.0
+# In place of a script that must not start. All nodes then end the job as for a rank's own refusal, and save its state.
+_REFUSE = [sys.executable, "-IS", "-c", "raise SystemExit(1)"]
+_LAST_WORDS = 5.0  # for a rank that has been refused a file
 
 
 class Attempt:
@@ -46,6 +52,9 @@ class Attempt:
         self.saved_step: int | None = before.saved_step if before else None
         self._node = node
         self._objections: dict[int, tuple[str, str, Changes]] = {}  # to a preloaded library, by rank
+        self._has_ended_early = False  # a warm rank has died in its imports
+        self._began_at = time.monotonic()
+        self._refused: set[Rank] = set()
         self._programs = Counter[str]()  # how often the ranks have started each
         self._earlier_fault_at: float | None = None
         self._earlier_step: int = node.team.ledger.last_step
@@ -55,7 +64,7 @@ class Attempt:
 
     @property
     def must_be_redone(self) -> bool:
-        return bool(self._objections) or self.defect is not None
+        return bool(self._objections) or self._has_ended_early or self.defect is not None
 
     @property
     def is_broken(self) -> bool:
@@ -75,9 +84,16 @@ class Attempt:
         node.steps.begin(self.roster)
         if seat.number == 0:
             seat = replace(seat, store_port=node.stores.fresh())
+        try:
+            node.source.begin_attempt(is_restart=seat.generation > 0, is_first_node=seat.number == 0)
+        except Changed as error:
+            self.refusal = str(error)
+            for each in standbys or ():
+                each.gate.close()
+            standbys = None
         variables = [environment.own(rank, seat) for rank in range(node.spec.ranks)]
         for index, streams in enumerate(node.rank_logs.begin_attempt(variables)):
-            command, cpus = environment.command(index), environment.cpus[index]
+            command, cpus = _REFUSE if self.refusal else environment.command(index), environment.cpus[index]
             if standbys:
                 standbys[index].start(command[2:], variables[index], streams, cpus)
                 pid = standbys[index].pid
@@ -85,7 +101,9 @@ class Attempt:
                 everything = environment.common | variables[index]
                 pid = spawn(command, everything, stdout=streams.get(1), stderr=streams.get(2), cpus=cpus)
             self.ranks.append(Rank(seat.first_rank + index, pid))
-            node.loop.on_exit(pid, functools.partial(self._on_exit, self.ranks[index]))
+            node.loop.on_exit(
+                pid, functools.partial(self._on_exit, self.ranks[index], standbys[index] if standbys else None)
+            )
             for fd in streams.values():
                 os.close(fd)
         node.log.emit(
@@ -127,12 +145,26 @@ class Attempt:
         is_unanimous = is_everyone and all(each == first for each in objections.values())
         self._node.pool.correct(module, reason, changes if is_unanimous else {})
 
-    def _on_exit(self, rank: Rank, status: int) -> None:
+    def _on_exit(self, rank: Rank, standby: Standby | None, status: int) -> None:
+        status = status or int(rank in self._refused)
         rank.status, rank.ended_at = status, time.monotonic()
+        if standby and standby.has_ended_early() and status:
+            self._on_early_end(rank, status, standby.has_started)
         if status == 0:
             self.teardown.after_exit_of(rank)
         if status > 0 and rank.error is None:
             rank.error = self._node.rank_logs.recorded_error(rank.number, status)
+
+    def _on_early_end(self, rank: Rank, status: int, has_started: bool) -> None:
+        node = self._node
+        has_worked = rank.has_progressed() or (rank.probe and rank.probe.steps)
+        is_late = has_worked or time.monotonic() > self._began_at + _LONGEST_IMPORTS
+        is_meant = status in (exit_codes.STOPPED, exit_codes.HOPELESS) or -status in node.spec.stop_signals
+        if is_late or is_meant or self.must_be_redone or self.failed_at is not None or not node.team.ledger.is_running:
+            return
+        self._has_ended_early = status != -signal.SIGKILL or not has_started  # a kill is a fault like any other
+        reason = f"warm rank {rank.number} ended with status {status} before its imports were done"
+        node.pool.start_cold_once(reason, is_suspect=self._has_ended_early)
 
     def _cost(self) -> dict[str, Any]:
         since = time.monotonic() - self._earlier_fault_at if self._earlier_fault_at else None
@@ -151,6 +183,16 @@ class Attempt:
         if "seed" not in self._node.team.ledger.settled and not fields.get("is_echo"):
             self._node.team.tell("settle", seed=self.seat.seed)  # for the spares
         self._node.environment.seed.keep(self.seat.seed)
+
+    def _check_source(self, letter: Letter, started: Rank) -> None:
+        try:
+            _answer_with(letter, self._node.source.text_to_run(**letter.fields), refusal=None)
+        except Changed as error:
+            letter.answer(refusal=str(error))
+            self.refusal = str(error)
+            # It may be a child or a thread that asks, and the rank must not go on without it.
+            self._refused.add(started)
+            self._node.loop.after(_LAST_WORDS, lambda: started.is_alive and tree.send(started.pid, signal.SIGKILL))
 
     def _name_process(self, started: Rank, pid: int, program: str) -> str | None:
         """`ft_worker.startup.generators` says what a name is."""
@@ -175,6 +217,12 @@ class Attempt:
                 settings = {each.name: getattr(node.spec.settings, each.name) for each in fields(MonitorSettings)}
                 with open(rank.attach(), "rb", buffering=0) as memory:
                     letter.answer([memory.fileno()], settings=settings)
+            case "list_source":
+                _answer_with(letter, node.source.table())
+            case "check_source":
+                self._check_source(letter, self.ranks[index])
+            case "source_unseen":
+                node.source.note_unseen()
             case "name_process":
                 letter.answer(name=self._name_process(self.ranks[index], letter.sender, content["program"]))
             case "offer_rescue":
@@ -227,6 +275,14 @@ class Attempt:
                 node.log.warn_once(content["text"])
             case "warning":
                 node.log.emit("warning", **content)
+
+
+def _answer_with(letter: Letter, content: bytes | None, **fields: object) -> None:
+    if content is None:
+        letter.answer(**fields)
+        return
+    with open(messages.file_of(content), "rb", buffering=0) as file:
+        letter.answer([file.fileno()], **fields)
 
 
 def _seat(node: Node, seating: Seating) -> Seat:

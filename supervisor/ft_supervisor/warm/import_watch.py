@@ -1,8 +1,8 @@
 """Follows a warm rank's imports.
 
 When the script reaches a preloaded library, the rank checks that importing it now would have given the same. If not,
-it asks the launcher to start the attempt again, or only warns if it is past start-up. When the script imports a
-library that is not preloaded, the rank tells the launcher, so that the next attempt has it.
+it asks the launcher to start the attempt again. That takes a wrong guess, and the first attempt is given none. When
+the script imports a library that is not preloaded, the rank tells the launcher, so that the next attempt has it.
 """
 
 import builtins
@@ -12,13 +12,14 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
 from ft_supervisor import torch_private
 from ft_supervisor.warm import libraries, preload, random_streams
 from ft_supervisor.warm.amendments import Amendments
+from ft_supervisor.warm.early_end import EarlyEnd
 from ft_supervisor.warm.libraries import Libraries
 from ft_supervisor.warm.plan import Changes
 from ft_supervisor.warm.preload import Preloaded
@@ -27,19 +28,20 @@ from ft_worker.protocol import link
 
 # An import that comes later than this is no part of start-up, and a wrong guess at it would cost real work.
 _LEARNING_TIME = 300.0
-# After this, a rank may have done work that must not be lost or done twice. A header takes as long as its imports do.
-_START_UP, _START_UP_IN_HEADER = 10.0, 300.0
 # `importlib.import_module` goes through this module's `_gcd_import`, also where a library holds on to the function.
 _BOOTSTRAP = sys.modules["importlib._bootstrap"]
 
 
 class ImportWatch:
-    def __init__(self, preloaded: Sequence[Preloaded], known: Libraries) -> None:
-        self._libraries = known
+    def __init__(self, preloaded: Sequence[Preloaded], known: Libraries, in_header: Collection[str]) -> None:
+        self._libraries, self._preloaded = known, preloaded
+        self._in_header = {each for name in in_header for each in libraries.lineage(name)}
+        # A lazy package may have put a new module in its own place since it was recorded.
+        self._tops = {name: module for name, module in sys.modules.items() if "." not in name}
         self._pending = {name: record for record in preloaded for name in record.modules}
         self._written = {(key, value) for record in preloaded for key, value in record.writes.items()}
         self._path, self._cpus = list(sys.path), len(os.sched_getaffinity(0))
-        self._surroundings, self._has_warned = Surroundings(), False
+        self._surroundings = Surroundings()
         self._amendments = Amendments()
         self._hooks = [  # where each goes, what it replaces, and the hook
             (owner, name, getattr(owner, name), wrap(getattr(owner, name)))
@@ -51,12 +53,18 @@ class ImportWatch:
         ]
         self._is_hidden = self._hide()
 
-    def start(self) -> None:
+    def start(self, early_end: EarlyEnd) -> None:
         self._environment, self._pid, self._began = dict(os.environ), os.getpid(), time.monotonic()
+        self._early_end, self._main = early_end, vars(sys.modules["__main__"])
+        if len(os.sched_getaffinity(0)) != self._cpus:
+            for record in self._preloaded:
+                if record.has_native_code and "OMP_NUM_THREADS" not in self._with(record.source.changes):
+                    _object(record, "it sized its thread pool before the rank was bound to its CPUs", {})
         self._amendments.at_start()
         sys.meta_path.insert(0, self)
-        for owner, name, _, hook in self._hooks if self._pending else ():
+        for owner, name, _, hook in self._hooks:
             setattr(owner, name, hook)
+        self._unhook_if_done()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """As the first finder, this sees each module that is really loaded, and finds none."""
@@ -72,7 +80,7 @@ class ImportWatch:
             time.monotonic() - self._began < _LEARNING_TIME
             and not self._is_importing_a_library(caller)
             and self._libraries.holds(name)
-            and not self._surroundings.have_changed()
+            and (name in self._in_header or not self._surroundings.have_changed())
         )
 
     def _report(self, module: str) -> None:
@@ -91,7 +99,11 @@ class ImportWatch:
             elif self._pending and (statement := (name, *(fromlist or ()))) not in checked:
                 checked.add(statement)
                 self._check(name, None, 0, statement[1:])
-            return plain(name, globals, locals, fromlist, level)
+            module = plain(name, globals, locals, fromlist, level)
+            if locals is self._main and self._early_end.is_possible:
+                self._early_end.note_import(sys._getframe(1).f_lineno, name)
+                self._unhook_if_done()
+            return module
 
         return hook
 
@@ -116,25 +128,18 @@ class ImportWatch:
     def _reach(self, record: Preloaded) -> None:
         for name in record.modules:
             self._pending.pop(name, None)
-        for owner, name, plain, hook in () if self._pending else self._hooks:
-            if getattr(owner, name) is hook:  # the script may have put its own on top
-                setattr(owner, name, plain)
-        if os.getpid() == self._pid and (difference := self._difference(record)):
-            self._object(record, *difference)
+        self._unhook_if_done()
+        if difference := self._difference(record):
+            _object(record, *difference)
         preload.apply(record.writes)
         for name, words in record.draws.items():
             random_streams.draw(name, words)
         self._amendments.at_import(record.modules)
 
-    def _object(self, record: Preloaded, reason: str, changes: Changes) -> None:
-        if time.monotonic() - self._began < (_START_UP_IN_HEADER if record.source.is_in_header else _START_UP):
-            link.tell("needs_fresh_import", module=record.unit, reason=reason, changes=changes)
-            os.kill(self._pid, signal.SIGKILL)
-        self._report(record.source.module)  # variables other than those it was learned with then count as varying
-        if not self._has_warned:
-            self._has_warned = True
-            text = f"{record.unit} was preloaded, but {reason}. The rank is past start-up, and goes on with it as it is"
-            link.tell("warning", text=f"{text}. --ft-warm-start=off avoids this.")
+    def _unhook_if_done(self) -> None:
+        for owner, name, plain, hook in () if self._pending or self._early_end.is_possible else self._hooks:
+            if getattr(owner, name) is hook:  # the script may have put its own on top
+                setattr(owner, name, plain)
 
     def _difference(self, record: Preloaded) -> tuple[str, Changes] | None:
         """Return why the preloaded library will not do, and the variables with which it would."""
@@ -143,12 +148,10 @@ class ImportWatch:
         differing = {key for key in expected.keys() | actual.keys() if expected.get(key) != actual.get(key)}
         if keys := [key for key in sorted(differing) if record.may_have_read(key)]:
             return f"the script changes {keys[0]} before it imports it", {key: actual.get(key) for key in differing}
-        tops = {name: module for name, module in record.modules.items() if "." not in name}
+        tops = {name: self._tops[name] for name in record.modules if name in self._tops}
         folders = [folder for index, folder in enumerate(sys.path) if index == 0 or folder not in self._path]
         if name := libraries.shadowed(tops, folders) or _replaced(tops):
             return f"the script has its own {name}", {}
-        if record.has_native_code and "OMP_NUM_THREADS" not in actual and len(os.sched_getaffinity(0)) != self._cpus:
-            return "it sized its thread pool before the rank was bound to its CPUs", {}
         return None
 
     def _with(self, changes: Changes) -> Changes:
@@ -163,6 +166,11 @@ class ImportWatch:
                 return True
             frame = frame.f_back
         return False
+
+
+def _object(record: Preloaded, reason: str, changes: Changes) -> None:
+    link.tell("needs_fresh_import", module=record.unit, reason=reason, changes=changes)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _replaced(modules: Mapping[str, object]) -> str | None:

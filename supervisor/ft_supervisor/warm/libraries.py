@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, TypeVar
 
+from ft_worker.protocol.places import is_installed_on_path
+
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -31,15 +33,15 @@ class Libraries:
         if top in _WHEREVER_THEY_ARE or top in sys.builtin_module_names:
             return True
         spec = spec_of(top) if top in sys.modules else PathFinder.find_spec(top)
-        return spec is not None and (spec.origin == "frozen" or any(map(_is_installed, _places(spec))))
+        return spec is not None and (spec.origin == "frozen" or any(map(is_installed, _places(spec))))
 
     def user_code_among(self, loaded: Iterable[str]) -> str | None:
         for name in loaded:
             spec = spec_of(name)
             # Libraries make up modules that have no file, or one like `<a>.py`, and file theirs under other names.
             if spec is not None and spec.has_location and not (spec.origin or "").startswith("<"):
-                is_installed = _is_installed(spec.origin or "") or top_of(spec.name) in _WHEREVER_THEY_ARE
-                if not is_installed or self.excludes(name):
+                is_library = is_installed(spec.origin or "") or top_of(spec.name) in _WHEREVER_THEY_ARE
+                if not is_library or self.excludes(name):
                     return name
         return None
 
@@ -88,10 +90,12 @@ def _is_same(one: str, other: str) -> bool:
 
 
 def _places(spec: ModuleSpec) -> list[str]:
-    return [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
+    return [spec.origin] if spec.origin else [f"{each}/" for each in spec.submodule_search_locations or ()]
 
 
-def _is_installed(path: str) -> bool:
-    return (
-        "/site-packages/" in path or "/dist-packages/" in path or path.startswith(_STANDARD) or "/lib-dynload/" in path
-    )
+def is_standard(path: str) -> bool:
+    return (path.startswith(_STANDARD) or "/lib-dynload/" in path) and "-packages/" not in path
+
+
+def is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path or is_standard(path) or is_installed_on_path(path)

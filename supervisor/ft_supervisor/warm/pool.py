@@ -35,14 +35,24 @@ _MOST_GATES = 200  # descriptors in one message
 class Standby:
     pid: int
     gate: socket.socket
+    has_started: bool = False
 
     def start(
         self, arguments: list[str], environment: Mapping[str, str], streams: dict[int, int], cpus: set[int]
     ) -> None:
         """Make it a rank. If it has just died, the caller sees that as the rank's exit."""
         order = {"kind": "go", "launcher": os.getpid(), "arguments": arguments, "environment": dict(environment)}
-        with self.gate, contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError):
             messages.send(self.gate, order | {"streams": list(streams), "cpus": sorted(cpus)}, list(streams.values()))
+            self.has_started = True
+
+    def has_ended_early(self) -> bool:
+        """Say, once it has exited, whether that was in its script's imports, and not for the script's own error."""
+        with self.gate:
+            try:
+                return not self.gate.recv(1, socket.MSG_DONTWAIT)
+            except OSError:  # it had not read its order, or a fork of it still holds the gate
+                return True
 
 
 class Pool:
@@ -61,7 +71,8 @@ class Pool:
         self._gates: list[socket.socket] = []  # of the fork under way
         self._running: int | None = None  # a rank that was forked from this template
         self._is_wanted = self._is_spoilt = self._is_quiet = self._is_announced = False
-        self._patience, self._deaths, self._quiet_times = _FIRST_PATIENCE, 0, 0
+        self._expects_restart = self._is_next_cold = False
+        self._patience, self._deaths, self._early_ends, self._quiet_times = _FIRST_PATIENCE, 0, 0, 0
         if not spec.settings.warm_start:
             return
         if reason := _why_cold(spec.program):
@@ -71,6 +82,8 @@ class Pool:
 
     def prepare(self, is_cancelled: Callable[[], object]) -> None:
         """Wait until `take` need not."""
+        if self._is_next_cold:
+            return
         self._is_wanted = True
         self._advance()
         if not self._loop.until(
@@ -82,12 +95,17 @@ class Pool:
     def take(self, is_cancelled: Callable[[], object]) -> list[Standby] | None:
         """Return a standby for each rank, waiting for the template if need be. None means that the ranks start cold."""
         self.prepare(is_cancelled)
-        taken, self._standbys = self._standbys, []
+        taken, self._standbys = ([], self._standbys) if self._is_next_cold else (self._standbys, [])
         self._running = taken[0].pid if taken else None
-        self._is_wanted = self._is_spoilt = False
-        self._patience = _LATER_PATIENCE
-        self._wait_for_quiet()
+        self._is_spoilt, self._is_next_cold, self._patience = False, False, _LATER_PATIENCE
+        self.expect_restart()
         return taken or None
+
+    def expect_restart(self) -> None:
+        """The job's first attempt has begun, here or on other nodes, so later standbys may have guessed imports."""
+        self._expects_restart, self._is_wanted = True, False
+        self._wait_for_quiet()
+        self._advance()
 
     def learn(self, module: str, changes: Changes) -> None:
         if self.session is not None and self._plan.learn(module, changes):
@@ -102,6 +120,14 @@ class Pool:
         self._replace_template()
         self._is_spoilt = True
 
+    def start_cold_once(self, reason: str, is_suspect: bool) -> None:
+        """A warm rank has died in its imports. If the warm start `is_suspect` too often, it ends."""
+        self._log.emit("cold_start", reason=reason)
+        self._is_next_cold = True
+        self._early_ends += is_suspect
+        if self._early_ends >= _MOST_DEATHS:
+            self._end_template()
+
     def _start_template(self) -> None:
         program = self._spec.program
         arguments = program.command(program.args)[2:]
@@ -111,7 +137,7 @@ class Pool:
             command = [sys.executable, "-u", "-c", _BOOT.format(fd=theirs.fileno()), *arguments]
             pid = spawn(command, self._environment, pass_fds=[theirs.fileno()], blocked=self._spec.stop_signals)
         self.session, self._is_busy, self._loading, self._has_grown = pid, True, "", False
-        self._unsent = list(self._plan.learned)
+        self._unsent, self._has_guessed = list(self._plan.learned), False
         self._loop.watch(self._channel, self._hear)
         self._loop.on_exit(pid, functools.partial(self._on_template_exit, pid))
         self._send(
@@ -140,8 +166,11 @@ class Pool:
         """Give the template its next task, if it is idle."""
         if self.session is None or self._is_busy:
             return
+        if self._expects_restart and not self._has_guessed and not self._forked:
+            self._has_guessed = True
+            self._send(kind="guess")
         # Standbys come before learned imports, so that a restart need not wait for those.
-        if self._forked or (not self._standbys and (self._is_wanted or self._is_quiet)):
+        elif self._forked or (not self._standbys and (self._is_wanted or self._is_quiet)):
             self._fork()
         elif self._is_wanted or not self._is_quiet:
             return

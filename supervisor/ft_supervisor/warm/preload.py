@@ -58,6 +58,10 @@ class Preloader:
     def is_new(self, source: Import) -> bool:
         return self._libraries.holds(source.module) and (source.module not in sys.modules or bool(source.names))
 
+    def has_overwritten(self, changes: Changes) -> bool:
+        """Say whether a library has set one of these variables too, so that the order decides."""
+        return any(changes.get(key, value) != value for each in self.done for key, value in each.writes.items())
+
     def load(self, source: Import) -> None:
         """Raise Unfit if the import has spoilt this process as a template. The environment is left as it was."""
         if not self.is_new(source):

@@ -25,7 +25,6 @@ def become_rank(gate: socket.socket, like: int | None) -> list[str]:
         order, fds = messages.receive(gate)
     except EOFError:
         os._exit(0)
-    gate.close()
     os.setsid()
     linux.signal_on_parent_death(signal.SIGKILL)
     if os.getppid() != order["launcher"]:

@@ -5,6 +5,7 @@ import os
 import sys
 
 from ft_supervisor import torch_private
+from ft_supervisor.warm.libraries import spec_of
 
 
 class Surroundings:
@@ -25,4 +26,6 @@ class Surroundings:
             folder = os.getcwd()
         except OSError:  # it has been removed
             folder = None
-        return [sys.stdout, sys.stderr, folder, logs, torch_private.has_other_tensor_defaults()]
+        # Asking a torch that is still being imported raises, or worse.
+        has_torch = (spec := spec_of("torch")) is not None and not getattr(spec, "_initializing", False)
+        return [sys.stdout, sys.stderr, folder, logs, has_torch and torch_private.has_other_tensor_defaults()]

@@ -1,7 +1,9 @@
 """The template process. It imports libraries and forks standbys as the launcher asks, and never runs user code.
 
-It answers "load" with "ready", after "left_out" if it declines, or with "unfit" if it is spoilt and exits. It answers
-"fork" with "forked". The stop signals are blocked in it.
+It begins with the script's leading imports, which are all that a job's first attempt gets. On "guess" it adds what
+restarts will probably need, and on "load" what a rank has imported. It answers both with "ready", after "left_out" if
+it declines, or with "unfit" if it is spoilt and exits. It answers "fork" with "forked". The stop signals are blocked in
+it.
 """
 
 import gc
@@ -11,7 +13,8 @@ import socket
 import sys
 
 from ft_supervisor import torch_private
-from ft_supervisor.warm import finalisers, gpu_queries, libraries, script, standby, trial
+from ft_supervisor.warm import finalisers, gpu_queries, libraries, standby, trial
+from ft_supervisor.warm.early_end import EarlyEnd
 from ft_supervisor.warm.header import Header
 from ft_supervisor.warm.import_watch import ImportWatch
 from ft_supervisor.warm.libraries import Libraries
@@ -19,7 +22,7 @@ from ft_supervisor.warm.plan import Import
 from ft_supervisor.warm.preload import Preloader, Unfit, unit_of
 from ft_worker.protocol import messages
 from ft_worker.protocol.messages import Message
-from ft_worker.startup import install
+from ft_worker.startup import install, script
 
 
 def main(channel_fd: int, modules_at_start: set[str]) -> None:
@@ -37,13 +40,16 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
     except (EOFError, ConnectionError):
         os._exit(0)
     channel.close()
-    watch = ImportWatch(template.preloader.done, template.libraries)
+    header = template.header
+    watch = ImportWatch(template.preloader.done, template.libraries, {each.module for each in header.imports})
     arguments = standby.become_rank(gate, like)
     install.become_rank()
     gpu_queries.become_rank()
-    watch.start()
+    early_end = EarlyEnd(gate, header.last_import)
+    watch.start(early_end)
     with finalisers.around_script():
-        script.run(arguments)
+        script.run(arguments, early_end.note_error)
+    early_end.rule_out()
 
 
 class _Template:
@@ -53,6 +59,8 @@ class _Template:
         own = [libraries.top_of(setup["module"])] if setup["module"] else []
         self.libraries = Libraries([*setup["excluded"], *own])
         self.preloader = Preloader(self.libraries, setup["corrections"], setup["varying"])
+        self.header = Header(self.libraries, os.environ)
+        self._guesses: list[Import] = []
 
     def load_header(self, modules_at_start: set[str]) -> None:
         arguments = self._setup["arguments"]
@@ -60,30 +68,38 @@ class _Template:
         sys.path[:0] = script.first_path_entry(arguments)
         if name := libraries.shadowed(set(sys.modules) - modules_at_start, sys.path[:1]):
             raise Unfit("", f"the script has its own {name}, which the launcher's code also imports")
-        header = Header(self.libraries, os.environ)
-        if module := self._setup["module"]:
-            header.read_module(f"{module}.__main__")
-        else:
-            header.read_file(self._setup["file"])
+        header = self.header
+        header.read_script(self._setup["module"] or self._setup["file"], is_module=bool(self._setup["module"]))
+        self._guesses = list(header.imports)
         gc.disable()  # imports make little garbage, and looking for it is a fifth of their time
-        for each in header.imports:
-            self._load(each)
-        # Where the script goes on to change variables, these are learned from the ranks, with the real ones.
-        if "torch" in sys.modules and header.imports and header.is_environment_settled:
-            for name in torch_private.LAZY_MODULES:
-                self._load(Import(name, dict(header.imports[-1].changes)))
-            if "ft_worker" in sys.modules:  # it loads its names on first use
-                self._load(Import("ft_worker.training.run", dict(header.imports[-1].changes)))
+        for each in header.imports[: header.leading]:
+            if self.preloader.has_overwritten(each.changes):
+                break
+            self._load(self._guesses.pop(0))
         self._say_ready(has_grown=False)
 
     def serve(self) -> tuple[socket.socket, int | None]:
         """Return, in a standby, its gate and the pid of a running rank."""
         while True:
             request, fds = messages.receive(self._channel)
-            if request["kind"] == "load":
+            if request["kind"] == "guess":
+                self._guess()
+            elif request["kind"] == "load":
                 self._learn(Import(request["module"], request["changes"], varying=request["varying"]))
             elif gate := self._fork([socket.socket(fileno=fd) for fd in fds]):
                 return gate, request["like"]
+
+    def _guess(self) -> None:
+        """Where the script goes on to change variables, these are learned from the ranks, with the real ones."""
+        before, header = len(self.preloader.done), self.header
+        gc.disable()
+        if header.imports and header.is_environment_settled:
+            for each in self._guesses:
+                self._load(each)
+            lazy = [*torch_private.LAZY_MODULES, *["ft_worker.training.run"] * ("ft_worker" in sys.modules)]
+            for name in lazy if "torch" in sys.modules else ():
+                self._load(Import(name, dict(header.imports[-1].changes)))
+        self._say_ready(has_grown=len(self.preloader.done) > before)
 
     def _learn(self, source: Import) -> None:
         before = len(self.preloader.done)

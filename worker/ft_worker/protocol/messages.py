@@ -1,6 +1,7 @@
 """Messages between a rank and its launcher: one JSON object per packet on a Unix socket."""
 
 import json
+import os
 import socket
 import struct
 import time
@@ -26,6 +27,9 @@ _ERROR = {"type": str, "text": str, "place": str, "stack": str, "at": float, "ex
 FROM_RANK: dict[str, dict[str, type]] = {
     **ABOUT_FOLDERS,
     "attach": {},
+    "list_source": {},
+    "check_source": {"path": str, "digest": str, "changed_at": float, "is_code": bool},
+    "source_unseen": {},  # it runs without our start-up code
     "name_process": {"program": str},
     "error": _ERROR,  # has left `Run`, and the script may yet catch it
     "uncaught": _ERROR,
@@ -71,6 +75,13 @@ def receive(connection: socket.socket) -> tuple[Message, list[int]]:
             socket.close(fd)
         raise
     return message, fds
+
+
+def file_of(content: bytes) -> int:
+    """Return the descriptor of a file in memory, for what is too large for a message. The caller closes it."""
+    fd = os.memfd_create("ft-content")
+    os.pwrite(fd, content, 0)
+    return fd
 
 
 def peer_of(connection: socket.socket) -> int:

@@ -18,6 +18,7 @@ from typing import Any
 from ft_worker.probe import current
 from ft_worker.protocol import link, variables
 from ft_worker.startup.imports import when_imported
+from ft_worker.startup.source_hooks import BOOT
 
 _name: str | None = None
 _started = Counter[str]()  # children, by their function
@@ -43,7 +44,8 @@ def begin(name: str | None) -> None:
 
 def _program() -> str:
     """Return the script, the module or the code that Python was told to run."""
-    return sys.orig_argv[-len(sys.argv)] if getattr(sys, "argv", None) else ""
+    program = sys.orig_argv[-len(sys.argv)] if getattr(sys, "argv", None) else ""
+    return sys.argv[1] if program == BOOT else program
 
 
 def _seed_as(name: str | None) -> None:

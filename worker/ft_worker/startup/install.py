@@ -6,7 +6,7 @@ from collections.abc import Collection
 from importlib import import_module
 
 from ft_worker.protocol import link, messages, variables
-from ft_worker.startup import generators, socket_folders
+from ft_worker.startup import generators, socket_folders, source_hooks
 
 _HOMES = {
     "probe": "ft_worker.probe.probe",
@@ -24,6 +24,8 @@ imported: set[str] = set()  # the modules that Python would not have loaded befo
 def install() -> None:
     """It also runs in the template, where there is no rank yet and no thread may be started."""
     if link.is_supervised():
+        source_hooks.install()
+        source_hooks.replace_changed_script()
         generators.install()
     socket_folders.install()
     for feature in variables.features():
@@ -33,6 +35,7 @@ def install() -> None:
 
 def become_rank() -> None:
     """Do in a fork of the template what `install` has left out."""
+    source_hooks.install()
     generators.begin(os.environ[messages.SENDER_VARIABLE])
     if "probe" in variables.features():
         import_module(_HOMES["probe"]).attach()

@@ -1,19 +1,105 @@
-"""The user's own Python source, as this process has run it."""
+"""The user's own Python source, as this process runs it: in a restart, as the launcher has kept it."""
 
 import contextlib
+import io
+import json
+import linecache
+import os
+import re
 import sys
-import zlib
-from pathlib import Path
+from importlib.util import decode_source
 
-from ft_worker.protocol import places
+from ft_worker.protocol import link, places
+
+# Libraries write these, and import them.
+_CACHES = re.compile(r"/\.cache/|/(transformers|datasets)_modules/|/torchinductor_|/_remote_module_\w+\.py")
+
+_files: dict[str, str] | None = None  # that the launcher keeps, with the digest that needs no question, or ""
+_is_restart = False
+_own: set[str] = set()  # files that this process has written or reloads, which it must get as they are
+_by_path: dict[str, str] = {}  # digests of what has run
+_by_module: dict[str, str] = {}
+_scanned: set[str] = set()
+
+
+def connect() -> bool:
+    """Learn which files the launcher keeps, and return whether this is a restart. Raise OSError if it is away."""
+    global _files, _is_restart
+    with io.FileIO(link.ask("list_source")[1][0]) as file:
+        table = json.loads(file.readall())
+    _files, _is_restart = table["files"], table["is_restart"]
+    return _is_restart
+
+
+def kept_files() -> dict[str, str]:
+    return _files or {}
+
+
+def is_watched(path: str) -> bool:
+    return path in kept_files() or (places.is_users(path) and not _CACHES.search(path))
+
+
+def take_as_it_is(path: str) -> None:
+    _own.add(os.path.abspath(path))
+
+
+def older_text(given: str, *, is_code: bool = True, module: str | None = None) -> bytes | None:
+    """Return the text that must stand in for the file, or None if that will do. Exit if neither will."""
+    path = os.path.abspath(given)
+    if _files is None or not is_watched(path):
+        return None
+    found, changed_at, older = None, 0.0, None
+    with contextlib.suppress(OSError), io.FileIO(path) as file:
+        found, changed_at = file.readall(), os.fstat(file.fileno()).st_ctime
+    digest = places.digest_of(found)
+    if path not in _own and not (digest and digest == _files.get(path)):
+        older = _ask(path, digest, changed_at, is_code)
+    if older is not None:
+        digest = places.digest_of(older)
+        with contextlib.suppress(SyntaxError, ValueError):
+            linecache.cache[given] = len(older), None, decode_source(older).splitlines(keepends=True), given
+    if is_code and digest:
+        _by_path[path] = digest
+        _by_module.update({module: digest} if module and module != "sitecustomize" else {})
+    return older
+
+
+def text_of_script(path: str) -> bytes:
+    if (older := older_text(path)) is not None:
+        return older
+    with io.FileIO(path) as file:
+        return file.readall()
 
 
 def digests() -> dict[str, str]:
     """Return a digest for the script, and for each module of the user's that has been imported, by module name."""
-    found = {}
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and places.is_users(file):
-            with contextlib.suppress(OSError):
-                found[name] = f"{zlib.crc32(Path(file).read_bytes()):08x}"
-    return found
+    if _files is None:
+        link.tell("source_unseen")
+        _scan()
+    main = _by_path.get(os.path.abspath(getattr(sys.modules.get("__main__"), "__file__", None) or "."))
+    return _by_module | ({"__main__": main} if main else {})
+
+
+def _ask(path: str, digest: str, changed_at: float, is_code: bool) -> bytes | None:
+    try:
+        answer, fds = link.ask("check_source", path=path, digest=digest, changed_at=changed_at, is_code=is_code)
+    except OSError:  # this process has outlived its attempt, or the launcher's socket has just been removed
+        if not (_is_restart and kept_files().get(path)):
+            return None
+        answer, fds = {"refusal": f"{path} has changed since the launch, and the launcher cannot be reached"}, []
+    if answer["refusal"]:
+        raise SystemExit(f"ft: {answer['refusal']}.")
+    for fd in fds:
+        with io.FileIO(fd) as file:
+            return file.readall()
+    return None
+
+
+def _scan() -> None:
+    """Without our start-up code, only the disk can say what has run."""
+    for name in sys.modules.keys() - _scanned:
+        _scanned.add(name)
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and name != "sitecustomize" and is_watched(file):
+            with contextlib.suppress(OSError), io.FileIO(file) as opened:
+                _by_module[name] = places.digest_of(opened.readall())

@@ -3,10 +3,14 @@
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from types import TracebackType
 
 from ft_worker.protocol import link, messages
+from ft_worker.startup import source
+
+_OUR_PACKAGES = (__package__, "ft_supervisor.warm")
 
 
 def take_over_interpreter(arguments: list[str]) -> None:
@@ -21,7 +25,15 @@ def first_path_entry(arguments: list[str]) -> list[str]:
     return [os.getcwd() if arguments[0] == "-m" else os.path.dirname(os.path.realpath(arguments[0]))]
 
 
-def run(arguments: list[str]) -> None:
+def run_in_place_of_boot() -> None:
+    """For a cold rank whose script has changed since the launch."""
+    arguments = sys.argv[1:]
+    first = first_path_entry(arguments)
+    sys.path[: len(first)] = first
+    run(arguments)
+
+
+def run(arguments: list[str], on_error: Callable[[BaseException], object] = bool) -> None:
     """Return or raise as the script does, so that the interpreter then shuts down in its usual way."""
     take_over_interpreter(arguments)
     pid, namespace = os.getpid(), vars(sys.modules["__main__"])
@@ -33,10 +45,9 @@ def run(arguments: list[str]) -> None:
         else:
             path = os.path.join(os.getcwd(), arguments[0])
             namespace.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-            with open(path, "rb") as file:
-                code = compile(file.read(), path, "exec", dont_inherit=True)
-            exec(code, namespace)
+            exec(compile(source.text_of_script(path), path, "exec", dont_inherit=True), namespace)
     except BaseException as error:
+        on_error(error)
         _drop_our_frames(error)
         if os.getpid() == pid and (exit_code := messages.exit_code_of(error)):
             link.tell("uncaught", **messages.error_fields(error, exit_code))
@@ -59,7 +70,7 @@ def _show_with(trace: TracebackType | None) -> None:
 def _drop_our_frames(error: BaseException) -> None:
     kept, trace = [], error.__traceback__
     while trace is not None:
-        if trace.tb_frame.f_globals.get("__package__") != __package__:
+        if trace.tb_frame.f_globals.get("__package__") not in _OUR_PACKAGES:
             kept.append(trace)
         trace = trace.tb_next
     for each in reversed(kept):

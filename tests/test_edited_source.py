@@ -1,0 +1,214 @@
+"""A restart runs the source as it was at launch, or else the job exits with 93 and names the file."""
+
+import shutil
+import sys
+import time
+
+import pytest
+
+from ft_supervisor.config.job_spec import Program
+from ft_supervisor.node.kept_source import Changed, KeptSource
+from ft_supervisor.team.team import Team
+from ft_worker.protocol.places import digest_of
+from warm_jobs import warmth
+
+PAUSE = """
+import os, time
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and not os.path.exists("go"):
+    print('{"kind": "paused"}', file=open("notes.jsonl", "a"), flush=True)
+    time.sleep(900)
+"""
+SCRIPT = f"""
+import importlib.util, inspect, multiprocessing, pathlib, runpy, subprocess, sys
+import early
+from ft_worker.startup import source
+def show(name, value):
+    print(name, value, flush=True)
+def child():
+    show("child", "old" + early.VALUE)
+def main():
+    print(sorted(source.digests().items()), file=open("digests", "a"), flush=True)
+    exec({PAUSE!r})
+    import late, gone, replaced, folder.inner
+    show("script", "old")
+    for module in (early, late, gone, replaced, folder.inner):
+        show(module.__name__, module.VALUE)
+    exec(open("config.py").read(), globals())
+    show("open", VALUE)
+    show("read_text", pathlib.Path("config.py").read_text().split("'")[1])
+    show("run_path", runpy.run_path("config.py")["VALUE"])
+    spec = importlib.util.spec_from_file_location("by_path", "config.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    show("by_path", module.VALUE)
+    show("inspect", inspect.getsource(late).split("'")[1])
+    subprocess.run([sys.executable, "tool.py"])
+    (process := multiprocessing.get_context("spawn").Process(target=child)).start()
+    process.join()
+    pathlib.Path("generated.py").write_text("VALUE = 'just written'")
+    import generated
+    assert generated.VALUE == "just written"
+    gone.fail()
+if __name__ == "__main__":
+    main()
+"""
+MODULE = "VALUE = 'old'\ndef fail():\n    raise ValueError(VALUE)  # as at launch\n"
+
+
+def restart_after(job, change):
+    job.wait_for_pause()
+    change()
+    job.signal_rank(0)
+    return job
+
+
+def edit(job, *names):
+    for name in names:
+        job.write(
+            name, "# moved down\n" + (job.folder / name).read_text().replace("'old'", "'new'").replace('"old"', '"new"')
+        )
+
+
+@pytest.mark.parametrize("program", [["train.py"], ["--ft-warm-start=off", "train.py"], ["-m", "train"]])
+def test_a_restart_runs_the_source_as_it_was_at_launch_however_it_comes_by_it(job, program):
+    job.write("train.py", SCRIPT)
+    job.write("tool.py", "print('tool', 'old')")
+    for name in ("early", "late", "gone", "replaced", "folder/inner", "config", "generated"):
+        job.write(f"{name}.py", MODULE)
+
+    def change():
+        edit(job, "train.py", "early.py", "late.py", "config.py", "tool.py")
+        job.write("replaced/__init__.py", "VALUE = 'new'")
+        shutil.rmtree(job.folder / "folder")
+        for name in ("gone.py", "replaced.py"):
+            (job.folder / name).unlink()
+
+    restart_after(job.start("--max-restarts", 1, *program, ranks=1), change).finish(1)
+    shown = dict(line.split() for line in job.stdout.splitlines())
+    assert (shown.pop("child"), len(shown), set(shown.values())) == ("oldold", 12, {"old"}), job.explain()
+    assert "    gone.fail()\n" in job.stderr and "raise ValueError(VALUE)  # as at launch" in job.stderr
+    assert warmth(job) == ["--ft-warm-start=off" not in program] * 2
+    first, second = (job.folder / "digests").read_text().splitlines()
+    assert first == second and "'__main__'" in first and "'early'" in first
+
+
+def test_a_wrappers_script_is_the_old_one_in_a_restart_and_the_new_one_in_a_new_launch(job):
+    job.write("train.py", f"{PAUSE}print('old')")
+    job.write("run.sh", f"{sys.executable} train.py; true")
+    job.start("--max-restarts", 1, "--no-python", "sh", "run.sh", ranks=1)
+    assert restart_after(job, lambda: edit(job, "train.py")).finish().stdout == "old\n"
+    assert job.go_on().start("train.py", ranks=1).finish().stdout == "new\n"
+
+
+@pytest.mark.parametrize(("python", "edited"), [("", "run.sh"), ("-E", "train.py")])
+def test_a_change_that_a_restart_would_have_to_take_ends_the_job_and_names_the_file(job, python, edited):
+    job.write("train.py", f"{PAUSE}print('old')")
+    job.write("run.sh", f"{sys.executable} {python} train.py; true")
+    job.start("--max-restarts", 5, "--no-python", "sh", "run.sh", ranks=1)
+    assert restart_after(job, lambda: edit(job, edited)).finish(93).stdout == ""
+    assert f"{job.folder / edited} has changed since the job was launched" in job.last_line
+
+
+def test_the_state_is_saved_when_a_restart_imports_a_changed_file_that_was_not_kept(job, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    (late := tmp_path / "elsewhere" / "late.py").write_text(MODULE)
+    script = f"""
+        import os, sys, torch, ft_worker as ft
+        sys.path.append({str(late.parent)!r})
+        model = torch.nn.Linear(1, 1)
+        with ft.Run("checkpoints", {{"model": model}}) as run:
+            for step in run.steps(10):
+                if step == 5:
+                    exec({PAUSE!r})
+                    import late
+    """
+    job.start(job.write("train.py", script), ranks=1)
+    restart_after(job, lambda: late.write_text("VALUE = 'new'")).finish(93)
+    assert f"{late} has changed" in job.last_line
+    assert job.events("saved")[-1]["step"] >= 4
+
+
+def test_a_node_that_joins_with_other_source_ends_the_job_and_names_the_file(nodes):
+    nodes.will_run("--nnodes=1:2", "--rdzv-conf=last_call_timeout=0.1", "train.py")
+    a, b = map(nodes.new, "ab")
+    for node in (a, b):
+        node.write("train.py", "import time, mine\nprint(mine.VALUE, flush=True)\ntime.sleep(900)")
+        node.write("mine.py", MODULE)
+    edit(b, "mine.py")
+    nodes.start(a).wait_for(lambda: a.stdout)
+    nodes.start(b).finish(93)
+    assert "mine.py has changed since the job was launched" in a.finish(93).last_line
+    assert b.stdout == ""
+
+
+class Launch:
+    def __init__(self, folder):
+        self.folder = folder
+        self.write("train.py", "")
+        loop = None  # a lone node sets no timer
+        program = Program("script", str(folder / "train.py"), [], sys.executable)
+        self.source = KeptSource(program, "", Team("node", 1, "default", loop), loop)
+        self.source.begin_attempt(is_restart=False, is_first_node=True)
+
+    def write(self, name, text):
+        (self.folder / name).write_text(text)
+
+    def restart(self):
+        self.source.begin_attempt(is_restart=True, is_first_node=True)
+
+    def run(self, name, is_just_written=False, is_code=True):
+        text, now = (self.folder / name).read_bytes(), time.time()
+        changed_at = now if is_just_written else self.source._launched_at + 1e-6
+        older = self.source.text_to_run(str(self.folder / name), digest_of(text), changed_at, is_code)
+        return (text if older is None else older).decode()
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "module.py").write_text("at launch")
+    return Launch(tmp_path)
+
+
+def test_the_first_attempt_reads_the_disk_and_a_restart_runs_what_it_first_ran(launch):
+    assert launch.run("module.py") == "at launch"
+    launch.write("module.py", "edited")
+    assert launch.run("module.py", is_just_written=True) == "edited"
+    launch.restart()
+    assert launch.run("module.py") == "at launch"
+
+
+def test_an_edit_during_a_restart_is_not_taken_either(launch):
+    launch.restart()
+    launch.write("module.py", "edited")
+    assert launch.run("module.py", is_just_written=True) == "at launch"
+
+
+@pytest.mark.parametrize("name", ["module.py", "new.py"])
+def test_a_file_that_the_job_generates_is_not_taken_back(launch, name):
+    launch.write(name, "first")
+    assert launch.run(name, is_just_written=True) == "first"
+    launch.restart()
+    assert launch.run(name) == "first"
+    launch.write(name, "second")
+    assert launch.run(name, is_just_written=True) == "second"
+
+
+def test_a_new_file_may_be_read_by_a_restart_but_not_imported(launch):
+    launch.write("new.py", "new")
+    launch.restart()
+    assert launch.run("new.py", is_code=False) == "new"
+    with pytest.raises(Changed, match=r"new\.py has changed"):
+        launch.run("new.py")
+
+
+def test_a_link_to_the_script_that_leads_to_another_release_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("one", "two"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "train.py").touch()
+    (link := tmp_path / "current").symlink_to("one")
+    launch = Launch(link)
+    link.unlink()
+    link.symlink_to("two")
+    with pytest.raises(Changed, match="a link now leads to another file"):
+        launch.restart()
