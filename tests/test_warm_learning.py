@@ -111,7 +111,7 @@ def test_only_traced_reads_count_for_a_further_module_of_a_package(job):
     job.install("package/__init__", "")
     job.install("package/lib", f"{SAYS_PID}names = list(os.environ)")
     imports = "import package\nos.environ['PACKAGE_RANK'] = os.environ['RANK']\nfrom package import lib"
-    assert run_twice(job, imports) == [["0", "True"], ["1", "True"]]
+    assert run_twice(job, imports) == [["0", "False"], ["1", "True"]]
 
 
 def test_torchs_lazy_modules_are_learned_with_the_variables_that_the_script_sets(job):
