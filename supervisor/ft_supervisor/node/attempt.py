@@ -192,7 +192,7 @@ class Attempt:
             self.refusal = str(error)
             # It may be a child or a thread that asks, and the rank must not go on without it.
             self._refused.add(started)
-            self._node.loop.after(_LAST_WORDS, lambda: started.is_alive and tree.send(started.pid, signal.SIGKILL))
+            self._node.loop.after(_LAST_WORDS, functools.partial(_kill_if_alive, started))
 
     def _name_process(self, started: Rank, pid: int, program: str) -> str | None:
         """`ft_worker.startup.generators` says what a name is."""
@@ -277,9 +277,14 @@ class Attempt:
                 node.log.emit("warning", **content)
 
 
+def _kill_if_alive(rank: Rank) -> None:
+    if rank.is_alive:
+        tree.send(rank.pid, signal.SIGKILL)
+
+
 def _answer_with(letter: Letter, content: bytes | None, **fields: object) -> None:
     if content is None:
-        letter.answer(**fields)
+        letter.answer([], **fields)
         return
     with open(messages.file_of(content), "rb", buffering=0) as file:
         letter.answer([file.fileno()], **fields)

@@ -16,7 +16,7 @@ from ft_supervisor.warm.plan import READ_ON_USE, Import
 
 _ENVIRON = ("os.environ", "environ")
 _WRITING_METHODS = ("update", "setdefault", "pop", "popitem", "clear")
-_WRITING_FUNCTIONS = ("putenv", "unsetenv", "load_dotenv", "exec")
+_WRITING_FUNCTIONS = ("putenv", "unsetenv", "load_dotenv")
 _MAIN_GUARD = "__name__ == '__main__'"
 _NEVER_TRUE = ("TYPE_CHECKING", "typing.TYPE_CHECKING")
 
@@ -25,6 +25,7 @@ class Header:
     def __init__(self, libraries: Libraries, environment: Mapping[str, str]) -> None:
         self.imports: list[Import] = []
         self.leading = 0  # how many of them are
+        self.modules: set[str] = set()  # that they name, with their packages
         self.last_import: tuple[int, str] | None = None  # in the script's own file: its line and its last module
         self._libraries, self._environment = libraries, environment
         self._changes: dict[str, str | None] = {}
@@ -54,7 +55,7 @@ class Header:
         try:
             with open(path, "rb") as file:
                 tree = ast.parse(source := file.read())
-            if any(word in source for word in (b"env", b"sys.path", b"exec")):
+            if any(word in source for word in (b"env", b"sys.path")):
                 self._unforeseen.update(filter(_changes_imports, ast.walk(tree)))
             self._read(tree.body, package, is_main)
         except (OSError, SyntaxError, ValueError, RecursionError):  # the rank reports it as Python does
@@ -131,6 +132,7 @@ class Header:
     def _note(self, module: str, names: list[str]) -> None:
         if self._libraries.holds(module):
             self.imports.append(Import(module, dict(self._changes), names, is_in_header=True))
+            self.modules.update(lineage(module))
             self.leading += self._is_inert
         elif self._read_module(module) is None:
             self._is_inert = False

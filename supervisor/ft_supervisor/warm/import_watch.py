@@ -35,7 +35,7 @@ _BOOTSTRAP = sys.modules["importlib._bootstrap"]
 class ImportWatch:
     def __init__(self, preloaded: Sequence[Preloaded], known: Libraries, in_header: Collection[str]) -> None:
         self._libraries, self._preloaded = known, preloaded
-        self._in_header = {each for name in in_header for each in libraries.lineage(name)}
+        self._in_header = in_header
         # A lazy package may have put a new module in its own place since it was recorded.
         self._tops = {name: module for name, module in sys.modules.items() if "." not in name}
         self._pending = {name: record for record in preloaded for name in record.modules}

@@ -41,7 +41,7 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
         os._exit(0)
     channel.close()
     header = template.header
-    watch = ImportWatch(template.preloader.done, template.libraries, {each.module for each in header.imports})
+    watch = ImportWatch(template.preloader.done, template.libraries, header.modules)
     arguments = standby.become_rank(gate, like)
     install.become_rank()
     gpu_queries.become_rank()
@@ -104,7 +104,8 @@ class _Template:
     def _learn(self, source: Import) -> None:
         before = len(self.preloader.done)
         gc.disable()
-        if self.preloader.is_new(source) and (reason := trial.why_unfit(lambda: self.preloader.load(source))):
+        is_doubtful = self.preloader.is_new(source) and source.module not in self.header.modules
+        if is_doubtful and (reason := trial.why_unfit(lambda: self.preloader.load(source))):
             self.libraries.exclude(unit := unit_of(source.module))
             messages.send(self._channel, {"kind": "left_out", "module": unit, "reason": reason})
         else:

@@ -27,7 +27,7 @@ def connect() -> bool:
     global _files, _is_restart
     with io.FileIO(link.ask("list_source")[1][0]) as file:
         table = json.loads(file.readall())
-    _files, _is_restart = table["files"], table["is_restart"]
+    _files, _is_restart = table["files"], bool(table["is_restart"])
     return _is_restart
 
 

@@ -30,7 +30,7 @@ def install() -> None:
         is_restart = source.connect()
     except OSError:  # this process has outlived its attempt, or is in a container that does not see the launcher
         return
-    SourceFileLoader.get_code = _get_code  # type: ignore[method-assign]
+    SourceFileLoader.get_code = _get_code  # type: ignore[method-assign,assignment]
     io.open_code = _open_code
     if is_restart:
         place = sys.meta_path.index(PathFinder) if PathFinder in sys.meta_path else len(sys.meta_path)
