@@ -162,9 +162,9 @@ class Attempt:
         is_meant = status in (exit_codes.STOPPED, exit_codes.HOPELESS) or -status in node.spec.stop_signals
         if is_late or is_meant or self.must_be_redone or self.failed_at is not None or not node.team.ledger.is_running:
             return
-        self._has_ended_early = status != -signal.SIGKILL or not has_started  # a kill is a fault like any other
-        reason = f"warm rank {rank.number} ended with status {status} before its imports were done"
-        node.pool.start_cold_once(reason, is_suspect=self._has_ended_early)
+        if status != -signal.SIGKILL or not has_started:  # a kill is a fault like any other
+            self._has_ended_early = True
+            node.pool.start_cold_once(f"warm rank {rank.number} ended with status {status} in the script's imports")
 
     def _cost(self) -> dict[str, Any]:
         since = time.monotonic() - self._earlier_fault_at if self._earlier_fault_at else None

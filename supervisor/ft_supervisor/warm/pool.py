@@ -120,11 +120,11 @@ class Pool:
         self._replace_template()
         self._is_spoilt = True
 
-    def start_cold_once(self, reason: str, is_suspect: bool) -> None:
-        """A warm rank has died in its imports. If the warm start `is_suspect` too often, it ends."""
+    def start_cold_once(self, reason: str) -> None:
+        """A warm rank has died in its imports. If that comes too often, no attempt is warm any more."""
         self._log.emit("cold_start", reason=reason)
         self._is_next_cold = True
-        self._early_ends += is_suspect
+        self._early_ends += 1
         if self._early_ends >= _MOST_DEATHS:
             self._end_template()
 
