@@ -196,6 +196,7 @@ def run_both(folder, train, strike):
 
 
 if __name__ == "__main__":
+    ROWS = ROWS.roll(int(os.environ.get("OTHER_TEXT", 0)), 0)
     found = {"outcome": run_both("supervised", Trainer.train, strike_once)}
     found["clean"] = run_both("clean", Trainer.train.__wrapped__, lambda *_: None)
     Path(f"rank {os.environ['RANK']}.json").write_text(json.dumps(found))

@@ -1,5 +1,6 @@
 """Small Lightning fits, in many set-ups, that run in the test's own process."""
 
+import copy
 import random
 import signal
 
@@ -121,6 +122,37 @@ class Hooked(Model):
 
     def on_load_checkpoint(self, checkpoint):
         self.drift = checkpoint["drift"]
+
+
+class Remembers(Unscheduled):
+    """It keeps in plain attributes what its loss and its next loader depend on."""
+
+    def __init__(self):
+        super().__init__()
+        del self.train_dataloader
+        self.loads, self.outputs, self.best = 0, [], 9.0
+
+    def train_dataloader(self):
+        self.loads += 1
+        return shuffled(2 + 2 * self.loads)
+
+    def on_train_start(self):
+        self.first_head = copy.deepcopy(self.head)
+
+    def on_train_epoch_start(self):
+        self.scale = lambda loss: loss * self.best
+
+    def training_step(self, batch, index):
+        self.body[2].p *= 0.9
+        return (
+            self.scale(super().training_step(batch, index)) + self.first_head.bias.sum().item() * self.head.bias.sum()
+        )
+
+    def validation_step(self, batch):
+        self.outputs.append(self.loss(batch))
+
+    def on_validation_epoch_end(self):
+        self.best = min(self.best, torch.stack(self.outputs).mean().item())
 
 
 class Thaw(callbacks.BaseFinetuning):

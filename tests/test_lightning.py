@@ -27,6 +27,7 @@ from lightning_fits import (
     Manual,
     Model,
     Points,
+    Remembers,
     Stop,
     Stream,
     Thaw,
@@ -85,6 +86,7 @@ SETUPS = {
         {"accumulate_grad_batches": 2, "val_check_interval": 2},
     ),
     "hooks with effects": lambda: (Hooked(), {"limit_val_batches": 0}),
+    "plain attributes": lambda: (Remembers(), {"reload_dataloaders_every_n_epochs": 1}),
     "manual optimisation": lambda: (Manual(), {}),
     "max_steps, and a scaler that skips steps": lambda: (Unscheduled(), {"max_steps": 6, "plugins": scaler()}),
     "early stopping": lambda: (

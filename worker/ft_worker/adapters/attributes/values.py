@@ -15,6 +15,7 @@ import torch
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.origins import Origins
 from ft_worker.adapters.generators import Generators
+from ft_worker.adapters.sieve import REFUSALS
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.memory.freeze import freeze
 
@@ -90,7 +91,7 @@ class Encoder:
         try:
             state = value.state_dict()
             self.elements += sum(each.numel() for each in freeze(state)[1])
-        except CheckpointError:
+        except (CheckpointError, *REFUSALS):
             raise Unsaveable(type(value)) from None
         return "stateful", self._label(value, path), state
 

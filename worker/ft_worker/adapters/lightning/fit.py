@@ -12,11 +12,10 @@ from ft_worker import collectives
 from ft_worker.adapters import disguise, unresumable
 from ft_worker.adapters.claim import Claim
 from ft_worker.adapters.lightning import logs, private, rows
-from ft_worker.adapters.lightning.position import FitLoops
+from ft_worker.adapters.lightning.position import FitLoops, conditions_of_load
 from ft_worker.adapters.lightning.state import TrainerState
 from ft_worker.adapters.lightning.supply import Supply
 from ft_worker.adapters.sieve import REFUSALS
-from ft_worker.checkpoint import rng, tree
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.state import State
 from ft_worker.checkpoint.writer import SaveFailed
@@ -121,7 +120,7 @@ class _Fit:
     def load_data(self, kind: str, plain: Callable[[], None]) -> None:
         if self._loops is not None and self._loops.is_resuming and private.loaders_of(self._trainer, kind):
             return  # a reload that is due belongs after the arrival
-        self._loads[kind] = tree.as_text([private.epoch_of(self._trainer), rng.capture_host()])
+        self._loads[kind] = conditions_of_load(self._trainer)
         self._load(plain)
 
     def begin_training(self, plain: Callable[[], None]) -> None:

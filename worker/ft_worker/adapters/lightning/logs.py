@@ -14,6 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import DataLoader
+
 from ft_worker.adapters import places
 from ft_worker.adapters.lightning import private, rows
 from ft_worker.protocol.reports import report
@@ -53,8 +55,8 @@ def go_on_with_fit(loggers: list[Any], place: places.Place, start: "Start", data
         for each in (_earlier(place) if waiting else ())
         if each.start and (each.start.weights, each.start.settings) == (start.weights, start.settings)
     ]
-    if alike and (dataset := getattr(data, "dataset", None)) is not None:
-        now = datasets.fingerprint(dataset)
+    if alike and isinstance(data, DataLoader):
+        now = datasets.fingerprint(data.dataset)
         alike = [
             each
             for each in alike

@@ -32,7 +32,7 @@ class FitLoops(Loops):
         monitor: RankMonitorClient,
         listener: Listener,
     ) -> None:
-        """`loads` has, for each kind of loader, the epoch and random streams with which the script last made it."""
+        """`loads` has, for each kind of loader, the conditions in which the script last made it."""
         super().__init__(steps, monitor, listener)
         self._trainer, self._supply, self._loads, self._feeds = trainer, supply, loads, supply.feeds
         self._way: dict[str, Any] | None = None  # Lightning's part of the saved progress, until the fit has arrived
@@ -86,8 +86,10 @@ class FitLoops(Loops):
         private.set_counters(trainer, way["counters"], has_arrived=False)
         for kind, (load, reloaded) in way["loads"].items():
             if self._loads.get(kind) != load:
-                epoch, streams = tree.from_text(load)
+                epoch, streams, *numbers = tree.from_text(load)
                 rng.restore(streams)
+                for table, then in zip(_tables_of_makers(trainer), numbers, strict=False):
+                    table.update(then)  # until the arrival
                 private.load_data_as_in(trainer, kind, epoch, reloaded)
                 self._loads[kind] = load
         # Persistent workers draw a seed when they start, which they had done.
@@ -164,6 +166,17 @@ class FitLoops(Loops):
             return  # resumed here, the hook would find its list of outputs empty, and fail at every attempt
         self.position = Position(0, private.epoch_of(self._trainer), kind, private.batches_done(self._trainer))
         self._listener.on_boundary()
+
+
+def conditions_of_load(trainer: Any) -> str:
+    """Return what a hook that makes a loader may go by: the epoch, the random streams, and counts of its own."""
+    tables = _tables_of_makers(trainer)
+    counts = [{key: value for key, value in each.items() if type(value) in (int, float)} for each in tables]
+    return tree.as_text([private.epoch_of(trainer), rng.capture_host(), *counts])
+
+
+def _tables_of_makers(trainer: Any) -> list[dict[str, Any]]:
+    return [getattr(each, "__dict__", {}) for each in (trainer.lightning_module, trainer.datamodule)]
 
 
 def _has_own_epoch_end(owner: Any) -> bool:

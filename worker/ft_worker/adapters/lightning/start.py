@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from ft_worker import torch_private
 from ft_worker.adapters.start import Start, start_of
 
@@ -17,4 +19,4 @@ def start_of_fit(trainer: Any, module: Any, data: Any, ckpt_path: Any) -> Start:
     hints = [trainer.max_epochs, trainer.max_steps, ckpt_path, trainer.default_root_dir]
     hints += [getattr(each, "ft_own", None) for each in trainer.loggers]
     hints += [getattr(each, name, None) for each in trainer.checkpoint_callbacks for name in ("dirpath", "filename")]
-    return start_of(module, settings, [module, data, getattr(data, "dataset", None)], hints)
+    return start_of(module, settings, [module, data, data.dataset if isinstance(data, DataLoader) else None], hints)
