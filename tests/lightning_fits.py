@@ -137,16 +137,15 @@ class Remembers(Unscheduled):
         return shuffled(2 + 2 * self.loads)
 
     def on_train_start(self):
-        self.first_head = copy.deepcopy(self.head)
+        self.teachers = [copy.deepcopy(self.head)]
 
     def on_train_epoch_start(self):
         self.scale = lambda loss: loss * self.best
 
     def training_step(self, batch, index):
         self.body[2].p *= 0.9
-        return (
-            self.scale(super().training_step(batch, index)) + self.first_head.bias.sum().item() * self.head.bias.sum()
-        )
+        distance = (self.teachers[0].bias.detach() - self.head.bias).square().sum()
+        return self.scale(super().training_step(batch, index)) + distance
 
     def validation_step(self, batch):
         self.outputs.append(self.loss(batch))

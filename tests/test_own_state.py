@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import signal
+import sys
 import tarfile
 import warnings
 from pathlib import Path
@@ -135,8 +136,15 @@ def test_each_fold_finds_its_own_state_and_log(played, key, skips):
 
 
 def test_the_next_seed_after_a_finished_one_is_new_although_the_script_has_skipped_that(played):
-    played.launch(lambda: [fit(seed=1), exit()])
+    played.launch(lambda: [fit(seed=1), sys.exit()])
     assert played.restart(lambda: fit(seed=2)) == played.alone(lambda: fit(seed=2))
+
+
+@pytest.mark.parametrize(("first", "second", "steps"), [("fold1", "fold2", 6), ("at/10-15-00", "at/10-15-09", 0)])
+def test_after_a_finished_fit_another_name_is_the_next_fold_and_another_time_is_not(played, first, second, steps):
+    played.launch(lambda: [fit(logger=CSVLogger(first)), sys.exit()])
+    played.restart(lambda: fit(logger=CSVLogger(second)))
+    assert len(STEPS) == steps
 
 
 def test_equal_fits_and_one_that_goes_on_from_another_resume_in_their_order(played):

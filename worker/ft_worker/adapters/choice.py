@@ -40,8 +40,9 @@ def choose(records: list[Record], identity: Identity, start: Start, place: Place
         record = best(same)
         if pending or not record.is_finished or not _is_next_after(record, identity, place):
             return Choice(record)
-        alike = [each for each in same if not _objections(each, identity, start)]
-        return Choice(best(alike)) if alike else Choice(None, record, _objections(record, identity, start)[0])
+        alike = [each for each in same if not _objections(each, identity, start) and _has_labels(each, start, place)]
+        cause = next(iter(_objections(record, identity, start)), "its folders or names differ")
+        return Choice(best(alike)) if alike else Choice(None, record, cause)
     if pending and finished and pending.launch == place.launch:
         # With the finished fits the script has skipped their random draws, so it cannot make this one again.
         return Choice(None, pending, _differences(pending, identity)[0])
@@ -66,6 +67,11 @@ def _is_next_after(record: Record, identity: Identity, place: Place) -> bool:
     if record.launch == place.launch:
         return is_unchanged or link.is_supervised()  # a rank that is a shell script may run several commands
     return is_unchanged and place.is_job_unfinished
+
+
+def _has_labels(record: Record, start: Start, place: Place) -> bool:
+    """In a folder that the script has named they do not count, since they include the limits."""
+    return record.start is None or place.run_folder is None or record.start.labels == start.labels
 
 
 def _has_only_other_shapes(record: Record, identity: Identity, start: Start) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from ft_worker.memory.layout import is_plain
 from ft_worker.memory.replicas import head_of
 
 _OF_THE_ATTEMPT = re.compile(r"attempt|restart|pid|time|(^|_)(rank|port)$|job|host|world|devices|nodes|^training$")
+_MAY_CHANGE = re.compile(r"\d{4}|\d\d[-:_.]\d\d|(?=[a-z]*\d[a-z\d]*[a-z])[a-z\d]{8}|^tmp|^version_")
 _MOST_TENSORS = 64
 
 
@@ -20,19 +22,28 @@ class Start(msgspec.Struct, frozen=True):
     weights: str = ""  # and torch's generator
     settings: str = ""
     names: list[str] = []  # digests of paths and names, which may hold the time
+    labels: str = ""  # a digest of those parts of them that do not look like a time or a random id, such as "fold2"
 
 
-def start_of(model: torch.nn.Module, settings: Any, owners: Iterable[Any], hints: Iterable[Any]) -> Start:
+def start_of(model: torch.nn.Module, settings: Any, owners: Iterable[Any], hints: list[Any], ckpt: Any) -> Start:
     """Call it before a checkpoint is loaded. The attributes of `owners` are settings too, and `hints` are names."""
     tables = [settings, *({key: value for key, value in _public(each) if _is_setting(value)} for each in owners)]
-    fixed, names = [], [_digest([number, str(each)]) for number, each in enumerate(hints)]
+    fixed, names = [], [_digest([number, str(each)]) for number, each in enumerate([*hints, ckpt])]
     for number, (strict, options) in enumerate(map(hyperparameters.sort, tables)):
         for name, value in sorted((strict | options).items()):
             if name in options and not _is_amount(value):
                 names.append(_digest([number, name, value]))
             elif not _OF_THE_ATTEMPT.search(name.lower()) and (_is_amount(value) or not value[:1].isdigit()):
                 fixed.append([number, name, value])
-    return Start(_digest_of_weights(model), _digest(fixed), names)
+    texts = [value for table in tables[1:] for key, value in table.items() if _is_name(key, value)]
+    labels = [part for each in (*hints, *texts) for part in str(each).split("/") if not _MAY_CHANGE.search(part)]
+    return Start(_digest_of_weights(model), _digest(fixed), names, _digest(labels))
+
+
+def _is_name(key: str, value: Any) -> bool:
+    return isinstance(value, str | PurePath) and not re.search(
+        rf"resume|ckpt|checkpoint|{_OF_THE_ATTEMPT.pattern}", key
+    )
 
 
 def _public(owner: Any) -> list[tuple[str, Any]]:

@@ -69,7 +69,8 @@ class Attributes:
             own = f"{name}.{path}" if path else name
             views = [key for key, value in vars(module).items() if is_flat and isinstance(value, torch.Tensor)]
             self.add(own, module, has_own_state=has_own_state and not path, stock=views)
-            self._layers.add(own, module)
+            if not has_own_state:
+                self._layers.add(own, module)
             if unsaved := unsaved_buffers(module):
                 table = Table(f"{own}:", type(module).__name__, *unsaved, self._origins, is_broadcast=True)
                 self._tables[f"{own}:"] = table

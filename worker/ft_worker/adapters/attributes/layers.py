@@ -25,7 +25,11 @@ class Layers:
             self._kinds[name] = _kinds_in(self._tables[name])
 
     def adopt(self) -> None:
-        self._kinds = {name: _kinds_in(table) for name, table in self._tables.items()}
+        """The weights are loaded before the hooks run, so a submodule that they add must have none."""
+        for name, table in self._tables.items():
+            for key, kind in _kinds_in(table).items():
+                if self._kinds[name].get(key) != kind and not table[key].state_dict():
+                    self._kinds[name][key] = kind
 
     def replaced(self) -> list[str]:
         if (ids := [id(each) for table in self._tables.values() for each in table.values()]) == self._ids:

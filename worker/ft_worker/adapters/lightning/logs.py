@@ -55,6 +55,7 @@ def go_on_with_fit(loggers: list[Any], place: places.Place, start: "Start", data
         for each in (_earlier(place) if waiting else ())
         if each.start and (each.start.weights, each.start.settings) == (start.weights, start.settings)
     ]
+    alike = [each for each in alike if not each.is_finished or (each.start or start).labels == start.labels]
     if alike and isinstance(data, DataLoader):
         now = datasets.fingerprint(data.dataset)
         alike = [

@@ -29,7 +29,7 @@ def adapt(kind: Any) -> None:
             else:
                 saves, given = Saves(trainer, place.folder), call.arguments.get("resume_from_checkpoint")
                 call.arguments["resume_from_checkpoint"] = saves.whole_start(given)
-                start = start_of(trainer.model, {}, [trainer.args, trainer.model, trainer.train_dataset], [given])
+                start = start_of(trainer.model, {}, [trainer.args, trainer.model, trainer.train_dataset], [], given)
                 undo.enter_context(Training(trainer, Claim(place, start, is_unasked=True), monitor, saves).attached())
             return plain(*call.args, **call.kwargs)
 
