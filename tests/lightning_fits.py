@@ -151,7 +151,7 @@ class Remembers(Unscheduled):
         self.outputs.append(self.loss(batch))
 
     def on_validation_epoch_end(self):
-        self.best = min(self.best, torch.stack(self.outputs).mean().item())
+        self.best = min(self.best, torch.stack(self.outputs).mean().item()) * 0.9
 
 
 class Thaw(callbacks.BaseFinetuning):

@@ -218,7 +218,7 @@ def test_another_model_or_dataset_is_refused_and_other_changes_are_said(hf, tmp_
     attempt(hf, tmp_path, ("step", 2))
     with pytest.raises(CheckpointError, match=r"the model has .* and had 1208 parameters"):
         attempt(hf, tmp_path, width=4)
-    with pytest.raises(CheckpointError, match="length has the value 12, and had the value 10"):
+    with pytest.raises(CheckpointError, match=r"length is 12, \w+( it)? was 10"):
         attempt(hf, tmp_path, data=hf.Texts(12))
     assert attempt(hf, tmp_path, per_device_train_batch_size=1)["result"][0] == 10
     said = capsys.readouterr().err

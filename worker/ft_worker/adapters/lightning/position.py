@@ -5,6 +5,7 @@ and after an epoch. Lightning's own restart is not used. A resumed fit starts li
 the training and the epoch, and is then put back to the saved state, counters and data position.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -82,15 +83,12 @@ class FitLoops(Loops):
             rows.forget_rows(None, self._trainer.loggers)
             return
         trainer, self._supply.is_parked = self._trainer, True
+        self._listener.on_skipping()
         private.forget_own_restart(trainer)
         private.set_counters(trainer, way["counters"], has_arrived=False)
         for kind, (load, reloaded) in way["loads"].items():
             if self._loads.get(kind) != load:
-                epoch, streams, *numbers = tree.from_text(load)
-                rng.restore(streams)
-                for table, then in zip(_tables_of_makers(trainer), numbers, strict=False):
-                    table.update(then)  # until the arrival
-                private.load_data_as_in(trainer, kind, epoch, reloaded)
+                _load_again(trainer, kind, load, reloaded)
                 self._loads[kind] = load
         # Persistent workers draw a seed when they start, which they had done.
         for loader, has_workers in zip(private.loaders_of(trainer, "val"), way["has_workers"], strict=False):
@@ -98,7 +96,6 @@ class FitLoops(Loops):
                 iter(loader)
                 self._started.append(loader)
         (rows.keep_rows if self._was_final else rows.forget_rows)(way["rows"], trainer.loggers)
-        self._listener.on_skipping()
 
     def begin_batches(self) -> None:
         self._global_batch.begin_loop(self._supply.batch_size)
@@ -173,6 +170,16 @@ def conditions_of_load(trainer: Any) -> str:
     tables = _tables_of_makers(trainer)
     counts = [{key: value for key, value in each.items() if type(value) in (int, float)} for each in tables]
     return tree.as_text([private.epoch_of(trainer), rng.capture_host(), *counts])
+
+
+def _load_again(trainer: Any, kind: str, conditions: str, reloaded: float) -> None:
+    epoch, streams, *counts = tree.from_text(conditions)
+    rng.restore(streams)
+    with contextlib.ExitStack() as undo:
+        for table, then in zip(_tables_of_makers(trainer), counts, strict=False):
+            undo.callback(table.update, {key: table[key] for key in then if key in table})
+            table.update(then)
+        private.load_data_as_in(trainer, kind, epoch, reloaded)
 
 
 def _tables_of_makers(trainer: Any) -> list[dict[str, Any]]:
