@@ -158,7 +158,7 @@ class Launch:
     def run(self, name, is_just_written=False, is_code=True):
         text, now = (self.folder / name).read_bytes(), time.time()
         changed_at = now if is_just_written else self.source._launched_at + 1e-6
-        older = self.source.text_to_run(str(self.folder / name), digest_of(text), changed_at, is_code)
+        older = self.source.text_to_run(str(self.folder / name), digest_of(text), changed_at, is_code, False)
         return (text if older is None else older).decode()
 
 
@@ -191,6 +191,16 @@ def test_a_file_that_the_job_generates_is_not_taken_back(launch, name):
     assert launch.run(name) == "first"
     launch.write(name, "second")
     assert launch.run(name, is_just_written=True) == "second"
+    launch.restart()
+    assert launch.run(name) == "second"
+
+
+def test_a_file_that_a_restart_is_the_first_to_generate_is_there_for_the_next(launch):
+    launch.restart()
+    launch.write("new.py", "generated")
+    assert launch.run("new.py", is_just_written=True) == "generated"
+    launch.restart()
+    assert launch.run("new.py") == "generated"
 
 
 def test_a_new_file_may_be_read_by_a_restart_but_not_imported(launch):

@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 import time
-from collections import Counter
 from dataclasses import fields, replace
 from typing import Any
 
@@ -19,6 +18,7 @@ from ft_supervisor.node.rank import Rank
 from ft_supervisor.node.rescuers import Rescuers
 from ft_supervisor.node.roster import Roster
 from ft_supervisor.node.seed import new_seed
+from ft_supervisor.node.startup_requests import StartupRequests
 from ft_supervisor.node.teardown import Teardown
 from ft_supervisor.policy.blame import Error
 from ft_supervisor.policy.orders import Seating
@@ -33,7 +33,6 @@ _SKEW = 0.25  # between ranks that reach the same import
 _LONGEST_IMPORTS = 300.0
 # In place of a script that must not start. All nodes then end the job as for a rank's own refusal, and save its state.
 _REFUSE = [sys.executable, "-IS", "-c", "raise SystemExit(1)"]
-_LAST_WORDS = 5.0  # for a rank that has been refused a file
 
 
 class Attempt:
@@ -54,8 +53,7 @@ class Attempt:
         self._objections: dict[int, tuple[str, str, Changes]] = {}  # to a preloaded library, by rank
         self._has_ended_early = False  # a warm rank has died in its imports
         self._began_at = time.monotonic()
-        self._refused: set[Rank] = set()
-        self._programs = Counter[str]()  # how often the ranks have started each
+        self._startup = StartupRequests(node.source, node.loop)
         self._earlier_fault_at: float | None = None
         self._earlier_step: int = node.team.ledger.last_step
         if before and before.number == self.number - 1:
@@ -146,7 +144,7 @@ class Attempt:
         self._node.pool.correct(module, reason, changes if is_unanimous else {})
 
     def _on_exit(self, rank: Rank, standby: Standby | None, status: int) -> None:
-        status = status or int(rank in self._refused)
+        status = status or int(rank in self._startup.refused)  # a wrapper may hide the failure
         rank.status, rank.ended_at = status, time.monotonic()
         if standby and standby.has_ended_early() and status:
             self._on_early_end(rank, status, standby.has_started)
@@ -184,25 +182,6 @@ class Attempt:
             self._node.team.tell("settle", seed=self.seat.seed)  # for the spares
         self._node.environment.seed.keep(self.seat.seed)
 
-    def _check_source(self, letter: Letter, started: Rank) -> None:
-        try:
-            _answer_with(letter, self._node.source.text_to_run(**letter.fields), refusal=None)
-        except Changed as error:
-            letter.answer(refusal=str(error))
-            self.refusal = str(error)
-            # It may be a child or a thread that asks, and the rank must not go on without it.
-            self._refused.add(started)
-            self._node.loop.after(_LAST_WORDS, functools.partial(_kill_if_alive, started))
-
-    def _name_process(self, started: Rank, pid: int, program: str) -> str | None:
-        """`ft_worker.startup.generators` says what a name is."""
-        if pid == started.pid:
-            return str(started.number)
-        if any(each.is_in_run for each in (started, *started.children) if each.is_alive):
-            return None
-        self._programs[name := f"{started.number}/{program}"] += 1
-        return f"{name} {self._programs[name]}"
-
     def _hear(self, letter: Letter) -> None:
         if letter.attempt != self.number:
             return  # from a process of an earlier attempt
@@ -212,19 +191,14 @@ class Attempt:
         rank = sender or self.ranks[index]
         if letter.kind in messages.ABOUT_FOLDERS:
             node.folders.hear(letter)
+        if letter.kind in messages.FROM_STARTUP:
+            self._startup.hear(letter, self.ranks[index])
+            self.refusal = self._startup.refused.get(self.ranks[index], self.refusal)
         match letter.kind:
             case "attach":
                 settings = {each.name: getattr(node.spec.settings, each.name) for each in fields(MonitorSettings)}
                 with open(rank.attach(), "rb", buffering=0) as memory:
                     letter.answer([memory.fileno()], settings=settings)
-            case "list_source":
-                _answer_with(letter, node.source.table())
-            case "check_source":
-                self._check_source(letter, self.ranks[index])
-            case "source_unseen":
-                node.source.note_unseen()
-            case "name_process":
-                letter.answer(name=self._name_process(self.ranks[index], letter.sender, content["program"]))
             case "offer_rescue":
                 self.rescuers.add(rank, letter.keep_line())
             case "error":
@@ -275,19 +249,6 @@ class Attempt:
                 node.log.warn_once(content["text"])
             case "warning":
                 node.log.emit("warning", **content)
-
-
-def _kill_if_alive(rank: Rank) -> None:
-    if rank.is_alive:
-        tree.send(rank.pid, signal.SIGKILL)
-
-
-def _answer_with(letter: Letter, content: bytes | None, **fields: object) -> None:
-    if content is None:
-        letter.answer([], **fields)
-        return
-    with open(messages.file_of(content), "rb", buffering=0) as file:
-        letter.answer([file.fileno()], **fields)
 
 
 def _seat(node: Node, seating: Seating) -> Seat:

@@ -99,16 +99,14 @@ class KeptSource:
         """A rank runs without `ft_worker.startup`, as when a wrapper replaces PYTHONPATH."""
         self._settle(_IS_UNSEEN)
 
-    def text_to_run(self, path: str, digest: str, changed_at: float, is_code: bool) -> bytes | None:
+    def text_to_run(self, path: str, digest: str, changed_at: float, is_code: bool, is_own: bool) -> bytes | None:
         """Return what a rank must take for the file that it has found, or None for that itself. Raise Changed.
 
-        `is_code` is false if the rank is only opening the file.
+        `is_code` is false if the rank is only opening the file. `is_own` is true if it has written the file.
         """
         kept, is_just_written = self._digests.get(path), changed_at >= self._attempt_began_at
-        if not self._is_restart:
-            self._note_first_attempt(path, digest, changed_at)
-            return None
-        if is_just_written and (kept is None or path in self._rewritten):
+        if not self._is_restart or is_own or (is_just_written and (kept is None or path in self._rewritten)):
+            self._note_version(path, digest, changed_at, is_code)
             return None
         if kept is None:
             is_as_job_has_it = self._team.ledger.settled.get(self._key(path)) == digest
@@ -124,14 +122,15 @@ class KeptSource:
         self._note_run(path)
         return None if digest == kept else self._texts[path]
 
-    def _note_first_attempt(self, path: str, digest: str, changed_at: float) -> None:
+    def _note_version(self, path: str, digest: str, changed_at: float, is_code: bool) -> None:
+        """A rank takes the file as it is on the disk."""
         kept = self._digests.get(path)
-        if not digest or (kept is None and len(self._digests) >= _MOST_FILES):
+        if not digest or (kept is None and (len(self._digests) >= _MOST_FILES or not is_code)):
             return
         if digest != kept and (kept or changed_at > self._launched_at):
             self._rewritten.add(path)
             self._generated.update([] if kept else [path])
-        if digest != kept and path not in self._has_run:
+        if digest != kept and (self._is_restart or path not in self._has_run):
             self._keep(path, digest)
         self._note_run(path)
 
@@ -146,8 +145,8 @@ class KeptSource:
             self._keep_text(path, text)
 
     def _keep(self, path: str, digest: str) -> None:
-        self._digests[path] = digest
-        self._texts.pop(path, None)
+        self._digests[path], self._table = digest, None
+        self._bytes -= len(self._texts.pop(path, b""))
         if (text := _read(path)) is not None and digest_of(text) == digest:  # the rank may see another file there
             self._keep_text(path, text)
         self._share(path)

@@ -23,14 +23,17 @@ _MAX_TEXT = 2000
 Message = dict[str, Any]
 
 _ERROR = {"type": str, "text": str, "place": str, "stack": str, "at": float, "exit_code": int, "is_outage": bool}
+FROM_STARTUP: dict[str, dict[str, type]] = {
+    "list_source": {},
+    "check_source": {"path": str, "digest": str, "changed_at": float, "is_code": bool, "is_own": bool},
+    "source_unseen": {},  # the rank runs without our start-up code
+    "name_process": {"program": str},
+}
 # What a rank may say, besides `attempt` and `rank`, which every message carries.
 FROM_RANK: dict[str, dict[str, type]] = {
     **ABOUT_FOLDERS,
+    **FROM_STARTUP,
     "attach": {},
-    "list_source": {},
-    "check_source": {"path": str, "digest": str, "changed_at": float, "is_code": bool},
-    "source_unseen": {},  # it runs without our start-up code
-    "name_process": {"program": str},
     "error": _ERROR,  # has left `Run`, and the script may yet catch it
     "uncaught": _ERROR,
     "probe": {},  # its connection stays open

@@ -52,7 +52,7 @@ def older_text(given: str, *, is_code: bool = True, module: str | None = None) -
     with contextlib.suppress(OSError), io.FileIO(path) as file:
         found, changed_at = file.readall(), os.fstat(file.fileno()).st_ctime
     digest = places.digest_of(found)
-    if path not in _own and not (digest and digest == _files.get(path)):
+    if not (digest and digest == _files.get(path)):
         older = _ask(path, digest, changed_at, is_code)
     if older is not None:
         digest = places.digest_of(older)
@@ -82,9 +82,10 @@ def digests() -> dict[str, str]:
 
 def _ask(path: str, digest: str, changed_at: float, is_code: bool) -> bytes | None:
     try:
-        answer, fds = link.ask("check_source", path=path, digest=digest, changed_at=changed_at, is_code=is_code)
+        found = {"path": path, "digest": digest, "changed_at": changed_at}
+        answer, fds = link.ask("check_source", **found, is_code=is_code, is_own=path in _own)
     except OSError:  # this process has outlived its attempt, or the launcher's socket has just been removed
-        if not (_is_restart and kept_files().get(path)):
+        if not (_is_restart and kept_files().get(path)) or path in _own:
             return None
         answer, fds = {"refusal": f"{path} has changed since the launch, and the launcher cannot be reached"}, []
     if answer["refusal"]:
