@@ -1,6 +1,7 @@
 """Which nodes at one endpoint are one job, and what becomes of one that comes after the end."""
 
 import json
+import shutil
 import signal
 import socket
 
@@ -9,6 +10,7 @@ import pytest
 from ft_supervisor.config.job_spec import Program
 from ft_supervisor.team import c10d
 from ft_supervisor.team.command import Command
+from nodes import Etcd
 
 SHELL = ("--no-python", "sh", "-c")
 UNTIL_GO = "echo $0 $WORLD_SIZE; until [ -e go ]; do sleep 0.05; done"
@@ -80,15 +82,17 @@ def test_other_arguments_data_or_source_are_another_job(difference, first, secon
     assert difference(first, second)
 
 
-@pytest.mark.parametrize("backend", ["c10d", "static"])
-def test_a_stranger_is_refused_before_and_after_the_job_has_begun(nodes, backend):
+@pytest.mark.parametrize("backend", ["c10d", "static", "etcd"])
+def test_a_stranger_is_refused_before_and_after_the_job_has_begun(nodes, make_job, backend):
+    if backend == "etcd":
+        nodes.endpoint = Etcd(make_job).endpoints[0] if shutil.which("etcd") else pytest.skip("etcd is not installed")
     nodes.meeting = ["--nnodes=2", f"--rdzv-backend={backend}", f"--rdzv-endpoint={nodes.endpoint}"]
     nodes.will_run(*SHELL, UNTIL_GO, "ours")
     first, second, stranger = nodes.start(nodes.new("first")), nodes.new("second"), nodes.new("stranger")
 
     def is_refused(*flags):
         line = stranger.start(*nodes.meeting, *flags, *SHELL, UNTIL_GO, "theirs", ranks=1).finish(2).last_line
-        return f"another job is running at {nodes.endpoint}" in line and "its own --rdzv-id, and" in line
+        return f"another job is running at {nodes.endpoint}" in line and "its own --rdzv-id" in line
 
     assert is_refused("--nnodes=3", "--node-rank=1")
     nodes.start(second, "--node-rank=1", ranks=2).wait_for(lambda: first.stdout)

@@ -120,6 +120,14 @@ def test_a_job_that_is_cancelled_while_it_saves_for_a_requeue_stays_cancelled(sl
     assert [each["reason"] for each in slurm.events("requeue")] == ["it was cancelled"]
 
 
+def test_a_script_that_would_start_from_step_0_is_not_requeued_at_the_time_limit(slurm, job):
+    slurm.submit("plain", *WAITS, options=["--nodes=1", "--time=5"])
+    slurm.wait_for_ranks(1)
+    slurm.cluster.run("scontrol", "update", f"JobId={slurm.id}", "TimeLimit=2")
+    assert slurm.wait_for_end() == ("FAILED", 0)
+    assert "If the script resumes by itself, add --ft-requeue on" in job.stderr
+
+
 def test_scancel_stays_cancelled(slurm):
     slurm.submit("plain", *WAITS, options=["--time=5"])
     assert sorted(slurm.wait_for_ranks(2)) == ["0 of 2", "1 of 2"]

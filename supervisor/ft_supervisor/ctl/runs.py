@@ -11,12 +11,13 @@ _MOST_LISTED = 10
 
 def find_run(name_or_folder: str | None) -> Path:
     """Take a log folder, a run id under ft_logs/, or None for the run there that wrote last. Raise BadInput."""
-    root = Path(log_root.find())
+    root = Path(log_root.USUAL)  # which may be there to read, also where a launcher could not write
+    roots = dict.fromkeys([root, Path(log_root.find())])
     if name_or_folder:
-        for folder in (Path(name_or_folder), root / name_or_folder):
+        for folder in (Path(name_or_folder), *(each / name_or_folder for each in roots)):
             if _last_write(folder):
                 return folder
-    known = sorted(filter(_last_write, root.glob("*")), key=_last_write, reverse=True)
+    known = sorted((run for each in roots for run in each.glob("*") if _last_write(run)), key=_last_write, reverse=True)
     if known and not name_or_folder:
         return known[0]
     problem = f"there is no run {name_or_folder!r}" if name_or_folder else "there is no run"

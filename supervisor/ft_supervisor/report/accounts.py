@@ -41,7 +41,7 @@ def accounts_of(events: Iterable[Event]) -> Accounts | None:
         if books is None or (books.launch.run != launch.run and (books.launch.end or {}).get("exit_code") == 0):
             books = _Books(launch)
         books.take(launch, attempt)
-    return books and books.close(warned)
+    return books.close(warned) if books else None
 
 
 def _redacted(events: Iterable[Event]) -> Iterator[Event]:

@@ -176,6 +176,7 @@ class _Sorter:
         if self._launches:
             yield (last := self._close_oldest()), None
             waiting = [each for each in waiting if last.end and each.launch.started > last.last_time]
+            waiting = [each for each in waiting if (each.end or {}).get("exit_code") != 0]  # it came too late
         for each in sorted(waiting, key=lambda each: each.launch.last_time)[-1:]:
             each.launch.end = each.end
             yield each.launch, None
