@@ -11,6 +11,11 @@ USUAL = "ft_logs"
 
 
 def find() -> str:
+    """For a reader, who may be looking at logs that others have written."""
+    return root if os.path.isdir(root := choose()) else USUAL
+
+
+def choose() -> str:
     """Where the working directory cannot be written, it is a temporary folder that stands for that directory."""
     if os.access(USUAL if os.path.isdir(USUAL) else ".", os.W_OK | os.X_OK):
         return USUAL

@@ -13,6 +13,8 @@ _PATIENCE = 0.05  # so that on a console that works, a line comes before what th
 
 
 class Outlet:
+    _diverted: int | None
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._leave_to_parent)
@@ -40,7 +42,7 @@ class Outlet:
 
     def _reset(self) -> None:
         self.fd = 2  # the console
-        self._diverted: int | None = None
+        self._diverted = None
         self._waiting = deque[bytes](maxlen=_MOST_WAITING)
         self._changed = threading.Condition()
         self._has_thread = self._is_writing = False

@@ -10,6 +10,8 @@ from ft_supervisor.node.node import Node
 from ft_supervisor.policy import stops
 from ft_supervisor.processes.threads import in_background
 
+_TIME_TO_IMPORT = 5.0
+
 
 class CutOff:
     """Call it to learn whether that time has come. A stop may be asked for at any moment of a wait."""
@@ -36,7 +38,8 @@ class CutOff:
         if files or self._attempt.rescuers:
             size = sum(os.fstat(fd).st_size for fd in files)
             reserve = stops.time_to_save(node.spec.grace, size, node.save_seconds)
-            in_background("import", _import_the_writer)
+            delay = node.stop.deadline - reserve - _TIME_TO_IMPORT - time.monotonic()  # most stops are over by then
+            node.loop.after(delay, lambda: in_background("import", _import_the_writer))
         for moment in (node.stop.deadline - reserve, node.stop.deadline):
             node.loop.after(moment - time.monotonic(), bool)  # to wake the wait
         return node.stop.deadline - reserve

@@ -54,6 +54,8 @@ class Job:
         team.join()
         is_checked = not team.ledger.is_running
         while True:
+            if self._attempt is None and team.ledger.attempt >= 0:
+                self._node.pool.expect_restart()
             team.wait_for_muster()
             if not is_checked:
                 self._back_off()

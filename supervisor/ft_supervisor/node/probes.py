@@ -133,5 +133,5 @@ def _thread(name: str, frames: Sequence[Any]) -> Thread:
     """Leave out the template's frames, which a warm rank has below its script, and those that time a wait."""
     checked = [(str(file), int(line), str(function)) for file, line, function in frames]
     checked = [each for each in checked if not (each[2] == "wait" and each[0].endswith("/ft_worker/torch_private.py"))]
-    ours = [index for index, (file, _, _) in enumerate(checked) if file.endswith("/ft_supervisor/warm/script.py")]
-    return Thread(str(name), tuple(checked[ours[0] + 1 :] if ours else checked))
+    ours = [index for index, (file, _, _) in enumerate(checked) if file.endswith("/ft_worker/startup/script.py")]
+    return Thread(str(name), tuple(checked[ours[-1] + 1 :] if ours else checked))

@@ -40,7 +40,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
             waiting += [link for link in links if isinstance(link, BaseException)]
 
 
-def _family(kind: type) -> Iterator[str]:
+def _family(kind: type[OSError]) -> Iterator[str]:
     yield kind.__name__
     for each in kind.__subclasses__():
         yield from _family(each)
