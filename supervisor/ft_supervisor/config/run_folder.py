@@ -86,7 +86,8 @@ def claim(spec: "JobSpec", environment: Mapping[str, str]) -> tuple["JobSpec", s
             folder, run_id = (job.folder, job.run_id) if job else _unused(spec)
             folder.mkdir(parents=True, exist_ok=True)
             _lock(_open(folder), _LIVE)
-            run_files.write(folder / LAUNCH, json.dumps(asdict(own) | {"run_id": run_id}))
+            if not (job and job.is_live and job.launch):  # a node that comes to join may yet be refused
+                run_files.write(folder / LAUNCH, json.dumps(asdict(own) | {"run_id": run_id}))
     except OSError:  # a fit says so if it cannot keep its state
         return spec, ""
     return dataclasses.replace(spec, run_folder=str(folder)), "" if job else _about_unfinished(jobs)
