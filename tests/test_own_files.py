@@ -141,6 +141,7 @@ def test_checkpoints_of_format_2_are_resumed_and_pruned_unless_of_another_model_
     assert steps_in(root) == [0, 1, 5, 6]
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # of DCP, that it writes over a checkpoint
 def test_what_the_script_has_written_over_a_checkpoints_files_stays(tmp_path):
     def during(run):
         if run.step == 1:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 
 import pytest
 import torch
@@ -56,7 +57,10 @@ WHOLE = {
 }
 for name, make in WHOLE.items():
     clean = train(f"{name}-clean", make(), 4)
-    train(name, make(), 2)
+    train(f"{name}-begun", make(), 2)
+    if rank == 0:  # a script may not enter a folder again that it has finished
+        shutil.copytree(f"{name}-begun", name)
+    dist.barrier()
     assert train(name, make(), 4) == clean, name
 with pytest.raises(InterruptedError):
     train("in-memory", Drifting(), 1, is_cut_off=True)
