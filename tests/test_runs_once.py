@@ -94,3 +94,9 @@ def test_a_scripts_own_early_failure_is_not_tried_again(job, ending):
     job.install("lib", "")
     job.start(job.write("train.py", COUNTS + ending), ranks=1).finish(1)
     assert (lines(job), warmth(job)) == (1, [True])
+
+
+def test_a_library_takes_on_the_default_dtype_in_a_restart_as_in_the_first_attempt(job):
+    job.install("lib", f"{SAYS_PID}import torch\ntable = torch.ones(1)")
+    found = run_twice(job, "import torch\ntorch.set_default_dtype(torch.float64)\nimport lib", "lib.table.dtype")
+    assert found == [[attempt, "False", "torch.float64"] for attempt in "01"]

@@ -20,7 +20,7 @@ from ft_supervisor import torch_private
 from ft_supervisor.warm import libraries, preload, random_streams
 from ft_supervisor.warm.amendments import Amendments
 from ft_supervisor.warm.early_end import EarlyEnd
-from ft_supervisor.warm.libraries import Libraries
+from ft_supervisor.warm.libraries import Libraries, top_of
 from ft_supervisor.warm.plan import Changes
 from ft_supervisor.warm.preload import Preloaded
 from ft_supervisor.warm.surroundings import Surroundings
@@ -28,6 +28,7 @@ from ft_worker.protocol import link
 
 # An import that comes later than this is no part of start-up, and a wrong guess at it would cost real work.
 _LEARNING_TIME = 300.0
+_MAKE_NO_TENSORS = {"torch", "ft_worker", *sys.stdlib_module_names}  # when they are imported
 # `importlib.import_module` goes through this module's `_gcd_import`, also where a library holds on to the function.
 _BOOTSTRAP = sys.modules["importlib._bootstrap"]
 
@@ -152,6 +153,8 @@ class ImportWatch:
         folders = [folder for index, folder in enumerate(sys.path) if index == 0 or folder not in self._path]
         if name := libraries.shadowed(tops, folders) or _replaced(tops):
             return f"the script has its own {name}", {}
+        if top_of(record.source.module) not in _MAKE_NO_TENSORS and self._surroundings.have_tensor_defaults_changed():
+            return "the script sets torch's default dtype or device before it imports it", {}
         return None
 
     def _with(self, changes: Changes) -> Changes:

@@ -19,6 +19,9 @@ class Surroundings:
     def have_changed(self) -> bool:
         return self._now() != self._at_start
 
+    def have_tensor_defaults_changed(self) -> bool:
+        return _has_other_tensor_defaults() != self._at_start[-1]
+
     def _now(self) -> list[object]:
         root = logging.root
         logs = [list(root.handlers), root.level, root.manager.disable, logging.getLoggerClass(), self._logger.disabled]
@@ -26,6 +29,10 @@ class Surroundings:
             folder = os.getcwd()
         except OSError:  # it has been removed
             folder = None
-        # Asking a torch that is still being imported raises, or worse.
-        has_torch = (spec := spec_of("torch")) is not None and not getattr(spec, "_initializing", False)
-        return [sys.stdout, sys.stderr, folder, logs, has_torch and torch_private.has_other_tensor_defaults()]
+        return [sys.stdout, sys.stderr, folder, logs, _has_other_tensor_defaults()]
+
+
+def _has_other_tensor_defaults() -> bool:
+    # Asking a torch that is still being imported raises.
+    is_loaded = (spec := spec_of("torch")) is not None and not getattr(spec, "_initializing", False)
+    return is_loaded and torch_private.has_other_tensor_defaults()

@@ -48,7 +48,7 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
     early_end = EarlyEnd(gate, header.last_import)
     watch.start(early_end)
     with finalisers.around_script():
-        script.run(arguments, early_end.note_error)
+        script.run(arguments, early_end.note_error, __package__)
     early_end.rule_out()
 
 

@@ -10,8 +10,6 @@ from types import TracebackType
 from ft_worker.protocol import link, messages
 from ft_worker.startup import source
 
-_OUR_PACKAGES = (__package__, "ft_supervisor.warm")
-
 
 def take_over_interpreter(arguments: list[str]) -> None:
     """Set `sys.argv` for `arguments`, which are what follows `python -u`."""
@@ -33,8 +31,11 @@ def run_in_place_of_boot() -> None:
     run(arguments)
 
 
-def run(arguments: list[str], on_error: Callable[[BaseException], object] = bool) -> None:
-    """Return or raise as the script does, so that the interpreter then shuts down in its usual way."""
+def run(arguments: list[str], on_error: Callable[[BaseException], object] = bool, caller: str = "") -> None:
+    """Return or raise as the script does, so that the interpreter then shuts down in its usual way.
+
+    A traceback leaves out the frames of this package, and of the one that `caller` names.
+    """
     take_over_interpreter(arguments)
     pid, namespace = os.getpid(), vars(sys.modules["__main__"])
     for name in [name for name in namespace if not name.startswith("__")]:
@@ -48,7 +49,7 @@ def run(arguments: list[str], on_error: Callable[[BaseException], object] = bool
             exec(compile(source.text_of_script(path), path, "exec", dont_inherit=True), namespace)
     except BaseException as error:
         on_error(error)
-        _drop_our_frames(error)
+        _drop_frames(error, {__package__, caller or __package__})
         if os.getpid() == pid and (exit_code := messages.exit_code_of(error)):
             link.tell("uncaught", **messages.error_fields(error, exit_code))
         if not isinstance(error, SystemExit):
@@ -67,10 +68,10 @@ def _show_with(trace: TracebackType | None) -> None:
     sys.excepthook = show
 
 
-def _drop_our_frames(error: BaseException) -> None:
+def _drop_frames(error: BaseException, packages: set[str | None]) -> None:
     kept, trace = [], error.__traceback__
     while trace is not None:
-        if trace.tb_frame.f_globals.get("__package__") not in _OUR_PACKAGES:
+        if trace.tb_frame.f_globals.get("__package__") not in packages:
             kept.append(trace)
         trace = trace.tb_next
     for each in reversed(kept):
