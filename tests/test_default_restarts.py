@@ -173,3 +173,31 @@ def from_a_worker(error):
 )
 def test_an_oserror_or_timeout_is_known_however_it_is_wrapped(error, expected):
     assert outages.is_outage(error) == expected
+
+
+def test_nodes_back_off_together_and_one_ranks_heartbeats_speak_for_all(nodes):
+    code = """
+if os.environ["RANK"] == "0":
+    watched(ft.RankMonitorClient)
+    open(str(attempt), "w").close()
+    time.sleep(900 * (attempt < 2))
+elif attempt < 2:
+    while not os.path.exists(str(attempt)): time.sleep(0.01)
+    raise TimeoutError
+"""
+    pair = [nodes.new("a"), nodes.new("b")]
+    script = pair[0].write("train.py", f"{HEADER}os.chdir({str(pair[0].folder)!r}){code}")
+    nodes.will_run("--nnodes=2", pair[0].folder / script)
+    for node in pair:
+        nodes.start(node)
+    for node in pair:
+        assert [each["seconds"] for each in node.finish().events("backing_off")] == [1]
+
+
+def test_a_folder_that_fails_its_health_check_in_an_outage_is_waited_for(job):
+    code = "watched(ft.RankMonitorClient)\nif not attempt: os.rmdir('data'); os.listdir('data')"
+    (job.folder / "data").mkdir()
+    flags = "--ft-storage-healthcheck-path", "data", "--ft-health-timeout", 0.5
+    job.start(*flags, job.write("train.py", HEADER + code), ranks=1).wait_for_event("health", verdict="unhealthy")
+    (job.folder / "data").mkdir()
+    assert len(job.finish().events("attempt_started")) == 2

@@ -14,7 +14,7 @@ from ft_supervisor.policy.orders import End, Seating
 from ft_supervisor.team.team import Dropped, Parted
 from ft_worker.protocol import exit_codes
 
-_BETWEEN_CHECKS = 5.0
+_BETWEEN_CHECKS = 2.0
 
 
 class Job:
