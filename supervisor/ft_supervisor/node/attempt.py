@@ -93,7 +93,7 @@ class Attempt:
         for index, streams in enumerate(node.rank_logs.begin_attempt(variables)):
             command, cpus = _REFUSE if self.refusal else environment.command(index), environment.cpus[index]
             if standbys:
-                standbys[index].start(command[2:], variables[index], streams, cpus)
+                standbys[index].start(command[2:], variables[index], streams, cpus, node.source.table())
                 pid = standbys[index].pid
             else:
                 everything = environment.common | variables[index]

@@ -38,12 +38,18 @@ class Standby:
     has_started: bool = False
 
     def start(
-        self, arguments: list[str], environment: Mapping[str, str], streams: dict[int, int], cpus: set[int]
+        self,
+        arguments: list[str],
+        environment: Mapping[str, str],
+        streams: dict[int, int],
+        cpus: set[int],
+        source: bytes,
     ) -> None:
         """Make it a rank. If it has just died, the caller sees that as the rank's exit."""
         order = {"kind": "go", "launcher": os.getpid(), "arguments": arguments, "environment": dict(environment)}
-        with contextlib.suppress(ConnectionError):
-            messages.send(self.gate, order | {"streams": list(streams), "cpus": sorted(cpus)}, list(streams.values()))
+        with contextlib.suppress(ConnectionError), open(messages.file_of(source), "rb", buffering=0) as table:
+            fds = [table.fileno(), *streams.values()]
+            messages.send(self.gate, order | {"streams": list(streams), "cpus": sorted(cpus)}, fds)
             self.has_started = True
 
     def has_ended_early(self) -> bool:

@@ -11,10 +11,10 @@ from ft_supervisor.warm import prefault
 from ft_worker.protocol import messages
 
 
-def become_rank(gate: socket.socket, like: int | None) -> list[str]:
+def become_rank(gate: socket.socket, like: int | None) -> tuple[list[str], int]:
     """Wait for the order to start, take on the rank's setting, and return what would follow `python -u`.
 
-    `like` is the pid of a rank that is running now.
+    With that comes the descriptor of the table of kept source. `like` is the pid of a rank that is running now.
     """
     tempfile.tempdir = None  # the script may yet set TMPDIR
     if like is not None:
@@ -22,7 +22,7 @@ def become_rank(gate: socket.socket, like: int | None) -> list[str]:
         poll.register(gate, select.POLLIN)
         prefault.follow(like, is_needed=lambda: poll.poll(0))
     try:
-        order, fds = messages.receive(gate)
+        order, (source_table_fd, *fds) = messages.receive(gate)
     except EOFError:
         os._exit(0)
     os.setsid()
@@ -36,4 +36,4 @@ def become_rank(gate: socket.socket, like: int | None) -> list[str]:
         os.sched_setaffinity(0, order["cpus"])
     os.environ.update(order["environment"])
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    return list(order["arguments"])
+    return list(order["arguments"]), source_table_fd

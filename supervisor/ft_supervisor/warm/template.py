@@ -42,8 +42,8 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
     channel.close()
     header = template.header
     watch = ImportWatch(template.preloader.done, template.libraries, header.modules)
-    arguments = standby.become_rank(gate, like)
-    install.become_rank()
+    arguments, source_table_fd = standby.become_rank(gate, like)
+    install.become_rank(source_table_fd)
     gpu_queries.become_rank()
     early_end = EarlyEnd(gate, header.last_import)
     watch.start(early_end)

@@ -33,9 +33,9 @@ def install() -> None:
             import_module(_HOMES[feature]).install()
 
 
-def become_rank() -> None:
+def become_rank(source_table_fd: int) -> None:
     """Do in a fork of the template what `install` has left out."""
-    source_hooks.install()
+    source_hooks.install(source_table_fd)
     generators.begin(os.environ[messages.SENDER_VARIABLE])
     if "probe" in variables.features():
         import_module(_HOMES["probe"]).attach()

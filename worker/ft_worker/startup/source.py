@@ -22,10 +22,13 @@ _by_module: dict[str, str] = {}
 _scanned: set[str] = set()
 
 
-def connect() -> bool:
-    """Learn which files the launcher keeps, and return whether this is a restart. Raise OSError if it is away."""
+def connect(table_fd: int | None) -> bool:
+    """Learn which files the launcher keeps, and return whether this is a restart. Raise OSError if it is away.
+
+    A warm rank has been sent the table with its order to start, and need not wait for an answer.
+    """
     global _files, _is_restart
-    with io.FileIO(link.ask("list_source")[1][0]) as file:
+    with io.FileIO(link.ask("list_source")[1][0] if table_fd is None else table_fd) as file:
         table = json.loads(file.readall())
     _files, _is_restart = table["files"], bool(table["is_restart"])
     return _is_restart

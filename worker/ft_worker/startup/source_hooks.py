@@ -25,9 +25,9 @@ BOOT = "import ft_worker.startup.script as script; script.run_in_place_of_boot()
 _plain_open, _plain_open_code, _plain_get_code = io.open, io.open_code, SourceFileLoader.get_code
 
 
-def install() -> None:
+def install(table_fd: int | None = None) -> None:
     try:
-        is_restart = source.connect()
+        is_restart = source.connect(table_fd)
     except OSError:  # this process has outlived its attempt, or is in a container that does not see the launcher
         return
     SourceFileLoader.get_code = _get_code  # type: ignore[method-assign,assignment]
