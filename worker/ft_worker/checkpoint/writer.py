@@ -64,7 +64,8 @@ class _Problems:
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, OSError | CheckpointError):
                 cause = cause.__context__  # torch.save hides a full disk behind an error about its zip file
-            is_full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            # By the system's own words, since an injected fault must cost no checkpoint.
+            is_full = getattr(cause, "strerror", None) in map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
             self.found.append((f"rank {self.rank}: {cause or repr(error)}", is_full))
 
 
