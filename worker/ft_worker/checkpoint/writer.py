@@ -65,7 +65,7 @@ class _Problems:
             while cause is not None and not isinstance(cause, OSError | CheckpointError):
                 cause = cause.__context__  # torch.save hides a full disk behind an error about its zip file
             # By the system's own words, since an injected fault must cost no checkpoint.
-            is_full = getattr(cause, "strerror", None) in map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
+            is_full = getattr(cause, "strerror", "") in map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
             self.found.append((f"rank {self.rank}: {cause or repr(error)}", is_full))
 
 
