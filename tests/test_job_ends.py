@@ -39,7 +39,7 @@ def test_a_node_that_returns_after_the_end_does_not_run_the_job_again(nodes):
 
 
 def test_a_new_job_begins_only_once_the_nodes_of_the_last_have_gone():
-    presence = Presence(Card("new", "new", 1), TERMS, 5.0)
+    presence = Presence(Card("new", "new", 1), TERMS, 5.0, None)
     presence.ledger = ledger_of("ab", End(75, ""))
     for has_gone in (False, True):
         presence.note(Reading(0.0, 0.0, True, {"a": Beat(is_gone=True), "b": Beat(is_gone=has_gone)}, {}))

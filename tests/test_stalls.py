@@ -215,7 +215,8 @@ def test_a_helper_or_trial_that_ends_badly_is_no_fault_and_the_next_trial_is_wat
         print("swept")
         run([mismatch, 0], [mismatch, 1])
     """
-    faults = job.start("--max-restarts", 10, *QUICK, job.write("sweep.py", script), ranks=1).finish().events("fault")
+    flags = "--max-restarts", 10, *QUICK, "--ft-idle-timeout", "none"  # a deadlock is idle too, and either may be first
+    faults = job.start(*flags, job.write("sweep.py", script), ranks=1).finish().events("fault")
     assert (job.stdout, [each["timeout"]["kind"] for each in faults]) == ("swept\n", ["collective"])
 
 

@@ -102,8 +102,11 @@ class _Books:
             self._count(attempt)
         if timeline.size > 2 * _MOST_SPANS:
             self._picture.add_spans(timeline.fresh_spans)
-            self._enter(len(self._open) - 1)
-            self._add_up(timeline.forget(timeline.settled_attempts(), _MOST_SPANS))
+            # The last attempt that made steps pays for any later resume, unless very many have failed since.
+            settled = set(timeline.settled_attempts())
+            first_open = next((at for at, (_, each) in enumerate(self._open) if each not in settled), len(self._open))
+            self._enter(first_open if len(self._open) - first_open < _MOST_SPANS else len(self._open) - 1)
+            self._add_up(timeline.forget([*settled - {each for _, each in self._open}], _MOST_SPANS))
 
     def close(self, warned: Iterable[WarningEntry]) -> Accounts:
         timeline, end = self._timeline, self.launch.end or {}

@@ -76,11 +76,14 @@ class _Summary:
         if array.dtype.kind != "f":
             self.exact.update(np.ascontiguousarray(array).tobytes())
             return
-        values = np.nan_to_num(array.ravel().astype(np.float64), posinf=0, neginf=0).clip(-1e100, 1e100)
-        weights = np.arange(self._floats, self._floats + len(values)) * 0.6180339887 % 1 - 0.4
-        self._floats += len(values)
-        self.projection += float((values * weights).sum())
-        self.norm = math.hypot(self.norm, math.sqrt((values * values).sum()))
+        flat = array.ravel()
+        for start in range(0, len(flat), _WINDOW):  # in pieces, since a new rank pays for each page that it touches
+            values = flat[start : start + _WINDOW].astype(np.float64)
+            values[~(np.abs(values) < 1e100)] = 0
+            weights = np.arange(self._floats, self._floats + len(values)) * 0.6180339887
+            self._floats += len(values)
+            self.projection += float((values * (weights - np.floor(weights) - 0.4)).sum())
+            self.norm = math.hypot(self.norm, math.sqrt((values * values).sum()))
 
 
 class _Walk:
@@ -205,7 +208,7 @@ def _sample_of(array: Any, window: int) -> np.ndarray[Any, Any]:
     if not isinstance(array, torch.Tensor):
         return np.concatenate(pieces or [np.empty(0)])
     sample = torch.cat(pieces or [array.reshape(-1)]).detach().cpu().resolve_conj()
-    return (sample.double() if sample.is_floating_point() else sample).numpy()
+    return (sample.float() if sample.is_floating_point() else sample).numpy()
 
 
 def _size_of_file(path: str | PurePath) -> int | None:

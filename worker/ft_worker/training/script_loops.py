@@ -177,7 +177,8 @@ class ScriptLoops(Loops):
     def _come_by(self, kind: str, where: Position) -> None:
         """Note the random streams here, or on the way to a saved position take those that were noted."""
         if self._saved is None:
-            self._streams_at = self._streams_at | {kind: (list(where[:3]), tree.as_text(rng.capture()))}
+            earlier = self._streams_at if kind == "loop" else {}
+            self._streams_at = earlier | {kind: (list(where[:3]), tree.as_text(rng.capture()))}
         elif kind in self._streams_at and self._streams_at[kind][0] == list(where[:3]) and not self.skips_everything:
             rng.restore(tree.from_text(self._streams_at[kind][1]))
 
