@@ -54,6 +54,8 @@ def difference(tmp_path, monkeypatch):
         (["c.yaml", {"c.yaml": "node_rank: 0\ndata: /ssd\n"}], ["c.yaml", {"c.yaml": "node_rank: 1\ndata: /nvme\n"}]),
         (['{"lr":0.1,"log_dir":"/a"}'], ['{"lr":0.1,"log_dir":"/b"}']),
         (["--seed 5", {}, STEP], ["--seed 6", {}, STEP]),
+        (["--data @/ssd", {"ssd/train/x": "text"}], ["--data @/nvme", {"nvme/train/x": "text"}]),
+        (["--data @/part0", {"part0/x": "first"}], ["--data @/part1", {"part1/x": "second"}]),
     ],
 )
 def test_nodes_of_one_job_may_differ_in_what_is_their_own(difference, first, second):
@@ -73,6 +75,11 @@ def test_nodes_of_one_job_may_differ_in_what_is_their_own(difference, first, sec
         (["--data @/one.txt", {"one.txt": "text"}], ["--data @/two.txt", {"two.txt": "other"}]),
         (["@/cifar", {"cifar/a": ""}], ["@/mnist", {"mnist/b": ""}]),
         (["c.yaml", {"c.yaml": "lr: 0.1"}], ["c.yaml", {"c.yaml": "lr: 0.2"}]),
+        (["wiki", {"wiki/train/x.bin": "text"}], ["books", {"books/train/x.bin": "other"}]),
+        (["@/wiki/train.txt", {"wiki/train.txt": "text"}], ["@/books/train.txt", {"books/train.txt": "other"}]),
+        (["--data @/wiki/train", {"wiki/train/x": "text"}], ["--data @/books/train", {"books/train/x": "other"}]),
+        (["--data-path /data/wiki_document"], ["--data-path /data/books_document"]),
+        (["c.yaml", {"c.yaml": "data_dir: /etc"}], ["c.yaml", {"c.yaml": "data_dir: /usr"}]),
         (['{"lr":0.1}'], ['{"lr":0.2}']),
         (["", {"train.py": "lr = 1"}], ["", {"train.py": "lr = 2"}]),
         (["--seed 5", {}, STEP], ["--seed 6", {}, STEP | {"SLURM_STEP_ID": "1"}]),

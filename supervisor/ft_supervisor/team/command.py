@@ -32,6 +32,9 @@ _SCRATCH_FLAG = re.compile(
     r"(.*-)?((logs?|logging|cache|tmp|scratch)-?(dir|path|file|folder|root)?|(temp|work|local)-?(dir|path|folder|root))"
 )
 _OUTPUT_FLAG = re.compile(r"\b(out|outputs?|outdir|save|dump|results?|(checkpoints?|ckpt)-?(dir|folder|root))\b")
+_INPUT_FLAG = re.compile(
+    r"\b(data(sets?|dir|root)?|corpus|inputs?|(train|val|valid|validation|eval|test)-(file|set))\b"
+)
 _TIME = re.compile(
     r"(?<!\d)(20\d\d[-_./]?[01]\d[-_./]?[0-3]\d([T_ /-]?\d\d[-:_.]?\d\d([-:_.]?\d\d([.,]\d+)?)?)?"
     r"|\d\d?:\d\d:\d\d(\.\d+)?|(\d\d)?[01]\d[0-3]\d[-_][0-2]\d[0-5]\d(\d\d)?|1[6-9]\d{8}(\d{3}){0,3}(\.\d+)?)(?!\d)"
@@ -39,6 +42,7 @@ _TIME = re.compile(
 _TOKEN = re.compile(r"""[^\s"',{}\[\]]+""")
 _CODE, _CONFIGURATION = (".py",), (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".sh")
 _MOST_BYTES, _MOST_ENTRIES, _MOST_GUESSES = 1 << 20, 1000, 32
+_SAMPLES, _SAMPLE_BYTES, _DEPTH = 3, 1 << 16, 2  # of the entries in each folder
 
 
 class Mark(Struct, frozen=True):
@@ -113,12 +117,12 @@ class Command:
         if program.kind == "module":
             return f"{target} {_content(target.replace('.', '/') + '.py')}"
         if program.kind == "executable":
-            return self._of_configuration(target) if _is_script(target) else os.path.basename(target)
+            return self._of_configuration(target).by_name if _is_script(target) else os.path.basename(target)
         return _content(target)
 
-    def _of_configuration(self, path: str) -> str:
+    def _of_configuration(self, path: str) -> _Word:
         words = self._read(_TOKEN.findall(_start_of(path).decode(errors="replace")), is_in_file=True)
-        return _letters("\0".join(each.by_name for each in words).encode())
+        return _Word(*(_letters(os.fsencode("\0".join(each))) for each in zip(_LEFT_OUT, *words, strict=True)))
 
     def _read(self, arguments: Iterable[str], is_in_file: bool) -> Iterator[_Word]:
         flag = before = ""
@@ -144,13 +148,20 @@ class Command:
             yield from self._read(tokens, is_in_file)
         elif _OUTPUT_FLAG.search(flag):
             yield _LEFT_OUT if os.path.isabs(value) else _Word(*[_TIME.sub("", value)] * 2)
+        elif is_in_file and os.path.isabs(value) and _INPUT_FLAG.search(flag):
+            yield _Word(_path_of(value), _content(value))
         elif is_in_file:
-            yield _LEFT_OUT if os.path.isabs(value) and not os.path.splitext(value)[1] else _Word(_name_of(value), "")
+            yield (
+                _LEFT_OUT if os.path.isabs(value) and not os.path.splitext(value)[1] else _Word(*[_name_of(value)] * 2)
+            )
         elif os.path.isfile(value) and _is_configuration(flag, value):
-            yield _Word(*[_content(value) if value.endswith(_CODE) else self._of_configuration(value)] * 2)
+            yield _Word(*[_content(value)] * 2) if value.endswith(_CODE) else self._of_configuration(value)
+        elif _INPUT_FLAG.search(flag):
+            yield _Word(_path_of(value), _content(value) or _name_of(value))
         else:
-            is_local = value.startswith(("/", "./", "../", "~/"))
-            yield _Word(_name_of(value), _content(value) or ("" if is_local else _name_of(value)))
+            is_local, is_file = value.startswith(("/", "./", "../", "~/")), os.path.splitext(value)[1]
+            name = _path_of(value) if is_file else _name_of(value)
+            yield _Word(name, _content(value) or ("" if is_local else _name_of(value)))
 
 
 def _is_configuration(flag: str, path: str) -> bool:
@@ -169,22 +180,29 @@ def _name_of(value: str) -> str:
     return _TIME.sub("", value)
 
 
-def _start_of(path: str) -> bytes:
+def _path_of(value: str) -> str:
+    """For an input, whose last part says little: every dataset has a `train.txt`."""
+    return _TIME.sub("", os.path.join(value, "").removeprefix(os.path.join(os.getcwd(), "")))
+
+
+def _start_of(path: str, size: int = _MOST_BYTES) -> bytes:
     with contextlib.suppress(OSError):
         if os.path.isfile(path):  # a pipe would be the script's to read
             with open(path, "rb") as file:
-                return file.read(_MOST_BYTES)
+                return file.read(size)
     return b""
 
 
-def _content(path: str) -> str:
-    """Return a digest of a file's start or of a folder's names, or "" if it has none."""
+def _content(path: str, depth: int = 0) -> str:
+    """Return a digest of a file's start, or of a folder's names and its last few entries, or "" if it has none."""
     names: list[str] = []
     with contextlib.suppress(OSError), os.scandir(path) as entries:
         names = [each.name for each in itertools.islice(entries, _MOST_ENTRIES)]
     if len(names) == _MOST_ENTRIES:  # which come first is up to the file system
         return _name_of(path)
-    data = os.fsencode("/".join(sorted(names))) or _start_of(path)
+    names.sort()
+    samples = [_content(os.path.join(path, each), depth + 1) for each in names[-_SAMPLES:] if depth < _DEPTH]
+    data = os.fsencode("/".join(names + samples)) or _start_of(path, _SAMPLE_BYTES if depth else _MOST_BYTES)
     return _letters(data) if data else ""
 
 
