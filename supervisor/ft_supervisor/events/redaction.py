@@ -37,6 +37,7 @@ _NAMED = re.compile(r"""([\w.-]+)["']?\s*[=:]\s*["']?(?:Bearer |Basic )?([^\s"'&
 _IN_A_URL = re.compile(r"://[^/:@\s]*:([^@\s]+)@")
 _WORD = re.compile(r"[\w+~-]{8,}")
 _MOST_COMMANDS = 64
+_SHORTEST_CUT, _LEAST_PIECE = 200, 6  # characters of a text that may have been cut, and of a value at the cut
 _MOST_SEARCHED = 4096  # characters of a value, for the secrets inside it
 
 
@@ -76,6 +77,9 @@ class Redactor:
         for value, is_secret in self._values:
             if value in text and (is_secret or not os.path.lexists(value)):
                 text = text.replace(value, HIDDEN)
+        for value, is_secret in self._values if len(text) >= _SHORTEST_CUT else ():
+            if len(value) > _LEAST_PIECE and (is_secret or _is_mixed(value)):
+                text = _hide_pieces(text, value)
         return text
 
     def event(self, event: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +110,8 @@ def _named(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
             yield found[1], found[2]
         elif not argument.startswith("--") or SECRET_NAME.search(flag):
             yield flag, argument
+        if re.fullmatch(r"-[A-Za-z]\w.*", argument) and _is_mixed(argument):  # as argparse takes -kVALUE
+            yield "", argument[2:]
         flag = argument if argument.startswith("-") and not found else ""
 
 
@@ -121,6 +127,16 @@ def _parts(name: str, value: str) -> Iterator[tuple[str, bool]]:
     yield from ((each, True) for each in inner if len(each) >= 4)
     if not is_path:
         yield from ((each, False) for each in _WORD.findall(start) if _is_mixed(each))
+
+
+def _hide_pieces(text: str, value: str) -> str:
+    """A long message is cut at one end before it gets here, perhaps in the middle of a value."""
+    if (at := text.find(value[-_LEAST_PIECE:], 0, len(value))) >= 0 and value.endswith(text[: at + _LEAST_PIECE]):
+        text = HIDDEN + text[at + _LEAST_PIECE :]
+    body = text.removesuffix(".")
+    if (at := body.rfind(value[:_LEAST_PIECE], -len(value))) >= 0 and value.startswith(body[at:]):
+        text = body[:at] + HIDDEN + text[len(body) :]
+    return text
 
 
 def _is_mixed(word: str) -> bool:
