@@ -44,6 +44,8 @@ def main():
     subprocess.run([sys.executable, "tool.py"])
     (process := multiprocessing.get_context("spawn").Process(target=child)).start()
     process.join()
+    with __import__("tarfile").open("code.tar", "w") as archive:
+        archive.add("late.py")
     pathlib.Path("generated.py").write_text("VALUE = 'just written'")
     import generated
     assert generated.VALUE == "just written"
@@ -209,6 +211,16 @@ def test_a_new_file_may_be_read_by_a_restart_but_not_imported(launch):
     assert launch.run("new.py", is_code=False) == "new"
     with pytest.raises(Changed, match=r"new\.py has changed"):
         launch.run("new.py")
+
+
+def test_a_restart_may_load_the_copy_that_the_script_has_made_in_its_output_folder(launch):
+    (launch.folder / "out").mkdir()
+    for name in ("out/module.py", "beside.py"):
+        launch.write(name, "at launch")
+    launch.restart()
+    assert launch.run("out/module.py") == "at launch"
+    with pytest.raises(Changed, match=r"beside\.py has changed"):
+        launch.run("beside.py")
 
 
 def test_a_link_to_the_script_that_leads_to_another_release_is_refused(tmp_path, monkeypatch):

@@ -111,7 +111,7 @@ class KeptSource:
         if kept is None:
             is_as_job_has_it = self._team.ledger.settled.get(self._key(path)) == digest
             is_new_data = not is_code and self._search.would_have_found(path)
-            if changed_at > self._launched_at and not is_as_job_has_it and not is_new_data:
+            if changed_at > self._launched_at and not (is_as_job_has_it or is_new_data or self._is_copy(path, digest)):
                 raise Changed(path, "the old one was not kept")
             if changed_at > self._launched_at or not digest:
                 return None
@@ -121,6 +121,11 @@ class KeptSource:
             raise Changed(path, "the old one was not kept")
         self._note_run(path)
         return None if digest == kept else self._texts[path]
+
+    def _is_copy(self, path: str, digest: str) -> bool:
+        """A script may copy its configuration to its output folder, and load it from there when it resumes."""
+        folders = {os.path.dirname(each) for each in self._digests.keys() - self._generated}
+        return digest in self._digests.values() and os.path.dirname(path) not in folders
 
     def _note_version(self, path: str, digest: str, changed_at: float, is_code: bool) -> None:
         """A rank takes the file as it is on the disk."""

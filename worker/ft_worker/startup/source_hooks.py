@@ -93,19 +93,23 @@ def _older_text(file: Any, mode: Any) -> bytes | None:
         return None
     if set(mode) & set("wxa+"):
         source.take_as_it_is(path)
-    elif os.path.abspath(path) in source.kept_files() or _is_called_by_user():
-        return source.older_text(path, is_code=False)
-    return None
+        return None
+    caller = _caller()
+    if os.path.basename(caller) == "tarfile.py":  # it has taken the size from the disk
+        return None
+    # A library that opens a Python file which is not kept has usually written it.
+    is_wanted = os.path.abspath(path) in source.kept_files() or (caller and places.is_users(caller))
+    return source.older_text(path, is_code=False) if is_wanted else None
 
 
-def _is_called_by_user() -> bool:
-    """A library that opens a Python file which is not kept has usually written it."""
+def _caller() -> str:
+    """Return the file of the code that has called `open`."""
     with contextlib.suppress(ValueError):  # C may call with no frame
         frame = sys._getframe(3)
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("pathlib"):
             frame = frame.f_back
-        return places.is_users(frame.f_code.co_filename)
-    return False
+        return frame.f_code.co_filename
+    return ""
 
 
 def _places_of(name: str, path: Sequence[str] | None) -> list[tuple[str, str]]:
