@@ -33,7 +33,8 @@ def wait_for_exit_handlers(attempt: Attempt, node: Node, is_cut_short: Callable[
     deadline = 0.0
     while ranks := exiting():
         now = _measure(ranks, node)
-        if before and _is_busy(ranks, before, now):
+        is_pausing = any(linux.is_in_timed_sleep(rank.pid) for rank in ranks)  # as before it tries an upload again
+        if is_pausing or (before and _is_busy(ranks, before, now)):
             deadline = time.monotonic() + max(node.spec.settings.freeze_timeout or 0.0, _LOOK)  # an upload may stall
         elif before and time.monotonic() > deadline:
             return
