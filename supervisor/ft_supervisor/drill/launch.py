@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from ft_supervisor.config import command_line
+from ft_supervisor.events import private_files
 from ft_supervisor.processes import linux
 
 PLACEHOLDER = "{dir}"
@@ -37,7 +38,7 @@ class Launch:
         self.output = folder / "output.txt"
         self.files.mkdir(parents=True, exist_ok=True)
         own, script = split([each.replace(PLACEHOLDER, str(self.files)) for each in arguments])
-        with open(self.output, "ab") as output:
+        with open(self.output, "ab", opener=private_files.opener) as output:  # it may quote the arguments
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "ft_supervisor", *own, *flags, "--log-dir", self.logs, "--", *script],
                 stdin=subprocess.DEVNULL,
