@@ -185,6 +185,16 @@ def test_a_folder_for_each_node_reads_as_one_and_leaves_other_runs_out(tmp_path)
     assert accounts_of(events).report == report_from(GIVING_WAY)
 
 
+@pytest.mark.parametrize(("exit_code", "launches"), [(0, 1), (75, 2)])
+def test_a_new_job_with_the_id_of_a_finished_one_is_another_run(exit_code, launches):
+    events = []
+    for at, job in ((0, "1"), (100, "1.job2")):
+        events.append(event(at, "job_started", "a") | {"job": job})
+        events.append(event(at + 1, "attempt_started", "a") | {"pids": [7]})
+        events.append(event(at + 2, "job_ended", "a") | {"exit_code": exit_code, "closes_job": True})
+    assert accounts_of(events).report.launches == launches
+
+
 def test_nodes_that_share_a_console_print_one_summary(capfd):
     for node in "ab":
         view = summary.view(os.devnull, shows_echoes=False)

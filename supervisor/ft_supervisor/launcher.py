@@ -11,6 +11,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NoReturn
 
 from ft_supervisor.config import log_root, run_folder
@@ -84,7 +85,8 @@ def main() -> NoReturn:
     environment.place_sockets_in(folder)
 
     sidecar.follow(log)
-    log.emit("job_started", ranks=spec.ranks, logs=spec.logs.folder, pid=my_guard.pid)
+    job = next((each for each in Path(spec.run_folder).parts if each.startswith(f"{spec.run_id}.job")), spec.run_id)
+    log.emit("job_started", ranks=spec.ranks, logs=spec.logs.folder, pid=my_guard.pid, job=job)
     if about_other_jobs:
         log.emit("warning", text=about_other_jobs)
     if sidecar.address:
@@ -138,8 +140,11 @@ def _open_standard_streams() -> None:
 
 
 def _program() -> list[str]:
-    is_module = os.path.basename(sys.argv[0]) == "__main__.py"
-    return [sys.executable, "-m", "ft_supervisor"] if is_module else ["ft_launcher"]
+    """The name alone may find no launcher, or NVIDIA's."""
+    if os.path.basename(path := sys.argv[0]) == "__main__.py":
+        return [sys.executable, "-m", "ft_supervisor"]
+    is_on_path = os.path.realpath(shutil.which("ft_launcher") or "/") == os.path.realpath(path)
+    return ["ft_launcher" if is_on_path or os.path.basename(path) != "ft_launcher" else path]
 
 
 def _leave(node: Node | None, log: EventLog, sidecar: Sidecar, ending: Ending) -> NoReturn:

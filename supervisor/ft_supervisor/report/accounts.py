@@ -34,14 +34,20 @@ class Accounts:
 def accounts_of(events: Iterable[Event]) -> Accounts | None:
     """`events` are in the order of their times. None if there are none.
 
-    It is of the newest run. Another id after a launch that has finished begins another run.
+    It is of the newest run. Another id, or another job of the id, after a launch that has finished begins another run.
     """
     warned, books = Spool[WarningEntry](), None
     for launch, attempt in attempts_in(_noting(_redacted(events), warned)):
-        if books is None or (books.launch.run != launch.run and (books.launch.end or {}).get("exit_code") == 0):
+        if books is None or (
+            _job_of(books.launch) != _job_of(launch) and (books.launch.end or {}).get("exit_code") == 0
+        ):
             books = _Books(launch)
         books.take(launch, attempt)
     return books.close(warned) if books else None
+
+
+def _job_of(launch: Launch) -> object:
+    return next((each["job"] for each in launch.starts if "job" in each), launch.run)
 
 
 def _redacted(events: Iterable[Event]) -> Iterator[Event]:
