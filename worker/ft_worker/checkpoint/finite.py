@@ -44,7 +44,7 @@ class Weights(NamedTuple):
 def masks_among(parameters: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, int]:
     """Return how far from finite each live weight is, if at all. `parameters` is what `State.weights` returns."""
     tensors = {id(each): each for some in parameters.values() for each in some}
-    levels = {at: max(map(level_of, torch_private.local_shards(each)), default=FINITE) for at, each in tensors.items()}
+    levels = {at: live_level_of(each) for at, each in tensors.items()}
     return {key: level for key, some in parameters.items() if (level := max(levels[id(each)] for each in some))}
 
 
@@ -54,6 +54,10 @@ def flaw_among(tensors: Iterable[tuple[str, torch.Tensor]], limits: Mapping[str,
         if key in limits and (level := level_of(tensor)) > limits[key]:
             return f"{key!r} holds {'NaN' if level == NAN else 'an infinity'}"
     return ""
+
+
+def live_level_of(tensor: torch.Tensor) -> int:
+    return max(map(level_of, torch_private.local_shards(tensor)), default=FINITE)
 
 
 def level_of(tensor: torch.Tensor) -> int:

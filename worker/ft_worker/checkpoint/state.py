@@ -1,6 +1,6 @@
 """The user's state: taking it from its objects, describing it, and putting it back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from ft_worker import torch_private
 from ft_worker.checkpoint import tree, unsupported
 from ft_worker.checkpoint.manifest import CheckpointError
-from ft_worker.checkpoint.parts import OptimizerPart, parts_of
+from ft_worker.checkpoint.parts import OptimizerPart, Part, parts_of
 from ft_worker.protocol.reports import notice_inexact
 
 Spec = dict[str, Any]  # a tensor's entry in an outline
@@ -72,6 +72,13 @@ def _memory_of(tensor: torch.Tensor) -> object:
     return id(tensor)
 
 
+def _parameters_in(owners: Collection[Any]) -> list[torch.Tensor]:
+    modules = (each for each in owners if isinstance(each, torch.nn.Module))
+    groups = (group for each in owners if isinstance(each, torch.optim.Optimizer) for group in each.param_groups)
+    found = [*(each for module in modules for each in module.parameters()), *(p for g in groups for p in g["params"])]
+    return list({id(each): each for each in found}.values())
+
+
 class State:
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self.parts = parts_of(parts)
@@ -83,13 +90,7 @@ class State:
 
     @property
     def parameters(self) -> list[torch.Tensor]:
-        modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        found = [
-            *(each for module in modules for each in module.parameters()),
-            *(p for g in groups for p in g["params"]),
-        ]
-        return list({id(each): each for each in found}.values())
+        return _parameters_in(self.owners)
 
     def values(self) -> dict[str, Any]:
         """The tensors in it are the live ones. With FSDP1 all ranks must call it together."""
@@ -110,9 +111,7 @@ class State:
             for key, tensor in found.tensors.items():
                 unsupported.check_tensor(key, tensor)
             self.weights = self._weights_in(found, parameters)
-            modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
-            held: dict[int, torch.Tensor] = {id(each): each for module in modules for each in module.parameters()}
-            held |= {id(each): each for some in self.weights.values() for each in some}
+            held = self._held_in(found)
             for name, part in optimizers.items():
                 part.held = held
                 for key, tensor in describe({name: {"parameters": part.loose()}}, lambda _: {}).tensors.items():
@@ -146,7 +145,11 @@ class State:
                 copy.copy_(weight)
 
     def _weights_in(self, found: Description, parameters: list[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
-        by_memory = {_memory_of(each): each for each in parameters}
+        wrappers = (part.owner for part in self.parts.values() if type(part) is Part)
+        wrappers = (each for each in wrappers if not isinstance(each, torch.nn.Module))
+        wrapped = _parameters_in([each for owner in wrappers for each in getattr(owner, "__dict__", {}).values()])
+        # A module's own goes first, since a master weight may begin as a view of it.
+        by_memory = {_memory_of(each): each for each in reversed([*parameters, *wrapped])}
         modules = {name: part.owner for name, part in self.parts.items() if isinstance(part.owner, torch.nn.Module)}
         named = {name: dict(each.named_parameters(remove_duplicate=False)) for name, each in modules.items()}
         # FSDP1 gives copies, cut from flat parameters that any of them may be in.
@@ -162,9 +165,17 @@ class State:
                     weights[key] = flat[name]
             elif (parameter := by_memory.get(_memory_of(tensor), named.get(name, {}).get(last))) is not None:
                 weights[key] = [parameter]
-            elif isinstance(tensor, DTensor) and name in modules:  # a wrapper has changed its name
-                weights[key] = [tensor]
+            elif (isinstance(tensor, DTensor) and name in modules) or (tensor.requires_grad and tensor.is_leaf):
+                weights[key] = [tensor]  # a wrapper has changed its name, or the script updates it by hand
         return weights
+
+    def _held_in(self, found: Description) -> dict[int, torch.Tensor]:
+        """A mere view in a module or a dict, such as the best weights so far, may part from a parameter later."""
+        held = _parameters_in([each for each in self.owners if isinstance(each, torch.nn.Module)])
+        for key, some in self.weights.items():
+            is_wrapper = not isinstance(self.parts[str(found.paths[key][0])].owner, torch.nn.Module | dict)
+            held += (each for each in some if is_wrapper or each is found.tensors[key])
+        return {id(each): each for each in held}
 
     def _unsaved_copies(self, saved: Mapping[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Formats 1 and 2 lack master weights. Pair each with the weight that it is still a copy of."""

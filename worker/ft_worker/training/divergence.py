@@ -24,38 +24,79 @@ class Baseline:
     def __init__(self, state: State, shared: Collection[int], is_resumed: bool) -> None:
         """`shared` has the ids of the parameters that DDP keeps the same on all ranks."""
         self._state, self._shared = state, shared
-        self._masks = finite.masks_among(state.weights)
-        self.text = json.dumps(weights_of(state, self._masks, shared))
-        self._is_open = not is_resumed
+        self._note(finite.masks_among(state.weights))
+        self._is_open = not is_resumed and bool(state.optimizers)
+        self._is_agreed = not any(part.is_gathered for part in state.parts.values())
         self._hooks = [each.register_step_pre_hook(self._before_step) for each in state.optimizers if self._is_open]
+
+    def settle(self) -> None:
+        """Call it at the first boundary, by which a `GradScaler` may have skipped every step."""
+        self._before_step()
+        self.close()
+
+    def agree(self, peers: Peers) -> None:
+        """All ranks call it before they gather their state. FSDP1 saves other pieces of a mask than a rank holds."""
+        if not self._is_agreed:
+            self._is_agreed = not self._is_open
+            self._note(masks_of_all(peers, self._masks))
+
+    def live_flaw(self) -> str:
+        """Say which of this rank's live weights, or whose optimizer state, is not finite, or return ""."""
+        named = {id(each): (key, each) for key, some in self._state.weights.items() for each in some}
+        for key, weight in () if self._is_open else named.values():
+            entries = (each.state.get(weight) for each in self._state.optimizers)
+            values = (each for entry in entries if isinstance(entry, dict) for each in entry.values())
+            tensors = weight, *(each for each in values if isinstance(each, torch.Tensor) and each.dim())
+            if max(map(finite.live_level_of, tensors)) > self._weights.limits[key]:
+                return f"{key!r} or its optimizer state holds NaN or an infinity"
+        return ""
 
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
+    def _note(self, masks: dict[str, int]) -> None:
+        self._masks, self._weights = masks, weights_of(self._state, masks, self._shared)
+        self.text = json.dumps(self._weights)
+
     def _before_step(self, *_: object) -> None:
-        """A script may load or mask its weights after it has entered `Run`. A NaN that comes then is no mask."""
+        """A script may load or mask its weights after it has entered `Run`."""
         if self._is_open and not torch.compiler.is_compiling():
             self._is_open = False
             now = finite.masks_among(self._state.weights)
-            masks = {key: level for key, level in now.items() if level != NAN or self._masks.get(key) == NAN}
-            if masks != self._masks:
-                self.text = json.dumps(weights_of(self._state, masks, self._shared))
+            self._note({key: level for key, level in now.items() if level != NAN or self._is_harmless(key)})
+
+    def _is_harmless(self, key: str) -> bool:
+        """A NaN is, if it was there at the start and is unused. The script may have loaded a save that has diverged."""
+        gradients = (each.grad for each in self._state.weights[key] if each.is_leaf and each.grad is not None)
+        return self._masks.get(key) == NAN and NAN not in map(finite.live_level_of, gradients)
+
+
+def masks_of_all(peers: Peers, masks: dict[str, int]) -> dict[str, int]:
+    return dict(peers.decide(masks, lambda by_rank: sorted(item for each in by_rank for item in each.items())))
 
 
 def weights_of(state: State, masks: dict[str, int], shared: Collection[int] = ()) -> Weights:
-    """No optimizer can have put an infinity into a frozen weight, so that is the script's own."""
+    """No optimizer can have put an infinity into a frozen weight, so that is the script's own.
+
+    Beside DDP's weights, those that no optimizer steps on are no part of the model, but such as an average on rank 0.
+    """
     limits, unshared = {}, []
     for key, (first, *_) in state.weights.items():
         is_frozen = not first.requires_grad and bool(state.optimizers) and id(first) not in state.stepped
         limits[key] = max(masks.get(key, FINITE), INFINITE if is_frozen else FINITE)
-        unshared += [key] * (id(first) not in shared)
+        unshared += [key] * (id(first) not in shared and (not shared or id(first) in state.stepped))
     return Weights(limits, list(masks), unshared)
 
 
 def error_for(peers: Peers, site: Site, attempt: int, step: int, flaw: str) -> FloatingPointError | CheckpointError:
-    """Count a divergence of that attempt, on all ranks. The error is an ordinary fault if the job may go back."""
-    found, count = f"the state of step {step} is not finite: {flaw}", peers.decide(site.count_divergence(attempt), max)
+    """Count a divergence of that attempt, on all ranks."""
+    return error_of(peers.decide(site.count_divergence(attempt), max), step, flaw)
+
+
+def error_of(count: int, step: int, flaw: str) -> FloatingPointError | CheckpointError:
+    """The error is an ordinary fault if the job may go back."""
+    found = f"the state of step {step} is not finite: {flaw}"
     if count == 1:
         return FloatingPointError(f"{found}. The job goes back to its newest finite state, once")
     return CheckpointError(f"{found}{'. The job has gone back once already' * (count > 1)}. {_ADVICE}")

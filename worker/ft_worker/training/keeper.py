@@ -33,7 +33,7 @@ from ft_worker.protocol import link, messages
 from ft_worker.protocol.messages import Message
 from ft_worker.protocol.reports import report
 from ft_worker.training.background import Background
-from ft_worker.training.divergence import Baseline
+from ft_worker.training.divergence import Baseline, error_of
 from ft_worker.training.resume import Start
 
 Progress = Callable[[], dict[str, Any]]
@@ -148,6 +148,11 @@ class Keeper:
         """Raise FloatingPointError or CheckpointError if the last state to be saved was not finite."""
         return self._background.wait()
 
+    def check_finite(self, step: int) -> None:
+        """Raise as `wait` does if the live state is not finite. Any one rank may call it."""
+        if self._baseline and (flaw := self._baseline.live_flaw()):
+            raise error_of(self.site.count_divergence(self._notes["attempt"]), step, flaw)
+
     def has_saved(self, step: int) -> bool:
         """Wait for the last write. Say, on all ranks alike, whether that worked and the step is still on disk."""
         if isinstance(self.wait(), SaveFailed):
@@ -201,7 +206,7 @@ class Keeper:
     def _first_boundary(self, step: int, progress: Progress) -> None:
         """The optimizers have made their state by now, and what is no replica has had a step in which to show it."""
         assert self._baseline is not None
-        self._baseline.close()
+        self._baseline.settle()
         if self.bank is None:
             self.pace = Pace()
             return
@@ -232,6 +237,7 @@ class Keeper:
     def _moment(self, step: int, progress: Progress, labels: dict[str, Any] | None) -> Moment:
         glance = self._replicas.glance()
         assert self._baseline is not None
+        self._baseline.agree(self._peers)
         notes = {"glance": glance, "labels": labels or {}, "weights": self._baseline.text, **self._notes}
         values = {name: give() for name, give in self._givers.items()}
         try:

@@ -79,11 +79,7 @@ def _flaw_in(peers: Peers, state: State, checkpoint: Path, manifest: Manifest) -
     """Formats 1 and 2 were written with no look at the values."""
     if manifest.format_version > 2:
         return ""
-    masks = peers.decide(finite.masks_among(state.weights), _highest)
+    masks = divergence.masks_of_all(peers, finite.masks_among(state.weights))
     source = OnDisk(checkpoint, manifest.world_size)
     flaw = peers.first_problem(source.flaw(divergence.weights_of(state, masks), peers.rank, peers.size))
     return flaw and f"its {flaw}"
-
-
-def _highest(by_rank: list[dict[str, int]]) -> dict[str, int]:
-    return dict(sorted(item for each in by_rank for item in each.items()))
