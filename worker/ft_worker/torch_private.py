@@ -99,6 +99,11 @@ def has_live_workers(loader: Any) -> bool:
     return getattr(loader, "_iterator", None) is not None
 
 
+def progress_of(iterator: Any) -> tuple[Any, int]:
+    """Return the sampler or batch sampler of a DataLoader's iterator, and how many batches that has given."""
+    return getattr(iterator, "_index_sampler", None), getattr(iterator, "_num_yielded", 0)
+
+
 def end_workers(loader: Any) -> None:
     loader._iterator._shutdown_workers()
     loader._iterator = None
