@@ -52,7 +52,7 @@ class IdentityCheck:
             return
         changed = changed_names(now.hyperparameters | now.lengths, saved.hyperparameters | saved.lengths)
         if now.rates != saved.rates or self._schedules.has_any_of(changed):
-            self._schedules.apply(saved.rates, changed)
+            self._schedules.apply(saved.rates, changed, now.stretch(saved))
 
     def report_changes(self) -> None:
         if self.saved is None or collectives.rank() != 0:

@@ -8,8 +8,10 @@ import collections
 import contextlib
 import math
 import os
+import re
 import stat
 import sys
+import weakref
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
@@ -30,11 +32,19 @@ _ITEMS, _SCALARS = 16, 4096  # samples of a long list
 _FEW, _MOST_PARTS, _MOST_VISITS, _DEEPEST = 8, 64, 2000, 8
 _WHOLE = "the dataset"
 _TOLERANCE = 1e-5  # data that were normalised with another number of threads differ in their last bits
-_NOT_DATA = ("cache", "buffer", "config", "cfg", "args", "opts", "option", "param", "logf", "log_", "_log", "output")
+_NOT_DATA = re.compile(
+    r"cache|buffer|config|cfg|args|opts|option|param|logf|(^|_)log(s?$|_|g)|output_?(file|path)", re.IGNORECASE
+)
+
+_first_seen: dict[int, Fingerprint] = {}  # the attributes of each living object, by its id
 
 
-def fingerprint(dataset: Any) -> Fingerprint:
-    walk = _Walk()
+def fingerprint(dataset: Any, *, is_in_use: bool = False) -> Fingerprint:
+    """`is_in_use` leaves out attributes that have changed since they were first seen, such as a count of reads.
+
+    A resumed script skips the work that has changed them.
+    """
+    walk = _Walk(is_in_use)
     is_indexed = isinstance(dataset, Dataset) or _length_of(dataset) is not None
     if is_indexed and not isinstance(dataset, IterableDataset):
         with contextlib.suppress(Exception):  # one that is only a base for others, or is not set up yet
@@ -87,8 +97,9 @@ class _Summary:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, is_in_use: bool) -> None:
         self.parts: Fingerprint = {}
+        self._is_in_use = is_in_use
         self._outer: set[int] = set()
         self._splits = self._visits = 0
 
@@ -101,8 +112,9 @@ class _Walk:
             if id(value) not in self._outer:
                 self._outer.add(id(value))
                 for key, member in members:
-                    if not any(word in key.lower() for word in _NOT_DATA):
+                    if not _NOT_DATA.search(key):
                         self.split(member, f"{name}.{key}", depth + 1)
+                        self._drop_if_changed(value, key, f"{name}.{key}")
                 self._outer.remove(id(value))
         elif isinstance(value, str | PurePath) and (size := _size_of_file(value)) is not None:
             self._add(value, name, f"size is {size} bytes")
@@ -116,9 +128,19 @@ class _Walk:
         elif (length := _length_of(value)) is not None:
             self._add(value, name, f"length is {length}")
 
+    def _drop_if_changed(self, owner: Any, key: str, name: str) -> None:
+        if not (self._is_in_use and name in self.parts and hasattr(owner, "__weakref__")):
+            return
+        if id(owner) not in _first_seen:
+            _first_seen[id(owner)] = {}
+            weakref.finalize(owner, _first_seen.pop, id(owner))
+        if _first_seen[id(owner)].setdefault(key, self.parts[name]) != self.parts[name]:
+            del self.parts[name]
+
     def _add(self, value: Any, name: str, size: str) -> None:
         summary, self._visits = _Summary(), 0
-        self._sum_up(value, summary, 0)
+        with contextlib.suppress(Exception):  # what cannot be read, such as an array of a rare type, counts by its size
+            self._sum_up(value, summary, 0)
         self.parts[name] = [size, summary.exact.hexdigest(), summary.projection, summary.norm]
 
     def _sum_up(self, value: Any, summary: _Summary, depth: int) -> None:
@@ -206,7 +228,7 @@ def _sample_of(array: Any, window: int) -> np.ndarray[Any, Any]:
     rows = max(window // max(math.prod(array.shape[1:]), 1), 1)
     pieces = [array[start : start + rows].reshape(-1)[:window] for start in _some(range(0, len(array), rows), _WINDOWS)]
     if not isinstance(array, torch.Tensor):
-        return np.concatenate(pieces or [np.empty(0)])
+        return np.asarray(np.concatenate(pieces or [np.empty(0)]))
     sample = torch.cat(pieces or [array.reshape(-1)]).detach().cpu().resolve_conj()
     return (sample.float() if sample.is_floating_point() else sample).numpy()
 

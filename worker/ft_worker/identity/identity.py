@@ -38,6 +38,7 @@ class Identity(msgspec.Struct, frozen=True):
     source: dict[str, str] = {}
     seed: int | None = None
     launch: str | None = None
+    batches: int = 0  # in an epoch, where that is known
 
     @classmethod
     def of(
@@ -106,6 +107,21 @@ class Identity(msgspec.Struct, frozen=True):
         return _phrases(self.lengths, saved.lengths) + [
             f"the learning rate is {_shown(self.rates)}, and was {_shown(saved.rates)}"
         ] * (self.rates != saved.rates)
+
+    def stretch(self, saved: "Identity") -> float:
+        """Return the factor by which a schedule has followed the length of an epoch, as `epochs * len(loader)` does."""
+        if not (self.batches and saved.batches):
+            return 1.0
+        factor = self.batches / saved.batches
+        pairs = (
+            (_number(self.lengths[name]), _number(saved.lengths[name]))
+            for name in changed_names(self.lengths, saved.lengths)
+        )
+        return (
+            factor
+            if any(now >= 1 and math.isclose(now, before * factor, rel_tol=0.02) for now, before in pairs)
+            else 1.0
+        )
 
     def _has_rates_of(self, saved: "Identity") -> bool:
         pairs = (pair for both in zip(self.rates, saved.rates, strict=False) for pair in zip(*both, strict=False))

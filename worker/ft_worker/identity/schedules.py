@@ -15,7 +15,7 @@ from ft_worker.identity.hyperparameters import Settings, shown
 _IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable", "params", "param_names"}
 _OF_THE_RATE = re.compile(r".*lrs?|base_values|eta_min")
 _PROGRESS = re.compile(r"_.*(?<!milestones)|last_.*|best|num_bad_epochs|cooldown_counter|T_cur|T_i|verbose")
-_LENGTH = re.compile(r"T_max|T_0|t_initial|.*(step|iter|epoch|milestone|total|warmup).*")
+_LENGTH = re.compile(r"[Tt](_(?!mul).*)?|.*(_t|_end|_start)|.*(step|iter|epoch|milestone|total|warm|period|length).*")
 
 
 class Schedules:
@@ -36,10 +36,10 @@ class Schedules:
     def has_any_of(self, names: Sequence[str]) -> bool:
         return any(name in self.hyperparameters or name in self.lengths for name in names)
 
-    def apply(self, saved_rates: list[list[float]], changed: Sequence[str]) -> None:
+    def apply(self, saved_rates: list[list[float]], changed: Sequence[str], stretch: float) -> None:
         """Once state is loaded, go on as if the training had had the script's settings from its start.
 
-        `changed` names those that differ from the saved ones.
+        `changed` names those that differ from the saved ones. The same data now take `stretch` times as many steps.
         """
         for number, (optimizer, before) in enumerate(zip(self._optimizers, saved_rates, strict=False)):
             schedulers = [each for each in self._schedulers if getattr(each, "optimizer", None) is optimizer]
@@ -48,7 +48,7 @@ class Schedules:
                 for group, settings in groups:
                     group.update(copy.deepcopy(settings))
                 for each in schedulers:
-                    self._replay(each)
+                    self._replay(each, stretch)
                 continue
             for index, ((group, settings), old, new) in enumerate(
                 zip(groups, before, self.rates[number], strict=False)
@@ -64,9 +64,9 @@ class Schedules:
                     if key in ("base_lrs", "base_values") or f"{key} of scheduler {index}" in changed:
                         setattr(scheduler, key, copy.deepcopy(value))
 
-    def _replay(self, outer: Any) -> None:
+    def _replay(self, outer: Any, stretch: float) -> None:
         first, attributes = next(pair for pair in self._attributes if pair[0] is _counter_of(outer))
-        steps = first.last_epoch - attributes["last_epoch"]
+        steps = int((first.last_epoch - attributes["last_epoch"]) * stretch)
         for scheduler, attributes in self._attributes:
             if any(scheduler is each for each in _with_inner(outer)):
                 vars(scheduler).update(copy.deepcopy(attributes))

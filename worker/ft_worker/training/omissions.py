@@ -26,6 +26,8 @@ _ONE_OPTIMIZER = (
     'optimizer.param_groups: group["lr"] = ...` or `optimizer.state.clear()`. Or give each phase a Run and a folder'
 )
 
+_of_earlier_runs = weakref.WeakSet[Any]()
+
 
 class Omissions:
     def __init__(self, state: State, given: Mapping[str, Any], omitted: Sequence[Any], around: Sequence[Any]) -> None:
@@ -34,7 +36,11 @@ class Omissions:
         self._known = weakref.WeakSet(each for each in around if not any(each is one for one in _optimizers(omitted)))
         self._lacking = weakref.WeakSet(_optimizers(omitted))  # refused only if they step: they may be left over
         self._late = weakref.WeakKeyDictionary[torch.optim.Optimizer, int]()  # with the batch of their first step
+        self._groups = {id(each): len(each.param_groups) for each in state.optimizers}
+        self._idle: list[tuple[Any, str]] = []  # refused only if their state changes: they may be left over too
         self._unnamed = self._adopt(omitted)
+        held = held_by(state)
+        _of_earlier_runs.update([*self._unnamed.values(), *(each for each in around if id(each) in held)])
 
     @property
     def schedulers(self) -> list[Any]:
@@ -61,8 +67,17 @@ class Omissions:
         """Return the handle of a hook, which refuses a new optimizer once it has outlived a batch."""
 
         def on_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-            if not torch.compiler.is_compiling() and optimizer not in self._known:
+            if torch.compiler.is_compiling():
+                return
+            if optimizer not in self._known:
                 self._on_late_step(optimizer, steps.batches)
+            elif self._groups.get(id(optimizer)) not in (None, len(optimizer.param_groups)):
+                del self._groups[id(optimizer)]
+                refuse(
+                    "the script has added a group to its optimizer, so the saved state would not fit at a restart. "
+                    "Make the optimizer with all groups, and hold back those that train later with "
+                    "requires_grad_(False). Or give each phase a Run and a folder"
+                )
 
         return register_optimizer_step_pre_hook(on_step)
 
@@ -71,14 +86,18 @@ class Omissions:
             if self._given.get(name, owner) is not owner:
                 is_optimizer = isinstance(owner, torch.optim.Optimizer)
                 advice = _ONE_OPTIMIZER if is_optimizer else "Change it in place, or give each phase a Run and a folder"
-                _refuse(f"the script has replaced state[{name!r}], and Run saves the one that it was given. {advice}")
+                refuse(f"the script has replaced state[{name!r}], and Run saves the one that it was given. {advice}")
+        for each, before in self._idle:
+            if _text_of(each) != before:
+                self._idle = [pair for pair in self._idle if pair[0] is not each]
+                _refuse_lack_of(each)
 
     def check_late(self, omitted: Sequence[Any]) -> None:
         self._lacking.update(_optimizers(omitted))
         for each in omitted:
             if each not in self._known and each not in self._lacking:
                 kind = type(each).__name__
-                _refuse(
+                refuse(
                     f"the script makes its {kind} inside Run, where nothing saves it. Make it before, and {_add(each)}"
                 )
 
@@ -90,13 +109,14 @@ class Omissions:
             return f"{type(each).__name__}{places}"
 
         counts, unnamed = Counter(map(name_of, omitted)), {}
+        new = Counter(name_of(each) for each in omitted if each not in _of_earlier_runs)
         for each in omitted:
             if each in self._lacking:
                 continue
-            if counts[name_of(each)] > 1:
-                _refuse_lack_of(each)
+            if counts[name_of(each)] > 1 and (each in _of_earlier_runs or new[name_of(each)] > 1):
+                self._idle.append((each, _text_of(each)))
             else:
-                tree.as_text({name_of(each): each.state_dict()})  # state that cannot be saved fails now
+                _text_of(each)  # state that cannot be saved fails now
                 unnamed[name_of(each)] = each
         return unnamed
 
@@ -116,13 +136,28 @@ class Omissions:
             trains(optimizer, iter(self._state.parameters)) and not is_stateless(optimizer)
         )
         if matters and id(optimizer) not in held_by(self._state):
-            _refuse(f"the script has made a new {type(optimizer).__name__}, which Run does not save. {_ONE_OPTIMIZER}")
+            refuse(f"the script has made a new {type(optimizer).__name__}, which Run does not save. {_ONE_OPTIMIZER}")
 
 
 def held_by(state: State) -> set[int]:
     """Look one level down too: SequentialLR saves its schedulers, and a wrapper the optimizer in it."""
-    held = [each for owner in state.owners for each in (owner, *getattr(owner, "__dict__", {}).values())]
+    held = [
+        each
+        for owner in state.owners
+        for each in (owner, *getattr(owner, "__dict__", {}).values())
+        if not _leaves_out(owner, each)
+    ]
     return {id(each) for item in held for each in (item if type(item) in (list, tuple) else [item])}
+
+
+def _leaves_out(owner: Any, inner: Any) -> bool:
+    """A wrapper such as SAM inherits a `state_dict` that knows nothing of the optimizer in it."""
+    is_inherited = getattr(type(owner), "state_dict", None) is torch.optim.Optimizer.state_dict
+    return is_inherited and isinstance(inner, torch.optim.Optimizer) and inner.state is not owner.state
+
+
+def _text_of(omitted: Any) -> str:
+    return tree.as_text({type(omitted).__name__: omitted.state_dict()})
 
 
 def is_stateless(optimizer: torch.optim.Optimizer) -> bool:
@@ -153,7 +188,7 @@ def _optimizers(objects: Sequence[Any]) -> list[torch.optim.Optimizer]:
 
 
 def _refuse_lack_of(omitted: Any) -> None:
-    _refuse(f"Run's state lacks the script's {type(omitted).__name__}, and must have it: {_add(omitted)}")
+    refuse(f"Run's state lacks the script's {type(omitted).__name__}, and must have it: {_add(omitted)}")
 
 
 def _add(omitted: Any) -> str:
@@ -167,7 +202,7 @@ def _add(omitted: Any) -> str:
     return f'add it to the state: ft.Run(folder, {{..., "{name}": {name}}})'
 
 
-def _refuse(problem: str) -> None:
+def refuse(problem: str) -> None:
     """A checkpoint that was made without it can only be resumed as it is."""
     if not variables.resumes_anyway():
         raise CheckpointError(problem)

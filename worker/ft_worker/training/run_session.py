@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from ft_worker.checkpoint import rng
 from ft_worker.checkpoint.fingerprint import fingerprint
 from ft_worker.checkpoint.manifest import CheckpointError
@@ -15,8 +17,9 @@ from ft_worker.identity.schedules import Schedules
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol import variables
 from ft_worker.protocol.reports import report
-from ft_worker.training import folders, resume, surroundings, used_folders
+from ft_worker.training import folders, resume, surroundings, trained_data, used_folders
 from ft_worker.training.breaks import Markers
+from ft_worker.training.iterators import OwnIterators
 from ft_worker.training.keeper import Keeper, Progress
 from ft_worker.training.loops import Position
 from ft_worker.training.omissions import Omissions
@@ -36,16 +39,22 @@ class RunSession(Session):
     def __init__(self, state: State, given: Mapping[str, Any], schedule: Schedule, monitor: RankMonitorClient) -> None:
         super().__init__(state, schedule, monitor, lambda steps, monitor, _: ScriptLoops(steps, monitor, self))
         self._given, self._wrappers = given, Wrappers()
+        self._iterators = OwnIterators()
         self._at_loop_end: tuple[str, dict[str, Any]] | None = None
         self._unnamed_state: str | None = None  # as it was saved
         self._step_to_resume: int | None = None
-        self._must_save_again = self._has_trained = False
+        self._must_save_again = self._has_trained = self._has_loader = False
 
     def open(self, name: str, folder: Path) -> None:
         """`name` is the folder as the script has spelled it."""
         self._name, streams = name, rng.capture()
         self.enter(folder)
         self.loops.put_off_streams(streams)
+
+    def tell_step(self) -> int:
+        if not self.loops.has_begun:  # the script may be about to skip that many batches itself
+            self._iterators.ignore()
+        return self.steps.total
 
     def save(self, metric: float | None, wait: bool) -> Path | None:
         loops, steps = self.loops, self.steps
@@ -101,10 +110,14 @@ class RunSession(Session):
             )
         self._omissions.check_entries()
         self._data.on_pass(loader, is_resumed=is_resumed)
+        self._has_loader = loader is not None
 
     def on_training(self) -> None:
         self._wrappers.check()
+        self._omissions.check_entries()
         self._data.on_training()
+        if not self._has_loader:
+            self._iterators.look(self.steps.total)
         if not self._has_trained and self._peers.rank == 0:
             used_folders.note(self.folder, is_finished=False)
         self._has_trained = True
@@ -123,6 +136,7 @@ class RunSession(Session):
             self.steps.go_back_to(self._step_to_resume)
 
     def on_boundary(self) -> None:
+        self._iterators.check(self.steps.total)
         self._markers.confirm()
         super().on_boundary()
 
@@ -149,7 +163,12 @@ class RunSession(Session):
         self._resources.callback(self._omissions.watch(self.steps).remove)
         self._check_for_second_run()
         schedules = Schedules(self._state.optimizers, self._omissions.schedulers)
-        self.check = IdentityCheck(Identity.of(self._state, schedules, around.datasets), schedules)
+        identity = replace(
+            Identity.of(self._state, schedules, ()),
+            data=[trained_data.fingerprint(each) for each in around.datasets],
+            batches=around.batches,
+        )
+        self.check = IdentityCheck(identity, schedules)
         self._data, self._markers = TrainedData(self.check, around.datasets), Markers(self._peers, self.folder)
         is_wanted = self._markers.is_wanted if self._markers.found and not variables.resumes_anyway() else None
         start = resume.resume(

@@ -3,6 +3,7 @@
 Scripts often put `model.module` in the state, and a module does not know its wrapper, so this asks the collector.
 """
 
+import contextlib
 import gc
 import math
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ft_worker import collectives, torch_private
 from ft_worker.checkpoint.state import State
+from ft_worker.data.anatomy import Anatomy
 from ft_worker.training import omissions
 
 _TRAINERS = (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
@@ -31,6 +33,13 @@ class Surroundings:
     omitted: list[Any] = field(default_factory=list)  # those whose state a restart would lose
     loaders: list[DataLoader[Any]] = field(default_factory=list)
     datasets: list[Any] = field(default_factory=list)
+
+    @property
+    def batches(self) -> int:
+        """How many an epoch over the likeliest dataset has, or 0 if that is not plain."""
+        with contextlib.suppress(Exception):  # there is none, or it is not set up yet
+            return max(Anatomy(each).batch_count or 0 for each in self.loaders if each.dataset is self.datasets[0])
+        return 0
 
 
 def survey(state: State) -> Surroundings:

@@ -4,8 +4,10 @@ A dataset is looked at when it is first seen: as `Run` is entered, at the first 
 the same code by then in each attempt, whatever it does to the dataset later.
 """
 
-import weakref
-from collections.abc import Callable, Iterable
+import gc
+import itertools
+from collections.abc import Container, Iterable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import msgspec
@@ -15,6 +17,12 @@ from ft_worker.identity import datasets
 from ft_worker.identity.check import IdentityCheck
 from ft_worker.identity.datasets import Fingerprint
 from ft_worker.identity.identity import Identity
+
+_DEEPEST, _MOST_HELD = 5, 256
+
+
+def fingerprint(dataset: Any) -> Fingerprint:
+    return datasets.fingerprint(dataset, is_in_use=True)
 
 
 class TrainedData:
@@ -27,7 +35,6 @@ class TrainedData:
         self._of_pass: list[Fingerprint] = []
         self._saved: tuple[list[Fingerprint], list[Fingerprint]] = [], []  # at the first loop, and of the pass
         self._passing: int | None = None
-        self._last: Callable[[], Any] = lambda: None
         self.text = ""
         self._describe(check.identity.data[:1])  # the likeliest, which stands if no loop names its loader
 
@@ -39,21 +46,22 @@ class TrainedData:
             self._describe(self._used[0])
 
     def on_first_loop(self, found: Iterable[Any]) -> None:
-        self._at_first_loop = {id(each): datasets.fingerprint(each) for each in found if id(each) not in self._at_entry}
+        self._at_first_loop = {id(each): fingerprint(each) for each in found if id(each) not in self._at_entry}
         self._compare([*self._at_first_loop.values(), *self._at_entry.values()], self._saved[0])
         self._used[1].extend(_matching(self._at_first_loop.values(), self._saved[0]))
 
     def on_pass(self, loader: Any, *, is_resumed: bool) -> None:
         dataset = getattr(loader, "dataset", loader)
         self._passing, self._of_pass = None if loader is None else id(dataset), []
-        is_seen = id(dataset) in self._at_entry or id(dataset) in self._at_first_loop or self._last() is dataset
-        if is_seen or loader is None or hasattr(dataset, "state_dict"):
+        seen = self._at_entry | self._at_first_loop
+        if loader is None or id(dataset) in seen:
             return
-        self._of_pass = [datasets.fingerprint(dataset)]
-        if is_resumed:
-            self._compare(self._of_pass, self._saved[1])
-        if hasattr(dataset, "__weakref__"):
-            self._last = weakref.ref(dataset)
+        if inside := _nearest_inside(dataset, seen):
+            self._passing = next(each for each in seen if each in inside)  # the likeliest
+        if not hasattr(dataset, "state_dict"):
+            self._of_pass = [fingerprint(dataset)]
+            if is_resumed:
+                self._compare(self._of_pass, self._saved[1])
 
     def on_training(self) -> None:
         if self._passing is None:  # a loop with no loader
@@ -73,6 +81,17 @@ class TrainedData:
             theirs = Identity(data=saved, world_size=check.saved.world_size)
             if problem := replace(check.identity, data=now).difference_in_data(theirs):
                 check.object_to([f"the data differ ({problem})"], is_about_data=True)
+
+
+def _nearest_inside(wrapper: Any, ids: Container[int]) -> set[int]:
+    """Look for known datasets in a prefetcher, a generator, a `zip`, or a subset that is made for one epoch."""
+    level = [wrapper]
+    for _ in range(_DEEPEST):
+        held = (gc.get_referents(each) for each in level if not isinstance(each, type | ModuleType | FunctionType))
+        level = list(itertools.islice(itertools.chain.from_iterable(held), _MOST_HELD))
+        if found := {id(each) for each in level if id(each) in ids}:
+            return found
+    return set()
 
 
 def _matching(now: Iterable[Fingerprint], saved: list[Fingerprint]) -> list[Fingerprint]:

@@ -23,6 +23,8 @@ _STAMP = re.compile(
     r"(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)\d\d|\d{2,4}([-_:T hm]\d\d){2,}([-_.]\d+)?"
     r"|(?<=/)tmp\w{8}|(?<![.\d])(?=[a-f]*\d)[0-9a-f]{6,}(-[0-9a-f]{4,})*"
 )
+# What a sweep may well put in the names of its folders: a day, or a number such as a seed or a size.
+_SETTING = re.compile(r"\d{4}([-_]\d\d){2}|\d{6,8}")
 
 
 class _Record(msgspec.Struct):
@@ -30,11 +32,14 @@ class _Record(msgspec.Struct):
     launch: str | None
     attempt: str | None  # the last that has entered it
     began_at: float
-    is_finished: bool = False
+    is_finished: bool = False  # or has made no progress yet
 
     @property
     def is_of_this_attempt(self) -> bool:
         return (self.launch, self.attempt) == _this_attempt()
+
+
+_named_again: set[str] = set()  # the patterns of folders whose names have proved to be the same in each attempt
 
 
 def choose(named: Path) -> Path:
@@ -46,8 +51,12 @@ def choose(named: Path) -> Path:
     known = next((each for each in records if each.folder == str(named)), None)
     if known is None and not folders.has_checkpoints(named):
         known = _stand_in_for(named, [each for each in records if not each.is_of_this_attempt])
+        if known is None:
+            note(named, is_finished=True)  # so that a restart knows this name, and takes no other folder for it
     if known is None:
         return named
+    if known.folder == str(named) and not known.is_of_this_attempt:
+        _named_again.add(_STAMP.sub("*", known.folder))
     note(Path(known.folder), is_finished=known.is_finished)
     return Path(known.folder)
 
@@ -69,7 +78,7 @@ def note(folder: Path, *, is_finished: bool) -> None:
 
 def _stand_in_for(named: Path, left_out: list[_Record]) -> _Record | None:
     for each in left_out:
-        if are_alike(each.folder, str(named)):
+        if are_alike(each.folder, str(named)) and not _may_be_sibling(each, str(named)):
             report("notice", text=f"the script names a new folder, but its checkpoints go on in {each.folder}.")
             with contextlib.suppress(OSError):  # for a script that goes on to read from the folder that it has named
                 named.parent.mkdir(parents=True, exist_ok=True)
@@ -82,6 +91,16 @@ def _stand_in_for(named: Path, left_out: list[_Record]) -> _Record | None:
             "start from step 0. Give Run the same folder at each start. To start anew, use another --ft-run-id"
         )
     return None
+
+
+def _may_be_sibling(record: _Record, named: str) -> bool:
+    """A script may skip the trainings of a sweep that it has finished, and the next must not be handed their state."""
+    if not record.is_finished and record.launch == variables.launch():
+        return False
+    stamps = zip(_STAMP.finditer(record.folder), _STAMP.finditer(named), strict=False)
+    differing = [each[0] for pair in stamps if pair[0][0] != pair[1][0] for each in pair]
+    is_of_today = re.search(time.strftime("%y[-_]?%m[-_]?%d"), named)
+    return _STAMP.sub("*", named) in _named_again or (not is_of_today and all(map(_SETTING.fullmatch, differing)))
 
 
 def _records() -> list[_Record]:
