@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import math
 import random
+import time
 from pathlib import Path
 
 import numpy as np
@@ -219,6 +220,7 @@ def test_floats_may_differ_in_their_last_bits_and_no_more(tmp_path):
 def test_paths_names_limits_and_secrets_are_no_hyperparameters():
     hyper = {"lr": 0.1, "lora_rank": 8, "out_features": 2, "loss": "l1", "model": {"hiddenSize": 3}}
     others = {"data_dir": "d", "corpus": "a/b.txt", "max_epochs": 3, "num_workers": 2, "hf_token": "FAKE", "rank": 1}
+    others |= {"start": time.time(), "git_sha": "abc"}
     strict, options = hyperparameters.sort(argparse.Namespace(**hyper, **others))
     assert (set(strict), set(options)) == ({*hyper, "model.hiddenSize"} - {"model"}, set(others))
     assert "FAKE" not in str(options)

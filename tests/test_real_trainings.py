@@ -167,3 +167,22 @@ def test_the_next_of_a_sweep_does_not_get_the_folder_of_one_that_a_restart_skips
     used_folders.note(first, is_finished=True)
     monkeypatch.setenv(used_folders.messages.ATTEMPT_VARIABLE, "1")
     assert used_folders.choose(second) == (first if is_taken else second)
+
+
+def test_a_loader_that_is_its_own_iterator_resumes_exact(tmp_path):
+    class Loader:
+        at = 0
+
+        def __iter__(self):
+            self.order, self.at = torch.randperm(8), 0
+            return self
+
+        def __next__(self):
+            if self.at == 8:
+                raise StopIteration
+            self.at += 2
+            return X[self.order[self.at - 2 : self.at]]
+
+    with pytest.raises(InterruptedError):
+        train(tmp_path / "broken", Loader, 6)
+    assert train(tmp_path / "broken", Loader) == train(tmp_path / "clean", Loader)

@@ -173,7 +173,7 @@ class Feed:
                 batches = iter(loader)
             if undoes_seed:
                 self._rewind()
-            return batches
+            return _drawn_from(batches)
         drawn_from = (bookmark.generators or [bookmark.first_rng["torch"]])[0]
         seed = f"{xxhash.xxh3_64_hexdigest(drawn_from.tobytes())}/{collectives.rank()}/{self._name}"
         prefetch = parts.workers * (parts.loader.prefetch_factor or 0)
@@ -248,6 +248,16 @@ class Feed:
         self.is_exhausted = True
         if bar is not None:
             bar.close()
+
+
+def _drawn_from(batches: Iterator[Any]) -> Iterator[Any]:
+    """A loader that is its own iterator begins anew with each `iter`, so a `for` must not be given it again."""
+    while True:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            return
+        yield batch
 
 
 def _after(to_do: list[Callable[[], None]], items: Iterable[Any]) -> Iterator[Any]:

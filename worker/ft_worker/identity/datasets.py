@@ -177,13 +177,20 @@ def _members(value: Any) -> list[tuple[str, Any]] | None:
         return [(str(index), each) for index, each in enumerate(value)] if is_few else None
     file = getattr(sys.modules.get(type(value).__module__), "__dict__", {}).get("__file__")
     is_own = type(value).__module__ == "__main__" or (isinstance(file, str) and places.is_users(file))
-    if (is_own or isinstance(value, Dataset)) and not isinstance(value, torch.nn.Module | torch.Tensor):
+    is_whole = isinstance(value, torch.nn.Module | torch.Tensor) or _is_table(value)
+    if (is_own or isinstance(value, Dataset)) and not is_whole:
         return list(getattr(value, "__dict__", {}).items())
     return None
 
 
 def _is_a(value: Any, module: str, *names: str) -> bool:
     return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
+
+
+def _is_table(value: Any) -> bool:
+    # The script may have a `datasets.py` of its own, which imports torch's Dataset.
+    is_arrow = _is_a(value, "datasets.arrow_dataset", "Dataset")
+    return is_arrow or _is_a(value, "pandas", "DataFrame", "Series")
 
 
 def _is_array(value: Any) -> bool:
@@ -196,9 +203,10 @@ def _is_array(value: Any) -> bool:
 def _length_of(value: Any) -> int | None:
     if _is_array(value):
         return int(value.shape[0]) if value.ndim else 1
-    is_table = _is_a(value, "datasets", "Dataset") or _is_a(value, "pandas", "DataFrame", "Series")
     is_objects = isinstance(value, np.ndarray) and value.ndim > 0
-    return len(value) if is_table or is_objects or isinstance(value, list | tuple | dict | range | bytes) else None
+    return (
+        len(value) if _is_table(value) or is_objects or isinstance(value, list | tuple | dict | range | bytes) else None
+    )
 
 
 def _items(value: Any) -> list[Any]:
@@ -208,7 +216,7 @@ def _items(value: Any) -> list[Any]:
     if isinstance(value, dict) or not (length := _length_of(value)):
         return []
     rows = _some(range(length), _ITEMS)
-    if _is_a(value, "datasets", "Dataset"):  # in this format it runs no transform, and decodes nothing
+    if _is_a(value, "datasets.arrow_dataset", "Dataset"):  # in this format it runs no transform, and decodes nothing
         return list(value.with_format("arrow")[rows].to_pylist())
     if _is_a(value, "pandas", "DataFrame", "Series"):
         return list(value.iloc[rows].to_numpy().tolist())

@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import enum
 import re
+import time
 import types
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 Settings = dict[str, str]  # values as they are shown. Text is a digest, since it may be a secret
 
 _MOST_SETTINGS, _MOST_ITEMS, _DEEPEST = 512, 32, 6
+_YEAR = 366 * 86400
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _PLAIN_TEXT = re.compile(r"(?!.*\d{5})[\w+-]{1,32}")  # "cosine", and neither a path nor a time
 _OPTION_WORDS = re.compile(
@@ -31,9 +33,10 @@ _OPTION_WORDS = re.compile(
     # What it reports and saves, and how it is started.
     r"|log|logging|logger|wandb|tensorboard|verbose|quiet|debug|print|progress|tqdm|report|profile|profiler|every"
     r"|interval|eval|val|valid|validation|test|save|output|ckpt|checkpoint|checkpointing|resume|overwrite|hub"
-    r"|attempt|restart|time|timestamp|date|started|created"
+    r"|attempt|restart|time|timestamp|date|started|created|hour|minute|plot|display"
+    r"|git|commit|sha|slurm|ntask|username|cwd|argv|cmd|command|environ"
 )
-_OPTION_NAMES = re.compile(r"(global_)?rank|out|(.*_)?(token|key)")  # `lora_rank` and `out_features` are none
+_OPTION_NAMES = re.compile(r"(global_)?rank|out|user|(.*_)?(token|key)")  # `lora_rank` and `out_features` are none
 
 
 def is_option(name: str) -> bool:
@@ -46,7 +49,12 @@ def sort(settings: Any, prefix: str = "") -> tuple[Settings, Settings]:
     hyperparameters, options = Settings(), Settings()
     for (name, value), _ in zip(_leaves(settings, prefix, 0), range(_MOST_SETTINGS), strict=False):
         is_name = isinstance(value, str) and not _PLAIN_TEXT.fullmatch(value)
-        (options if is_name or is_option(name.removeprefix(prefix)) else hyperparameters)[name] = shown(value)
+        is_time = isinstance(value, int | float) and time.time() - _YEAR < value < time.time() + _YEAR
+        (
+            options
+            if is_name or (is_time and "seed" not in name.lower()) or is_option(name.removeprefix(prefix))
+            else hyperparameters
+        )[name] = shown(value)
     return hyperparameters, options
 
 

@@ -34,7 +34,7 @@ class OwnIterators:
                     self._given[each] = count
 
     def check(self, step: int) -> None:
-        """One that has moved on by the next boundary feeds the training, and is not left over from a look at the data."""
+        """One that has moved on by the next boundary feeds the training, and is not left over from a peek."""
         if step == self._step or not self._given:
             return
         has_moved = any(torch_private.progress_of(each)[1] > count for each, count in self._given.items())

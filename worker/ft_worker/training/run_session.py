@@ -223,8 +223,13 @@ class RunSession(Session):
         has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
         if is_second and has_launcher:
             self._refuse_second_run()
-        self._first_state = "" if has_launcher else self._fingerprint()
+        self._first_state = "" if has_launcher else self._how_it_begins()
         self._is_other_than_finished = is_second and _finished[self.folder] != self._first_state
+
+    def _how_it_begins(self) -> str:
+        """A later phase's weights were trained the first time and loaded the next, so their writes do not count."""
+        is_later_phase = any(each.state for each in self._state.optimizers)
+        return fingerprint([each.data for each in self._state.parameters]) if is_later_phase else self._fingerprint()
 
     def _refuse_second_run(self) -> None:
         raise CheckpointError(
