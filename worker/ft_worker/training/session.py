@@ -99,6 +99,11 @@ class Session:
         """Have all ranks save at a coming boundary. Any thread may call it."""
         self._agreement.ask_to_save()
 
+    def check_finite(self) -> None:
+        """Call it before a framework's own save, which may rotate the good ones away, and be loaded by a restart."""
+        assert self._keeper is not None
+        self._keeper.check_finite(self.steps.total)
+
     def finish(self) -> None:
         self.steps.settle()
         if self._source is not None and self._was_final and self._before_skipping:
