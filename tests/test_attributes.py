@@ -1,10 +1,12 @@
 """Plain attributes come back as they were, or the resume is refused."""
 
 import collections
+import copy
 import datetime
 import enum
 import itertools
 import sys
+import textwrap
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch import nn
 
 from ft_worker.adapters.attributes.attributes import Attributes
 from ft_worker.adapters.attributes.layers import members_of
+from ft_worker.adapters.sieve import Sieve
 from ft_worker.checkpoint import tree
 from ft_worker.checkpoint.manifest import CheckpointError
 
@@ -122,6 +125,31 @@ def test_what_cannot_be_saved_is_named_once_and_refuses_the_resume(key, value, c
         resumed(attributes)
     monkeypatch.setenv("FT_RESUME_ANYWAY", "1")
     assert (resumed(attributes).best, causes) == (1.0, [cause])
+
+
+def count_anew(net):
+    net.counts = collections.defaultdict(lambda: 0.5, seen=2.0)
+
+
+def test_a_copy_of_a_layer_and_a_dict_with_a_lambda_for_its_factory_are_made_again():
+    net, attributes, causes = watched()
+    net.outputs.append(copy.deepcopy(net.layer).eval())
+    count_anew(net)
+    new = resumed(attributes)
+    assert (new.outputs[0].weight.tolist(), new.outputs[0].training) == (net.layer.weight.tolist(), False)
+    assert (new.counts["seen"], new.counts["unseen"], causes) == (2.0, 0.5, [])
+
+
+def test_a_librarys_object_in_a_state_dict_refuses_the_resume_only_once_it_has_changed():
+    _, attributes, causes = watched()
+    sieve, state = Sieve(attributes), {"wrapper": textwrap.TextWrapper()}
+    assert sieve.restore(state.copy, sieve.sift(state.copy, "Printer"), "Printer") == state
+    state["wrapper"] = textwrap.TextWrapper()
+    assert sieve.restore(state.copy, sieve.sift(state.copy, "Printer"), "Printer") == state
+    state["wrapper"].width += 1
+    with pytest.raises(CheckpointError, match="'wrapper' in the state of Printer holds a TextWrapper, which could not"):
+        sieve.restore(state.copy, sieve.sift(state.copy, "Printer"), "Printer")
+    assert len(causes) == 1
 
 
 def test_an_iterator_is_a_problem_from_the_start():

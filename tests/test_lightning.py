@@ -5,7 +5,6 @@ import logging
 import multiprocessing
 import os
 import pickle
-import re
 import warnings
 
 import lightning as L
@@ -202,7 +201,7 @@ def test_the_state_of_another_model_or_hyperparameter_is_refused(tmp_path):
         fit(tmp_path, setup(4, 0.2), resumable(tmp_path))
 
 
-def test_a_callback_whose_state_is_late_or_odd_keeps_the_rest_of_it(tmp_path, capsys):
+def test_a_callback_whose_state_is_late_or_odd_gets_it_back(tmp_path, capsys):
     class Counts(L.Callback):
         def on_train_start(self, *_):
             self.count = 0
@@ -211,14 +210,14 @@ def test_a_callback_whose_state_is_late_or_odd_keeps_the_rest_of_it(tmp_path, ca
             self.count += 1
 
         def state_dict(self):
-            return {"count": self.count, "setting": range(3)}
+            return {"count": self.count, "span": range(self.count)}
 
         def load_state_dict(self, state):
-            self.count = state["count"]
+            self.count, self.span = state["count"], state["span"]
 
     trainer = stopped_once(tmp_path, lambda: (Unscheduled(), {"callbacks": [Counts()]}), 3)
     assert trainer.callbacks[0].count == 8
-    assert re.findall(r"a resume .*: (\w+) of", capsys.readouterr().err) == ["setting"]
+    assert (trainer.callbacks[0].span, "exact" in capsys.readouterr().err) == (range(3), False)
 
 
 class Data(L.LightningDataModule):

@@ -1,5 +1,6 @@
 """A fit gets the state of its own training and no other. Launches and attempts are played in the test's own process."""
 
+import copy
 import csv
 import logging
 import os
@@ -7,6 +8,7 @@ import shutil
 import signal
 import sys
 import tarfile
+import time
 import warnings
 from pathlib import Path
 
@@ -133,6 +135,59 @@ def test_each_fold_finds_its_own_state_and_log(played, key, skips):
     assert played.restart(folds) == expected
     assert [4, 5, *range(6)] == STEPS
     assert logged() == [[*range(6)]] * 3
+
+
+def test_members_of_an_ensemble_are_told_apart_by_the_scripts_loop(played):
+    done = {}
+
+    def ensemble(stop=None):
+        torch.manual_seed(0)
+        for member in range(2):
+            if member not in done:
+                done[member] = fit(seed=None, stop=stop if member else None)
+        return done.copy()
+
+    expected = played.alone(ensemble)
+    done.clear()
+    played.launch(lambda: ensemble(stop=4))
+    assert (played.restart(ensemble), STEPS) == (expected, [4, 5])
+
+
+class WarmUp(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.later, self.scale = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 9), lambda rate: rate / 2
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.later.step()
+        return [*map(self.scale, self.later.get_last_lr())]
+
+
+class Elaborate(Line):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        schedulers = WarmUp(optimizer), torch.optim.lr_scheduler.ConstantLR(optimizer, 1)
+        return [optimizer], [{"scheduler": each, "interval": "step"} for each in schedulers]
+
+    def on_train_start(self):
+        self.average, self.began, self.epochs = copy.deepcopy(self.line), time.time(), self.trainer.max_epochs
+
+    def on_train_batch_end(self, *_):
+        self.line.bias.data.lerp_(self.average.bias.data.lerp_(self.line.bias.data, 0.5), 0.5)
+        if self.global_step == 2:
+            swapped = torch.optim.lr_scheduler.ExponentialLR(self.trainer.optimizers[0], 0.5)
+            self.trainer.lr_scheduler_configs[1].scheduler = swapped
+
+
+def test_a_longer_relaunch_has_the_schedulers_and_copies_of_the_first_but_its_own_timer_and_totals(played):
+    def script(**options):
+        torch.manual_seed(1)
+        began, result = time.time(), fit(model=(model := Elaborate()), **options)
+        return result, model.epochs, model.began >= began
+
+    played.launch(lambda: script(stop=4))
+    found = played.launch(lambda: script(max_epochs=3), goes_on=True), STEPS.copy()
+    assert found == (played.alone(lambda: script(max_epochs=3)), [4, 5, 6, 7, 8])
 
 
 def test_the_next_seed_after_a_finished_one_is_new_although_the_script_has_skipped_that(played):

@@ -9,6 +9,7 @@ import msgspec
 import torch
 import xxhash
 
+from ft_worker.adapters.turns import loop_variables
 from ft_worker.identity import hyperparameters
 from ft_worker.memory.layout import is_plain
 from ft_worker.memory.replicas import head_of
@@ -36,7 +37,11 @@ def start_of(model: torch.nn.Module, settings: Any, owners: Iterable[Any], hints
             elif not _OF_THE_ATTEMPT.search(name.lower()) and (_is_amount(value) or not value[:1].isdigit()):
                 fixed.append([number, name, value])
     texts = [value for table in tables[1:] for key, value in table.items() if _is_name(key, value)]
+    turns = {key: value for key, value in loop_variables().items() if not _OF_THE_ATTEMPT.search(key.lower())}
+    names += map(_digest, turns.items())
+    texts += [value for value in turns.values() if isinstance(value, str)]
     labels = [part for each in (*hints, *texts) for part in str(each).split("/") if not _MAY_CHANGE.search(part)]
+    labels += [str(value) for value in turns.values() if not isinstance(value, str) and abs(value) < 1e9]
     return Start(_digest_of_weights(model), _digest(fixed), names, _digest(labels))
 
 

@@ -16,7 +16,10 @@ def go_on_unsaved(monitor: RankMonitorClient, text: str) -> None:
 
 def lose_attribute(monitor: RankMonitorClient, hook: str, cause: str) -> None:
     """One rank alone may find this, so the session goes on, and its state says what it lacks."""
-    advice = f"Make it in {hook}, delete it before the step ends, or keep tensors and plain values in its place"
+    advice = (
+        f"Make it in {hook} (a submodule in __init__), delete it before the step ends, or keep tensors and plain "
+        "values in its place"
+    )
     report("warning", text=f"{cause}, which cannot be saved, so the training cannot be resumed exactly. {advice}.")
     if monitor.is_initialized and not variables.resumes_anyway():
         monitor._pulse.mark_as_unresumable()

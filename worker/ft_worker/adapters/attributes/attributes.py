@@ -4,6 +4,7 @@ Only what changes is taken for state. The rest is a setting, or belongs to the p
 stays as the restarted script has made it.
 """
 
+import copy
 import types
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -12,9 +13,9 @@ import torch
 
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.layers import Layers, layers_of, unsaved_buffers
-from ft_worker.adapters.attributes.origins import Origins
+from ft_worker.adapters.attributes.origins import Origins, pickled
 from ft_worker.adapters.attributes.table import Table, Untouched
-from ft_worker.adapters.attributes.values import Decoder, Encoder
+from ft_worker.adapters.attributes.values import LEFT, Decoder, Encoder, Missing, Unsaveable
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.protocol import link, variables
 from ft_worker.protocol.reports import notice_inexact
@@ -25,15 +26,20 @@ _METHODS = (types.FunctionType, types.MethodDescriptorType)  # wrappers set and 
 
 
 class Attributes:
-    def __init__(self, elsewhere: Iterable[tuple[str, Any]], on_loss: Callable[[str], None]) -> None:
-        """`elsewhere` names the objects that are saved in another way. `on_loss` hears of what cannot be saved."""
-        self._origins, self._on_loss = Origins(elsewhere), on_loss
+    def __init__(self, elsewhere: Iterable[tuple[str, Any]], on_loss: Callable[[str], None], limits: str = "") -> None:
+        """`elsewhere` names the objects that are saved in another way. `on_loss` hears of what cannot be saved.
+
+        Under other `limits`, what the hooks that begin the training work out, such as a total of steps, stays theirs.
+        """
+        self._origins, self._on_loss, self._limits = Origins(elsewhere), on_loss, limits
         self._tables: dict[str, Table] = {}
         self._said = ""
         self._missing: list[str] = []
         self._is_first_epoch = True
-        self._layers, self._untouched = Layers(), Untouched({})
+        self._layers, self._untouched = Layers(self._origins), Untouched({})
         self._adoptions = 0
+        self._is_resumed = False
+        self._first_pickles: dict[str, int | None] = {}
 
     def add(
         self,
@@ -44,17 +50,20 @@ class Attributes:
         has_own_state: bool = False,
         stock: Collection[str] = (),
         always: Collection[str] = (),
+        also: Collection[str] = (),
     ) -> None:
         """Watch the attributes that the script's own classes name, but for `stock`, and with `is_open` all public ones.
 
         With `has_own_state` it is trusted to save what cannot be saved here. `always` are saved even if unchanged.
+        `also` are further names to watch.
         """
         kind, used = type(owner), kinds.names_in_own_code(type(owner))
 
         def counts(key: Any) -> bool:
             if type(key) is not str or key in stock or key in _NO_STATE or isinstance(getattr(kind, key, 0), _METHODS):
                 return False
-            return key in always or key in (used or ()) or (is_open and (key[:1] != "_" or key in _PRIVATE_STATE))
+            is_named = key in always or key in also or key in (used or ())
+            return is_named or (is_open and (key[:1] != "_" or key in _PRIVATE_STATE))
 
         table = Table(name, kind.__name__, getattr(owner, "__dict__", {}), counts, self._origins)
         table.is_strict, table.skips_large = used is not None and not has_own_state, has_own_state
@@ -65,10 +74,12 @@ class Attributes:
         self, name: str, model: torch.nn.Module, *, has_own_state: bool = False, is_flat: bool = False
     ) -> None:
         """With `is_flat` its parameters are FSDP1's views, which are plain attributes and mostly have no memory."""
+        # The model's code may keep a private attribute on one of torch's layers.
+        named = (kinds.names_in_own_code(type(model)) or frozenset()).difference(vars(torch.nn.Module()))
         for path, module in layers_of(model):
             own = f"{name}.{path}" if path else name
             views = [key for key, value in vars(module).items() if is_flat and isinstance(value, torch.Tensor)]
-            self.add(own, module, has_own_state=has_own_state and not path, stock=views)
+            self.add(own, module, has_own_state=has_own_state and not path, stock=views, also=named if path else ())
             if not has_own_state:
                 self._layers.add(own, module)
             if unsaved := unsaved_buffers(module):
@@ -93,6 +104,8 @@ class Attributes:
         for table in self._tables.values():
             if not is_of_epoch:
                 table.adopt(table.unknown())
+                if not self._is_resumed:
+                    table.note_settings()
             elif self._is_first_epoch or table.renewed:
                 table.renewed.update(table.unknown() if self._is_first_epoch else ())
                 table.adopt(table.renewed)
@@ -107,25 +120,64 @@ class Attributes:
         are_untouched = self._untouched.are_so()
         for name, table in (self._untouched.others if are_untouched else self._tables).items():
             if saved := table.give(encoder, lost):
-                tables[name] = saved, sorted(table.renewed)
+                tables[name] = saved, sorted(table.renewed), table.settings()
         if not are_untouched:
             self._untouched = Untouched(self._tables)
-        if (cause := next(iter(lost), "")) and not self._said:
-            self._said = cause
-            self._on_loss(cause)
+        if cause := next(iter(lost), ""):
+            self._lose(cause)
         # With the count the state differs on arrival, and so is loaded again once the hooks have made what it lacked.
-        return {"tables": tables, "lost": cause, "adoptions": self._adoptions * bool(self._missing)}
+        adoptions = self._adoptions * bool(self._missing)
+        return {"tables": tables, "lost": cause, "adoptions": adoptions, "limits": self._limits, **self._layers.give()}
 
     def take(self, saved: dict[str, Any]) -> None:
         if saved["lost"]:
             _refuse(f"{saved['lost']}, which could not be saved")
         self._origins.look()
+        self._layers.take(saved)
         self._untouched = Untouched({})
         decoder, self._missing, self._is_first_epoch = Decoder(self._origins), [], False
+        self._is_resumed, are_worked_out = True, self._adoptions and saved.get("limits") != self._limits
         for name, table in self._tables.items():
-            values, renewed = saved["tables"].get(name, ({}, []))
+            values, renewed, settings = saved["tables"].get(name, ({}, [], []))
             table.renewed.update(renewed)
-            self._missing += table.take(values, decoder)
+            self._missing += table.take(values | dict.fromkeys(settings if are_worked_out else (), LEFT), decoder)
+            table.note_settings(settings)
+
+    def encode(self, name: str, value: Any, *, is_first: bool) -> Any:
+        """Encode what a `state_dict` has given. What it gives at first, a restarted script makes again."""
+        origins = self._origins
+        if is_first:
+            origins.add(name, value, is_written=True)
+            self._first_pickles[name] = pickled(value)
+        origins.look()
+        encoder = Encoder(origins)
+        try:
+            node = encoder.encode(value)
+            if (path := next(filter(origins.has_changed_unseen, encoder.unread), None)) is not None:
+                raise Unsaveable(type(origins.objects[path]))
+        except Unsaveable as error:
+            if (first := self._first_pickles.get(name)) is not None and first == pickled(value):
+                return LEFT  # a setting, which is copied at each call
+            self._lose(cause := f"{name} holds a {error.args[0].__name__}")
+            return "lost", cause
+        return node
+
+    def decode(self, name: str, node: Any, current: Any) -> Any:
+        """Call it after `take`."""
+        if type(node) is tuple and node[0] == "lost":
+            _refuse(f"{node[1]}, which could not be saved")
+            return current
+        try:
+            value = Decoder(self._origins).decode(node, current)
+        except Missing:
+            self.miss(name)
+            return current
+        # Its owner may clear its own container, and then fill it from this one.
+        return copy.copy(value) if value is current and isinstance(value, kinds.CONTAINERS) else value
+
+    def miss(self, name: str) -> None:
+        """Call it after `take`, for what the hooks on the way have yet to make."""
+        self._missing.append(name)
 
     def check_arrival(self, *, is_in_epoch: bool) -> None:
         """Raise CheckpointError if the hooks on the way have not made all that the state refers to."""
@@ -133,6 +185,11 @@ class Attributes:
         if missing := [each for each in self._missing if is_in_epoch or each not in renewed]:
             _refuse(f"cannot resume: {missing[0]} held an object that the script has not made again")
         self._missing = []
+
+    def _lose(self, cause: str) -> None:
+        if not self._said:
+            self._said = cause
+            self._on_loss(cause)
 
 
 def _refuse(cause: str) -> None:

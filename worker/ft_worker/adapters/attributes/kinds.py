@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import datetime
 import functools
 import io
 import itertools
@@ -10,6 +11,7 @@ import os
 import pathlib
 import re
 import sys
+import time
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -22,6 +24,8 @@ from ft_worker.protocol import places
 
 T = TypeVar("T")
 
+# Not RuntimeError, with which torch reports a dead peer or device.
+REFUSALS = (LookupError, TypeError, AttributeError, ValueError, AssertionError, NotImplementedError)
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (list, dict, set, collections.deque, tuple, frozenset)
 
@@ -36,6 +40,7 @@ _OF_HANDLES = re.compile(
     r"|torch\.(utils\.(hooks|tensorboard)|cuda\.streams|profiler|autograd\.profiler))(\..*)?"
 )
 _SECRET = re.compile(r"(token|secret|password|key)\b", re.IGNORECASE)
+_MONTH = 31 * 24 * 3600
 
 
 def _cached(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -80,6 +85,15 @@ def is_under_way(value: Any) -> bool:
     return isinstance(value, Iterator) and not is_spent and not is_handle(value) and not is_record(type(value))
 
 
+def is_clock_reading(value: Any, since: float) -> bool:
+    """Whether it is the time of day, a deadline, or a monotonic time after `since`."""
+    if type(value) is datetime.datetime:
+        return abs(value.year - time.gmtime().tm_year) <= 1 and abs(value.timestamp() - time.time()) < _MONTH
+    if type(value) is not float or value.is_integer():
+        return False
+    return abs(value - time.time()) < _MONTH or since <= value <= time.monotonic()
+
+
 def is_secret(key: Any, value: Any) -> bool:
     """Whether it is a token or the like from the command line or the environment, which a restart has again."""
     source = _given_texts().get(value) if type(value) is str else None
@@ -90,9 +104,7 @@ def is_secret(key: Any, value: Any) -> bool:
 def names_in_own_code(kind: type) -> frozenset[str] | None:
     """Return the names that the script's part of a class uses, or None if all of the class is a framework's."""
     own = [each for each in kind.__mro__ if each.__module__.partition(".")[0] not in _FRAMEWORKS]
-    codes = [code for each in own for member in vars(each).values() for code in _codes_of(member)]
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    codes = _codes_in([member for each in own for member in vars(each).values()])
     return frozenset(name for code in codes for name in code.co_names) if own else None
 
 
@@ -101,6 +113,21 @@ def name_of(thing: Any) -> str | None:
     name = f"{getattr(thing, '__module__', '')}:{getattr(thing, '__qualname__', '')}"
     short = f"{getattr(thing, '__module__', '')}:{getattr(thing, '__name__', '')}"  # of one of torch's built-ins
     return next((each for each in (name, short) if named(each) is thing), None)
+
+
+def place_of(function: Any) -> tuple[str, int] | None:
+    """For one with no closure, such as `lambda: 0`, return the function that makes it, and its number there."""
+    if not isinstance(function, types.FunctionType) or function.__closure__ or function.__defaults__:
+        return None
+    maker = f"{function.__module__}:{function.__qualname__.partition('.<locals>')[0]}"
+    return next(((maker, at) for at, each in enumerate(_codes_in([named(maker)])) if each is function.__code__), None)
+
+
+def function_at(maker: str, number: int) -> types.FunctionType | None:
+    codes = _codes_in([named(maker)])
+    if number >= len(codes) or codes[number].co_freevars:
+        return None
+    return types.FunctionType(codes[number], vars(sys.modules[maker.partition(":")[0]]))
 
 
 def named(name: str) -> Any:
@@ -128,6 +155,13 @@ def _is_of_handles(kind: type) -> bool:
 def _is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
     return kind.__module__ == "__main__" or (isinstance(file, str) and places.is_users(file))
+
+
+def _codes_in(members: list[Any]) -> list[types.CodeType]:
+    codes = [code for member in members for code in _codes_of(member)]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return codes
 
 
 def _codes_of(member: Any) -> Iterator[types.CodeType]:

@@ -7,20 +7,29 @@ import torch
 
 from ft_worker import torch_private
 from ft_worker.adapters.attributes import kinds
+from ft_worker.adapters.attributes.origins import Origins, device_of
+from ft_worker.adapters.modes import Modes
 
 _WRAPPED = ("_orig_mod", "_wrapped_module")
 
 
 class Layers:
-    """Notices a submodule that training has replaced by one of another kind, such as another loss."""
+    """Notices a submodule that training has replaced by one of another kind, such as another loss.
 
-    def __init__(self) -> None:
+    One that training has added as a copy of another, such as an average, is made again, for the model's state to fill.
+    """
+
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
+        self._copies: list[tuple[str, str, str]] = []
+        self._owners: dict[str, torch.nn.Module] = {}
         self._tables: dict[str, dict[str, Any]] = {}
         self._kinds: dict[str, dict[str, str]] = {}
         self._ids: list[int] = []
 
     def add(self, name: str, module: torch.nn.Module) -> None:
         if kinds.names_in_own_code(type(module)) is not None:
+            self._owners[name] = module
             self._tables[name] = torch_private.state_tables(module)[2]
             self._kinds[name] = _kinds_in(self._tables[name])
 
@@ -34,14 +43,27 @@ class Layers:
     def replaced(self) -> list[str]:
         if (ids := [id(each) for table in self._tables.values() for each in table.values()]) == self._ids:
             return []
-        found = [
-            f"{name}.{key} has become a {kind}"
-            for name, table in self._tables.items()
-            for key, kind in _kinds_in(table).items()
-            if self._kinds[name].get(key) != kind
-        ]
+        found, self._copies = [], []
+        for name, table in self._tables.items():
+            for key, kind in _kinds_in(table).items():
+                if key not in self._kinds[name] and (original := self._origins.model_like(table[key])):
+                    self._copies.append((name, key, original))
+                elif self._kinds[name].get(key) != kind:
+                    found.append(f"{name}.{key} has become a {kind}")
         self._ids = [] if found else ids
         return found
+
+    def give(self) -> dict[str, Any]:
+        """Call it after `replaced`."""
+        modules = {at: self._tables[at[0]][at[1]] for at in self._copies}
+        return {"copies": [(*at, device_of(each), Modes(each).give()) for at, each in modules.items()]}
+
+    def take(self, saved: dict[str, Any]) -> None:
+        for name, key, original, device, modes in saved.get("copies", ()):
+            if name in self._owners:
+                if self._tables[name].get(key) is None:
+                    setattr(self._owners[name], key, self._origins.copy_of(original, device))
+                Modes(self._tables[name][key]).take(modes)
 
 
 def _kinds_in(modules: dict[str, Any]) -> dict[str, str]:

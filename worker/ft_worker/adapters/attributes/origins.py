@@ -4,8 +4,12 @@ A restarted script makes them all again. So saved state refers to those that are
 in place, since the script may hold them under other names too.
 """
 
+import copy
 import itertools
 import operator
+import pickle
+import time
+import weakref
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,6 +58,9 @@ class Origins:
         self._marks: dict[str, object] = {}
         self._uncounted: set[str] = set()
         self._of_tensors: object = None
+        self._pickles: dict[str, int | None] = {}
+        self._originals: dict[int, str | None] = {}
+        self.made_at = time.monotonic()
 
     def add(self, path: str, value: Any, *, is_written: bool = False, is_broadcast: bool = False) -> Contents:
         """DDP writes to a buffer at each step, with `is_broadcast`, although it stays the same."""
@@ -95,6 +102,26 @@ class Origins:
         if (now := (counts, _heads(tensors.values()))) != self._of_tensors:  # one copy from the device for them all
             self._of_tensors, waiting = now, waiting | tensors
         self.written.update(path for path, each in waiting.items() if self._mark(path, each) != self._marks[path])
+
+    def has_changed_unseen(self, path: str) -> bool:
+        """Whether it is a library's object that pickles otherwise than at the first call. This is slow."""
+        value = self.objects[path]
+        if path.startswith("@") or callable(value) or kinds.is_array(value) or kinds.is_handle(value):
+            return False
+        return self._pickles.setdefault(path, digest := pickled(value)) != digest
+
+    def model_like(self, module: torch.nn.Module) -> str | None:
+        """Return the path of the model or the layer of which this may be a copy."""
+        if (key := id(module)) not in self._originals:
+            outline, kind = _outline(module), type(module)
+            alike = (path for path, each in self.objects.items() if path[0] == "@" and type(each) is kind)
+            self._originals[key] = next((path for path in alike if _outline(self.objects[path]) == outline), None)
+            weakref.finalize(module, self._originals.pop, key)
+        return self._originals[key]
+
+    def copy_of(self, path: str, device: str | None) -> Any:
+        original = self.objects.get(path)
+        return None if original is None else copy.deepcopy(original).to(device)
 
     def _name(self, path: str, value: Any) -> str:
         if id(value) not in self.paths:
@@ -144,6 +171,23 @@ class Origins:
             return fingerprint(value if isinstance(value, torch.Tensor) else value.state_dict())
         except Exception:  # it is any object of the script's, which has not asked for this
             return None
+
+
+def pickled(value: Any) -> int | None:
+    """Return a digest, or None if the framework could not save it either."""
+    try:
+        return xxhash.xxh3_64_intdigest(pickle.dumps(value))
+    except Exception:
+        return None
+
+
+def device_of(module: torch.nn.Module) -> str | None:
+    return next((str(each.device) for each in module.parameters()), None)
+
+
+def _outline(module: torch.nn.Module) -> object:
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    return repr(module), [(name, type(each), each.shape, each.dtype) for name, each in tensors]
 
 
 def _has_head(value: Any) -> bool:

@@ -32,6 +32,7 @@ class Table:
         self._name, self.owner, self._live, self._counts, self._origins = name, owner, live, counts, origins
         self._ids = self._first_ids = [*map(id, live.values())]
         self.renewed: set[str] = set()  # by the hooks that begin each epoch
+        self._begun: dict[str, Any] = {}  # as the hooks that begin the training have set them
         self._first = {key: value for key, value in live.items() if counts(key)}
         self._contents: dict[str, Contents] = {}
         self._undo: dict[str, Any] = {}
@@ -63,6 +64,18 @@ class Table:
             self._origins.add(f"+{self._name}/{key}", self._live[key], is_written=True)
             if kinds.is_under_way(self._live[key]):
                 self._iterators.add(key)
+
+    def note_settings(self, keys: Iterable[str] | None = None) -> None:
+        """Without `keys`, take the whole numbers, round numbers and texts that have just been set."""
+        live = self._live
+        if keys is None:
+            keys = [key for key, value in live.items() if _is_round(value) and value is not self._first.get(key)]
+        self._begun = {key: live[key] for key in keys if key in live and self._counts(key)}
+
+    def settings(self) -> list[str]:
+        """Return those of the noted attributes that training has never changed."""
+        self._begun = {key: value for key, value in self._begun.items() if self._live.get(key) is value}
+        return sorted(self._begun)
 
     def plain_attributes(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """Return the live ones and the first, if it is only an assignment that can change them and there was none."""
@@ -109,7 +122,7 @@ class Table:
                     live.pop(key, None)
                 continue
             try:
-                live[key] = decoder.decode(node, live.get(key))
+                live[key] = decoder.decode_named(node, live.get(key))
             except Missing:
                 missing.append(f"{self.owner}.{key}")
         return missing
@@ -125,6 +138,10 @@ class Table:
         for key, contents in self._contents.items():
             if key not in self.changed and not contents.is_as_it_was(written):
                 yield key
+
+
+def _is_round(value: Any) -> bool:
+    return type(value) in (int, bool, str) or (type(value) is float and float(f"{value:.6g}") == value)
 
 
 class Untouched:

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from ft_worker.adapters.attributes import kinds
-from ft_worker.adapters.attributes.origins import Origins
+from ft_worker.adapters.attributes.origins import Origins, device_of
 from ft_worker.adapters.generators import Generators
-from ft_worker.adapters.sieve import REFUSALS
+from ft_worker.adapters.modes import Modes
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.memory.freeze import freeze
 
@@ -40,6 +40,7 @@ class Encoder:
         self._origins, self._depth = origins, 0
         self.seen: dict[int, tuple[str | int, Any]] = {}
         self.elements = 0  # of the tensors so far
+        self.unread: list[str] = []  # the paths of libraries' objects, which are taken to be unchanged
 
     def encode(self, value: Any, key: Any = "") -> Any:
         if type(value) in kinds.SCALARS:
@@ -72,34 +73,48 @@ class Encoder:
         if Generators.holds(value):
             return "generator", self._label(value, path), *Generators.give(value)
         if isinstance(value, dict):
-            factory = self.encode(getattr(value, "default_factory", None)) if path is None else None
+            factory = self._encode_factory(getattr(value, "default_factory", None)) if path is None else None
             return "dict", self._label(value, path), self._name_of(kind, path), factory, self._table(value, path)
         if isinstance(value, kinds.CONTAINERS):
             limit = getattr(value, "maxlen", None)
             return "list", self._label(value, path), self._name_of(kind, path), limit, self._members(value)
+        is_made_in_training = isinstance(value, torch.nn.Module) and (path is None or path.startswith("+"))
+        if is_made_in_training and (original := self._origins.model_like(value)):
+            label, modes = self._label(value, path), Modes(value).give()
+            return "copy", label, original, device_of(value), modes, self._state_of(value)
         if path is not None and kinds.is_stateful(value):
             return self._encode_stateful(value, path)
         if kinds.is_handle(value):
             return LEFT if path is None else ("origin", path)
         if kinds.is_record(kind):
             return "record", self._label(value, path), self._name_of(kind, path), self._table(vars(value), path)
-        return ("origin", path) if path is not None else self._encode_constant(value)
+        if path is not None:
+            self.unread.append(path)
+            return "origin", path
+        return self._encode_constant(value)
+
+    def _encode_factory(self, factory: Any) -> Any:
+        place = None if id(factory) in self._origins.paths else kinds.place_of(factory)
+        return ("made", *place) if place else self.encode(factory)
 
     def _encode_stateful(self, value: Any, path: str) -> Any:
         if path not in self._origins.written:
             return "origin", path
+        return "stateful", self._label(value, path), self._state_of(value)
+
+    def _state_of(self, value: Any) -> Any:
         try:
             state = value.state_dict()
             self.elements += sum(each.numel() for each in freeze(state)[1])
-        except (CheckpointError, *REFUSALS):
+        except (CheckpointError, *kinds.REFUSALS):
             raise Unsaveable(type(value)) from None
-        return "stateful", self._label(value, path), state
+        return state
 
     def _encode_constant(self, value: Any) -> Any:
         if isinstance(value, enum.Enum):
             return "member", self._name_of(type(value), None), value.name
-        if type(value) is datetime.datetime:
-            return "datetime", value.isoformat()
+        if type(value) in (datetime.datetime, datetime.date):
+            return type(value).__name__, value.isoformat()
         if type(value) is datetime.timedelta:
             return "timedelta", value.days, value.seconds, value.microseconds
         if type(value) in (range, slice):
@@ -160,6 +175,12 @@ class Decoder:
                 self._origins.written.add(path)
                 owner.load_state_dict(state)
                 return owner
+            case ("copy", label, path, device, modes, state):
+                own = self._origins.objects.get(label)
+                self._made[label] = module = _found(self._origins.copy_of(path, device) if own is None else own)
+                module.load_state_dict(state)
+                Modes(module).take(modes)
+                return module
             case ("generator", label, kind, state):
                 self._made[label] = Generators.take(self._origins.objects.get(label), kind, state)
                 return self._made[label]
@@ -175,16 +196,27 @@ class Decoder:
                 return self._fill_record(label, name, pairs)
         return self._decode_constant(node)
 
+    def decode_named(self, node: Any, current: Any) -> Any:
+        """A timer stays as this process has started it. An old one would use up a limit on the time at once."""
+        is_time = type(node) is float or (type(node) is tuple and node[0] == "datetime")
+        if is_time and kinds.is_clock_reading(current, self._origins.made_at):
+            return current
+        return self.decode(node, current)
+
     def _decode_constant(self, node: tuple[Any, ...]) -> Any:
         match node:
             case ("member", name, member):
                 return _class_named(name, enum.Enum)[member]
             case ("datetime", text):
                 return datetime.datetime.fromisoformat(text)
+            case ("date", text):
+                return datetime.date.fromisoformat(text)
             case ("timedelta", *parts):
                 return datetime.timedelta(*parts)
             case ("range" | "slice" as tag, *parts):
                 return (range if tag == "range" else slice)(*map(self.decode, parts))
+            case ("made", maker, number):
+                return _found(kinds.function_at(maker, number))
             case ("method", owner, name):
                 return _found(getattr(self.decode(owner), name, None))
         return _found(kinds.named(node[1]))
@@ -246,7 +278,7 @@ class Decoder:
         for saved_key, node in pairs:
             key = self.decode(saved_key)
             is_first = type(node) is tuple and node[0] == _FIRST[0]
-            table[key] = first.get(key) if is_first else self.decode(node, dict.get(now, key))
+            table[key] = first.get(key) if is_first else self.decode_named(node, dict.get(now, key))
         return table
 
 

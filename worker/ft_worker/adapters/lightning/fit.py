@@ -10,12 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import collectives
 from ft_worker.adapters import disguise, unresumable
+from ft_worker.adapters.attributes.kinds import REFUSALS
 from ft_worker.adapters.claim import Claim
 from ft_worker.adapters.lightning import logs, private, rows
 from ft_worker.adapters.lightning.position import FitLoops, conditions_of_load
 from ft_worker.adapters.lightning.state import TrainerState
 from ft_worker.adapters.lightning.supply import Supply
-from ft_worker.adapters.sieve import REFUSALS
 from ft_worker.checkpoint.manifest import CheckpointError
 from ft_worker.checkpoint.state import State
 from ft_worker.checkpoint.writer import SaveFailed

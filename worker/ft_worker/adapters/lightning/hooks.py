@@ -6,8 +6,8 @@ not be made to at every snapshot.
 
 from typing import Any
 
+from ft_worker.adapters.attributes.kinds import REFUSALS
 from ft_worker.adapters.lightning import private
-from ft_worker.adapters.sieve import REFUSALS
 from ft_worker.protocol.reports import notice_inexact
 
 _HOOKS = "on_save_checkpoint", "on_load_checkpoint"

@@ -11,12 +11,13 @@ import torch
 
 from ft_worker import torch_private
 from ft_worker.adapters.about import describe, without_about
+from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.attributes import Attributes
 from ft_worker.adapters.attributes.layers import members_of
 from ft_worker.adapters.lightning import PACKAGES, private
 from ft_worker.adapters.lightning.hooks import CheckpointHooks, has_both
 from ft_worker.adapters.modes import Modes
-from ft_worker.adapters.sieve import Sieve, load
+from ft_worker.adapters.sieve import Sieve
 from ft_worker.checkpoint import tree
 from ft_worker.checkpoint.parts import Part
 from ft_worker.checkpoint.state import State
@@ -26,8 +27,8 @@ from ft_worker.protocol.reports import report
 class TrainerState(State):
     def __init__(self, trainer: Any, on_loss: Callable[[str], None]) -> None:
         module, model, optimizers = trainer.lightning_module, trainer.strategy.model, private.real_optimizers(trainer)
-        self.sieve = sieve = Sieve()
         self._trainer, self.attributes = trainer, _attributes_of(trainer, on_loss)
+        self.sieve = sieve = Sieve(self.attributes)
         is_lenient = torch_private.unwrap(model) is module and not module.strict_loading
         # They are loaded in this order.
         super().__init__(
@@ -35,7 +36,7 @@ class TrainerState(State):
                 "trainer": _Belongings(trainer, sieve, self.attributes),
                 "model": _LenientModule(module) if is_lenient else model,
                 **{f"optimizer{index or ''}": each for index, each in enumerate(optimizers)},
-                "schedulers": _Schedulers(trainer, sieve),
+                "schedulers": _Schedulers(trainer, sieve, self.attributes),
             }
         )
 
@@ -48,7 +49,7 @@ def _attributes_of(trainer: Any, on_loss: Callable[[str], None]) -> Attributes:
     elsewhere = [*members_of(module), ("wrapper", trainer.strategy.model)]
     elsewhere += [(f"optimizer {number}", each) for number, each in enumerate(trainer.optimizers)]
     elsewhere += [(f"scheduler {number}", each.scheduler) for number, each in enumerate(trainer.lr_scheduler_configs)]
-    attributes = Attributes(elsewhere, on_loss)
+    attributes = Attributes(elsewhere, on_loss, f"{trainer.max_epochs} {trainer.max_steps} {trainer.world_size}")
     is_flat = isinstance(trainer.strategy, package.strategies.FSDPStrategy)
     attributes.add_model("module", module, has_own_state=has_both(module), is_flat=is_flat)
     if data is not None:
@@ -79,22 +80,42 @@ class _LenientModule(Part):
 
 
 class _Schedulers(Part):
-    """Looked up each time, since a callback may swap them when an epoch starts."""
+    """Looked up each time, since a hook may swap them."""
 
-    def __init__(self, trainer: Any, sieve: Sieve) -> None:
+    def __init__(self, trainer: Any, sieve: Sieve, attributes: Attributes) -> None:
         super().__init__(trainer)
-        self._sieve = sieve
+        self._sieve, self._attributes = sieve, attributes
 
     def give(self) -> Any:
-        return [(name := type(each).__name__, self._sieve.sift(each.state_dict, name)) for each in self._schedulers()]
+        return [
+            (
+                type(each).__name__,
+                self._sieve.sift(each.state_dict, f"scheduler {number}"),
+                kinds.name_of(type(each)) or "",
+                list(vars(each)),
+            )
+            for number, each in enumerate(config.scheduler for config in self.owner.lr_scheduler_configs)
+        ]
 
     def take(self, state: Any) -> None:
-        for each, (name, saved) in zip(self._schedulers(), state, strict=False):
-            if type(each).__name__ == name:
-                load(each, saved)
+        configs = self.owner.lr_scheduler_configs
+        for number, (config, (name, saved, *recipe)) in enumerate(zip(configs, state, strict=False)):
+            if type(config.scheduler).__name__ == name:
+                self._sieve.load(config.scheduler, saved, f"scheduler {number}")
+            elif recipe:  # older releases kept none
+                self._swap(config, f"scheduler {number}", saved, *recipe)
 
-    def _schedulers(self) -> list[Any]:
-        return [each.scheduler for each in self.owner.lr_scheduler_configs]
+    def _swap(self, config: Any, owner: str, saved: Any, class_name: str, keys: list[str]) -> None:
+        """The hook that swapped it may never do so again. Most schedulers are their state and their optimizer."""
+        with contextlib.suppress(*kinds.REFUSALS):
+            kind = kinds.named(class_name)
+            scheduler = object.__new__(kind)
+            scheduler.optimizer = config.scheduler.optimizer
+            self._sieve.load(scheduler, saved, owner)
+            if vars(scheduler).keys() >= set(keys):
+                config.scheduler = scheduler
+                return
+        self._attributes.miss(owner)
 
 
 class _Belongings(Part):
@@ -127,15 +148,16 @@ class _Belongings(Part):
     def take(self, state: Any) -> None:
         if "attributes" in state:
             self._attributes.take(state["attributes"])
-        self._hooks.load(state["hooks"])
+        self._hooks.load(self._sieve.restore(self._hooks.save, state["hooks"], "on_save_checkpoint"))
         for name, each in self._checkpointers().items():
             _move_back(each, state["states"].get(name, {}).get("dirpath"))
             vars(each).update(state["checkpointers"].get(name, {}))
         for name, each in self._stateful().items():
             if name in state["states"]:
-                load(each, state["states"][name])
+                self._sieve.load(each, state["states"][name], name)
         for name in self._metrics.keys() & state["metrics"].keys():
-            private.set_metric_state(self._metrics[name], state["metrics"][name])
+            give = partial(private.metric_state, metric := self._metrics[name])
+            private.set_metric_state(metric, self._sieve.restore(give, state["metrics"][name], name))
         private.set_logged(self.owner, state["logged"])
         self._modes.take(state)
         for optimizer, groups in zip(private.real_optimizers(self.owner), tree.from_text(state["groups"]), strict=True):

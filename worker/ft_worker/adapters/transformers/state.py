@@ -11,7 +11,7 @@ from ft_worker.adapters.about import describe, without_about
 from ft_worker.adapters.attributes.attributes import Attributes
 from ft_worker.adapters.attributes.layers import members_of
 from ft_worker.adapters.modes import Modes
-from ft_worker.adapters.sieve import Sieve, load
+from ft_worker.adapters.sieve import Sieve
 from ft_worker.adapters.transformers import older, private
 from ft_worker.checkpoint import tree
 from ft_worker.checkpoint.manifest import CheckpointError
@@ -37,11 +37,11 @@ class TrainingState(State):
         # They are loaded in this order.
         super().__init__(
             {
+                "attributes": bystanders,
                 "model": model,
                 "optimizer": optimizer,
-                "trainer": _Belongings(trainer),
+                "trainer": _Belongings(trainer, self.attributes),
                 "log": _Log(trainer),
-                "attributes": bystanders,
             }
         )
 
@@ -52,10 +52,10 @@ class TrainingState(State):
 class _Belongings(Part):
     """Counters, the sums of the loss, the scheduler, the scaler, and what callbacks have done to the model's set-up."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, attributes: Attributes) -> None:
         super().__init__(trainer)
         self._modes = Modes(trainer.model)
-        self._sieve = Sieve()
+        self._sieve = Sieve(attributes)
         self._sieve.is_training = True
 
     def give(self) -> Any:
@@ -72,7 +72,7 @@ class _Belongings(Part):
         vars(self.owner).update(state["sums"])
         for name, each in self._stateful().items():
             if state["states"].get(name):
-                load(each, state["states"][name])
+                self._sieve.load(each, state["states"][name], name)
             elif name not in state["states"]:
                 notice_inexact(f"the state that resumes has nothing for {name}")
         self._modes.take(state)
