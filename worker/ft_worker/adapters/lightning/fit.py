@@ -35,11 +35,12 @@ _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelPara
 def attached(trainer: Any, claim: Claim, schedule: Schedule, monitor: RankMonitorClient) -> Iterator[None]:
     """Enter it in the `setup` hook, since `configure_optimizers` may already begin the first pass over the data."""
     with contextlib.ExitStack() as undo:
-        disguise.wrap(undo, trainer, "save_checkpoint", functools.partial(in_checkpoint_section, monitor))
         if problem := _problem_with(trainer):
             _go_on_unsaved(trainer, monitor, problem)
         elif not trainer.fast_dev_run:
-            undo.enter_context(private.listening(trainer, _Fit(trainer, claim, schedule, monitor)))
+            undo.enter_context(private.listening(trainer, fit := _Fit(trainer, claim, schedule, monitor)))
+            disguise.wrap(undo, trainer, "save_checkpoint", fit.save)
+        disguise.wrap(undo, trainer, "save_checkpoint", functools.partial(in_checkpoint_section, monitor))
         yield
 
 
@@ -151,6 +152,11 @@ class _Fit:
         plain()
         if loops := self._loops_if_sound():
             loops.end_epoch()
+
+    def save(self, plain: Callable[[], None]) -> None:
+        if self._session is not None:
+            self._session.check_finite()
+        plain()
 
     def tap(self, loaders: list[Any]) -> list[Any]:
         epoch = private.epoch_of(self._trainer)

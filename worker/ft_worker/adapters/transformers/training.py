@@ -75,6 +75,8 @@ class Training:
         return {} if self._loops is not None and self._loops.is_resuming else plain()  # as for `eval_on_start`
 
     def save(self, plain: Plain) -> None:
+        if self._session is not None:
+            self._session.check_finite()
         self._saves.write(plain)
 
     def finalize(self, plain: Plain) -> Any:
