@@ -17,7 +17,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, csv_logs
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from ft_worker import CheckpointError
 from ft_worker.adapters import places
@@ -142,15 +142,26 @@ def test_members_of_an_ensemble_are_told_apart_by_the_scripts_loop(played):
 
     def ensemble(stop=None):
         torch.manual_seed(0)
-        for member in range(2):
-            if member not in done:
-                done[member] = fit(seed=None, stop=stop if member else None)
+        for member in {"number": 0}, {"number": 1}:
+            if (number := member["number"]) not in done:
+                done[number] = fit(seed=None, stop=stop if number else None)
         return done.copy()
 
     expected = played.alone(ensemble)
     done.clear()
     played.launch(lambda: ensemble(stop=4))
     assert (played.restart(ensemble), STEPS) == (expected, [4, 5])
+
+
+def test_a_fold_that_differs_only_in_its_sampler_is_another_training(played):
+    def script(indices, *extra):
+        torch.manual_seed(1)
+        data = TensorDataset(torch.arange(12.0).view(6, 2).sin(), torch.ones(6, 1))
+        make_trainer(".", extra).fit(model := Line(), DataLoader(data, 2, sampler=SubsetRandomSampler(indices)))
+        return model.best
+
+    played.launch(lambda: script([0, 1, 2, 3], Stop(3)))
+    assert played.launch(lambda: script([2, 3, 4, 5])) == played.alone(lambda: script([2, 3, 4, 5]))
 
 
 class WarmUp(torch.optim.lr_scheduler.LRScheduler):

@@ -15,6 +15,7 @@ from ft_worker.memory.layout import is_plain
 from ft_worker.memory.replicas import head_of
 
 _OF_THE_ATTEMPT = re.compile(r"attempt|restart|pid|time|(^|_)(rank|port)$|job|host|world|devices|nodes|^training$")
+_OF_A_RESUME = re.compile(rf"resume|ckpt|checkpoint|{_OF_THE_ATTEMPT.pattern}")
 _MAY_CHANGE = re.compile(r"\d{4}|\d\d[-:_.]\d\d|(?=[a-z]*\d[a-z\d]*[a-z])[a-z\d]{8}|^tmp|^version_")
 _MOST_TENSORS = 64
 
@@ -37,7 +38,7 @@ def start_of(model: torch.nn.Module, settings: Any, owners: Iterable[Any], hints
             elif not _OF_THE_ATTEMPT.search(name.lower()) and (_is_amount(value) or not value[:1].isdigit()):
                 fixed.append([number, name, value])
     texts = [value for table in tables[1:] for key, value in table.items() if _is_name(key, value)]
-    turns = {key: value for key, value in loop_variables().items() if not _OF_THE_ATTEMPT.search(key.lower())}
+    turns = {key: value for key, value in loop_variables().items() if not _OF_A_RESUME.search(key.lower())}
     names += map(_digest, turns.items())
     texts += [value for value in turns.values() if isinstance(value, str)]
     labels = [part for each in (*hints, *texts) for part in str(each).split("/") if not _MAY_CHANGE.search(part)]
@@ -46,9 +47,7 @@ def start_of(model: torch.nn.Module, settings: Any, owners: Iterable[Any], hints
 
 
 def _is_name(key: str, value: Any) -> bool:
-    return isinstance(value, str | PurePath) and not re.search(
-        rf"resume|ckpt|checkpoint|{_OF_THE_ATTEMPT.pattern}", key
-    )
+    return isinstance(value, str | PurePath) and not _OF_A_RESUME.search(key)
 
 
 def _public(owner: Any) -> list[tuple[str, Any]]:

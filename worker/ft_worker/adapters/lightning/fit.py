@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import SubsetRandomSampler
 
 from ft_worker import collectives
 from ft_worker.adapters import disguise, unresumable
@@ -178,7 +179,7 @@ class _Fit:
         trainer, module = self._trainer, self._trainer.lightning_module
         if any(map(torch.nn.parameter.is_lazy, module.parameters())):
             return None, "the module has lazy parameters"
-        data = [getattr(each, "dataset", each) for each in private.loaders_of(trainer, "train")]
+        data = _data_of(private.loaders_of(trainer, "train"))
         if trainer.ckpt_path and trainer.reload_dataloaders_every_n_epochs:  # they are those of that file's epoch
             data = []
         on_loss = functools.partial(unresumable.lose_attribute, self._monitor, "on_train_start")
@@ -224,6 +225,12 @@ class _Fit:
         if session is not None:
             session.leave(error)
             self._claim.end(logs.notes_on(self._trainer, has_ended=True), is_finished=self._is_finished)
+
+
+def _data_of(loaders: list[Any]) -> list[Any]:
+    """Folds may share a dataset, and differ only in their samplers."""
+    subsets = [each.indices for each in map(private.own_sampler, loaders) if isinstance(each, SubsetRandomSampler)]
+    return [getattr(each, "dataset", each) for each in loaders] + subsets
 
 
 def _settings_of(trainer: Any) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def go_on_with_fit(loggers: list[Any], place: places.Place, start: "Start", data
         alike = [
             each
             for each in alike
-            if each.identity and not any(datasets.difference(now, saved) for saved in each.identity.data)
+            if each.identity and not any(datasets.difference(now, saved) for saved in each.identity.data[:1])
         ]
     if alike:
         notes = list(max(alike, key=lambda each: len({*start.names} & {*(each.start or start).names})).loggers)

@@ -241,6 +241,12 @@ def load_data_as_in(trainer: Any, kind: str, epoch: int, reloaded: float) -> Non
     setattr(loop, f"_last_{kind}_dl_reload_epoch", reloaded)
 
 
+def own_sampler(loader: Any) -> Any:
+    """Return the one that the script has given, which Lightning wraps to share it out among the ranks."""
+    sampler: Any = getattr(loader, "sampler", None)
+    return sampler.dataset._sampler if type(sampler).__name__ == "DistributedSamplerWrapper" else sampler
+
+
 def set_sampler_epoch(trainer: Any, loaders: list[Any], epoch: int) -> None:
     for each in loaders:
         sys.modules[f"{package_of(trainer).__name__}.loops.fit_loop"]._set_sampler_epoch(each, epoch)
