@@ -2,6 +2,7 @@
 
 import math
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -75,6 +76,35 @@ def test_with_no_launcher_a_divergence_is_an_error_and_displaces_nothing(tmp_pat
     with pytest.raises(ft.CheckpointError, match="is not finite" + f": '{key}'" * (at == 7)):
         train(tmp_path, 7, spoil)
     assert steps_in(tmp_path) == {1: [], 5: [2, 4], 7: [4, 6]}[at]
+
+
+@pytest.mark.parametrize("how", ["wrapped", "by hand", "loaded"])
+def test_a_divergence_is_found_in_weights_that_are_wrapped_or_updated_by_hand_or_loaded_so(tmp_path, how):
+    optimizer = torch.optim.SGD((model := nn.Linear(4, 1)).parameters())
+    wrapper = SimpleNamespace(model=model, state_dict=model.state_dict, load_state_dict=model.load_state_dict)
+    states = {"wrapped": {"app": wrapper}, "by hand": {"weights": dict(model.named_parameters())}}
+    model.bias.data[0] = math.nan if how == "loaded" else 0
+    run = ft.Run(tmp_path, states.get(how, {"model": model, "optimizer": optimizer}))
+    with pytest.raises(ft.CheckpointError, match="is not finite"), run:
+        for _ in run.steps(1):
+            model.bias.grad = model.bias.detach() * math.nan
+            optimizer.step()
+    assert steps_in(tmp_path) == []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_own_checkpoint_is_not_replaced_by_a_diverged_one(tmp_path):
+    from lightning_fits import Model, callbacks, make_trainer
+
+    class Diverges(Model):
+        def loss(self, batch):
+            return super().loss(batch) * (math.nan if self.current_epoch else 1)
+
+    own = callbacks.ModelCheckpoint(tmp_path / "own")
+    trainer = make_trainer(tmp_path, [own, ft.LightningCallback(tmp_path / "state")], enable_checkpointing=True)
+    with pytest.raises(ft.CheckpointError, match="is not finite"):
+        trainer.fit(Diverges())
+    assert [each.name for each in (tmp_path / "own").iterdir()] == ["epoch=0-step=4.ckpt"]
 
 
 def test_a_diverged_checkpoint_of_format_2_is_set_aside(tmp_path, monkeypatch, capsys):

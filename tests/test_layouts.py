@@ -59,6 +59,28 @@ def test_master_weights_that_a_checkpoint_lacks_start_from_its_weights(tmp_path,
     assert "is not exact: the checkpoint lacks 2 tensors" in capsys.readouterr().err
 
 
+class Holder:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        self.state_dict, self.load_state_dict = optimizer.state_dict, optimizer.load_state_dict
+
+
+@pytest.mark.parametrize("wrap", [lambda each: each, Holder])
+def test_a_stepped_tensor_comes_back_although_others_began_as_views_of_it(tmp_path, wrap):
+    def train(path, steps):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 1, bias=False)
+        optimizer, first = torch.optim.Adam([master := model.weight.detach()], 0.1), {"weight": master.detach()}
+        with ft.Run(path, {"model": model, "optimizer": wrap(optimizer), "first": first}) as run:
+            for _ in run.steps(steps):
+                model.weight.data, first["weight"], master.grad = master.sign(), master.clone(), torch.rand(1, 4)
+                optimizer.step()
+        return master, model.weight, first
+
+    train(tmp_path / "stopped", 3)
+    torch.testing.assert_close(train(tmp_path / "stopped", 6), train(tmp_path / "clean", 6), rtol=0, atol=0)
+
+
 def test_weights_that_the_state_holds_are_not_saved_twice(tmp_path):
     model, scale = nn.Linear(4, 1), torch.ones(1, requires_grad=True)
     optimizer = torch.optim.SGD([*model.parameters(), scale])

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
+from torch.nn.parallel import DistributedDataParallel
 
 import ft_worker as ft
+from ft_supervisor.ctl.export import export
 
 dist.init_process_group("gloo")
 rank, cpu = dist.get_rank(), torch.device("cpu")
@@ -22,6 +25,12 @@ mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
 def net():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 2))
+
+
+def masked():
+    """FSDP1 holds the infinity on another rank than the one that saves it."""
+    (model := net()).mask = nn.Parameter(torch.tensor([0, 0, 0, -torch.inf]))
+    return model
 
 
 def train(name, model, steps, is_cut_off=False):
@@ -53,6 +62,7 @@ groups = mesh["inner"].get_group(), mesh["outer"].get_group()
 WHOLE = {
     "hsdp": lambda: fully_shard(net(), mesh=mesh),
     "hybrid": lambda: FullyShardedDataParallel(net(), groups, ShardingStrategy.HYBRID_SHARD, device_id=cpu),
+    "masked": lambda: FullyShardedDataParallel(masked(), device_id=cpu),
     "drifting": Drifting,
 }
 for name, make in WHOLE.items():
@@ -72,9 +82,18 @@ for part in fully_shard(net(), mesh=mesh["inner"]), FullyShardedDataParallel(net
 
 for name, stage in ("named", nn.ModuleDict({str(rank): net()})), ("alike", nn.ModuleDict({"stage": net()})):
     stage.forward = next(iter(stage.values())).forward
+    stage.tied = next(iter(stage.values()))
     train(name, stage, 1)
     with pytest.raises(ft.CheckpointError, match=re.escape("ftctl export --rank N")):
         ft.load_checkpoint(name)
     torch.testing.assert_close(ft.load_checkpoint(name, rank=rank)["model"], stage.state_dict(), rtol=0, atol=0)
+    export(Path(name), Path(f"{rank}.safetensors"), "model", None, rank)
+
+average = net()
+average[0].bias.data += rank == 0
+with ft.Run("averaged", {"model": DistributedDataParallel(net()), "average": average}):
+    pass
+if rank == 0:
+    torch.testing.assert_close(ft.load_checkpoint("averaged")["average"], average.state_dict(), rtol=0, atol=0)
 dist.barrier()
 os._exit(0)

@@ -49,9 +49,12 @@ def export(
         if target.suffix == ".safetensors":
             from safetensors.torch import save_file
 
-            tensors = {
-                key: each.to_dense().contiguous() for key, each in _leaves(state) if isinstance(each, torch.Tensor)
-            }
+            tensors, seen = {}, set()
+            for key, each in _leaves(state):
+                if isinstance(each, torch.Tensor):
+                    dense = each.to_dense().contiguous()
+                    tensors[key] = dense.clone() if dense.data_ptr() in seen else dense  # it refuses tied weights
+                    seen.add(dense.data_ptr())
             save_file(tensors, partial, metadata={"format": "pt"})
         else:
             torch.save(state, partial)

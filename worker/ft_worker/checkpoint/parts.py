@@ -29,16 +29,17 @@ class Part:
 class OptimizerPart(Part):
     """Under "parameters" it adds the tensors that it steps on and no other part holds, such as master weights."""
 
+    key = "parameters"
     held: Mapping[int, torch.Tensor] | None = None  # by other parts, by id. None until the state has been inspected
 
     def give(self) -> Any:
         state = self._give_own()
-        return {**state, "parameters": loose} if (loose := self.loose()) else state
+        return {**state, self.key: loose} if (loose := self.loose()) and isinstance(state, Mapping) else state
 
     def take(self, state: Any, *, may_cast: bool = False) -> None:
-        if isinstance(state, Mapping) and "parameters" in state and "param_groups" in state:
+        if self._has_loose(state):
             live, state = dict(enumerate(self.parameters())), dict(state)
-            for place, saved in state.pop("parameters").items():
+            for place, saved in state.pop(self.key).items():
                 if place not in live or live[place].shape != saved.shape:
                     raise ValueError(f"its parameter {place}, of shape {list(saved.shape)}, is not this optimizer's")
                 with torch.no_grad():
@@ -52,6 +53,9 @@ class OptimizerPart(Part):
         held = self.held
         return {} if held is None else {at: each for at, each in enumerate(self.parameters()) if id(each) not in held}
 
+    def _has_loose(self, state: Any) -> bool:
+        return isinstance(state, Mapping) and self.key in state and "param_groups" in state
+
     def _give_own(self) -> Any:
         return self.owner.state_dict()
 
@@ -60,6 +64,30 @@ class OptimizerPart(Part):
             self.owner.load_state_dict(state)
         else:
             _load_optimizer(self.owner, state)
+
+
+class _Holder(OptimizerPart):
+    """An object of the script's that saves optimizers of its own, as Lookahead does."""
+
+    key = "ft_parameters"
+
+    def __init__(self, owner: Any, optimizers: list[torch.optim.Optimizer]) -> None:
+        super().__init__(owner)
+        self._optimizers = optimizers
+        modules = (each for each in inside(owner) if isinstance(each, torch.nn.Module))
+        self._in_modules = {id(each) for module in modules for each in module.parameters()}
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [each for optimizer in self._optimizers for group in optimizer.param_groups for each in group["params"]]
+
+    def loose(self) -> dict[int, torch.Tensor]:
+        return {at: each for at, each in super().loose().items() if id(each) not in self._in_modules}
+
+    def _has_loose(self, state: Any) -> bool:
+        return isinstance(state, Mapping) and self.key in state
+
+    def _take_own(self, state: Any, may_cast: bool) -> None:
+        self.owner.load_state_dict(state)
 
 
 class _Dict(Part):
@@ -128,8 +156,15 @@ def parts_of(state: Mapping[str, Any]) -> dict[str, Part]:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict of names to objects, not a {type(state).__name__}")
     owners = {name: _unwrapped(owner) for name, owner in state.items()}
-    flat = [each for each in owners.values() if _has_fsdp1(each)]
-    return {name: _part(name, owner, flat) for name, owner in owners.items()}
+    flat, named = [each for each in owners.values() if _has_fsdp1(each)], set(map(id, owners.values()))
+    return {name: _part(name, owner, flat, named) for name, owner in owners.items()}
+
+
+def inside(owner: Any) -> list[Any]:
+    """Return the modules and optimizers that another kind of object may save as a part of its own state."""
+    kinds = torch.nn.Module, torch.optim.Optimizer
+    values = () if isinstance(owner, kinds) else getattr(owner, "__dict__", {}).values()
+    return [each for each in values if issubclass(type(each), kinds)]
 
 
 def _unwrapped(owner: Any) -> Any:
@@ -138,7 +173,7 @@ def _unwrapped(owner: Any) -> Any:
     return torch_private.unwrap(owner)
 
 
-def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module]) -> Part:
+def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module], named: set[int]) -> Part:
     if not isinstance(name, str):
         raise TypeError(f"the names in state must be strings, and {name!r} is not")
     if isinstance(owner, Part):
@@ -151,7 +186,8 @@ def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module]) -> Part:
     if isinstance(owner, torch.optim.Optimizer):
         return OptimizerPart(owner)
     if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
-        return Part(owner)
+        own = [each for each in inside(owner) if isinstance(each, torch.optim.Optimizer) and id(each) not in named]
+        return _Holder(owner, own) if own else Part(owner)
     if isinstance(owner, torch.Generator):
         return _Generator(owner)
     if isinstance(owner, MutableMapping):

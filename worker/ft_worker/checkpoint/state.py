@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from ft_worker import torch_private
 from ft_worker.checkpoint import tree, unsupported
 from ft_worker.checkpoint.manifest import CheckpointError
-from ft_worker.checkpoint.parts import OptimizerPart, Part, parts_of
+from ft_worker.checkpoint.parts import OptimizerPart, inside, parts_of
 from ft_worker.protocol.reports import notice_inexact
 
 Spec = dict[str, Any]  # a tensor's entry in an outline
@@ -114,7 +114,7 @@ class State:
             held = self._held_in(found)
             for name, part in optimizers.items():
                 part.held = held
-                for key, tensor in describe({name: {"parameters": part.loose()}}, lambda _: {}).tensors.items():
+                for key, tensor in describe({name: {part.key: part.loose()}}, lambda _: {}).tensors.items():
                     unsupported.check_tensor(key, tensor)
                     self.weights[key] = [tensor]
             self.stepped = {id(p) for each in self.optimizers for group in each.param_groups for p in group["params"]}
@@ -145,9 +145,7 @@ class State:
                 copy.copy_(weight)
 
     def _weights_in(self, found: Description, parameters: list[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
-        wrappers = (part.owner for part in self.parts.values() if type(part) is Part)
-        wrappers = (each for each in wrappers if not isinstance(each, torch.nn.Module))
-        wrapped = _parameters_in([each for owner in wrappers for each in getattr(owner, "__dict__", {}).values()])
+        wrapped = _parameters_in([each for owner in self.owners for each in inside(owner)])
         # A module's own goes first, since a master weight may begin as a view of it.
         by_memory = {_memory_of(each): each for each in reversed([*parameters, *wrapped])}
         modules = {name: part.owner for name, part in self.parts.items() if isinstance(part.owner, torch.nn.Module)}
@@ -181,7 +179,7 @@ class State:
         """Formats 1 and 2 lack master weights. Pair each with the weight that it is still a copy of."""
         pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         for name, part in self.parts.items():
-            if isinstance(part, OptimizerPart) and (loose := part.loose()) and "parameters" not in saved[name]:
+            if isinstance(part, OptimizerPart) and (loose := part.loose()) and part.key not in saved[name]:
                 modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
                 weights = [each for module in modules for each in module.parameters() if id(each) not in self.stepped]
                 for copy in loose.values():

@@ -14,7 +14,8 @@ from ft_worker.peers import Peers
 
 _ADVICE = (
     "The checkpoints are as they were, and none holds that state. Look for the cause, such as a bad sample or too high "
-    "a learning rate. A mask must be a buffer, or be set before the first step"
+    "a learning rate. A mask must be a buffer, or be set before the first step. To let a search go on past a fit that "
+    "diverges under Lightning or Trainer, pass --ft-adapters none"
 )
 
 
