@@ -352,3 +352,14 @@ def test_a_launch_that_has_not_asked_to_go_on_trains_other_text_as_if_alone(hf, 
     assert attempt(hf, tmp_path, data=text(10)) == left_alone(hf, tmp_path, data=text(10))
     assert "It starts anew, and leaves that state alone" in capsys.readouterr().err
     assert attempt(hf, tmp_path, ("step", 1), data=text(0)) == left_alone(hf, tmp_path, data=text(0))
+
+
+def test_trainers_own_checkpoint_is_not_rotated_away_for_a_diverged_one(hf, tmp_path):
+    class Spoiler(hf.TrainerCallback):
+        def on_step_end(self, _args, state, *_, model, **__):
+            if state.global_step == 3:
+                model.transformer.ln_f.bias.data[0] = torch.nan
+
+    with pytest.raises(CheckpointError, match="is not finite"):
+        attempt(hf, tmp_path / "own", callbacks=[Spoiler()], save_strategy="steps", save_steps=2, save_total_limit=1)
+    assert os.listdir(tmp_path / "own") == ["checkpoint-2"]
