@@ -186,3 +186,19 @@ def test_a_loader_that_is_its_own_iterator_resumes_exact(tmp_path):
     with pytest.raises(InterruptedError):
         train(tmp_path / "broken", Loader, 6)
     assert train(tmp_path / "broken", Loader) == train(tmp_path / "clean", Loader)
+
+
+def test_code_before_the_first_loop_has_its_effect_once_unless_the_script_has_changed(tmp_path, monkeypatch):
+    def rate(dies_at=None):
+        state = make()
+        with contextlib.suppress(InterruptedError), ft.Run(tmp_path, state, save_every=1) as run:
+            state["optimizer"].param_groups[0]["lr"] /= 2
+            for turn in run.steps(4):
+                if turn == dies_at:
+                    raise InterruptedError
+                step(state, X)
+        return state["optimizer"].param_groups[0]["lr"]
+
+    assert (rate(1), rate(2)) == (0.05, 0.05)
+    monkeypatch.setattr("sys.argv", ["train.py", "--halve"])
+    assert rate() == 0.025

@@ -43,6 +43,7 @@ class RunSession(Session):
         self._at_loop_end: tuple[str, dict[str, Any]] | None = None
         self._unnamed_state: str | None = None  # as it was saved
         self._step_to_resume: int | None = None
+        self._as_loaded = ""
         self._must_save_again = self._has_trained = self._has_loader = False
 
     def open(self, name: str, folder: Path) -> None:
@@ -50,6 +51,10 @@ class RunSession(Session):
         self._name, streams = name, rng.capture()
         self.enter(folder)
         self.loops.put_off_streams(streams)
+        # The same program has run the code before its loops already. An edited one may mean to change the state there.
+        is_same = bool(self.check and self.check.is_same_program) and not variables.resumes_anyway()
+        if self._source is not None and self._peers.decide(is_same, all):
+            self._as_loaded = self._fingerprint()
 
     def tell_step(self) -> int:
         if not self.loops.has_begun:  # the script may be about to skip that many batches itself
@@ -127,7 +132,7 @@ class RunSession(Session):
             self._at_loop_end = self._fingerprint(), self._progress(self.steps.total, self.loops.position)()
 
     def on_skipping(self) -> None:
-        super().on_skipping()
+        self._before_skipping = self._as_loaded or self._fingerprint()
         self._step_to_resume = self.steps.settled
 
     def on_arrival(self) -> None:
