@@ -202,3 +202,14 @@ def test_code_before_the_first_loop_has_its_effect_once_unless_the_script_has_ch
     assert (rate(1), rate(2)) == (0.05, 0.05)
     monkeypatch.setattr("sys.argv", ["train.py", "--halve"])
     assert rate() == 0.025
+
+
+def test_options_and_caches_of_many_joined_datasets_are_no_difference():
+    def joined(**attributes):
+        parts = [Counting() for _ in range(20)]
+        for each in parts:
+            vars(each).update(attributes)
+        return datasets.fingerprint(torch.utils.data.ConcatDataset(parts))
+
+    assert not datasets.difference(joined(num_workers=1, cache=[1]), joined(num_workers=8, cache=[2]))
+    assert datasets.difference(joined(fold=1), joined(fold=2))

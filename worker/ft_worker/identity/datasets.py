@@ -33,7 +33,8 @@ _FEW, _MOST_PARTS, _MOST_VISITS, _DEEPEST = 8, 64, 2000, 8
 _WHOLE = "the dataset"
 _TOLERANCE = 1e-5  # data that were normalised with another number of threads differ in their last bits
 _NOT_DATA = re.compile(
-    r"cache|buffer|config|cfg|args|opts|option|param|logf|(^|_)log(s?$|_|g)|output_?(file|path)", re.IGNORECASE
+    r"cache|buffer|state_dict|config|cfg|args|opts|option|param|logf|(^|_)log(s?$|_|g)|output_?(file|path)",
+    re.IGNORECASE,
 )
 
 _first_seen: dict[int, Fingerprint] = {}  # the attributes of each living object, by its id
@@ -175,6 +176,8 @@ def _members(value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, list | tuple):
         is_few = 0 < len(value) <= _FEW and all(_is_array(each) or isinstance(each, Dataset) for each in value)
         return [(str(index), each) for index, each in enumerate(value)] if is_few else None
+    if type(value).__module__ == "datasets.iterable_dataset":  # a chain of steps, whose first has the files in `kwargs`
+        return [("source" if key == "kwargs" else key, each) for key, each in getattr(value, "__dict__", {}).items()]
     file = getattr(sys.modules.get(type(value).__module__), "__dict__", {}).get("__file__")
     is_own = type(value).__module__ == "__main__" or (isinstance(file, str) and places.is_users(file))
     is_whole = isinstance(value, torch.nn.Module | torch.Tensor) or _is_table(value)
@@ -211,7 +214,11 @@ def _length_of(value: Any) -> int | None:
 
 def _items(value: Any) -> list[Any]:
     if (members := _members(value)) is not None:
-        return [member for _, member in members]
+        return [
+            member
+            for key, member in members
+            if isinstance(value, dict) or not (_NOT_DATA.search(key) or (isinstance(member, int) and is_option(key)))
+        ]
     # A large dict counts by its length alone. Its order may be that of a set, which differs between processes.
     if isinstance(value, dict) or not (length := _length_of(value)):
         return []
