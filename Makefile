@@ -3,14 +3,17 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 BENCH := .venv-bench/bin/python
 
-.PHONY: demo test lint bench benchmark
+.PHONY: demo test test-all lint bench benchmark
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
-test: .venv/test lint
+test: SELECTION = -m 'not long'
+test: test-all
+
+test-all: .venv/test lint
 	$(BIN)/python -m compileall -q supervisor worker
-	$(BIN)/python -m pytest -n 3 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(SELECTION)
 
 lint: .venv/test
 	$(BIN)/ruff check .

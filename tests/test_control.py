@@ -137,6 +137,7 @@ def test_a_run_whose_launcher_is_elsewhere_or_gone_is_read_from_its_log(job, ftc
     assert ftctl("status").stdout.startswith("run r: gone")
 
 
+@pytest.mark.long
 def test_any_node_steers_the_job_a_slow_node_gives_way_and_the_report_joins_their_logs(make_job, tmp_path):
     flags = *meeting_of(2), "--ft-stragglers", "replace", "--ft-straggler-threshold", 100
     pace = "time.sleep(0.15 if os.getcwd().endswith('slow') else 0.03)"

@@ -16,6 +16,7 @@ def causes(node):
     return [each["cause"] for each in node.events("fault")]
 
 
+@pytest.mark.long
 def test_a_node_is_interrupted_terminated_killed_and_frozen_in_turn_and_rejoins(nodes):
     nodes.will_train(*ELASTIC, at=NOTING, **ENDLESS)
     (first,), second = nodes.begin("first"), nodes.new("second")

@@ -69,6 +69,7 @@ def losses(log):
     return [float(each) for each in re.findall(r"loss (\S+)", log.read_text())]
 
 
+@pytest.mark.long
 def test_fsdp_from_yaml_ends_on_a_clean_runs_weights_in_one_wandb_run_unchanged_and_with_run(make_job):
     clean = make_job("clean").run_unsupervised(FSDP / "train.py").folder / "fsdp_output"
     assert losses(clean / "rank-0.log")[-1] < 0.1
@@ -86,6 +87,7 @@ def test_fsdp_from_yaml_ends_on_a_clean_runs_weights_in_one_wandb_run_unchanged_
             assert [each["origin"] for each in job.events("resumed")] == ["snapshot"] * 2
 
 
+@pytest.mark.long
 def test_a_self_spawning_trainer_takes_no_port_that_the_kernel_may_give_away():
     url = runpy.run_path(str(ROOT / "examples" / "self_spawning.py"))["free_url"]()
     assert int(url.rpartition(":")[2]) < 32768  # where Linux starts its ephemeral ports by default

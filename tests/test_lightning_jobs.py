@@ -73,7 +73,9 @@ def clean(tmp_path_factory):
         job.clean_up()
 
 
-@pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.parametrize(
+    "example", ["lightning_timed_checkpoints", pytest.param("lightning_own_sampler", marks=pytest.mark.long)]
+)
 def test_an_example_that_is_killed_frozen_and_stopped_ends_as_a_clean_run_does(job, clean, example):
     sabotage(job, {"1 13": "SIGKILL", "0 28": "SIGSTOP", "1 45": "SIGTERM", "1 52": "SIGKILL"})
     command = "--ft-run-id", "one", "--ft-freeze-timeout", 1, ROOT / "examples" / f"{example}.py"
@@ -93,7 +95,9 @@ def test_an_example_that_is_killed_frozen_and_stopped_ends_as_a_clean_run_does(j
     assert all(before - after < 2 for before, after in itertools.pairwise(steps))
 
 
-@pytest.mark.parametrize("is_shared", [True, False], ids=["one file system", "a file system each"])
+@pytest.mark.parametrize(
+    "is_shared", [True, pytest.param(False, marks=pytest.mark.long)], ids=["one file system", "a file system each"]
+)
 def test_on_two_nodes_a_fit_resumes_if_they_share_its_state_and_runs_all_the_same_if_not(nodes, clean, is_shared):
     nodes.will_run("--nnodes=2", ROOT / "examples" / "lightning_own_sampler.py")
     first, second = nodes.new("first"), nodes.new("second")

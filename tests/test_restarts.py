@@ -16,7 +16,7 @@ FAILS_TWICE = "import os, sys; sys.exit(int(os.environ['TORCHELASTIC_RESTART_COU
 
 
 @pytest.mark.real_template
-@pytest.mark.parametrize("warm", ["on", "off"])
+@pytest.mark.parametrize("warm", ["on", pytest.param("off", marks=pytest.mark.long)])
 def test_a_killed_rank_resumes_to_the_same_state(job, clean_outcome, warm):
     job.train("--ft-warm-start", warm, at={"before_backward": "if (attempt, step) == (0, 8): pause()"})
     job.wait_for_pause(2)
@@ -29,6 +29,7 @@ def test_a_killed_rank_resumes_to_the_same_state(job, clean_outcome, warm):
     assert "0 steps lost. Restart 1 of 10." in job.stderr
 
 
+@pytest.mark.long
 def test_a_hundred_kills_at_random_moments_give_a_hundred_recoveries(job, clean_outcome):
     settings = {"epochs": 3, "batches": 100, "workers": 1}
     at = {

@@ -83,7 +83,9 @@ class Submitter:
         return [each["pid"] for each in self.events("job_started")]
 
 
-@pytest.mark.parametrize("cause", ["warning signal", "time limit", "preempted"])
+@pytest.mark.parametrize(
+    "cause", ["time limit", *(pytest.param(each, marks=pytest.mark.long) for each in ("warning signal", "preempted"))]
+)
 def test_two_nodes_save_requeue_once_and_finish_with_no_step_redone(slurm, job, cause):
     cluster = slurm.cluster
     slurm.submit("plain", *TRAINS, options=["--time=5"])

@@ -45,6 +45,7 @@ def test_a_signal_to_the_launcher_saves_and_the_same_command_redoes_no_step(job,
     assert steps_of(job, 0) == list(range(1, 25))
 
 
+@pytest.mark.long
 def test_a_signal_to_one_rank_at_twenty_random_moments_stops_all_at_one_step(job, clean_outcome):
     settings = {"epochs": 3, "batches": 50}
     at = {
@@ -96,6 +97,7 @@ SLOW_SAVE = {
 }
 
 
+@pytest.mark.long
 def test_a_save_may_take_all_of_a_long_grace_period(job):
     assert_stopped_at_one_step(job.train("--shutdown-timeout", "10m", at=SLOW_SAVE).finish(75))
 

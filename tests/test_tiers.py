@@ -15,6 +15,7 @@ def resumes(job):
     return [(each["step"], each["origin"].split()[0]) for each in job.events("resumed")]
 
 
+@pytest.mark.long
 def test_random_kills_and_freezes_on_three_ranks_end_bit_identical_and_redo_at_most_one_step():
     command = [
         sys.executable,

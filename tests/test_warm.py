@@ -233,6 +233,7 @@ def test_a_library_that_counts_the_gpus_is_preloaded_although_nvml_leaves_a_sock
     assert job.start(job.write("counts.py", script), ranks=1).finish().stdout == "True 8 8\n"
 
 
+@pytest.mark.long
 def test_torch_compile_does_not_see_the_import_watch(job):
     script = """
         import os, torch
