@@ -9,6 +9,7 @@ import sys
 import hypothesis
 import pytest
 
+from ft_worker.protocol import reports
 from harness import TOY, Job
 from nodes import Nodes
 
@@ -62,6 +63,7 @@ def clean_outcome(tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
+    reports._noticed.clear()  # a process gives each notice once, and another test may have had this one's
     # Entering a Run looks through the collector's objects, and torch alone has a million.
     gc.collect()
     gc.freeze()
