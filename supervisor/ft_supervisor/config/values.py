@@ -1,6 +1,7 @@
 """Turns the text of a flag, a variable or a YAML value into a value. Each reader raises ValueError with the cause."""
 
 import difflib
+import ipaddress
 import math
 import os
 import re
@@ -27,6 +28,14 @@ def text(value: str) -> str:
 
 def is_nothing(value: str) -> bool:
     return value.strip().lower() in _NOTHING
+
+
+def is_ip_address(value: str) -> bool:
+    try:
+        ipaddress.ip_address(value)
+    except ValueError:
+        return False
+    return True
 
 
 def text_or_nothing(value: str) -> str:

@@ -4,7 +4,6 @@ They get there by way of exceptions, as in `401 for https://host?token=...`. A v
 that is too short to be told from ordinary text stays, and so do the paths, host names and addresses that a stack needs.
 """
 
-import ipaddress
 import json
 import os
 import re
@@ -14,6 +13,8 @@ import urllib.parse
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+
+from ft_supervisor.config.values import is_ip_address
 
 if TYPE_CHECKING:
     from ft_supervisor.config.job_spec import JobSpec
@@ -67,7 +68,7 @@ class Redactor:
             (spelling, is_secret)
             for name, whole in named
             for value, is_secret in _parts(name, whole)
-            if is_secret or not (value in public or _is_address(value))
+            if is_secret or not (value in public or is_ip_address(value))
             for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1], _quoted(value))
         }
 
@@ -141,14 +142,6 @@ def _hide_pieces(text: str, value: str) -> str:
 
 def _is_mixed(word: str) -> bool:
     return any(map(str.isdigit, word)) and any(map(str.isalpha, word))
-
-
-def _is_address(value: str) -> bool:
-    try:
-        ipaddress.ip_address(value)
-    except ValueError:
-        return False
-    return True
 
 
 def _quoted(value: str) -> str:

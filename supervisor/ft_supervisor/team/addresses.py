@@ -4,6 +4,8 @@ import contextlib
 import ipaddress
 import socket
 
+from ft_supervisor.config.values import is_ip_address
+
 
 def listen(host: str, port: int) -> socket.socket:
     """The empty host is every interface."""
@@ -19,7 +21,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 def interface_for(address: str) -> str:
     """Return what to listen on, to be reached by `address`. A name may mean another address to others than here."""
-    return address if address == "localhost" or (_is_literal(address) and is_own(address)) else ""
+    return address if address == "localhost" or (is_ip_address(address) and is_own(address)) else ""
 
 
 def is_own(host: str) -> bool:
@@ -34,7 +36,7 @@ def is_own(host: str) -> bool:
 
 
 def is_loopback(host: str) -> bool:
-    return host == "localhost" or (_is_literal(host) and ipaddress.ip_address(host).is_loopback)
+    return host == "localhost" or (is_ip_address(host) and ipaddress.ip_address(host).is_loopback)
 
 
 def towards(host: str, port: int) -> str:
@@ -47,16 +49,8 @@ def towards(host: str, port: int) -> str:
     return host if is_loopback(own) and not is_loopback(host) else own
 
 
-def _is_literal(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
-
-
 def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
-    if _is_literal(host):
+    if is_ip_address(host):
         return socket.AF_INET6 if ":" in host else socket.AF_INET, host
     found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)

@@ -26,7 +26,7 @@ class Source(Protocol):
         """Fill the tensors that are in no rank's file. A rank's own pieces go before any other rank's."""
 
 
-Check = Callable[[dict[str, Any], int], None]  # of a rank's progress, and the number of ranks that saved it
+Check = Callable[[dict[str, Any]], None]  # of a rank's progress
 
 
 def restore(source: Source, rank: int, size: int, state: State, check: Check | None = None) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def restore(source: Source, rank: int, size: int, state: State, check: Check | N
     own = source.read_own(min(rank, source.world_size - 1))
     progress = progress_in(own)
     if check is not None:
-        check(progress, source.world_size)
+        check(progress)
     parts = dict(json.loads(own["state"])["dict"])
     state.check(parts)
     owners = {spec["key"]: state.parts[name] for name, outline in parts.items() for spec in tree.specs_in(outline)}

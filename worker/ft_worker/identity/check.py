@@ -22,7 +22,7 @@ class IdentityCheck:
     def is_same_program(self) -> bool:
         return self.saved is not None and not self.identity.changes(self.saved)
 
-    def admit(self, progress: dict[str, Any], _world_size: int) -> None:
+    def admit(self, progress: dict[str, Any]) -> None:
         """Raise CheckpointError if another training has made the state."""
         if progress.get("identity"):
             self.saved = saved = Identity.from_text(progress["identity"])

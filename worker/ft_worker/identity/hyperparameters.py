@@ -44,17 +44,14 @@ def is_option(name: str) -> bool:
     return any(map(_OPTION_WORDS.fullmatch, words)) or bool(_OPTION_NAMES.fullmatch(name.rpartition(".")[2].lower()))
 
 
-def sort(settings: Any, prefix: str = "") -> tuple[Settings, Settings]:
+def sort(settings: Any) -> tuple[Settings, Settings]:
     """Return the hyperparameters and the options in a mapping, namespace or dataclass, which may be nested."""
     hyperparameters, options = Settings(), Settings()
-    for (name, value), _ in zip(_leaves(settings, prefix, 0), range(_MOST_SETTINGS), strict=False):
+    for (name, value), _ in zip(_leaves(settings, "", 0), range(_MOST_SETTINGS), strict=False):
         is_name = isinstance(value, str) and not _PLAIN_TEXT.fullmatch(value)
         is_time = isinstance(value, int | float) and time.time() - _YEAR < value < time.time() + _YEAR
-        (
-            options
-            if is_name or (is_time and "seed" not in name.lower()) or is_option(name.removeprefix(prefix))
-            else hyperparameters
-        )[name] = shown(value)
+        may_change = is_name or (is_time and "seed" not in name.lower()) or is_option(name)
+        (options if may_change else hyperparameters)[name] = shown(value)
     return hyperparameters, options
 
 
@@ -86,4 +83,4 @@ def _leaves(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
                 item = value[key]
             except Exception:  # OmegaConf raises for a value that is missing, or that it cannot work out
                 continue
-            yield from _leaves(item, f"{name}{'.' * bool(name and depth)}{key}", depth + 1)
+            yield from _leaves(item, f"{name}{'.' * bool(name)}{key}", depth + 1)
