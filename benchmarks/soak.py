@@ -22,9 +22,9 @@ from launchers import send
 from soak_checks import violations
 from soak_cluster import Cluster
 
-from ft_supervisor.config.values import BadInput
 from ft_supervisor.control import actions
-from ft_supervisor.control.remote import Remote
+from ft_supervisor.control.client import ControlClient
+from ft_supervisor.errors import BadInput
 from ft_supervisor.events.reader import read_events
 
 SAMPLES = 240
@@ -76,7 +76,7 @@ class Saboteur:
         fields["rank"] = str(self._dice.randrange(len(self.ranks)))
         fields |= {"seconds": "0.2"} if kind == "slowdown" else {}
         try:
-            actions.inject(Remote(self._cluster.folder / "logs"), kind, fields, patience=5)
+            actions.inject(ControlClient(self._cluster.folder / "logs"), kind, fields, timeout=5)
         except BadInput as error:  # as when there is no checkpoint to damage yet
             raise Missed from error
         return kind not in SURVIVED

@@ -9,9 +9,9 @@ import sys
 import hypothesis
 import pytest
 
-from ft_worker.protocol import reports
-from harness import TOY, Job
-from nodes import Nodes
+from ft_worker.protocol import client
+from support.harness import TOY, Job
+from support.nodes import Nodes
 
 # Each client of a c10d store asks DNS for the name of its address. No test's traffic may leave this machine.
 os.environ["RES_OPTIONS"] = "attempts:0"
@@ -63,7 +63,7 @@ def clean_outcome(tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
-    reports._noticed.clear()  # a process gives each notice once, and another test may have had this one's
+    client._noticed.clear()  # a process gives each notice once, and another test may have had this one's
     # Entering a Run looks through the collector's objects, and torch alone has a million.
     gc.collect()
     gc.freeze()

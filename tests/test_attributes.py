@@ -14,11 +14,11 @@ import pytest
 import torch
 from torch import nn
 
-from ft_worker.adapters.attributes.attributes import Attributes
-from ft_worker.adapters.attributes.layers import members_of
-from ft_worker.adapters.sieve import Sieve
-from ft_worker.checkpoint import tree
-from ft_worker.checkpoint.manifest import CheckpointError
+from ft_worker.adapters.attributes.changes import model_state_members
+from ft_worker.adapters.attributes.tracker import AttributeTracker
+from ft_worker.adapters.extra_state import StateFilter
+from ft_worker.errors import CheckpointError
+from ft_worker.state import tree
 
 Pair = collections.namedtuple("Pair", "left right")
 Phase = enum.Enum("Phase", "WARM HOT")
@@ -43,25 +43,25 @@ class Net(nn.Module):
 
 def watched():
     net, causes = Net(), []
-    attributes = Attributes(members_of(net), causes.append)
+    attributes = AttributeTracker(model_state_members(net), causes.append)
     attributes.add_model("net", net)
     return net, attributes, causes
 
 
 def resumed(attributes, on_the_way=lambda net: None):
-    text = tree.as_text(attributes.give())
+    text = tree.as_text(attributes.state_dict())
     net, attributes, _ = watched()
-    attributes.take(tree.from_text(text))
+    attributes.load_state_dict(tree.from_text(text))
     on_the_way(net)
-    attributes.adopt(is_of_epoch=False)
-    attributes.take(tree.from_text(text))
-    attributes.check_arrival(is_in_epoch=True)
+    attributes.track_hook_results(is_of_epoch=False)
+    attributes.load_state_dict(tree.from_text(text))
+    attributes.check_restored(is_in_epoch=True)
     return net
 
 
 def test_what_training_has_changed_comes_back_and_nothing_else_is_saved():
     net, attributes, causes = watched()
-    assert set(attributes.give()["tables"]["net"][0]) == {"noise"}
+    assert set(attributes.state_dict()["tables"]["net"][0]) == {"noise"}
     net.best, net._private, net.drop.p, net.layer.calls, net.settings.weight = 1.0, 2, 0.5, 3, 0.25
     net.outputs.append({"loss": net.layer(torch.ones(2)).sum()})
     net.queue.data += 1
@@ -72,7 +72,7 @@ def test_what_training_has_changed_comes_back_and_nothing_else_is_saved():
     net.table = collections.defaultdict(list, a=[1])
     del net.spare
 
-    text, new = tree.as_text(attributes.give()), resumed(attributes)
+    text, new = tree.as_text(attributes.state_dict()), resumed(attributes)
     assert (causes, "hf_FAKE" in text, "constant" in text) == ([], False, False)
     assert (new.best, new._private, new.drop.p, new.layer.calls) == (1.0, 2, 0.5, 3)
     assert (new.settings.weight, new.settings.token, new.settings.compare()) == (0.25, "hf_FAKE", None)
@@ -102,7 +102,7 @@ def test_an_object_that_a_hook_makes_again_gets_its_state_and_one_that_it_does_n
 
     net, attributes, causes = watched()
     begin(net)
-    attributes.adopt(is_of_epoch=False)
+    attributes.track_hook_results(is_of_epoch=False)
     new = resumed(attributes, begin)
     assert (new.average[0].weight, new.scale(), causes) == (net.average[0].weight, 2, [])
     with pytest.raises(CheckpointError, match=r"Net\.average held an object that the script has not made again"):
@@ -142,17 +142,17 @@ def test_a_copy_of_a_layer_and_a_dict_with_a_lambda_for_its_factory_are_made_aga
 
 def test_a_librarys_object_in_a_state_dict_refuses_the_resume_only_once_it_has_changed():
     _, attributes, causes = watched()
-    sieve, state = Sieve(attributes), {"wrapper": textwrap.TextWrapper()}
-    assert sieve.restore(state.copy, sieve.sift(state.copy, "Printer"), "Printer") == state
+    state_filter, state = StateFilter(attributes), {"wrapper": textwrap.TextWrapper()}
+    assert state_filter.restore(state.copy, state_filter.capture(state.copy, "Printer"), "Printer") == state
     state["wrapper"] = textwrap.TextWrapper()
-    assert sieve.restore(state.copy, sieve.sift(state.copy, "Printer"), "Printer") == state
+    assert state_filter.restore(state.copy, state_filter.capture(state.copy, "Printer"), "Printer") == state
     state["wrapper"].width += 1
     with pytest.raises(CheckpointError, match="'wrapper' in the state of Printer holds a TextWrapper, which could not"):
-        sieve.restore(state.copy, sieve.sift(state.copy, "Printer"), "Printer")
+        state_filter.restore(state.copy, state_filter.capture(state.copy, "Printer"), "Printer")
     assert len(causes) == 1
 
 
 def test_an_iterator_is_a_problem_from_the_start():
     (net := Net()).batches = itertools.cycle([1, 2])
-    (attributes := Attributes([], print)).add_model("net", net)
+    (attributes := AttributeTracker([], print)).add_model("net", net)
     assert attributes.problem() == "Net.batches is an iterator"

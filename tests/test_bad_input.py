@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from harness import LAUNCHER
+from support.harness import LAUNCHER
 
 CASES = [
     ("--ft-rank-heartbeat-timout 2 train.py", "did you mean --ft-rank-heartbeat-timeout?"),
@@ -58,7 +58,7 @@ def test_help_names_the_flags(job):
 def test_no_message_from_a_rank_ends_the_launcher(job):
     script = r"""
         import json, mmap, os, socket, stat
-        from ft_worker.protocol import link, messages
+        from ft_worker.protocol import client as link, ipc as messages
         path = os.environ["FT_SUPERVISOR_SOCKET"]
         assert stat.S_IMODE(os.stat(os.path.dirname(path)).st_mode) == 0o700
         def send(data, fds=()):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from harness import ROOT
+from support.harness import ROOT
 
 
 @pytest.fixture

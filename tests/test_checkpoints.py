@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import ft_worker as ft
 from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.manifest import FORMAT_VERSION, Manifest, record_of
-from harness import DISK_ONLY, ROOT, TORCHRUN, TOY
+from support.harness import DISK_ONLY, ROOT, TORCHRUN, TOY
 
 DAMAGE = {
     "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),

@@ -10,7 +10,7 @@ import signal
 import pytest
 
 import ft_worker as ft
-from ft_worker.monitor import pulse
+from ft_worker.monitor import heartbeat
 from ft_worker.monitor.config import FaultToleranceConfig
 
 
@@ -22,7 +22,7 @@ def nvrx():
 @pytest.fixture
 def clock(monkeypatch):
     now = [100.0]
-    monkeypatch.setattr(pulse, "monotonic", lambda: now[0])
+    monkeypatch.setattr(heartbeat, "monotonic", lambda: now[0])
     monkeypatch.setattr("time.monotonic", lambda: now[0])
 
     def advance(seconds):

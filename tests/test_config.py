@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ft_supervisor.config import command_line, nvidia, yaml_file
+from ft_supervisor.config import command_line, yaml_file
+from ft_supervisor.config import flags as nvidia
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.settings import KEYS
-from ft_supervisor.config.values import BadInput
+from ft_supervisor.errors import BadInput
 from ft_worker.protocol.durations import parse_duration
-from harness import ROOT
+from support.harness import ROOT
 
 CLEAN = "fault_tolerance:\n  rank_heartbeat_timeout: 90\n  rank_section_timeouts:\n    step: 10\n    save: null\n"
 MEANING = {"rank_heartbeat_timeout": 90.0, "rank_section_timeouts": {"step": 10.0, "save": None}}
@@ -128,7 +129,7 @@ def test_a_file_with_every_key_of_nvidias_is_read(tmp_path, module):
     kind(rank_heartbeat_timeout=7).to_yaml_file(tmp_path / "ft.yaml")
     spec = job_spec([__file__], {"PET_FT_CFG_PATH": str(tmp_path / "ft.yaml")})
     assert spec.settings.rank_heartbeat_timeout == 7
-    assert set(spec.ignored_keys) == vars(kind()).keys() & nvidia.IGNORED_KEYS
+    assert set(spec.ignored_keys) == vars(kind()).keys() & nvidia.NVIDIA_IGNORED_KEYS
 
 
 def test_nvidias_other_flags_act_or_are_noted(tmp_path):

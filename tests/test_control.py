@@ -10,11 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from ft_supervisor.control.actions import is_saved
-from ft_supervisor.control.remote import Remote
-from ft_supervisor.control.status import status
-from ft_worker.protocol import messages
-from harness import FTCTL
+from ft_supervisor.control.client import ControlClient, status
+from ft_worker.protocol import ipc
 from jobs.ports import free_ports
+from support.harness import FTCTL
 
 SECTION = "\x1b[2J[red]\n"
 ODD_SECTION = f"""
@@ -32,7 +31,7 @@ UNCHANGED = """
 
 
 def status_once(node, is_ready):
-    remote = Remote(node.folder / "logs")
+    remote = ControlClient(node.folder / "logs")
     return node.wait_for(lambda: is_ready(now := status(remote)) and now)
 
 
@@ -97,7 +96,7 @@ def check_the_socket(path):
             connection.connect(path)
             connection.send(request)
             if request:
-                (fd,) = messages.receive(connection)[1]
+                (fd,) = ipc.receive(connection)[1]
                 with open(fd) as answer:
                     assert json.load(answer)["refusal"]
 

@@ -11,17 +11,16 @@ import pytest
 import torch
 from torch._utils import ExceptionWrapper
 
-from ft_supervisor.control.remote import Remote
-from ft_supervisor.control.status import status
-from ft_supervisor.policy.blame import Error, Evidence, Fault
+from ft_supervisor.control.client import ControlClient, status
+from ft_supervisor.policy.attribution import Evidence, Fault, RankError
 from ft_supervisor.policy.hangs import Deadline
-from ft_supervisor.policy.restarts import Budget, FailedAttempt, History, give_up, is_outage
-from ft_worker.protocol import outages
+from ft_supervisor.policy.restarts import FailedAttempt, RestartBudget, RestartHistory, give_up, is_outage
+from ft_worker.protocol import exceptions
 
-DEFAULT = Budget(is_given=False)
+DEFAULT = RestartBudget(is_given=False)
 HEADER = """
 import os, sys, time, ft_worker as ft
-from ft_worker.monitor.adapter_client import AdapterClient
+from ft_worker.monitor.client import AdapterClient
 attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 def watched(kind, steps=None):
     client = kind()
@@ -65,14 +64,14 @@ if step == 15 and attempt < 15: raise OSError(5, "Input/output error")
 """
     job.train(at={"before_backward": code}, save_every=None, ranks=1)
     assert job.wait_for_event("backing_off", seconds=4)["attempt"] == 14
-    assert status(Remote(job.folder / "logs"))["state"] == "restarting"
+    assert status(ControlClient(job.folder / "logs"))["state"] == "restarting"
     job.process.terminate()
     assert "To resume from step 14," in job.finish(75).last_line
     assert [each["seconds"] for each in job.events("backing_off")] == [1, 2, 4]
 
 
 def failure(step, progressed=True, kind="ValueError", optimizer_steps=None):
-    error = Error(kind, "", "train.py:5", "", 1.0, 1, is_outage=kind == "OSError")
+    error = RankError(kind, "", "train.py:5", "", 1.0, 1, is_outage=kind == "OSError")
     return Fault("exception", Evidence(0, 1, 1, error, step=step, optimizer_steps=optimizer_steps)), progressed
 
 
@@ -82,7 +81,7 @@ def kill(step, progressed=True):
 
 def play(faults, budget=DEFAULT):
     """Return the delays of the restarts, and the exit code if the job ends."""
-    history, delays = History(), []
+    history, delays = RestartHistory(), []
     for fault, progressed in faults:
         failed = FailedAttempt(fault, progressed, seconds=1 + sum(delays[-1:]))
         history = history.after(failed, found := is_outage(history, failed, budget))
@@ -119,12 +118,12 @@ def test_an_outage_is_tried_for_ten_minutes_and_the_next_begins_afresh(redoes_st
     assert (delays[:8], max(delays), exit_code) == ([0, 1, 2, 4, 8, 16, 32, 60], 60, 93)
     assert sum(delays) + len(delays) == pytest.approx(600, abs=1)
     assert play([*outage(20, 12), *outage(21, 12)]) == (delays[:13] * 2, None)
-    assert play(outage(20, 99), Budget(4)) == ([0, 1, 2, 4], 1)
-    assert play(outage(20, 99), Budget(is_given=False, outage_limit=0)) == ([0, 0], 93)
+    assert play(outage(20, 99), RestartBudget(4)) == ([0, 1, 2, 4], 1)
+    assert play(outage(20, 99), RestartBudget(is_given=False, outage_limit=0)) == ([0, 0], 93)
 
 
 def test_a_given_budget_is_a_total():
-    assert play([kill(step) for step in range(99)], Budget(12)) == ([0] * 12, 1)
+    assert play([kill(step) for step in range(99)], RestartBudget(12)) == ([0] * 12, 1)
 
 
 def test_a_hang_may_be_an_outage_and_a_mismatch_is_none():
@@ -172,7 +171,7 @@ def from_a_worker(error):
     ids=lambda each: type(each).__name__,
 )
 def test_an_oserror_or_timeout_is_known_however_it_is_wrapped(error, expected):
-    assert outages.is_outage(error) == expected
+    assert exceptions.is_outage(error) == expected
 
 
 def test_nodes_back_off_together_and_one_ranks_heartbeats_speak_for_all(nodes):

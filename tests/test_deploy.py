@@ -18,10 +18,10 @@ import yaml
 
 from ft_supervisor.config import command_line
 from ft_supervisor.config.job_spec import job_spec
-from ft_supervisor.config.values import BadInput
-from ft_supervisor.health.port import VARIABLE, open_for
+from ft_supervisor.errors import BadInput
+from ft_supervisor.health.liveness import VARIABLE, open_for
 from ft_worker.protocol import exit_codes
-from harness import LAUNCHER, ROOT, TOY, loopback_addresses
+from support.harness import LAUNCHER, ROOT, TOY, loopback_addresses
 
 DEPLOY = ROOT / "deploy"
 SERVICE, JOB = yaml.safe_load_all((DEPLOY / "kubernetes" / "job.yaml").read_text())
@@ -30,7 +30,7 @@ PODS = {
     "job": JOB["spec"]["template"]["spec"],
     "pytorchjob": PYTORCH_JOB["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]["spec"],
 }
-FINAL_CODES = [exit_codes.OUT_OF_RESTARTS, exit_codes.BAD_INPUT, exit_codes.HOPELESS]
+FINAL_CODES = [exit_codes.OUT_OF_RESTARTS, exit_codes.BAD_INPUT, exit_codes.UNRECOVERABLE]
 AS_PID_1 = ["unshare", "--pid", "--fork", "--mount-proc"]
 
 
@@ -175,9 +175,9 @@ def test_a_job_of_one_node_wants_its_health_port_on_loopback_and_names_one_that_
 def test_the_health_port_fails_while_the_loop_stands_still_and_outlasts_silent_clients(job):
     program = """
         import os, sys, time
-        from ft_supervisor.health.port import HealthPort
+        from ft_supervisor.health.liveness import LivenessServer
         from ft_supervisor.processes.loop import Loop
-        port, loop = HealthPort(sys.argv[1], 29401, longest_silence=0.5), Loop()
+        port, loop = LivenessServer(sys.argv[1], 29401, longest_silence=0.5), Loop()
         port.serve()
         port.follow(loop)
         while not os.path.exists("go"):

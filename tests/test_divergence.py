@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 import ft_worker as ft
-from ft_worker.checkpoint import finite, folder
+from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.manifest import Manifest
-from ft_worker.memory.image import Image
-from harness import DISK_ONLY, RESCUE_ONLY
+from ft_worker.snapshot.contents import RankSnapshot
+from ft_worker.state import divergence
+from support.harness import DISK_ONLY, RESCUE_ONLY
 
 SPOIL = "if step == 12 and {}: net[0].weight.grad[3, 3] = float('nan')"
 
@@ -51,9 +52,9 @@ def steps_in(path):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2])
 def test_large_values_are_finite_and_one_bad_value_is_found(dtype):
     tensor = torch.full([1001], torch.finfo(dtype).max, dtype=torch.float64)
-    for value, level in (0, finite.FINITE), (-math.inf, finite.INFINITE), (math.nan, finite.NAN):
+    for value, level in (0, divergence.FINITE), (-math.inf, divergence.INFINITE), (math.nan, divergence.NAN):
         tensor[777] = value
-        assert finite.level_of(tensor.to(dtype)) == level
+        assert divergence.level_of(tensor.to(dtype)) == level
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.ASGD])  # the second keeps a copy of the weights
@@ -94,7 +95,7 @@ def test_a_divergence_is_found_in_weights_that_are_wrapped_or_updated_by_hand_or
 
 @pytest.mark.filterwarnings("ignore")
 def test_lightnings_own_checkpoint_is_not_replaced_by_a_diverged_one(tmp_path):
-    from lightning_fits import Model, callbacks, make_trainer
+    from support.lightning_fits import Model, callbacks, make_trainer
 
     class Diverges(Model):
         def loss(self, batch):
@@ -113,7 +114,7 @@ def test_a_diverged_checkpoint_of_format_2_is_set_aside(tmp_path, monkeypatch, c
             model.bias.data[0] = math.nan if step >= spoiled_from else 0
 
         with monkeypatch.context() as patch:
-            patch.setattr(Image, "flaw", lambda _: "")
+            patch.setattr(RankSnapshot, "flaw", lambda _: "")
             train(path := tmp_path / str(spoiled_from), 8, spoil, keep=3)
         for each in folder.entries(path):
             Manifest(**vars(each.manifest) | {"format_version": 2, "lineage": "", "folder": []}).write(each.path)

@@ -5,10 +5,9 @@ import sys
 
 import pytest
 
-from ft_supervisor.drill.comparison import first_difference
+from ft_supervisor.drill.comparison import Record, first_difference
 from ft_supervisor.drill.plan import plan
-from ft_supervisor.drill.record import Record
-from harness import FTCTL, ROOT, TOY
+from support.harness import FTCTL, ROOT, TOY
 
 BY_HAND = ROOT / "tests" / "jobs" / "by_hand.py"
 TRACED = f"""

@@ -7,10 +7,10 @@ import time
 import pytest
 
 from ft_supervisor.config.job_spec import Program
-from ft_supervisor.node.kept_source import Changed, KeptSource
-from ft_supervisor.team.team import Team
-from ft_worker.protocol.places import digest_of
-from warm_jobs import warmth
+from ft_supervisor.node.kept_source import KeptSource, SourceChanged
+from ft_supervisor.rendezvous.handler import RendezvousHandler
+from ft_worker.protocol.user_code import digest_of
+from support.warm_jobs import warmth
 
 PAUSE = """
 import os, time
@@ -148,7 +148,7 @@ class Launch:
         self.write("train.py", "")
         loop = None  # a lone node sets no timer
         program = Program("script", str(folder / "train.py"), [], sys.executable)
-        self.source = KeptSource(program, "", Team("node", 1, "default", loop), loop)
+        self.source = KeptSource(program, "", RendezvousHandler("node", 1, "default", loop), loop)
         self.source.begin_attempt(is_restart=False, is_first_node=True)
 
     def write(self, name, text):
@@ -209,7 +209,7 @@ def test_a_new_file_may_be_read_by_a_restart_but_not_imported(launch):
     launch.write("new.py", "new")
     launch.restart()
     assert launch.run("new.py", is_code=False) == "new"
-    with pytest.raises(Changed, match=r"new\.py has changed"):
+    with pytest.raises(SourceChanged, match=r"new\.py has changed"):
         launch.run("new.py")
 
 
@@ -219,7 +219,7 @@ def test_a_restart_may_load_the_copy_that_the_script_has_made_in_its_output_fold
         launch.write(name, "at launch")
     launch.restart()
     assert launch.run("out/module.py") == "at launch"
-    with pytest.raises(Changed, match=r"beside\.py has changed"):
+    with pytest.raises(SourceChanged, match=r"beside\.py has changed"):
         launch.run("beside.py")
 
 
@@ -232,5 +232,5 @@ def test_a_link_to_the_script_that_leads_to_another_release_is_refused(tmp_path,
     launch = Launch(link)
     link.unlink()
     link.symlink_to("two")
-    with pytest.raises(Changed, match="a link now leads to another file"):
+    with pytest.raises(SourceChanged, match="a link now leads to another file"):
         launch.restart()

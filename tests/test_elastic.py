@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from harness import FTCTL
-from nodes import ENDLESS, NOTING, Etcd, Network, freeze
+from support.harness import FTCTL
+from support.nodes import ENDLESS, NOTING, Etcd, Network, freeze_node
 
 # No change of membership may use up a restart.
 ELASTIC = ("--nnodes=1:2", "--max-restarts=0", "--rdzv-conf=last_call_timeout=0")
@@ -36,7 +36,7 @@ def test_a_node_is_interrupted_terminated_killed_and_frozen_in_turn_and_rejoins(
     nodes.start(second)  # before it is missed
     nodes.wait_for_steps(first, ranks=2)
 
-    freeze(second)  # its peer would wait for gloo's 30 minutes
+    freeze_node(second)  # its peer would wait for gloo's 30 minutes
     nodes.wait_for_steps(first, ranks=1)
     second.signal_everything(signal.SIGCONT)
     nodes.wait_for_steps(first, ranks=2)
@@ -74,7 +74,7 @@ def test_sigterm_to_a_node_that_the_job_needs_saves_and_stops_all(nodes, clean_o
 
 def test_a_spare_gets_a_lost_nodes_state_from_its_peer_and_the_run_ends_exact(nodes, clean_outcome):
     """The lost node is the first, whose store is apart."""
-    nodes.run_store_apart()
+    nodes.start_separate_store()
     at = {"after_backward": "if (attempt, step) == (0, 8): pause()"}
     nodes.will_train("--nnodes=2", "--max-restarts=0", at=at, save_every=None)
     first, second, spare = nodes.begin("first", "second", "spare")
@@ -112,7 +112,7 @@ def test_with_the_embedded_store_its_hosts_loss_ends_the_others_with_75_and_the_
 @pytest.mark.skipif(not shutil.which("etcd"), reason="etcd is not installed")
 def test_with_etcd_the_job_outlives_a_member_and_its_first_node(nodes, make_job):
     etcd = Etcd(make_job)
-    nodes.meeting = ["--rdzv-backend=etcd", f"--rdzv-endpoint={etcd.endpoints[0]}", "--rdzv-id=job"]
+    nodes.rendezvous_flags = ["--rdzv-backend=etcd", f"--rdzv-endpoint={etcd.endpoints[0]}", "--rdzv-id=job"]
     nodes.will_train("--nnodes=1:2", "--max-restarts=0", at=NOTING, **ENDLESS)
     first, second = nodes.begin("first", "second")
     nodes.wait_for_steps(second, ranks=2)
@@ -125,13 +125,13 @@ def test_with_etcd_the_job_outlives_a_member_and_its_first_node(nodes, make_job)
     assert "To resume from step" in second.finish(75).last_line
 
 
-@pytest.mark.skipif(bool(Network.obstacle()), reason=str(Network.obstacle()))
+@pytest.mark.skipif(bool(Network.why_unavailable()), reason=str(Network.why_unavailable()))
 def test_a_node_that_is_cut_off_commits_nothing_is_left_behind_and_rejoins(nodes, make_job):
     with Network() as network:
         endpoint = f"{Network.ADDRESSES[0]}:29400"
         store = network.place(make_job("store"), 0).execute(*FTCTL, "store", endpoint)
         store.wait_for(lambda: "the store is up" in store.stderr)
-        nodes.meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--rdzv-id=job"]
+        nodes.rendezvous_flags = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--rdzv-id=job"]
         # Rank 0 has all parts of a checkpoint, and only has to commit it.
         at = NOTING | {"write": "if (rank, attempt) == (0, 0) and 'manifest' in path: pause()"}
         nodes.will_train("--nnodes=1:2", "--max-restarts=0", at=at, **ENDLESS | {"save_every": 5})
@@ -143,7 +143,7 @@ def test_a_node_that_is_cut_off_commits_nothing_is_left_behind_and_rejoins(nodes
         far.go_on().signal_rank(0, signal.SIGCONT)  # nor may a rank that has got past the hold
         nodes.wait_for_steps(near, ranks=1)
         near.wait_for_event("saved")
-        network.mend()
+        network.reconnect()
         nodes.wait_for_steps(near, ranks=2)
         assert far.events("saved", attempt=0) == []
         assert "It joins again" in far.stderr
@@ -152,7 +152,7 @@ def test_a_node_that_is_cut_off_commits_nothing_is_left_behind_and_rejoins(nodes
 
 
 def test_a_store_that_cannot_listen_says_why(nodes, job):
-    store = nodes.run_store_apart()
+    store = nodes.start_separate_store()
     assert "Address already in use" in job.execute(*FTCTL, "store", nodes.endpoint).finish(2).stderr
     assert "not a name or an address of this machine" in job.execute(*FTCTL, "store", "192.0.2.1").finish(2).stderr
     store.process.terminate()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ft_worker as ft
-from harness import ROOT
+from support.harness import ROOT
 
 JOBS = ROOT / "tests" / "jobs"
 KINDS = ["ddp", "fsdp2", "fsdp1", "fsdp1-orig"]

@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 
-from harness import ROOT
+from support.harness import ROOT
 
 DIES_AT_STEP_200 = """
     import builtins, os
@@ -34,7 +34,7 @@ def test_an_example_recovers_from_a_kill_and_learns(job, name):
 FAULTS = [(1, 9, signal.SIGKILL), (0, 9, signal.SIGSTOP)]
 STRIKES = f"""
     import itertools, json, os
-    from ft_worker.startup.imports import when_imported
+    from ft_worker.startup.import_callbacks import when_imported
     faults, steps = {[tuple(map(int, each)) for each in FAULTS]}, itertools.count(1)
     def strike(*_):
         from torch.distributed import get_rank

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import ft_worker as ft
-from harness import FTCTL, ROOT
+from support.harness import FTCTL, ROOT
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from ft_supervisor.warm import random_streams
-from ft_worker.startup import generators
+from ft_worker.startup import seeding
 
 DRAWS = """
     import json, os, random, sys, time
     import numpy.random
-    from ft_worker.protocol import link, variables
+    from ft_worker.protocol import client as link, env_vars as variables
     ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     def draw(who, *more):
         drawn = [random.random(), numpy.random.rand(), *more]
@@ -124,9 +124,9 @@ def test_cudas_generators_are_seeded_before_what_the_script_sets(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     seeds = []
     for name in ("7/0", "7/1", "7/0"):
-        monkeypatch.setattr(generators, "_name", name)
+        monkeypatch.setattr(seeding, "_name", name)
         with torch.random.fork_rng(devices=[]):
-            generators._seed_torch(torch)
+            seeding._seed_torch(torch)
         queued.pop()[0]()
         seeds.append(json.dumps([each.initial_seed() for each in devices]))
     assert seeds[0] == seeds[2] != seeds[1] and devices[0].initial_seed() != devices[1].initial_seed()

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ft_worker as ft
-from ft_worker.memory.device import Cuda
-from harness import RESCUE_ONLY
+from ft_worker.snapshot.device import Cuda
+from support.harness import RESCUE_ONLY
 
 pytestmark = pytest.mark.gpu
 LAYOUTS = [{"ranks": 1, "backend": "nccl", "device": "cuda"}, {"ranks": 2, "backend": "gloo", "device": "cuda"}]

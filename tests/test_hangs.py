@@ -50,7 +50,7 @@ def test_a_rank_that_hangs_after_an_attempts_first_step_is_not_excused_by_the_ot
 def test_a_kill_inside_a_save_causes_one_restart_and_its_late_messages_none(job, clean_outcome):
     late = """
 if (rank, attempt, step) == (0, 1, 7):
-    from ft_worker.protocol import link
+    from ft_worker.protocol import client as link
     os.environ["FT_SUPERVISOR_ATTEMPT"] = "0"
     link.tell("stop", signal=15)
     link.tell("needs_fresh_import", module="torch", reason="", changes={})

@@ -8,16 +8,16 @@ import sys
 import pytest
 
 from ft_supervisor.config.job_spec import job_spec
-from ft_supervisor.config.values import BadInput
-from harness import loopback_addresses
+from ft_supervisor.errors import BadInput
+from support.harness import loopback_addresses
 
 # Each line of the input is Python, which calls `check`. A loop takes over its process's signals, so it gets its own.
 DRIVER = """
     import json, os, pathlib, subprocess, sys, time, psutil
     from ft_supervisor.config.job_spec import job_spec
     from ft_supervisor.events.log import EventLog
-    from ft_supervisor.health.health import Health
-    from ft_supervisor.processes import errand
+    from ft_supervisor.health.runner import HealthChecker
+    from ft_supervisor.processes import spawn as errand
     from ft_supervisor.processes.loop import Loop
 
     def check(*folders, is_cut_short=lambda: False):
@@ -28,7 +28,7 @@ DRIVER = """
         os.rename(path + "~", path)
 
     loop = Loop()
-    health = Health(job_spec([*sys.argv[2:], __file__], {}), loop, EventLog("logs", "run"))
+    health = HealthChecker(job_spec([*sys.argv[2:], __file__], {}), loop, EventLog("logs", "run"))
     exec(sys.argv[1])
 """
 FAKE_NVML = """

@@ -3,7 +3,7 @@
 import subprocess
 
 from ft_supervisor.config.job_spec import job_spec
-from harness import FTCTL, LAUNCHER, with_tmpfs_at
+from support.harness import FTCTL, LAUNCHER, with_tmpfs_at
 
 WAITS = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.1)"
 

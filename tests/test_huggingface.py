@@ -21,16 +21,16 @@ import torch
 from ft_worker import torch_private
 from ft_worker.adapters import places
 from ft_worker.adapters.transformers import private
-from ft_worker.checkpoint.manifest import CheckpointError
-from ft_worker.protocol import reports
-from ft_worker.training.stop_signals import stop_signals
-from harness import RESCUE_ONLY, ROOT
+from ft_worker.errors import CheckpointError
+from ft_worker.protocol import client
+from ft_worker.training.coordinator import stop_signals
+from support.harness import RESCUE_ONLY, ROOT
 
 
 def test_a_trainer_that_is_killed_frozen_hung_and_stopped_ends_as_one_that_is_left_alone(job):
     faults = {"1 first update 2": "SIGKILL", "0 first evaluation 4": "SIGSTOP", "1 first step 5": "SIGTERM"}
     job.env |= {"FAULTS": json.dumps(faults | {"1 second step 5": "hang"}), "CUDA_VISIBLE_DEVICES": ""}
-    command = "--rdzv-id", 1, "--ft-freeze-timeout", 1, ROOT / "tests" / "hf_trainings.py"
+    command = "--rdzv-id", 1, "--ft-freeze-timeout", 1, ROOT / "tests" / "support" / "hf_trainings.py"
     job.start("--ft-snapshot-budget", 100, *command).finish(75)
     assert [(each["rank"], each["is_stopped"]) for each in job.events("fault")] == [(1, False), (0, True)]
     assert [(each["step"], each["origin"]) for each in job.events("resumed")] == [(1, "snapshot"), (4, "snapshot")]
@@ -73,15 +73,15 @@ def test_an_accelerate_loop_restarts_warm_and_its_frozen_rank_is_blamed(job):
 def hf(tmp_path, monkeypatch):
     """The module of trainings, with `Trainer.train` as it is under the launcher."""
     monkeypatch.setattr(os, "environ", dict(os.environ))  # Accelerate keeps its settings there
-    import hf_trainings
-    from ft_worker.adapters.transformers import unchanged
+    from ft_worker.adapters.transformers import train_patch
+    from support import hf_trainings
 
-    monkeypatch.setattr(places.variables, "run_folder", lambda: str(tmp_path))
+    monkeypatch.setattr(places.env_vars, "run_folder", lambda: str(tmp_path))
     monkeypatch.setattr(places, "_process", "")
-    monkeypatch.setenv(places.variables.GOES_ON, "1")
-    monkeypatch.setattr(reports, "_noticed", set())
+    monkeypatch.setenv(places.env_vars.GOES_ON, "1")
+    monkeypatch.setattr(client, "_noticed", set())
     monkeypatch.setattr(hf_trainings.Trainer, "train", hf_trainings.Trainer.train)
-    unchanged.adapt(hf_trainings.Trainer)
+    train_patch.adapt(hf_trainings.Trainer)
     gc.freeze()  # Accelerate collects garbage at each `train`
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # for tensors this small, more only wait for each other
@@ -196,7 +196,7 @@ def test_resume_from_checkpoint_says_where_the_first_attempt_starts(hf, tmp_path
 
 
 def test_a_checkpoint_that_trainer_had_begun_to_delete_is_passed_over(tmp_path):
-    from ft_worker.adapters.transformers.saves import Saves
+    from ft_worker.adapters.transformers.own_checkpoints import Saves
 
     trainer = SimpleNamespace(args=SimpleNamespace(output_dir=tmp_path), state=SimpleNamespace(global_step=3))
     for step in 1, 2:
@@ -347,7 +347,7 @@ def test_a_launch_that_has_not_asked_to_go_on_trains_other_text_as_if_alone(hf, 
     def text(first):
         return [{"input_ids": row, "labels": row} for row in hf.ROWS[first:][:10]]
 
-    monkeypatch.delenv(places.variables.GOES_ON)
+    monkeypatch.delenv(places.env_vars.GOES_ON)
     attempt(hf, tmp_path, ("step", 2), data=text(0))
     assert attempt(hf, tmp_path, data=text(10)) == left_alone(hf, tmp_path, data=text(10))
     assert "It starts anew, and leaves that state alone" in capsys.readouterr().err

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import ft_worker as ft
-from ft_supervisor.ctl.export import export
-from ft_worker.checkpoint.parts import OptimizerPart
-from ft_worker.memory.replicas import Replicas
-from harness import ROOT
+from ft_supervisor.ctl.checkpoints import export
+from ft_worker.state.placement import Replicas
+from ft_worker.state.stateful import OptimizerStateful
+from support.harness import ROOT
 
 MASTERS = {
     "optimizer": "masters = [each.detach().double().requires_grad_() for each in net.parameters()]\n"
@@ -52,7 +52,7 @@ def test_master_weights_come_back_from_disk(tmp_path):
 
 def test_master_weights_that_a_checkpoint_lacks_start_from_its_weights(tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr(OptimizerPart, "loose", lambda _: {})
+        patch.setattr(OptimizerStateful, "loose", lambda _: {})
         train_masters(tmp_path / "older", 3)
     resumed, clean = train_masters(tmp_path / "older", 6), train_masters(tmp_path / "clean", 6)
     torch.testing.assert_close(resumed, clean, rtol=0, atol=0.01)

@@ -19,8 +19,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ft_worker as ft
 from ft_worker.adapters import places
-from ft_worker.adapters.lightning import private, unchanged
-from lightning_fits import (
+from ft_worker.adapters.lightning import fit_patch, private
+from support.lightning_fits import (
     TRAINED,
     Hooked,
     Manual,
@@ -258,12 +258,12 @@ def test_a_resumed_epoch_has_a_batch_for_the_hook_that_sums_it_up(tmp_path, limi
 @pytest.fixture
 def adapted(tmp_path, monkeypatch):
     """`Trainer.fit` as it is under the launcher."""
-    monkeypatch.setattr(places.variables, "run_folder", lambda: str(tmp_path))
-    monkeypatch.setenv(places.variables.GOES_ON, "1")
+    monkeypatch.setattr(places.env_vars, "run_folder", lambda: str(tmp_path))
+    monkeypatch.setenv(places.env_vars.GOES_ON, "1")
     monkeypatch.setattr(L.Trainer, "fit", L.Trainer.fit)
-    for module in (unchanged.logs, unchanged.own_ranks):
+    for module in (fit_patch.logs, fit_patch.own_ranks):
         monkeypatch.setattr(module, "adapt", lambda _: None)
-    unchanged.adapt(L.pytorch)
+    fit_patch.adapt(L.pytorch)
 
 
 def test_after_a_fit_the_callbacks_are_the_scripts_own(tmp_path, adapted):

@@ -7,14 +7,14 @@ import re
 
 import pytest
 
-from harness import LAUNCHER, RESCUE_ONLY, ROOT, Job, with_tmpfs_at
+from support.harness import LAUNCHER, RESCUE_ONLY, ROOT, Job, with_tmpfs_at
 
 # With the strategy by which Lightning starts its own ranks after the stop. `ddp_fork` is `ddp_spawn` with no imports.
 EXAMPLES = {"lightning_timed_checkpoints": "ddp_fork", "lightning_own_sampler": "ddp"}
 # It notes each step of a script that it does not change, and has a rank signal itself in some.
 SABOTEUR = """
     import gc, json, os, signal
-    from ft_worker.startup.imports import when_imported
+    from ft_worker.startup.import_callbacks import when_imported
 
     def before_backward(module, _loss):
         step, rank = module.global_step, module.global_rank
@@ -117,7 +117,7 @@ SEVERAL_FITS = """
     logging.basicConfig(filename="library.log")
     import lightning as L, torch, torchmetrics
     from lightning.pytorch.utilities import rank_zero_only
-    from lightning_fits import TRAINED, Unscheduled, make_trainer, shuffled
+    from support.lightning_fits import TRAINED, Unscheduled, make_trainer, shuffled
 
     attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
     assert rank_zero_only.rank == torchmetrics.utilities.prints.rank_zero_only.rank == rank

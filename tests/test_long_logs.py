@@ -8,8 +8,8 @@ import pytest
 
 from ft_supervisor.events.reader import stream_events
 from ft_supervisor.events.redaction import Redactor
-from ft_supervisor.report import accounts, history, page, spool
-from harness import FTCTL
+from ft_supervisor.report import builder, history, page, spool
+from support.harness import FTCTL
 
 ERROR = {"type": "ValueError", "text": "bad", "place": "x.py:1", "stack": "", "exit_code": 1}
 FAULT = {"cause": "exception", "rank": 1, "pid": 2, "status": 1, "step": None, "timeout": None, "others": []}
@@ -40,7 +40,7 @@ def log(attempts, stretches, nodes="a", is_requeued=False):
 @pytest.fixture
 def small_windows(monkeypatch):
     for module, name, size in (
-        (accounts, "_MOST_SPANS", 32),
+        (builder, "_MOST_SPANS", 32),
         (history, "_LATEST_NEWS", 40),
         (history, "_STRETCHES", 64),
         (spool, "_BATCH", 16),
@@ -63,7 +63,7 @@ def test_a_longer_log_takes_no_more_memory_and_adds_up(small_windows, shape):
         gc.collect()
         tracemalloc.start()
         try:
-            return accounts.accounts_of(log(*shape(scale))), tracemalloc.get_traced_memory()[1]
+            return builder.build_report(log(*shape(scale))), tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 

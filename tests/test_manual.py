@@ -8,9 +8,9 @@ import pytest
 from ft_supervisor.config import command_line
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.settings import KEYS, Settings
-from ft_worker.protocol.variables import ADAPTERS
-from harness import ROOT
-from manual import PAGES
+from ft_worker.protocol.env_vars import ADAPTERS
+from support.harness import ROOT
+from support.manual import PAGES
 
 
 def anchors(page):

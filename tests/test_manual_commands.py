@@ -24,8 +24,8 @@ from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.yaml_file import read_settings
 from ft_supervisor.ctl import main as ftctl
 from ft_supervisor.drill import launch
-from harness import ROOT, loopback_addresses
-from manual import BLOCKS, COMMANDS, INLINE, adapted, block, events, run, start, write_program, write_toy
+from support.harness import ROOT, loopback_addresses
+from support.manual import BLOCKS, COMMANDS, INLINE, adapted, block, events, run, start, write_program, write_toy
 
 # The reason, and the test file that comes closest to running it.
 NOT_RUN = {

@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
-from ft_supervisor.policy.blame import Evidence, Fault
-from ft_supervisor.policy.restarts import FailedAttempt, History
-from ft_supervisor.report import words
-from ft_supervisor.report.accounts import accounts_of
-from ft_supervisor.report.tally import Tally
-from ft_supervisor.report.totals import Totals
+from ft_supervisor.policy.attribution import Evidence, Fault
+from ft_supervisor.policy.restarts import FailedAttempt, RestartHistory
+from ft_supervisor.report import phrases
+from ft_supervisor.report.builder import build_report
+from ft_supervisor.report.model import Totals
+from ft_supervisor.report.summary import RunningTotals
 from ft_supervisor.sidecar.metrics import Metrics
-from harness import ROOT
 from jobs.census import size_of
+from support.harness import ROOT
 
 CENSUS = [sys.executable, ROOT / "tests" / "jobs" / "census.py"]
 EARLY, LATE = 2, 17
@@ -22,7 +22,7 @@ EARLY, LATE = 2, 17
 CRASHING = f"""
     import os, time
     import ft_worker as ft
-    from ft_worker.protocol import link
+    from ft_worker.protocol import client as link
 
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     if not (child := os.fork()):
@@ -68,9 +68,9 @@ def launch(attempts, seed, stretches=4, counted_by="run", furthest_back=3):
 
 
 def tally_of(events):
-    tally = Tally(events[0])
+    tally = RunningTotals(events[0])
     for each in events:
-        tally.take(each)
+        tally.add(each)
     return tally
 
 
@@ -87,16 +87,16 @@ def tally_of(events):
 def test_running_totals_are_those_of_the_whole_log(shape, seed):
     whole = list(launch(seed=seed, **shape))
     for events in (whole, whole[: len(whole) // 2], whole[:1]):
-        found, expected = tally_of(events).totals(), Totals.of(accounts_of(events).report)
+        found, expected = tally_of(events).totals(), Totals.of(build_report(events).report)
         assert found.seconds == pytest.approx(expected.seconds)
-        assert words.summary(found) == words.summary(expected)
+        assert phrases.summary(found) == phrases.summary(expected)
 
 
 @pytest.mark.parametrize("shape", [{"attempts": 2000}, {"attempts": 8, "stretches": 1000}], ids=["attempts", "steps"])
 def test_the_metrics_keep_no_more_after_many(shape):
     metrics, sizes = Metrics(), []
     for number, event in enumerate(launch(seed=0, **shape)):
-        metrics.view(event)
+        metrics.handle(event)
         if number % 100 == 0:
             sizes.append(size_of(metrics))
     assert max(sizes) < 1.25 * max(sizes[: len(sizes) // 2])  # it rises and falls, and would else double
@@ -105,7 +105,9 @@ def test_the_metrics_keep_no_more_after_many(shape):
 def test_the_history_of_faults_is_no_larger_after_many():
     def size_after(count):
         faults = (Fault("exit", Evidence(0, 1, 1, step=step)) for step in range(count))
-        return size_of(functools.reduce(History.after, (FailedAttempt(each, True) for each in faults), History()))
+        return size_of(
+            functools.reduce(RestartHistory.after, (FailedAttempt(each, True) for each in faults), RestartHistory())
+        )
 
     assert size_after(200) == size_after(1000)
 

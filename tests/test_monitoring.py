@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from ft_supervisor.sidecar.metrics import Metrics
-from harness import FTCTL, ROOT, wait_until
+from support.harness import FTCTL, ROOT, wait_until
 
 DEPLOY = ROOT / "deploy" / "monitoring"
 RUN = 'a "run\\{'
@@ -120,7 +120,7 @@ def test_a_node_that_has_given_up_its_seat_shows_nothing_of_the_job():
     metrics = Metrics()
 
     def hear(time, kind, attempt=0, **fields):
-        metrics.view({"time": time, "run": "r", "node": "b", "attempt": attempt, "kind": kind, **fields})
+        metrics.handle({"time": time, "run": "r", "node": "b", "attempt": attempt, "kind": kind, **fields})
         return {sample.name: sample.value for family in metrics.collect() for sample in family.samples}
 
     idle = hear(0, "job_started")

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from ft_supervisor.keeping.port import Connection
-from ft_supervisor.team.c10d import C10dStore
-from harness import FTCTL, RESCUE_ONLY, ask_each
+from ft_supervisor.rendezvous.store import C10dStore
+from ft_supervisor.snapshot_store.transport import Connection
+from support.harness import FTCTL, RESCUE_ONLY, ask_each
 
 SHELL = ("--no-python", "sh", "-c")
 UNTIL_GO = "echo $RANK; until [ -e go ]; do sleep 0.05; done"
@@ -25,7 +25,12 @@ def faults(node):
 
 
 def test_static_nodes_that_fail_in_turn_share_attempts_and_budget_and_the_run_ends_exact(nodes, clean_outcome):
-    nodes.meeting = ["--nnodes=2", f"--master-addr={nodes.address}", "--max-restarts=3", "--ft-snapshot-budget=100"]
+    nodes.rendezvous_flags = [
+        "--nnodes=2",
+        f"--master-addr={nodes.address}",
+        "--max-restarts=3",
+        "--ft-snapshot-budget=100",
+    ]
     dies = "if (rank, attempt, step) in ((3, 0, 4), (0, 1, 8), (2, 2, 13), (1, 3, 18)): die()"
     both = nodes.new("first"), nodes.new("second")
     for at, exit_code in (({"after_backward": dies}, 1), ({}, 0)):
@@ -165,7 +170,7 @@ def test_an_address_needs_no_name_lookup(nodes):
         nodes.start(node, launcher=[*FTCTL[:2], textwrap.dedent(breaks)])
     assert [each.finish().stdout for each in both] == [f"{rank} {nodes.address}\n" for rank in range(2)]
 
-    nodes.meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=nowhere.invalid", "--rdzv-conf=join_timeout=1"]
+    nodes.rendezvous_flags = ["--rdzv-backend=c10d", "--rdzv-endpoint=nowhere.invalid", "--rdzv-conf=join_timeout=1"]
     line = nodes.launch(node, launcher=[*FTCTL[:2], textwrap.dedent(breaks)]).finish(75).last_line
     assert "cannot reach the store at nowhere.invalid:29400 in 1 s: Temporary failure in name resolution" in line
 
@@ -199,7 +204,12 @@ def test_an_etcd_that_asks_for_a_certificate_lets_in_only_nodes_that_have_it(nod
         *(f"--cert-file={certificate}", f"--key-file={key}", f"--trusted-ca-file={certificate}"),
         f"--listen-peer-urls=http://{nodes.address}:2380",
     ).wait_for(lambda: "serving client requests" in etcd.stderr)
-    nodes.meeting = ["--nnodes=2", "--rdzv-backend=etcd-v2", f"--rdzv-endpoint={nodes.address}", "--rdzv-id=job"]
+    nodes.rendezvous_flags = [
+        "--nnodes=2",
+        "--rdzv-backend=etcd-v2",
+        f"--rdzv-endpoint={nodes.address}",
+        "--rdzv-id=job",
+    ]
     nodes.will_run(*SHELL, "echo $RANK")
     trust = f"--rdzv-conf=protocol=https,ca_cert={certificate}"
     assert "cannot reach the store" in nodes.launch(nodes.new("bare"), f"{trust},join_timeout=1").finish(75).last_line
@@ -220,7 +230,7 @@ def test_nodes_that_disagree_are_told_so_and_a_running_job_is_left_alone(nodes):
 
 
 def test_two_static_nodes_with_one_number_are_told_so(nodes):
-    nodes.meeting = ["--nnodes=3", f"--master-addr={nodes.address}", "--ft-node-timeout=2"]
+    nodes.rendezvous_flags = ["--nnodes=3", f"--master-addr={nodes.address}", "--ft-node-timeout=2"]
     nodes.will_run(*SHELL, UNTIL_GO)
     for node in [
         nodes.start(nodes.new(name), f"--node-rank={number}") for name, number in zip("abc", "011", strict=True)

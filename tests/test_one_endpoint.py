@@ -8,9 +8,9 @@ import socket
 import pytest
 
 from ft_supervisor.config.job_spec import Program
-from ft_supervisor.team import c10d
-from ft_supervisor.team.command import Command
-from nodes import Etcd
+from ft_supervisor.rendezvous import store as c10d
+from ft_supervisor.rendezvous.command_fingerprint import CommandFingerprint
+from support.nodes import Etcd
 
 SHELL = ("--no-python", "sh", "-c")
 UNTIL_GO = "echo $0 $WORLD_SIZE; until [ -e go ]; do sleep 0.05; done"
@@ -28,7 +28,7 @@ def difference(tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path / name)
         monkeypatch.setattr(socket, "gethostname", lambda: f"gpu-{name}.cluster")
         arguments = line.replace("@", str(tmp_path / name)).split()
-        return Command(Program("script", "train.py", arguments, "python"), 2, number, environment or {})
+        return CommandFingerprint(Program("script", "train.py", arguments, "python"), 2, number, environment or {})
 
     def compare(first, second):
         a, b = (command(name, number, *each) for number, (name, each) in enumerate({"a": first, "b": second}.items()))
@@ -93,12 +93,12 @@ def test_other_arguments_data_or_source_are_another_job(difference, first, secon
 def test_a_stranger_is_refused_before_and_after_the_job_has_begun(nodes, make_job, backend):
     if backend == "etcd":
         nodes.endpoint = Etcd(make_job).endpoints[0] if shutil.which("etcd") else pytest.skip("etcd is not installed")
-    nodes.meeting = ["--nnodes=2", f"--rdzv-backend={backend}", f"--rdzv-endpoint={nodes.endpoint}"]
+    nodes.rendezvous_flags = ["--nnodes=2", f"--rdzv-backend={backend}", f"--rdzv-endpoint={nodes.endpoint}"]
     nodes.will_run(*SHELL, UNTIL_GO, "ours")
     first, second, stranger = nodes.start(nodes.new("first")), nodes.new("second"), nodes.new("stranger")
 
     def is_refused(*flags):
-        line = stranger.start(*nodes.meeting, *flags, *SHELL, UNTIL_GO, "theirs", ranks=1).finish(2).last_line
+        line = stranger.start(*nodes.rendezvous_flags, *flags, *SHELL, UNTIL_GO, "theirs", ranks=1).finish(2).last_line
         return f"another job is running at {nodes.endpoint}" in line and "its own --rdzv-id" in line
 
     assert is_refused("--nnodes=3", "--node-rank=1")
@@ -109,8 +109,8 @@ def test_a_stranger_is_refused_before_and_after_the_job_has_begun(nodes, make_jo
 
 
 def test_a_dead_job_makes_way_for_another_whose_nodes_have_other_roles_or_no_check(nodes):
-    nodes.run_store_apart()
-    nodes.meeting += ["--nnodes=3", "--ft-node-timeout=2"]
+    nodes.start_separate_store()
+    nodes.rendezvous_flags += ["--nnodes=3", "--ft-node-timeout=2"]
     nodes.will_run(*SHELL, UNTIL_GO, "dead")
     nodes.start(nodes.new("dead")).signal_everything(signal.SIGKILL)
     for name, flag in {"a": "--role=default", "b": "--role=other", "c": "--rdzv-conf=check_command=0"}.items():
@@ -135,7 +135,7 @@ def test_a_late_node_exits_0_with_the_store_gone_and_the_same_command_runs_again
 
 
 def test_a_late_node_with_a_log_folder_of_its_own_hears_of_the_end_from_a_store_that_is_apart(nodes):
-    nodes.run_store_apart()
+    nodes.start_separate_store()
     nodes.will_run("--nnodes=2", *SHELL, "true")
     for each in nodes.begin("first", "second"):
         each.finish()
@@ -144,7 +144,7 @@ def test_a_late_node_with_a_log_folder_of_its_own_hears_of_the_end_from_a_store_
 
 def test_what_an_exception_quotes_reaches_neither_the_store_nor_the_event_command(nodes):
     script = "import os, sys\nif os.environ['RANK'] == '1': raise ValueError(sys.argv, os.environ['PRIVATE'])"
-    nodes.run_store_apart()
+    nodes.start_separate_store()
     for node in nodes.new("first"), nodes.new("second"):
         node.env["PRIVATE"] = "made-up value"
         flags = "--nnodes=2", "--max-restarts=0", "--ft-event-command=cat >>told"

@@ -13,10 +13,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ft_worker as ft
-from ft_worker.checkpoint import folder, small, writer
+from ft_worker.checkpoint import folder, writer
 from ft_worker.checkpoint.manifest import FORMAT_VERSION, Manifest
-from harness import ROOT, with_tmpfs_at
-from nodes import ENDLESS, freeze
+from support.harness import ROOT, with_tmpfs_at
+from support.nodes import ENDLESS, freeze_node
 
 
 def train(path, steps, by=1, during=lambda run: None, **options):
@@ -109,7 +109,7 @@ def test_nothing_but_the_jobs_own_is_ever_removed_renamed_or_resumed(tmp_path, s
     litter, keep = Litter(root, tmp_path / "outside", strangers, dice), dice.randint(2, 3)
 
     def during(run):
-        run._session._keeper.wait()
+        run._session._saver.wait()
         for _ in range(dice.randrange(4)):
             litter.add(run.step)
 
@@ -145,7 +145,7 @@ def test_checkpoints_of_format_2_are_resumed_and_pruned_unless_of_another_model_
 def test_what_the_script_has_written_over_a_checkpoints_files_stays(tmp_path):
     def during(run):
         if run.step == 1:
-            run._session._keeper.wait()
+            run._session._saver.wait()
             dcp.save({"own": torch.ones(2)}, checkpoint_id=tmp_path / "step-00000001", no_dist=True)
 
     train(tmp_path, 4, during=during)
@@ -170,7 +170,7 @@ def test_a_full_disk_never_costs_the_last_good_checkpoint_or_one_that_is_for_goo
 
     def during(run):
         if run.step == 5:
-            run._session._keeper.wait()
+            run._session._saver.wait()
             monkeypatch.setattr(writer, "_write_own_files", refuse)
             if is_newest_damaged:
                 os.truncate(tmp_path / "step-00000005" / ".metadata", 1)
@@ -199,7 +199,7 @@ def test_a_folder_that_is_removed_is_made_again_also_after_the_last_step_was_sav
         for until in (step, 4 - step):
             list(run.steps(until))
             if until == step:
-                run._session._keeper.wait()
+                run._session._saver.wait()
                 shutil.rmtree(tmp_path / "a")
     assert steps_in(root)[-1] == 4
     assert (root / ".ft-lock").exists()
@@ -225,11 +225,11 @@ def test_the_state_in_memory_outlives_the_folder_and_a_purged_lock_comes_back(jo
 
 def test_a_frozen_node_keeps_no_later_job_out_and_changes_nothing_once_it_thaws(nodes, make_job):
     at = {"write": "if rank == 0 and attempt == 0 and step > 3 and path.endswith('.distcp'): pause()"}
-    nodes.run_store_apart()
+    nodes.start_separate_store()
     nodes.will_train("--nnodes=1:2", "--ft-node-timeout=3", at=at, **ENDLESS | {"save_every": 2})
     frozen, survivor = nodes.begin("frozen", "survivor")
     frozen.wait_for_pause()
-    freeze(frozen)
+    freeze_node(frozen)
     frozen.go_on()
     survivor.wait_for(lambda: [each for each in survivor.events("resumed") if each["attempt"]])
     survivor.process.send_signal(signal.SIGTERM)
@@ -248,6 +248,6 @@ def test_a_frozen_node_keeps_no_later_job_out_and_changes_nothing_once_it_thaws(
 @pytest.mark.parametrize("shape", [(2,), (3, 1, 5)])
 def test_a_small_tensor_is_written_as_an_archive_that_torch_and_zip_accept(dtype, shape):
     tensor = (100 * torch.rand(shape)).to(dtype)
-    archive = small.saved(tensor)
+    archive = writer.saved(tensor)
     assert torch.equal(torch.load(BytesIO(archive)), tensor)
     assert zipfile.ZipFile(BytesIO(archive)).testzip() is None

@@ -21,11 +21,11 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from ft_worker import CheckpointError
 from ft_worker.adapters import places
-from ft_worker.adapters.lightning import logs, rows, unchanged
-from ft_worker.protocol import messages, reports, variables
-from ft_worker.training.stop_signals import stop_signals
-from harness import ROOT
-from lightning_fits import Model, Stop, make_trainer, outcome
+from ft_worker.adapters.lightning import fit_patch, loggers, rows
+from ft_worker.protocol import client, env_vars, ipc
+from ft_worker.training.coordinator import stop_signals
+from support.harness import ROOT
+from support.lightning_fits import Model, Stop, make_trainer, outcome
 
 STEPS = []
 
@@ -65,14 +65,14 @@ class Launches:
 
     def launch(self, script, *, goes_on=False):
         self._patch.setattr(places, "_process", f"{places._process}+")
-        self._patch.setattr(variables, "goes_on", lambda: goes_on)
+        self._patch.setattr(env_vars, "goes_on", lambda: goes_on)
         return self.restart(script)
 
     def restart(self, script):
         """Return None if the script is stopped."""
-        self._patch.setenv(messages.ATTEMPT_VARIABLE, str(int(os.environ.get(messages.ATTEMPT_VARIABLE, 0)) + 1))
+        self._patch.setenv(ipc.ATTEMPT_VARIABLE, str(int(os.environ.get(ipc.ATTEMPT_VARIABLE, 0)) + 1))
         handlers = {number: signal.getsignal(number) for number in stop_signals()}
-        for each in STEPS, logs._made, rows._continued, reports._noticed:
+        for each in STEPS, loggers._made, rows._continued, client._noticed:
             each.clear()
         try:
             result = script()
@@ -92,8 +92,8 @@ class Launches:
 @pytest.fixture
 def played(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", os.environ | {variables.RUN_FOLDER: str(tmp_path / "state")})
-    monkeypatch.setattr(unchanged.own_ranks, "adapt", lambda _: None)
+    monkeypatch.setattr(os, "environ", os.environ | {env_vars.RUN_FOLDER: str(tmp_path / "state")})
+    monkeypatch.setattr(fit_patch.own_ranks, "adapt", lambda _: None)
     patched = [(L.Trainer, "fit"), (CSVLogger, "__init__"), (CSVLogger, "experiment"), (TensorBoardLogger, "__init__")]
     for owner, name in (
         *patched,
@@ -102,7 +102,7 @@ def played(tmp_path, monkeypatch):
         monkeypatch.setattr(owner, name, getattr(owner, name))
     for name in "ft_rows", "ft_doubtful":
         monkeypatch.setattr(csv_logs.ExperimentWriter, name, None, raising=False)
-    unchanged.adapt(L.pytorch)
+    fit_patch.adapt(L.pytorch)
     logging.disable(logging.INFO)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -233,7 +233,7 @@ def test_another_training_is_refused_in_a_restart_and_in_a_launch_that_goes_on(p
     assert played.launch(fit, goes_on=True) == played.alone(fit)
     with pytest.raises(CheckpointError, match="the data differ"):
         played.launch(lambda: fit(5.0), goes_on=True)
-    monkeypatch.setenv(variables.RESUME_ANYWAY, "1")
+    monkeypatch.setenv(env_vars.RESUME_ANYWAY, "1")
     played.launch(lambda: fit(5.0, max_epochs=3), goes_on=True)
     assert STEPS == [6, 7, 8]
 
@@ -287,7 +287,7 @@ def test_the_state_of_the_last_release_resumes(played, monkeypatch, goes_on):
 
 FOLDS = """
     import os, shutil, sys, lightning as L, torch
-    from lightning_fits import make_trainer
+    from support.lightning_fits import make_trainer
 
     class Line(L.LightningModule):
         def __init__(self, fold, token):

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import venv
 
-from harness import ROOT
+from support.harness import ROOT
 
 FAILS_ONCE = """
     import os, ft_worker

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.settings import KEYS
-from ft_supervisor.config.values import BadInput
+from ft_supervisor.errors import BadInput
 from ft_supervisor.events.reader import read_events
-from ft_worker.checkpoint.manifest import MANIFEST, DamagedCheckpoint, FileRecord, Manifest
-from ft_worker.protocol import messages
+from ft_worker.checkpoint.manifest import MANIFEST, FileRecord, Manifest
+from ft_worker.errors import DamagedCheckpoint
+from ft_worker.protocol import ipc
 
 plain = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
 values = st.recursive(
@@ -70,14 +71,14 @@ def test_no_line_of_an_event_log_hides_another(folder, lines):
     assert [each["time"] for each in read_events(folder)] == list(range(len(lines)))
 
 
-@given(st.sampled_from(sorted(messages.FROM_RANK)), st.data())
+@given(st.sampled_from(sorted(ipc.FROM_RANK)), st.data())
 def test_a_message_has_its_kinds_fields_or_is_refused(kind, data):
-    types = {"attempt": int, "rank": int, **messages.FROM_RANK[kind]}
+    types = {"attempt": int, "rank": int, **ipc.FROM_RANK[kind]}
     message = {"kind": kind} | {name: each() for name, each in types.items()}
     message |= data.draw(st.dictionaries(st.sampled_from(sorted(message)), values, max_size=2))
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ours, theirs, contextlib.suppress(ValueError, EOFError):
         theirs.send(data.draw(st.just(whole := json.dumps(message).encode()) | spoilt(whole)))
-        received, _ = messages.receive(ours)
-        found = {name: type(value) for name, value in messages.checked_fields(received).items()}
-        assert found == messages.FROM_RANK[received["kind"]]
+        received, _ = ipc.receive(ours)
+        found = {name: type(value) for name, value in ipc.checked_fields(received).items()}
+        assert found == ipc.FROM_RANK[received["kind"]]

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import ft_worker as ft
 from ft_worker.identity import datasets
-from ft_worker.training import used_folders
+from ft_worker.training import folder_choice
 
 X = torch.arange(16.0).reshape(8, 2) / 16
 
@@ -161,12 +161,12 @@ def test_steps_that_an_iterator_feeds_are_refused_unless_the_script_skips_by_its
 def test_the_next_of_a_sweep_does_not_get_the_folder_of_one_that_a_restart_skips(
     tmp_path, monkeypatch, names, is_taken
 ):
-    monkeypatch.setattr(used_folders, "_home", lambda: tmp_path / "records")
+    monkeypatch.setattr(folder_choice, "_home", lambda: tmp_path / "records")
     (tmp_path / "records").mkdir()
     first, second = (tmp_path / each for each in names)
-    used_folders.note(first, is_finished=True)
-    monkeypatch.setenv(used_folders.messages.ATTEMPT_VARIABLE, "1")
-    assert used_folders.choose(second) == (first if is_taken else second)
+    folder_choice.note(first, is_finished=True)
+    monkeypatch.setenv(folder_choice.ipc.ATTEMPT_VARIABLE, "1")
+    assert folder_choice.choose(second) == (first if is_taken else second)
 
 
 def test_a_loader_that_is_its_own_iterator_resumes_exact(tmp_path):

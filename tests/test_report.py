@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.events.reader import read_events
-from ft_supervisor.node.step_log import StepLog
-from ft_supervisor.report import page, summary, words
-from ft_supervisor.report.accounts import accounts_of
-from ft_supervisor.report.totals import Totals
-from ft_worker.protocol import laps
-from harness import DISK_ONLY, FTCTL, ROOT
+from ft_supervisor.monitor.progress import StepLog
+from ft_supervisor.report import page, phrases, summary
+from ft_supervisor.report.builder import build_report
+from ft_supervisor.report.model import Totals
+from ft_worker.protocol import slot
+from support.harness import DISK_ONLY, FTCTL, ROOT
 
 HOSTILE = "<script>document.title='run'</script><img src=x> [red]\x1b[2J \udcff"
 UNCHANGED = """
@@ -90,7 +90,9 @@ def seated(time, attempt, members, spares=""):
 
 
 def report_from(events, nodes=None):
-    found = accounts_of(sorted((each for each in events if not nodes or each["node"] in nodes), key=itemgetter("time")))
+    found = build_report(
+        sorted((each for each in events if not nodes or each["node"] in nodes), key=itemgetter("time"))
+    )
     assert sum(found.report.seconds.values()) == pytest.approx(found.report.wall_time)
     return found.report
 
@@ -138,7 +140,7 @@ def test_one_nodes_log_says_what_it_has_not_seen():
     report = report_from(GIVING_WAY, "b")
     assert (report.nodes, report.unread_nodes, report.stalls, len(report.stragglers)) == (["a", "b"], ["a"], 1, 1)
     assert (report.seconds["kept"], report.seconds["unseen"], report.seconds["restart"]) == (15, 15, 1)
-    assert words.summary(Totals.of(report))[0].startswith("goodput at least 37.5%")
+    assert phrases.summary(Totals.of(report))[0].startswith("goodput at least 37.5%")
     benched = report_from([each for each in GIVING_WAY if each["time"] < 30], "b")
     assert (benched.seconds["unseen"], benched.seconds["paused"]) == (13.5, 0)
     assert report_from(GIVING_WAY, "c").seconds["unseen"] == 17
@@ -166,12 +168,12 @@ def test_steps_are_lost_once_where_a_second_fault_comes_before_the_resume():
 
 
 def test_a_step_that_only_the_culprits_peer_has_finished_is_logged(tmp_path):
-    counts = [laps.Laps([0.0] * laps.CELLS) for _ in range(2)]
+    counts = [slot.StepTimings([0.0] * slot.CELLS) for _ in range(2)]
     for step in range(1, 5):
         for each in counts if step < 4 else counts[1:]:
             each.add(step)
     StepLog(EventLog(str(tmp_path), "r")).flush(
-        [SimpleNamespace(laps_of_run=lambda each=each: each) for each in counts]
+        [SimpleNamespace(run_step_timings=lambda each=each: each) for each in counts]
     )
     assert [(each["step"], each["count"]) for each in read_events(tmp_path)] == [(1, 1), (4, 3)]
 
@@ -182,7 +184,7 @@ def test_a_folder_for_each_node_reads_as_one_and_leaves_other_runs_out(tmp_path)
         with open(folder / "events.jsonl", "a") as file:
             print(json.dumps(each), file=file)
     assert len(events := read_events(tmp_path)) == len(GIVING_WAY)
-    assert accounts_of(events).report == report_from(GIVING_WAY)
+    assert build_report(events).report == report_from(GIVING_WAY)
 
 
 @pytest.mark.parametrize(("exit_code", "launches"), [(0, 1), (75, 2)])
@@ -192,7 +194,7 @@ def test_a_new_job_with_the_id_of_a_finished_one_is_another_run(exit_code, launc
         events.append(event(at, "job_started", "a") | {"job": job})
         events.append(event(at + 1, "attempt_started", "a") | {"pids": [7]})
         events.append(event(at + 2, "job_ended", "a") | {"exit_code": exit_code, "closes_job": True})
-    assert accounts_of(events).report.launches == launches
+    assert build_report(events).report.launches == launches
 
 
 def test_nodes_that_share_a_console_print_one_summary(capfd):
@@ -206,7 +208,7 @@ def test_nodes_that_share_a_console_print_one_summary(capfd):
 
 
 def test_the_report_covers_all_nodes_and_launches():
-    report = accounts_of(THREE_NODES).report
+    report = build_report(THREE_NODES).report
     assert (report.launches, report.attempts, report.nodes, report.step) == (2, 3, list("abcd"), 45)
     assert {use: seconds for use, seconds in report.seconds.items() if seconds} == {
         "kept": 45,
@@ -230,10 +232,10 @@ def test_a_log_with_any_events_missing_or_spoilt_still_adds_up(data):
     events = [dict(each) for each in log if data.draw(st.integers(0, 5)) < 5]
     for each in data.draw(st.lists(st.sampled_from(events), max_size=4)) if events else ():
         each[data.draw(st.sampled_from([*list(each)[7:], "timeout", "error"]))] = data.draw(junk)
-    if accounts := accounts_of(events):
+    if accounts := build_report(events):
         assert sum(accounts.report.seconds.values()) == pytest.approx(accounts.report.wall_time)
         assert "nan" not in re.findall(r"\w+", "".join(re.findall(r'="[^"]*"', page.render(accounts, False))))
-        words.summary(Totals.of(accounts.report))
+        phrases.summary(Totals.of(accounts.report))
 
 
 def test_faults_are_named_and_costed_live_and_after_a_requeue_and_their_text_stays_text(job, make_job):

@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from harness import ask_each
 from jobs.ports import free_ports
+from support.harness import ask_each
 
 FAILS_TWICE = "import os, sys; sys.exit(int(os.environ['TORCHELASTIC_RESTART_COUNT']) < 2)"
 

@@ -81,7 +81,7 @@ def test_a_sweep_over_a_variable_finds_its_folders_in_any_order(launch):
 
 
 def test_a_replaced_pod_goes_on_with_a_new_image_and_a_new_job_of_the_same_name_does_not(launch):
-    assert run_folder.goes_on("", POD) and not run_folder.goes_on("", {"JOB_COMPLETION_INDEX": "0"})
+    assert run_folder.asks_to_resume("", POD) and not run_folder.asks_to_resume("", {"JOB_COMPLETION_INDEX": "0"})
     launch("--rdzv-id", "7", **POD)
     Path("train.py").write_text("edited = True")
     assert launch("--rdzv-id", "7", argument="b", **POD) == "7.job2"

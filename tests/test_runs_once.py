@@ -4,7 +4,7 @@ import pytest
 
 from ft_supervisor.warm.header import Header
 from ft_supervisor.warm.libraries import Libraries
-from warm_jobs import SAYS_PID, run_twice, warmth
+from support.warm_jobs import SAYS_PID, run_twice, warmth
 
 COUNTS = "print('top', file=open('lines', 'a'))\n"
 

@@ -8,16 +8,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ft_supervisor.policy import hangs
-from ft_supervisor.policy.blame import Error, Evidence, Fault
-from ft_supervisor.policy.ledger import Ledger
-from ft_supervisor.policy.orders import Admit, Call, Card, Found, LookAgain, Seating, Stop, Terms
-from ft_supervisor.policy.restarts import Budget, FailedAttempt, History, give_up
-from ft_supervisor.policy.review import Report, Review, Rules
-from ft_supervisor.policy.stalls import Ailing, Limits, Sample, StallClock
+from ft_supervisor.policy.analysis import AnalysisRules, FaultAnalysis, NodeReport
+from ft_supervisor.policy.attribution import Evidence, Fault, RankError
+from ft_supervisor.policy.job_state import JobState
+from ft_supervisor.policy.restarts import FailedAttempt, RestartBudget, RestartHistory, give_up
+from ft_supervisor.policy.stalls import ActivitySample, RankSymptoms, StallClock, StallLimits
+from ft_supervisor.policy.updates import (
+    AdmitNodes,
+    Assignment,
+    CollectEvidence,
+    CreateJob,
+    JobTerms,
+    NodeDesc,
+    RequestAnalysis,
+    StopJob,
+)
 from ft_worker.protocol.slot import OpenSection, Reading
 
-BUG = Error("ValueError", "bad batch", "train.py:5", "", 0.0, 1)
-LOST_PEER = Error("RuntimeError", "Connection closed by peer", "train.py:9", "", 0.0, 1)
+BUG = RankError("ValueError", "bad batch", "train.py:5", "", 0.0, 1)
+LOST_PEER = RankError("RuntimeError", "Connection closed by peer", "train.py:9", "", 0.0, 1)
 CAUSES = [
     (-signal.SIGKILL, None, "signal"),
     (-signal.SIGSEGV, None, "signal"),
@@ -28,11 +37,15 @@ moments = st.floats(0, 1.5)
 
 
 def running_job(nodes):
-    cards = [Card(f"n{number}", f"n{number}", 2) for number in range(nodes)]
-    ledger = Ledger(Found(Terms(1, "", nodes, nodes), cards[0]), 1)
-    for order in (Admit(cards[1:], nodes, []), Seating([each.id for each in cards], 1), Call("failure")):
-        ledger.apply(order)
-    return ledger
+    cards = [NodeDesc(f"n{number}", f"n{number}", 2) for number in range(nodes)]
+    job_state = JobState(CreateJob(JobTerms(1, "", nodes, nodes), cards[0]), 1)
+    for order in (
+        AdmitNodes(cards[1:], nodes, []),
+        Assignment([each.id for each in cards], 1),
+        RequestAnalysis("failure"),
+    ):
+        job_state.apply(order)
+    return job_state
 
 
 @st.composite
@@ -57,19 +70,19 @@ def reports_at(now, noticed_at, ranks):
         ending = {"status": status, "ended_at": ended_at} if has_ended else {}
         by_node.setdefault(node, []).append(Evidence(rank, 100 + rank, error=heard, node=node, **ending))
     states = {node: "failed" if any(each.status for each in own) else "running" for node, own in by_node.items()}
-    return {node: Report(own, states[node], noticed_at, now) for node, own in by_node.items()}
+    return {node: NodeReport(own, states[node], noticed_at, now) for node, own in by_node.items()}
 
 
 def verdict_on(ranks, stop_at=float("inf")):
-    ledger, before = running_job(len(ranks) // 2), None
+    job_state, before = running_job(len(ranks) // 2), None
     now = noticed_at = min(ended_at for status, _, ended_at in ranks if status)
     for _ in range(30):
         if now >= stop_at:
-            ledger.apply(Stop("n0", signal.SIGTERM))
-        outcome = Review(ledger, reports_at(now, noticed_at, ranks), before, Rules(), now).outcome()
-        ledger.apply(outcome)
-        if not isinstance(outcome, LookAgain):
-            return outcome, ledger, now
+            job_state.apply(StopJob("n0", signal.SIGTERM))
+        outcome = FaultAnalysis(job_state, reports_at(now, noticed_at, ranks), before, AnalysisRules(), now).outcome()
+        job_state.apply(outcome)
+        if not isinstance(outcome, CollectEvidence):
+            return outcome, job_state, now
         now, before = now + outcome.pause + 0.001, outcome
     raise AssertionError("the review does not end")
 
@@ -77,16 +90,16 @@ def verdict_on(ranks, stop_at=float("inf")):
 @given(fates())
 def test_the_cause_is_blamed_once_in_any_order_of_exits(fate):
     ranks, culprit, cause = fate
-    verdict, ledger, _ = verdict_on(ranks)
-    assert (verdict.fault.culprit.rank, verdict.fault.cause, verdict.node) == (culprit, cause, f"n{culprit // 2}")
-    assert len(ledger.history) == 1
+    result, job_state, _ = verdict_on(ranks)
+    assert (result.fault.culprit.rank, result.fault.cause, result.node) == (culprit, cause, f"n{culprit // 2}")
+    assert len(job_state.history) == 1
 
 
 @given(fates(), moments)
 def test_a_stop_that_comes_before_the_verdict_ends_the_job_and_uses_no_restart(fate, stop_at):
-    verdict, ledger, decided_at = verdict_on(fate[0], stop_at)
+    result, job_state, decided_at = verdict_on(fate[0], stop_at)
     is_stop = stop_at <= decided_at
-    assert (verdict.why, ledger.is_ending, len(ledger.history)) == (
+    assert (result.why, job_state.is_ending, len(job_state.history)) == (
         ("stop", True, 0) if is_stop else ("fault", False, 1)
     )
 
@@ -102,7 +115,7 @@ def test_a_job_within_its_limits_is_never_overdue_however_the_clock_jumps_and_a_
 
     def first_deadline():
         return hangs.deadlines(
-            [hangs.Watched(*each) for each in enumerate([one] for one in readings)], awake_since, 3.0
+            [hangs.MonitoredRank(*each) for each in enumerate([one] for one in readings)], awake_since, 3.0
         )[0]
 
     for act, part in acts:
@@ -120,18 +133,18 @@ def test_a_job_within_its_limits_is_never_overdue_however_the_clock_jumps_and_a_
 
 @given(st.lists(st.tuples(st.sampled_from(["step", "busy", "suspension"]), st.floats(0, 1)), max_size=40))
 def test_a_job_that_shows_life_is_never_killed_for_a_stall_and_a_dead_one_is(acts):
-    now, clock, longest = 1.0, StallClock(Limits(10, 60, 600, 60, 10), {}, 1.0), 0.0
+    now, clock, longest = 1.0, StallClock(StallLimits(10, 60, 600, 60, 10), {}, 1.0), 0.0
     for act, part in acts:
         now += part * (1e6 if act == "suspension" else 59)
         if act == "suspension":
-            clock.rest_until(now)
-        assert clock.deadlines([Ailing(0)], has_timeout=False)[0].at > now
+            clock.ignore_time_before(now)
+        assert clock.deadlines([RankSymptoms(0)], has_timeout=False)[0].at > now
         if act == "step":
             longest = max(longest, now - clock.progress_at)
             clock.note_progress(now, ["step"])
-        clock.note_sample(now, Sample(has_life=True))
+        clock.note_sample(now, ActivitySample(is_active=True))
     assert longest <= 59 * len(acts)  # so no suspension has been learned as a gap
-    assert clock.deadlines([Ailing(0)], has_timeout=False)[-1].at <= now + max(600, 10 * longest)
+    assert clock.deadlines([RankSymptoms(0)], has_timeout=False)[-1].at <= now + max(600, 10 * longest)
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from([True, False, None])), min_size=1), st.integers(0, 5))
@@ -140,5 +153,5 @@ def test_kills_from_outside_use_up_exactly_the_budget_and_are_never_hopeless(kil
         FailedAttempt(Fault("signal", Evidence(0, 1, -signal.SIGKILL, step=step), is_from_outside=True), progressed)
         for step, progressed in kills
     ]
-    ending = give_up(functools.reduce(History.after, history, History()), Budget(budget))
+    ending = give_up(functools.reduce(RestartHistory.after, history, RestartHistory()), RestartBudget(budget))
     assert (ending and ending.exit_code) == (1 if len(kills) > budget else None)

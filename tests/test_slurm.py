@@ -9,10 +9,10 @@ import subprocess
 
 import pytest
 
-import slurm_cluster
-from harness import LAUNCHER, ROOT, TOY, read_lines
+from support import slurm_cluster
+from support.harness import LAUNCHER, ROOT, TOY, read_lines
 
-pytestmark = pytest.mark.skipif(bool(slurm_cluster.obstacle()), reason=str(slurm_cluster.obstacle()))
+pytestmark = pytest.mark.skipif(bool(slurm_cluster.why_unavailable()), reason=str(slurm_cluster.why_unavailable()))
 
 # It trains until it is stopped. After a requeue it finishes the epoch.
 UNTIL_REQUEUED = {

@@ -5,11 +5,11 @@ import signal
 import pytest
 
 from ft_supervisor.config.job_spec import job_spec
-from ft_supervisor.config.values import BadInput
+from ft_supervisor.config.slurm import first_node
+from ft_supervisor.errors import BadInput
 from ft_supervisor.policy import requeues
-from ft_supervisor.slurm.step import first_node
 
-RUNNING = requeues.JobState("RUNNING", "None", 7200, 9000, False, restarts=0, is_batch=True, allows_requeue=True)
+RUNNING = requeues.SlurmJobState("RUNNING", "None", 7200, 9000, False, restarts=0, is_batch=True, allows_requeue=True)
 STEP = {
     "SLURM_JOB_ID": "7",
     "SLURMD_NODENAME": "127.0.0.5",
@@ -28,9 +28,9 @@ def rendezvous(*flags, **variables):
 
 def test_a_step_needs_no_flag():
     found = rendezvous()
-    assert (found.least, found.most, found.endpoints[0][0], found.is_host) == (3, 3, "127.0.0.4", False)
+    assert (found.min_nodes, found.max_nodes, found.endpoints[0][0], found.is_host) == (3, 3, "127.0.0.4", False)
     assert rendezvous(SLURM_NODEID="0", SLURM_PROCID="0").is_host
-    assert (rendezvous("--nnodes=1:2").most, rendezvous("--nnodes=2:9").most) == (2, 3)
+    assert (rendezvous("--nnodes=1:2").max_nodes, rendezvous("--nnodes=2:9").max_nodes) == (2, 3)
 
 
 def test_steps_requeues_and_jobs_meet_apart():
@@ -66,7 +66,7 @@ def test_a_step_that_cannot_work_is_refused(flags, variables, cause):
 
 
 def test_several_tasks_a_node_are_taken_where_nnodes_counts_them():
-    assert rendezvous("--nnodes=24", SLURM_STEP_NUM_TASKS="24").least == 24
+    assert rendezvous("--nnodes=24", SLURM_STEP_NUM_TASKS="24").min_nodes == 24
 
 
 def test_the_first_node_of_a_list():

@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 
-from harness import ROOT
+from support.harness import ROOT
 
 violations = runpy.run_path(ROOT / "benchmarks" / "soak_checks.py")["violations"]
 

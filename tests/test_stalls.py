@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 
-from harness import ROOT
+from support.harness import ROOT
 
 PLAIN = ROOT / "tests" / "jobs" / "plain.py"
 IDLE = 2

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from ft_worker.protocol import variables
-from harness import ROOT
+from ft_worker.protocol import env_vars
 from jobs.ports import free_ports
+from support.harness import ROOT
 
 pytestmark = pytest.mark.real_template
 
@@ -19,10 +19,10 @@ SHOWS_THE_SITE = """
 """
 
 
-def python(job, *arguments, startup=variables.STARTUP_PATH, rank=0):
+def python(job, *arguments, startup=env_vars.STARTUP_PATH, rank=0):
     """Run an interpreter as the launcher runs a cold rank."""
     job.env["PYTHONPATH"] = os.pathsep.join([str(startup), str(job.folder / "site-packages")])
-    job.env |= {variables.FEATURES: " ".join([*variables.ADAPTERS, "probe"]), "FT_SUPERVISOR_RANK": str(rank)}
+    job.env |= {env_vars.FEATURES: " ".join([*env_vars.ADAPTERS, "probe"]), "FT_SUPERVISOR_RANK": str(rank)}
     return job.execute(sys.executable, *arguments).finish()
 
 
@@ -55,7 +55,7 @@ def test_an_interpreter_with_no_packages_finds_ft_worker_but_not_its_neighbours(
     shutil.copytree(ROOT / "worker" / "ft_worker", job.folder / "ours" / "ft_worker")
     job.write("ours/neighbour.py", "")
     job.env["PYTHONPATH"] = str(job.folder / "ours" / "ft_worker" / "startup" / "path")
-    job.env |= {variables.FEATURES: " ".join([*variables.ADAPTERS, "probe"]), "FT_SUPERVISOR_RANK": "0"}
+    job.env |= {env_vars.FEATURES: " ".join([*env_vars.ADAPTERS, "probe"]), "FT_SUPERVISOR_RANK": "0"}
     code = (
         "import sys, importlib.util as u; print('ft_worker.startup.install' in sys.modules, u.find_spec('neighbour'))"
     )
@@ -67,7 +67,7 @@ def test_an_interpreter_with_no_packages_finds_ft_worker_but_not_its_neighbours(
 def test_an_interpreter_that_cannot_load_us_runs_the_script_with_one_line_for_the_job(job, rank, lines):
     """To an old interpreter, our source is a syntax error."""
     startup = job.folder / "ours" / "ft_worker" / "startup" / "path"
-    shutil.copytree(variables.STARTUP_PATH, startup)
+    shutil.copytree(env_vars.STARTUP_PATH, startup)
     job.write("ours/ft_worker/__init__.py", "syntax of a later Python")
     job.install("sitecustomize", "print('mine')")
     script = job.write("train.py", "import subprocess, sys; subprocess.run([sys.executable, '-c', 'print(1)'])")
@@ -78,7 +78,7 @@ def test_an_interpreter_that_cannot_load_us_runs_the_script_with_one_line_for_th
 def test_a_failing_import_callback_is_a_notice_and_leaves_the_module_as_it_was(job):
     job.install("lib", "")
     script = """
-        from ft_worker.startup.imports import when_imported
+        from ft_worker.startup.import_callbacks import when_imported
         when_imported("lib", lambda lib: lib.gone)
         import lib
         print(type(lib.__loader__).__name__, type(lib.__spec__.loader).__name__)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ft_supervisor.policy.stragglers import WINDOW, Judge, pace_of
+from ft_supervisor.policy.stragglers import WINDOW, StragglerTracker, step_stats
 
 
 def paces(busy, steps=100, queued=None):
@@ -12,30 +12,31 @@ def paces(busy, steps=100, queued=None):
     window = [busy() for _ in range(WINDOW)]
     times = [[(max(each) + 0.003, max(each) + 0.003 - own) for own in each] for each in window]
     return {
-        rank: pace_of(steps, each, (queued or {}).get(rank, 0.0)) for rank, each in enumerate(zip(*times, strict=True))
+        rank: step_stats(steps, each, (queued or {}).get(rank, 0.0))
+        for rank, each in enumerate(zip(*times, strict=True))
     }
 
 
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_a_rank_that_is_a_fifth_slower_is_named_once_and_cleared_when_it_has_kept_up(ranks):
-    judge, slow, even = Judge(0.1), paces(lambda: [0.1] * (ranks - 1) + [0.12]), paces(lambda: [0.1] * ranks)
+    judge, slow, even = StragglerTracker(0.1), paces(lambda: [0.1] * (ranks - 1) + [0.12]), paces(lambda: [0.1] * ranks)
     assert [each.rank for each in judge.look(slow, 0)[0]] == [ranks - 1]
     assert judge.look(slow, 1) == judge.look(even, 2) == ([], [])
     assert judge.look(even, 40) == ([], [ranks - 1])
 
 
 def test_uneven_batches_name_nobody():
-    judge, dice = Judge(0.1), random.Random(0)
+    judge, dice = StragglerTracker(0.1), random.Random(0)
     for now in range(300):
         assert judge.look(paces(lambda: [dice.gauss(0.1, 0.01) for _ in range(4)], 30 * now), now) == ([], [])
 
 
 def test_a_node_that_reports_longer_steps_sooner_than_another_is_not_named():
     before, after = paces(lambda: [0.1, 0.1]), paces(lambda: [0.2, 0.2])
-    assert Judge(0.1).look({0: before[0], 1: after[1]}, 0) == ([], [])
+    assert StragglerTracker(0.1).look({0: before[0], 1: after[1]}, 0) == ([], [])
 
 
 def test_a_rank_that_lacks_a_cpu_is_named_only_if_that_lasts():
-    judge = Judge(0.1)
+    judge = StragglerTracker(0.1)
     named = [now for now in range(200) if judge.look(paces(lambda: [0.1, 0.2], 5 * now, {1: 0.1}), now)[0]]
     assert named == [120]

@@ -10,10 +10,10 @@ import pytest
 
 from ft_supervisor.config import command_line
 from ft_supervisor.control import actions
-from ft_supervisor.control.remote import Remote
-from ft_supervisor.events.printable import pastable, printable
-from ft_supervisor.policy import stops
-from harness import FRESH_LAUNCHER, wait_until
+from ft_supervisor.control.client import ControlClient
+from ft_supervisor.policy import restarts
+from ft_supervisor.text import printable, shell_join
+from support.harness import FRESH_LAUNCHER, wait_until
 
 
 def test_removed_logs_and_sockets_are_made_again_with_nothing_lost(job):
@@ -24,7 +24,7 @@ def test_removed_logs_and_sockets_are_made_again_with_nothing_lost(job):
         shutil.rmtree(folder.rename(job.folder / "removed"))
     job.go_on().wait_for_event("resumed")
     shutil.rmtree(next(job.temporary.glob("ft-*")))
-    assert "To resume from step" in actions.stop(Remote(job.folder / "logs"))["summary"]
+    assert "To resume from step" in actions.stop(ControlClient(job.folder / "logs"))["summary"]
     assert len(job.finish(75).events("job_started")) == 1
     assert next(job.folder.glob("logs/*/attempt_0/0/stdout.log")).read_text() == "before\nafter\n"
     assert job.leftover_files() == []
@@ -57,7 +57,7 @@ def test_a_stop_in_a_long_step_leaves_time_to_save_the_state_in_memory(job):
 
 
 def test_the_time_that_is_kept_for_saving_grows_with_the_state_up_to_half_of_the_grace_period():
-    kept = [stops.time_to_save(600, *known) for known in [(100, 0), (10**10, 0), (10**10, 5), (10**12, 0), (0, 0)]]
+    kept = [restarts.time_to_save(600, *known) for known in [(100, 0), (10**10, 0), (10**10, 5), (10**12, 0), (0, 0)]]
     assert kept == pytest.approx([3, 103, 13, 300, 300], abs=0.01)
 
 
@@ -65,7 +65,7 @@ def test_the_time_that_is_kept_for_saving_grows_with_the_state_up_to_half_of_the
 def test_the_resume_line_gives_a_shell_the_same_words(shell):
     words = ["run\u30001", "", "it's $HOME!", "a\tb\x1b[2J", "\u200d\\n%s", os.fsdecode(b"\xff1"), "é"]
     words += ["two\nlines\n"] * (shell == "bash")
-    line = pastable(["printf", "%s\\0", *words])
+    line = shell_join(["printf", "%s\\0", *words])
     assert printable(line) == line and "\n" not in line
     assert subprocess.check_output([shell, "-c", line]).split(b"\0")[:-1] == list(map(os.fsencode, words))
 

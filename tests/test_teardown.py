@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import FRESH_LAUNCHER, LAUNCHER, ask_each, wait_until
+from support.harness import FRESH_LAUNCHER, LAUNCHER, ask_each, wait_until
 
 PTRACE_SEIZE = 0x4206
 

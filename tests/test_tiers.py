@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import ft_worker as ft
-from ft_worker.memory.pace import Load, Pace, Pacer
-from harness import RESCUE_ONLY, ROOT, with_tmpfs_at
+from ft_worker.training.schedule import IntervalTuner, Load, SnapshotInterval
+from support.harness import RESCUE_ONLY, ROOT, with_tmpfs_at
 
 
 def resumes(job):
@@ -104,7 +104,7 @@ def test_a_small_dev_shm_is_named_once_and_the_disk_takes_over(job, clean_outcom
 
 
 def test_with_no_memory_for_a_copy_a_save_is_written_from_the_live_state(tmp_path, monkeypatch):
-    monkeypatch.setattr("ft_worker.memory.room._available", lambda: 0)
+    monkeypatch.setattr("ft_worker.snapshot.buffer._available", lambda: 0)
     state = {"large": torch.zeros(5_000_000)}
     with ft.Run(tmp_path, {"state": state}, save_every=1) as run:
         for _ in run.steps(2):
@@ -115,18 +115,18 @@ def test_with_no_memory_for_a_copy_a_save_is_written_from_the_live_state(tmp_pat
 @pytest.mark.parametrize(
     ("load", "budget", "pace"),
     [
-        (Load(10**6, 10**3, 20, True), 0.01, Pace(1, False)),
-        (Load(10**9, 10**3, 20, True), 0.01, Pace(50, True)),
-        (Load(10**9, 10**9, 20, True), 0.01, Pace(50, False)),
-        (Load(10**6, 10**3, 20, False), 0.05, Pace(10, True)),
-        (Load(10**6, 10**3, 20, True), 0.0, Pace(0, True)),
+        (Load(10**6, 10**3, 20, True), 0.01, SnapshotInterval(1, False)),
+        (Load(10**9, 10**3, 20, True), 0.01, SnapshotInterval(50, True)),
+        (Load(10**9, 10**9, 20, True), 0.01, SnapshotInterval(50, False)),
+        (Load(10**6, 10**3, 20, False), 0.05, SnapshotInterval(10, True)),
+        (Load(10**6, 10**3, 20, True), 0.0, SnapshotInterval(0, True)),
     ],
 )
 def test_snapshots_come_as_often_as_the_budget_allows(load, budget, pace):
-    pacer = Pacer(budget)
+    pacer = IntervalTuner(budget)
     pacer.steps.append(0.5)
     pacer.snapshots.append(0.25)
-    assert pacer.pace(load, Pace(), may_rescue=True) == pace
+    assert pacer.interval(load, SnapshotInterval(), may_rescue=True) == pace
 
 
 @pytest.mark.parametrize(
@@ -135,8 +135,10 @@ def test_snapshots_come_as_often_as_the_budget_allows(load, budget, pace):
 def test_a_small_state_skips_every_second_snapshot_only_if_it_is_dear_and_few_faults_would_redo_two_steps(
     step, tail, interval
 ):
-    pacer = Pacer(0.01)
+    pacer = IntervalTuner(0.01)
     pacer.steps.append(step)
     pacer.snapshots.append(0.0005)
     pacer.tails.extend([tail] * 9)
-    assert pacer.pace(Load(10**6, 10**3, 20, True), Pace(1), may_rescue=True) == Pace(interval, False)
+    assert pacer.interval(Load(10**6, 10**3, 20, True), SnapshotInterval(1), may_rescue=True) == SnapshotInterval(
+        interval, False
+    )

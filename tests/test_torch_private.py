@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from ft_supervisor import torch_private as supervisors
 from ft_worker import torch_private as workers
-from harness import ROOT
+from support.harness import ROOT
 
 
 def test_the_lazy_modules_are_all_that_a_first_step_imports():

@@ -12,8 +12,8 @@ from torch.distributed.run import get_args_parser
 
 from ft_supervisor.config import command_line
 from ft_supervisor.config.flags import TORCHRUN_FLAGS
-from ft_worker.protocol.variables import STARTUP_PATH
-from harness import LAUNCHER, TORCHRUN
+from ft_worker.protocol.env_vars import STARTUP_PATH
+from support.harness import LAUNCHER, TORCHRUN
 
 ABOUT_TORCHRUN_ITSELF = ("help", "print_completion")
 THEIRS = [each for each in get_args_parser()._actions if each.option_strings and each.dest not in ABOUT_TORCHRUN_ITSELF]

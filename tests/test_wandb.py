@@ -3,8 +3,8 @@
 import psutil
 import pytest
 
-from ft_worker.adapters.wandb.records import Call, Record, to_continue
-from harness import ask_each
+from ft_worker.adapters.wandb.resume import Call, Record, to_continue
+from support.harness import ask_each
 
 HEADER = """
 import json, os, sys, uuid, wandb

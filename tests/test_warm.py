@@ -9,8 +9,8 @@ import subprocess
 
 import pytest
 
-from harness import TORCHRUN
-from warm_jobs import SAYS_PID, TWICE, run_twice, warmth
+from support.harness import TORCHRUN
+from support.warm_jobs import SAYS_PID, TWICE, run_twice, warmth
 
 pytestmark = pytest.mark.real_template
 

@@ -7,7 +7,7 @@ import pytest
 
 from ft_supervisor.warm.header import Header
 from ft_supervisor.warm.libraries import Libraries
-from warm_jobs import SAYS_PID, TWICE, run_twice, warmth
+from support.warm_jobs import SAYS_PID, TWICE, run_twice, warmth
 
 pytestmark = pytest.mark.real_template
 
@@ -165,8 +165,8 @@ def test_the_header_scan_sees_writes_to_the_environment_that_it_cannot_foresee(t
 
 
 @pytest.mark.parametrize(("origin", "is_users"), [("<made_up>.py", False), ("/project/made_up.py", True)])
-def test_a_module_that_a_library_makes_from_a_string_is_not_the_users_code(monkeypatch, origin, is_users):
+def test_a_module_that_a_library_makes_from_a_string_is_not_the_users_code(monkeypatch, origin, is_user_file):
     spec = importlib.util.spec_from_file_location("made_up", "/a.py")
     spec.origin = origin
     monkeypatch.setitem(sys.modules, "made_up", importlib.util.module_from_spec(spec))
-    assert bool(Libraries([]).user_code_among(["made_up"])) == is_users
+    assert bool(Libraries([]).user_code_among(["made_up"])) == is_user_file

@@ -14,26 +14,25 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from ft_supervisor.config import log_root, run_folder
+from ft_supervisor.agent.job import Job
+from ft_supervisor.agent.shutdown import ExitStatus
+from ft_supervisor.config import log_root, run_folder, slurm
 from ft_supervisor.config.job_spec import JobSpec, job_spec
-from ft_supervisor.config.values import BadInput
+from ft_supervisor.errors import BadInput
 from ft_supervisor.events import console, stacks
 from ft_supervisor.events.log import Event, EventLog
-from ft_supervisor.events.outlet import OUTLET
 from ft_supervisor.events.redaction import Redactor
-from ft_supervisor.health import port
-from ft_supervisor.node.ending import Ending
-from ft_supervisor.node.environment import Environment
-from ft_supervisor.node.job import Job
+from ft_supervisor.events.stderr import STDERR
+from ft_supervisor.health import liveness
+from ft_supervisor.node.attempt_store import AttemptStores
 from ft_supervisor.node.node import Node
-from ft_supervisor.node.stores import Stores
 from ft_supervisor.processes import guard, tree
+from ft_supervisor.ranks.environment import Environment
+from ft_supervisor.rendezvous.connect import StoreConnector
+from ft_supervisor.rendezvous.handler import RendezvousClosed
 from ft_supervisor.report import summary
-from ft_supervisor.sidecar.link import Sidecar
-from ft_supervisor.slurm import step
-from ft_supervisor.slurm.allocation import Allocation
-from ft_supervisor.team.contact import Contact
-from ft_supervisor.team.team import Parted
+from ft_supervisor.sidecar.client import Sidecar
+from ft_supervisor.slurm import Allocation
 from ft_worker.protocol import exit_codes
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's path has 107 bytes at most
@@ -50,11 +49,11 @@ def main() -> NoReturn:
     try:
         spec = job_spec(sys.argv[1:], inherited)
         environment = Environment(spec, inherited)
-        health_port = port.open_for(spec, inherited)
+        health_port = liveness.open_for(spec, inherited)
         access = (
-            Contact.for_job(spec, inherited)
+            StoreConnector.for_job(spec, inherited)
             if spec.rendezvous
-            else Stores(spec.store_host, spec.store_port, environment.shares_store)
+            else AttemptStores(spec.store_host, spec.store_port, environment.shares_store)
         )
         sidecar = Sidecar(spec.settings, inherited)
     except BadInput as error:
@@ -66,11 +65,11 @@ def main() -> NoReturn:
     )
     signals = [number for number in spec.stop_signals if signal.getsignal(number) is not signal.SIG_IGN]
     my_guard = guard.split(signals, clean_up=lambda: shutil.rmtree(folder, ignore_errors=True))
-    OUTLET.take_over()
+    STDERR.take_over()
     if health_port:
         health_port.serve()
     try:
-        if isinstance(access, Contact) and spec.is_run_id_new:  # all nodes take the first one's
+        if isinstance(access, StoreConnector) and spec.is_run_id_new:  # all nodes take the first one's
             access.make(spec.run_id, my_guard.is_signalled_within)
             spec = job_spec(sys.argv[1:], inherited, access.run_id)
         if spec.logs.temporary_root:
@@ -80,7 +79,7 @@ def main() -> NoReturn:
         log = _open_log(spec, inherited)
     except BadInput as error:
         _refuse(str(error), exit_codes.BAD_INPUT)
-    except Parted as error:
+    except RendezvousClosed as error:
         _refuse(str(error) or "stopped before the job had begun.", error.exit_code)
     environment.place_sockets_in(folder)
 
@@ -98,12 +97,12 @@ def main() -> NoReturn:
         node = Node(spec, environment, access, log, my_guard, signals)
         if health_port:
             health_port.follow(node.loop)
-        allocation = Allocation(node, inherited) if step.is_in_a_job(inherited) else None
+        allocation = Allocation(node, inherited) if slurm.is_in_a_job(inherited) else None
         ending = Job(node, _program(), sys.argv[1:]).run()
-        ending = allocation.conclude(ending) if allocation else ending
+        ending = allocation.requeue_if_due(ending) if allocation else ending
     except Exception as error:
         traceback.print_exc()
-        ending = Ending(
+        ending = ExitStatus(
             _INTERNAL_ERROR, f"the launcher itself failed with {type(error).__name__}, and has ended the job."
         )
     _leave(node, log, sidecar, ending)
@@ -111,21 +110,21 @@ def main() -> NoReturn:
 
 def _refuse(reason: str, exit_code: int) -> NoReturn:
     console.say(" ".join(reason.splitlines()))
-    OUTLET.drain(_LAST_LINES)
+    STDERR.drain(_LAST_LINES)
     os._exit(exit_code)
 
 
 def _open_log(spec: JobSpec, inherited: Mapping[str, str]) -> EventLog:
     shows_echoes = "SLURM_STEP_ID" not in inherited
-    views: list[Callable[[Event], None]] = [stacks.view]
+    handlers: list[Callable[[Event], None]] = [stacks.handler]
     if spec.settings.log_level <= logging.INFO:
-        views.append(summary.view(spec.logs.folder, shows_echoes))
+        handlers.append(summary.handler(spec.logs.folder, shows_echoes))
     if spec.logs.event_handler != "null":
         from ft_supervisor.events import elastic
 
-        views.append(elastic.view(spec.logs.event_handler))
+        handlers.append(elastic.handler(spec.logs.event_handler))
     log = EventLog(spec.logs.folder, spec.run_id, has_others=spec.rendezvous is not None)
-    log.views, log.console = views[::-1], console.view(spec.settings.log_level, shows_echoes)
+    log.handlers, log.console = handlers[::-1], console.handler(spec.settings.log_level, shows_echoes)
     log.redactor = Redactor.for_job(spec, inherited)
     return log
 
@@ -147,7 +146,7 @@ def _program() -> list[str]:
     return ["ft_launcher" if is_on_path or os.path.basename(path) != "ft_launcher" else path]
 
 
-def _leave(node: Node | None, log: EventLog, sidecar: Sidecar, ending: Ending) -> NoReturn:
+def _leave(node: Node | None, log: EventLog, sidecar: Sidecar, ending: ExitStatus) -> NoReturn:
     deadline = node.stop.deadline if node else math.inf
     for_lines = _LAST_LINES_OF_A_STOP if node and node.stop else _LAST_LINES
 
@@ -156,9 +155,9 @@ def _leave(node: Node | None, log: EventLog, sidecar: Sidecar, ending: Ending) -
 
     tree.end_all(at_most(_LAST_PROCESSES))
     if node is not None:
-        node.team.close()
+        node.rdzv.close()
         node.rank_logs.close(time.monotonic() + at_most(for_lines))
     sidecar.deadline = deadline
     log.emit("job_ended", **ending._asdict())
-    OUTLET.drain(at_most(for_lines))
+    STDERR.drain(at_most(for_lines))
     os._exit(ending.exit_code)  # Python's own shutdown, with torch loaded, would take much of a short grace period

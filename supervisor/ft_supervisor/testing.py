@@ -46,14 +46,14 @@ class Job:
 
     def status(self) -> dict[str, Any]:
         """Return what `ftctl status --json` prints."""
-        from ft_supervisor.control.status import status
+        from ft_supervisor.control.client import status
 
         return status(self._remote())
 
     def inject(self, kind: str, *, during_save: bool = False, **fields: object) -> None:
         """Do as `ftctl inject`, with its flags as keywords. Raise ValueError if the fault is refused."""
-        from ft_supervisor.config.values import BadInput
         from ft_supervisor.control import actions
+        from ft_supervisor.errors import BadInput
 
         given = {name: str(value) for name, value in fields.items()} | ({"during": "save"} if during_save else {})
         try:
@@ -74,10 +74,10 @@ class Job:
         return self._launch.process.returncode
 
     def _remote(self) -> Any:
-        from ft_supervisor.control.remote import Remote
+        from ft_supervisor.control.client import ControlClient
 
         self.wait_for_event("listening")
-        return Remote(self.logs)
+        return ControlClient(self.logs)
 
     def _wait_for(self, what: str, condition: Callable[[], T]) -> T:
         __tracebackhide__ = True

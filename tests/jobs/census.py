@@ -22,7 +22,7 @@ def size_of(root):
 
 def main():
     from ft_supervisor import launcher
-    from ft_supervisor.node.job import Job
+    from ft_supervisor.agent.job import Job
 
     def count_when_ready(node, attempt):
         if os.path.exists(f"ready-{attempt}"):

@@ -6,12 +6,12 @@ import sys
 if sys.argv[1] == "fit":
     import lightning as L
 
-    from lightning_fits import Model, Stop, make_trainer
+    from support.lightning_fits import Model, Stop, make_trainer
 
     L.seed_everything(1)
     make_trainer(".", [Stop(5)]).fit(Model())
 else:
-    from hf_trainings import Meddler, make_trainer
+    from support.hf_trainings import Meddler, make_trainer
 
     make_trainer(
         "out", lambda *at: at == ("step", 4) and signal.raise_signal(signal.SIGTERM), callbacks=[Meddler()]

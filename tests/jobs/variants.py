@@ -53,7 +53,7 @@ def train(variant, folder, dies_at=None):
     with ft.Run(folder, state, save_every=1) as run:
         for turn in run.steps(6 * accumulate):
             if turn == dies_at:
-                run._session._keeper.wait()
+                run._session._saver.wait()
                 raise InterruptedError
             is_last = (turn + 1) % accumulate == 0
             with contextlib.nullcontext() if is_last else model.no_sync():

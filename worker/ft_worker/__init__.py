@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ft_worker.adapters.lightning.callback import LightningCallback
-    from ft_worker.checkpoint.manifest import CheckpointError
     from ft_worker.checkpoint.reader import load_checkpoint
     from ft_worker.data.sampler import ResumableDistributedSampler
+    from ft_worker.errors import CheckpointError
     from ft_worker.monitor.client import (
         RankMonitorClient,
         RankMonitorClientError,

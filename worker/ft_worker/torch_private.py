@@ -99,7 +99,7 @@ def has_live_workers(loader: Any) -> bool:
     return getattr(loader, "_iterator", None) is not None
 
 
-def progress_of(iterator: Any) -> tuple[Any, int]:
+def iterator_progress(iterator: Any) -> tuple[Any, int]:
     """Return the sampler or batch sampler of a DataLoader's iterator, and how many batches that has given."""
     return getattr(iterator, "_index_sampler", None), getattr(iterator, "_num_yielded", 0)
 
@@ -121,7 +121,7 @@ def is_stock_loader(loader: Any) -> bool:
 
 
 @contextlib.contextmanager
-def dealing_from(loader: Any, make_stand_in: Callable[[Any], Any]) -> Iterator[Any]:
+def replace_sampler(loader: Any, make_stand_in: Callable[[Any], Any]) -> Iterator[Any]:
     """Have an iterator that is made or reused in this scope take its indices from a stand-in, and yield that."""
     name = "batch_sampler" if loader.batch_sampler is not None else "sampler"
     original = vars(loader)[name]

@@ -5,23 +5,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ft_supervisor.config import nvidia, values
+from ft_supervisor.config import flags as nvidia
+from ft_supervisor.config import values
 from ft_supervisor.config.flags import TORCHRUN_FLAGS, Flag
 from ft_supervisor.config.settings import KEYS, help_for, key_for
-from ft_supervisor.config.values import BadInput
+from ft_supervisor.errors import BadInput
 
 _CFG_PATH = Flag("cfg_path", values.text, None, "FILE", "A YAML file with a fault_tolerance section. Flags win over it")
 _FT_FLAGS = {"cfg_path": _CFG_PATH} | {
     key: Flag(key, about["read"], None, about["metavar"], help_for(key)) for key, about in KEYS.items()
 }
-_ALL_FT_FLAGS = nvidia.FLAGS | _FT_FLAGS
+_ALL_FT_FLAGS = nvidia.NVIDIA_FLAGS | _FT_FLAGS
 _BY_NAME = {flag.name: flag for flag in TORCHRUN_FLAGS}
 
 
 @dataclass
 class CommandLine:
     torchrun: dict[str, Any] = field(default_factory=dict)  # every flag: given, from PET_*, or its default
-    spoken: set[str] = field(default_factory=set)  # those of them that are not left to their defaults
+    given: set[str] = field(default_factory=set)  # those of them that are not left to their defaults
     ft: dict[str, Any] = field(default_factory=dict)  # the --ft-* flags, and NVIDIA's others, that were given
     script: str = ""
     script_args: list[str] = field(default_factory=list)
@@ -52,11 +53,11 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> CommandLine:
     if not rest:
         raise BadInput("no script was given. Usage: ft_launcher [flags] script [its arguments]")
     line.script, *line.script_args = rest
-    line.spoken = {name for name in _BY_NAME if name in line.torchrun or environment.get(f"PET_{name.upper()}")}
+    line.given = {name for name in _BY_NAME if name in line.torchrun or environment.get(f"PET_{name.upper()}")}
     for flag in TORCHRUN_FLAGS:
         if flag.name not in line.torchrun:
             line.torchrun[flag.name] = _unspoken(flag, environment)
-    for variable, key in nvidia.VARIABLES.items():
+    for variable, key in nvidia.NVIDIA_VARIABLES.items():
         if key not in line.ft and environment.get(variable):
             line.ft[key] = read(_ALL_FT_FLAGS[key].read or values.switch, environment[variable], variable)
     return line
@@ -92,8 +93,8 @@ def _unspoken(flag: Flag, environment: Mapping[str, str]) -> Any:
 
 def _find(spelling: str, line: CommandLine) -> tuple[Flag, dict[str, Any]]:
     name = key_for(spelling.lstrip("-"))
-    if spelling.startswith(("--ft-", "--ft_")) or name in nvidia.SPELLINGS:
-        key = nvidia.SPELLINGS.get(name) or name.removeprefix("ft_").removeprefix("param_")
+    if spelling.startswith(("--ft-", "--ft_")) or name in nvidia.NVIDIA_SPELLINGS:
+        key = nvidia.NVIDIA_SPELLINGS.get(name) or name.removeprefix("ft_").removeprefix("param_")
         if key in _ALL_FT_FLAGS:
             return _ALL_FT_FLAGS[key], line.ft
         raise BadInput(f"unknown flag {spelling}; did you mean {_spell('ft_' + values.nearest(key, _FT_FLAGS))}?")

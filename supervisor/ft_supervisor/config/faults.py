@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ft_supervisor.config import values
-from ft_worker.protocol.injections import KINDS, Injection
+from ft_supervisor.errors import BadInput
+from ft_worker.protocol.messages import FAULT_KINDS, Injection
 
 # After each of these, a job with the default settings restarts by itself within seconds.
 RANDOM_KINDS = ("kill", "exception", "exit", "segfault", "freeze")
@@ -18,7 +19,7 @@ _ONLY_FOR = {"seconds": _LASTING, "code": ("exit",), "percent": ("slowdown",)}
 
 
 @dataclass(frozen=True)
-class Entry:
+class ScheduledFault:
     """One line of a schedule."""
 
     fault: Injection  # whose kind may be "random"
@@ -47,7 +48,7 @@ _FIELDS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def schedule(text: str) -> tuple[Entry, ...]:
+def schedule(text: str) -> tuple[ScheduledFault, ...]:
     """`kind:field=value:field=value,kind:...`. Raise ValueError with the cause."""
     entries = []
     for one in () if values.is_nothing(text) else filter(str.strip, text.split(",")):
@@ -64,13 +65,13 @@ def schedule(text: str) -> tuple[Entry, ...]:
     return tuple(entries)
 
 
-def kind_named(text: str, known: Iterable[str] = KINDS) -> str:
+def kind_named(text: str, known: Iterable[str] = FAULT_KINDS) -> str:
     return values.one_of(*known)(re.sub("[_ ]", "-", text.strip().lower()))
 
 
-def entry(kind: str, fields: Mapping[str, str]) -> Entry:
+def entry(kind: str, fields: Mapping[str, str]) -> ScheduledFault:
     """Raise ValueError with the cause."""
-    kind, given = kind_named(kind, [*KINDS, "random"]), {}
+    kind, given = kind_named(kind, [*FAULT_KINDS, "random"]), {}
     for spelling, value in fields.items():
         name = values.one_of(*_FIELDS)(spelling.strip().lower())
         if kind not in _ONLY_FOR.get(name, [kind]):
@@ -86,16 +87,16 @@ def entry(kind: str, fields: Mapping[str, str]) -> Entry:
         raise ValueError(f"{kind} cannot come during a save")
     if count > len(steps or [1]):
         raise ValueError(f"count={count} needs a range of that many steps, as in step=1-{10 * count}")
-    return Entry(Injection(kind, during_save=during_save, **given), steps, count)
+    return ScheduledFault(Injection(kind, during_save=during_save, **given), steps, count)
 
 
-def check_ranks(entries: Sequence[Entry], ranks: int) -> None:
+def check_ranks(entries: Sequence[ScheduledFault], ranks: int) -> None:
     for each in entries:
         if (rank := each.fault.rank or 0) >= ranks:
-            raise values.BadInput(f"inject {each.fault.kind}: there is no rank {rank}. The ranks are 0 to {ranks - 1}")
+            raise BadInput(f"inject {each.fault.kind}: there is no rank {rank}. The ranks are 0 to {ranks - 1}")
 
 
-def draw(entries: Sequence[Entry], seed: int, can_freeze: bool) -> list[Injection]:
+def draw(entries: Sequence[ScheduledFault], seed: int, can_freeze: bool) -> list[Injection]:
     """The same entries and seed give the same faults, on every node."""
     chance, faults = random.Random(seed), list[Injection]()
     kinds = [each for each in RANDOM_KINDS if can_freeze or each != "freeze"]
@@ -106,11 +107,11 @@ def draw(entries: Sequence[Entry], seed: int, can_freeze: bool) -> list[Injectio
             # Most scripts save on rank 0 alone.
             is_about_files = fault.during_save or kind in ("failed-write", "damaged-checkpoint")
             number = 0 if is_about_files else chance.randrange(2**30)
-            faults.append(fault._replace(name=f"{len(faults) + 1}:{spell(fault)}", draw=number))
+            faults.append(fault._replace(name=f"{len(faults) + 1}:{format_fault(fault)}", draw=number))
     return faults
 
 
-def spell(fault: Injection) -> str:
+def format_fault(fault: Injection) -> str:
     """Return the fault as `schedule` reads it."""
     usual = Injection(fault.kind)
     names = [name for name in _FIELDS if getattr(fault, name, None) != getattr(usual, name, None) and name != "count"]

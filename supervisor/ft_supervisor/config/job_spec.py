@@ -13,12 +13,11 @@ from importlib import metadata
 from typing import Any, Literal
 
 from ft_supervisor import torch_private
-from ft_supervisor.config import command_line, faults, log_root, run_folder, values, yaml_file
-from ft_supervisor.config.rendezvous import Rendezvous, rendezvous
+from ft_supervisor.config import command_line, faults, log_root, run_folder, slurm, values, yaml_file
+from ft_supervisor.config.rendezvous import RendezvousSettings, rendezvous
 from ft_supervisor.config.settings import KEYS, Settings
-from ft_supervisor.config.values import BadInput
-from ft_supervisor.policy.restarts import Budget
-from ft_supervisor.slurm import step
+from ft_supervisor.errors import BadInput
+from ft_supervisor.policy.restarts import RestartBudget
 
 _ALWAYS_STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
@@ -35,7 +34,7 @@ class Program:
         before = {
             "script": [self.python, "-u"],
             "module": [self.python, "-u", "-m"],
-            "run_path": [self.python, "-u", "-m", "ft_supervisor.node.run_path"],
+            "run_path": [self.python, "-u", "-m", "ft_supervisor.ranks.run_path"],
             "executable": [],
         }
         return [*before[self.kind], self.target, *args]
@@ -63,14 +62,14 @@ class JobSpec:
     run_id: str
     is_run_id_given: bool
     is_run_id_new: bool
-    goes_on: bool  # it asks for the state of an earlier launch
+    asks_to_resume: bool  # it asks for the state of an earlier launch
     run_folder: str  # for what ranks keep from one start of the run to the next
     max_restarts: int
     is_max_restarts_given: bool
     check_interval: float
     grace: float
     passed_on_signals: tuple[signal.Signals, ...]
-    rendezvous: Rendezvous | None  # None for a job of one node
+    rendezvous: RendezvousSettings | None  # None for a job of one node
     store_host: str  # of the ranks' store, in a job of one node
     store_port: int  # 0 for a free one
     numa_binding: str | None
@@ -80,9 +79,9 @@ class JobSpec:
     ignored_keys: list[str]
 
     @property
-    def budget(self) -> Budget:
+    def budget(self) -> RestartBudget:
         futile, outage = self.settings.max_no_progress_cycles, self.settings.outage_timeout
-        return Budget(self.max_restarts, self.is_max_restarts_given, futile, outage)
+        return RestartBudget(self.max_restarts, self.is_max_restarts_given, futile, outage)
 
     @property
     def stop_signals(self) -> set[signal.Signals]:
@@ -99,7 +98,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
     if given.get("restart_policy") == "any-failed":  # which is what this launcher does
         del given["restart_policy"]
     settings = _settings(given)
-    task = step.find(line, environment)
+    task = slurm.find(line, environment)
     meeting = rendezvous(task.flags, settings, task.number) if task else rendezvous(flags, settings)
     program = _program(line, environment)
     named = (
@@ -124,13 +123,13 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         run_id=run_id,
         is_run_id_given=is_run_id_given,
         is_run_id_new=not named,
-        goes_on=run_folder.goes_on(settings.run_id, environment),
+        asks_to_resume=run_folder.asks_to_resume(settings.run_id, environment),
         run_folder=run_folder.of(temporary_root or log_dir, run_id),
         max_restarts=flags["max_restarts"],
-        is_max_restarts_given="max_restarts" in line.spoken,
+        is_max_restarts_given="max_restarts" in line.given,
         check_interval=settings.workload_check_interval or flags["monitor_interval"],
         grace=grace,
-        passed_on_signals=step.signals_to_handle(line, environment),
+        passed_on_signals=slurm.signals_to_handle(line, environment),
         rendezvous=meeting,
         store_host=store_host,
         store_port=store_port,
@@ -151,7 +150,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         settings=settings,
         ignored_keys=[key for key in given if key not in KEYS]
         + (meeting.ignored_keys if meeting else [])
-        + (["--exit-barrier-timeout"] if "exit_barrier_timeout" in line.spoken else []),
+        + (["--exit-barrier-timeout"] if "exit_barrier_timeout" in line.given else []),
     )
 
 

@@ -1,11 +1,11 @@
 """The folder that holds each run's log folder where no `--log-dir` is given."""
 
 import os
-import stat
 import tempfile
 import zlib
 
-from ft_supervisor.config.values import BadInput
+from ft_supervisor.errors import BadInput
+from ft_supervisor.processes.listener import make_private
 
 USUAL = "ft_logs"
 
@@ -28,12 +28,3 @@ def make(root: str) -> None:
         make_private(root)
     except OSError as error:
         raise BadInput(f"cannot use {root} for the logs: {error.strerror}. Choose a folder with --log-dir") from None
-
-
-def make_private(folder: str) -> None:
-    """Raise OSError if it cannot be made, or somebody else has made it."""
-    os.makedirs(folder, 0o700, exist_ok=True)
-    found = os.lstat(folder)
-    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
-        raise PermissionError(0, "it is another user's")
-    os.chmod(folder, 0o700)

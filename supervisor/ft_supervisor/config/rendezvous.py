@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from ft_supervisor.config import command_line, values
 from ft_supervisor.config.settings import Settings
-from ft_supervisor.config.values import BadInput
+from ft_supervisor.errors import BadInput
 
 PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 _NODE_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
-class Etcd:
+class EtcdSettings:
     prefix: str = ""
     is_https: bool = False
     authority: str | None = None  # files in PEM
@@ -23,9 +23,9 @@ class Etcd:
 
 
 @dataclass(frozen=True)
-class Rendezvous:
-    least: int
-    most: int
+class RendezvousSettings:
+    min_nodes: int
+    max_nodes: int
     endpoints: tuple[tuple[str, int], ...]  # several only for etcd
     key: str = "none"  # tells the jobs on one store apart
     backend: Literal["static", "c10d", "etcd"] = "c10d"
@@ -39,11 +39,11 @@ class Rendezvous:
     store_timeout: float = 60.0
     checks_command: bool = True
     runs_once: bool = False  # its id is never used again, so a node that comes after the end is late
-    etcd: Etcd = Etcd()
+    etcd: EtcdSettings = EtcdSettings()
     ignored_keys: list[str] = field(default_factory=list)
 
     @property
-    def twin_patience(self) -> float | None:
+    def duplicate_rank_timeout(self) -> float | None:
         """With static: the time for one of two nodes with the same number to turn out dead."""
         return 2 * self.node_timeout if self.backend == "static" else None
 
@@ -52,19 +52,19 @@ class Rendezvous:
         return ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in self.endpoints)
 
 
-def rendezvous(flags: Mapping[str, Any], settings: Settings, place: int | None = None) -> Rendezvous | None:
+def rendezvous(flags: Mapping[str, Any], settings: Settings, place: int | None = None) -> RendezvousSettings | None:
     """Return None for a job of one node, which needs none. `place` is the scheduler's number for this node."""
-    (least, most), backend = flags["nnodes"], flags["rdzv_backend"]
+    (min_nodes, max_nodes), backend = flags["nnodes"], flags["rdzv_backend"]
     if flags["standalone"]:
-        if least > 1:
-            raise BadInput(f"--standalone runs one node, and --nnodes asks for at least {least}")
+        if min_nodes > 1:
+            raise BadInput(f"--standalone runs one node, and --nnodes asks for at least {min_nodes}")
         return None
     if backend not in PORTS:
         plug_ins = metadata.entry_points(group="torchrun.handlers").names
         command_line.read(values.one_of(*PORTS, *plug_ins), backend, "--rdzv-backend")
-    if backend == "static" and flags["node_rank"] >= most:
-        raise BadInput(f"--node-rank {flags['node_rank']} needs more nodes than --nnodes {most} allows")
-    if most == 1:
+    if backend == "static" and flags["node_rank"] >= max_nodes:
+        raise BadInput(f"--node-rank {flags['node_rank']} needs more nodes than --nnodes {max_nodes} allows")
+    if max_nodes == 1:
         return None
     if backend not in PORTS:
         raise BadInput(f"--rdzv-backend {backend}: several nodes meet through static, c10d or etcd only")
@@ -76,9 +76,9 @@ def rendezvous(flags: Mapping[str, Any], settings: Settings, place: int | None =
     attempts = options.take(values.integer(1), None, "keep_alive_max_attempt")
     torchruns = (beats or 5.0) * (attempts or 3) if beats or attempts else None
     join_timeout = options.take(values.duration, 600.0, "join_timeout", "timeout")
-    return Rendezvous(
-        least,
-        most,
+    return RendezvousSettings(
+        min_nodes,
+        max_nodes,
         _endpoints(flags, is_etcd),
         key=flags["rdzv_id"] if flags["rdzv_id"] != "none" else settings.run_id or "none",
         backend="static" if is_static else "etcd" if is_etcd else "c10d",
@@ -92,7 +92,7 @@ def rendezvous(flags: Mapping[str, Any], settings: Settings, place: int | None =
         store_timeout=options.take(values.duration, 60.0, "read_timeout"),
         checks_command=options.take(values.switch, True, "check_command"),
         runs_once=options.take(values.switch, False, "run_once"),
-        etcd=_etcd(options) if is_etcd else Etcd(),
+        etcd=_etcd(options) if is_etcd else EtcdSettings(),
         ignored_keys=[f"--rdzv-conf {key}" for key in options.left],
     )
 
@@ -119,8 +119,8 @@ def _endpoints(flags: Mapping[str, Any], is_etcd: bool) -> tuple[tuple[str, int]
     return tuple((host.strip("[]"), port or PORTS[backend]) for host, port in given)
 
 
-def _etcd(options: _Options) -> Etcd:
-    return Etcd(
+def _etcd(options: _Options) -> EtcdSettings:
+    return EtcdSettings(
         prefix=options.take(values.text, "", "etcd_prefix"),
         is_https=options.take(values.one_of("http", "https"), "http", "protocol") == "https",
         authority=options.take(values.readable_file, None, "ca_cert", "cacert"),

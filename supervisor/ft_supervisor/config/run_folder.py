@@ -21,8 +21,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ft_worker.protocol import run_files
-from ft_worker.protocol.run_files import FINISHED, LAUNCH
+from ft_worker.protocol import files
+from ft_worker.protocol.files import FINISHED, LAUNCH
 
 if TYPE_CHECKING:
     from ft_supervisor.config.job_spec import JobSpec
@@ -64,7 +64,7 @@ class _Job:
         return self.folder.name == f"command-{command}" or not self.folder.name.startswith("command-")
 
 
-def goes_on(own_run_id: str, environment: Mapping[str, str]) -> bool:
+def asks_to_resume(own_run_id: str, environment: Mapping[str, str]) -> bool:
     """`own_run_id` is that of `--ft-run-id`. People reuse `--rdzv-id` for jobs that have nothing in common."""
     return bool(own_run_id) or _is_requeued(environment) or _is_in_a_jobs_pod(environment)
 
@@ -87,7 +87,7 @@ def claim(spec: "JobSpec", environment: Mapping[str, str]) -> tuple["JobSpec", s
             folder.mkdir(parents=True, exist_ok=True)
             _lock(_open(folder), _LIVE)
             if not (job and job.is_live and job.launch):  # a node that comes to join may yet be refused
-                run_files.write(folder / LAUNCH, json.dumps(asdict(own) | {"run_id": run_id}))
+                files.write(folder / LAUNCH, json.dumps(asdict(own) | {"run_id": run_id}))
     except OSError:  # a fit says so if it cannot keep its state
         return spec, ""
     return dataclasses.replace(spec, run_folder=str(folder)), "" if job else _about_unfinished(jobs)
@@ -121,7 +121,7 @@ def _earlier_job(spec: "JobSpec", own: _Launch, jobs: list[_Job], environment: M
         return job
     for job in idle:
         is_same = job.launch is None or job.launch.script == own.script or _is_in_a_jobs_pod(environment)
-        has_state = _has_training(job.folder) or is_of_this_team(job) or (spec.goes_on and _is_used(job.folder))
+        has_state = _has_training(job.folder) or is_of_this_team(job) or (spec.asks_to_resume and _is_used(job.folder))
         if is_same and has_state and job.may_have_run(own.command) and not job.is_finished:
             return job
     return None

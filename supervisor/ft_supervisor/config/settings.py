@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ft_supervisor.config import faults, values
-from ft_worker.protocol.variables import ADAPTERS
+from ft_worker.protocol.env_vars import ADAPTERS
 
 
 def _spelled(value: Any, metavar: str) -> str:
@@ -165,7 +165,7 @@ class Settings:
         512.0, values.number(0), "MB", "What a GPU may still hold and count as free"
     )
     gpu_memory_poll_interval: float = _setting(0.02, values.duration, "DURATION", "How often that wait asks the driver")
-    inject: tuple[faults.Entry, ...] = _setting(
+    inject: tuple[faults.ScheduledFault, ...] = _setting(
         (),
         faults.schedule,
         "FAULT,...",

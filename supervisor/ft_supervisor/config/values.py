@@ -1,7 +1,6 @@
 """Turns the text of a flag, a variable or a YAML value into a value. Each reader raises ValueError with the cause."""
 
 import difflib
-import ipaddress
 import math
 import os
 import re
@@ -14,10 +13,6 @@ _NOTHING = ("", "none", "null", "~")
 _TRUE, _FALSE = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
 
 
-class BadInput(Exception):
-    """The job cannot start as described. The text is one line that names the cause."""
-
-
 def nearest(word: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(word[:200], list(known), n=1, cutoff=0)[0]
 
@@ -28,14 +23,6 @@ def text(value: str) -> str:
 
 def is_nothing(value: str) -> bool:
     return value.strip().lower() in _NOTHING
-
-
-def is_ip_address(value: str) -> bool:
-    try:
-        ipaddress.ip_address(value)
-    except ValueError:
-        return False
-    return True
 
 
 def text_or_nothing(value: str) -> str:

@@ -13,9 +13,9 @@ from typing import Any
 import yaml
 
 from ft_supervisor.config import faults, values
-from ft_supervisor.config.nvidia import IGNORED_KEYS
+from ft_supervisor.config.flags import NVIDIA_IGNORED_KEYS
 from ft_supervisor.config.settings import KEYS, key_for
-from ft_supervisor.config.values import BadInput
+from ft_supervisor.errors import BadInput
 
 SECTION = "fault_tolerance"
 _COMMON_KEYS = {
@@ -146,7 +146,7 @@ def _settings_in(section: yaml.Node) -> dict[str, Any]:
                 if node.tag != _NULL:
                     raise _at(node, f"{key}: {error}") from None
                 settings.pop(key, None)  # it cannot be "none", so it is left to its default
-        elif key in IGNORED_KEYS:
+        elif key in NVIDIA_IGNORED_KEYS:
             settings[key] = None
         else:
             raise _at(name, f"unknown key {name.value!r}; did you mean {values.nearest(key, KEYS)}?")
@@ -180,7 +180,7 @@ def _value(key: str, node: yaml.Node) -> Any:
     return KEYS[key]["read"](_text(node))
 
 
-def _faults(node: yaml.Node) -> tuple[faults.Entry, ...]:
+def _faults(node: yaml.Node) -> tuple[faults.ScheduledFault, ...]:
     try:
         if not isinstance(node, yaml.MappingNode):
             return faults.schedule(_text(node))

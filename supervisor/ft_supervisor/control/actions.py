@@ -3,12 +3,11 @@
 import time
 from collections.abc import Mapping
 
-from ft_supervisor.config.values import BadInput
-from ft_supervisor.control.injector import Injector
-from ft_supervisor.control.remote import Remote, Unreachable
-from ft_supervisor.control.status import status
-from ft_supervisor.events.phrases import listed
-from ft_worker.protocol.messages import Message
+from ft_supervisor.control.client import ControlClient, Unreachable, status
+from ft_supervisor.control.injector import FaultInjector
+from ft_supervisor.errors import BadInput
+from ft_supervisor.text import listed
+from ft_worker.protocol.ipc import Message
 
 _POLL = 0.05
 _LAG = 3.0  # of another node's part of the status
@@ -19,7 +18,7 @@ class Failed(Exception):
     """The job took the request, and could not do it."""
 
 
-def save(remote: Remote, *, wait: bool = True) -> Message | None:
+def save(remote: ControlClient, *, wait: bool = True) -> Message | None:
     """Return the checkpoint once it is on disk."""
     now = _once_running(remote)
     if not now["uses_run"]:
@@ -57,7 +56,7 @@ def _furthest(now: Message) -> int:
     return max((each["step"] or 0 for each in now["ranks"]), default=0)
 
 
-def stop(remote: Remote, *, wait: bool = True) -> Message | None:
+def stop(remote: ControlClient, *, wait: bool = True) -> Message | None:
     """Return the status once this machine's launchers have exited."""
     remote.ask("stop")
     while wait:
@@ -67,16 +66,16 @@ def stop(remote: Remote, *, wait: bool = True) -> Message | None:
     return None
 
 
-def inject(remote: Remote, kind: str, fields: Mapping[str, str], patience: float) -> Message | None:
+def inject(remote: ControlClient, kind: str, fields: Mapping[str, str], timeout: float) -> Message | None:
     """Return the outcome, or None if the fault is for later, or has not come after `patience`."""
     try:
-        fault = Injector.read(kind, fields)
+        fault = FaultInjector.read(kind, fields)
     except ValueError as error:
         raise BadInput(str(error)) from None
     _check_target(fault.rank, fault.node, fault.step, _once_running(remote))
     name = remote.ask("inject", fault=kind, fields=dict(fields))["name"]
     is_for_later = fault.step is not None or fault.during_save or fault.kind == "failed-write"
-    deadline = time.monotonic() + (0 if is_for_later else patience)
+    deadline = time.monotonic() + (0 if is_for_later else timeout)
     while True:
         try:
             answer = remote.ask("outcome", name=name)
@@ -93,7 +92,7 @@ def inject(remote: Remote, kind: str, fields: Mapping[str, str], patience: float
         time.sleep(_POLL / 5)
 
 
-def _once_running(remote: Remote) -> Message:
+def _once_running(remote: ControlClient) -> Message:
     while (now := status(remote))["state"] == "starting":
         time.sleep(_POLL)
     if now["summary"]:

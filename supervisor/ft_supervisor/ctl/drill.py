@@ -9,15 +9,13 @@ from typing import Any
 from rich.table import Table
 
 from ft_supervisor.config import command_line, faults, values
-from ft_supervisor.config.values import BadInput
-from ft_supervisor.ctl.terminal import console_for, duration, one_line
-from ft_supervisor.drill.comparison import Difference, first_difference
-from ft_supervisor.drill.costs import Cost, costs
+from ft_supervisor.drill.comparison import Cost, Difference, Record, costs, first_difference
 from ft_supervisor.drill.launch import Launch
 from ft_supervisor.drill.plan import plan
-from ft_supervisor.drill.record import Record
 from ft_supervisor.drill.runs import Runs
+from ft_supervisor.errors import BadInput
 from ft_supervisor.events.reader import read_events, stream_events
+from ft_supervisor.terminal import console_for, duration, one_line
 from ft_worker.protocol import traces
 
 _IDENTICAL, _DIFFERENT, _UNSTEADY, _NO_VERDICT = 0, 1, 3, 4
@@ -72,7 +70,7 @@ def _drill(arguments: argparse.Namespace) -> int:
     # A job whose only rank is frozen counts as suspended.
     can_freeze = settings.hang_detection and bool(settings.freeze_timeout) and len(ranks) > 1
     some = plan(count, seed, clean.steps, ranks, clean.saves, can_freeze)
-    _say(f"Run with faults: --ft-inject {','.join(map(faults.spell, some))}")
+    _say(f"Run with faults: --ft-inject {','.join(map(faults.format_fault, some))}")
     job = runs.run("with-faults", some, clean.steps)
     faulty = Record(job.folder)
     _show(paid := costs(read_events(job.logs), faulty, clean.step_time))

@@ -4,10 +4,10 @@ import argparse
 import sys
 from typing import NoReturn
 
-from ft_supervisor.config.values import BadInput
-from ft_supervisor.ctl import checkpoints, doctor, drill, export, live, report, store
-from ft_supervisor.ctl.terminal import one_line
-from ft_worker.checkpoint.manifest import CheckpointError
+from ft_supervisor.ctl import checkpoints, doctor, drill, live, report, store
+from ft_supervisor.errors import BadInput
+from ft_supervisor.terminal import one_line
+from ft_worker.errors import CheckpointError
 from ft_worker.protocol import exit_codes
 
 
@@ -44,6 +44,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     live.add_commands(commands)
-    for module in (drill, store, checkpoints, export, report, doctor):
+    for module in (drill, store, checkpoints, checkpoints, report, doctor):
         module.add_command(commands)
     return parser

@@ -12,14 +12,14 @@ from typing import Any
 
 import psutil
 
-from ft_supervisor.config.values import BadInput
-from ft_supervisor.ctl.runs import find_run
-from ft_supervisor.ctl.terminal import console_for
+from ft_supervisor.ctl.log_folder import find_run
+from ft_supervisor.errors import BadInput
 from ft_supervisor.events.reader import stream_events
-from ft_supervisor.report import page, text
-from ft_supervisor.report.accounts import accounts_of
+from ft_supervisor.report import page, plain_text
+from ft_supervisor.report.builder import build_report
 from ft_supervisor.report.history import MALFORMED, Launch
 from ft_supervisor.report.spool import Spool
+from ft_supervisor.terminal import console_for
 
 _SILENCE = 120.0  # a job that makes steps logs them twice a minute
 
@@ -35,7 +35,7 @@ def add_command(commands: Any) -> None:
 
 def _report(arguments: argparse.Namespace) -> int:
     folder, html = find_run(arguments.run), arguments.html
-    if (accounts := accounts_of(stream_events(folder))) is None:
+    if (accounts := build_report(stream_events(folder))) is None:
         raise BadInput(f"the event log in {folder} holds no event yet")
     is_running = _is_running(accounts.last_launch)
     if html:
@@ -43,7 +43,7 @@ def _report(arguments: argparse.Namespace) -> int:
     if arguments.json:
         sys.stdout.writelines(_as_json({"is_running": is_running, **vars(accounts.report)}))
     elif not html:
-        text.show(accounts.report, accounts.totals, is_running, console_for())
+        plain_text.show(accounts.report, accounts.totals, is_running, console_for())
     return 0
 
 

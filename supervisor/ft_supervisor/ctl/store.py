@@ -5,10 +5,11 @@ import signal
 import sys
 from typing import Any
 
+from ft_supervisor import network
 from ft_supervisor.config import command_line, values
 from ft_supervisor.config.rendezvous import PORTS
-from ft_supervisor.config.values import BadInput
-from ft_supervisor.team import addresses, c10d
+from ft_supervisor.errors import BadInput
+from ft_supervisor.rendezvous import store
 
 _STOPS = {signal.SIGTERM, signal.SIGINT}
 
@@ -30,15 +31,15 @@ def _serve(endpoint: str) -> int:
         raise BadInput("a store has one endpoint")
     ((host, port),) = found
     address = host.strip("[]")
-    if not addresses.is_own(address):
+    if not network.is_own(address):
         raise BadInput(f"{host} is not a name or an address of this machine")
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # before the store's threads, which inherit that
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each lost node prints C++ frames
     try:
-        listener = addresses.listen(addresses.interface_for(address), PORTS["c10d"] if port is None else port)
+        listener = network.listen(network.interface_for(address), PORTS["c10d"] if port is None else port)
     except OSError as error:
         raise BadInput(f"cannot listen on {endpoint}: {os.strerror(error.errno or 0)}") from None
-    server = c10d.serve(listener)
+    server = store.serve_tcp_store(listener)
     flags = f"--rdzv-backend c10d --rdzv-endpoint {host}:{server.port} --rdzv-id NAME"
     print(f"ftctl: the store is up. Start each node with {flags}", file=sys.stderr, flush=True)
     signal.sigwait(_STOPS)

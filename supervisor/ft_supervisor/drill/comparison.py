@@ -1,10 +1,57 @@
-"""Finds the first step in which a run differs from the clean one, and the likely cause."""
+"""What one of a drill's runs has left behind."""
 
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 
-from ft_supervisor.drill.record import Key, Record
+from ft_supervisor.events.log import Event
+from ft_worker.protocol import traces
 from ft_worker.protocol.traces import Row
+
+Key = tuple[int, int, str]  # step, rank, optimizer
+
+
+class Record:
+    def __init__(self, folder: Path) -> None:
+        self.rows = {rank: traces.read(traces.path(folder, rank)) for rank in traces.ranks_in(folder)}
+        self.kept: dict[Key, Row] = {}  # the steps that the run's result comes from
+        self.undone: dict[Key, list[Row]] = {}
+        for rank, rows in self.rows.items():
+            for row in rows:
+                step = row["step"]
+                while (key := (step, rank, row["optimizer"])) in self.kept:  # a resume undoes all that came after
+                    self.undone.setdefault(key, []).append(self.kept.pop(key))
+                    step += 1
+                self.kept[row["step"], rank, row["optimizer"]] = row
+
+    @property
+    def steps(self) -> int:
+        return max((step for step, _, _ in self.kept), default=0)
+
+    @property
+    def step_time(self) -> float:
+        ends = {row["step"]: row["time"] for rows in list(self.rows.values())[:1] for row in rows}
+        return float(statistics.median([b - a for a, b in pairwise(ends.values())] or [0.0]))
+
+    @property
+    def saves(self) -> list[int]:
+        """The steps after which rank 0 wrote a file."""
+        return sorted({row["step"] - 1 for row in self.rows.get(0, ()) if row["has_saved"] and row["step"] > 1})
+
+    @property
+    def has_seen_samples(self) -> bool:
+        return any(row["inputs"] for row in self.kept.values())
+
+    def resume_before(self, key: Key) -> Row | None:
+        """Return the first row of the attempt that made this step, unless that is the job's first attempt."""
+        attempt, (_, rank, optimizer) = self.kept[key]["attempt"], key
+        rows = (row for row in self.rows[rank] if (row["attempt"], row["optimizer"]) == (attempt, optimizer))
+        return next(rows) if attempt else None
+
+
+# Finds the first step in which a run differs from the clean one, and the likely cause.
 
 
 @dataclass(frozen=True)
@@ -135,3 +182,34 @@ def _astray(clean: Record, other: Record, key: Key, must_be_seeded: bool) -> lis
 
 def _listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+# What each injected fault cost, from the event log and the times of the steps around it.
+
+
+@dataclass(frozen=True)
+class Cost:
+    injected: Event
+    detection: float | None = None  # None if the launcher saw no fault
+    restart: float | None = None  # until the next step began. None if there was none
+    resumed_from: int | None = None
+    steps_redone: int = 0
+    total: float = 0.0
+
+
+def costs(events: list[Event], record: Record, step_time: float) -> list[Cost]:
+    faults = {each["attempt"]: each for each in events if each["kind"] == "fault"}
+    injected = [each for each in events if each["kind"] == "injected"]
+    return [_cost(each, faults.get(each["attempt"]), record, step_time) for each in injected]
+
+
+def _cost(injected: Event, fault: Event | None, record: Record, step_time: float) -> Cost:
+    if fault is None:
+        return Cost(injected)
+    detection = max(fault["time"] - injected["time"], 0.0)
+    first = next((row for row in record.rows.get(injected["rank"], ()) if row["attempt"] > fault["attempt"]), None)
+    if first is None:
+        return Cost(injected, detection, total=detection)
+    finished = injected["step"] if injected["during_save"] else injected["step"] - 1
+    restart, redone = max(first["time"] - step_time - fault["time"], 0.0), max(finished - (first["step"] - 1), 0)
+    return Cost(injected, detection, restart, first["step"] - 1, redone, detection + restart + redone * step_time)

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 
 from ft_supervisor.config.faults import RANDOM_KINDS
-from ft_worker.protocol.injections import Injection
+from ft_worker.protocol.messages import Injection
 
 
 def plan(

@@ -13,12 +13,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from ft_supervisor.config import command_line, faults
 from ft_supervisor.config.job_spec import job_spec
-from ft_supervisor.config.values import BadInput
-from ft_supervisor.ctl.terminal import console_for
 from ft_supervisor.drill import launch
 from ft_supervisor.drill.launch import Launch
-from ft_worker.protocol import traces, variables
-from ft_worker.protocol.injections import Injection
+from ft_supervisor.errors import BadInput
+from ft_supervisor.terminal import console_for
+from ft_worker.protocol import env_vars, traces
+from ft_worker.protocol.messages import Injection
 
 _LONGEST_ROWS = 8192  # bytes, in which there is a whole one
 
@@ -50,9 +50,9 @@ class Runs:
         """Return when it has ended."""
         folder = self.folder / name
         traces.path(folder, 0).parent.mkdir(parents=True)
-        flags = ["--ft-inject", ",".join(map(faults.spell, some)) or "none"]
+        flags = ["--ft-inject", ",".join(map(faults.format_fault, some)) or "none"]
         flags += ["--max-restarts", str(len(some) + self.spec.max_restarts if some else 0)]
-        own = self._variables | {variables.DRILL_FOLDER: str(folder), "WANDB_DIR": str(folder)}
+        own = self._variables | {env_vars.DRILL_FOLDER: str(folder), "WANDB_DIR": str(folder)}
         job = Launch(folder, self._arguments, flags, own, folder / "files" if self._changes_folder else None)
         console = console_for(stderr=True)
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()

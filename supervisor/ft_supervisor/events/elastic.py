@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from torch.distributed.elastic import events
 
-from ft_supervisor.config.values import BadInput
+from ft_supervisor.errors import BadInput
 from ft_supervisor.events.log import Event
 
 
-def view(handler: str) -> Callable[[Event], None]:
+def handler(handler: str) -> Callable[[Event], None]:
     try:
         events.get_logging_handler(handler)
     except KeyError:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ft_supervisor.config.values import BadInput
+from ft_supervisor.errors import BadInput
 from ft_supervisor.events import private_files
 from ft_supervisor.events.redaction import Redactor
 
@@ -29,13 +29,13 @@ class EventLog:
         Appending is not atomic on NFS, so of the nodes that share a folder, all but the first have files of their own.
         """
         self.attempt = 0
-        self.views: list[Callable[[Event], None]] = []
+        self.handlers: list[Callable[[Event], None]] = []
         self.console: Callable[[Event], None] = lambda _: None  # the owner's view, and the only one with secrets
         self.redactor = Redactor()
         self.node = socket.gethostname()
         self._run_id = run_id
         self._folder, self._has_others = folder, has_others
-        self.show_vitals: Callable[[Event], None] | None = None  # for what changes too often to be logged
+        self.send_sample: Callable[[Event], None] | None = None  # for what changes too often to be logged
         self._has_failed = False
         self._warnings = deque[str](maxlen=_MOST_WARNINGS)
         try:
@@ -48,10 +48,10 @@ class EventLog:
         event = {"v": VERSION, "time": time.time(), "run": self._run_id, "node": self.node, "attempt": self.attempt}
         event |= {"kind": kind, **fields}
         if "stacks" in fields or kind == "job_ended":
-            self.mend()
+            self.repair()
         hidden = self.redactor.event(event)
         problem = self._write(json.dumps(hidden))
-        for view in self.views:
+        for view in self.handlers:
             view(hidden)
         self.console(event)
         if problem and not self._has_failed:
@@ -63,14 +63,14 @@ class EventLog:
             self._warnings.append(text)
             self.emit("warning", text=text)
 
-    def is_whole(self) -> bool:
+    def is_intact(self) -> bool:
         return not private_files.is_removed(self._path, self._fd)
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Make a removed log again, with all that it held: `ftctl` finds the launcher through its first lines."""
         removed = self._fd
         with contextlib.suppress(OSError):
-            if not self.is_whole():
+            if not self.is_intact():
                 self._open()
                 if not os.fstat(self._fd).st_size:  # else another job shares it, and has done this
                     private_files.copy(removed, self._fd)

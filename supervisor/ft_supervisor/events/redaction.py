@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ft_supervisor.config.values import is_ip_address
+from ft_supervisor.network import is_ip_address
 
 if TYPE_CHECKING:
     from ft_supervisor.config.job_spec import JobSpec

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from ft_supervisor.events import console
 from ft_supervisor.events.log import Event
-from ft_supervisor.events.phrases import clock
 from ft_supervisor.events.private_files import opener
+from ft_supervisor.text import clock
 
 FILE_NAME = "stacks.txt"
 
 
-def view(event: Event) -> None:
+def handler(event: Event) -> None:
     if event.get("stacks"):
         with contextlib.suppress(OSError), open(event["stacks"], "a", errors="backslashreplace", opener=opener) as file:
             file.writelines(f"{line}\n" for line in _lines(event))

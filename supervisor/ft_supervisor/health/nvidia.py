@@ -15,8 +15,8 @@ from typing import Any
 import pynvml
 
 from ft_supervisor.config.settings import Settings
-from ft_supervisor.health.check import Answer, Check
-from ft_supervisor.processes import errand
+from ft_supervisor.health.checks import Check, CheckResult
+from ft_supervisor.processes import spawn
 from ft_supervisor.processes.loop import Loop
 
 _CHILD = "from ft_supervisor.health.nvidia_child import main; main()"
@@ -49,8 +49,8 @@ def _has_gpus() -> bool:
 class _ChildCheck:
     def __init__(self, name: str, order: dict[str, Any], loop: Loop) -> None:
         self.name, self._order, self._loop = name, order, loop
-        self._answer: Answer | None = None
-        self._child: errand.Errand | None = None
+        self._answer: CheckResult | None = None
+        self._child: spawn.HelperProcess | None = None
         self._begin()  # now, so that it loads while the template does
 
     def start(self) -> None:
@@ -60,7 +60,7 @@ class _ChildCheck:
         with contextlib.suppress(OSError):  # its exit will answer
             self._line.send(b"?")
 
-    def answer(self) -> Answer | None:
+    def answer(self) -> CheckResult | None:
         return self._answer
 
     def abandon(self) -> None:
@@ -74,26 +74,28 @@ class _ChildCheck:
         command = [sys.executable, "-c", program, str(theirs.fileno()), json.dumps(self._order)]
         with theirs:
             try:
-                self._child = errand.Errand(
-                    command, self._loop, pass_fds=[theirs.fileno()], blocked=errand.STOP_SIGNALS, on_exit=self._mourn
+                self._child = spawn.HelperProcess(
+                    command, self._loop, pass_fds=[theirs.fileno()], blocked=spawn.STOP_SIGNALS, on_exit=self._mourn
                 )
             except OSError as error:
                 self._line.close()
-                self._answer = Answer("unknown", f"it cannot be started: {error.strerror}")
+                self._answer = CheckResult("unknown", f"it cannot be started: {error.strerror}")
                 return
         self._loop.watch(self._line, self._hear)
 
     def _hear(self) -> None:
         with contextlib.suppress(ConnectionError):
             if data := self._line.recv(65536):
-                self._answer = Answer(*json.loads(data))
+                self._answer = CheckResult(*json.loads(data))
                 return
         self._loop.forget(self._line)
 
-    def _mourn(self, child: errand.Errand) -> None:
+    def _mourn(self, child: spawn.HelperProcess) -> None:
         if child is self._child:
             self._drop()
-            self._answer = self._answer or Answer("unknown", child.last_line or f"it ended with status {child.status}")
+            self._answer = self._answer or CheckResult(
+                "unknown", child.last_line or f"it ended with status {child.status}"
+            )
 
     def _drop(self) -> None:
         if self._child is not None:

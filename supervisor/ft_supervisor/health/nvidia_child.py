@@ -16,7 +16,7 @@ from typing import Any
 
 import pynvml
 
-from ft_supervisor.health.check import HEALTHY, Answer
+from ft_supervisor.health.checks import HEALTHY, CheckResult
 
 _NEEDS_RECOVERY = re.compile(r"GPU (\d+): (?!Unknown)")
 _LOST = re.compile(r"GPU is lost|fallen off the bus|GPU requires re", re.IGNORECASE)
@@ -43,20 +43,24 @@ def main() -> None:
         line.send(json.dumps(look()).encode())
 
 
-def _gpu_check(theirs: Any, complaints: _Complaints) -> Callable[[], Answer]:
+def _gpu_check(theirs: Any, complaints: _Complaints) -> Callable[[], CheckResult]:
     check, own = theirs.GPUHealthCheck(), _own_gpus()
     if not check.enabled:
-        return functools.partial(Answer, "unknown", complaints.last)
+        return functools.partial(CheckResult, "unknown", complaints.last)
     has_all = len(own) == pynvml.nvmlDeviceGetCount()
 
-    def look() -> Answer:
+    def look() -> CheckResult:
         if check():
             return HEALTHY
         # It goes through all of the node's GPUs, and stops at the first that fails.
         if found := _NEEDS_RECOVERY.match(reason := complaints.last):
             is_own = int(found[1]) in own
-            return Answer("unhealthy", reason) if is_own else Answer("unknown", f"{reason} (not one of this job's)")
-        return Answer("unhealthy" if has_all and _LOST.search(reason) else "unknown", reason)
+            return (
+                CheckResult("unhealthy", reason)
+                if is_own
+                else CheckResult("unknown", f"{reason} (not one of this job's)")
+            )
+        return CheckResult("unhealthy" if has_all and _LOST.search(reason) else "unknown", reason)
 
     return look
 
@@ -90,16 +94,20 @@ class _NicCheck:
         self._checks = {gpu: self._watch(gpu) for gpu in gpus}
         self._flaps = dict.fromkeys(gpus, 0)
 
-    def __call__(self) -> Answer:
+    def __call__(self) -> CheckResult:
         if all(check.nic_name is None for check in self._checks.values()):
-            return Answer("unknown", "NVIDIA's check finds no NIC beside this job's GPUs; --ft-pci-topo-file may help")
+            return CheckResult(
+                "unknown", "NVIDIA's check finds no NIC beside this job's GPUs; --ft-pci-topo-file may help"
+            )
         answer = HEALTHY
         for gpu, check in self._checks.items():
             self._flaps[gpu] = 0 if check() else self._flaps[gpu] + 1
             if self._flaps[gpu] >= _FLAPS:
-                return Answer("unhealthy", f"the link of {check.nic_name} went down before {_FLAPS} faults in a row")
+                return CheckResult(
+                    "unhealthy", f"the link of {check.nic_name} went down before {_FLAPS} faults in a row"
+                )
             if self._flaps[gpu]:
-                answer = Answer("unknown", f"the link of {check.nic_name} has gone down since the last check")
+                answer = CheckResult("unknown", f"the link of {check.nic_name} has gone down since the last check")
                 self._checks[gpu] = self._watch(gpu)  # theirs never forgives
         return answer
 

@@ -9,25 +9,24 @@ import time
 from dataclasses import fields, replace
 from typing import Any
 
-from ft_supervisor.node.environment import Seat
-from ft_supervisor.node.kept_source import Changed
-from ft_supervisor.node.mailbox import Letter
+from ft_supervisor.node.kept_source import SourceChanged
 from ft_supervisor.node.node import Node
-from ft_supervisor.node.probes import Probe
-from ft_supervisor.node.rank import Rank
-from ft_supervisor.node.rescuers import Rescuers
-from ft_supervisor.node.roster import Roster
-from ft_supervisor.node.seed import new_seed
 from ft_supervisor.node.startup_requests import StartupRequests
-from ft_supervisor.node.teardown import Teardown
-from ft_supervisor.policy.blame import Error
-from ft_supervisor.policy.orders import Seating
+from ft_supervisor.policy.attribution import RankError
+from ft_supervisor.policy.updates import Assignment
 from ft_supervisor.processes import linux, tree
 from ft_supervisor.processes.spawn import spawn
+from ft_supervisor.ranks.environment import NodeAssignment
+from ft_supervisor.ranks.group import RankGroup, Teardown
+from ft_supervisor.ranks.message_server import Request
+from ft_supervisor.ranks.probe_client import ProbeClient
+from ft_supervisor.ranks.rank import Rank
+from ft_supervisor.ranks.rescue import Rescuers
+from ft_supervisor.ranks.seed import new_seed
 from ft_supervisor.warm.plan import Changes, checked_changes
 from ft_supervisor.warm.pool import Standby
 from ft_worker.monitor.timeouts import MonitorSettings
-from ft_worker.protocol import exit_codes, messages
+from ft_worker.protocol import exit_codes, ipc
 
 _SKEW = 0.25  # between ranks that reach the same import
 _LONGEST_IMPORTS = 300.0
@@ -36,18 +35,18 @@ _REFUSE = [sys.executable, "-IS", "-c", "raise SystemExit(1)"]
 
 
 class Attempt:
-    def __init__(self, node: Node, seating: Seating, before: "Attempt | None") -> None:
-        self.seat = _seat(node, seating)
-        self.number, self.restarts = self.seat.attempt, len(node.team.ledger.history)
-        self.roster = Roster(node.loop, node.team.card.id)
-        self.ranks = self.roster.started
-        self.teardown = Teardown(self.roster, node.spec.program.kind == "executable", node.loop, node.own_sessions)
+    def __init__(self, node: Node, assignment: Assignment, before: "Attempt | None") -> None:
+        self.assignment = _seat(node, assignment)
+        self.number, self.restarts = self.assignment.attempt, len(node.rdzv.job_state.history)
+        self.group = RankGroup(node.loop, node.rdzv.this_node.id)
+        self.ranks = self.group.started
+        self.teardown = Teardown(self.group, node.spec.program.kind == "executable", node.loop, node.own_sessions)
         self.rescuers = Rescuers(node.loop)
         self.refusal: str | None = None
         self.failed_at: float | None = None
         self.stop_heard: tuple[int, int] | None = None  # a signal, and the rank that got it
         self.defect: str | None = None  # why this node cannot run the job's ranks
-        self.uses_run: bool = seating.uses_run
+        self.uses_run: bool = assignment.uses_run
         self.saved_step: int | None = before.saved_step if before else None
         self._node = node
         self._objections: dict[int, tuple[str, str, Changes]] = {}  # to a preloaded library, by rank
@@ -55,7 +54,7 @@ class Attempt:
         self._began_at = time.monotonic()
         self._startup = StartupRequests(node.source, node.loop)
         self._earlier_fault_at: float | None = None
-        self._earlier_step: int = node.team.ledger.last_step
+        self._earlier_step: int = node.rdzv.job_state.last_step
         if before and before.number == self.number - 1:
             self._earlier_fault_at = before.failed_at or before._earlier_fault_at
             self._earlier_step = max(before.last_step(), self._earlier_step, before._earlier_step)
@@ -74,17 +73,17 @@ class Attempt:
 
     def start(self, standbys: list[Standby] | None) -> None:
         """Start the ranks: from `standbys`, or else cold. Raise OSError if they, or their store, cannot be started."""
-        node, environment, seat = self._node, self._node.environment, self.seat
-        node.log.attempt, node.mailbox.deliver = self.number, self._hear
-        node.team.on("began", self._hear_of_start)
-        node.folders.begin_attempt()
+        node, environment, seat = self._node, self._node.environment, self.assignment
+        node.log.attempt, node.message_server.deliver = self.number, self._hear
+        node.rdzv.subscribe("began", self._hear_of_start)
+        node.snapshot_service.begin_attempt()
         node.desk.begin(self)
-        node.steps.begin(self.roster)
+        node.steps.begin(self.group)
         if seat.number == 0:
-            seat = replace(seat, store_port=node.stores.fresh())
+            seat = replace(seat, store_port=node.stores.take_fresh())
         try:
             node.source.begin_attempt(is_restart=seat.generation > 0, is_first_node=seat.number == 0)
-        except Changed as error:
+        except SourceChanged as error:
             self.refusal = str(error)
             for each in standbys or ():
                 each.gate.close()
@@ -117,21 +116,21 @@ class Attempt:
 
     def can_wrap_up(self) -> bool:
         """Say whether a signal would make the ranks save at their next boundary, however far off that is."""
-        trainers = self.roster.trainers
+        trainers = self.group.trainers
         return self._node.spec.program.kind != "executable" and all(
             rank.is_in_run and rank.has_progressed() and signal.SIGTERM in linux.caught_signals(rank.pid)
             for rank in trainers
         )
 
     def wrap_up(self) -> None:
-        for rank in self.roster.trainers:
+        for rank in self.group.trainers:
             tree.send(rank.pid, signal.SIGTERM)
 
     def last_step(self) -> int:
-        return max((each.step or 0 for rank in self.roster.everyone for each in rank.readings()), default=0)
+        return max((each.step or 0 for rank in self.group.all_ranks for each in rank.readings()), default=0)
 
     def has_progressed(self) -> bool | None:
-        seen = [each for rank in self.roster.everyone if (each := rank.has_progressed()) is not None]
+        seen = [each for rank in self.group.all_ranks if (each := rank.has_progressed()) is not None]
         return any(seen) if seen else None
 
     def correct_template(self) -> None:
@@ -157,8 +156,14 @@ class Attempt:
         node = self._node
         has_worked = rank.has_progressed() or (rank.probe and rank.probe.steps)
         is_late = has_worked or time.monotonic() > self._began_at + _LONGEST_IMPORTS
-        is_meant = status in (exit_codes.STOPPED, exit_codes.HOPELESS) or -status in node.spec.stop_signals
-        if is_late or is_meant or self.must_be_redone or self.failed_at is not None or not node.team.ledger.is_running:
+        is_meant = status in (exit_codes.STOPPED, exit_codes.UNRECOVERABLE) or -status in node.spec.stop_signals
+        if (
+            is_late
+            or is_meant
+            or self.must_be_redone
+            or self.failed_at is not None
+            or not node.rdzv.job_state.is_running
+        ):
             return
         if status != -signal.SIGKILL or not has_started:  # a kill is a fault like any other
             self._has_ended_early = True
@@ -166,11 +171,11 @@ class Attempt:
 
     def _cost(self) -> dict[str, Any]:
         since = time.monotonic() - self._earlier_fault_at if self._earlier_fault_at else None
-        most = self._node.team.ledger.history.most_restarts(self._node.spec.budget)
+        most = self._node.rdzv.job_state.history.most_restarts(self._node.spec.budget)
         return {"after_fault": since, "restart": self.restarts, "max_restarts": most}
 
     def _hear_of_start(self, news: dict[str, Any]) -> None:
-        if news["attempt"] == self.number and news["node"] != self._node.team.card.id:
+        if news["attempt"] == self.number and news["node"] != self._node.rdzv.this_node.id:
             self.uses_run = True
             self._log_start(news["event"], news["fields"] | {"is_echo": True})
 
@@ -178,45 +183,45 @@ class Attempt:
         lost = max(self._earlier_step - fields.get("step", 0), 0)
         self._node.log.emit(kind, **fields, steps_lost=lost, **self._cost())
         self._earlier_fault_at, self._earlier_step = None, 0
-        if "seed" not in self._node.team.ledger.settled and not fields.get("is_echo"):
-            self._node.team.tell("settle", seed=self.seat.seed)  # for the spares
-        self._node.environment.seed.keep(self.seat.seed)
+        if "seed" not in self._node.rdzv.job_state.shared_values and not fields.get("is_echo"):
+            self._node.rdzv.broadcast("settle", seed=self.assignment.seed)  # for the spares
+        self._node.environment.seed.keep(self.assignment.seed)
 
-    def _hear(self, letter: Letter) -> None:
-        if letter.attempt != self.number:
+    def _hear(self, request: Request) -> None:
+        if request.attempt != self.number:
             return  # from a process of an earlier attempt
-        if not 0 <= (index := letter.rank - self.seat.first_rank) < len(self.ranks):
+        if not 0 <= (index := request.rank - self.assignment.first_rank) < len(self.ranks):
             raise ValueError("it names a rank that this job does not have")
-        node, content, sender = self._node, letter.fields, self.roster.with_pid(letter.sender)
+        node, content, sender = self._node, request.fields, self.group.with_pid(request.sender_pid)
         rank = sender or self.ranks[index]
-        if letter.kind in messages.ABOUT_FOLDERS:
-            node.folders.hear(letter)
-        if letter.kind in messages.FROM_STARTUP:
-            self._startup.hear(letter, self.ranks[index])
+        if request.kind in ipc.ABOUT_FOLDERS:
+            node.snapshot_service.handle(request)
+        if request.kind in ipc.FROM_STARTUP:
+            self._startup.hear(request, self.ranks[index])
             self.refusal = self._startup.refused.get(self.ranks[index], self.refusal)
-        match letter.kind:
+        match request.kind:
             case "attach":
                 settings = {each.name: getattr(node.spec.settings, each.name) for each in fields(MonitorSettings)}
                 with open(rank.attach(), "rb", buffering=0) as memory:
-                    letter.answer([memory.fileno()], settings=settings)
+                    request.reply([memory.fileno()], settings=settings)
             case "offer_rescue":
-                self.rescuers.add(rank, letter.keep_line())
+                self.rescuers.add(rank, request.keep_connection())
             case "error":
-                rank.note_error(Error(**content), is_uncaught=False)
-                self.roster.notice_exits()  # of a child that caused it, before this rank reaps that
+                rank.note_error(RankError(**content), is_uncaught=False)
+                self.group.notice_exits()  # of a child that caused it, before this rank reaps that
             case "uncaught" if sender:
-                rank.note_error(Error(**content), is_uncaught=True)
+                rank.note_error(RankError(**content), is_uncaught=True)
             case "probe" if sender:
                 if rank.probe:  # of the program that it was before an `exec`
                     rank.probe.close()
-                rank.probe = Probe(letter.keep_line(), node.loop)
+                rank.probe = ProbeClient(request.keep_connection(), node.loop)
                 node.desk.injector.arm(rank)
             case "injected":
-                node.desk.injector.hear(rank, letter)
+                node.desk.injector.hear(rank, request)
             case "is_rank":
-                self.roster.enrol(self.ranks[index], letter.sender, **content)
+                self.group.enrol(self.ranks[index], request.sender_pid, **content)
             case "reaped":
-                self.roster.note_exit(content["child"], content["status"])
+                self.group.note_exit(content["child"], content["status"])
             case "imported":
                 node.pool.learn(content["module"], checked_changes(content["changes"]))
             case "needs_fresh_import":
@@ -228,19 +233,19 @@ class Attempt:
             case "stop":
                 rank.agrees_on_stop = True
                 # Else it is the launcher's own signal, or that of a parent that ends the peers of a failed child.
-                is_ours = self.failed_at is not None or node.team.ledger.change == "wrap_up"
+                is_ours = self.failed_at is not None or node.rdzv.job_state.reassignment == "wrap_up"
                 if not is_ours and not (rank.parent and any(each.status for each in rank.peers)):
                     self.stop_heard = self.stop_heard or (signal.Signals(content["signal"]).value, rank.number)
-            case "unfit" if not node.team.is_alone:
+            case "unfit" if not node.rdzv.is_single_node:
                 self.defect = content["reason"]
             case "no_restart":
                 self.refusal = content["reason"]
             case "began" | "resumed":
                 self.uses_run, self.saved_step = True, content["step"] if content.get("path") else self.saved_step
-                self._log_start(letter.kind, content)
-                if not node.team.is_alone:
-                    node.team.tell(
-                        "began", attempt=self.number, node=node.team.card.id, event=letter.kind, fields=content
+                self._log_start(request.kind, content)
+                if not node.rdzv.is_single_node:
+                    node.rdzv.broadcast(
+                        "began", attempt=self.number, node=node.rdzv.this_node.id, event=request.kind, fields=content
                     )
             case "saved":
                 self.saved_step = content["step"]
@@ -251,20 +256,20 @@ class Attempt:
                 node.log.emit("warning", **content)
 
 
-def _seat(node: Node, seating: Seating) -> Seat:
-    ledger, card = node.team.ledger, node.team.card
-    number, seats = ledger.seat_of(card.id) or 0, ledger.seats
-    return Seat(
-        world_size=sum(each.ranks for each in seats),
-        role_size=sum(each.ranks for each in seats if each.role == card.role),
-        store_host=seats[0].address,
-        store_port=seating.port,
-        attempt=ledger.attempt,
-        generation=ledger.generation,
-        first_rank=sum(each.ranks for each in seats[:number]),
-        first_in_role=sum(each.ranks for each in seats[:number] if each.role == card.role),
+def _seat(node: Node, assignment: Assignment) -> NodeAssignment:
+    job_state, card = node.rdzv.job_state, node.rdzv.this_node
+    number, members = job_state.group_rank_of(card.id) or 0, job_state.members
+    return NodeAssignment(
+        world_size=sum(each.ranks for each in members),
+        role_size=sum(each.ranks for each in members if each.role == card.role),
+        store_host=members[0].address,
+        store_port=assignment.port,
+        attempt=job_state.attempt,
+        generation=job_state.generation,
+        first_rank=sum(each.ranks for each in members[:number]),
+        first_in_role=sum(each.ranks for each in members[:number] if each.role == card.role),
         number=number,
-        nodes=len(seats),
-        job=ledger.token,
-        seed=new_seed(ledger.token, ledger.attempt) if seating.seed is None else seating.seed,
+        nodes=len(members),
+        job=job_state.job_id,
+        seed=new_seed(job_state.job_id, job_state.attempt) if assignment.seed is None else assignment.seed,
     )

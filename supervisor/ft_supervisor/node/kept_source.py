@@ -5,20 +5,25 @@ launch. One that it ran in a later version may be a file that the job generates,
 it has been written since that restart began.
 """
 
+import contextlib
+import itertools
 import json
 import os
 import shutil
 import sys
 import time
 import zipfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from importlib.machinery import PathFinder
 from itertools import islice
 from typing import Any
 
 from ft_supervisor.config.job_spec import Program
-from ft_supervisor.node import source_files
 from ft_supervisor.processes.loop import Loop
-from ft_supervisor.team.team import Team
-from ft_worker.protocol.places import digest_of
+from ft_supervisor.rendezvous.handler import RendezvousHandler
+from ft_worker.protocol import user_code
+from ft_worker.protocol.user_code import digest_of
 
 _MOST_AT_LAUNCH, _MOST_FILES = 2000, 20_000
 _LARGEST_FILE, _MOST_BYTES = 4 << 20, 64 << 20
@@ -26,7 +31,7 @@ _IS_SEEN, _IS_UNSEEN = "a rank has our start-up code", "a rank lacks our start-u
 _BATCH_TIME = 0.2
 
 
-class Changed(Exception):
+class SourceChanged(Exception):
     """A file has changed, and the restart cannot have it as it was."""
 
     def __init__(self, path: str, why: str) -> None:
@@ -37,8 +42,8 @@ class Changed(Exception):
 
 
 class KeptSource:
-    def __init__(self, program: Program, python_path: str, team: Team, loop: Loop) -> None:
-        self._program, self._team, self._loop = program, team, loop
+    def __init__(self, program: Program, python_path: str, rdzv: RendezvousHandler, loop: Loop) -> None:
+        self._program, self._rdzv, self._loop = program, rdzv, loop
         self._launched_at = self._attempt_began_at = time.time()
         self._folder = os.path.join(os.getcwd(), "")
         self._digests: dict[str, str] = {}
@@ -55,10 +60,10 @@ class KeptSource:
         self._links = {each: os.path.realpath(each) for each in named}
         # Python runs these without reading source, or another program does.
         self._foreign = [each for each in named if _is_foreign(each, program)]
-        self._foreign += source_files.named_by(program, (".sh",)) * (program.kind == "executable")
-        self._search = source_files.Search()
-        found = self._search.files_in(source_files.roots_of(program, python_path))
-        for path in (*named, *self._foreign, *source_files.named_by(program, (".py",))):
+        self._foreign += named_by(program, (".sh",)) * (program.kind == "executable")
+        self._search = Search()
+        found = self._search.files_in(roots_of(program, python_path))
+        for path in (*named, *self._foreign, *named_by(program, (".py",))):
             self._keep_from_disk(path)
         for path in islice(found, _MOST_AT_LAUNCH):
             self._keep_from_disk(path)
@@ -76,14 +81,14 @@ class KeptSource:
             return
         for path, real in self._links.items():
             if os.path.realpath(path) != real and os.path.exists(path):
-                raise Changed(path, "a link now leads to another file")
-        settled = self._team.ledger.settled
+                raise SourceChanged(path, "a link now leads to another file")
+        settled = self._rdzv.job_state.shared_values
         is_unseen = _IS_UNSEEN in settled or (self._may_be_unseen and _IS_SEEN not in settled)
         for path in self._digests if is_unseen else self._foreign:
             if path in self._digests and (is_unseen or path not in self._has_run):
                 self._check_with_job(path, self._digests[path])
                 if digest_of(_read(path)) != self._digests[path]:
-                    raise Changed(path, "what runs it cannot be given the old one")
+                    raise SourceChanged(path, "what runs it cannot be given the old one")
 
     def table(self) -> bytes:
         """Return the kept files, each with the digest with which a rank may run it without asking, if it has one."""
@@ -95,7 +100,7 @@ class KeptSource:
             self._table = json.dumps({"is_restart": self._is_restart, "files": files}).encode()
         return self._table
 
-    def note_unseen(self) -> None:
+    def note_rank_without_startup(self) -> None:
         """A rank runs without `ft_worker.startup`, as when a wrapper replaces PYTHONPATH."""
         self._settle(_IS_UNSEEN)
 
@@ -109,16 +114,16 @@ class KeptSource:
             self._note_version(path, digest, changed_at, is_code)
             return None
         if kept is None:
-            is_as_job_has_it = self._team.ledger.settled.get(self._key(path)) == digest
+            is_as_job_has_it = self._rdzv.job_state.shared_values.get(self._key(path)) == digest
             is_new_data = not is_code and self._search.would_have_found(path)
             if changed_at > self._launched_at and not (is_as_job_has_it or is_new_data or self._is_copy(path, digest)):
-                raise Changed(path, "the old one was not kept")
+                raise SourceChanged(path, "the old one was not kept")
             if changed_at > self._launched_at or not digest:
                 return None
             self._keep(path, kept := digest)
         self._check_with_job(path, kept)
         if digest != kept and path not in self._texts:
-            raise Changed(path, "the old one was not kept")
+            raise SourceChanged(path, "the old one was not kept")
         self._note_run(path)
         return None if digest == kept else self._texts[path]
 
@@ -166,8 +171,8 @@ class KeptSource:
         return self._program.kind == "executable" or self._program.python != sys.executable
 
     def _settle(self, fact: str) -> None:
-        if fact not in self._team.ledger.settled and (self._is_first_node or fact == _IS_UNSEEN):
-            self._team.tell("settle", **{fact: True})
+        if fact not in self._rdzv.job_state.shared_values and (self._is_first_node or fact == _IS_UNSEEN):
+            self._rdzv.broadcast("settle", **{fact: True})
 
     def _key(self, path: str) -> str:
         """Nodes may have their copies in different folders."""
@@ -175,11 +180,15 @@ class KeptSource:
 
     def _check_with_job(self, path: str, digest: str) -> None:
         is_checked = self._has_joined_late and path not in self._has_run
-        if is_checked and self._team.ledger.settled.get(self._key(path), digest) != digest:
-            raise Changed(path, f"{self._team.card.name} has joined since and has only the new one")
+        if is_checked and self._rdzv.job_state.shared_values.get(self._key(path), digest) != digest:
+            raise SourceChanged(path, f"{self._rdzv.this_node.name} has joined since and has only the new one")
 
     def _share(self, path: str) -> None:
-        if self._is_first_node and not self._team.is_alone and self._key(path) not in self._team.ledger.settled:
+        if (
+            self._is_first_node
+            and not self._rdzv.is_single_node
+            and self._key(path) not in self._rdzv.job_state.shared_values
+        ):
             if not self._untold:
                 self._loop.after(_BATCH_TIME * bool(self._has_run), self._tell)
             self._untold[self._key(path)] = self._digests[path]
@@ -187,7 +196,7 @@ class KeptSource:
     def _tell(self) -> None:
         untold: dict[str, Any] = self._untold
         self._untold = {}
-        self._team.tell("settle", **untold)
+        self._rdzv.broadcast("settle", **untold)
 
 
 def _script_of(program: Program) -> str | None:
@@ -209,3 +218,60 @@ def _read(path: str) -> bytes | None:
     except OSError:
         pass
     return None
+
+
+# Finds the user's Python source at launch, before any rank has said what it imports.
+
+
+# The working directory may be a home, or hold a dataset. What these limits leave out is kept when it is first run.
+_MOST_IN_A_FOLDER, _MOST_ENTRIES, _MOST_SECONDS = 1000, 20_000, 3.0
+
+
+def named_by(program: Program, endings: tuple[str, ...]) -> list[str]:
+    """Return the files of these kinds that the arguments name, also as in `--config=small.py`."""
+    words = (word.rpartition("=")[2] for each in program.args for word in each.split())
+    return [os.path.abspath(each) for each in words if each.endswith(endings) and os.path.isfile(each)]
+
+
+def roots_of(program: Program, python_path: str) -> list[str]:
+    scripts = [program.target] * os.path.exists(program.target) + named_by(program, (".py",))
+    roots = [each if os.path.isdir(each) else os.path.dirname(os.path.realpath(each)) for each in scripts]
+    others = [".", *filter(None, python_path.split(os.pathsep)), *sys.path[1:]]  # which has editable installs
+    if program.kind == "module" and (spec := PathFinder.find_spec(program.target.partition(".")[0], others)):
+        roots += spec.submodule_search_locations or ()  # it is the user's, wherever it is installed
+    roots += [each for each in others if user_code.is_user_file(os.path.join(os.path.abspath(each), ""))]
+    return list(dict.fromkeys(map(os.path.abspath, roots)))
+
+
+class Search:
+    def __init__(self) -> None:
+        self._is_listed: dict[str, bool] = {}  # whole, for each folder that has been seen
+
+    def files_in(self, roots: Iterable[str]) -> Iterator[str]:
+        waiting, entries, deadline = deque(roots), 0, time.monotonic() + _MOST_SECONDS
+        while waiting and entries < _MOST_ENTRIES and time.monotonic() < deadline:
+            if self._is_listed.get(folder := waiting.popleft()):
+                continue
+            with contextlib.suppress(OSError), os.scandir(folder) as listing:
+                found = list(itertools.islice(listing, _MOST_IN_A_FOLDER))
+                files = [each.path for each in found if each.name.endswith(".py") and each.is_file()]
+                folders = [each for each in found if each.is_dir(follow_symlinks=False) or each.is_symlink()]
+                yield from files
+                entries += len(found)
+                for each in folders:
+                    self._is_listed.setdefault(each.path, False)
+                self._is_listed[folder] = len(found) < _MOST_IN_A_FOLDER
+                is_installed = not user_code.is_user_file(f"{folder}/")
+                inner = [each.path for each in folders if _may_hold_source(each, is_installed)]
+                (waiting.extendleft if files else waiting.extend)(inner)  # source lies near source
+
+    def would_have_found(self, path: str) -> bool:
+        while path != "/":
+            if (path := os.path.dirname(path)) in self._is_listed:
+                return self._is_listed[path]
+        return False
+
+
+def _may_hold_source(folder: os.DirEntry[str], is_parent_installed: bool) -> bool:
+    is_plain = not folder.is_symlink() and not folder.name.startswith((".", "__pycache__"))
+    return is_plain and (is_parent_installed or user_code.is_user_file(f"{folder.path}/"))

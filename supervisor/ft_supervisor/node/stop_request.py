@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.processes.guard import Guard
 from ft_supervisor.processes.loop import Loop
-from ft_supervisor.processes.witness import Witness
+from ft_supervisor.processes.signal_sentinel import SignalSentinel
 
 _SAME_MOMENT = 1.0
 _LEAST_TIME = 5.0  # for the state in memory to reach the disk, however short the grace period is
@@ -26,12 +26,12 @@ class StopRequest:
         self.on_own: Callable[[int], None] = lambda _: None  # a request that has come to this node
         self._asked: set[int] = set()
         self.command: str | None = None  # that has asked for it, in place of a signal
-        self.witness = Witness(signals, program, loop) if signals else None
+        self.witness = SignalSentinel(signals, program, loop) if signals else None
         self._grace, self._guard, self._loop, self._log = grace, guard, loop, log
         self._interrupts = 0
         loop.watch(guard.signals_fd, self._hear_guard)
         for number in signals:
-            loop.on_signal(number, functools.partial(self.make, number))
+            loop.on_signal(number, functools.partial(self.request, number))
 
     def __bool__(self) -> bool:
         return self.signal is not None
@@ -63,7 +63,7 @@ class StopRequest:
     def has_reached_everyone(self) -> bool:
         return bool(self) and self.witness is not None and self.witness.signalled_at > self.since - _SAME_MOMENT
 
-    def make(self, number: int) -> None:
+    def request(self, number: int) -> None:
         self.follow(number)
         if number not in self._asked:
             self._asked.add(number)
@@ -87,4 +87,4 @@ class StopRequest:
                 self._loop.note_suspension()
             else:
                 self._interrupts += number == signal.SIGINT
-                self.make(number)
+                self.request(number)

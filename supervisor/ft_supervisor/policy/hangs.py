@@ -27,7 +27,7 @@ Kind = Literal[
 
 
 @dataclass(frozen=True)
-class Watched:
+class MonitoredRank:
     """A living rank: what its clients have written, and since when its process has been seen stopped."""
 
     rank: int
@@ -48,7 +48,7 @@ class Deadline:
         return self.since + self.limit
 
 
-def deadlines(ranks: Sequence[Watched], awake_since: float, heartbeat_limit: float | None) -> list[Deadline]:
+def deadlines(ranks: Sequence[MonitoredRank], awake_since: float, heartbeat_limit: float | None) -> list[Deadline]:
     """Return the limits that are running, the first to pass first. Time before `awake_since` does not count.
 
     `heartbeat_limit` is the configured one. It also bounds how long a process may be stopped, inside a section or not.
@@ -60,7 +60,7 @@ def deadlines(ranks: Sequence[Watched], awake_since: float, heartbeat_limit: flo
     excused_until = max([awake_since, *(reading.excused_until for reading in everyone)])
     stopped_limit = max((reading.heartbeat_limit or 0 for reading in attached), default=0) or heartbeat_limit
 
-    def of(watched: Watched) -> Iterator[Deadline]:
+    def of(watched: MonitoredRank) -> Iterator[Deadline]:
         rank = watched.rank
         if watched.stopped_since is not None and stopped_limit:
             yield Deadline(rank, "stopped", max(watched.stopped_since, awake_since), stopped_limit)

@@ -11,7 +11,7 @@ _FROM_A_PERSON = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _LAST_MINUTES = 15 * 60.0  # in which SIGTERM is taken for the warning of `--signal=TERM@...`
 
 
-class JobState(NamedTuple):
+class SlurmJobState(NamedTuple):
     state: str
     reason: str
     time_left: float
@@ -31,7 +31,7 @@ def may_be_a_warning(number: int) -> bool:
     return number not in _FROM_A_PERSON
 
 
-def decide(number: int, job: JobState, restarts: int, max_requeues: int, margin: float) -> Decision:
+def decide(number: int, job: SlurmJobState, restarts: int, max_requeues: int, margin: float) -> Decision:
     """`number` is the signal that stopped the job, and `restarts` Slurm's count when this launcher started."""
     if job.restarts > restarts:
         return Decision(False, "Slurm has requeued it already")

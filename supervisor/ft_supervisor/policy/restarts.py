@@ -6,11 +6,11 @@ ever more slowly, and are limited by time in place of their number.
 """
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
-from ft_supervisor.policy.blame import Fault
+from ft_supervisor.policy.attribution import Fault
 from ft_worker.protocol import exit_codes
 
 _MOST_IDENTITIES = 100  # a fault that comes back only after so many others is not what holds the job up
@@ -20,7 +20,7 @@ _LONG_ATTEMPT = 600.0  # it has got further even with a lower step, as in the ne
 _Identity = tuple[str, int]
 
 
-class Resume(IntEnum):
+class Resumability(IntEnum):
     """What a rank shows of whether a restart would go on where the job was. Of all ranks', the highest holds."""
 
     UNKNOWN = auto()
@@ -31,11 +31,11 @@ class Resume(IntEnum):
 
     @property
     def is_possible(self) -> bool:
-        return self in (Resume.EARLIER, Resume.YES)
+        return self in (Resumability.EARLIER, Resumability.YES)
 
 
 @dataclass(frozen=True)
-class Budget:
+class RestartBudget:
     max_restarts: int = 10
     is_given: bool = True  # by the user
     futile_limit: int = 3
@@ -72,7 +72,7 @@ class Outage:
 
 
 @dataclass(frozen=True)
-class History:
+class RestartHistory:
     """A job's failed attempts, in a size that does not grow with their number, which is its length."""
 
     last: FailedAttempt | None = None
@@ -87,7 +87,7 @@ class History:
     def __len__(self) -> int:
         return self.count
 
-    def after(self, failed: FailedAttempt, is_outage: bool = False) -> "History":
+    def after(self, failed: FailedAttempt, is_outage: bool = False) -> "RestartHistory":
         is_further = self._is_further(failed)
         spent, outage = (0, None) if is_further else (self.spent, self.outage)
         is_futile = failed.may_be_futile and not is_outage
@@ -99,7 +99,7 @@ class History:
         spent += not (is_outage and outage)
         if outage:
             outage = Outage(outage.tries + is_outage, outage.seconds + failed.seconds)
-        return History(
+        return RestartHistory(
             failed,
             self.count + 1,
             0 if failed.progressed else self.without_progress + is_futile,
@@ -110,7 +110,7 @@ class History:
             outage or (Outage() if is_outage else None),
         )
 
-    def most_restarts(self, budget: Budget) -> int:
+    def most_restarts(self, budget: RestartBudget) -> int:
         """Return the number of the last restart that the job would get, with no more progress."""
         return budget.max_restarts + (0 if budget.is_given else self.count - self.spent)
 
@@ -133,35 +133,77 @@ class GiveUp:
     reason: str
 
 
-def is_outage(history: History, failed: FailedAttempt, budget: Budget) -> bool:
+def is_outage(history: RestartHistory, failed: FailedAttempt, budget: RestartBudget) -> bool:
     """`history` does not have `failed` yet. Before any progress, an OSError is more likely a wrong path."""
     has_progressed = history.has_progressed or bool(failed.progressed)
     return budget.outage_limit > 0 and has_progressed and failed.fault.may_be_outage
 
 
-def give_up(history: History, budget: Budget, is_outage: bool = False) -> GiveUp | None:
+def give_up(history: RestartHistory, budget: RestartBudget, is_outage: bool = False) -> GiveUp | None:
     """Return why the job ends after the last attempt in `history`, or None if it restarts."""
     if (last := history.last) is None:
         return None
     if last.fault.is_fatal:
-        return GiveUp(exit_codes.HOPELESS, "the error is fatal, so restarting cannot help")
+        return GiveUp(exit_codes.UNRECOVERABLE, "the error is fatal, so restarting cannot help")
     if last.refusal:
-        return GiveUp(exit_codes.HOPELESS, f"a rank asked for no restart: {last.refusal}")
+        return GiveUp(exit_codes.UNRECOVERABLE, f"a rank asked for no restart: {last.refusal}")
     if not (budget.is_given or last.can_resume):
         reason = "it is not restarted, since it may train from the start again and overwrite what it has saved"
         return GiveUp(exit_codes.OUT_OF_RESTARTS, f"{reason}. If the script resumes by itself, add --max-restarts 10")
     if is_outage and (outage := history.outage):
         if outage.seconds >= budget.outage_limit and outage.tries >= budget.futile_limit:
             tries = f"{outage.tries} tries in {outage.seconds:.0f} s"
-            return GiveUp(exit_codes.HOPELESS, f"{tries} got no further (--ft-outage-timeout)")
+            return GiveUp(exit_codes.UNRECOVERABLE, f"{tries} got no further (--ft-outage-timeout)")
     elif (limit := budget.futile_limit) and last.may_be_futile:
         if last.identity and history.repeats[last.identity] >= limit:
-            return GiveUp(exit_codes.HOPELESS, f"the same fault came {limit} times after step {last.identity[1]}")
+            return GiveUp(exit_codes.UNRECOVERABLE, f"the same fault came {limit} times after step {last.identity[1]}")
         if history.without_progress >= limit:
-            return GiveUp(exit_codes.HOPELESS, f"{limit} attempts in a row made no progress")
+            return GiveUp(exit_codes.UNRECOVERABLE, f"{limit} attempts in a row made no progress")
     if len(history) <= history.most_restarts(budget):
         return None
     if budget.is_given:
         return GiveUp(exit_codes.OUT_OF_RESTARTS, f"no restart is left (--max-restarts {budget.max_restarts})")
     reason = f"no restart is left: {budget.max_restarts} in a row got no further. --max-restarts sets a total"
     return GiveUp(exit_codes.OUT_OF_RESTARTS, reason)
+
+
+# Which exits are requests to stop, and which signal passes a stop on to a rank.
+
+
+_SLOW_DISK = 100e6  # bytes a second
+_OVERHEAD = 3.0
+
+
+def stop_requested_by(status: int, stop_signals: Collection[int]) -> int | None:
+    """Return the signal that a rank's exit stands for, if the rank was told to stop rather than failed."""
+    if status == exit_codes.STOPPED:
+        return signal.SIGTERM
+    # A rank that is still starting up has no handler yet, and shells and handlers exit with 128 plus the signal.
+    # Other stop signals that end a rank are faults: SIGQUIT, say.
+    number = -status if status < 0 else status - 128
+    if number in stop_signals and number in (signal.SIGTERM, signal.SIGUSR1):
+        return number
+    return None
+
+
+def has_stopped_as_asked(status: int, stop_signals: Collection[int]) -> bool:
+    """Say whether a rank that was asked to stop has ended for that reason."""
+    return status in (exit_codes.FINISHED, exit_codes.STOPPED) or not {-status, status - 128}.isdisjoint(stop_signals)
+
+
+def signal_for_rank(received: int, passed_on: Collection[int], caught: Collection[int]) -> int:
+    """Choose the one signal that gives a rank, which has handlers for `caught`, its best chance to save.
+
+    Python always catches SIGINT, so that says nothing of the script, and a handler for SIGTERM is preferred.
+    """
+    if received in passed_on and received in caught and received != signal.SIGINT:
+        return received
+    if signal.SIGTERM in caught:
+        return signal.SIGTERM
+    return received if received in caught else signal.SIGTERM
+
+
+def time_to_save(grace: float, bytes_in_memory: int, last_save: float) -> float:
+    """Return the end of the grace period that is kept for the rescue and for writing the state. Zero is unknown."""
+    guess = 2 * last_save if last_save else bytes_in_memory / _SLOW_DISK if bytes_in_memory else grace
+    return min(_OVERHEAD + guess, grace / 2)

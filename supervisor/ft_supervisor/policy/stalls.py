@@ -4,8 +4,8 @@
 any of the job's processes. A job that has life and no progress is warned of, and never killed.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ft_supervisor.policy.hangs import Deadline
 
@@ -13,7 +13,7 @@ _SAMPLES_IN_A_LIMIT = 30
 
 
 @dataclass(frozen=True)
-class Limits:
+class StallLimits:
     """Seconds, or None for no limit."""
 
     freeze: float | None
@@ -28,7 +28,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Ailing:
+class RankSymptoms:
     """Since when each thing has been wrong with a rank, if it is."""
 
     rank: int
@@ -38,15 +38,15 @@ class Ailing:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ActivitySample:
     """What the time since the sample before has shown."""
 
-    has_life: bool = True
+    is_active: bool = True
     is_deadlocked: bool = False  # every rank waits in a collective, and no process computes or transfers
 
 
 class StallClock:
-    def __init__(self, limits: Limits, gaps: dict[str, float], now: float) -> None:
+    def __init__(self, limits: StallLimits, gaps: dict[str, float], now: float) -> None:
         """`gaps` has the longest time without progress in each phase. It is added to, and outlives the attempt."""
         self.progress_at = self._life_at = self._unlocked_at = self._rested_at = now
         self._limits, self._gaps = limits, gaps
@@ -60,17 +60,17 @@ class StallClock:
         self.progress_at = self._life_at = self._unlocked_at = now
         self._phases, self._has_warned = phases, False
 
-    def note_sample(self, now: float, sample: Sample) -> None:
-        self._life_at = now if sample.has_life else self._life_at
+    def note_sample(self, now: float, sample: ActivitySample) -> None:
+        self._life_at = now if sample.is_active else self._life_at
         self._unlocked_at = self._unlocked_at if sample.is_deadlocked else now
 
-    def rest_until(self, then: float) -> None:
+    def ignore_time_before(self, then: float) -> None:
         """Let no time count before `then`: the job was suspended, or in a debugger."""
         if then > self._rested_at:
             self._rested_at, self.progress_at = then, max(self.progress_at, then)
             self._life_at, self._unlocked_at = max(self._life_at, then), max(self._unlocked_at, then)
 
-    def deadlines(self, ranks: Sequence[Ailing], has_timeout: bool) -> list[Deadline]:
+    def deadlines(self, ranks: Sequence[RankSymptoms], has_timeout: bool) -> list[Deadline]:
         """Return the limits that are running, the first to pass first. A user's timeout replaces the idle limit."""
         limits, found = self._limits, []
         for each in ranks if limits.freeze else ():
@@ -103,3 +103,58 @@ class StallClock:
 
     def _stretched(self, limit: float) -> float:
         return max(limit, *(self._limits.gap_factor * self._gaps.get(phase, 0.0) for phase in self._phases))
+
+
+# Whether what processes have used between two samples is a sign of life, or only their libraries' ticking.
+
+
+_CPU_SHARE, _LEAST_CPU = 0.02, 0.025  # of a core, and in seconds: the kernel counts in hundredths
+_WANTED_SHARE = 0.5  # of the time, on a core or in the queue for one. A loop that polls queues for less
+_TRICKLE, _NCCLS_TRICKLE, _TRANSFER = 16, 1 << 10, 32 << 10  # bytes a second. NCCL's monitor polls the store
+# These sample the machine for ever, and count only while they upload.
+_TELEMETRY = ("wandb-core", "wandb-service", "wandb-xpu", "gpu_stats")
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A process's totals since its start."""
+
+    name: str = ""
+    cpu: float = 0.0  # with its children that have ended
+    io_bytes: int = 0
+    sockets: Mapping[int, int] = field(default_factory=dict)  # the bytes that each TCP connection has carried
+    is_in_kernel_wait: bool = False  # as for a slow disk
+    queued: float = 0.0  # the seconds for which its main thread was ready to run, and had no core
+
+    def since(self, before: "Usage") -> "UsageDelta":
+        net = sum(total - before.sockets.get(inode, 0) for inode, total in self.sockets.items())
+        cpu, queued = self.cpu - before.cpu, self.queued - before.queued
+        return UsageDelta(self.name, cpu, self.io_bytes - before.io_bytes, net, self.is_in_kernel_wait, queued)
+
+
+@dataclass(frozen=True)
+class UsageDelta:
+    name: str = ""
+    cpu: float = 0.0
+    io_bytes: int = 0
+    net_bytes: int = 0
+    is_in_kernel_wait: bool = False
+    queued: float = 0.0
+
+
+def is_active(use: UsageDelta, seconds: float, *, uses_nccl: bool = False, spins: bool = False) -> bool:
+    """`spins`: it waits for a collective on a GPU, which takes a whole core."""
+    return _exceeds(use, seconds, _NCCLS_TRICKLE if uses_nccl else _TRICKLE, spins)
+
+
+def is_working(use: UsageDelta, seconds: float, *, spins: bool) -> bool:
+    """Say whether a pending collective may be waiting for this, as for a slow transfer or a save in the background."""
+    return _exceeds(use, seconds, _TRANSFER, spins)
+
+
+def _exceeds(use: UsageDelta, seconds: float, bytes_a_second: int, spins: bool) -> bool:
+    if use.name.startswith(_TELEMETRY):
+        return use.net_bytes > _TRANSFER * seconds
+    is_starved = use.cpu + use.queued >= max(_WANTED_SHARE * seconds, _LEAST_CPU)
+    is_busy = use.is_in_kernel_wait or is_starved or use.cpu >= max(_CPU_SHARE * seconds, _LEAST_CPU)
+    return use.io_bytes + use.net_bytes > bytes_a_second * seconds or (is_busy and not spins)

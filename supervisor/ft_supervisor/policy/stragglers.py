@@ -17,7 +17,7 @@ _LONG, _MANY_STEPS = 120.0, 100
 _RECOVERY = 30.0
 
 
-class Pace(NamedTuple):
+class StepStats(NamedTuple):
     """A rank's latest steps, in seconds a step."""
 
     steps: int  # all that it has made in this attempt
@@ -35,13 +35,13 @@ class Straggler:
     step_time: float
 
 
-def pace_of(count: int, steps: Sequence[tuple[float, float]], queued: float) -> Pace:
+def step_stats(count: int, steps: Sequence[tuple[float, float]], queued: float) -> StepStats:
     """`steps` is a full window of durations, each with the part of it that was spent waiting."""
     busy, waiting = [max(whole - waited, 0.0) for whole, waited in steps], sorted(each for _, each in steps)
-    return Pace(count, statistics.median(busy), statistics.median(waiting), waiting[_EXCEPTIONS], queued)
+    return StepStats(count, statistics.median(busy), statistics.median(waiting), waiting[_EXCEPTIONS], queued)
 
 
-class Judge:
+class StragglerTracker:
     """Serves one attempt."""
 
     def __init__(self, threshold: float) -> None:
@@ -50,7 +50,7 @@ class Judge:
         self._behind_since: dict[int, tuple[float, int]] = {}  # the time, and the count of steps
         self._named: dict[int, float] = {}  # when each was last seen behind
 
-    def look(self, paces: Mapping[int, Pace], now: float) -> tuple[list[Straggler], list[int]]:
+    def look(self, paces: Mapping[int, StepStats], now: float) -> tuple[list[Straggler], list[int]]:
         """Return the ranks that have just become stragglers, and those that have just ceased to be."""
         if len(paces) < 2:
             return [], []

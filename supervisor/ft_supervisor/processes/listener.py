@@ -3,9 +3,9 @@
 import contextlib
 import os
 import socket
+import stat
 from collections.abc import Callable
 
-from ft_supervisor.config.log_root import make_private
 from ft_supervisor.processes.loop import Loop
 
 
@@ -20,11 +20,11 @@ class Listener:
         connection.setblocking(False)
         return connection
 
-    def is_whole(self) -> bool:
+    def is_intact(self) -> bool:
         return os.path.exists(self._path)
 
-    def mend(self) -> None:
-        if not self.is_whole():
+    def repair(self) -> None:
+        if not self.is_intact():
             with contextlib.suppress(OSError):
                 fresh = self._listen()
                 self._on_caller()  # for those who have reached the old one
@@ -41,3 +41,12 @@ class Listener:
         kept.setblocking(False)
         self._loop.watch(kept, self._on_caller)
         return kept
+
+
+def make_private(folder: str) -> None:
+    """Raise OSError if it cannot be made, or somebody else has made it."""
+    os.makedirs(folder, 0o700, exist_ok=True)
+    found = os.lstat(folder)
+    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+        raise PermissionError(0, "it is another user's")
+    os.chmod(folder, 0o700)

@@ -111,3 +111,15 @@ class Loop:
             self.reaped += 1
             if callback := self._on_exit.pop(child, None):
                 callback(status)
+
+
+# Threads beside the event loop.
+
+
+def in_background(name: str, work: Callable[[], object]) -> None:
+    """Run it on a thread that takes no signal, and does not keep the launcher from exiting."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        threading.Thread(target=work, name=f"ft-{name}", daemon=True).start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

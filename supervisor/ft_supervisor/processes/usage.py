@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import psutil
 
-from ft_supervisor.policy.life import Usage
+from ft_supervisor.policy.stalls import Usage
 from ft_supervisor.processes import linux, tree
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ft_supervisor.report import words
-from ft_supervisor.report.accounts import Accounts
+from ft_supervisor.report import phrases
+from ft_supervisor.report.builder import MOST_ROWS, Bar, Picture, ReportData
 from ft_supervisor.report.markup import Markup, tag
-from ft_supervisor.report.picture import MOST_ROWS, Bar, Picture
 from ft_supervisor.report.timeline import USES
 
 _WIDTH, _RIGHT = 1040, 12
@@ -36,7 +35,7 @@ class _Axis:
             yield tag("text", label, x=x, y=bottom + 17, text_anchor=anchor)
 
 
-def timeline(accounts: Accounts) -> Markup:
+def timeline(accounts: ReportData) -> Markup:
     """A row for each rank, or in a large job for each group of them."""
     axis, report, size = _axis(accounts), accounts.report, accounts.picture.ranks
     group = math.ceil(size / MOST_ROWS)
@@ -50,7 +49,7 @@ def timeline(accounts: Accounts) -> Markup:
     shapes = list(axis.grid(_HEAD, bottom))
     for span in _visible(accounts.picture.bars, axis):
         x, height = axis.x(span.start), math.ceil((size if span.ranks is None else span.ranks) / group) * pitch
-        title = tag("title", f"{USES[span.use]}: {words.duration(span.end - span.start)}")
+        title = tag("title", f"{USES[span.use]}: {phrases.duration(span.end - span.start)}")
         width = max(axis.x(span.end) - x, 1.0)
         shapes.append(tag("rect", title, x=x, y=_HEAD, width=width, height=height, class_=span.use))
     for row in range(rows):
@@ -61,7 +60,7 @@ def timeline(accounts: Accounts) -> Markup:
     shapes += _attempt_labels(accounts, axis, bottom)
     spells = {(int(axis.x(each.time)), int(axis.x(each.until)), middle(each.rank)): each for each in report.stragglers}
     for slow in spells.values():
-        x, y, title = axis.x(slow.time), middle(slow.rank), tag("title", words.straggler(slow))
+        x, y, title = axis.x(slow.time), middle(slow.rank), tag("title", phrases.straggler(slow))
         width = max(axis.x(slow.until) - x, 4.0)
         shapes.append(tag("rect", title, x=x, y=y - 3, width=width, height=6, rx=3, class_="straggler"))
     marks = {}
@@ -75,7 +74,7 @@ def timeline(accounts: Accounts) -> Markup:
     return _chart("timeline", "Ranks and attempts over time", bottom + _FOOT, shapes)
 
 
-def step_times(accounts: Accounts) -> Markup:
+def step_times(accounts: ReportData) -> Markup:
     """The median of each stretch of steps as a line, and a band up to the longest."""
     axis = _axis(accounts)
     # By pixel: where it begins and ends, the median, the longest, and whether it continues the one before.
@@ -110,7 +109,7 @@ def step_times(accounts: Accounts) -> Markup:
     return _chart("step-times", "Step times", bottom + _FOOT, shapes)
 
 
-def _axis(accounts: Accounts) -> _Axis:
+def _axis(accounts: ReportData) -> _Axis:
     is_small = len(accounts.report.nodes) < 2 and accounts.picture.ranks <= MOST_ROWS
     return _Axis(accounts.report.started, max(accounts.report.wall_time, 0.001), 64 if is_small else 150)
 
@@ -138,7 +137,7 @@ def _row_label(ranks: range, picture: Picture, names_nodes: bool) -> str:
     return f"{node} · " * (names_nodes and bool(node)) + f"rank {ranks[0]}"
 
 
-def _attempt_labels(accounts: Accounts, axis: _Axis, bottom: float) -> Iterator[Markup]:
+def _attempt_labels(accounts: ReportData, axis: _Axis, bottom: float) -> Iterator[Markup]:
     """Each attempt has a tick, and as much of a name as there is room for."""
     starts = {round(axis.x(each.time)): each for each in accounts.picture.starts}
     for (x, (_, launch, number, nodes)), end in zip(starts.items(), [*list(starts)[1:], _WIDTH], strict=False):

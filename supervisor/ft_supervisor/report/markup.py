@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from ft_supervisor.events.printable import printable
+from ft_supervisor.text import printable
 
 
 class Markup(str):

@@ -2,13 +2,12 @@
 
 from importlib import resources
 
-from ft_supervisor.events.phrases import clock
-from ft_supervisor.report import charts, words
-from ft_supervisor.report.accounts import Accounts
-from ft_supervisor.report.entries import FaultEntry, Report
+from ft_supervisor.report import charts, phrases
+from ft_supervisor.report.builder import ReportData
 from ft_supervisor.report.markup import Markup, tag
+from ft_supervisor.report.model import FaultEntry, Report, Totals
 from ft_supervisor.report.timeline import USES
-from ft_supervisor.report.totals import Totals
+from ft_supervisor.text import clock
 
 _HEAD = """<meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -16,15 +15,15 @@ _HEAD = """<meta charset="utf-8">
 """
 
 
-def render(accounts: Accounts, is_running: bool) -> str:
+def render(accounts: ReportData, is_running: bool) -> str:
     report, totals = accounts.report, accounts.totals
     style = resources.files("ft_supervisor.report").joinpath("page.css").read_text()
     head = tag("head", Markup(_HEAD), tag("title", f"Run {report.run}"), tag("style", Markup(style)))
     body = tag(
         "main",
         tag("h1", f"Run {report.run}"),
-        tag("p", f"From {clock(report.started)}: {words.extent(report)}. ", words.outcome(report, is_running)),
-        [tag("p", unread)] if (unread := words.unread(report)) else [],
+        tag("p", f"From {clock(report.started)}: {phrases.extent(report)}. ", phrases.outcome(report, is_running)),
+        [tag("p", unread)] if (unread := phrases.unread(report)) else [],
         _figures(report, totals),
         _section("Where the time went", *_uses(report, totals)),
         _section(
@@ -46,17 +45,17 @@ def _section(title: str, *content: Markup) -> Markup:
 
 
 def _title(name: str, number: int) -> str:
-    return name + f": the latest {words.MOST_LISTED:,} of {number:,}" * (number > words.MOST_LISTED)
+    return name + f": the latest {phrases.MOST_LISTED:,} of {number:,}" * (number > phrases.MOST_LISTED)
 
 
 def _figures(report: Report, totals: Totals) -> Markup:
     figures = {
         "goodput": "unknown" if report.goodput is None else f"{report.goodput:.1%}",
-        "wall time": words.duration(report.wall_time),
+        "wall time": phrases.duration(report.wall_time),
         "fault" if len(report.faults) == 1 else "faults": f"{len(report.faults):,}",
-        "lost to faults": words.duration(totals.detection + totals.restart + totals.redone),
+        "lost to faults": phrases.duration(totals.detection + totals.restart + totals.redone),
         "steps": "unknown" if report.step is None else f"{report.step:,}",
-        "a step": "unknown" if report.step_time is None else words.duration(report.step_time),
+        "a step": "unknown" if report.step_time is None else phrases.duration(report.step_time),
     }
     return tag("div", (tag("div", tag("b", value), name) for name, value in figures.items()), class_="figures")
 
@@ -65,10 +64,12 @@ def _uses(report: Report, totals: Totals) -> list[Markup]:
     shares = {use: seconds / report.wall_time for use, seconds in report.seconds.items() if seconds}
     bar = (tag("i", class_=use, style=f"flex-grow:{share * 1000:.2f}") for use, share in shares.items())
     legend = (
-        tag("li", tag("i", class_=use), USES[use], tag("span", f"{words.duration(report.seconds[use])} · {share:.1%}"))
+        tag(
+            "li", tag("i", class_=use), USES[use], tag("span", f"{phrases.duration(report.seconds[use])} · {share:.1%}")
+        )
         for use, share in shares.items()
     )
-    notes = [tag("p", caveat, class_="note")] if (caveat := words.caveat(totals)) else []
+    notes = [tag("p", caveat, class_="note")] if (caveat := phrases.caveat(totals)) else []
     return [tag("div", bar, class_="bar"), tag("ul", legend, class_="legend"), *notes]
 
 
@@ -77,13 +78,13 @@ def _faults(report: Report, totals: Totals) -> Markup:
         return tag("p", "None.", class_="note")
     costs = (tag("th", each, class_="time") for each in ("Detection", "Restart", "Redone", "Cost"))
     head = tag("tr", tag("th"), tag("th", "What happened"), costs)
-    rows = (_fault(number, fault, report) for number, fault in report.faults.latest(words.MOST_LISTED))
-    notes = [tag("p", offenders, class_="warning")] if (offenders := words.offenders(totals)) else []
+    rows = (_fault(number, fault, report) for number, fault in report.faults.latest(phrases.MOST_LISTED))
+    notes = [tag("p", offenders, class_="warning")] if (offenders := phrases.offenders(totals)) else []
     return tag("div", notes, tag("table", tag("thead", head), tag("tbody", rows)))
 
 
 def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
-    where = words.which_attempt(fault, report)
+    where = phrases.which_attempt(fault, report)
     resumed = f" · resumed from {fault.resumed_from}" if fault.resumed_from else ""
     story = tag(
         "td",
@@ -92,35 +93,35 @@ def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
         tag("small", f"{clock(fault.time)} · {where}{resumed}"),
         [tag("details", tag("summary", "Stack"), tag("pre", fault.stack))] if fault.stack else [],
     )
-    steps = "? steps" if fault.steps_redone is None else words.steps_redone(fault)
+    steps = "? steps" if fault.steps_redone is None else phrases.steps_redone(fault)
     return tag(
         "tr",
         tag("td", tag("span", str(number), class_="number")),
         story,
-        tag("td", words.duration(fault.detection), class_="time"),
-        tag("td", words.duration(fault.restart), class_="time"),
-        tag("td", words.duration(fault.redone), tag("small", steps), class_="time"),
-        tag("td", tag("b", words.duration(fault.cost)), class_="time"),
+        tag("td", phrases.duration(fault.detection), class_="time"),
+        tag("td", phrases.duration(fault.restart), class_="time"),
+        tag("td", phrases.duration(fault.redone), tag("small", steps), class_="time"),
+        tag("td", tag("b", phrases.duration(fault.cost)), class_="time"),
         id=f"fault-{number}",
     )
 
 
 def _stragglers(report: Report) -> Markup:
     lines = (
-        tag("li", tag("i", class_="straggler"), words.straggler(each), tag("span", clock(each.time)))
-        for _, each in report.stragglers.latest(words.MOST_LISTED)
+        tag("li", tag("i", class_="straggler"), phrases.straggler(each), tag("span", clock(each.time)))
+        for _, each in report.stragglers.latest(phrases.MOST_LISTED)
     )
     return tag("ul", lines, class_="legend whole")
 
 
 def _changes(report: Report) -> Markup:
-    changes = report.changes.latest(words.MOST_LISTED)
-    lines = (tag("li", words.change(each), tag("span", clock(each.time))) for _, each in changes)
+    changes = report.changes.latest(phrases.MOST_LISTED)
+    lines = (tag("li", phrases.change(each), tag("span", clock(each.time))) for _, each in changes)
     return tag("ul", lines, class_="legend whole")
 
 
 def _warnings(report: Report) -> Markup:
-    title, lines = words.warnings(report)
+    title, lines = phrases.warnings(report)
     return _section(
         title, tag("ul", (tag("li", line, tag("span", when)) for when, line in lines), class_="legend whole")
     )

@@ -1,14 +1,26 @@
-"""Cuts a run's wall time into spans, each with one use. They leave no gap, so the uses add up to the whole."""
+"""Bounds a series that grows for as long as a job runs."""
 
 import contextlib
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
-from ft_supervisor.report.coarsening import coarsened
-from ft_supervisor.report.history import MALFORMED, Attempt, Launch, amount
-from ft_supervisor.report.steps import Stretch
+from ft_supervisor.report.history import MALFORMED, Attempt, Launch, Stretch, amount
+
+_T = TypeVar("_T")
+
+
+def coarsened(series: list[_T], join: Callable[[_T, _T], _T], most: int) -> list[_T]:
+    """While it is long, join neighbours in its older half."""
+    while len(series) >= most:
+        half = len(series) // 4 * 2
+        series = [*map(join, series[:half:2], series[1:half:2]), *series[half:]]
+    return series
+
+
+# Cuts a run's wall time into spans, each with one use. They leave no gap, so the uses add up to the whole.
+
 
 Use = Literal["kept", "redone", "paused", "detection", "restart", "start_up", "shutdown", "between_launches", "unseen"]
 USES: dict[Use, str] = {

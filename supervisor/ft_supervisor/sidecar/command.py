@@ -25,7 +25,7 @@ class EventCommand:
         self._has_complained = False
         threading.Thread(target=self._work, daemon=True).start()
 
-    def view(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
         if event["kind"] == "job_started" and event["logs"] != os.devnull:
             self._output = os.path.join(event["logs"], "event-command.log")
         if event["kind"] in _ROUTINE or event.get("is_echo"):

@@ -25,11 +25,11 @@ def main() -> NoReturn:
     os.nice(_NICENESS)
     orders = json.loads(sys.stdin.buffer.readline() or os._exit(0))
     command = EventCommand(orders["command"], orders["timeout"]) if orders["command"] else None
-    views: list[Callable[[Event], None]] = [command.view] if command else []
+    handlers: list[Callable[[Event], None]] = [command.handle] if command else []
     if orders["listener"] is not None:
         from ft_supervisor.sidecar.metrics import serve
 
-        views.append(serve(socket.socket(fileno=orders["listener"])))
+        handlers.append(serve(socket.socket(fileno=orders["listener"])))
 
     def leave_when_done() -> None:
         if command:
@@ -40,7 +40,7 @@ def main() -> NoReturn:
         for line in sys.stdin.buffer:
             if line.endswith(b"\n"):
                 event = json.loads(line)
-                for view in views:
+                for view in handlers:
                     view(event)
                 if event["kind"] == "job_ended":
                     threading.Thread(target=leave_when_done, daemon=True).start()

@@ -11,9 +11,9 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from ft_supervisor.events.log import Event
-from ft_supervisor.events.printable import printable
-from ft_supervisor.report.tally import Tally
-from ft_supervisor.report.totals import Totals
+from ft_supervisor.report.model import Totals
+from ft_supervisor.report.summary import RunningTotals
+from ft_supervisor.text import printable
 
 _PATIENCE = 10.0  # with a client that says nothing
 _GAUGES = {
@@ -43,7 +43,7 @@ def serve(listener: socket.socket) -> Callable[[Event], None]:
     server.socket.close()
     server.socket = listener
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    return metrics.view
+    return metrics.handle
 
 
 class _QuietServer(ThreadingHTTPServer):
@@ -61,14 +61,14 @@ class Metrics(Collector):
         self._is_seated = False
         self._busy: dict[Labels, float] = {}
         self._stragglers: dict[int, str] = {}
-        self._tally: Tally | None = None
+        self._tally: RunningTotals | None = None
 
-    def view(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
         with self._lock:
             if event["kind"] != "vitals":
                 self._common = ("run", event["run"]), ("node", event["node"])
-                self._tally = self._tally or Tally(event)
-                self._tally.take(event)
+                self._tally = self._tally or RunningTotals(event)
+                self._tally.add(event)
             self._note(event, self._values)
 
     def _note(self, event: Event, values: dict[str, float | None]) -> None:

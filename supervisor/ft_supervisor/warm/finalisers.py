@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from ft_worker.protocol import exit_codes, messages
+from ft_worker.protocol import exit_codes, ipc
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def around_script() -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        is_stop = isinstance(error, KeyboardInterrupt) or messages.exit_code_of(error) in (0, exit_codes.STOPPED)
+        is_stop = isinstance(error, KeyboardInterrupt) or ipc.exit_code_of(error) in (0, exit_codes.STOPPED)
         if is_stop:
             _unfreeze()
         raise

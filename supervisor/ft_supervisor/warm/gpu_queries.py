@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 
 from ft_supervisor import torch_private
-from ft_worker.startup.imports import when_imported
+from ft_worker.startup.import_callbacks import when_imported
 
 _is_in_template = True
 

@@ -24,7 +24,7 @@ from ft_supervisor.warm.libraries import Libraries, top_of
 from ft_supervisor.warm.plan import Changes
 from ft_supervisor.warm.preload import Preloaded
 from ft_supervisor.warm.surroundings import Surroundings
-from ft_worker.protocol import link
+from ft_worker.protocol import client
 
 # An import that comes later than this is no part of start-up, and a wrong guess at it would cost real work.
 _LEARNING_TIME = 300.0
@@ -85,7 +85,7 @@ class ImportWatch:
         )
 
     def _report(self, module: str) -> None:
-        link.tell("imported", module=module, changes=preload.changes_since(self._environment))
+        client.tell("imported", module=module, changes=preload.changes_since(self._environment))
 
     def _hide(self) -> bool:
         return torch_private.hide_from_compiler(ImportWatch.find_spec, *(hook for *_, hook in self._hooks))
@@ -172,7 +172,7 @@ class ImportWatch:
 
 
 def _object(record: Preloaded, reason: str, changes: Changes) -> None:
-    link.tell("needs_fresh_import", module=record.unit, reason=reason, changes=changes)
+    client.tell("needs_fresh_import", module=record.unit, reason=reason, changes=changes)
     os.kill(os.getpid(), signal.SIGKILL)
 
 

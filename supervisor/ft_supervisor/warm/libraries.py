@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, TypeVar
 
-from ft_worker.protocol.places import is_installed_on_path
+from ft_worker.protocol.user_code import is_installed_on_path
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 

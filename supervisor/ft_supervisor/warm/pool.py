@@ -17,8 +17,8 @@ from ft_supervisor.processes.loop import Loop
 from ft_supervisor.processes.spawn import spawn
 from ft_supervisor.warm.libraries import top_of
 from ft_supervisor.warm.plan import Changes, Plan
-from ft_worker.protocol import messages
-from ft_worker.protocol.messages import Message
+from ft_worker.protocol import ipc
+from ft_worker.protocol.ipc import Message
 
 # `-c` puts the working directory on the path, where it could hide a module that the template needs.
 _BOOT = (
@@ -47,9 +47,9 @@ class Standby:
     ) -> None:
         """Make it a rank. If it has just died, the caller sees that as the rank's exit."""
         order = {"kind": "go", "launcher": os.getpid(), "arguments": arguments, "environment": dict(environment)}
-        with contextlib.suppress(ConnectionError), open(messages.file_of(source), "rb", buffering=0) as table:
+        with contextlib.suppress(ConnectionError), open(ipc.file_of(source), "rb", buffering=0) as table:
             fds = [table.fileno(), *streams.values()]
-            messages.send(self.gate, order | {"streams": list(streams), "cpus": sorted(cpus)}, fds)
+            ipc.send(self.gate, order | {"streams": list(streams), "cpus": sorted(cpus)}, fds)
             self.has_started = True
 
     def has_ended_early(self) -> bool:
@@ -61,7 +61,7 @@ class Standby:
                 return True
 
 
-class Pool:
+class WarmPool:
     def __init__(
         self, spec: JobSpec, environment: Mapping[str, str], varying: Collection[str], loop: Loop, log: EventLog
     ) -> None:
@@ -212,11 +212,11 @@ class Pool:
     def _send(self, fds: Collection[int] = (), **message: object) -> None:
         self._is_busy = True
         with contextlib.suppress(ConnectionError):  # its exit is on the way
-            messages.send(self._channel, message, list(fds))
+            ipc.send(self._channel, message, list(fds))
 
     def _hear(self) -> None:
         try:
-            message, _ = messages.receive(self._channel)
+            message, _ = ipc.receive(self._channel)
         except EOFError:
             self._loop.forget(self._channel)
             return

@@ -8,7 +8,7 @@ import tempfile
 
 from ft_supervisor.processes import linux
 from ft_supervisor.warm import prefault
-from ft_worker.protocol import messages
+from ft_worker.protocol import ipc
 
 
 def become_rank(gate: socket.socket, like: int | None) -> tuple[list[str], int]:
@@ -22,7 +22,7 @@ def become_rank(gate: socket.socket, like: int | None) -> tuple[list[str], int]:
         poll.register(gate, select.POLLIN)
         prefault.follow(like, is_needed=lambda: poll.poll(0))
     try:
-        order, (source_table_fd, *fds) = messages.receive(gate)
+        order, (source_table_fd, *fds) = ipc.receive(gate)
     except EOFError:
         os._exit(0)
     os.setsid()

@@ -20,8 +20,8 @@ from ft_supervisor.warm.import_watch import ImportWatch
 from ft_supervisor.warm.libraries import Libraries
 from ft_supervisor.warm.plan import Import
 from ft_supervisor.warm.preload import Preloader, Unfit, unit_of
-from ft_worker.protocol import messages
-from ft_worker.protocol.messages import Message
+from ft_worker.protocol import ipc
+from ft_worker.protocol.ipc import Message
 from ft_worker.startup import install, script
 
 
@@ -31,11 +31,11 @@ def main(channel_fd: int, modules_at_start: set[str]) -> None:
     channel.set_inheritable(False)
     gpu_queries.install()
     try:
-        template = _Template(channel, messages.receive(channel)[0])
+        template = _Template(channel, ipc.receive(channel)[0])
         template.load_header(modules_at_start - install.imported)
         gate, like = template.serve()
     except Unfit as error:
-        messages.send(channel, {"kind": "unfit", "module": error.module, "reason": str(error)})
+        ipc.send(channel, {"kind": "unfit", "module": error.module, "reason": str(error)})
         os._exit(0)
     except (EOFError, ConnectionError):
         os._exit(0)
@@ -81,7 +81,7 @@ class _Template:
     def serve(self) -> tuple[socket.socket, int | None]:
         """Return, in a standby, its gate and the pid of a running rank."""
         while True:
-            request, fds = messages.receive(self._channel)
+            request, fds = ipc.receive(self._channel)
             if request["kind"] == "guess":
                 self._guess()
             elif request["kind"] == "load":
@@ -107,7 +107,7 @@ class _Template:
         is_doubtful = self.preloader.is_new(source) and source.module not in self.header.modules
         if is_doubtful and (reason := trial.why_unfit(lambda: self.preloader.load(source))):
             self.libraries.exclude(unit := unit_of(source.module))
-            messages.send(self._channel, {"kind": "left_out", "module": unit, "reason": reason})
+            ipc.send(self._channel, {"kind": "left_out", "module": unit, "reason": reason})
         else:
             self._load(source)
         self._say_ready(has_grown=len(self.preloader.done) > before)
@@ -116,10 +116,10 @@ class _Template:
         # Ranks' garbage collections then skip these objects, which saves the time and leaves their pages shared.
         gc.freeze()
         gc.enable()
-        messages.send(self._channel, {"kind": "ready", "has_grown": has_grown})
+        ipc.send(self._channel, {"kind": "ready", "has_grown": has_grown})
 
     def _load(self, source: Import) -> None:
-        messages.send(self._channel, {"kind": "loading", "module": source.module})
+        ipc.send(self._channel, {"kind": "loading", "module": source.module})
         self.preloader.load(source)
 
     def _fork(self, gates: list[socket.socket]) -> socket.socket | None:
@@ -144,5 +144,5 @@ class _Template:
             gate.close()
         os.waitpid(go_between, 0)
         with open(reader, "rb") as file:
-            messages.send(self._channel, {"kind": "forked", "pids": json.loads(file.readline() or "[]")})
+            ipc.send(self._channel, {"kind": "forked", "pids": json.loads(file.readline() or "[]")})
         return None

@@ -11,11 +11,11 @@ class Generators:
     KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
     @classmethod
-    def holds(cls, value: Any) -> bool:
+    def is_generator(cls, value: Any) -> bool:
         return type(value) in cls.KINDS
 
     @staticmethod
-    def give(generator: Any) -> tuple[str, Any]:
+    def state_dict(generator: Any) -> tuple[str, Any]:
         if isinstance(generator, torch.Generator):
             return generator.device.type, generator.get_state().numpy()
         if isinstance(generator, np.random.Generator):
@@ -25,9 +25,9 @@ class Generators:
         return "python", generator.getstate()
 
     @classmethod
-    def take(cls, current: Any, kind: str, state: Any) -> Any:
+    def load_state_dict(cls, current: Any, kind: str, state: Any) -> Any:
         """Return `current` in that state, or a new generator if the owner has yet to make its own."""
-        current = current if cls.holds(current) else None
+        current = current if cls.is_generator(current) else None
         if kind == "numpy":
             current = current or np.random.Generator(getattr(np.random, state["bit_generator"])())
             current.bit_generator.state = state

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ft_worker.protocol import link, messages, run_files, variables
+from ft_worker.protocol import client, env_vars, files, ipc
 
 _process = secrets.token_hex(8)  # stands for the launch and the attempt outside `ft_launcher`
 _fits_under_way: list[None] = []
@@ -29,18 +29,18 @@ class Place:
     @property
     def goes_on(self) -> bool:
         """Whether an earlier launch's state is asked for."""
-        return self.run_folder is None or variables.goes_on()
+        return self.run_folder is None or env_vars.goes_on()
 
     @property
     def is_job_unfinished(self) -> bool:
-        return self.run_folder is not None and not (self.run_folder / run_files.FINISHED).exists()
+        return self.run_folder is not None and not (self.run_folder / files.FINISHED).exists()
 
     @property
     def flag(self) -> str:
         """The one with which a launch goes on with this job."""
         run_id = os.environ.get("TORCHELASTIC_RUN_ID", "")
         with contextlib.suppress(OSError, ValueError, KeyError):
-            run_id = json.loads(((self.run_folder or self.folder) / run_files.LAUNCH).read_text())["run_id"]
+            run_id = json.loads(((self.run_folder or self.folder) / files.LAUNCH).read_text())["run_id"]
         return f"--ft-run-id {run_id}"
 
 
@@ -55,7 +55,7 @@ def inside_fit() -> Iterator[None]:
 
 def in_run_folder(framework: str, kind: str, *, even_in_fit: bool = False) -> Place | None:
     """Return None outside `ft_launcher`, and inside a fit, since a resumed one skips the hooks that it had run."""
-    if (_fits_under_way and not even_in_fit) or (run_folder := variables.run_folder()) is None:
+    if (_fits_under_way and not even_in_fit) or (run_folder := env_vars.run_folder()) is None:
         return None
     folder = Path(run_folder, framework)
     if _program() and (older := folder / _older_subfolder()).is_dir():
@@ -65,15 +65,15 @@ def in_run_folder(framework: str, kind: str, *, even_in_fit: bool = False) -> Pl
 
 def in_own_folder(folder: Path, kind: str) -> Place:
     """Outside `ft_launcher` each call stands for a new attempt, as when a notebook's cell is run again."""
-    return Place(folder, kind, launch(), attempt() if link.is_supervised() else secrets.token_hex(8), "", None)
+    return Place(folder, kind, launch(), attempt() if client.is_supervised() else secrets.token_hex(8), "", None)
 
 
 def launch() -> str:
-    return _digest(variables.launch() or _process)
+    return _digest(env_vars.launch() or _process)
 
 
 def attempt() -> str:
-    return f"{launch()}-{os.environ.get(messages.ATTEMPT_VARIABLE, '')}"
+    return f"{launch()}-{os.environ.get(ipc.ATTEMPT_VARIABLE, '')}"
 
 
 def _program() -> str:

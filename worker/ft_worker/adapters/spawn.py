@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ft_worker.protocol import link, messages, variables
-from ft_worker.startup.imports import when_imported
+from ft_worker.protocol import client, env_vars, ipc
+from ft_worker.startup.import_callbacks import when_imported
 
 
 def install() -> None:
@@ -20,13 +20,13 @@ def _adapt_torch(torch: ModuleType) -> None:
 
     if torch.distributed.is_available():
         torch_private.on_default_group(_announce)
-        torch_private.share_agent_store_if(lambda port: str(port) == os.environ.get(variables.STORE_PORT, str(port)))
+        torch_private.share_agent_store_if(lambda port: str(port) == os.environ.get(env_vars.STORE_PORT, str(port)))
         torch_private.wrap_spawned_functions(_reporting)
 
 
 def _announce(rank: int, group: str) -> None:
-    link.tell("is_rank", number=rank, group=group)
-    if "probe" in variables.features():
+    client.tell("is_rank", number=rank, group=group)
+    if "probe" in env_vars.features():
         from ft_worker.probe import probe
 
         probe.attach()
@@ -40,7 +40,7 @@ def _reporting(function: Callable[..., object]) -> Callable[..., object]:
         try:
             return function(index, *arguments)
         except Exception as error:
-            link.tell("uncaught", **messages.error_fields(error))
+            client.tell("uncaught", **ipc.error_fields(error))
             raise
 
     return spawned
@@ -54,7 +54,7 @@ def _report_exits(popen_fork: ModuleType) -> None:
     def poll(self: Any, *arguments: Any, **options: Any) -> Any:
         was_known = self.returncode is not None
         if (status := plain(self, *arguments, **options)) and not was_known:
-            link.tell("reaped", child=self.pid, status=status)
+            client.tell("reaped", child=self.pid, status=status)
         return status
 
     popen_fork.Popen.poll = poll

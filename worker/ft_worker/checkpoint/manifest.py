@@ -8,16 +8,10 @@ from pathlib import Path
 
 import xxhash
 
+from ft_worker.errors import CheckpointError, DamagedCheckpoint
+
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
-
-
-class CheckpointError(Exception):
-    """Checkpoints cannot be saved or loaded as asked, and trying again will not help."""
-
-
-class DamagedCheckpoint(CheckpointError):
-    """A checkpoint's files are not what was written."""
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,11 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
 from ft_worker import torch_private
-from ft_worker.checkpoint import finite, folder, lineage, restore, retention, tree
-from ft_worker.checkpoint.manifest import CheckpointError, DamagedCheckpoint, Manifest, rank_file
-from ft_worker.memory.image import OwnPiece, put
+from ft_worker.checkpoint import folder, retention
+from ft_worker.checkpoint.manifest import Manifest, rank_file
+from ft_worker.errors import CheckpointError, DamagedCheckpoint
+from ft_worker.snapshot.contents import OwnPiece, put
+from ft_worker.state import divergence, restore, tree
 
 
 def load_checkpoint(
@@ -32,7 +34,7 @@ def load_checkpoint(
         raise ValueError(f'best is {best!r}, and must be "min" or "max"')
     damage, found = [], folder.locate(Path(path))
     if len(found) > 1:
-        found = lineage.members(lineage.choose(Path(path), found), found)
+        found = retention.members(retention.choose(Path(path), found), found)
     for checkpoint in (each.path for each in (retention.by_metric(found, best) if best else found)):
         try:
             (manifest := Manifest.read(checkpoint)).verify(checkpoint)
@@ -41,11 +43,11 @@ def load_checkpoint(
             continue
         for line in damage:
             warnings.warn(f"{line}. Reading {checkpoint.name} instead.", stacklevel=2)
-        return _read(OnDisk(checkpoint, manifest.world_size), rank)
+        return _read(CheckpointReader(checkpoint, manifest.world_size), rank)
     raise CheckpointError("; ".join(damage) or f"{path} holds no checkpoint{' with a metric' * bool(best)}")
 
 
-def _read(source: "OnDisk", rank: int | None) -> dict[str, Any]:
+def _read(source: "CheckpointReader", rank: int | None) -> dict[str, Any]:
     ranks = f"from 0 to {source.world_size - 1}"
     if rank is None and (key := source.split_weight()):
         raise CheckpointError(
@@ -54,14 +56,14 @@ def _read(source: "OnDisk", rank: int | None) -> dict[str, Any]:
         )
     if rank is not None and not 0 <= rank < source.world_size:
         raise CheckpointError(f"{source.path} has no rank {rank}, but only those {ranks}")
-    state = restore.read_state(source, source.read_own(rank or 0), restore.on_cpu, lambda _, tensor: tensor)
+    state = restore.read_state(source, source.read_rank_file(rank or 0), restore.on_cpu, lambda _, tensor: tensor)
     if isinstance(about := state.get("about"), dict) and {"model", "numbers"} <= about.keys():
         about.pop("command", None)  # an adapter's, in format 2. Arguments may hold secrets
     return state
 
 
 @dataclass
-class OnDisk:
+class CheckpointReader:
     """A checkpoint that has been verified."""
 
     path: Path
@@ -71,7 +73,7 @@ class OnDisk:
         """Return the key of a module's tensor that rank 0 lacks, or of a weight that is another rank's own."""
         first: dict[str, Any] = {}
         for rank in range(self.world_size):
-            own = self.read_own(rank, is_lazy=True)
+            own = self.read_rank_file(rank, is_lazy=True)
             parts = [each for _, each in json.loads(own["state"])["dict"] if isinstance(each, dict)]
             specs = {spec["key"]: spec for each in parts if "module_state" in each for spec in tree.specs_in(each)}
             first = first if rank else specs
@@ -83,19 +85,19 @@ class OnDisk:
                 return str(key)
         return None
 
-    def flaw(self, weights: finite.Weights, share: int, shares: int) -> str:
+    def flaw(self, weights: divergence.Weights, share: int, shares: int) -> str:
         """Say which weight or optimizer state is not finite, or return "". Ranks split the work by taking a share."""
         for rank in range(share, self.world_size, shares):
-            own = self.read_own(rank)
-            if flaw := finite.flaw_among(own["tensors"].items(), weights.limits_in(json.loads(own["state"]))):
+            own = self.read_rank_file(rank)
+            if flaw := divergence.flaw_among(own["tensors"].items(), weights.limits_in(json.loads(own["state"]))):
                 return flaw
-        own = self.read_own(0, is_lazy=True)
+        own = self.read_rank_file(0, is_lazy=True)
         limits = weights.limits_in(outline := json.loads(own["state"]))
         specs = [each for each in tree.specs_in(outline) if each["key"] in limits and each["key"] not in own["tensors"]]
         self.read_shared(tensors := {spec["key"]: restore.on_cpu(spec) for spec in specs[share::shares]})
-        return finite.flaw_among(tensors.items(), limits)
+        return divergence.flaw_among(tensors.items(), limits)
 
-    def read_own(self, rank: int, *, is_lazy: bool = False) -> dict[str, Any]:
+    def read_rank_file(self, rank: int, *, is_lazy: bool = False) -> dict[str, Any]:
         path = self.path / rank_file(rank)
         try:
             own: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=is_lazy)

@@ -10,8 +10,11 @@ import errno
 import functools
 import io
 import json
+import math
 import os
+import random
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -25,20 +28,19 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.storage import WriteResult
 
 from ft_worker import torch_private
-from ft_worker.checkpoint import folder, lineage, small, tree
-from ft_worker.checkpoint.finite import NonFinite
-from ft_worker.checkpoint.manifest import CheckpointError, FileRecord, Manifest, rank_file, record_of
+from ft_worker.checkpoint import folder
+from ft_worker.checkpoint import retention as lineage
+from ft_worker.checkpoint.manifest import FileRecord, Manifest, rank_file, record_of
 from ft_worker.checkpoint.retention import Retention
-from ft_worker.memory.image import Image, Piece
-from ft_worker.memory.layout import is_plain
-from ft_worker.peers import Peers
-from ft_worker.protocol.reports import report
+from ft_worker.distributed import Peers
+from ft_worker.errors import CheckpointError, SaveFailed
+from ft_worker.protocol.client import report
+from ft_worker.snapshot.contents import Piece, RankSnapshot
+from ft_worker.state import tree
+from ft_worker.state.divergence import NonFinite
+from ft_worker.state.placement import is_plain
 
 Item = dict[str, Any]  # an entry of a `.distcp` file, as JSON
-
-
-class SaveFailed(OSError):
-    """A checkpoint was not written. All ranks raise it, and the folder is as it was."""
 
 
 @dataclass
@@ -69,7 +71,7 @@ class _Problems:
             self.found.append((f"rank {self.rank}: {cause or repr(error)}", is_full))
 
 
-def write(peers: Peers, root: Path, image: Image, gate: Callable[[], object]) -> Path:
+def write(peers: Peers, root: Path, image: RankSnapshot, gate: Callable[[], object]) -> Path:
     """Return the checkpoint's path, or raise SaveFailed or NonFinite.
 
     Rank 0 calls `gate` before it changes the folder. That makes the folder again if it has gone, raises if the job has
@@ -86,7 +88,7 @@ def write(peers: Peers, root: Path, image: Image, gate: Callable[[], object]) ->
             raise SaveFailed(f"step {image.progress['step']} was not saved in {root}: {problem}")
 
 
-def _compare(peers: Peers, image: Image) -> _Copies:
+def _compare(peers: Peers, image: RankSnapshot) -> _Copies:
     digests = {key: _digest(each) if peers.size > 1 else "" for key, each in image.own.items() if is_plain(each)}
     shards = {(key, corner): each for key, some in image.shards.items() for corner, each in some if each.numel()}
 
@@ -109,7 +111,9 @@ def _compare(peers: Peers, image: Image) -> _Copies:
     return _Copies(first_digests, digests, later)
 
 
-def _try(peers: Peers, root: Path, image: Image, copies: _Copies, gate: Callable[[], object]) -> tuple[str, str, bool]:
+def _try(
+    peers: Peers, root: Path, image: RankSnapshot, copies: _Copies, gate: Callable[[], object]
+) -> tuple[str, str, bool]:
     """Return the checkpoint's name. Or else what went wrong, and whether there is now more room to try again."""
     step, retention, own_lineage = image.progress["step"], Retention(*image.notes["retention"]), image.notes["lineage"]
     problems = _Problems(peers.rank)
@@ -167,7 +171,9 @@ def _is_short_of_room(root: Path, own_lineage: str) -> bool:
     return disk.f_blocks > 0 and (disk.f_bfree if os.geteuid() == 0 else disk.f_bavail) * disk.f_frsize < size
 
 
-def _write_own_files(scratch: Path, rank: int, image: Image, copies: _Copies) -> tuple[dict[str, Any], list[Item]]:
+def _write_own_files(
+    scratch: Path, rank: int, image: RankSnapshot, copies: _Copies
+) -> tuple[dict[str, Any], list[Item]]:
     pieces, digests = image.shared, copies.digests
     if rank == 0:
         pieces |= {key: [Piece((0,) * image.own[key].dim(), image.own[key])] for key in digests}
@@ -211,14 +217,14 @@ def _digest(tensor: torch.Tensor) -> str:
 
 
 def _write_pieces(
-    file: BinaryIO, image: Image, pieces: dict[str, list[Piece]], skipped: Container[Any]
+    file: BinaryIO, image: RankSnapshot, pieces: dict[str, list[Piece]], skipped: Container[Any]
 ) -> Iterator[Item]:
     for key, some in pieces.items():
         spec, path = image.specs[key], _as_dcp_path(image.values, image.paths[key])
         for corner, tensor in some:
             if (key, corner) not in skipped and (tensor.numel() or 0 in spec["shape"]):
                 start = file.tell()
-                if tensor.nbytes <= small.MOST_BYTES and (archive := small.saved(tensor.detach().cpu().contiguous())):
+                if tensor.nbytes <= MOST_BYTES and (archive := saved(tensor.detach().cpu().contiguous())):
                     file.write(archive)
                 else:
                     torch.save(_alone(tensor), file)
@@ -226,7 +232,7 @@ def _write_pieces(
                 yield {"key": key, "path": path, "start": start, "end": file.tell(), **box}
 
 
-def _write_leaves(file: BinaryIO, image: Image) -> Iterator[Item]:
+def _write_leaves(file: BinaryIO, image: RankSnapshot) -> Iterator[Item]:
     """These are for torch's tools only. Our reader takes all but tensors from the outline."""
     for path, value in _leaves(image.values):
         if (key := tree.key_of(path)) not in image.specs:
@@ -297,3 +303,35 @@ def _as_dcp_path(value: Any, path: tree.Path) -> tree.Path:
         steps.append(str(step) if is_dict else step)
         value = value[step] if is_dict else (value if isinstance(value, list | tuple) else list(value))[step]
     return tuple(steps)
+
+
+# Gives `torch.save`'s bytes for a small tensor in a twentieth of its time, so that a stop can save 50,000 of them.
+#
+# The archives of two tensors of one dtype and shape differ only in the values and their checksum.
+
+
+MOST_BYTES = 4096
+
+
+def saved(tensor: torch.Tensor) -> bytes | None:
+    """Take a contiguous tensor on the CPU. Return None if this release's archives are not as expected."""
+    if (mould := _mould(tensor.dtype, tensor.shape)) is None:
+        return None
+    values = tensor.resolve_conj().resolve_neg().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().tobytes()
+    return mould[0] + values + _checksum(values).join(mould[1:])
+
+
+@functools.lru_cache(maxsize=256)
+def _mould(dtype: torch.dtype, shape: torch.Size) -> list[bytes] | None:
+    """Return the archive of such a tensor, cut at its values, and at their checksum in the entry and the directory."""
+    values = random.Random(0).randbytes(math.prod(shape) * dtype.itemsize)
+    if len(values) < 4 or dtype == torch.bool:  # too few bytes to be found again, or not any bytes will do
+        return None
+    torch.save(torch.frombuffer(bytearray(values), dtype=dtype).view(shape).clone(), file := io.BytesIO())
+    head, *rest = file.getvalue().split(values)
+    tails = rest[0].split(_checksum(values)) if len(rest) == 1 else []
+    return [head, *tails] if len(tails) == 3 and _checksum(values) not in head else None
+
+
+def _checksum(values: bytes) -> bytes:
+    return zlib.crc32(values).to_bytes(4, "little")

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, DistributedSampler
 
-from ft_worker import collectives
+from ft_worker import distributed
 
 _all: "weakref.WeakSet[ResumableDistributedSampler]" = weakref.WeakSet()
 
@@ -35,8 +35,8 @@ class ResumableDistributedSampler(DistributedSampler[int]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        num_replicas = collectives.world_size() if num_replicas is None else num_replicas
-        rank = collectives.rank() if rank is None else rank
+        num_replicas = distributed.world_size() if num_replicas is None else num_replicas
+        rank = distributed.rank() if rank is None else rank
         super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)
         self._start = 0  # of the next pass
         self._position = 0  # of the pass under way, or of the last one

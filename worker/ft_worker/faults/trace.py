@@ -14,11 +14,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ft_worker.checkpoint.manifest import CheckpointError
-from ft_worker.faults import saves
-from ft_worker.protocol import link, messages, traces, variables
+from ft_worker.errors import CheckpointError
+from ft_worker.faults import actions
+from ft_worker.protocol import client, env_vars, ipc, traces
 from ft_worker.protocol.traces import Row
-from ft_worker.startup.imports import when_imported
+from ft_worker.startup.import_callbacks import when_imported
 
 _MOST_INPUTS = 64
 
@@ -67,7 +67,7 @@ class _Trace:
         row |= {
             "optimizer": name,
             "step": self.steps[name],
-            "attempt": int(os.environ[messages.ATTEMPT_VARIABLE]),
+            "attempt": int(os.environ[ipc.ATTEMPT_VARIABLE]),
             "after": self._state_of(optimizer),
             "settings": self._digests.of(settings),
             "lr": float(settings[0].get("lr") or 0),
@@ -82,8 +82,8 @@ class _Trace:
         with open(traces.path(_folder(), _rank()), "a") as file:
             file.write(f"\n{json.dumps(row)}")  # a line that a kill has cut short does not spoil the next
 
-    def around_save(self, target: Any, write: saves.Write) -> None:
-        path, temporary = saves.path_of(target), Path(tempfile.gettempdir()).resolve()
+    def around_save(self, target: Any, write: actions.Write) -> None:
+        path, temporary = actions.path_of(target), Path(tempfile.gettempdir()).resolve()
         if path and (not _is_in(path, temporary) or _is_in(path, Path.cwd())):
             check_inside(Path(path))
         write()
@@ -106,7 +106,7 @@ class _Trace:
         self._kinds[kind] += 1
         self._names[id(optimizer)] = name = f"{kind} {self._kinds[kind]}"
         self._kept.append(optimizer)
-        if os.environ[messages.ATTEMPT_VARIABLE] == "0":
+        if os.environ[ipc.ATTEMPT_VARIABLE] == "0":
             self.steps[name] = 0
             return {}
         own, clean = (
@@ -137,7 +137,7 @@ def check_inside(path: Path) -> None:
     """Raise CheckpointError, which no restart follows, rather than let a drill touch a real job's checkpoints."""
     if not _is_in(path, _folder()):
         text = f"a drill saves only inside its own folders, and {path} is outside. Put {{dir}} in that path"
-        link.tell("no_restart", reason=text)
+        client.tell("no_restart", reason=text)
         raise CheckpointError(text)
 
 
@@ -154,7 +154,7 @@ def _watch_torch(_: ModuleType) -> None:
     register_optimizer_step_pre_hook(_trace.before_step)
     register_optimizer_step_post_hook(_trace.after_step)
     torch_private.on_batch(_trace.note_batch)
-    saves.watch(_trace.around_save)
+    actions.watch(_trace.around_save)
 
 
 def _is_in(path: str | Path, folder: Path) -> bool:
@@ -162,10 +162,10 @@ def _is_in(path: str | Path, folder: Path) -> bool:
 
 
 def _folder() -> Path:
-    return Path(os.environ[variables.DRILL_FOLDER])
+    return Path(os.environ[env_vars.DRILL_FOLDER])
 
 
 def _rank() -> int:
     dist = sys.modules["torch"].distributed
     has_group = dist.is_available() and dist.is_initialized()
-    return int(dist.get_rank() if has_group else os.environ[messages.SENDER_VARIABLE])
+    return int(dist.get_rank() if has_group else os.environ[ipc.SENDER_VARIABLE])

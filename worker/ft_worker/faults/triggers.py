@@ -9,10 +9,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ft_worker.faults import saves, strikes, trace
-from ft_worker.probe import current
-from ft_worker.protocol import link, messages
-from ft_worker.protocol.injections import Injection
+from ft_worker import active_session
+from ft_worker.faults import actions, trace
+from ft_worker.protocol import client, ipc
+from ft_worker.protocol.messages import Injection
 
 
 class Triggers:
@@ -21,7 +21,7 @@ class Triggers:
         self._count_steps, self._pid = count_steps, os.getpid()
         self._waiting: dict[str, Injection] = {}
         self._from_start: list[Injection] = []
-        self._slowdowns: list[strikes.Slowdown] = []
+        self._slowdowns: list[actions.Slowdown] = []
         self._lock = threading.Lock()  # the probe's thread adds, and the writer's thread saves
         self._is_hooked = False
         self._forward_hook: Any = None
@@ -39,7 +39,7 @@ class Triggers:
             if not self._is_hooked:
                 self._is_hooked = True
                 register_optimizer_step_pre_hook(self._before_step)
-                saves.watch(self._around_save)
+                actions.watch(self._around_save)
         # Any other must wait for a step to show where the script has resumed.
         self._watch_forward(any((each.step or 1) == 1 for each in self._in_steps()))
 
@@ -79,33 +79,33 @@ class Triggers:
         for fault in self._in_steps():
             if (fault.step or 0) > step:
                 continue
-            if fault.kind == "damaged-checkpoint" and (session := current.session):
-                path = strikes.file_to_damage(session.folder, int(os.environ[messages.SENDER_VARIABLE]))
+            if fault.kind == "damaged-checkpoint" and (session := active_session.session):
+                path = actions.file_to_damage(session.folder, int(os.environ[ipc.SENDER_VARIABLE]))
                 if path and self._take(fault, step, str(path)):
-                    strikes.damage(path)
+                    actions.damage(path)
             elif self._take(fault, step):
                 if fault.kind == "slowdown":
-                    self._slowdowns.append(strikes.Slowdown(fault))
-                strikes.strike(fault)
+                    self._slowdowns.append(actions.Slowdown(fault))
+                actions.strike(fault)
 
-    def _around_save(self, target: Any, write: saves.Write) -> None:
+    def _around_save(self, target: Any, write: actions.Write) -> None:
         step = self._finished()
         due = [each for each in list(self._waiting.values()) if _is_in_save(each) and (each.step or 0) <= step]
-        start = saves.start_of(target) if due else 0
+        start = actions.start_of(target) if due else 0
         write()
         for fault in due if os.getpid() == self._pid else ():
-            if self._take(fault, step, saves.path_of(target)):
-                saves.tear(target, start)
+            if self._take(fault, step, actions.path_of(target)):
+                actions.tear(target, start)
                 if fault.kind != "damaged-checkpoint":
-                    strikes.strike(fault)
+                    actions.strike(fault)
                     write()  # the rank has lived through it
 
     def _take(self, fault: Injection, step: int, path: str = "") -> bool:
         if self._waiting.pop(fault.name, None) is None:
             return False
         try:
-            answer, _ = link.ask(
-                "injected", name=fault.name, step=step, path=path, problem=strikes.obstacle(fault.kind)
+            answer, _ = client.ask(
+                "injected", name=fault.name, step=step, path=path, problem=actions.obstacle(fault.kind)
             )
         except OSError:  # the attempt is over
             return False
@@ -117,7 +117,7 @@ class Triggers:
     def _finished(self) -> int:
         if (step := trace.finished_steps()) is not None:
             return step
-        if session := current.session:
+        if session := active_session.session:
             return session.steps.total
         return 0 if trace.is_on() else self._count_steps()
 
@@ -128,4 +128,4 @@ def _awaits_file(fault: Injection) -> bool:
 
 def _is_in_save(fault: Injection) -> bool:
     """`Run` takes its checksums from the files, so only what is damaged afterwards counts as damaged."""
-    return _awaits_file(fault) and not (fault.kind == "damaged-checkpoint" and current.session)
+    return _awaits_file(fault) and not (fault.kind == "damaged-checkpoint" and active_session.session)

@@ -22,7 +22,7 @@ import xxhash
 from torch.utils.data import Dataset, IterableDataset
 
 from ft_worker.identity.hyperparameters import is_option, shown
-from ft_worker.protocol import places
+from ft_worker.protocol import user_code
 
 # For each attribute: its size, or its value if it has no size; a digest; and the projection and norm of its floats.
 Fingerprint = dict[str, list[Any]]
@@ -54,7 +54,7 @@ def fingerprint(dataset: Any, *, is_in_use: bool = False) -> Fingerprint:
     return walk.parts
 
 
-def among(candidates: Sequence[Fingerprint], saved: Fingerprint) -> list[Fingerprint]:
+def most_similar(candidates: Sequence[Fingerprint], saved: Fingerprint) -> list[Fingerprint]:
     """Return the candidates that are built most like `saved`, the most similar first."""
     most = max((len(each.keys() & saved.keys()) for each in candidates), default=0)
     alike = [each for each in candidates if len(each.keys() & saved.keys()) == most]
@@ -179,7 +179,7 @@ def _members(value: Any) -> list[tuple[str, Any]] | None:
     if type(value).__module__ == "datasets.iterable_dataset":  # a chain of steps, whose first has the files in `kwargs`
         return [("source" if key == "kwargs" else key, each) for key, each in getattr(value, "__dict__", {}).items()]
     file = getattr(sys.modules.get(type(value).__module__), "__dict__", {}).get("__file__")
-    is_own = type(value).__module__ == "__main__" or (isinstance(file, str) and places.is_users(file))
+    is_own = type(value).__module__ == "__main__" or (isinstance(file, str) and user_code.is_user_file(file))
     is_whole = isinstance(value, torch.nn.Module | torch.Tensor) or _is_table(value)
     if (is_own or isinstance(value, Dataset)) and not is_whole:
         return list(getattr(value, "__dict__", {}).items())

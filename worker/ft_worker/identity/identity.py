@@ -6,19 +6,21 @@ import sys
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import torch
 
-from ft_worker import collectives
-from ft_worker.checkpoint.state import State
+from ft_worker import distributed
+from ft_worker.errors import CheckpointError
 from ft_worker.identity import datasets, hyperparameters
 from ft_worker.identity.datasets import Fingerprint
 from ft_worker.identity.hyperparameters import Settings
 from ft_worker.identity.schedules import Schedules
-from ft_worker.protocol import variables
+from ft_worker.protocol import client, env_vars
+from ft_worker.protocol.client import report
 from ft_worker.startup import source
+from ft_worker.state.state import State
 
 _SCALINGS = (1, 0.5, -1, -0.5)  # powers of the number of ranks, by which scripts scale a rate
 _NOT_SETTINGS = {"inplace"}
@@ -57,11 +59,11 @@ class Identity(msgspec.Struct, frozen=True):
             [datasets.fingerprint(each) for each in data],
             own_options | {name: value for some in hyperparameters.sort(options or {}) for name, value in some.items()},
             schedules.lengths,
-            collectives.world_size(),
+            distributed.world_size(),
             _digest([os.path.basename(sys.argv[0]), *_without_local_rank(sys.argv[1:])]),
             source.digests(),
-            variables.seed(),
-            variables.launch() and _digest(variables.launch()),
+            env_vars.seed(),
+            env_vars.launch() and _digest(env_vars.launch()),
         )
 
     def as_text(self) -> str:
@@ -88,10 +90,10 @@ class Identity(msgspec.Struct, frozen=True):
     def difference_in_data(self, saved: "Identity") -> str | None:
         """Each saved dataset must be among these. With another number of ranks, only rank 0 has its old share."""
         is_resized = self.world_size != saved.world_size
-        if not self.data or (is_resized and collectives.rank()):
+        if not self.data or (is_resized and distributed.rank()):
             return None
         for theirs in saved.data:
-            alike = datasets.among(self.data, theirs)
+            alike = datasets.most_similar(self.data, theirs)
             if all(found := [datasets.difference(ours, theirs, is_resized=is_resized) for ours in alike]):
                 return found[0]
         return None
@@ -187,3 +189,78 @@ def _number(text: str) -> float:
 
 def _digest(value: object) -> str:
     return f"{zlib.crc32(ascii(value).encode()):08x}"
+
+
+# Refuses the state of another training, and lets the same training go on with what its script has changed.
+
+
+_MOST_NAMED = 4
+
+
+class IdentityCheck:
+    def __init__(self, identity: Identity, schedules: Schedules, how_to_start_anew: str = "use another folder") -> None:
+        self.identity, self.text = identity, identity.as_text()
+        self.saved: Identity | None = None  # of the state that has been admitted. Older state has none
+        self._schedules, self._how_to_start_anew = schedules, how_to_start_anew
+
+    @property
+    def is_same_program(self) -> bool:
+        return self.saved is not None and not self.identity.changes(self.saved)
+
+    def verify(self, progress: dict[str, Any]) -> None:
+        """Raise CheckpointError if another training has made the state."""
+        if progress.get("identity"):
+            self.saved = saved = Identity.from_text(progress["identity"])
+            if differences := self.identity.differences(saved):
+                self.refuse_or_warn(differences, is_about_data=bool(self.identity.difference_in_data(saved)))
+
+    def refuse_or_warn(self, differences: list[str], *, is_about_data: bool) -> None:
+        if not env_vars.resumes_anyway():
+            self._refuse(differences, is_about_data)
+        report("notice", text=f"going on as asked, although {_listed(differences)}.")
+
+    def _refuse(self, differences: list[str], is_about_data: bool) -> NoReturn:
+        advice, seed = "", self.saved.seed if self.saved else None
+        if is_about_data and seed not in (None, self.identity.seed) and client.is_supervised():
+            advice = f"If the script draws or splits its data unseeded, add --ft-seed {seed}, which draws as before. "
+        elif is_about_data:
+            advice = "If the script draws or splits its data unseeded, give that a seed. "
+        raise CheckpointError(
+            f"it is the state of another training: {_listed(differences)}. {advice}"
+            f"To start anew, {self._how_to_start_anew}. To go on regardless, {how_to_resume_anyway()}"
+        )
+
+    def after_loading(self) -> None:
+        """Loading has replaced the settings of the optimizers and schedulers, of which the script may have new ones."""
+        now, saved = self.identity, self.saved
+        if saved is None:
+            return
+        changed = changed_names(now.hyperparameters | now.lengths, saved.hyperparameters | saved.lengths)
+        if now.rates != saved.rates or self._schedules.has_any_of(changed):
+            self._schedules.apply(saved.rates, changed, now.stretch(saved))
+
+    def report_changes(self) -> None:
+        if self.saved is None or distributed.rank() != 0:
+            return
+        if changes := self.identity.changes(self.saved):
+            report(
+                "notice", text=f"changed since the state was saved: {' and '.join(changes)}. It resumes all the same."
+            )
+        if changes := self.identity.changed_schedule(self.saved):
+            report("notice", text=f"the script's new schedule holds from here on: {_listed(changes)}.")
+
+
+def how_to_resume_anyway() -> str:
+    return "add --ft-resume-anyway=on" if client.is_supervised() else f"set {env_vars.RESUME_ANYWAY}=1"
+
+
+def object_to_data(problem: str) -> None:
+    """For a difference that shows only once the loader is read."""
+    if not env_vars.resumes_anyway():
+        raise CheckpointError(f"cannot resume: {problem}. To go on regardless, {how_to_resume_anyway()}")
+    report("notice", text=f"going on as asked, although {problem}.")
+
+
+def _listed(phrases: list[str]) -> str:
+    rest = len(phrases) - _MOST_NAMED
+    return "; ".join(phrases[:_MOST_NAMED] + [f"and {rest} more"] * (rest > 0))

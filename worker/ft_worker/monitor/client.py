@@ -11,13 +11,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ft_worker.monitor import nvidia_line, timeouts
-from ft_worker.monitor.calculator import TimeoutsCalc
+from ft_worker.monitor import nvrx_relay, timeouts
 from ft_worker.monitor.config import FaultToleranceConfig
-from ft_worker.monitor.pulse import Pulse
-from ft_worker.monitor.relay import Relay
+from ft_worker.monitor.heartbeat import HeartbeatWriter
+from ft_worker.monitor.nvrx_relay import NvrxRelay
 from ft_worker.monitor.timeouts import Gaps, HeartbeatTimeouts, MonitorSettings, SectionTimeouts
-from ft_worker.protocol import link
+from ft_worker.protocol import client
 from ft_worker.protocol.slot import Slot
 
 
@@ -77,7 +76,7 @@ class RankMonitorClient:
         # NVIDIA's client has these too. It never sets the first two, and we have no connections to put in the others.
         self.iter_idx = 0
         self.chkpt_manager = self.rank_monitor_socket = self.launcher_connector = None
-        self._attached: Pulse | None = None
+        self._attached: HeartbeatWriter | None = None
 
     @property
     def timeouts(self) -> HeartbeatTimeouts:
@@ -93,7 +92,7 @@ class RankMonitorClient:
         return self._attached is not None
 
     @property
-    def _pulse(self) -> Pulse:
+    def heartbeat_writer(self) -> HeartbeatWriter:
         if self._attached is None:
             raise RankMonitorClientError("RankMonitorClient is not initialized: call init_workload_monitoring() first")
         return self._attached
@@ -116,20 +115,20 @@ class RankMonitorClient:
         # Python can take longer to shut down than a heartbeat is allowed to.
         atexit.register(self.shutdown_workload_monitoring)
 
-    def _attach(self) -> Pulse:
-        if not link.is_supervised():
-            if line := nvidia_line.connect():
+    def _attach(self) -> HeartbeatWriter:
+        if not client.is_supervised():
+            if line := nvrx_relay.connect():
                 self.cfg = FaultToleranceConfig.from_kwargs(**{"num_warmup_iterations": 0} | vars(line.cfg))
-                return Relay(line)
+                return NvrxRelay(line)
             self.logger.info("Not started by ft_launcher: nothing watches the heartbeats.")
-            return Pulse(Slot())
+            return HeartbeatWriter(Slot())
         try:
-            answer, (fd,) = link.ask("attach")
+            answer, (fd,) = client.ask("attach")
         except OSError as error:
             raise RankMonitorClientError(f"cannot reach the launcher: {error}") from error
         self.cfg = self._config_from(MonitorSettings(**answer["settings"]))
         try:
-            return Pulse(Slot(fd))
+            return HeartbeatWriter(Slot(fd))
         finally:
             os.close(fd)
 
@@ -146,19 +145,19 @@ class RankMonitorClient:
 
     def send_heartbeat(self) -> None:
         """Note that this rank is alive. It is one write to shared memory, and never blocks."""
-        (self._attached or self._pulse).beat()
+        (self._attached or self.heartbeat_writer).beat()
 
     def start_section(self, section: str) -> None:
         """Open a section. Sections may nest and overlap, but one name is open once at a time."""
-        limit = self._section_limit("warmup" if section == "step" and self._warmup_left else section)
+        limit = self.section_limit("warmup" if section == "step" and self._warmup_left else section)
         try:
-            self._pulse.open(section, limit)
+            self.heartbeat_writer.open(section, limit)
         except ValueError as error:
             raise RankMonitorClientError(str(error)) from None
 
     def end_section(self, section: str) -> None:
         try:
-            self._pulse.close(section)
+            self.heartbeat_writer.close(section)
         except ValueError as error:
             raise RankMonitorClientError(str(error)) from None
         if section == "step" and self._warmup_left:
@@ -166,7 +165,7 @@ class RankMonitorClient:
             self._apply()
 
     def end_all_sections(self) -> None:
-        for section in list(self._pulse.open_sections):
+        for section in list(self.heartbeat_writer.open_sections):
             self.end_section(section)
 
     def calculate_and_set_hb_timeouts(self, skip_if_not_ready: bool = False) -> bool:
@@ -193,7 +192,7 @@ class RankMonitorClient:
         skip_if_not_ready: bool = False,
     ) -> bool:
         """As `calculate_and_set_hb_timeouts`, for sections: by default, all that the settings name."""
-        self._pulse.note_time_outside(time.monotonic())
+        self.heartbeat_writer.note_time_outside(time.monotonic())
         names = list(self.section_timeouts.section if selected_sections is None else selected_sections)
         gaps = self._gaps_of_all_ranks()
         new = timeouts.section_timeouts(gaps, self.cfg.safety_factor, self.section_timeouts, names, calc_out_of_section)
@@ -220,10 +219,10 @@ class RankMonitorClient:
     def send_workload_control_request(self, req: WorkloadControlRequest) -> None:
         """Ask the launcher not to restart after the next fault. On one node, excluding it ends the job too."""
         action, description = req.action.name, str(req.description)[:500]  # by name, since it may be NVIDIA's class
-        if isinstance(self._attached, Relay):
+        if isinstance(self._attached, NvrxRelay):
             self._attached.line.request(action, description)
         elif action != WorkloadAction.Continue.name:
-            link.tell("no_restart", reason=f"{action} ({description})")
+            client.tell("no_restart", reason=f"{action} ({description})")
 
     def _adopt_loaded(self) -> None:
         if self.loaded_hb_timeouts and self.loaded_hb_timeouts.were_calculated:
@@ -238,20 +237,20 @@ class RankMonitorClient:
         outside = timeouts.enforced(sections.out_of_section, sections.is_out_of_section_calculated)
         initial = timeouts.enforced(heartbeat.initial, heartbeat.were_calculated)
         subsequent = timeouts.enforced(heartbeat.subsequent, heartbeat.were_calculated)
-        self._pulse.set_limits(initial, subsequent, None if self._warmup_left else outside)
-        if isinstance(self._attached, Relay):
-            limits = {name: self._section_limit(name) for name in sections.section}
+        self.heartbeat_writer.set_limits(initial, subsequent, None if self._warmup_left else outside)
+        if isinstance(self._attached, NvrxRelay):
+            limits = {name: self.section_limit(name) for name in sections.section}
             self._attached.set_calculated(
                 replace(heartbeat, initial=initial, subsequent=subsequent),
                 replace(sections, section=limits, out_of_section=outside),
             )
 
-    def _section_limit(self, name: str) -> float | None:
+    def section_limit(self, name: str) -> float | None:
         sections = self.section_timeouts
         return timeouts.enforced(sections.section.get(name), name in sections.calculated_sections)
 
     def _gaps_of_all_ranks(self) -> Gaps:
-        gaps = self._pulse.gaps
+        gaps = self.heartbeat_writer.gaps
         assert self.timeouts_calc is not None
         self.timeouts_calc.synchronize_all()
         return gaps
@@ -266,3 +265,64 @@ class RankMonitorClient:
 def _global_rank() -> int:
     dist = sys.modules.get("torch.distributed")
     return int(dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else os.environ.get("RANK", 0))
+
+
+# The client with which an adapter watches a script that has not asked for it.
+
+
+class AdapterClient(RankMonitorClient):
+    """Its heartbeats do not say that the script can resume, as a script's own do. Only a session on it says that."""
+
+    def _attach(self) -> HeartbeatWriter:
+        pulse = super()._attach()
+        pulse.mark_as_adapters()
+        return pulse
+
+
+# `TimeoutsCalc`: what a client has timed so far, under the names of NVIDIA's `timeouts_calc`.
+
+
+_NOT_SEEN = -1.0
+
+
+class TimeoutsCalc:
+    def __init__(self, gaps: Gaps, sections: Collection[str], safety_factor: float) -> None:
+        self.safety_factor = safety_factor
+        self._gaps, self._sections = gaps, list(sections)
+
+    @property
+    def initial_max_time(self) -> float:
+        return self._gaps.initial or _NOT_SEEN
+
+    @property
+    def subsequent_max_time(self) -> float:
+        return self._gaps.subsequent or _NOT_SEEN
+
+    @property
+    def out_of_section_max_time(self) -> float:
+        return self._gaps.out_of_section or _NOT_SEEN
+
+    @property
+    def section_to_max_time(self) -> dict[str, float]:
+        return dict.fromkeys(self._sections, _NOT_SEEN) | self._gaps.sections
+
+    def synchronize_all(self) -> None:
+        """Take on the longest gaps of any rank. All ranks must call it."""
+        from ft_worker.distributed import Peers  # only now: heartbeats need no torch
+
+        peers = Peers.of_default_group()
+        everyone = peers.decide(vars(self._gaps), list)
+        peers.leave()
+        for theirs in everyone:
+            self._gaps.widen(Gaps(**theirs))
+
+    def can_get_hb_timeouts(self) -> bool:
+        return timeouts.heartbeat_timeouts(self._gaps, self.safety_factor, HeartbeatTimeouts()) is not None
+
+    can_get_timeouts = can_get_hb_timeouts
+
+    def can_get_section_timeouts(
+        self, selected_sections: Collection[str] | None = None, calc_out_of_section: bool = True
+    ) -> bool:
+        names = self._sections if selected_sections is None else selected_sections
+        return bool(timeouts.section_timeouts(self._gaps, 1, SectionTimeouts(), names, calc_out_of_section))

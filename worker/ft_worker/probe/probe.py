@@ -10,20 +10,20 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ft_worker.probe import current
-from ft_worker.probe.recorder import Recorder
-from ft_worker.probe.stacks import Stacks
-from ft_worker.probe.stopwatch import Stopwatch
-from ft_worker.protocol import link, messages, variables
-from ft_worker.protocol.messages import Message
-from ft_worker.protocol.slot import Cell, Slot
-from ft_worker.startup.imports import when_imported
+from ft_worker import active_session
+from ft_worker.probe.stacks import Recorder, Stacks
+from ft_worker.protocol import client, env_vars, ipc
+from ft_worker.protocol.ipc import Message
+from ft_worker.protocol.slot import Cell, Slot, StepTimings
+from ft_worker.startup.import_callbacks import when_imported
 
 if TYPE_CHECKING:
     from ft_worker.faults.triggers import Triggers
+
 
 _STEPS = int(Cell.STEPS)
 _PR_SET_PTRACER = 0x59616D61
@@ -34,18 +34,18 @@ class _Probe:
     def __init__(self) -> None:
         self.cells: Any = [0.0] * len(Cell)  # until the launcher has sent a slot
         self.stopwatch = Stopwatch()
-        self.line = link.open_line("probe")
+        self.line = client.open_line("probe")
         self._pid, self._stacks, self._recorder = os.getpid(), Stacks(), Recorder()
         self._is_answering = threading.Lock()
         self._has_reported = False
-        self._has_faults = threading.Event() if variables.HAS_FAULTS in os.environ else None
+        self._has_faults = threading.Event() if env_vars.HAS_FAULTS in os.environ else None
 
     @property
     def has_slot(self) -> bool:
         return isinstance(self.cells, memoryview)
 
     def start(self) -> None:
-        _allow_reading_by(messages.peer_of(self.line))
+        _allow_reading_by(ipc.peer_of(self.line))
         threading._register_atexit(self._report_uncaught)  # type: ignore[attr-defined]  # before threads are joined
         atexit.register(self._retire)
         # Not through `threading`, where the script would find it. It inherits the mask, and so takes no signal.
@@ -59,13 +59,13 @@ class _Probe:
 
     def _serve(self) -> None:
         with contextlib.suppress(Exception):  # the launcher then does without it
-            _, (fd,) = messages.receive(self.line)
+            _, (fd,) = ipc.receive(self.line)
             slot = Slot(fd)
             cells = slot.cells
             os.close(fd)
-            self.stopwatch.move_to(slot.laps)
+            self.stopwatch.move_to(slot.timings)
             cells[_STEPS], self.cells = self.cells[_STEPS], cells
-            while request := messages.receive(self.line)[0]:
+            while request := ipc.receive(self.line)[0]:
                 with self._is_answering:
                     self._obey(request)
         if self._has_faults:
@@ -75,8 +75,8 @@ class _Probe:
         match request["kind"]:
             case "look":
                 self._report_uncaught()
-                messages.send(self.line, self._look(request["is_thorough"]))
-            case "save" if session := current.session:
+                ipc.send(self.line, self._look(request["is_thorough"]))
+            case "save" if session := active_session.session:
                 session.ask_to_save()
             case "inject":
                 _arm(request)
@@ -92,13 +92,13 @@ class _Probe:
         # pytest and consoles also set these, for an exception that they have caught further down the stack.
         if error and trace and trace.tb_frame.f_back is None and not self._has_reported and os.getpid() == self._pid:
             self._has_reported = True
-            link.tell("uncaught", **messages.error_fields(error))
+            client.tell("uncaught", **ipc.error_fields(error))
 
     def _retire(self) -> None:
         """A thread that comes back from torch's native code while Python shuts down aborts the process."""
         if os.getpid() == self._pid:
             self._is_answering.acquire(timeout=_LONGEST_ANSWER)
-            link.close_line(self.line)
+            client.close_line(self.line)
 
 
 _probe: _Probe | None = None
@@ -115,10 +115,10 @@ def install() -> None:
 def attach() -> None:
     """The launcher hangs up on a process that it does not take for a rank, so a spawned one calls again."""
     global _probe
-    if link.is_supervised() and not (_probe and _probe.has_slot and os.getsid(0) == os.getpid()):
+    if client.is_supervised() and not (_probe and _probe.has_slot and os.getsid(0) == os.getpid()):
         with contextlib.suppress(OSError, RuntimeError):  # no launcher, or no thread to be had
             if _probe:
-                link.close_line(_probe.line)
+                client.close_line(_probe.line)
             _probe = _Probe()
             _probe.start()
 
@@ -159,7 +159,7 @@ def _watch_torch(torch: ModuleType) -> None:
     Recorder.source = torch_private
     if _triggers:
         _triggers.hook()
-    if "waits" in variables.features() and torch.distributed.is_available():
+    if "waits" in env_vars.features() and torch.distributed.is_available():
         from ft_worker.probe.waits import Waits
 
         Stopwatch.take_wait = Waits().take
@@ -172,3 +172,48 @@ def _allow_reading_by(launcher: int) -> None:
             import ctypes
 
             ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (launcher, 0, 0, 0)))
+
+
+# Notes when each step of an unchanged script ends, and which step it is.
+
+
+_MOST_OPTIMIZERS = 4096  # there may be one for each parameter
+
+
+class Stopwatch:
+    take_wait: Callable[[], float] = float  # returns the time that was spent in collectives since the last call
+
+    def __init__(self) -> None:
+        self._laps: StepTimings | None = None  # until the launcher has sent a slot
+        self._step = 0
+        self._is_absolute = False
+        self._stepped: set[int] = set()
+
+    def move_to(self, laps: StepTimings) -> None:
+        self._laps = laps
+
+    def note(self, optimizer: object) -> None:
+        """With several optimizers, a step is a round of them all."""
+        key, stepped = id(optimizer), self._stepped
+        if not stepped:
+            count = _steps_of(optimizer)
+            self._step, self._is_absolute = max(count - 1, 0), count > 0
+        elif key not in stepped and len(stepped) < _MOST_OPTIMIZERS:
+            stepped.add(key)
+            return
+        self._stepped = {key}
+        self._step += 1
+        if (laps := self._laps) is not None:
+            if self._is_absolute:
+                self._is_absolute = False
+                laps.mark_as_absolute()
+            laps.add(self._step, Stopwatch.take_wait())
+
+
+def _steps_of(optimizer: Any) -> int:
+    """Adam and its kin keep a count, which says where a script has resumed. Return 0 for one that keeps none."""
+    with contextlib.suppress(Exception):  # an optimizer may keep anything
+        count = next(iter(optimizer.state.values()))["step"]
+        if not (getattr(count, "is_cuda", False) and sys.modules["torch"].cuda.is_current_stream_capturing()):
+            return int(count)
+    return 0

@@ -1,17 +1,74 @@
-"""The shared memory in which one client keeps its heartbeat, open sections and limits.
+"""The part of a slot in which a rank notes when its latest steps ended.
 
-A slot is an array of doubles followed by the sections' names and the laps. Times are CLOCK_MONOTONIC, and zero
-means "never" or "no limit". The rank writes and the launcher reads with no lock, so order matters: the rank closes
-a section after it has updated the clocks, and the launcher reads the sections before the clocks.
+It is a count, the first lap, and a ring of the latest. The rank raises the count last, and the launcher keeps away
+from the end of the ring that is about to be overwritten.
 """
 
 import fcntl
+import math
 import mmap
 import os
 from dataclasses import dataclass
 from enum import IntEnum
+from time import monotonic
+from typing import Any, NamedTuple
 
-from ft_worker.protocol import laps
+_RING, _MARGIN = 128, 16
+_TIMING_COUNT, _IS_ABSOLUTE, _FIRST, _LATEST = 0, 1, 2, 5
+CELLS = _LATEST + 3 * _RING
+
+
+class StepTiming(NamedTuple):
+    at: float  # CLOCK_MONOTONIC
+    step: int
+    waited: float  # in collectives, since the lap before. Zero where that was not measured
+
+
+class StepTimings:
+    def __init__(self, cells: Any) -> None:
+        self.cells = cells
+        self._count = 0
+
+    def add(self, step: int, waited: float = 0.0) -> None:
+        cells, count = self.cells, self._count
+        cell = _LATEST + 3 * (count % _RING)
+        cells[cell], cells[cell + 1], cells[cell + 2] = monotonic(), step, waited
+        if not count:
+            cells[_FIRST:_LATEST] = cells[cell : cell + 3]
+        cells[_TIMING_COUNT] = self._count = count + 1
+
+    @property
+    def count(self) -> int:
+        return int(_sane(self.cells[_TIMING_COUNT]))
+
+    @property
+    def is_absolute(self) -> bool:
+        """Whether steps count from the start of training. If not, they count from the start of the attempt."""
+        return bool(self.cells[_IS_ABSOLUTE])
+
+    def mark_as_absolute(self) -> None:
+        self.cells[_IS_ABSOLUTE] = 1.0
+
+    def since(self, seen: int) -> tuple[int, list[StepTiming]]:
+        """Return the count, and what is left of the laps after the first `seen`. The very first is never lost."""
+        count = self.count
+        oldest = max(seen, count - _RING + _MARGIN)
+        places = [_FIRST] * (seen == 0 < oldest) + [_LATEST + 3 * (each % _RING) for each in range(oldest, count)]
+        rows = ([_sane(value) for value in self.cells[cell : cell + 3]] for cell in places)
+        return count, [StepTiming(at, int(step), waited) for at, step, waited in rows]
+
+
+def _sane(value: float) -> float:
+    """A rank can write anything here."""
+    return value if math.isfinite(value) and value > 0 else 0.0
+
+
+# The shared memory in which one client keeps its heartbeat, open sections and limits.
+#
+# A slot is an array of doubles followed by the sections' names and the laps. Times are CLOCK_MONOTONIC, and zero
+# means "never" or "no limit". The rank writes and the launcher reads with no lock, so order matters: the rank closes
+# a section after it has updated the clocks, and the launcher reads the sections before the clocks.
+
 
 MAX_SECTIONS = 64
 _NAME_BYTES = 64
@@ -35,7 +92,7 @@ class Cell(IntEnum):
 _CELLS = len(Cell) + 2 * MAX_SECTIONS  # each section has an opening time and a limit
 _NAMES = 8 * _CELLS
 _LAPS = _NAMES + _NAME_BYTES * MAX_SECTIONS
-_SIZE = _LAPS + 8 * laps.CELLS
+_SIZE = _LAPS + 8 * CELLS
 _SECTIONS_USED, _FIRST_SECTION = int(Cell.SECTIONS_USED), len(Cell)
 
 
@@ -61,13 +118,13 @@ class Reading:
     total_steps: int | None = None
     sections: tuple[OpenSection, ...] = ()
     has_used_sections: bool = False
-    is_adapters: bool = False
+    is_from_adapter: bool = False
     cannot_resume: bool = False
 
     @property
     def is_scripts_own(self) -> bool:
         """The script has made the client, and not `Run` or an adapter."""
-        return self.step is None and not self.is_adapters and self.outside_since > 0
+        return self.step is None and not self.is_from_adapter and self.outside_since > 0
 
     @property
     def shows_progress(self) -> bool:
@@ -88,7 +145,7 @@ class Slot:
         """Map the slot behind `fd`, or by default one that nobody watches."""
         self._memory = mmap.mmap(fd, _SIZE)
         self.cells = memoryview(self._memory)[:_NAMES].cast("d")
-        self.laps = laps.Laps(memoryview(self._memory)[_LAPS:].cast("d"))
+        self.timings = StepTimings(memoryview(self._memory)[_LAPS:].cast("d"))
 
     def open_section(self, index: int, name: str, since: float, limit: float | None) -> None:
         start = _NAMES + index * _NAME_BYTES
@@ -119,7 +176,7 @@ class Slot:
             total_steps=self.count(Cell.TOTAL_STEPS) or None,
             sections=sections,
             has_used_sections=used > 0,
-            is_adapters=bool(self.count(Cell.IS_ADAPTERS)),
+            is_from_adapter=bool(self.count(Cell.IS_ADAPTERS)),
             cannot_resume=bool(self.count(Cell.CANNOT_RESUME)),
         )
 

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Collection
 from importlib import import_module
 
-from ft_worker.protocol import link, messages, variables
-from ft_worker.startup import generators, socket_folders, source_hooks
+from ft_worker.protocol import client, env_vars, ipc
+from ft_worker.startup import seeding, socket_folders, source_hooks
 
 _HOMES = {
     "probe": "ft_worker.probe.probe",
@@ -23,12 +23,12 @@ imported: set[str] = set()  # the modules that Python would not have loaded befo
 
 def install() -> None:
     """It also runs in the template, where there is no rank yet and no thread may be started."""
-    if link.is_supervised():
+    if client.is_supervised():
         source_hooks.install()
         source_hooks.replace_changed_script()
-        generators.install()
+        seeding.install()
     socket_folders.install()
-    for feature in variables.features():
+    for feature in env_vars.features():
         if feature in _HOMES:
             import_module(_HOMES[feature]).install()
 
@@ -36,8 +36,8 @@ def install() -> None:
 def become_rank(source_table_fd: int) -> None:
     """Do in a fork of the template what `install` has left out."""
     source_hooks.install(source_table_fd)
-    generators.begin(os.environ[messages.SENDER_VARIABLE])
-    if "probe" in variables.features():
+    seeding.begin(os.environ[ipc.SENDER_VARIABLE])
+    if "probe" in env_vars.features():
         import_module(_HOMES["probe"]).attach()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from types import TracebackType
 
-from ft_worker.protocol import link, messages
+from ft_worker.protocol import client, ipc
 from ft_worker.startup import source
 
 
@@ -50,8 +50,8 @@ def run(arguments: list[str], on_error: Callable[[BaseException], object] = bool
     except BaseException as error:
         on_error(error)
         _drop_frames(error, {__package__, caller or __package__})
-        if os.getpid() == pid and (exit_code := messages.exit_code_of(error)):
-            link.tell("uncaught", **messages.error_fields(error, exit_code))
+        if os.getpid() == pid and (exit_code := ipc.exit_code_of(error)):
+            client.tell("uncaught", **ipc.error_fields(error, exit_code))
         if not isinstance(error, SystemExit):
             _show_with(error.__traceback__)
         raise

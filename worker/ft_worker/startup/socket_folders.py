@@ -9,14 +9,14 @@ import functools
 import os
 from typing import Any
 
-from ft_worker.protocol import messages
-from ft_worker.startup.imports import when_imported
+from ft_worker.protocol import ipc
+from ft_worker.startup.import_callbacks import when_imported
 
 _LONGEST_FOLDER = 107 - len("/pymp-12345678/listener-12345678")  # a socket's path has 107 bytes at most
 
 
 def install() -> None:
-    folder = os.path.dirname(os.environ.get(messages.SOCKET_VARIABLE, ""))
+    folder = os.path.dirname(os.environ.get(ipc.SOCKET_VARIABLE, ""))
     if 0 < len(os.fsencode(folder)) <= _LONGEST_FOLDER:
         when_imported("multiprocessing.util", functools.partial(_redirect, folder))
 

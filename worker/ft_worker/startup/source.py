@@ -9,7 +9,7 @@ import re
 import sys
 from importlib.util import decode_source
 
-from ft_worker.protocol import link, places
+from ft_worker.protocol import client, user_code
 
 # Libraries write these, and import them.
 _CACHES = re.compile(r"/\.cache/|/(transformers|datasets)_modules/|/torchinductor_|/_remote_module_\w+\.py")
@@ -28,7 +28,7 @@ def connect(table_fd: int | None) -> bool:
     A warm rank has been sent the table with its order to start, and need not wait for an answer.
     """
     global _files, _is_restart
-    with io.FileIO(link.ask("list_source")[1][0] if table_fd is None else table_fd) as file:
+    with io.FileIO(client.ask("list_source")[1][0] if table_fd is None else table_fd) as file:
         table = json.loads(file.readall())
     _files, _is_restart = table["files"], bool(table["is_restart"])
     return _is_restart
@@ -39,7 +39,7 @@ def kept_files() -> dict[str, str]:
 
 
 def is_watched(path: str) -> bool:
-    return path in kept_files() or (places.is_users(path) and not _CACHES.search(path))
+    return path in kept_files() or (user_code.is_user_file(path) and not _CACHES.search(path))
 
 
 def take_as_it_is(path: str) -> None:
@@ -54,11 +54,11 @@ def older_text(given: str, *, is_code: bool = True, module: str | None = None) -
     found, changed_at, older = None, 0.0, None
     with contextlib.suppress(OSError), io.FileIO(path) as file:
         found, changed_at = file.readall(), os.fstat(file.fileno()).st_ctime
-    digest = places.digest_of(found)
+    digest = user_code.digest_of(found)
     if not (digest and digest == _files.get(path)):
         older = _ask(path, digest, changed_at, is_code)
     if older is not None:
-        digest = places.digest_of(older)
+        digest = user_code.digest_of(older)
         with contextlib.suppress(SyntaxError, ValueError):
             linecache.cache[given] = len(older), None, decode_source(older).splitlines(keepends=True), given
     if is_code and digest:
@@ -77,7 +77,7 @@ def text_of_script(path: str) -> bytes:
 def digests() -> dict[str, str]:
     """Return a digest for the script, and for each module of the user's that has been imported, by module name."""
     if _files is None:
-        link.tell("source_unseen")
+        client.tell("source_unseen")
         _scan()
     main = _by_path.get(os.path.abspath(getattr(sys.modules.get("__main__"), "__file__", None) or "."))
     return _by_module | ({"__main__": main} if main else {})
@@ -86,7 +86,7 @@ def digests() -> dict[str, str]:
 def _ask(path: str, digest: str, changed_at: float, is_code: bool) -> bytes | None:
     try:
         found = {"path": path, "digest": digest, "changed_at": changed_at}
-        answer, fds = link.ask("check_source", **found, is_code=is_code, is_own=path in _own)
+        answer, fds = client.ask("check_source", **found, is_code=is_code, is_own=path in _own)
     except OSError:  # this process has outlived its attempt, or the launcher's socket has just been removed
         if not (_is_restart and kept_files().get(path)) or path in _own:
             return None
@@ -106,4 +106,4 @@ def _scan() -> None:
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         if isinstance(file, str) and file.endswith(".py") and name != "sitecustomize" and is_watched(file):
             with contextlib.suppress(OSError), io.FileIO(file) as opened:
-                _by_module[name] = places.digest_of(opened.readall())
+                _by_module[name] = user_code.digest_of(opened.readall())

@@ -16,7 +16,7 @@ from importlib.util import spec_from_file_location
 from types import CodeType, ModuleType
 from typing import Any
 
-from ft_worker.protocol import messages, places
+from ft_worker.protocol import ipc, user_code
 from ft_worker.startup import source
 
 # What Python is told to run in place of a script that has changed, which follows it among the arguments.
@@ -79,7 +79,7 @@ class _Open:
     def __call__(self, file: Any, mode: Any = "r", *arguments: Any, **options: Any) -> Any:
         try:
             if len(arguments) < 6 and "opener" not in options and (older := _older_text(file, mode)) is not None:
-                options["opener"] = lambda *_: messages.file_of(older)
+                options["opener"] = lambda *_: ipc.file_of(older)
             return _plain_open(file, mode, *arguments, **options)
         except OSError as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # the built-in has no frame
@@ -98,7 +98,7 @@ def _older_text(file: Any, mode: Any) -> bytes | None:
     if os.path.basename(caller) == "tarfile.py":  # it has taken the size from the disk
         return None
     # A library that opens a Python file which is not kept has usually written it.
-    is_wanted = os.path.abspath(path) in source.kept_files() or (caller and places.is_users(caller))
+    is_wanted = os.path.abspath(path) in source.kept_files() or (caller and user_code.is_user_file(caller))
     return source.older_text(path, is_code=False) if is_wanted else None
 
 

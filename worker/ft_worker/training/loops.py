@@ -4,15 +4,17 @@ A boundary is a point from which the run can go on exactly: after a batch on whi
 epoch that leaves no gradients waiting.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from ft_worker.checkpoint import rng
-from ft_worker.data.feeds import Feeds
-from ft_worker.memory.shortcuts import Streams
+from ft_worker import distributed
+from ft_worker.data.loader import LoaderStates
 from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.training.global_batch import GlobalBatch
-from ft_worker.training.steps import StepCounter
+from ft_worker.protocol.client import report
+from ft_worker.state import rng
+from ft_worker.state.rng import RngStateCache
+from ft_worker.training.step_counter import StepCounter
 
 
 class Position(NamedTuple):
@@ -50,7 +52,7 @@ class Loops:
         self.position = Position()
         self.was_broken = False  # whether the last outermost loop was left before its end
         self._saved: _Saved | None = None
-        self._feeds, self._global_batch, self._streams = Feeds(), GlobalBatch(), Streams()
+        self._feeds, self._global_batch, self._streams = LoaderStates(), GlobalBatch(), RngStateCache()
         self._steps, self._monitor, self._listener = steps, monitor, listener
 
     def resume(self, progress: dict[str, Any], *, is_finished: bool) -> None:
@@ -64,7 +66,7 @@ class Loops:
 
     def close(self) -> None:
         """Let go of the script's loaders, so that their workers end with them."""
-        self._feeds = Feeds()
+        self._feeds = LoaderStates()
 
     def progress_at(self, position: Position) -> dict[str, Any]:
         """Return what this rank needs to draw the same data and random numbers from `position`, for `freeze`."""
@@ -91,3 +93,37 @@ class Loops:
             self._saved = None
             self._listener.on_arrival()
             rng.restore(saved.rng)  # again, since the code on the way here may have drawn from the streams
+
+
+# Notices when a resumed job takes its steps on another number of samples than before.
+
+
+class GlobalBatch:
+    def __init__(self, saved: tuple[int, int, int] | None = None) -> None:
+        self.usual = self._saved = saved  # the ranks, the batch size, and the batches in most steps
+        self._batch_size: int | None = None
+        self._batches, self._seen = 0, Counter[int]()
+
+    def begin_loop(self, batch_size: int | None) -> None:
+        self._batch_size, self._batches, self._ranks = batch_size, 0, distributed.world_size()
+
+    def count(self, ends_step: bool) -> None:
+        self._batches += 1
+        if not ends_step or self._batch_size is None:
+            return
+        seen, batches, self._batches = self._seen, self._batches, 0
+        seen[batches] += 1
+        most = batches if len(seen) == 1 else max(seen, key=lambda each: (seen[each], each))
+        self.usual = now = self._ranks, self._batch_size, most
+        # From the second step on, since the last of an epoch may be short.
+        if self._saved and seen.total() > 1:
+            before, self._saved = self._saved, None
+            if before[:2] != now[:2] and _samples(before) != _samples(now) and distributed.rank() == 0:
+                change = f"from {_samples(before)} to {_samples(now)} samples"
+                report(
+                    "notice", text=f"the global batch has changed {change}. To keep it, divide it by the world size."
+                )
+
+
+def _samples(factors: tuple[int, int, int]) -> int:
+    return factors[0] * factors[1] * factors[2]

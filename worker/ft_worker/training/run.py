@@ -8,12 +8,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, SupportsFloat, TypeVar
 
-from ft_worker.checkpoint.state import State
 from ft_worker.monitor.client import RankMonitorClient
+from ft_worker.monitor.sections import own_timeout
 from ft_worker.protocol.durations import parse_duration
+from ft_worker.state.state import State
 from ft_worker.training.run_session import RunSession
 from ft_worker.training.schedule import Schedule
-from ft_worker.training.sections import own_timeout
 
 T = TypeVar("T")
 

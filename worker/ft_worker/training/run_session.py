@@ -7,28 +7,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ft_worker.checkpoint import rng
-from ft_worker.checkpoint.fingerprint import fingerprint
-from ft_worker.checkpoint.manifest import CheckpointError
-from ft_worker.checkpoint.state import State
-from ft_worker.identity.check import IdentityCheck, how_to_go_on
-from ft_worker.identity.identity import Identity
+from ft_worker.errors import CheckpointError
+from ft_worker.identity.identity import Identity, IdentityCheck, how_to_resume_anyway
 from ft_worker.identity.schedules import Schedules
 from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.protocol import variables
-from ft_worker.protocol.reports import report
-from ft_worker.training import folders, resume, surroundings, trained_data, used_folders
-from ft_worker.training.breaks import Markers
-from ft_worker.training.iterators import OwnIterators
-from ft_worker.training.keeper import Keeper, Progress
+from ft_worker.protocol import env_vars
+from ft_worker.protocol.client import report
+from ft_worker.state import rng
+from ft_worker.state.serialize import fingerprint
+from ft_worker.state.state import State
+from ft_worker.training import dataset_check, folder_choice, heap_scan, resume
+from ft_worker.training.dataset_check import TrainedData
+from ft_worker.training.heap_scan import Surroundings
+from ft_worker.training.loop_checks import OwnIterators, Wrappers
 from ft_worker.training.loops import Position
-from ft_worker.training.omissions import Omissions
+from ft_worker.training.missing_state import Omissions
+from ft_worker.training.run_loops import ScriptLoops
+from ft_worker.training.save_markers import Markers
 from ft_worker.training.schedule import Schedule
-from ft_worker.training.script_loops import ScriptLoops
 from ft_worker.training.session import ANY_LAUNCH, Session
-from ft_worker.training.surroundings import Surroundings
-from ft_worker.training.trained_data import TrainedData
-from ft_worker.training.wrappers import Wrappers
+from ft_worker.training.state_saver import Progress, StateSaver
 
 _finished: dict[Path, str] = {}  # the folders that this process has finished, with the state that each began with
 
@@ -52,7 +50,7 @@ class RunSession(Session):
         self.enter(folder)
         self.loops.put_off_streams(streams)
         # The same program has run the code before its loops already. An edited one may mean to change the state there.
-        is_same = bool(self.check and self.check.is_same_program) and not variables.resumes_anyway()
+        is_same = bool(self.check and self.check.is_same_program) and not env_vars.resumes_anyway()
         if self._source is not None and self._peers.decide(is_same, all):
             self._as_loaded = self._fingerprint()
 
@@ -65,7 +63,7 @@ class RunSession(Session):
         loops, steps = self.loops, self.steps
         if loops.is_skipping:
             return None  # the attempt that first came this way has made this save
-        self._agreement.meet_to_save()
+        self._coordinator.meet_to_save()
         loops.catch_up()
         step, position, progress = steps.total, loops.position, None
         if loops.is_in_batch and steps.batch_ends_on_boundary:
@@ -95,15 +93,15 @@ class RunSession(Session):
                 "the script has left its loops before they had reached the saved position, since the code between "
                 "them has run again for each finished epoch. Write `for epoch in run.epochs(count)`, which skips those"
             )
-        self._agreement.pass_last_boundary()
+        self._coordinator.pass_last_boundary()
         super().finish()
         self._markers.clear()
         _finished.setdefault(self.folder, self._first_state)
         if self._peers.rank == 0:
-            used_folders.note(self.folder, is_finished=True)
+            folder_choice.note(self.folder, is_finished=True)
 
     def on_first_loop(self) -> None:
-        around = surroundings.look_around(self._state)
+        around = heap_scan.look_around(self._state)
         self._omissions.check_late(around.omitted)
         self._data.on_first_loop(around.datasets)
 
@@ -124,7 +122,7 @@ class RunSession(Session):
         if not self._has_loader:
             self._iterators.look(self.steps.total)
         if not self._has_trained and self._peers.rank == 0:
-            used_folders.note(self.folder, is_finished=False)
+            folder_choice.note(self.folder, is_finished=False)
         self._has_trained = True
 
     def on_training_loop_end(self) -> None:
@@ -153,37 +151,38 @@ class RunSession(Session):
         chosen, problem = str(named), ""
         if self._peers.rank == 0:
             try:
-                folders.check(self._name, named)
-                chosen = str(used_folders.choose(named))
+                folder_choice.check(self._name, named)
+                chosen = str(folder_choice.choose(named))
             except CheckpointError as error:
                 problem = str(error)
         chosen, problem, first = self._peers.broadcast([chosen, problem, str(named)])
         if problem:
             raise CheckpointError(problem)
         # Ranks read the clock at different times. Nodes may also know one folder by different paths.
-        return Path(chosen) if used_folders.are_alike(first, str(named)) else named
+        return Path(chosen) if folder_choice.are_alike(first, str(named)) else named
 
-    def _resume(self, keeper: Keeper, around: Surroundings) -> resume.Start:
+    def _resume(self, saver: StateSaver, around: Surroundings) -> resume.ResumeResult:
         self._omissions = Omissions(self._state, self._given, around.omitted, around.trainers)
         self._resources.callback(self._omissions.watch(self.steps).remove)
         self._check_for_second_run()
         schedules = Schedules(self._state.optimizers, self._omissions.schedulers)
         identity = replace(
             Identity.of(self._state, schedules, ()),
-            data=[trained_data.fingerprint(each) for each in around.datasets],
+            data=[dataset_check.fingerprint(each) for each in around.datasets],
             batches=around.batches,
         )
         self.check = IdentityCheck(identity, schedules)
         self._data, self._markers = TrainedData(self.check, around.datasets), Markers(self._peers, self.folder)
-        is_wanted = self._markers.is_wanted if self._markers.found and not variables.resumes_anyway() else None
+        is_wanted = self._markers.is_wanted if self._markers.found and not env_vars.resumes_anyway() else None
         start = resume.resume(
-            self._peers, self._checkpoints, keeper.bank, keeper.site, self._state, self.check.admit, is_wanted
+            self._peers, self._checkpoints, saver.pool, saver.node_client, self._state, self.check.verify, is_wanted
         )
         has_passed_over = is_wanted and self._peers.broadcast(self._markers.has_passed_over)
         if has_passed_over and start.progress is None and self._schedule.retention.keep == 1:
             raise CheckpointError(
                 f"the only checkpoint in {self.folder} is of a run.save() after which the script may have left its "
-                f"loop, and keep=1 has left none from before. Write keep=2. To train on from it, {how_to_go_on()}"
+                f"loop, and keep=1 has left none from before. Write keep=2. To train on from it, "
+                f"{how_to_resume_anyway()}"
             )
         if start.progress is not None:
             self._unnamed_state = start.progress.get("unnamed", "")
@@ -203,10 +202,10 @@ class RunSession(Session):
             return super()._is_finished(finished_by)
         saved = self.check.saved
         is_launch_new = saved is not None and (saved.launch is None or saved.launch != self.check.identity.launch)
-        if is_launch_new and (not self.check.is_same_program or variables.resumes_anyway()):
+        if is_launch_new and (not self.check.is_same_program or env_vars.resumes_anyway()):
             return False
         if is_launch_new and self._peers.rank == 0:
-            how = f"change its arguments or source, or {how_to_go_on()}"
+            how = f"change its arguments or source, or {how_to_resume_anyway()}"
             report("notice", text=f"the script had left its loops at step {self.steps.total}. To train on, {how}.")
         return True
 
@@ -224,7 +223,9 @@ class RunSession(Session):
 
     def _check_for_second_run(self) -> None:
         """With no launcher it may be a notebook's cell, which is run again or with more steps. Its end will tell."""
-        is_second = self.folder in _finished and folders.has_checkpoints(self.folder) and not variables.resumes_anyway()
+        is_second = (
+            self.folder in _finished and folder_choice.has_checkpoints(self.folder) and not env_vars.resumes_anyway()
+        )
         has_launcher = "TORCHELASTIC_RUN_ID" in os.environ
         if is_second and has_launcher:
             self._refuse_second_run()
@@ -240,5 +241,5 @@ class RunSession(Session):
         raise CheckpointError(
             f"an earlier Run of this script has finished its training in {self.folder}, and this one would be handed "
             'that state. Give each Run a folder of its own, as in ft.Run(f"checkpoints/fold-{fold}", state). '
-            f"To go on regardless, {how_to_go_on()}"
+            f"To go on regardless, {how_to_resume_anyway()}"
         )

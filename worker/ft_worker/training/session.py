@@ -9,31 +9,28 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ft_worker import collectives, torch_private
-from ft_worker.checkpoint import restore, rng
-from ft_worker.checkpoint.checkpoints import Checkpoints
-from ft_worker.checkpoint.fingerprint import fingerprint
-from ft_worker.checkpoint.manifest import CheckpointError
-from ft_worker.checkpoint.state import State
-from ft_worker.checkpoint.writer import SaveFailed
+from ft_worker import active_session, distributed, torch_private
+from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.data.workers import shielding_forked_workers
-from ft_worker.identity.check import IdentityCheck
-from ft_worker.memory.replicas import Replicas
+from ft_worker.distributed import Peers
+from ft_worker.errors import CheckpointError, SaveFailed
+from ft_worker.identity.identity import IdentityCheck
 from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.peers import Peers
-from ft_worker.probe import current
-from ft_worker.protocol import exit_codes, link, messages, places, variables
-from ft_worker.protocol.reports import notice_inexact, say
-from ft_worker.training import resume, surroundings
-from ft_worker.training.agreement import Agreement
-from ft_worker.training.buckets import Buckets
-from ft_worker.training.keeper import Keeper, Progress
+from ft_worker.monitor.sections import own_timeout
+from ft_worker.protocol import client, env_vars, exit_codes, ipc, user_code
+from ft_worker.protocol.client import notice_inexact, print_line
+from ft_worker.state import restore, rng
+from ft_worker.state.placement import Replicas
+from ft_worker.state.serialize import fingerprint
+from ft_worker.state.state import State
+from ft_worker.training import heap_scan, resume
+from ft_worker.training.coordinator import Coordinator, StopSignals
+from ft_worker.training.ddp import Buckets
+from ft_worker.training.heap_scan import Surroundings
 from ft_worker.training.loops import Listener, Loops, Position
 from ft_worker.training.schedule import Schedule
-from ft_worker.training.sections import own_timeout
-from ft_worker.training.steps import StepCounter
-from ft_worker.training.stop_signals import StopSignals
-from ft_worker.training.surroundings import Surroundings
+from ft_worker.training.state_saver import Progress, StateSaver
+from ft_worker.training.step_counter import StepCounter
 
 ANY_LAUNCH = "*"
 
@@ -45,7 +42,7 @@ class Session:
         schedule: Schedule,
         monitor: RankMonitorClient,
         make_loops: Callable[[StepCounter, RankMonitorClient, Listener], Loops] = Loops,
-        survey: Callable[[State], Surroundings] = surroundings.survey,
+        survey: Callable[[State], Surroundings] = heap_scan.survey,
     ) -> None:
         """A framework that runs the loops itself brings its own `make_loops` and `survey`."""
         self._state, self._schedule, self._monitor, self._survey = state, schedule, monitor, survey
@@ -55,33 +52,35 @@ class Session:
         self._resources.callback(self.steps.close)
         self.loops = make_loops(self.steps, monitor, self)
         self._resources.callback(self.loops.close)
-        self._keeper: Keeper | None = None
+        self._saver: StateSaver | None = None
         self._source: restore.Source | None = None  # until the loops have arrived
         self._before_skipping = ""
         self._on_disk: object = None  # the mark of the state in the newest checkpoint, where that is known
         self._was_final = self._is_finishing = False
 
-    def enter(self, folder: Path, checkpoints: Checkpoints | None = None, check: IdentityCheck | None = None) -> None:
+    def enter(
+        self, folder: Path, checkpoints: CheckpointManager | None = None, check: IdentityCheck | None = None
+    ) -> None:
         """An adapter brings the `checkpoints` in `folder`, which the ranks have met to agree on, and its `check`."""
         self.check = check
-        if not collectives.has_group() and collectives.world_size() > 1:
+        if not distributed.has_group() and distributed.world_size() > 1:
             raise CheckpointError(
-                f"this job has {collectives.world_size()} ranks and no process group: "
+                f"this job has {distributed.world_size()} ranks and no process group: "
                 "call torch.distributed.init_process_group before entering Run"
             )
-        if "trace" in variables.features():
+        if "trace" in env_vars.features():
             from ft_worker.faults import trace
 
             trace.check_inside(folder)
         resources = self._resources
         self._monitor.init_workload_monitoring()
         resources.callback(self._monitor.shutdown_workload_monitoring)
-        self._monitor._pulse.count_steps(0)
+        self._monitor.heartbeat_writer.set_step_count(0)
         self._peers = checkpoints.peers if checkpoints else Peers.of_default_group()
-        self._checkpoints = checkpoints or Checkpoints(self._peers, self._choose_folder(folder))
+        self._checkpoints = checkpoints or CheckpointManager(self._peers, self._choose_folder(folder))
         self.folder = folder = self._checkpoints.root
-        self._agreement = Agreement(self._peers)
-        resources.callback(self._agreement.close)
+        self._coordinator = Coordinator(self._peers)
+        resources.callback(self._coordinator.close)
         self.signals = StopSignals(self._on_stop_signal)
         resources.callback(self.signals.restore)
         resources.enter_context(shielding_forked_workers(self.signals.numbers))
@@ -90,19 +89,19 @@ class Session:
             self._state.inspect()  # state that cannot be saved fails now, not at the first save
             self._checkpoints.claim()
             self._begin(folder)
-        current.session = self
-        resources.callback(setattr, current, "session", None)
-        self._monitor._pulse.count_steps(self.steps.total)
+        active_session.session = self
+        resources.callback(setattr, active_session, "session", None)
+        self._monitor.heartbeat_writer.set_step_count(self.steps.total)
         self._peers.broadcast(None)  # the folder is tidy, and every rank handles the stop signals
 
     def ask_to_save(self) -> None:
         """Have all ranks save at a coming boundary. Any thread may call it."""
-        self._agreement.ask_to_save()
+        self._coordinator.ask_to_save()
 
     def check_finite(self) -> None:
         """Call it before a framework's own save, which may rotate the good ones away, and be loaded by a restart."""
-        assert self._keeper is not None
-        self._keeper.check_finite(self.steps.total)
+        assert self._saver is not None
+        self._saver.check_finite(self.steps.total)
 
     def finish(self) -> None:
         self.steps.settle()
@@ -121,37 +120,37 @@ class Session:
     def leave(self, error: BaseException | None) -> None:
         with self._resources:
             if error is not None and (code := _exit_code(error)):
-                link.tell("error", **messages.error_fields(error, code) | {"place": _place_of(error)})
-                if self._keeper is not None and code not in (exit_codes.STOPPED, exit_codes.INTERRUPTED):
-                    self._keeper.after_exception()
+                client.tell("error", **ipc.error_fields(error, code) | {"place": _place_of(error)})
+                if self._saver is not None and code not in (exit_codes.STOPPED, exit_codes.INTERRUPTED):
+                    self._saver.after_exception()
 
     def on_boundary(self) -> None:
-        assert self._keeper is not None
-        step, position, keeper = self.steps.total, self.loops.position, self._keeper
+        assert self._saver is not None
+        step, position, saver = self.steps.total, self.loops.position, self._saver
         self._source = None
         for each in self._buckets:
             each.count_step()
         if self._peers.rank == 0 and self._schedule.is_due_by_clock():
-            self._agreement.ask_to_save()
-        if pace := keeper.better_pace():
-            self._agreement.ask_for(pace)
-        wish = self._agreement.at_boundary()
+            self._coordinator.ask_to_save()
+        if interval := saver.propose_interval():
+            self._coordinator.ask_for(interval)
+        wish = self._coordinator.at_boundary()
         if wish.stop_signal:
             self._save_last(None)
             self._stop(wish.stop_signal)
-        keeper.pace = wish.pace or keeper.pace
+        saver.interval = wish.interval or saver.interval
         has_changed = self._has_changed_since_own_save(step, position)
         if self._schedule.is_due(step) or wish.save or has_changed:
             self._save(step, self._progress(step, position))
             if not self.loops.is_in_epoch_tail:  # else the position moves on before the script can leave
                 self._on_disk = self._mark(step, position)  # so that leaving at this step does not save it again
-        elif keeper.is_slow_next():
-            if keeper.meets_others_next():
+        elif saver.is_slow_next():
+            if saver.needs_all_ranks_next():
                 self._peers.broadcast(None)  # before the section opens, so that a rank that never comes is not excused
             with self._section("snapshot"):
-                keeper.at_boundary(step, self._progress(step, position), self.steps.began_at)
+                saver.at_boundary(step, self._progress(step, position), self.steps.began_at)
         else:
-            keeper.at_boundary(step, self._progress(step, position), self.steps.began_at)
+            saver.at_boundary(step, self._progress(step, position), self.steps.began_at)
 
     def on_skipping(self) -> None:
         self._before_skipping = self._fingerprint()
@@ -172,9 +171,9 @@ class Session:
         around = self._survey(self._state)
         self._buckets = [Buckets(each) for each in around.wrappers]
         replicas = Replicas(around.replicated, self._state.optimizers)
-        self._keeper = keeper = Keeper(self._checkpoints, self._state, replicas, self._schedule.retention)
-        self._resources.callback(keeper.close)
-        start = self._resume(keeper, around)
+        self._saver = saver = StateSaver(self._checkpoints, self._state, replicas, self._schedule.retention)
+        self._resources.callback(saver.close)
+        start = self._resume(saver, around)
         if start.source is not None and start.progress is not None:
             self._source = start.source
             self._after_loading()
@@ -184,7 +183,7 @@ class Session:
         for each in self._buckets:
             each.watch()
             self._resources.callback(each.close)
-        keeper.begin(start)
+        saver.begin(start)
         saved_step = self.steps.total if start.unsaved else self._checkpoints.newest_step
         self._schedule.begin(saved_step, 0.0 if start.path or start.unsaved else self._age_of_last_save(start.progress))
 
@@ -200,7 +199,7 @@ class Session:
         for each, saved in zip(self._buckets, progress.get("buckets", ()), strict=False):
             each.restore(saved)
         if self._peers.rank >= world_size:
-            progress["rng"] = rng.branch(progress["rng"], self._peers.rank)
+            progress["rng"] = rng.derive_for_rank(progress["rng"], self._peers.rank)
         self.loops.resume(progress, is_finished=self._is_finished(progress["finished_by"]))
         if is_on_disk:
             self._on_disk = self._mark(self.steps.total, self.loops.position, progress["finished_by"])
@@ -208,9 +207,9 @@ class Session:
     def _choose_folder(self, named: Path) -> Path:
         return named
 
-    def _resume(self, keeper: Keeper, around: Surroundings) -> resume.Start:
-        admit = self.check.admit if self.check else None
-        return resume.resume(self._peers, self._checkpoints, keeper.bank, keeper.site, self._state, admit)
+    def _resume(self, saver: StateSaver, around: Surroundings) -> resume.ResumeResult:
+        admit = self.check.verify if self.check else None
+        return resume.resume(self._peers, self._checkpoints, saver.pool, saver.node_client, self._state, admit)
 
     def _after_loading(self) -> None:
         if self.check:
@@ -220,10 +219,10 @@ class Session:
         """A restart must not go back into a loop that the script broke out of, and nor must the command that resumes
         after a stop. At the end of its loops the position says so by itself.
         """
-        return (ANY_LAUNCH if stop_signal else variables.launch()) if self.loops.was_broken else None
+        return (ANY_LAUNCH if stop_signal else env_vars.launch()) if self.loops.was_broken else None
 
     def _is_finished(self, finished_by: str | None) -> bool:
-        return finished_by is not None and finished_by in (variables.launch(), ANY_LAUNCH)
+        return finished_by is not None and finished_by in (env_vars.launch(), ANY_LAUNCH)
 
     def _has_changed_since_own_save(self, step: int, position: Position) -> bool:
         return False
@@ -258,40 +257,42 @@ class Session:
         )
 
     def _save(self, step: int, progress: Progress, metric: float | None = None, is_named: bool = False) -> None:
-        assert self._keeper is not None
-        likeness = self._keeper.compare_replicas()  # before the section, so that a rank that never comes is not excused
+        assert self._saver is not None
+        likeness = self._saver.compare_replicas()  # before the section, so that a rank that never comes is not excused
         with self._section("checkpoint"):
             labels = self._schedule.labels_for(step, metric) | {"is_named": is_named}
-            self._keeper.save(step, progress, labels, likeness)
+            self._saver.save(step, progress, labels, likeness)
         self._on_disk = self._source = None
 
     def _save_last(self, finished_by: str | None) -> None:
         """Return with the state on disk, or raise SaveFailed."""
-        assert self._keeper is not None
+        assert self._saver is not None
         step, position = self.steps.total, self.loops.position
         self._peers.broadcast(None)
         with self._section("checkpoint"):
-            has_failed = not self._keeper.has_saved(step) or self._schedule.has_deferred
+            has_failed = not self._saver.has_saved(step) or self._schedule.has_deferred
         # The mark comes first, since under FSDP1 all ranks must take it together.
         if self._peers.decide(self._mark(step, position, finished_by) != self._on_disk or has_failed, any):
             self._save(step, self._progress(step, position, finished_by))
             self._saved_path()
-        self._keeper.release_memory()
+        self._saver.release_memory()
 
     def _saved_path(self) -> Path | None:
-        assert self._keeper is not None
+        assert self._saver is not None
         with self._section("checkpoint"):
-            if isinstance(outcome := self._keeper.wait(), SaveFailed):
+            if isinstance(outcome := self._saver.wait(), SaveFailed):
                 raise outcome
         return outcome
 
     def _on_stop_signal(self, number: int) -> None:
-        link.tell("stop", signal=number)
-        self._agreement.ask_to_stop(number)
+        client.tell("stop", signal=number)
+        self._coordinator.ask_to_stop(number)
 
     def _stop(self, stop_signal: int) -> None:
-        if self._peers.rank == 0 and not link.is_supervised():
-            say(f"stopped by {signal.Signals(stop_signal).name} at step {self.steps.total}. The same command resumes.")
+        if self._peers.rank == 0 and not client.is_supervised():
+            print_line(
+                f"stopped by {signal.Signals(stop_signal).name} at step {self.steps.total}. The same command resumes."
+            )
         self._peers.broadcast(None)  # torchrun ends all ranks when one exits with an error code
         self._peers.leave()
         self.signals.ignore_from_now_on()
@@ -301,8 +302,8 @@ class Session:
 def _place_of(error: BaseException) -> str:
     """The traceback of an error in `__enter__` or `__exit__` has not reached the script yet."""
     frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
-    return places.place_in([(each.filename, each.lineno or 0, each.name) for each in frames])[-1000:]
+    return user_code.place_in([(each.filename, each.lineno or 0, each.name) for each in frames])[-1000:]
 
 
 def _exit_code(error: BaseException) -> int:
-    return exit_codes.HOPELESS if isinstance(error, CheckpointError) else messages.exit_code_of(error)
+    return exit_codes.UNRECOVERABLE if isinstance(error, CheckpointError) else ipc.exit_code_of(error)

@@ -20,12 +20,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from ft_worker.protocol import places
+from ft_worker.protocol import user_code
 
 T = TypeVar("T")
 
 # Not RuntimeError, with which torch reports a dead peer or device.
-REFUSALS = (LookupError, TypeError, AttributeError, ValueError, AssertionError, NotImplementedError)
+STATE_ERRORS = (LookupError, TypeError, AttributeError, ValueError, AssertionError, NotImplementedError)
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (list, dict, set, collections.deque, tuple, frozenset)
 
@@ -154,7 +154,7 @@ def _is_of_handles(kind: type) -> bool:
 @_cached
 def _is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
-    return kind.__module__ == "__main__" or (isinstance(file, str) and places.is_users(file))
+    return kind.__module__ == "__main__" or (isinstance(file, str) and user_code.is_user_file(file))
 
 
 def _codes_in(members: list[Any]) -> list[types.CodeType]:

@@ -21,9 +21,8 @@ import xxhash
 from ft_worker import torch_private
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.generators import Generators
-from ft_worker.checkpoint.fingerprint import fingerprint
-from ft_worker.memory.layout import is_plain
-from ft_worker.memory.replicas import head_of
+from ft_worker.state.placement import is_plain, leading_bytes
+from ft_worker.state.serialize import fingerprint
 
 _DEEPEST, _MOST_MEMBERS, _SAMPLES = 8, 256, 16
 _MOST_COMPARED, _MOST_HASHED = 200_000, 32 << 20  # members of a container, and bytes of an array
@@ -77,7 +76,7 @@ class Origins:
                 members = self._watch(path, value, contents, is_new)
             elif kinds.is_handle(value):
                 return
-            elif Generators.holds(value) or kinds.is_array(value) or kinds.is_stateful(value):
+            elif Generators.is_generator(value) or kinds.is_array(value) or kinds.is_stateful(value):
                 contents.writable.add(path)
                 if is_new:
                     self._note(path, value, is_written, is_broadcast)
@@ -134,7 +133,7 @@ class Origins:
     def _note(self, path: str, value: Any, is_written: bool, is_broadcast: bool) -> None:
         if isinstance(value, torch.nn.Module):
             self.modules[path] = value
-        if is_written or Generators.holds(value):
+        if is_written or Generators.is_generator(value):
             self.written.add(path)
         else:
             if is_broadcast and isinstance(value, torch.Tensor) and value.numel() > _SMALL:
@@ -199,5 +198,5 @@ def _heads(tensors: Iterable[torch.Tensor]) -> list[bytes]:
     """A write through `.data` is not counted, and shows only in the content."""
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for each in tensors:
-        by_device.setdefault(each.device, []).append(head_of(each))
+        by_device.setdefault(each.device, []).append(leading_bytes(each))
     return [torch.cat(some).cpu().numpy().tobytes() for some in by_device.values()]

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from ft_worker.startup.imports import when_imported
+from ft_worker.startup.import_callbacks import when_imported
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -13,6 +13,6 @@ def install() -> None:
 
 
 def _adapt(package: ModuleType) -> None:
-    from ft_worker.adapters.lightning import unchanged
+    from ft_worker.adapters.lightning import fit_patch
 
-    unchanged.adapt(package)
+    fit_patch.adapt(package)

@@ -7,15 +7,18 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import DataLoader
+
+from ft_worker import torch_private
 from ft_worker.adapters import places
+from ft_worker.adapters.fit_start import Start, start_of
 from ft_worker.adapters.lightning import PACKAGES
-from ft_worker.monitor.adapter_client import AdapterClient
-from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.protocol import variables
+from ft_worker.monitor.client import AdapterClient, RankMonitorClient
+from ft_worker.protocol import env_vars
 from ft_worker.training.schedule import Schedule
 
 if TYPE_CHECKING:
-    from ft_worker.adapters.start import Start
+    from ft_worker.adapters.fit_start import Start
 
 
 class LightningCallback:
@@ -38,7 +41,7 @@ class LightningCallback:
     def __init__(
         self, folder: str | os.PathLike[str] | None = None, *, save_every: int | str | None = "10m", keep: int = 2
     ) -> None:
-        if folder is None and variables.run_folder() is None:
+        if folder is None and env_vars.run_folder() is None:
             raise ValueError("LightningCallback needs a folder, since ft_launcher has not started this script")
         self._schedule = functools.partial(Schedule, save_every, keep)
         self._schedule()  # refuses bad arguments now
@@ -54,9 +57,8 @@ class LightningCallback:
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         # Only now, since they bring in DCP.
-        from ft_worker.adapters.claim import Claim
-        from ft_worker.adapters.lightning import fit
-        from ft_worker.adapters.lightning.start import start_of_fit
+        from ft_worker.adapters.auto_session import Claim
+        from ft_worker.adapters.lightning import driver
 
         self._end()
         if stage != "fit" or self is not next(
@@ -70,7 +72,7 @@ class LightningCallback:
         self._monitor, self._undo = AdapterClient(), contextlib.ExitStack()
         self._undo.callback(self._monitor.shutdown_workload_monitoring)
         claim = Claim(place, start, is_unasked=self._is_unasked)
-        self._undo.enter_context(fit.attached(trainer, claim, self._schedule(), self._monitor))
+        self._undo.enter_context(driver.attached(trainer, claim, self._schedule(), self._monitor))
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._end()
@@ -107,7 +109,11 @@ class LightningCallback:
             self._monitor.start_section(section)
 
     def _close(self, section: str) -> None:
-        if self._monitor is not None and self._monitor.is_initialized and section in self._monitor._pulse.open_sections:
+        if (
+            self._monitor is not None
+            and self._monitor.is_initialized
+            and section in self._monitor.heartbeat_writer.open_sections
+        ):
             self._monitor.end_section(section)
 
     def _end(self) -> None:
@@ -120,9 +126,9 @@ _AT_REST = {"_monitor": None, "_undo": None}
 
 
 def _checked_place(folder: str | os.PathLike[str]) -> places.Place:
-    from ft_worker.training import folders
+    from ft_worker.training import folder_choice
 
-    folders.check(os.fspath(folder))
+    folder_choice.check(os.fspath(folder))
     return places.in_own_folder(Path(folder).absolute(), "fit")
 
 
@@ -135,3 +141,22 @@ def _remade(kind: type[LightningCallback], packages: list[str]) -> LightningCall
     for name in packages:
         __import__(name)
     return kind.__new__(kind)
+
+
+# How a Lightning fit sets out.
+
+
+def start_of_fit(trainer: Any, module: Any, data: Any, ckpt_path: Any) -> Start:
+    """`data` is the data module or the training loader, where the script has given one."""
+    module = torch_private.unwrap(module)
+    settings = {
+        "module": getattr(module, "hparams", {}),
+        "data": getattr(data, "hparams", {}),
+        **{name: getattr(trainer, name, None) for name in ("accumulate_grad_batches", "limit_train_batches")},
+    }
+    hints = [trainer.max_epochs, trainer.max_steps, trainer.default_root_dir]
+    hints += [getattr(each, "ft_own", None) for each in trainer.loggers]
+    hints += [getattr(each, name, None) for each in trainer.checkpoint_callbacks for name in ("dirpath", "filename")]
+    return start_of(
+        module, settings, [module, data, data.dataset if isinstance(data, DataLoader) else None], hints, ckpt_path
+    )

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ft_worker.adapters import disguise
+from ft_worker.adapters import patching
 from ft_worker.adapters.lightning import PACKAGES
 
 OLDEST, NEWEST = (2, 4), (2, 6)
@@ -95,19 +95,19 @@ def listening(trainer: Any, listener: Listener) -> Iterator[None]:
     """Lightning's hooks come before a batch's or an epoch's last effects, so the listener goes into the loops."""
     fit_loop, epoch_loop, val_loop = _loops(trainer)
     with contextlib.ExitStack() as undo:
-        wrap = functools.partial(disguise.wrap, undo)
+        wrap = functools.partial(patching.wrap, undo)
 
         def tap_loader(plain: Callable[[], None]) -> None:
             plain()
             if not isinstance(fit_loop._combined_loader, _CombinedLoader):
-                disguise.mix_in(undo, fit_loop._combined_loader, _CombinedLoader, listener)
+                patching.mix_in(undo, fit_loop._combined_loader, _CombinedLoader, listener)
 
         def load_if_due(kind: str, plain: Callable[[], None]) -> None:
             loop = loop_of(trainer, kind)
             if loop._combined_loader is None or getattr(loop, f"_should_reload_{kind}_dl"):
                 listener.load_data(kind, plain)
 
-        disguise.mix_in(undo, fit_loop, _FitLoop, listener)
+        patching.mix_in(undo, fit_loop, _FitLoop, listener)
         wrap(trainer, "_run_stage", listener.run_stage)
         wrap(trainer, "_run_sanity_check", listener.check_sanity)
         wrap(fit_loop, "setup_data", functools.partial(load_if_due, "train"))

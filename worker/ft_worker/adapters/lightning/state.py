@@ -10,33 +10,31 @@ from typing import Any
 import torch
 
 from ft_worker import torch_private
-from ft_worker.adapters.about import describe, without_about
 from ft_worker.adapters.attributes import kinds
-from ft_worker.adapters.attributes.attributes import Attributes
-from ft_worker.adapters.attributes.layers import members_of
+from ft_worker.adapters.attributes.changes import model_state_members
+from ft_worker.adapters.attributes.kinds import STATE_ERRORS
+from ft_worker.adapters.attributes.tracker import AttributeTracker
+from ft_worker.adapters.extra_state import Modes, StateFilter, describe, without_about
 from ft_worker.adapters.lightning import PACKAGES, private
-from ft_worker.adapters.lightning.hooks import CheckpointHooks, has_both
-from ft_worker.adapters.modes import Modes
-from ft_worker.adapters.sieve import Sieve
-from ft_worker.checkpoint import tree
-from ft_worker.checkpoint.parts import Part
-from ft_worker.checkpoint.state import State
-from ft_worker.protocol.reports import report
+from ft_worker.protocol.client import notice_inexact, report
+from ft_worker.state import tree
+from ft_worker.state.state import State
+from ft_worker.state.stateful import Stateful
 
 
 class TrainerState(State):
     def __init__(self, trainer: Any, on_loss: Callable[[str], None]) -> None:
         module, model, optimizers = trainer.lightning_module, trainer.strategy.model, private.real_optimizers(trainer)
         self._trainer, self.attributes = trainer, _attributes_of(trainer, on_loss)
-        self.sieve = sieve = Sieve(self.attributes)
+        self.state_filter = state_filter = StateFilter(self.attributes)
         is_lenient = torch_private.unwrap(model) is module and not module.strict_loading
         # They are loaded in this order.
         super().__init__(
             {
-                "trainer": _Belongings(trainer, sieve, self.attributes),
+                "trainer": _Belongings(trainer, state_filter, self.attributes),
                 "model": _LenientModule(module) if is_lenient else model,
                 **{f"optimizer{index or ''}": each for index, each in enumerate(optimizers)},
-                "schedulers": _Schedulers(trainer, sieve, self.attributes),
+                "schedulers": _Schedulers(trainer, state_filter, self.attributes),
             }
         )
 
@@ -44,12 +42,12 @@ class TrainerState(State):
         super().check(without_about(saved, partial(_name_of, self._trainer), self._trainer.lightning_module.hparams))
 
 
-def _attributes_of(trainer: Any, on_loss: Callable[[str], None]) -> Attributes:
+def _attributes_of(trainer: Any, on_loss: Callable[[str], None]) -> AttributeTracker:
     module, data, package = trainer.lightning_module, trainer.datamodule, private.package_of(trainer)
-    elsewhere = [*members_of(module), ("wrapper", trainer.strategy.model)]
+    elsewhere = [*model_state_members(module), ("wrapper", trainer.strategy.model)]
     elsewhere += [(f"optimizer {number}", each) for number, each in enumerate(trainer.optimizers)]
     elsewhere += [(f"scheduler {number}", each.scheduler) for number, each in enumerate(trainer.lr_scheduler_configs)]
-    attributes = Attributes(elsewhere, on_loss, f"{trainer.max_epochs} {trainer.max_steps} {trainer.world_size}")
+    attributes = AttributeTracker(elsewhere, on_loss, f"{trainer.max_epochs} {trainer.max_steps} {trainer.world_size}")
     is_flat = isinstance(trainer.strategy, package.strategies.FSDPStrategy)
     attributes.add_model("module", module, has_own_state=has_both(module), is_flat=is_flat)
     if data is not None:
@@ -59,7 +57,7 @@ def _attributes_of(trainer: Any, on_loss: Callable[[str], None]) -> Attributes:
         seen[name := type(each).__name__] += 1
         bases = {kind.__name__ for kind in type(each).__mro__ if kind.__module__.startswith((*PACKAGES, "ft_worker."))}
         has_own_state = has_both(each) or type(each).state_dict.__module__ != package.Callback.__module__
-        attributes.add(f"{name} {seen[name]}", each, is_open=bases == {"Callback"}, has_own_state=has_own_state)
+        attributes.add(f"{name} {seen[name]}", each, tracks_public=bases == {"Callback"}, has_own_state=has_own_state)
     attributes.add_held_modules()
     return attributes
 
@@ -72,32 +70,32 @@ def _name_of(trainer: Any) -> str:
     return describe(module, kinds)
 
 
-class _LenientModule(Part):
+class _LenientModule(Stateful):
     """Its `state_dict` may leave out what is frozen."""
 
-    def take(self, state: Any) -> None:
+    def load_state_dict(self, state: Any) -> None:
         self.owner.load_state_dict(state, strict=False)
 
 
-class _Schedulers(Part):
+class _Schedulers(Stateful):
     """Looked up each time, since a hook may swap them."""
 
-    def __init__(self, trainer: Any, sieve: Sieve, attributes: Attributes) -> None:
+    def __init__(self, trainer: Any, state_filter: StateFilter, attributes: AttributeTracker) -> None:
         super().__init__(trainer)
-        self._sieve, self._attributes = sieve, attributes
+        self._sieve, self._attributes = state_filter, attributes
 
-    def give(self) -> Any:
+    def state_dict(self) -> Any:
         return [
             (
                 type(each).__name__,
-                self._sieve.sift(each.state_dict, f"scheduler {number}"),
+                self._sieve.capture(each.state_dict, f"scheduler {number}"),
                 kinds.name_of(type(each)) or "",
                 list(vars(each)),
             )
             for number, each in enumerate(config.scheduler for config in self.owner.lr_scheduler_configs)
         ]
 
-    def take(self, state: Any) -> None:
+    def load_state_dict(self, state: Any) -> None:
         configs = self.owner.lr_scheduler_configs
         for number, (config, (name, saved, *recipe)) in enumerate(zip(configs, state, strict=False)):
             if type(config.scheduler).__name__ == name:
@@ -107,7 +105,7 @@ class _Schedulers(Part):
 
     def _swap(self, config: Any, owner: str, saved: Any, class_name: str, keys: list[str]) -> None:
         """The hook that swapped it may never do so again. Most schedulers are their state and their optimizer."""
-        with contextlib.suppress(*kinds.REFUSALS):
+        with contextlib.suppress(*kinds.STATE_ERRORS):
             kind = kinds.named(class_name)
             scheduler = object.__new__(kind)
             scheduler.optimizer = config.scheduler.optimizer
@@ -115,39 +113,41 @@ class _Schedulers(Part):
             if vars(scheduler).keys() >= set(keys):
                 config.scheduler = scheduler
                 return
-        self._attributes.miss(owner)
+        self._attributes.note_missing(owner)
 
 
-class _Belongings(Part):
+class _Belongings(Stateful):
     """Callbacks, the data module, the precision plugin, metrics, and what hooks have done to the module's set-up."""
 
-    def __init__(self, trainer: Any, sieve: Sieve, attributes: Attributes) -> None:
+    def __init__(self, trainer: Any, state_filter: StateFilter, attributes: AttributeTracker) -> None:
         super().__init__(trainer)
-        self._sieve, self._attributes = sieve, attributes
+        self._sieve, self._attributes = state_filter, attributes
         module, self._package = trainer.lightning_module, private.package_of(trainer)
         self._modes = Modes(module)
         self._metrics, self._hooks = private.metrics_in(module), CheckpointHooks(trainer)
         self._groups: tuple[list[list[int]], str] = [], ""
 
-    def give(self) -> Any:
-        sift = self._sieve.sift
+    def state_dict(self) -> Any:
+        capture = self._sieve.capture
         checkpointers = {name: private.unsaved_fields(each) for name, each in self._checkpointers().items()}
         return {
             "states": {
-                name: state for name, each in self._stateful().items() if (state := sift(each.state_dict, name))
+                name: state for name, each in self._stateful().items() if (state := capture(each.state_dict, name))
             },
             "checkpointers": checkpointers,
-            "metrics": {name: sift(partial(private.metric_state, each), name) for name, each in self._metrics.items()},
-            "hooks": sift(self._hooks.save, "on_save_checkpoint"),
-            "attributes": self._attributes.give(),
+            "metrics": {
+                name: capture(partial(private.metric_state, each), name) for name, each in self._metrics.items()
+            },
+            "hooks": capture(self._hooks.save, "on_save_checkpoint"),
+            "attributes": self._attributes.state_dict(),
             "logged": private.logged(self.owner),
-            **self._modes.give(),
+            **self._modes.state_dict(),
             "groups": self._members_of_groups(),
         }
 
-    def take(self, state: Any) -> None:
+    def load_state_dict(self, state: Any) -> None:
         if "attributes" in state:
-            self._attributes.take(state["attributes"])
+            self._attributes.load_state_dict(state["attributes"])
         self._hooks.load(self._sieve.restore(self._hooks.save, state["hooks"], "on_save_checkpoint"))
         for name, each in self._checkpointers().items():
             _move_back(each, state["states"].get(name, {}).get("dirpath"))
@@ -159,7 +159,7 @@ class _Belongings(Part):
             give = partial(private.metric_state, metric := self._metrics[name])
             private.set_metric_state(metric, self._sieve.restore(give, state["metrics"][name], name))
         private.set_logged(self.owner, state["logged"])
-        self._modes.take(state)
+        self._modes.load_state_dict(state)
         for optimizer, groups in zip(private.real_optimizers(self.owner), tree.from_text(state["groups"]), strict=True):
             self._regroup(optimizer, groups)
 
@@ -200,3 +200,67 @@ def _move_back(checkpointer: Any, folder: str | None) -> None:
             os.makedirs(os.path.dirname(named), exist_ok=True)
             os.symlink(os.path.abspath(folder), named)
     report("notice", text=f"the script names a new folder for its checkpoints, which go on in {folder} instead.")
+
+
+# State that a module or a callback keeps through `on_save_checkpoint` and `on_load_checkpoint`.
+#
+# Only an object that has both is asked. One that only saves does it for the side effect, such as writing a
+# file, and must
+# not be made to at every snapshot.
+
+
+_HOOKS = "on_save_checkpoint", "on_load_checkpoint"
+_HAS_RUN = "ft_has_run"
+
+
+class CheckpointHooks:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._package, module = trainer, private.package_of(trainer), trainer.lightning_module
+        self._owners = [(each, (trainer, module)) for each in trainer.callbacks if has_both(each)]
+        self._owners += [(module, ())] * has_both(module)  # type: ignore[list-item]
+
+    def save(self) -> dict[str, Any]:
+        """Return the entries that the hooks add to a checkpoint, replace or extend."""
+        if not self._owners:
+            return {}
+        checkpoint = self._checkpoint()
+        before = {key: (value, set(value) if isinstance(value, dict) else None) for key, value in checkpoint.items()}
+        for owner, arguments in self._owners:
+            owner.on_save_checkpoint(*arguments, checkpoint)
+
+        def is_theirs(key: str, value: Any) -> bool:
+            plain, keys = before.get(key, (None, None))
+            return key not in before or value is not plain or (keys is not None and not keys.issuperset(value))
+
+        return {_HAS_RUN: True} | {key: value for key, value in checkpoint.items() if is_theirs(key, value)}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        if not (saved and self._owners):
+            return
+        checkpoint = self._checkpoint() | {key: value for key, value in saved.items() if key != _HAS_RUN}
+        for owner, arguments in reversed(self._owners):
+            try:
+                owner.on_load_checkpoint(*arguments, checkpoint)
+            except STATE_ERRORS as error:
+                notice_inexact(f"on_load_checkpoint of {type(owner).__name__} has raised {error!r}")
+
+    def _checkpoint(self) -> dict[str, Any]:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        return {
+            "epoch": trainer.current_epoch,
+            "global_step": trainer.global_step,
+            "pytorch-lightning_version": self._package.__version__,
+            "state_dict": module.state_dict(),
+            "callbacks": {},
+            "loops": {},
+            "optimizer_states": [],
+            "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+            "hyper_parameters": dict(module.hparams),
+        }
+
+
+def has_both(owner: Any) -> bool:
+    if any(kind.__module__.startswith("nvidia_resiliency_ext.") for kind in type(owner).__mro__):
+        return False  # these calculate timeouts there, from a real save
+    bases = ("callbacks.callback", "core.hooks")
+    return not any(getattr(getattr(owner, name), "__module__", "").endswith(bases) for name in _HOOKS)

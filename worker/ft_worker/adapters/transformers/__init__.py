@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from ft_worker.startup.imports import when_imported
+from ft_worker.startup.import_callbacks import when_imported
 
 
 def install() -> None:
@@ -10,6 +10,6 @@ def install() -> None:
 
 
 def _adapt(module: ModuleType) -> None:
-    from ft_worker.adapters.transformers import unchanged
+    from ft_worker.adapters.transformers import train_patch
 
-    unchanged.adapt(module.Trainer)
+    train_patch.adapt(module.Trainer)

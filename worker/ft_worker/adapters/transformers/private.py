@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from ft_worker.adapters import disguise
+from ft_worker.adapters import patching
 
 OLDEST, NEWEST = (5, 3), (5, 27)
 
@@ -75,12 +75,12 @@ def listening(trainer: Any, listener: Listener) -> Iterator[None]:
         listener.follow_step(plain, Figures(plain.args[1], plain.keywords["learning_rate"]))
 
     with contextlib.ExitStack() as undo:
-        disguise.wrap(undo, trainer, "_init_training_state", init_training_state)
-        disguise.wrap(undo, trainer, "_run_epoch", lambda plain: listener.run_epoch(Epoch(trainer, plain)))
-        disguise.wrap(undo, trainer, "_maybe_log_save_evaluate", follow_step)
-        disguise.wrap(undo, trainer, "_evaluate", listener.evaluate)
-        disguise.wrap(undo, trainer, "_save_checkpoint", listener.save)
-        disguise.wrap(undo, trainer, "_finalize_training", listener.finalize)
+        patching.wrap(undo, trainer, "_init_training_state", init_training_state)
+        patching.wrap(undo, trainer, "_run_epoch", lambda plain: listener.run_epoch(Epoch(trainer, plain)))
+        patching.wrap(undo, trainer, "_maybe_log_save_evaluate", follow_step)
+        patching.wrap(undo, trainer, "_evaluate", listener.evaluate)
+        patching.wrap(undo, trainer, "_save_checkpoint", listener.save)
+        patching.wrap(undo, trainer, "_finalize_training", listener.finalize)
         yield
 
 
@@ -112,7 +112,7 @@ class Epoch:
             return batches if plain.args[0] is batches else plain()
 
         with contextlib.ExitStack() as undo:
-            disguise.wrap(undo, *self._skipper, skip)
+            patching.wrap(undo, *self._skipper, skip)
             self._plain(train_dataloader=batches, epochs_trained=start[0], steps_trained_in_current_epoch=start[1])
 
     def resume(self, make_batches: Callable[[Plain], Any], trained: int) -> None:
@@ -121,7 +121,7 @@ class Epoch:
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as until_iteration:
             until_iteration.callback(setattr, trainer.args, "ignore_data_skip", trainer.args.ignore_data_skip)
             trainer.args.ignore_data_skip = False
-            disguise.wrap(undo, trainer, "_load_rng_state", lambda _: None)
+            patching.wrap(undo, trainer, "_load_rng_state", lambda _: None)
             self._plain = functools.partial(self._plain, resume_from_checkpoint="")
             self.run(make_batches(until_iteration.close), (self.number, trained))
 

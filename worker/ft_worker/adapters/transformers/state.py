@@ -6,18 +6,20 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
 from ft_worker import torch_private
-from ft_worker.adapters.about import describe, without_about
-from ft_worker.adapters.attributes.attributes import Attributes
-from ft_worker.adapters.attributes.layers import members_of
-from ft_worker.adapters.modes import Modes
-from ft_worker.adapters.sieve import Sieve
-from ft_worker.adapters.transformers import older, private
-from ft_worker.checkpoint import tree
-from ft_worker.checkpoint.manifest import CheckpointError
-from ft_worker.checkpoint.parts import Part
-from ft_worker.checkpoint.state import State
-from ft_worker.protocol.reports import notice_inexact
+from ft_worker.adapters.attributes.changes import model_state_members
+from ft_worker.adapters.attributes.tracker import AttributeTracker
+from ft_worker.adapters.extra_state import Modes, StateFilter, describe, without_about
+from ft_worker.adapters.generators import Generators
+from ft_worker.adapters.transformers import private
+from ft_worker.errors import CheckpointError
+from ft_worker.protocol.client import notice_inexact
+from ft_worker.state import tree
+from ft_worker.state.serialize import deserialize, serialize
+from ft_worker.state.state import State
+from ft_worker.state.stateful import Stateful
 
 # Of `trainer.state`. The rest comes from the arguments, and is as the restarted script has them.
 _PROGRESS = (
@@ -49,25 +51,25 @@ class TrainingState(State):
         super().check(without_about(saved, self._name, self._settings))
 
 
-class _Belongings(Part):
+class _Belongings(Stateful):
     """Counters, the sums of the loss, the scheduler, the scaler, and what callbacks have done to the model's set-up."""
 
-    def __init__(self, trainer: Any, attributes: Attributes) -> None:
+    def __init__(self, trainer: Any, attributes: AttributeTracker) -> None:
         super().__init__(trainer)
         self._modes = Modes(trainer.model)
-        self._sieve = Sieve(attributes)
+        self._sieve = StateFilter(attributes)
         self._sieve.is_training = True
 
-    def give(self) -> Any:
+    def state_dict(self) -> Any:
         trainer = self.owner
         return {
             "state": {name: getattr(trainer.state, name) for name in _PROGRESS},
             "sums": private.sums(trainer),
-            "states": {name: self._sieve.sift(each.state_dict, name) for name, each in self._stateful().items()},
-            **self._modes.give(),
+            "states": {name: self._sieve.capture(each.state_dict, name) for name, each in self._stateful().items()},
+            **self._modes.state_dict(),
         }
 
-    def take(self, state: Any) -> None:
+    def load_state_dict(self, state: Any) -> None:
         vars(self.owner.state).update(state["state"])
         vars(self.owner).update(state["sums"])
         for name, each in self._stateful().items():
@@ -75,14 +77,14 @@ class _Belongings(Part):
                 self._sieve.load(each, state["states"][name], name)
             elif name not in state["states"]:
                 notice_inexact(f"the state that resumes has nothing for {name}")
-        self._modes.take(state)
+        self._modes.load_state_dict(state)
 
     def _stateful(self) -> dict[str, Any]:
         found = self.owner.lr_scheduler, self.owner.accelerator.scaler
         return {type(each).__name__: each for each in found if each is not None}
 
 
-class _Log(Part):
+class _Log(Stateful):
     """`log_history` grows without end and goes into every snapshot, so its older entries are encoded once."""
 
     def __init__(self, trainer: Any) -> None:
@@ -90,7 +92,7 @@ class _Log(Part):
         self._text, self._count = "", 0
         self._last: object = None
 
-    def give(self) -> Any:
+    def state_dict(self) -> Any:
         entries = self.owner.state.log_history
         if self._count and (len(entries) < self._count or entries[self._count - 1] is not self._last):
             self._text, self._count = "", 0
@@ -99,7 +101,7 @@ class _Log(Part):
             self._count, self._last = self._count + len(closed), closed[-1]
         return self._text + "".join(map(_line, entries[self._count :]))
 
-    def take(self, state: Any) -> None:
+    def load_state_dict(self, state: Any) -> None:
         self.owner.state.log_history[:] = map(tree.from_text, state.splitlines())
 
 
@@ -119,13 +121,17 @@ def _can_encode(key: str, value: Any) -> bool:
     return True
 
 
-class _Bystanders(Part):
+class _Bystanders(Stateful):
     """The attributes of the model, of the script's callbacks and those that export a state, and of a subclass."""
 
     def __init__(self, trainer: Any, on_loss: Callable[[str], None]) -> None:
         model = torch_private.unwrap(trainer.model)
         names = "args", "state", "control", "model", "model_wrapped", "optimizer", "lr_scheduler", "callback_handler"
-        elsewhere = [*members_of(model), ("trainer", trainer), ("real optimizer", private.real_optimizer(trainer))]
+        elsewhere = [
+            *model_state_members(model),
+            ("trainer", trainer),
+            ("real optimizer", private.real_optimizer(trainer)),
+        ]
         elsewhere += [(name, getattr(trainer, name)) for name in (*names, "train_dataset", "eval_dataset")]
         self._owners, seen = {"": trainer}, Counter[str]()
         exportable = sys.modules["transformers.trainer_callback"].ExportableState
@@ -134,21 +140,56 @@ class _Bystanders(Part):
                 seen[name := type(each).__name__] += 1
                 self._owners[f"{name} {seen[name]}"] = each
         elsewhere += [(name, each) for name, each in self._owners.items() if name]
-        super().__init__(attributes := Attributes([each for each in elsewhere if each[1] is not None], on_loss))
+        super().__init__(attributes := AttributeTracker([each for each in elsewhere if each[1] is not None], on_loss))
         attributes.add_model("model", model)
-        attributes.add("trainer", trainer, stock=private.stock_attributes())
+        attributes.add("trainer", trainer, ignored=private.stock_attributes())
         for name, each in list(self._owners.items())[1:]:
             # Trainer may have loaded these from a checkpoint, and from a later one in a later attempt.
             always = each.state().get("attributes", ()) if isinstance(each, exportable) else ()
             attributes.add(name, each, always=[key for key in always if key in vars(each)])
         attributes.add_held_modules()
 
-    def give(self) -> Any:
-        return self.owner.give()
+    def state_dict(self) -> Any:
+        return self.owner.state_dict()
 
-    def take(self, state: Any) -> None:
+    def load_state_dict(self, state: Any) -> None:
         if "tables" in state:
-            self.owner.take(state)
+            self.owner.load_state_dict(state)
         else:
-            self.owner.take({"tables": {}, "lost": ""})
-            older.take_attributes(self._owners, state)
+            self.owner.load_state_dict({"tables": {}, "lost": ""})
+            take_attributes(self._owners, state)
+
+
+# The attributes of callbacks and of a subclass of Trainer, in the state of older releases.
+
+
+def take_attributes(owners: dict[str, Any], saved: dict[str, Any]) -> None:
+    for name in owners.keys() & saved.keys():
+        table = vars(owners[name])
+        for key, (kind, state, places) in (saved[name] or {}).items():
+            current = table.get(key)
+            if kind == "stateful":
+                table[key].load_state_dict(state)
+            elif kind == "generator":
+                table[key] = Generators.load_state_dict(current, *state)
+            elif places:
+                table[key] = _into_own_tensors(state, places, serialize(current)[1])
+            elif type(current) is type(state) and isinstance(current, list | dict | set):
+                current.clear()
+                (current.extend if isinstance(current, list) else current.update)(state)
+            else:
+                table[key] = state
+
+
+def _into_own_tensors(state: Any, places: list[int | None], own: list[torch.Tensor]) -> Any:
+    """A tensor that an attribute has had from the start stays the same object, since it may be one of the model's."""
+    frozen, tensors = serialize(state)
+
+    def tensor(number: int) -> torch.Tensor:
+        place, saved = places[number], tensors[number]
+        if place is None or place >= len(own) or own[place].shape != saved.shape:
+            return saved
+        with torch.no_grad():
+            return own[place].copy_(saved)
+
+    return deserialize(frozen, tensor)

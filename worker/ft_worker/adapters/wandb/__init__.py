@@ -1,8 +1,10 @@
 """Keeps a job in one wandb run across restarts, and lets the template preload wandb."""
 
+import functools
+import tempfile
 from types import ModuleType
 
-from ft_worker.startup.imports import when_imported
+from ft_worker.startup.import_callbacks import when_imported
 
 
 def install() -> None:
@@ -11,14 +13,39 @@ def install() -> None:
 
 
 def _postpone_media_folder(module: ModuleType) -> None:
-    from ft_worker.adapters.wandb import temporary_folders
 
-    temporary_folders.postpone(module, "MEDIA_TMP", "wandb-media")
+    postpone(module, "MEDIA_TMP", "wandb-media")
 
 
 def _adapt(wandb: ModuleType) -> None:
     if hasattr(wandb, "init"):  # without the package, wandb's folder of logs imports under its name
-        from ft_worker.adapters.wandb import continuity, temporary_folders
+        from ft_worker.adapters.wandb import resume
 
-        temporary_folders.postpone(wandb.Artifact, "_TMP_DIR", "wandb-artifacts")
-        continuity.wrap(wandb)
+        postpone(wandb.Artifact, "_TMP_DIR", "wandb-artifacts")
+        resume.wrap(wandb)
+
+
+# wandb makes temporary folders as it is imported. That keeps it out of the template, and a killed rank leaves them.
+
+
+def postpone(owner: object, name: str, suffix: str) -> None:
+    if isinstance(folder := getattr(owner, name, None), tempfile.TemporaryDirectory):
+        folder.cleanup()
+        setattr(owner, name, _MadeOnFirstUse(suffix))
+
+
+class _MadeOnFirstUse:
+    def __init__(self, suffix: str) -> None:
+        self._suffix = suffix
+
+    @functools.cached_property
+    def _folder(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory(self._suffix)
+
+    @property
+    def name(self) -> str:
+        return self._folder.name
+
+    def cleanup(self) -> None:
+        if "_folder" in vars(self):
+            self._folder.cleanup()

@@ -1,0 +1,63 @@
+"""Where a node listens, and by which address the others reach it."""
+
+import contextlib
+import ipaddress
+import socket
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """The empty host is every interface."""
+    if not host:
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(
+                ("", port), family=socket.AF_INET6, backlog=socket.SOMAXCONN, dualstack_ipv6=True
+            )
+        return socket.create_server(("", port), backlog=socket.SOMAXCONN)
+    family, address = _resolve(host)
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+
+
+def interface_for(address: str) -> str:
+    """Return what to listen on, to be reached by `address`. A name may mean another address to others than here."""
+    return address if address == "localhost" or (is_ip_address(address) and is_own(address)) else ""
+
+
+def is_own(host: str) -> bool:
+    if host == socket.gethostname():
+        return True
+    with contextlib.suppress(OSError, UnicodeError):
+        family, address = _resolve(host)
+        with socket.socket(family) as probe:
+            probe.bind((address, 0))
+        return True
+    return False
+
+
+def is_loopback(host: str) -> bool:
+    return host == "localhost" or (is_ip_address(host) and ipaddress.ip_address(host).is_loopback)
+
+
+def towards(host: str, port: int) -> str:
+    """Return the address of this node by which it reaches `host`. It sends nothing."""
+    family, address = _resolve(host)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, port))
+        own: str = probe.getsockname()[0]
+    # Debian gives a machine's own name a loopback address, and the other nodes know a better one.
+    return host if is_loopback(own) and not is_loopback(host) else own
+
+
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
+    if is_ip_address(host):
+        return socket.AF_INET6 if ":" in host else socket.AF_INET, host
+    found = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    return family, str(address[0])
+
+
+def is_ip_address(value: str) -> bool:
+    try:
+        ipaddress.ip_address(value)
+    except ValueError:
+        return False
+    return True

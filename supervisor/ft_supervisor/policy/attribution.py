@@ -1,0 +1,325 @@
+"""What a rank was doing when it was last looked at."""
+
+import math
+import re
+import signal
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum, auto
+from typing import Literal
+
+from ft_supervisor.policy.hangs import Deadline
+from ft_worker.protocol import exit_codes
+from ft_worker.protocol.user_code import Frame, place_in
+
+# A rank whose innermost frame is in one of these waits for others, also where the flight recorder has no entry.
+_WAITS = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py", "/ft_worker/peers.py")
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/server/", "/IPython/terminal/")
+
+
+@dataclass(frozen=True)
+class ThreadStack:
+    name: str
+    frames: tuple[Frame, ...]  # outermost first
+
+
+@dataclass(frozen=True)
+class Collective:
+    name: str  # such as "gloo:all_reduce", or only "gloo:" where there was no time to look it up
+    group: str
+    number: int
+    shapes: str
+
+    @property
+    def operation(self) -> str:
+        return self.name.partition(":")[2] or "a collective"
+
+
+@dataclass(frozen=True)
+class StackSample:
+    threads: tuple[ThreadStack, ...] = ()  # the main one first
+    pending: tuple[Collective, ...] = ()
+    collectives: int = 0  # rises when one is finished
+    forwards: int = 0  # rises when the rank is found in another forward pass
+    group_size: int = 0
+    has_torch: bool = False
+    uses_nccl: bool = False
+    is_from_outside: bool = False  # the rank did not answer, so only its stacks are known
+
+    @property
+    def main(self) -> tuple[Frame, ...]:
+        return self.threads[0].frames if self.threads else ()
+
+    @property
+    def place(self) -> str:
+        return place_in(self.main)
+
+    @property
+    def waits_in(self) -> str | None:
+        """The operation in which it waits for other ranks."""
+        if self.pending:
+            return self.pending[0].operation
+        if self.main and self.main[-1][0].endswith(_WAITS):
+            return self.main[-1][2]
+        return None
+
+    @property
+    def is_in_debugger(self) -> bool:
+        return any(debugger in file for file, _, _ in self.main for debugger in _DEBUGGERS)
+
+
+# Which rank caused a fault. When one rank fails the others soon do too, so the first seen may be a victim.
+
+
+# What a process brings on itself. Any other signal came from outside.
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
+_LOST_PEER = re.compile(
+    r"(closed|reset) by peer|Connection (refused|was likely closed)|Broken pipe|remote process exit"
+)
+_TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout|failed to pass monitoredBarrier")
+_CUDA = re.compile(
+    r"CUDA (driver )?error|CUDA out of memory|CU(BLAS|DNN|SPARSE|SOLVER|FFT)_STATUS_|unhandled cuda error"
+)
+_MISMATCH = re.compile(r"mismatch between collectives|DDP expects same model|params\[\d+\] in this process")
+_KILLED_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly)")
+_ABOUT_A_CHILD = ("ProcessExitedException", "ProcessRaisedException", "CalledProcessError", "SystemExit")
+_REACTION = 1.0  # a parent that raises later than this after its children have ended has got over them
+JOB_WIDE_DEADLINES = ("collective", "idle")  # deadlines that are no one rank's
+
+Diagnosis = Literal["signal", "exception", "exit", "hang", "out_of_memory", "cuda_error", "freeze", "mismatch"]
+
+
+class _Innocence(IntEnum):
+    """Of the ranks that have failed, the first in this order is blamed."""
+
+    FATAL = auto()
+    SIGNALLED = auto()
+    RAISED = auto()
+    EXITED = auto()
+    ABORTED = auto()  # as NCCL's watchdog ends the ranks that waited
+    LOST_A_PEER = auto()
+    ENDED_BY_A_STRANGER = auto()
+    PARENT = auto()
+    ENDED_BY_ITS_PARENT = auto()
+    FORGIVEN = auto()  # its parent had gone on
+
+
+@dataclass(frozen=True)
+class RankError:
+    """An exception that a rank said it is ending with."""
+
+    type: str
+    text: str
+    place: str
+    stack: str
+    at: float
+    exit_code: int
+    is_outage: bool = False  # an OSError or a timeout
+
+    @property
+    def is_from_a_lost_peer(self) -> bool:
+        return self._is_c10ds and bool(_LOST_PEER.search(self.text))
+
+    @property
+    def is_from_waiting(self) -> bool:
+        return self._is_c10ds and bool(_TIMED_OUT.search(self.text))
+
+    @property
+    def _is_c10ds(self) -> bool:
+        return self.type == "RuntimeError" or self.type.startswith("Dist")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    rank: int
+    pid: int
+    status: int | None = None  # an exit code, or minus a signal; None while the rank lives
+    error: RankError | None = None
+    is_stopped: bool = False
+    step: int | None = None  # finished steps, where the rank counts them
+    is_attached: bool = False
+    stack_sample: StackSample | None = None  # of a dead rank, the last one since any progress
+    optimizer_steps: int | None = None  # in this attempt
+    is_spawned: bool = False  # by another process of the job
+    is_host: bool = False  # it has spawned ranks, and does not train
+    ended_at: float | None = None
+    node: str = ""
+
+    @property
+    def place(self) -> str:
+        return (
+            self.error.place
+            if self.error
+            else self.stack_sample.place
+            if self.stack_sample and self.status is None
+            else ""
+        )
+
+    @property
+    def waits(self) -> bool:
+        return self.stack_sample is not None and self.stack_sample.waits_in is not None
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: Literal["signal", "exception", "exit", "hang"]
+    culprit: Evidence
+    is_fatal: bool = False
+    is_from_outside: bool = False
+    deadline: Deadline | None = None
+    is_certain: bool = True  # False where the ranks are all silent, and nothing tells which waits for which
+    finding: Diagnosis | None = None
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        """The cause, more closely where there is evidence."""
+        text = self.culprit.error.text if self.cause == "exception" and self.culprit.error else ""
+        return self.finding or (
+            "cuda_error" if _CUDA.search(text) else "mismatch" if _MISMATCH.search(text) else self.cause
+        )
+
+    @property
+    def may_be_outage(self) -> bool:
+        """A file server that is away makes reads fail, or on a hard mount, block."""
+        if self.cause == "hang":
+            return self.diagnosis == "hang" and self.culprit.status is None
+        error = self.culprit.error  # also of a script that catches it and calls `sys.exit`
+        return self.cause != "signal" and error is not None and error.is_outage
+
+    @property
+    def signature(self) -> str | None:
+        """What makes two faults the same one. An exception's text is left out, since it may hold addresses."""
+        error = self.culprit.error
+        if self.cause == "exception" and error:
+            return f"{error.type} at {error.place}"
+        return None if self.cause == "hang" else f"status {self.culprit.status}"
+
+
+def attribute_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], has_oom_kill: bool = False) -> Fault:
+    """Blame one of `ranks`, of which at least one has failed. `has_oom_kill`: the kernel has just counted one."""
+
+    host = next((each.error for each in ranks if each.is_host and each.error), None)
+    last_end = max((each.ended_at or math.inf for each in ranks if each.is_spawned), default=math.inf)
+    has_own_error = host is not None and host.type not in _ABOUT_A_CHILD
+    has_gone_on = host is not None and has_own_error and host.at > last_end + _REACTION
+
+    def innocence(each: Evidence) -> _Innocence:
+        if each.is_spawned and has_gone_on:
+            return _Innocence.FORGIVEN
+        if _is_fatal(each, fatal_codes):
+            return _Innocence.FATAL
+        if each.is_spawned and each.status in (-signal.SIGTERM, -signal.SIGINT):
+            has_complaint = host and host.type == "ProcessExitedException"
+            return _Innocence.ENDED_BY_A_STRANGER if has_complaint else _Innocence.ENDED_BY_ITS_PARENT
+        if _was_killed(each):
+            return _Innocence.SIGNALLED
+        if each.is_host and not has_own_error:
+            return _Innocence.PARENT
+        if each.error:
+            is_victim = each.error.is_from_a_lost_peer or each.error.is_from_waiting
+            return _Innocence.LOST_A_PEER if is_victim else _Innocence.RAISED
+        if each.status == -signal.SIGABRT:
+            return _Innocence.ABORTED
+        return _Innocence.SIGNALLED if (each.status or 0) < 0 else _Innocence.EXITED
+
+    def order(each: Evidence) -> tuple[int, float]:
+        return innocence(each), each.error.at if each.error and not _was_killed(each) else each.ended_at or 0.0
+
+    culprit = min((each for each in ranks if each.status or each.error), key=order)
+    is_fatal = _is_fatal(culprit, fatal_codes)
+    was_oom = culprit.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _has_lost_a_worker(culprit)
+    finding: Diagnosis | None = "out_of_memory" if has_oom_kill and was_oom else None
+    if _was_killed(culprit) or ((culprit.status or 0) < 0 and not culprit.error):
+        return Fault("signal", culprit, is_fatal, is_from_outside=_was_killed(culprit), finding=finding)
+    is_exception = culprit.error is not None and culprit.error.type != "SystemExit"
+    return Fault("exception" if is_exception else "exit", culprit, is_fatal, finding=finding)
+
+
+def attribute_hang(
+    ranks: Sequence[Evidence], passed: Deadline, running: Sequence[Deadline], fatal_codes: Collection[int] = ()
+) -> Fault:
+    """Blame a rank for the deadline that has `passed`, of a living one. `running` holds all the deadlines."""
+    living = sorted((each for each in ranks if each.status is None), key=lambda each: each.is_host)
+    if stopped := [each for each in living if each.is_stopped]:
+        return _freeze(stopped[0], passed)
+    if raised := [each for each in living if each.error and not each.error.is_from_waiting]:
+        return replace(attribute_failure(raised, fatal_codes), deadline=passed)
+    late = next(each for each in living if each.rank == passed.rank)
+    trainers = [each for each in living if not each.is_host]
+    if suspects := awaited(ranks):
+        culprit = late if late in suspects and passed.kind not in JOB_WIDE_DEADLINES else suspects[0]
+        return Fault("hang", culprit, deadline=passed, is_certain=len(suspects) == 1)
+    if trainers and all(each.waits for each in trainers):
+        return _blame_deadlock(ranks, trainers, passed)
+    if passed.kind == "first_heartbeat" and (absent := [each for each in living if not each.is_attached]):
+        return Fault("hang", absent[0], deadline=passed)
+    if passed.kind in JOB_WIDE_DEADLINES:
+        return Fault("hang", (trainers or living)[0], deadline=passed, is_certain=len(trainers) <= 1)
+    alike = {each.rank for each in running if (each.kind, each.section) == (passed.kind, passed.section)}
+    silent = {each.rank for each in running if each.rank in alike and each.since < passed.since + passed.limit / 2}
+    return Fault("hang", late, deadline=passed, is_certain=silent == {passed.rank})
+
+
+def has_timed_out(rank: Evidence) -> bool:
+    """Say whether a rank has failed because it waited too long for another. Under NCCL it is aborted, with no word."""
+    return rank.error.is_from_waiting if rank.error else rank.status == -signal.SIGABRT and rank.waits
+
+
+def attribute_timeout(ranks: Sequence[Evidence], passed: Deadline) -> Fault | None:
+    """Blame the living rank that another has given up on, if there is one."""
+    suspects = [each for each in ranks if _is_at_large(each)]
+    if not suspects:
+        return None
+    if stopped := [each for each in suspects if each.is_stopped]:
+        return _freeze(stopped[0], passed)
+    return Fault("hang", suspects[0], deadline=passed, is_certain=len(suspects) == 1)
+
+
+def awaited(ranks: Sequence[Evidence]) -> list[Evidence]:
+    """Return the living ranks that wait for nobody, provided that others wait."""
+    has_waiters = any(each.status is None and not _is_at_large(each) and not each.is_host for each in ranks)
+    return [each for each in ranks if has_waiters and _is_at_large(each)]
+
+
+def _freeze(rank: Evidence, passed: Deadline) -> Fault:
+    return Fault("hang", rank, is_from_outside=True, deadline=passed, finding="freeze")
+
+
+def _is_at_large(rank: Evidence) -> bool:
+    has_given_up = rank.error is not None and (rank.error.is_from_waiting or rank.error.is_from_a_lost_peer)
+    return rank.status is None and not rank.is_host and (rank.is_stopped or not (rank.waits or has_given_up))
+
+
+def _blame_deadlock(ranks: Sequence[Evidence], waiting: Sequence[Evidence], passed: Deadline) -> Fault:
+    """All wait. The culprit is the one that waits for something else than the others, or one that has left."""
+
+    def wish(each: Evidence) -> object:
+        assert each.stack_sample is not None
+        return each.stack_sample.pending[0] if each.stack_sample.pending else each.stack_sample.waits_in
+
+    counts = Counter(map(wish, waiting))
+    # In a tie, a rank in a barrier has most likely skipped what the others are in.
+    odd = min(
+        waiting,
+        key=lambda each: (counts[wish(each)], not (each.stack_sample and each.stack_sample.waits_in == "barrier")),
+    )
+    if len(counts) > 1:
+        is_certain = counts[wish(odd)] == 1 and sorted(counts.values())[1] > 1
+        return Fault("hang", odd, deadline=passed, is_certain=is_certain, finding="mismatch")
+    if gone := [each for each in ranks if each.status == 0 and not each.is_host and not each.is_spawned]:
+        return Fault("hang", gone[0], deadline=passed, is_certain=len(gone) == 1)
+    return Fault("hang", odd, deadline=passed, is_certain=len(waiting) == 1)
+
+
+def _is_fatal(rank: Evidence, fatal_codes: Collection[int]) -> bool:
+    codes = {rank.status, rank.error and rank.error.exit_code}
+    return not codes.isdisjoint({exit_codes.UNRECOVERABLE, *fatal_codes})
+
+
+def _has_lost_a_worker(rank: Evidence) -> bool:
+    return rank.error is not None and bool(_KILLED_WORKER.search(rank.error.text))
+
+
+def _was_killed(each: Evidence) -> bool:
+    return each.status is not None and each.status < 0 and -each.status not in _CRASHES

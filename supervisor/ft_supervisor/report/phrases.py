@@ -1,0 +1,107 @@
+"""The phrases that the report's text, its page and the launcher's summary share."""
+
+from ft_supervisor.report.model import ChangeEntry, FaultEntry, Report, StragglerEntry, Totals
+from ft_supervisor.report.timeline import USES
+from ft_supervisor.text import clock, name_nodes, plural
+
+MOST_LISTED = 1000  # faults, stragglers or changes. The JSON has all
+_MOST_WARNINGS = 20
+
+
+def duration(seconds: float) -> str:
+    if 0 < seconds < 0.0995:
+        return f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
+    if seconds < 99.95:
+        return f"{seconds:.{2 if 0 < seconds < 9.995 else 1 if seconds else 0}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours < 48:
+        return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {rest:02} s"
+    return f"{hours // 24} d {hours % 24} h"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {plural(number, noun)}"
+
+
+def extent(report: Report) -> str:
+    parts = count(report.attempts, "attempt"), count(report.launches, "launch"), count(len(report.nodes), "node")
+    return "{} in {} on {}".format(*parts)
+
+
+def outcome(report: Report, is_running: bool) -> str:
+    if report.summary is not None:
+        return f"Exit code {report.exit_code}: {report.summary}"
+    last = clock(report.started + report.wall_time)
+    return f"Running. This is as of {last}." if is_running else f"Its launcher left no end. The last event: {last}."
+
+
+def which_attempt(fault: FaultEntry, report: Report) -> str:
+    return f"launch {fault.launch + 1}, " * (report.launches > 1) + f"attempt {fault.attempt}"
+
+
+def steps_redone(fault: FaultEntry) -> str:
+    if fault.steps_redone is None:
+        return "an unknown number of steps"
+    return count(fault.steps_redone, "step")
+
+
+def cost(fault: FaultEntry) -> str:
+    parts = f"detection {duration(fault.detection)}, restart {duration(fault.restart)}"
+    resumed = f" Resumed from {fault.resumed_from}." if fault.resumed_from else ""
+    return f"Cost {duration(fault.cost)}: {parts}, redone {duration(fault.redone)} ({steps_redone(fault)}).{resumed}"
+
+
+def straggler(entry: StragglerEntry) -> str:
+    who, times = f"rank {entry.rank} ({entry.node})", f"{duration(entry.busy)} against {duration(entry.others_busy)}"
+    lasted = duration(entry.until - entry.time)
+    return f"{who} held the others up: outside collectives, {times} a step. It went on for {lasted} once named."
+
+
+def change(entry: ChangeEntry) -> str:
+    moves = (f"{name_nodes(nodes)} {verb}" for nodes, verb in ((entry.went, "went"), (entry.came, "came")) if nodes)
+    why = "after the fault" if entry.cost is None else f"with no fault, at a cost of {duration(entry.cost)}"
+    return f"{' and '.join(moves)} {why}. Attempt {entry.attempt} has {count(entry.ranks, 'rank')}."
+
+
+def warnings(report: Report) -> tuple[str, list[tuple[str, str]]]:
+    """Return a title, and the time and the line of each of the latest."""
+    lines = []
+    for each in report.warnings[-_MOST_WARNINGS:]:
+        where, often = f"{each.node}: " * (len(report.nodes) > 1), f" ({each.count:,} times)" * (each.count > 1)
+        lines.append((clock(each.time), f"{where}{each.text}{often}"))
+    return title(len(report.warnings) + report.earlier_warnings, "warning", _MOST_WARNINGS), lines
+
+
+def title(number: int, noun: str, most: int = MOST_LISTED) -> str:
+    return f"The latest {most:,} of " * (number > most) + count(number, noun)
+
+
+def unread(report: Report) -> str:
+    return f"There is no log here from {name_nodes(report.unread_nodes)}." if report.unread_nodes else ""
+
+
+def offenders(totals: Totals) -> str:
+    blamed = (f"{who} in {times} of {totals.faults} faults" for who, times in totals.repeat_offenders)
+    return f"The same culprit again: {', '.join(blamed)}." if totals.repeat_offenders else ""
+
+
+def caveat(totals: Totals) -> str:
+    return "Steps that were redone count as kept, since the optimizer does not count them." * totals.is_redone_unknown
+
+
+def summary(totals: Totals) -> list[str]:
+    """Return a line or two, or none for a job in which nothing was seen."""
+    lines = []
+    if totals.faults:
+        costs = totals.detection, totals.restart, totals.redone
+        parts = "detection {}, restart {}, redone {}".format(*map(duration, costs))
+        total = f"{count(totals.faults, 'fault')} cost {duration(sum(costs))}"
+        lines.append(f"{total}: {parts}. {offenders(totals)}".strip())
+    if totals.goodput is not None:
+        losses = sorted(((seconds, use) for use, seconds in totals.seconds.items() if use != "kept"), reverse=True)
+        rest = ", ".join(f"{USES[use]} {duration(seconds)}" for seconds, use in losses[:3] if seconds)
+        is_partly_unseen = totals.has_unread_nodes and totals.seconds["unseen"]
+        bound = "at most " if totals.is_redone_unknown else "at least " if is_partly_unseen else ""
+        lines.append(f"goodput {bound}{totals.goodput:.1%} of {duration(totals.wall_time)}. Most of the rest: {rest}.")
+    return lines

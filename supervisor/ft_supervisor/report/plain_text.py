@@ -1,0 +1,83 @@
+"""The report, for a terminal."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from ft_supervisor.report import phrases
+from ft_supervisor.report.model import Report, Totals
+from ft_supervisor.report.timeline import USES
+from ft_supervisor.text import clock, printable
+
+_BAR = 30
+_STACK_LINES = 8
+_COLOURS = {"kept": "green", "redone": "magenta", "detection": "red", "restart": "yellow"}
+
+
+def show(report: Report, totals: Totals, is_running: bool, console: Console) -> None:
+    def say(line: str = "", style: str = "", indent: int = 0) -> None:
+        text = printable(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
+        if console.is_terminal:
+            console.print(Padding(Text(text, style), (0, 0, 0, indent), expand=False))
+        else:
+            print(*(" " * indent + each for each in text.split("\n")), sep="\n")
+
+    say(f"Run {report.run}, from {clock(report.started)}: {phrases.extent(report)}.", "bold")
+    say(phrases.outcome(report, is_running))
+    if unread := phrases.unread(report):
+        say(unread, "yellow")
+    say()
+    say(phrases.title(len(report.faults), "fault") if report.faults else "No faults.", "bold")
+    for number, fault in report.faults.latest(phrases.MOST_LISTED):
+        where = phrases.which_attempt(fault, report)
+        say(f"{number}. {clock(fault.time)}, {where}: {fault.diagnosis.replace('_', ' ')}", "red", 2)
+        say(fault.description, indent=5)
+        say(phrases.cost(fault), indent=5)
+        if fault.stack:
+            lines = fault.stack.splitlines()
+            say("\n".join(["  ..."] * (len(lines) > _STACK_LINES) + lines[-_STACK_LINES:]), "dim", 5)
+    if offenders := phrases.offenders(totals):
+        say(offenders, "bold red", 2)
+    if report.stragglers:
+        say()
+        say(phrases.title(len(report.stragglers), "straggler"), "bold")
+        for _, each in report.stragglers.latest(phrases.MOST_LISTED):
+            say(f"{clock(each.time)}: {phrases.straggler(each)}", indent=2)
+    if report.changes:
+        say()
+        say(f"{phrases.title(len(report.changes), 'change')} of nodes", "bold")
+        for _, change in report.changes.latest(phrases.MOST_LISTED):
+            say(f"{clock(change.time)}: {phrases.change(change)}", indent=2)
+    if report.warnings:
+        title, warnings = phrases.warnings(report)
+        say()
+        say(title, "bold")
+        for when, line in warnings:
+            say(f"{when}: {line}", indent=2)
+    say()
+    say(_headline(report), "bold")
+    console.print(Padding(_uses(report, "#" if console.options.ascii_only else "█"), (0, 0, 0, 2), expand=False))
+    if caveat := phrases.caveat(totals):
+        say(caveat, indent=2)
+
+
+def _headline(report: Report) -> str:
+    wall_time = phrases.duration(report.wall_time)
+    if report.goodput is None:
+        return f"Goodput is unknown: no step was seen in {wall_time}."
+    step = "" if report.step is None else f" Step {report.step:,}."
+    pace = "" if report.step_time is None else f" A step takes {phrases.duration(report.step_time)}."
+    return f"Goodput {report.goodput:.1%} of {wall_time}.{step}{pace}"
+
+
+def _uses(report: Report, block: str) -> Table:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    for justify in ("left", "right", "right", "left"):
+        table.add_column(justify=justify)
+    for use, seconds in report.seconds.items():
+        if seconds:
+            share = seconds / report.wall_time
+            bar = Text(block * round(share * _BAR), _COLOURS.get(use, "bright_black"))
+            table.add_row(USES[use], phrases.duration(seconds), f"{share:.1%}", bar)
+    return table

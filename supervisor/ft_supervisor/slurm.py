@@ -1,0 +1,213 @@
+"""What Slurm knows about the job: its nodes, its time limit, and whether to requeue it."""
+
+import math
+import os
+import random
+import re
+import shutil
+import signal
+import time
+from collections.abc import Callable, Mapping
+
+from ft_supervisor.agent.shutdown import ExitStatus
+from ft_supervisor.node.node import Node
+from ft_supervisor.policy import requeues
+from ft_supervisor.policy.requeues import Decision, SlurmJobState
+from ft_supervisor.processes import spawn
+from ft_supervisor.processes.loop import Loop
+from ft_worker.protocol import exit_codes
+
+# Questions and requests to Slurm's controller, through `squeue` and `scontrol`. None of them blocks the loop.
+
+
+_FIELDS = ("State", "Reason", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt", "BatchFlag", "Requeue")
+_PATIENCE = 30.0
+
+
+class Controller:
+    def __init__(self, environment: Mapping[str, str], loop: Loop) -> None:
+        array, task = environment.get("SLURM_ARRAY_JOB_ID"), environment.get("SLURM_ARRAY_TASK_ID")
+        # One task of an array has the array's own id, which would stand for all of them.
+        self.job = f"{array}_{task}" if array and task else environment["SLURM_JOB_ID"]
+        self._loop = loop
+        # A user's defaults for squeue could hide the job, and SLURM_CLUSTERS could name another cluster's.
+        self._environment = {
+            key: value for key, value in environment.items() if not key.startswith(("SQUEUE_", "SLURM_CLUSTERS"))
+        }
+
+    @property
+    def can_requeue(self) -> bool:
+        return shutil.which("scontrol", path=self._environment.get("PATH")) is not None
+
+    def ask(self, on_answer: Callable[[SlurmJobState | str], None]) -> None:
+        """Call back with the job's state, or with why there is none."""
+
+        def hear(lines: list[str], problem: str | None) -> None:
+            states = filter(None, map(_parse, lines))
+            on_answer(problem or next(states, f"squeue does not list job {self.job}"))
+
+        fields = ",".join(f"{field}:|" for field in _FIELDS)
+        self._run(["squeue", "--noheader", "--states=all", f"--jobs={self.job}", f"--Format={fields}"], hear)
+
+    def requeue(self, on_answer: Callable[[str | None], None]) -> None:
+        """Call back with the problem, if any. Slurm then sends SIGTERM to every process of the job."""
+        self._run(["scontrol", "requeue", self.job], lambda _, problem: on_answer(problem))
+
+    def _run(self, command: list[str], hear: Callable[[list[str], str | None], None]) -> None:
+        def finish(run: spawn.HelperProcess) -> None:
+            said = f'says "{run.last_line}"' if run.last_line else "gave no answer"
+            hear(run.lines, f"{command[0]} {said}" if run.status else None)
+
+        try:
+            run = spawn.HelperProcess(
+                command, self._loop, environment=self._environment, blocked=spawn.STOP_SIGNALS, on_exit=finish
+            )
+        except FileNotFoundError:
+            hear([], f"there is no {command[0]} on PATH")
+        except OSError as error:
+            hear([], f"{command[0]} cannot be run: {error.strerror}")
+        else:
+            self._loop.after(_PATIENCE, run.kill)
+
+
+def _parse(line: str) -> SlurmJobState | None:
+    try:
+        state, reason, left, limit, preempted_at, restarts, batch, requeue, _ = map(str.strip, line.split("|"))
+        return SlurmJobState(
+            state=state,
+            reason=reason,
+            time_left=0.0 if left == "INVALID" else _seconds(left),  # as it says of a job that is over its limit
+            time_limit=_seconds(limit),
+            is_preempted=preempted_at not in ("N/A", "None", "Unknown", ""),
+            restarts=int(restarts),
+            is_batch=int(batch) > 0,
+            allows_requeue=int(requeue) > 0,
+        )
+    except ValueError:
+        return None
+
+
+def _seconds(text: str) -> float:
+    """Of `[[days-]hours:]minutes:seconds`, or a word such as UNLIMITED."""
+    if not re.fullmatch(r"((\d+-)?\d+:)?\d+:\d+", text):
+        return math.inf
+    parts = reversed(re.split("[-:]", text))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+
+
+# Notices that the job's time limit is near. The limit can change, and a suspension moves it, so it is asked again.
+
+
+_LEAST_INTERVAL, _MOST_INTERVAL, _QUESTIONS_A_JOB = 5.0, 300.0, 50
+_HEAD_START = 30.0
+_BEYOND_THE_GRACE = 30.0  # for the flush and the requeue
+
+
+class TimeLimit:
+    def __init__(self, node: Node, controller: Controller, end_time: str, is_leader: bool) -> None:
+        """The controller serves a whole cluster, so only the leader keeps asking. The others are its fallback."""
+        margin, meeting = node.spec.settings.time_limit_margin, node.spec.rendezvous
+        self.margin = node.spec.grace + _BEYOND_THE_GRACE if margin is None else margin
+        self._node, self._controller, self._is_leader = node, controller, is_leader
+        self._ends_at = int(end_time) if end_time.isdecimal() else math.inf
+        self._is_first = True
+        if self.margin and is_leader:
+            self._ask()
+        elif self.margin:
+            node.loop.after(_HEAD_START + random.uniform(0, meeting.max_nodes / 5 if meeting else 0), self._ask)
+
+    def _ask(self) -> None:
+        self._controller.ask(self._hear)
+
+    def _hear(self, job: SlurmJobState | str) -> None:
+        node = self._node
+        if node.stop or node.rdzv.job_state.is_ending or node.rdzv.job_state.end:
+            return
+        if isinstance(job, str):
+            left = limit = self._ends_at - time.time()
+            if left == math.inf and self._is_leader:
+                node.log.warn_once(f"the Slurm job's time limit is not known: {job}. A warning signal still works.")
+        else:
+            left, limit = job.time_left, job.time_limit
+            self._ends_at = time.time() + left
+        if self._is_first and left < math.inf:
+            # Otherwise a short job would be requeued again and again without a step.
+            self._is_first, self.margin = False, min(self.margin, max(limit, 0) / 2)
+        if left <= self.margin:
+            node.log.emit("time_limit", job=self._controller.job, seconds_left=max(left, 0))
+            node.stop.request(signal.SIGUSR1)
+        elif self._is_leader:
+            interval = min(max(limit / _QUESTIONS_A_JOB, _LEAST_INTERVAL), _MOST_INTERVAL)
+            node.loop.after(min(left - self.margin, interval), self._ask)
+        elif left < math.inf:
+            node.loop.after(left - self.margin + _LEAST_INTERVAL, self._ask)
+
+
+# The launcher's part in a Slurm job: to stop before the time limit, and to requeue the job after a warning.
+
+
+_TRIES, _BETWEEN_TRIES = 3, 2.0
+_CANNOT_RESUME = (
+    "it may train from the start again and overwrite what it has saved. "
+    "If the script resumes by itself, add --ft-requeue on"
+)
+
+
+class Allocation:
+    def __init__(self, node: Node, environment: Mapping[str, str]) -> None:
+        self._node, self._controller = node, Controller(environment, node.loop)
+        restarts = environment.get("SLURM_RESTART_COUNT", "")
+        self._restarts = int(restarts) if restarts.isdecimal() else 0
+        self._is_leader = node.rdzv.is_single_node or environment.get("SLURM_PROCID", "0") == "0"
+        # Slurm sets the variable from 23.02 on.
+        self._limit = TimeLimit(node, self._controller, environment.get("SLURM_JOB_END_TIME", ""), self._is_leader)
+
+    def requeue_if_due(self, ending: ExitStatus) -> ExitStatus:
+        """Requeue the job, if that is due and this launcher's to do. Call it once the state is on disk."""
+        node, number = self._node, self._node.stop.signal
+        if ending.exit_code != exit_codes.STOPPED or number is None or not requeues.may_be_a_warning(number):
+            return ending
+        # At a terminal, the batch job is somebody's notebook or shell server.
+        if not node.spec.settings.requeue or os.isatty(0) or not (ending.closes_job or self._stands_in(number)):
+            return ending
+        for remaining in reversed(range(_TRIES)):  # a busy controller times requests out
+            decision, is_final = self._try(number)
+            if is_final or not remaining:
+                break
+            node.loop.until(lambda: False, _BETWEEN_TRIES)
+        node.log.emit("requeue", job=self._controller.job, **decision._asdict())
+        if not decision.is_requeued:
+            return ending
+        return ending._replace(summary=f"stopped, and requeued Slurm job {self._controller.job}: {decision.reason}.")
+
+    def _stands_in(self, number: int) -> bool:
+        """Nobody closes a job that is stopped before its nodes have met."""
+        job_state = self._node.rdzv.job_state
+        if job_state.attempt >= 0 or job_state.end:
+            return False
+        return self._is_leader or (number != signal.SIGTERM and not self._node.stop.has_reached_everyone)
+
+    def _may_start_again(self) -> bool:
+        """A warning signal is the user's own request. The time limit and preemption are not."""
+        spec = self._node.spec
+        is_asked_for = "requeue" in spec.settings.given or (spec.is_max_restarts_given and spec.max_restarts > 0)
+        return is_asked_for or self._node.could_resume or self._node.rdzv.job_state.attempt < 0
+
+    def _try(self, number: int) -> tuple[Decision, bool]:
+        """Return what has become of the job, and whether another try would give the same."""
+        if not self._controller.can_requeue:
+            return Decision(False, "there is no scontrol on PATH. Submit it again, or requeue it from outside"), True
+        states: list[SlurmJobState | str] = []
+        self._controller.ask(states.append)
+        self._node.loop.until(lambda: states)
+        if isinstance(job := states[0], str):
+            return Decision(False, f"{job}, so it may have been cancelled"), False
+        most = self._node.spec.settings.max_requeues
+        if not (decision := requeues.decide(number, job, self._restarts, most, self._limit.margin)).is_requeued:
+            return decision, True
+        if (job.is_preempted or job.time_left <= self._limit.margin) and not self._may_start_again():
+            return Decision(False, _CANNOT_RESUME), True
+        problems: list[str | None] = []
+        self._controller.requeue(problems.append)
+        self._node.loop.until(lambda: problems)
+        return (decision, True) if problems[0] is None else (Decision(False, problems[0]), False)

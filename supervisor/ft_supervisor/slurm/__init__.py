@@ -1,1 +1,0 @@
-"""What Slurm knows about the job: its nodes, its time limit, and whether to requeue it."""

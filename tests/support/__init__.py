@@ -1,0 +1,1 @@
+"""Code that the tests share. The benchmarks run their jobs with it too."""

@@ -1,0 +1,160 @@
+"""Jobs of several nodes. A node is a launcher with a working folder of its own."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+
+from support.fork_server import NETWORK
+from support.harness import FTCTL, LAUNCHER, TOY, loopback_addresses, wait_until
+
+SAMPLES = 48
+# A toy job that trains until it is stopped, on the same data at any world size.
+ENDLESS = {"epochs": 10**6, "samples": SAMPLES, "save_every": None}
+NOTING = {"after_backward": "note('batch', ids=some_ids.tolist(), epoch=epoch); time.sleep(0.05)"}
+
+
+class Nodes:
+    """They share the toy job's checkpoints, its notes and its file `go`."""
+
+    def __init__(self, make_job, folder):
+        self._make_job, self.shared, self.all = make_job, folder / "shared", []
+        self.checkpoints = self.shared / "checkpoints"
+        self.checkpoints.mkdir(parents=True)
+        (self.address,) = loopback_addresses(1)
+        self.endpoint = f"{self.address}:29400"
+        self.rendezvous_flags = ["--rdzv-backend=c10d", f"--rdzv-endpoint={self.endpoint}", "--rdzv-id=job"]
+        self._command, self._seen = [], 0.0
+
+    def new(self, name):
+        self.all.append(node := self._make_job(name))
+        node.use_one_thread()
+        for each in ("checkpoints", "notes.jsonl", "go"):
+            (node.folder / each).symlink_to(self.shared / each)
+        return node
+
+    def will_run(self, *command):
+        self._command = command
+
+    def will_train(self, *flags, at=None, **settings):
+        self.will_run(*flags, TOY, json.dumps({"at": at or {}, **settings}))
+
+    def start(self, node, *flags, ranks=1, launcher=LAUNCHER):
+        """Return once it is one of the job's, so that nodes get their seats in the order of their starts."""
+        self.launch(node, *flags, ranks=ranks, launcher=launcher)
+        node.wait_for(lambda: any(node.events(kind) for kind in ("waiting", "joined", "membership")))
+        return node
+
+    def launch(self, node, *flags, ranks=1, launcher=LAUNCHER):
+        return node.start(*self.rendezvous_flags, *flags, *self._command, ranks=ranks, launcher=launcher)
+
+    def begin(self, *names, ranks=1):
+        return [self.start(self.new(name), ranks=ranks) for name in names]
+
+    def start_separate_store(self):
+        store = self._make_job("store").execute(*FTCTL, "store", self.endpoint)
+        store.wait_for(lambda: f"--rdzv-endpoint {self.endpoint} " in store.stderr)
+        return store
+
+    def wait_for_steps(self, witness, ranks, count=2):
+        """Wait for this many steps of an attempt that begins after the last one waited for, and has so many ranks."""
+
+        def look():
+            for each in witness.events("membership", ranks=ranks):
+                if each["time"] > self._seen and len(witness.notes("step", attempt=each["attempt"], rank=0)) >= count:
+                    return each["time"]
+            return None
+
+        self._seen = wait_until(look, self.explain, lambda: witness.process.poll() is not None)
+
+    def epochs(self):
+        """Return the samples of each finished epoch, sorted, from the steps that stand."""
+        node, found = self.all[0], {}
+        last = {each["step"]: each["attempt"] for each in sorted(node.notes("step"), key=lambda each: each["attempt"])}
+        for each in node.notes("batch"):
+            if last.get(each["step"]) == each["attempt"]:
+                found.setdefault(each["epoch"], []).extend(each["ids"])
+        return [sorted(found[epoch]) for epoch in sorted(found)[:-1]]
+
+    def assert_no_sample_is_lost_or_repeated(self, witness):
+        count = len(self.epochs())
+        witness.wait_for(lambda: len(self.epochs()) > count)  # the epoch of the last change
+        assert self.epochs()[: count + 1] == [list(range(SAMPLES))] * (count + 1), self.explain()
+
+    def explain(self):
+        return "\n".join(f"=== {each.folder.name}\n{each.stderr[-4000:]}" for each in self.all if each.process)
+
+
+class Network:
+    """Two hosts, in network namespaces with a cable between them."""
+
+    ADDRESSES = "10.77.0.1", "10.77.0.2"
+
+    @staticmethod
+    def why_unavailable():
+        if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
+            return "network namespaces need root, iproute2 and nftables"
+        return None
+
+    def __init__(self):
+        self._names = [f"ft-test-{secrets.token_hex(4)}" for _ in self.ADDRESSES]
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            for name in self._names:
+                _run(f"ip netns add {name}")
+                stack.callback(_run, f"ip netns delete {name}")
+            _run("ip link add eth0 netns {} type veth peer eth0 netns {}".format(*self._names))
+            for name, address in zip(self._names, self.ADDRESSES, strict=True):
+                for command in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
+                    _run(f"ip -n {name} {command}")
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def place(self, node, host):
+        node.env |= {"GLOO_SOCKET_IFNAME": "eth0", NETWORK: f"/run/netns/{self._names[host]}"}
+        return node
+
+    def cut(self):
+        rules = "table inet cut { chain in { type filter hook input priority 0; iif eth0 drop; }; }"
+        for name in self._names:
+            _run(f"ip netns exec {name} nft -f -", rules)
+
+    def reconnect(self):
+        for name in self._names:
+            _run(f"ip netns exec {name} nft delete table inet cut")
+
+
+class Etcd:
+    """A cluster of three members on loopback."""
+
+    def __init__(self, make_job):
+        addresses = loopback_addresses(3)
+        peers = ",".join(f"m{number}=http://{each}:2380" for number, each in enumerate(addresses))
+        self.endpoints = [f"{each}:2379" for each in addresses]
+        self.members = [
+            make_job(f"etcd-{number}").execute(
+                *("etcd", f"--name=m{number}", f"--initial-cluster={peers}", "--unsafe-no-fsync"),
+                *(f"--{flag}=http://{each}:2380" for flag in ("listen-peer-urls", "initial-advertise-peer-urls")),
+                *(f"--{flag}=http://{each}:2379" for flag in ("listen-client-urls", "advertise-client-urls")),
+            )
+            for number, each in enumerate(addresses)
+        ]
+        for each in self.members:
+            each.wait_for(lambda each=each: "serving insecure client requests" in each.stderr)
+
+
+def freeze_node(node):
+    """Twice, since a process may have forked during the first round."""
+    node.signal_everything(signal.SIGSTOP)
+    node.signal_everything(signal.SIGSTOP)
+
+
+def _run(command, text=None):
+    subprocess.run(command.split(), input=text, text=True, check=True)

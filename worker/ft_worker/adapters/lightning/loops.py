@@ -1,0 +1,190 @@
+"""Where a fit is, and the way back there for a resumed one.
+
+There are three kinds of boundary: after a step whose validation is still to come, after a step and all that follows it,
+and after an epoch. Lightning's own restart is not used. A resumed fit starts like a new one, runs the hooks that begin
+the training and the epoch, and is then put back to the saved state, counters and data position.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from ft_worker import torch_private
+from ft_worker.adapters.attributes.tracker import AttributeTracker
+from ft_worker.adapters.lightning import PACKAGES, private, rows
+from ft_worker.adapters.lightning.dataloader import ResumableLoaders
+from ft_worker.data.introspection import LoaderInfo
+from ft_worker.monitor.client import RankMonitorClient
+from ft_worker.state import rng, tree
+from ft_worker.training.loops import Listener, Loops, Position
+from ft_worker.training.step_counter import StepCounter
+
+_AFTER_BATCH, _BEFORE_VALIDATION = 0, 1  # as `Position.loop`
+
+
+class FitLoops(Loops):
+    def __init__(
+        self,
+        trainer: Any,
+        supply: ResumableLoaders,
+        loads: dict[str, str],
+        attributes: AttributeTracker,
+        steps: StepCounter,
+        monitor: RankMonitorClient,
+        listener: Listener,
+    ) -> None:
+        """`loads` has, for each kind of loader, the conditions in which the script last made it."""
+        super().__init__(steps, monitor, listener)
+        self._trainer, self._supply, self._loads, self._feeds = trainer, supply, loads, supply.feeds
+        self._way: dict[str, Any] | None = None  # Lightning's part of the saved progress, until the fit has arrived
+        self._was_final = self._is_on_boundary = self._has_counted = False
+        self._attributes = attributes
+        self._started: list[Any] = []
+        self._sums_up_epochs = any(map(_has_own_epoch_end, [trainer.lightning_module, *trainer.callbacks]))
+        steps.settled = trainer.global_step
+
+    @property
+    def is_resuming(self) -> bool:
+        return self._way is not None
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.is_resuming and not self._was_final
+
+    @property
+    def is_in_mid_epoch(self) -> bool:
+        return self.is_resuming and self.position.done > 0
+
+    def resume(self, progress: dict[str, Any], *, is_finished: bool) -> None:
+        super().resume(progress, is_finished=False)
+        self._way, self._was_final = progress["lightning"], progress["is_final"]
+
+    def progress_at(self, position: Position) -> dict[str, Any]:
+        trainer, fetcher = self._trainer, private.fetcher_state(self._trainer) if position.done else None
+        own = {
+            "counters": private.counters(trainer),
+            "fetcher": fetcher,
+            "data": self._supply.position(fetcher["is_ahead"]) if fetcher else None,
+            "batches": trainer.num_training_batches,
+            "loads": {kind: (each, private.reload_epoch(trainer, kind)) for kind, each in self._loads.items()},
+            "has_workers": list(map(torch_private.has_live_workers, private.loaders_of(trainer, "val"))),
+            "rows": rows.count_rows(trainer.loggers),
+        }
+        return super().progress_at(position) | {"lightning": own}
+
+    def close(self) -> None:
+        super().close()
+        for loader in filter(torch_private.has_live_workers, self._started):  # Lightning ends only those it has used
+            torch_private.end_workers(loader)
+
+    def set_out(self) -> None:
+        """Call it before Lightning's loop starts."""
+        if (way := self._way) is None:
+            rows.forget_rows(None, self._trainer.loggers)
+            return
+        trainer, self._supply.is_parked = self._trainer, True
+        self._listener.on_skipping()
+        private.forget_own_restart(trainer)
+        private.set_counters(trainer, way["counters"], has_arrived=False)
+        for kind, (load, reloaded) in way["loads"].items():
+            if self._loads.get(kind) != load:
+                _load_again(trainer, kind, load, reloaded)
+                self._loads[kind] = load
+        # Persistent workers draw a seed when they start, which they had done.
+        for loader, has_workers in zip(private.loaders_of(trainer, "val"), way["has_workers"], strict=False):
+            if has_workers and LoaderInfo(loader).has_persistent_workers:
+                iter(loader)
+                self._started.append(loader)
+        (rows.keep_rows if self._was_final else rows.forget_rows)(way["rows"], trainer.loggers)
+
+    def begin_batches(self) -> None:
+        self._global_batch.begin_loop(self._supply.batch_size)
+        if self._trainer.train_dataloader is not None:  # or Lightning would make it, to count its batches
+            self._monitor.heartbeat_writer.set_total_steps(self._trainer.estimated_stepping_batches)
+        if self.is_resuming:
+            self.arrive()
+            if self.position.loop == _BEFORE_VALIDATION:
+                self._has_counted = True
+                private.end_batch(self._trainer)
+
+    def end_batch(self, validate_if_due: Callable[[], None]) -> None:
+        trainer = self._trainer
+        if not self._has_counted:
+            self._count_batch()
+            if self._is_on_boundary and private.validates_next(trainer):
+                self._pass(_BEFORE_VALIDATION)
+        self._has_counted = False
+        validate_if_due()
+        if self._is_on_boundary:
+            self._pass(_AFTER_BATCH)
+
+    def end_epoch(self) -> None:
+        self._supply.end_epoch()
+        self._steps.settle()
+        self.position = Position(0, private.epoch_of(self._trainer))
+        self._monitor.heartbeat_writer.excuse_silence()
+        if self._is_on_boundary:
+            self._listener.on_boundary()
+
+    def end_training(self) -> None:
+        self.arrive(has_run_hooks=False)  # if there was nothing left to train
+        self.was_broken = not self._was_final  # the position does not show that `on_train_end` has run
+
+    def arrive(self, *, has_run_hooks: bool = True) -> None:
+        if (way := self._way) is None:
+            return
+        trainer, loaders = self._trainer, private.loaders_of(self._trainer, "train")
+        if not self.is_in_mid_epoch:  # the end of the last pass may be played again
+            private.set_sampler_epoch(trainer, loaders, max(self.position.epoch - 1, 0))
+        self._supply.take_up(loaders, way["data"])
+        if self.is_in_mid_epoch:
+            private.begin_fetching(trainer, way["fetcher"])
+        private.set_counters(trainer, way["counters"], has_arrived=self.is_in_mid_epoch)
+        if not self.is_in_mid_epoch:
+            trainer.accumulate_grad_batches = way["counters"]["values"]["accumulate_grad_batches"]
+        elif way["batches"] != (length := trainer.num_training_batches) and not way["fetcher"]["done"]:
+            private.set_batches_done(trainer, min(self._supply.batches_behind(), length - 1))
+        is_in_epoch, self._way, self._is_on_boundary = self.is_in_mid_epoch, None, True
+        self._arrive()
+        if has_run_hooks:
+            self._attributes.check_restored(is_in_epoch=is_in_epoch)
+
+    def _count_batch(self) -> None:
+        trainer, steps = self._trainer, self._steps
+        had_stepped, self._is_on_boundary = steps.settled, steps.end_batch()
+        if trainer.lightning_module.automatic_optimization:  # Lightning also counts a step that the scaler has skipped
+            steps.settled = trainer.global_step
+            self._is_on_boundary = steps.settled > had_stepped and not private.is_accumulating(trainer)
+        self._monitor.heartbeat_writer.end_batch(steps.settled)
+        self._global_batch.count(self._is_on_boundary)
+
+    def _pass(self, kind: int) -> None:
+        if self._sums_up_epochs and private.has_no_batch_left(self._trainer):
+            return  # resumed here, the hook would find its list of outputs empty, and fail at every attempt
+        self.position = Position(0, private.epoch_of(self._trainer), kind, private.batches_done(self._trainer))
+        self._listener.on_boundary()
+
+
+def conditions_of_load(trainer: Any) -> str:
+    """Return what a hook that makes a loader may go by: the epoch, the random streams, and counts of its own."""
+    tables = _tables_of_makers(trainer)
+    counts = [{key: value for key, value in each.items() if type(value) in (int, float)} for each in tables]
+    return tree.as_text([private.epoch_of(trainer), rng.capture_host(), *counts])
+
+
+def _load_again(trainer: Any, kind: str, conditions: str, reloaded: float) -> None:
+    epoch, streams, *counts = tree.from_text(conditions)
+    rng.restore(streams)
+    with contextlib.ExitStack() as undo:
+        for table, then in zip(_tables_of_makers(trainer), counts, strict=False):
+            undo.callback(table.update, {key: table[key] for key in then if key in table})
+            table.update(then)
+        private.load_data_as_in(trainer, kind, epoch, reloaded)
+
+
+def _tables_of_makers(trainer: Any) -> list[dict[str, Any]]:
+    return [getattr(each, "__dict__", {}) for each in (trainer.lightning_module, trainer.datamodule)]
+
+
+def _has_own_epoch_end(owner: Any) -> bool:
+    return not getattr(owner.on_train_epoch_end, "__module__", "").startswith((*PACKAGES, "ft_worker."))

@@ -1,0 +1,226 @@
+"""Where a training is, and the way back there for a resumed one.
+
+There is a boundary after each step and what follows it, and another before a step's evaluation or Trainer's own save.
+An epoch's end has none: it is redone from the last step. Trainer's own resume is not used, since it loses the sums of
+the loss and the batch that was read ahead. A resumed training starts like a new one, skips the finished epochs, runs
+`on_epoch_begin`, and is put back to the saved state when its loop begins to iterate.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ft_worker import distributed
+from ft_worker.adapters.attributes.tracker import AttributeTracker
+from ft_worker.adapters.transformers import dataloader, private
+from ft_worker.adapters.transformers.private import Epoch, Figures, Plain
+from ft_worker.identity.identity import IdentityCheck
+from ft_worker.monitor.client import RankMonitorClient
+from ft_worker.protocol.client import notice_inexact, report
+from ft_worker.training.loops import Listener, Loops, Position
+from ft_worker.training.step_counter import StepCounter
+
+_AFTER_STEP, _BEFORE_EVALUATION = 0, 1  # as `Position.loop`
+_FINISHED = 1  # as `Position.stage`
+
+
+class TrainingLoops(Loops):
+    def __init__(
+        self,
+        trainer: Any,
+        check: IdentityCheck,
+        attributes: AttributeTracker,
+        steps: StepCounter,
+        monitor: RankMonitorClient,
+        listener: Listener,
+    ) -> None:
+        super().__init__(steps, monitor, listener)
+        self._check, self._attributes = check, attributes
+        self._trainer, self._supply = (
+            trainer,
+            dataloader.ResumableLoaders(trainer, check, lambda: monitor.heartbeat_writer.excuse_silence()),
+        )
+        self._way: dict[str, Any] | None = None  # Trainer's part of the saved progress, until it has arrived
+        self._number = self._trained = 0  # of the epoch, and its batches so far
+        self._skipped = 0  # by Trainer itself, in the epoch in which it resumed from one of its checkpoints
+        self._began: dict[str, Any] = {}  # `trainer.state`'s counters at the epoch's start
+        self._figures, self._has_stepped = Figures(), False
+        self._layout = _layout_of(trainer)
+        self.output: tuple[Any, ...] | None = None  # of `train`, once it has finished
+        steps.settled = trainer.state.global_step
+
+    @property
+    def is_resuming(self) -> bool:
+        return self._way is not None
+
+    @property
+    def epoch_to_resume(self) -> int | None:
+        """None if the training had finished."""
+        return None if self.position.stage == _FINISHED else self.position.epoch
+
+    def resume(self, progress: dict[str, Any], *, is_finished: bool) -> None:
+        super().resume(progress, is_finished=False)
+        self._way = way = progress["transformers"]
+        self.output, layout = way["output"], self._layout
+        if way["layout"]["samples"] != layout["samples"]:
+            lengths = layout["samples"], way["layout"]["samples"]
+            self._check.refuse_or_warn(["the dataset's length is {}, and was {}".format(*lengths)], is_about_data=True)
+        if self.output is not None and self._trainer.state.max_steps > progress["step"] >= way["max_steps"]:
+            self._take_further(way, progress["step"])
+        elif self.output is None and way["layout"] != layout:
+            notice_inexact(
+                "the ranks or the batches have changed, so the step count decides where in the data it goes on"
+            )
+            self._deal_anew(way, progress["step"])
+
+    def progress_at(self, position: Position) -> dict[str, Any]:
+        trainer = self._trainer
+        own = {
+            "data": self._supply.position(),
+            "last": (self._number, self._trained),
+            "counters": self._supply.counters.state_dict(),
+            "skipped": self._skipped,
+            "began": self._began,
+            "figures": [each.item() if hasattr(each, "item") else each for each in self._figures],
+            "control": trainer.control.state()["args"],
+            "kept_loaders": list(private.kept_loaders(trainer)),
+            "layout": self._layout,
+            "max_steps": trainer.state.max_steps,
+            "output": self.output,
+        }
+        return super().progress_at(position) | {"transformers": own}
+
+    def set_out(self) -> None:
+        self._monitor.heartbeat_writer.set_total_steps(self._trainer.state.max_steps)
+        if self.is_resuming:
+            self._listener.on_skipping()
+
+    def begin_epoch(self, plain: Plain) -> Any:
+        """A resumed epoch's callbacks see the counters that they saw at its start."""
+        state = vars(self._trainer.state)
+        now = {name: state[name] for name in ("epoch", "global_step")}
+        if self._way is None:
+            self._began = now
+            return plain()
+        state.update(self._way["began"])
+        control = plain()
+        state.update(now)
+        return control
+
+    def run_epoch(self, epoch: Epoch, start: tuple[int, int]) -> None:
+        """`start` is the epoch and batch of the checkpoint that Trainer has loaded."""
+        self._number, self._figures = epoch.number, Figures()
+        if (way := self._way) is None:
+            self._trained = self._skipped = start[1] if epoch.number == start[0] else 0
+            loader = epoch.loader_after(self._skipped)
+            epoch.run(_Batches(loader, lambda: self._supply.start(loader)), start)
+            return
+        self._trained, self._skipped, self._began = self.position.done, way["skipped"], way["began"]
+        loader = epoch.loader_after(self._skipped)
+        epoch.resume(lambda begun: _Batches(loader, lambda: self._take_up(epoch, loader, way, begun)), self._trained)
+
+    def end_batch(self, *, has_stepped: bool) -> None:
+        self._trained, self._has_stepped = self._trained + 1, has_stepped
+
+    def follow_step(self, plain: Plain, figures: Figures, is_sound: Callable[[], bool]) -> None:
+        if not self._has_stepped:
+            private.with_figures(plain, self._figures)()
+            return
+        self._figures, self._has_stepped = figures, False
+        self._steps.end_batch()
+        self._steps.settled = self._trainer.state.global_step  # which also counts a step that the scaler has skipped
+        self._monitor.heartbeat_writer.end_batch(self._steps.settled)
+        if _takes_long_next(self._trainer) and is_sound():
+            self._pass(_BEFORE_EVALUATION)
+        plain()
+        if is_sound():
+            self._pass(_AFTER_STEP)
+
+    def end_training(self, output: tuple[Any, ...]) -> None:
+        self.position, self.output = Position(_FINISHED), output
+
+    def arrive(self) -> None:
+        if (way := self._way) is None:
+            return
+        for key in way["kept_loaders"]:
+            if (loader := private.kept_loader(self._trainer, key)) is not None:
+                dataloader.start_workers(loader)
+        if way["counters"]:
+            self._supply.counters.load_state_dict(way["counters"])
+        self._way, self._figures = None, Figures(*way["figures"])
+        self._arrive()
+        vars(self._trainer.control).update(way["control"])
+        if way.get("is_extended"):
+            private.undo_final_sum(self._trainer)
+
+    def _take_up(self, epoch: Epoch, loader: Any, way: dict[str, Any], begun: Plain) -> Iterator[Any]:
+        begun()
+        batches = self._supply.resume(loader, way["data"]) if way["data"] else None
+        self.arrive()
+        self._attributes.check_restored(is_in_epoch=True)
+        if self.position.loop == _BEFORE_EVALUATION:
+            epoch.follow_step(self._figures)
+            self._pass(_AFTER_STEP)
+        control = self._trainer.control
+        if control.should_training_stop or control.should_epoch_stop or self._trained == self._layout["batches"]:
+            return iter(())  # the loop would fetch once more before it ends
+        return self._supply.start(loader) if batches is None else batches
+
+    def _take_further(self, way: dict[str, Any], step: int) -> None:
+        weights = " from the best model, which it had loaded," * bool(self._trainer.args.load_best_model_at_end)
+        report("notice", text=f"the training had finished at step {step}, and goes on{weights} to its higher limit.")
+        self.output, way["control"], way["is_extended"] = None, {}, True
+        epoch, trained = way.get("last", (0, 0))
+        if way["data"] and way["layout"] == self._layout and trained != self._layout["batches"]:
+            self.position = Position(0, epoch, _AFTER_STEP, trained)
+        else:
+            self._deal_anew(way, step)
+            way["began"] = {"epoch": self.position.epoch, "global_step": step}
+
+    def _deal_anew(self, way: dict[str, Any], step: int) -> None:
+        """Go on where Trainer would from a checkpoint, so that its limit of steps and its scheduler still fit."""
+        accumulation, batches = self._layout["accumulation"], self._layout["batches"]
+        epoch, steps = divmod(step, -(-batches // accumulation)) if batches else (0, step)
+        self.position = Position(0, epoch, self.position.loop, steps * accumulation)
+        way.update(data=None, counters=None, skipped=self.position.done)
+
+    def _pass(self, kind: int) -> None:
+        self.position = Position(0, self._number, kind, self._trained)
+        self._listener.on_boundary()
+
+
+class _Batches:
+    """Takes the loader's place in one epoch."""
+
+    def __init__(self, loader: Any, begin: Callable[[], Iterator[Any]]) -> None:
+        self._loader, self._begin = loader, begin
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._begin()
+
+
+def _takes_long_next(trainer: Any) -> bool:
+    """All ranks must agree, and a callback may set `should_save` on one alone."""
+    state = trainer.state
+    saves = trainer.args.save_strategy == "steps" and state.save_steps > 0 and state.global_step % state.save_steps == 0
+    return bool(saves or trainer.control.should_evaluate)
+
+
+def _layout_of(trainer: Any) -> dict[str, Any]:
+    loader = trainer.callback_handler.train_dataloader
+    return {
+        "ranks": distributed.world_size(),
+        "batch_size": trainer.args.train_batch_size,
+        "accumulation": trainer.args.gradient_accumulation_steps,
+        "batches": _length(loader),
+        "samples": _length(trainer.train_dataset),
+    }
+
+
+def _length(collection: Any) -> int | None:
+    try:
+        return len(collection)
+    except TypeError:
+        return None

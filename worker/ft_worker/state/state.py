@@ -1,0 +1,239 @@
+"""The user's state: taking it from its objects, describing it, and putting it back."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from ft_worker import distributed, torch_private
+from ft_worker.errors import CheckpointError
+from ft_worker.protocol.client import notice_inexact
+from ft_worker.state import tree
+from ft_worker.state.stateful import OptimizerStateful, inside, parts_of
+
+Spec = dict[str, Any]  # a tensor's entry in an outline
+
+
+@dataclass
+class Description:
+    outline: Any
+    tensors: dict[str, torch.Tensor]
+    paths: dict[str, tree.Path]
+
+
+def describe(values: dict[str, Any], spec: Callable[[torch.Tensor], Spec]) -> Description:
+    """Give each tensor a key. Raise CheckpointError, with the key, for what cannot be saved."""
+    found = Description(None, {}, {})
+
+    def note(path: tree.Path, tensor: torch.Tensor) -> Spec:
+        key = tree.key_of(path)
+        if torch.nn.parameter.is_lazy(tensor) or (tensor.is_meta and not isinstance(tensor, torch_private.Shards)):
+            raise CheckpointError(f"state {key!r} has no values yet, since it is lazy or on the meta device")
+        while key in found.tensors:  # {"a.b": x, "a": {"b": y}}, or the keys 1 and "1"
+            key += "'"
+        found.tensors[key], found.paths[key] = tensor, path
+        return {"key": key, **spec(tensor)}
+
+    found.outline = tree.outline(values, note)
+    return found
+
+
+def spec_of(tensor: torch.Tensor) -> Spec:
+    return {
+        "shape": list(tensor.shape),
+        "dtype": tree.dtype_name(tensor.dtype),
+        "device": tensor.device.type,
+        "sharding": sharding_of(tensor),
+        "requires_grad": tensor.requires_grad,
+    }
+
+
+def sharding_of(tensor: torch.Tensor) -> str | None:
+    """Describe how a DTensor is laid out over ranks. Any other tensor gives None."""
+    if not isinstance(tensor, DTensor):
+        return None
+    return f"{list(tensor.device_mesh.shape)} {', '.join(map(str, tensor.placements))}"
+
+
+def _has_other_dtypes(owner: Any, saved: Any) -> bool:
+    """Whether the script has changed the dtype of a model's weights since they were saved."""
+    if not (isinstance(owner, torch.nn.Module) and isinstance(saved, Mapping)):
+        return False
+    return any(getattr(saved.get(key), "dtype", each.dtype) != each.dtype for key, each in owner.named_parameters())
+
+
+def _memory_of(tensor: torch.Tensor) -> object:
+    """Return what a parameter has in common with its entry in a state dict."""
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if is_dense and not tensor.is_nested and tensor.numel():
+        return tensor.device, tensor.data_ptr(), tensor.nbytes
+    return id(tensor)
+
+
+def _parameters_in(owners: Collection[Any]) -> list[torch.Tensor]:
+    modules = (each for each in owners if isinstance(each, torch.nn.Module))
+    groups = (group for each in owners if isinstance(each, torch.optim.Optimizer) for group in each.param_groups)
+    found = [*(each for module in modules for each in module.parameters()), *(p for g in groups for p in g["params"])]
+    return list({id(each): each for each in found}.values())
+
+
+class State:
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        self.parts = parts_of(parts)
+        self.owners = [part.owner for part in self.parts.values()]
+        self.optimizers = [each for each in self.owners if isinstance(each, torch.optim.Optimizer)]
+        self.weights: dict[str, list[torch.Tensor]] = {}  # once inspected: the parameters behind each key that has any
+        self.stepped: set[int] = set()  # once inspected: the ids of the optimizers' parameters
+        self._devices: list[torch.device] | None = None
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return _parameters_in(self.owners)
+
+    def values(self) -> dict[str, Any]:
+        """The tensors in it are the live ones. With FSDP1 all ranks must call it together."""
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+    def live_tensors(self) -> dict[str, torch.Tensor]:
+        return describe(self.values(), lambda _: {}).tensors
+
+    def inspect(self) -> list[torch.device]:
+        """Return the tensors' devices, or raise CheckpointError for state that cannot be saved. It looks only once."""
+        if self._devices is None:
+            for name, part in self.parts.items():
+                check_owner(name, part.owner)
+            optimizers = {name: part for name, part in self.parts.items() if isinstance(part, OptimizerStateful)}
+            for part in optimizers.values():
+                part.held = None
+            found, parameters = describe(self.values(), lambda _: {}), self.parameters
+            for key, tensor in found.tensors.items():
+                check_tensor(key, tensor)
+            self.weights = self._weights_in(found, parameters)
+            held = self._held_in(found)
+            for name, part in optimizers.items():
+                part.held = held
+                for key, tensor in describe({name: {part.key: part.loose()}}, lambda _: {}).tensors.items():
+                    check_tensor(key, tensor)
+                    self.weights[key] = [tensor]
+            self.stepped = {id(p) for each in self.optimizers for group in each.param_groups for p in group["params"]}
+            self._devices = list(dict.fromkeys(each.device for each in (*parameters, *found.tensors.values())))
+        return self._devices
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        if set(saved) != set(self.parts):
+            raise CheckpointError(f"it holds the state {sorted(saved)}, but this job has {sorted(self.parts)}")
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        copies = self._unsaved_copies(saved)
+        is_retyped = any(_has_other_dtypes(part.owner, saved[name]) for name, part in self.parts.items())
+        for name, part in self.parts.items():
+            try:
+                if isinstance(part, OptimizerStateful):
+                    part.load_state_dict(saved[name], may_cast=is_retyped)  # torch's casts are then wanted
+                else:
+                    part.load_state_dict(saved[name])
+            except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
+                raise  # a fault, which another attempt may not meet
+            except (RuntimeError, ValueError, KeyError) as error:
+                if part.is_gathered and "peer" in str(error):  # gloo's word for a rank that has died
+                    raise
+                raise CheckpointError(f"its {name!r} does not fit: {' '.join(str(error).split())}") from error
+        with torch.no_grad():
+            for copy, weight in copies:
+                copy.copy_(weight)
+
+    def _weights_in(self, found: Description, parameters: list[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
+        wrapped = _parameters_in([each for owner in self.owners for each in inside(owner)])
+        # A module's own goes first, since a master weight may begin as a view of it.
+        by_memory = {_memory_of(each): each for each in reversed([*parameters, *wrapped])}
+        modules = {name: part.owner for name, part in self.parts.items() if isinstance(part.owner, torch.nn.Module)}
+        named = {name: dict(each.named_parameters(remove_duplicate=False)) for name, each in modules.items()}
+        # FSDP1 gives copies, cut from flat parameters that any of them may be in.
+        flat: dict[str, list[torch.Tensor]] = {
+            name: list(each.parameters()) for name, each in modules.items() if self.parts[name].is_gathered
+        }
+        buffers = {name: {key.rpartition(".")[2] for key, _ in modules[name].named_buffers()} for name in flat}
+        weights: dict[str, list[torch.Tensor]] = {}
+        for key, tensor in found.tensors.items():
+            name, last = found.paths[key][0], str(found.paths[key][-1])
+            if name in flat:
+                if flat[name] and last.rpartition(".")[2] not in buffers[name]:
+                    weights[key] = flat[name]
+            elif (parameter := by_memory.get(_memory_of(tensor), named.get(name, {}).get(last))) is not None:
+                weights[key] = [parameter]
+            elif (isinstance(tensor, DTensor) and name in modules) or (tensor.requires_grad and tensor.is_leaf):
+                weights[key] = [tensor]  # a wrapper has changed its name, or the script updates it by hand
+        return weights
+
+    def _held_in(self, found: Description) -> dict[int, torch.Tensor]:
+        """A mere view in a module or a dict, such as the best weights so far, may part from a parameter later."""
+        held = _parameters_in([each for each in self.owners if isinstance(each, torch.nn.Module)])
+        for key, some in self.weights.items():
+            is_wrapper = not isinstance(self.parts[str(found.paths[key][0])].owner, torch.nn.Module | dict)
+            held += (each for each in some if is_wrapper or each is found.tensors[key])
+        return {id(each): each for each in held}
+
+    def _unsaved_copies(self, saved: Mapping[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Formats 1 and 2 lack master weights. Pair each with the weight that it is still a copy of."""
+        pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for name, part in self.parts.items():
+            if isinstance(part, OptimizerStateful) and (loose := part.loose()) and part.key not in saved[name]:
+                modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
+                weights = [each for module in modules for each in module.parameters() if id(each) not in self.stepped]
+                for copy in loose.values():
+                    twins = (at for at, each in enumerate(weights) if _is_copy(copy, each))
+                    if (place := next(twins, None)) is not None:
+                        pairs.append((copy, weights.pop(place)))
+                notice_inexact(f"the checkpoint lacks {len(loose)} tensors that {name!r} steps on and no module holds")
+        return pairs
+
+
+def _is_copy(copy: torch.Tensor, weight: torch.Tensor) -> bool:
+    is_alike = copy.shape == weight.shape and isinstance(copy, DTensor) == isinstance(weight, DTensor)
+    return is_alike and torch.equal(copy.detach().to(weight.device, weight.dtype), weight.detach())
+
+
+# Refuses, when `Run` is entered, the parallel layouts whose state a checkpoint could not hold whole.
+
+
+_INSTEAD = "and run the script without Run: `ft_launcher --max-restarts 10` then restarts it after a fault"
+_WITH_DCP = f"Save and load the state with torch.distributed.checkpoint, {_INSTEAD}"
+
+
+def check_owner(name: str, owner: Any) -> None:
+    modules = list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
+    partitioned = (hasattr(each, "ds_id") for module in modules for each in module.parameters(recurse=False))
+    if any(map(_is_deepspeeds, {type(owner), *map(type, modules)})) or any(partitioned):
+        raise CheckpointError(
+            f"state[{name!r}] belongs to DeepSpeed's engine, whose state_dict() lacks the optimizer's partitions and "
+            f"the step count. Write `engine.save_checkpoint(folder)` and `engine.load_checkpoint(folder)`, {_INSTEAD}"
+        )
+    for size in map(torch_private.fsdp1_size, modules):
+        if size not in (None, distributed.world_size()):
+            raise CheckpointError(_on_some_ranks(f"state[{name!r}]", size))
+
+
+def check_tensor(key: str, tensor: torch.Tensor) -> None:
+    if not isinstance(tensor, DTensor):
+        return
+    if (size := tensor.device_mesh.size()) != distributed.world_size():
+        raise CheckpointError(_on_some_ranks(f"state {key!r}", size))
+    if any(each.is_partial() for each in tensor.placements):
+        raise CheckpointError(
+            f"state {key!r} is a DTensor that has yet to be reduced over the ranks. Keep `tensor.full_tensor()` instead"
+        )
+
+
+def _on_some_ranks(what: str, size: int) -> str:
+    return (
+        f"{what} is on a sub-mesh, with {size} of the job's {distributed.world_size()} ranks, as a pipeline's stage "
+        f"is. Run can keep only what is sharded or replicated over all ranks. {_WITH_DCP}"
+    )
+
+
+def _is_deepspeeds(kind: type) -> bool:
+    """Its plain optimizers, such as FusedAdam, and its schedulers give all of their state."""
+    names = {each.__name__ for each in kind.__mro__ if each.__module__.startswith("deepspeed.")}
+    return not names.isdisjoint({"DeepSpeedEngine", "DeepSpeedOptimizer"})

@@ -1,0 +1,244 @@
+"""How each kind of object in `Run`'s state gives its state and takes it back."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from ft_worker import torch_private
+
+
+class Stateful:
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    is_gathered = False  # whether all ranks must give their state together, and each takes back whole tensors
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    def state_dict(self) -> Any:
+        return self.owner.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.owner.load_state_dict(state)
+
+
+class OptimizerStateful(Stateful):
+    """Under "parameters" it adds the tensors that it steps on and no other part holds, such as master weights."""
+
+    key = "parameters"
+    held: Mapping[int, torch.Tensor] | None = None  # by other parts, by id. None until the state has been inspected
+
+    def state_dict(self) -> Any:
+        state = self._give_own()
+        return {**state, self.key: loose} if (loose := self.loose()) and isinstance(state, Mapping) else state
+
+    def load_state_dict(self, state: Any, *, may_cast: bool = False) -> None:
+        if self._has_loose(state):
+            live, state = dict(enumerate(self.parameters())), dict(state)
+            for place, saved in state.pop(self.key).items():
+                if place not in live or live[place].shape != saved.shape:
+                    raise ValueError(f"its parameter {place}, of shape {list(saved.shape)}, is not this optimizer's")
+                with torch.no_grad():
+                    live[place].copy_(saved)
+        self._take_own(state, may_cast)
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [each for group in self.owner.param_groups for each in group["params"]]
+
+    def loose(self) -> dict[int, torch.Tensor]:
+        held = self.held
+        return {} if held is None else {at: each for at, each in enumerate(self.parameters()) if id(each) not in held}
+
+    def _has_loose(self, state: Any) -> bool:
+        return isinstance(state, Mapping) and self.key in state and "param_groups" in state
+
+    def _give_own(self) -> Any:
+        return self.owner.state_dict()
+
+    def _take_own(self, state: Any, may_cast: bool) -> None:
+        if may_cast:
+            self.owner.load_state_dict(state)
+        else:
+            _load_optimizer(self.owner, state)
+
+
+class _Holder(OptimizerStateful):
+    """An object of the script's that saves optimizers of its own, as Lookahead does."""
+
+    key = "ft_parameters"
+
+    def __init__(self, owner: Any, optimizers: list[torch.optim.Optimizer]) -> None:
+        super().__init__(owner)
+        self._optimizers = optimizers
+        modules = (each for each in inside(owner) if isinstance(each, torch.nn.Module))
+        self._in_modules = {id(each) for module in modules for each in module.parameters()}
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [each for optimizer in self._optimizers for group in optimizer.param_groups for each in group["params"]]
+
+    def loose(self) -> dict[int, torch.Tensor]:
+        return {at: each for at, each in super().loose().items() if id(each) not in self._in_modules}
+
+    def _has_loose(self, state: Any) -> bool:
+        return isinstance(state, Mapping) and self.key in state
+
+    def _take_own(self, state: Any, may_cast: bool) -> None:
+        self.owner.load_state_dict(state)
+
+
+class _Dict(Stateful):
+    def state_dict(self) -> Any:
+        return dict(self.owner)
+
+    def load_state_dict(self, state: Any) -> None:
+        self.owner.clear()
+        self.owner.update(state)
+
+
+class _Generator(Stateful):
+    def state_dict(self) -> Any:
+        return self.owner.get_state().numpy()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.owner.set_state(torch.from_numpy(state))
+
+
+class _Zero(OptimizerStateful):
+    """ZeroRedundancyOptimizer's own `state_dict` needs all of the state moved to one rank first."""
+
+    def _give_own(self) -> Any:
+        settings = [{key: value for key, value in each.items() if key != "params"} for each in self.owner.param_groups]
+        return {"local": self.owner.optim.state_dict(), "param_groups": settings}
+
+    def _take_own(self, state: Any, may_cast: bool) -> None:
+        _load_optimizer(self.owner.optim, state["local"])
+        for group, settings in zip(self.owner.param_groups, state["param_groups"], strict=True):
+            group.update(settings)
+
+
+class _Fsdp1(Stateful):
+    """FSDP1 keeps flat shards that mean nothing to another number of ranks. These are shards of each parameter."""
+
+    is_gathered = True
+
+    def __init__(self, owner: Any, model: torch.nn.Module) -> None:
+        super().__init__(owner)
+        self._model = model
+
+    def state_dict(self) -> Any:
+        with self._in_form("SHARDED_STATE_DICT") as fsdp:
+            if self.owner is self._model:
+                return torch_private.with_shards(self.owner.state_dict())
+            return torch_private.with_shards(fsdp.optim_state_dict(self._model, self.owner))
+
+    def load_state_dict(self, state: Any) -> None:
+        with self._in_form("FULL_STATE_DICT") as fsdp:
+            is_model = self.owner is self._model
+            self.owner.load_state_dict(
+                state if is_model else fsdp.optim_state_dict_to_load(self._model, self.owner, state)
+            )
+
+    @contextlib.contextmanager
+    def _in_form(self, form: str) -> Iterator[Any]:
+        from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that these functions are old
+            with FullyShardedDataParallel.state_dict_type(self._model, StateDictType[form]):
+                yield FullyShardedDataParallel
+
+
+def parts_of(state: Mapping[str, Any]) -> dict[str, Stateful]:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a dict of names to objects, not a {type(state).__name__}")
+    owners = {name: _unwrapped(owner) for name, owner in state.items()}
+    flat, named = [each for each in owners.values() if _has_fsdp1(each)], set(map(id, owners.values()))
+    return {name: _part(name, owner, flat, named) for name, owner in owners.items()}
+
+
+def inside(owner: Any) -> list[Any]:
+    """Return the modules and optimizers that another kind of object may save as a part of its own state."""
+    kinds = torch.nn.Module, torch.optim.Optimizer
+    values = () if isinstance(owner, kinds) else getattr(owner, "__dict__", {}).values()
+    return [each for each in values if issubclass(type(each), kinds)]
+
+
+def _unwrapped(owner: Any) -> Any:
+    while isinstance(owner, _class_if_imported("accelerate.optimizer", "AcceleratedOptimizer")):
+        owner = owner.optimizer  # which takes the steps, and has the hooks
+    return torch_private.unwrap(owner)
+
+
+def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module], named: set[int]) -> Stateful:
+    if not isinstance(name, str):
+        raise TypeError(f"the names in state must be strings, and {name!r} is not")
+    if isinstance(owner, Stateful):
+        return owner
+    for model in fsdp1_models:
+        if owner is model or (isinstance(owner, torch.optim.Optimizer) and trains(owner, model.parameters())):
+            return _Fsdp1(owner, model)
+    if isinstance(owner, _class_if_imported("torch.distributed.optim", "ZeroRedundancyOptimizer")):
+        return _Zero(owner)
+    if isinstance(owner, torch.optim.Optimizer):
+        return OptimizerStateful(owner)
+    if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
+        own = [each for each in inside(owner) if isinstance(each, torch.optim.Optimizer) and id(each) not in named]
+        return _Holder(owner, own) if own else Stateful(owner)
+    if isinstance(owner, torch.Generator):
+        return _Generator(owner)
+    if isinstance(owner, MutableMapping):
+        if {"state", "param_groups"} <= set(owner) or {"last_epoch", "_step_count"} <= set(owner):
+            raise TypeError(
+                f"state[{name!r}] is a state_dict(), which is a copy that training leaves behind. Give its owner"
+            )
+        return _Dict(owner)
+    raise TypeError(
+        f"state[{name!r}] is a {type(owner).__name__}, which cannot be restored in place. Give an object "
+        "with state_dict and load_state_dict, or put the value in a dict"
+    )
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, state: Any) -> None:
+    """torch casts all state to its parameter's dtype, which rounds the float32 moments of bfloat16 weights."""
+    optimizer.load_state_dict(state)
+    # torch's own keep only scalars in another dtype. If a moment has one, the script has changed that of its weights.
+    is_torchs = getattr(type(optimizer).step, "__module__", "").startswith("torch.")
+    if is_torchs and not isinstance(optimizer, torch.optim.NAdam | torch.optim.ASGD):
+        return
+    if not (isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys()):
+        return
+    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
+        for parameter, number in zip(group["params"], saved["params"], strict=False):
+            if parameter in optimizer.state and number in state["state"]:
+                optimizer.state[parameter] = _uncast(optimizer.state[parameter], state["state"][number], is_torchs)
+
+
+def _uncast(loaded: Any, saved: Any, only_scalars: bool) -> Any:
+    if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
+        has_lost = saved.itemsize > loaded.itemsize or saved.is_floating_point() != loaded.is_floating_point()
+        return saved.to(loaded.device) if has_lost and not (only_scalars and saved.dim()) else loaded
+    if isinstance(loaded, dict) and isinstance(saved, dict):
+        for key in loaded.keys() & saved.keys():
+            loaded[key] = _uncast(loaded[key], saved[key], only_scalars)
+    elif type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
+        return type(loaded)(_uncast(*pair, only_scalars) for pair in zip(loaded, saved, strict=True))
+    return loaded
+
+
+def trains(optimizer: torch.optim.Optimizer, parameters: Iterator[torch.Tensor]) -> bool:
+    return not {id(each) for group in optimizer.param_groups for each in group["params"]}.isdisjoint(
+        map(id, parameters)
+    )
+
+
+def _has_fsdp1(owner: Any) -> bool:
+    kind = _class_if_imported("torch.distributed.fsdp", "FullyShardedDataParallel")
+    return isinstance(owner, torch.nn.Module) and any(isinstance(each, kind) for each in owner.modules())
+
+
+def _class_if_imported(module: str, name: str) -> Any:
+    return getattr(sys.modules.get(module), name, ())

@@ -1,0 +1,160 @@
+"""Splits nested state into its tensors and a JSON outline, and joins them again with every type as it was.
+
+In the outline, JSON's own values stand for themselves and any other value is `{tag: content}`. Only the types named
+here can be built from it, so reading an outline runs no code of its author's choice.
+"""
+
+import base64
+import collections
+import json
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ft_worker.errors import CheckpointError
+
+Path = tuple[Any, ...]
+
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict, "counter": collections.Counter}
+_FACTORIES: dict[str, Any] = {each.__name__: each for each in (int, float, list, dict, set, str, bool)}
+_SCALARS = {type(None), bool, int, float, str}
+_TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _MAPPINGS).items()}
+
+
+def key_of(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def outline(value: Any, on_tensor: Callable[[Path, torch.Tensor], Any], path: Path = ()) -> Any:
+    """Return the outline of `value`, with what `on_tensor` returns in place of each tensor."""
+
+    def items(mapping: Any) -> list[Any]:
+        return [
+            [outline(key, on_tensor, path), outline(item, on_tensor, (*path, key))] for key, item in mapping.items()
+        ]
+
+    def members(collection: Any) -> list[Any]:
+        if _SCALARS.issuperset(map(type, collection)):  # such as the 625 words of Python's random stream
+            return list(collection)
+        return [outline(item, on_tensor, (*path, index)) for index, item in enumerate(collection)]
+
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if isinstance(value, torch.Tensor):
+        return {"tensor": on_tensor(path, value)}
+    if kind is list:
+        return members(value)
+    if kind is collections.OrderedDict and hasattr(value, "_metadata"):  # a module's, with its layers' versions
+        return {"module_state": [items(value), outline(value._metadata, on_tensor, path)]}
+    if kind in _TAGS:
+        return {_TAGS[kind]: items(value) if isinstance(value, dict) else members(value)}
+    if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+        return {"default_dict": [value.default_factory.__name__, items(value)]}
+    if kind is collections.deque:
+        return {"deque": [members(value), value.maxlen]}
+    return _outline_leaf(value, path)
+
+
+def _outline_leaf(value: Any, path: Path) -> Any:
+    if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
+        tag = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {tag: [value.dtype.str, list(value.shape), base64.b64encode(value.tobytes()).decode()]}
+    if type(value) is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if type(value) is complex:
+        return {"complex": [value.real, value.imag]}
+    if isinstance(value, torch.dtype):
+        return {"dtype": dtype_name(value)}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if isinstance(value, pathlib.PosixPath):
+        return {"path": str(value)}
+    raise CheckpointError(
+        f"state {key_of(path)!r} is a {type(value).__module__}.{type(value).__qualname__}, which cannot be loaded "
+        "without running pickled code. Keep tensors, arrays, numbers, strings and plain containers of them in the state"
+    )
+
+
+def join(node: Any, tensor: Callable[[Any], Any]) -> Any:
+    """Return the value that `node` outlines, with what `tensor` returns for each of `on_tensor`'s results."""
+
+    def items(pairs: list[Any]) -> dict[Any, Any]:
+        return {join(key, tensor): join(item, tensor) for key, item in pairs}
+
+    if isinstance(node, list):
+        return [join(item, tensor) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((tag, content),) = node.items()
+    if tag == "tensor":
+        return tensor(content)
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](items(content))
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](join(content, tensor))
+    if tag == "module_state":
+        state: Any = collections.OrderedDict(items(content[0]))
+        state._metadata = join(content[1], tensor)
+        return state
+    if tag == "default_dict":
+        return collections.defaultdict(_FACTORIES[content[0]], items(content[1]))
+    if tag == "deque":
+        return collections.deque(join(content[0], tensor), content[1])
+    return _LEAVES[tag](content)
+
+
+def specs_in(node: Any) -> list[Any]:
+    """Return what `on_tensor` gave for each tensor in an outline."""
+    specs: list[Any] = []
+    join(node, specs.append)
+    return specs
+
+
+def as_text(value: Any) -> str:
+    """Return JSON that holds the tensors too. It is for a loader's state, in which they are few and small."""
+
+    def whole(_: Path, tensor: torch.Tensor) -> Any:
+        data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        return [dtype_name(tensor.dtype), list(tensor.shape), base64.b64encode(data).decode()]
+
+    return json.dumps(outline(value, whole))
+
+
+def from_text(text: str) -> Any:
+    def tensor(content: list[Any]) -> torch.Tensor:
+        data = np.frombuffer(base64.b64decode(content[2]), np.uint8).copy()
+        return torch.from_numpy(data).view(dtype_named(content[0])).reshape(content[1])
+
+    return join(json.loads(text), tensor)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise CheckpointError(f"this torch has no dtype {name!r}")
+    return dtype
+
+
+def _array(content: list[Any]) -> Any:
+    dtype, shape, data = content
+    return np.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy()
+
+
+_LEAVES: dict[str, Callable[[Any], Any]] = {
+    "array": _array,
+    "scalar": lambda content: _array(content)[()],
+    "bytes": base64.b64decode,
+    "complex": lambda content: complex(*content),
+    "dtype": dtype_named,
+    "device": torch.device,
+    "path": pathlib.Path,
+}
