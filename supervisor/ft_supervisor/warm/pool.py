@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import zipfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ft_supervisor.config.job_spec import JobSpec, Program
@@ -61,6 +61,26 @@ class Standby:
                 return True
 
 
+class ForkedStarter:
+    """The `RankStarter` that makes ranks of standbys."""
+
+    def __init__(self, standbys: list[Standby], source_table: Callable[[], bytes]) -> None:
+        self._standbys, self._source_table = standbys, source_table
+
+    def start(
+        self,
+        index: int,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        streams: Mapping[int, int],
+        cpus: Collection[int],
+    ) -> int:
+        standby = self._standbys[index]
+        with standby.gate:
+            standby.start(list(command[2:]), variables, dict(streams), set(cpus), self._source_table())
+        return standby.pid
+
+
 class WarmPool:
     def __init__(
         self, spec: JobSpec, environment: Mapping[str, str], varying: Collection[str], loop: Loop, log: EventLog
@@ -106,6 +126,11 @@ class WarmPool:
         self._is_spoilt, self._is_next_cold, self._patience = False, False, _LATER_PATIENCE
         self.expect_restart()
         return taken or None
+
+    def starter(self, source_table: Callable[[], bytes]) -> ForkedStarter | None:
+        """Hand the standbys over to an attempt. None means that it starts cold."""
+        standbys = self.take(lambda: True)
+        return ForkedStarter(standbys, source_table) if standbys else None
 
     def expect_restart(self) -> None:
         """The job's first attempt has begun, here or on other nodes, so later standbys may have guessed imports."""
