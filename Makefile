@@ -3,10 +3,14 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 BENCH := .venv-bench/bin/python
 
-.PHONY: demo test test-all lint bench benchmark
+.PHONY: demo quick test test-all lint bench benchmark
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
+
+# Even to leave the tests of whole jobs out by their marker, pytest would have to import them.
+quick: .venv/test
+	$(BIN)/python -m pytest -n 2 --ignore tests/e2e -m 'not (job or slow or long)'
 
 test: SELECTION = -m 'not long'
 test: test-all
@@ -18,6 +22,7 @@ test-all: .venv/test lint
 lint: .venv/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 bench: .venv-bench/ready

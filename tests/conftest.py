@@ -1,3 +1,4 @@
+import compileall
 import functools
 import gc
 import importlib.util
@@ -10,8 +11,10 @@ import hypothesis
 import pytest
 
 from ft_worker.protocol import client
-from support.harness import TOY, Job
+from support.harness import ROOT, TOY, Job
 from support.nodes import Nodes
+
+_JOB_FIXTURES = {"make_job", "clean_outcome", "ft_job"}  # `job` and `nodes` use the first
 
 # Each client of a c10d store asks DNS for the name of its address. No test's traffic may leave this machine.
 os.environ["RES_OPTIONS"] = "attempts:0"
@@ -23,8 +26,15 @@ hypothesis.settings.register_profile("long", max_examples=10_000, deadline=None,
 hypothesis.settings.load_profile(os.environ.get("FT_TEST_HYPOTHESIS", "seeded"))
 
 
+@pytest.fixture(scope="session")
+def bytecode():
+    """Where PYTHONDONTWRITEBYTECODE is set, each launcher, template and rank would compile our source again."""
+    for root in ("supervisor", "worker"):
+        compileall.compile_dir(ROOT / root, quiet=1)
+
+
 @pytest.fixture
-def make_job(tmp_path, request):
+def make_job(tmp_path, request, bytecode):
     jobs = []
 
     def make(name):
@@ -48,7 +58,7 @@ def nodes(make_job, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def clean_outcome(tmp_path_factory):
+def clean_outcome(tmp_path_factory, bytecode):
     """Return the outcome of the toy job with these settings, with no fault, no launcher and one thread a rank."""
 
     @functools.cache
@@ -62,9 +72,15 @@ def clean_outcome(tmp_path_factory):
     return lambda ranks=2, **settings: run(json.dumps({"at": {}, **settings}, sort_keys=True), ranks)
 
 
+def pytest_itemcollected(item):
+    if _JOB_FIXTURES.intersection(item.fixturenames):
+        item.add_marker("job")
+
+
 def pytest_runtest_setup(item):
     client._noticed.clear()  # a process gives each notice once, and another test may have had this one's
-    # Entering a Run looks through the collector's objects, and torch alone has a million.
+    # Entering a Run looks through the collector's objects, and torch alone has a million. Frozen ones are skipped, so
+    # this collection too sees only what the last test has left.
     gc.collect()
     gc.freeze()
     if (
