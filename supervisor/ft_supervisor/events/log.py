@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ft_supervisor.errors import BadInput
-from ft_supervisor.events import private_files
+from ft_supervisor.events import private_files, schema
 from ft_supervisor.events.redaction import Redactor
 
 VERSION = 1
@@ -35,7 +35,7 @@ class EventLog:
         self.node = socket.gethostname()
         self._run_id = run_id
         self._folder, self._has_others = folder, has_others
-        self.send_sample: Callable[[Event], None] | None = None  # for what changes too often to be logged
+        self.send_sample: Callable[[Any], None] | None = None  # for what changes too often to be logged
         self._has_failed = False
         self._warnings = deque[str](maxlen=_MOST_WARNINGS)
         try:
@@ -44,7 +44,13 @@ class EventLog:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise BadInput(f"cannot write to the log folder {folder}: {cause}. Choose another with --log-dir") from None
 
-    def emit(self, kind: str, **fields: Any) -> None:
+    def warn(self, text: str, is_echo: bool = False) -> None:
+        self.emit(schema.Warning(text, is_echo=is_echo))
+
+    def emit(self, kind: schema.Event | str, **fields: Any) -> None:
+        if not isinstance(kind, str):
+            fields = dict(list(schema.to_record(kind).items())[5:])
+            kind = str(fields.pop("kind"))
         event = {"v": VERSION, "time": time.time(), "run": self._run_id, "node": self.node, "attempt": self.attempt}
         event |= {"kind": kind, **fields}
         if "stacks" in fields or kind == "job_ended":

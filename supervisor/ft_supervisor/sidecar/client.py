@@ -11,6 +11,8 @@ import subprocess
 import sys
 import time
 
+import msgspec
+
 from ft_supervisor import network
 from ft_supervisor.config.settings import Settings
 from ft_supervisor.errors import BadInput
@@ -51,7 +53,7 @@ class Sidecar:
     def follow(self, log: EventLog) -> None:
         if self._is_needed:
             log.handlers.insert(0, self._view)  # so that what it may print comes before the launcher's last line
-            log.send_sample = self._send if self.address else None
+            log.send_sample = (lambda sample: self._send(msgspec.to_builtins(sample))) if self.address else None
 
     def _start(self, listener: socket.socket | None, environment: dict[str, str]) -> None:
         # Isolated, so that no file in the working folder stands in for a library.

@@ -1,0 +1,349 @@
+"""The events of the event log: a class for each kind, with its fields.
+
+A field that has a default is left out of the log while it has that value. Every other field is always written, as
+null if it is None. `tools/events_table.py` makes the tables in `docs/events.md` from the docstrings and comments here.
+"""
+
+from typing import Annotated
+
+from msgspec import UNSET, Meta, Struct, UnsetType, to_builtins
+
+VERSION = 1
+
+Record = dict[str, object]  # an event as a line of the log holds it
+# A report computes with these, so the reader refuses NaN, negative numbers and numbers too large for a float.
+Count = Annotated[int, Meta(ge=0, lt=2**53)]
+Seconds = Annotated[float, Meta(ge=0, lt=2**53)]
+
+
+class Event(Struct, tag_field="kind", kw_only=True, omit_defaults=True):
+    """The fields that every event has. `EventLog.emit` fills in the first four."""
+
+    time: float = 0.0
+    run: str = ""
+    node: str = ""
+    attempt: int = 0
+    is_echo: bool = False  # a copy of an event of the whole job, whose original another node has logged
+    file: str = ""  # added by the reader, since launchers on one host have the same `node` until they have joined
+
+
+def to_record(event: Event) -> Record:
+    header: Record = {"v": VERSION, "time": event.time, "run": event.run, "node": event.node, "attempt": event.attempt}
+    return {**header, **to_builtins(event)}
+
+
+class RankError(Struct):
+    type: str
+    text: str
+    place: str
+    stack: str
+    exit_code: int
+
+
+class Timeout(Struct):
+    kind: str
+    limit: Seconds
+    section: str | None
+
+
+class Collective(Struct):
+    name: str  # such as `gloo:all_reduce`
+    group: str
+    number: int
+    shapes: str
+
+
+class Thread(Struct):
+    name: str
+    frames: list[tuple[str, int, str]]  # file, line and function, the outermost first
+
+
+class RankEvidence(Struct):
+    rank: int
+    pid: int
+    is_host: bool  # it only spawns ranks
+    status: int | None  # an exit code, minus a signal, or null while it lives
+    is_stopped: bool
+    optimizer_steps: int | None  # in this attempt
+    place: str
+    error: RankError | None
+    waits_in: str | None  # the collective in which it waits for other ranks
+    pending: list[Collective]
+    threads: list[Thread]  # the main one first
+
+
+class HealthCheck(Struct):
+    name: str
+    verdict: str
+    reason: str
+
+
+class JobStarted(Event, tag="job_started"):
+    """A launcher has started."""
+
+    ranks: int  # on this node
+    logs: str  # the log folder
+    pid: Count
+    job: str  # the run id, or `7.job2` for the second job of the id `7`
+    command: list[str] = []  # only in the logs of earlier releases
+
+
+class AttemptProgress(Event, kw_only=True):
+    """The fields of the events that show how far a restart has come."""
+
+    after_fault: Seconds | None  # seconds since the fault was noticed
+    restart: int
+    max_restarts: int  # grows as the default budget refills
+
+
+class AttemptStarted(AttemptProgress, tag="attempt_started"):
+    """This node has started its ranks."""
+
+    pids: list[int]  # by rank, from `first_rank` on
+    first_rank: Count
+    is_warm: bool
+    expects_resume: bool  # a `began` or `resumed` event is expected to follow
+
+
+class Began(AttemptProgress, tag="began"):
+    """The ranks found no saved state, and start from step 0."""
+
+    folder: str
+    steps_lost: int
+
+
+class Resumed(AttemptProgress, tag="resumed"):
+    """The ranks have restored their state."""
+
+    step: Count
+    origin: str
+    path: str  # empty for state that came from memory
+    steps_lost: int
+
+
+class Saved(Event, tag="saved"):
+    """A checkpoint is complete."""
+
+    step: int
+    path: str
+    seconds: Seconds
+    is_from_launcher: bool = False  # the launcher wrote it as it exited
+
+
+class Fault(Event, tag="fault"):
+    """A fault has ended the attempt. The fields from `rank` to `error` are about [the culprit](hangs.md#the-culprit)."""
+
+    cause: str  # `signal`, `exception`, `exit`, `hang` or `node_lost`
+    diagnosis: str  # the cause, or a more exact one such as `out_of_memory`
+    rank: int | None
+    culprit_node: str
+    pid: int | None
+    status: int | None
+    step: int | None  # finished steps
+    place: str
+    is_stopped: bool
+    is_certain: bool
+    error: RankError | None
+    timeout: Timeout | None
+    others: list[int]  # the ranks that were victims
+    ranks: list[RankEvidence]
+    stacks: str | None  # the path of the file that has the ranks' stacks
+    lost_nodes: list[str] = []  # with the cause `node_lost`
+    lost_ranks: list[int] = []  # the ranks of those nodes
+
+
+class BackingOff(Event, tag="backing_off"):
+    """The fault may be an outage, so the restart is delayed."""
+
+    seconds: Seconds  # until the restart
+    waited: Seconds  # for this outage so far
+    limit: Seconds  # for `waited`
+
+
+class Stall(Event, tag="stall"):
+    """The job makes no progress. This is a warning, and ends no attempt."""
+
+    seconds: Seconds
+    is_idle: bool
+    rank: int | None  # the one that the others wait for
+    ranks: list[RankEvidence]
+    stacks: str | None
+
+
+class StopRequested(Event, tag="stop_requested"):
+    """The job, or this node, has been asked to stop."""
+
+    signal: str
+    rank: int | None  # that got the signal, or null for a launcher
+    grace: Seconds
+    command: str | None  # `ftctl stop`, if that made the request
+    source: str = ""  # the node that got the request, if it is another one
+
+
+class Injected(Event, tag="injected"):
+    """A fault is about to be caused on purpose."""
+
+    fault: str  # its [kind](drills.md#inject-a-fault)
+    rank: int | None
+    pid: int | None
+    step: int | None  # the step under way, or in a save the last finished step
+    during_save: bool
+    path: str | None  # of the file that it affects
+    name: str  # unique in the run
+
+
+class Listening(Event, tag="listening"):
+    """[`ftctl`](ftctl.md) can reach this launcher."""
+
+    socket: str
+    host: str
+
+
+class Waiting(Event, tag="waiting"):
+    """The job waits for more nodes."""
+
+    endpoint: str  # of the store
+    have: int
+    least: int
+    most: int
+
+
+class Joined(Event, tag="joined"):
+    """Nodes have joined the job."""
+
+    nodes: list[str]
+
+
+class NodeLeft(Event, tag="node_left"):
+    """Nodes have left the job, and said so."""
+
+    nodes: list[str]
+
+
+class NodeLost(Event, tag="node_lost"):
+    """Nodes have been silent for too long."""
+
+    nodes: list[str]
+    limit: Seconds
+
+
+class Membership(Event, tag="membership"):
+    """From this attempt on, these nodes run the ranks."""
+
+    members: list[str]
+    spares: list[str]
+    ranks: Count  # the world size
+
+
+class Steps(Event, tag="steps"):
+    """The ranks have finished a stretch of steps."""
+
+    step: Count  # the last of them
+    counted_by: str  # `run`, `optimizer`, or `attempt` where `step` starts again with each attempt
+    ago: Seconds  # from the end of the stretch to this event
+    count: Count
+    seconds: Seconds | None  # of the whole stretch
+    median: Seconds | None  # of one step
+    longest: Seconds | None  # of one step
+    paused: Seconds  # the [time in pauses](report.md#where-the-time-went)
+
+
+class Straggler(Event, tag="straggler"):
+    """A rank holds the others up."""
+
+    rank: int
+    busy: Seconds  # its time outside collectives in a step
+    others_busy: Seconds  # the same for the other ranks
+    step_time: Seconds
+    culprit_node: str
+    step: int | None
+
+
+class StragglerRecovered(Event, tag="straggler_recovered"):
+    """A straggler keeps up again."""
+
+    rank: int
+    culprit_node: str
+
+
+class ServingMetrics(Event, tag="serving_metrics"):
+    """Prometheus can scrape this launcher."""
+
+    address: str
+    port: int
+
+
+class Health(Event, tag="health"):
+    """This node has run its [health checks](health.md)."""
+
+    verdict: str  # `healthy`, `unhealthy` or `unknown`
+    seconds: Seconds
+    checks: list[HealthCheck]
+
+
+class TimeLimit(Event, tag="time_limit"):
+    """[Slurm's](slurm.md#time-limits-and-requeues) time limit is near, so the job stops."""
+
+    job: str
+    seconds_left: Seconds
+
+
+class Requeue(Event, tag="requeue"):
+    """The launcher has decided whether to put the Slurm job back in the queue."""
+
+    job: str
+    is_requeued: bool
+    reason: str
+
+
+class StandbysReady(Event, tag="standbys_ready"):
+    """The standbys for the next attempt have been forked."""
+
+    template: int | None  # its pid
+    pids: list[int]
+
+
+class NotPreloaded(Event, tag="not_preloaded"):
+    """The template cannot preload a module."""
+
+    module: str
+    reason: str
+    is_cold: bool  # the next ranks start cold because of it
+
+
+class ColdStart(Event, tag="cold_start"):
+    """The ranks start without the template."""
+
+    reason: str
+
+
+class Warning(Event, tag="warning"):
+    """Something has gone wrong that is no fault."""
+
+    text: str
+    ranks: list[RankEvidence] = []  # where ranks are killed after the grace period
+    stacks: str | UnsetType | None = UNSET  # comes with `ranks`
+
+
+class JobEnded(Event, tag="job_ended"):
+    """This launcher exits."""
+
+    exit_code: int | None  # never null, unless the log is damaged
+    summary: str  # the console's last line
+    closes_job: bool  # true on one node, and only when the whole job has ended
+
+
+class StepSample(Event, tag="vitals"):
+    """The latest step, for the metrics. It comes four times a second, so it is never logged."""
+
+    step: int
+    at: float  # when that step ended, in Unix seconds
+    step_time: float | None
+    busy: dict[int, float]  # each rank's time outside collectives in a step
+
+
+KINDS: dict[str, type[Event]] = {
+    str(each.__struct_config__.tag): each
+    for each in list(globals().values())
+    if isinstance(each, type) and issubclass(each, Event) and each not in (Event, AttemptProgress, StepSample)
+}
