@@ -131,7 +131,7 @@ class Saved(Event, tag="saved"):
 
 
 class Fault(Event, tag="fault"):
-    """A fault has ended the attempt. The fields from `rank` to `error` are about [the culprit](hangs.md#the-culprit)."""
+    """A fault has ended the attempt. `rank` to `error` describe [the culprit](hangs.md#the-culprit)."""
 
     cause: str  # `signal`, `exception`, `exit`, `hang` or `node_lost`
     diagnosis: str  # the cause, or a more exact one such as `out_of_memory`
