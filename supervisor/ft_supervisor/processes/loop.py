@@ -129,7 +129,7 @@ class Loop:
                 callback(status)
 
 
-def in_background(name: str, work: Callable[[], object]) -> threading.Thread:
+def in_background(name: str, work: Callable[[], object]) -> None:
     """Run `work` on a thread that takes no signal, and does not keep the launcher from exiting.
 
     If it raises, the main thread's loop raises ThreadFailed, even a loop that is made later. That ends the job, so
@@ -149,8 +149,6 @@ def in_background(name: str, work: Callable[[], object]) -> threading.Thread:
 
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        thread = threading.Thread(target=run, name=f"ft-{name}", daemon=True)
-        thread.start()
+        threading.Thread(target=run, name=f"ft-{name}", daemon=True).start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    return thread
