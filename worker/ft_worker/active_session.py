@@ -1,8 +1,22 @@
-"""The `Run` that this process is in, for the orders that reach it through the probe."""
+"""The training session that this process is in, for the layers below `training` that must reach it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from ft_worker.training.session import Session
+    from pathlib import Path
 
-session: "Session | None" = None
+
+class StepCount(Protocol):
+    @property
+    def total(self) -> int: ...
+
+
+class Session(Protocol):
+    @property
+    def folder(self) -> "Path": ...
+    @property
+    def steps(self) -> StepCount: ...
+    def ask_to_save(self) -> None: ...
+
+
+session: Session | None = None

@@ -126,7 +126,9 @@ class RankMonitorClient:
             answer, (fd,) = client.ask("attach")
         except OSError as error:
             raise RankMonitorClientError(f"cannot reach the launcher: {error}") from error
-        self.cfg = self._config_from(MonitorSettings(**answer["settings"]))
+        self.cfg = self._config_from(
+            MonitorSettings(**{k: v for k, v in answer.get("settings", answer).items() if k != "kind"})
+        )
         try:
             return HeartbeatWriter(Slot(fd))
         finally:

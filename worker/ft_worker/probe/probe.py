@@ -73,7 +73,7 @@ class _Probe:
 
     def _obey(self, request: Message) -> None:
         match request["kind"]:
-            case "look":
+            case "look" | "take_sample":
                 self._report_uncaught()
                 ipc.send(self.line, self._look(request["is_thorough"]))
             case "save" if session := active_session.session:
@@ -84,7 +84,7 @@ class _Probe:
                     self._has_faults.set()
 
     def _look(self, is_thorough: bool) -> Message:
-        about = {"kind": "sight", "thread": threading.get_native_id()}
+        about = {"kind": "sample", "recorder_error": "", "thread": threading.get_native_id()}
         return about | self._stacks.look() | self._recorder.look(is_thorough)
 
     def _report_uncaught(self) -> None:

@@ -1,14 +1,44 @@
-"""Whether an exception may only say that something outside the job is away for a while, such as a file server."""
+"""Describes a rank's exception for the launcher: where it was raised, its exit code, and whether it is an outage.
+
+An outage means that something outside the job, such as a file server, may only be away for a while.
+"""
 
 import re
+import time
+import traceback
 from collections.abc import Iterator
 
+from ft_worker.protocol import user_code
+from ft_worker.protocol.messages import ExceptionInfo
+
+_MAX_TEXT = 2000
 # As a DataLoader, `mp.spawn` and process pools quote an exception of another process.
 _QUOTED = re.compile(r"(?:^|\bCaught )(?:[\w.]+\.)?([A-Z]\w+)(?:: | in |$)", re.MULTILINE)
 _TIMEOUT = re.compile(r"Time[dD]?[oO]ut")  # many libraries' own are no OSError
 _TIMED_OUT = re.compile(
     r"\btimed out\b|\b(wait|operation) timeout\b", re.IGNORECASE
 )  # torch raises plain RuntimeErrors
+
+
+def describe(error: BaseException, exit_code: int = 1) -> ExceptionInfo:
+    """Describe an exception that is about to end this rank with `exit_code`."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return {
+        "type": type(error).__name__,
+        "text": _text_of(error)[:_MAX_TEXT],
+        "place": user_code.place_in([(each.filename, each.lineno or 0, each.name) for each in frames])[-_MAX_TEXT:],
+        "stack": "".join(frames.format())[-2 * _MAX_TEXT :],
+        "at": time.monotonic(),
+        "exit_code": exit_code,
+        "is_outage": is_outage(error),
+    }
+
+
+def exit_code_of(error: BaseException) -> int:
+    """Return the code that Python exits with when `error` goes uncaught."""
+    if not isinstance(error, SystemExit):
+        return 1
+    return error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
 
 
 def is_outage(error: BaseException) -> bool:

@@ -1,27 +1,89 @@
-"""Messages between a rank and its launcher: one JSON object per packet on a Unix socket."""
+"""Sends and receives JSON objects and file descriptors on a Unix socket, one object in each packet."""
 
 import json
 import os
 import socket
 import struct
-import time
-import traceback
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ft_worker.protocol import env_vars, exceptions, user_code
-from ft_worker.protocol.messages import ABOUT_FOLDERS as ABOUT_FOLDERS
+from ft_worker.protocol.messages import Reply
 
-SOCKET_VARIABLE = env_vars.SOCKET
-ATTEMPT_VARIABLE = "FT_SUPERVISOR_ATTEMPT"
-SENDER_VARIABLE = "FT_SUPERVISOR_RANK"  # scripts overwrite RANK, so the launcher's own name for a rank is kept apart
 MAX_BYTES = 128 * 1024
-BUFFERS_PER_RANK = 7
 _MAX_FDS = 250  # the kernel passes 253 at most
-_MAX_TEXT = 2000
 
+
+class Credentials(NamedTuple):
+    pid: int
+    uid: int
+    gid: int
+
+
+def send(connection: socket.socket, message: Mapping[str, object], fds: Sequence[int] = ()) -> None:
+    socket.send_fds(connection, [json.dumps(message).encode()], fds)
+
+
+def send_reply(connection: socket.socket, reply: Reply | None = None, fds: Sequence[int] = ()) -> None:
+    send(connection, {"kind": "reply", **(reply or {})}, fds)
+
+
+def receive(connection: socket.socket) -> tuple[Any, list[int]]:
+    """Return the next object, which has a "kind", and its descriptors. The caller knows or checks its type.
+
+    Raise EOFError once the other end has closed, and ValueError for a packet that is no such object.
+    """
+    try:
+        data, fds, _, _ = socket.recv_fds(connection, MAX_BYTES, _MAX_FDS)
+    except ConnectionError as error:
+        raise EOFError from error
+    try:
+        if not data:
+            raise EOFError
+        try:
+            message = json.loads(data)
+        except (ValueError, RecursionError):
+            raise ValueError("it is not JSON") from None
+        if not isinstance(message, dict) or not isinstance(message.get("kind"), str):
+            raise ValueError("it is not an object with a kind")
+    except (EOFError, ValueError):
+        for fd in fds:
+            socket.close(fd)
+        raise
+    return message, fds
+
+
+def file_of(content: bytes) -> int:
+    """Return the descriptor of a file in memory, for what is too large for a message. The caller closes it."""
+    fd = os.memfd_create("ft-content")
+    os.pwrite(fd, content, 0)
+    return fd
+
+
+def peer_credentials(connection: socket.socket) -> Credentials:
+    packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return Credentials(*struct.unpack("iII", packed))
+
+
+# TRANSITIONAL: all below goes once every caller uses the typed messages.
+from ft_worker.protocol import env_vars, exceptions  # noqa: E402
+
+SOCKET_VARIABLE, ATTEMPT_VARIABLE, SENDER_VARIABLE = env_vars.SOCKET, env_vars.ATTEMPT, env_vars.RANK
+BUFFERS_PER_RANK = 7
 Message = dict[str, Any]
-
+exit_code_of = exceptions.exit_code_of
+ABOUT_FOLDERS: dict[str, dict[str, type]] = {
+    "lock": {"folder": str},
+    "memory_settings": {"size": int},
+    "buffers": {"folder": str, "owner": int, "size": int},
+    "release": {"folder": str},
+    "may_write": {"folder": str},
+    "diverged": {"folder": str, "during": int, "is_raised": bool},
+    # With several nodes.
+    "place": {"folder": str, "world": int, "ranks": list},
+    "holdings": {"folder": str, "with_retired": bool},
+    "borrow": {"folder": str, "address": str, "port": int, "stamp": int, "owner": int},
+    "settled": {"folder": str, "stamp": int},
+}
 _ERROR = {"type": str, "text": str, "place": str, "stack": str, "at": float, "exit_code": int, "is_outage": bool}
 FROM_STARTUP: dict[str, dict[str, type]] = {
     "list_source": {},
@@ -53,48 +115,40 @@ FROM_RANK: dict[str, dict[str, type]] = {
     "offer_rescue": {},  # its connection stays open
 }
 
-
-def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
-    socket.send_fds(connection, [json.dumps(message).encode()], fds)
-
-
-def receive(connection: socket.socket) -> tuple[Message, list[int]]:
-    """Return the next message and its descriptors. Raise EOFError at the end, and ValueError for nonsense."""
-    try:
-        data, fds, _, _ = socket.recv_fds(connection, MAX_BYTES, _MAX_FDS)
-    except ConnectionError as error:
-        raise EOFError from error
-    try:
-        if not data:
-            raise EOFError
-        try:
-            message = json.loads(data)
-        except (ValueError, RecursionError):
-            raise ValueError("it is not JSON") from None
-        if not isinstance(message, dict) or not isinstance(message.get("kind"), str):
-            raise ValueError("it is not an object with a kind")
-    except (EOFError, ValueError):
-        for fd in fds:
-            socket.close(fd)
-        raise
-    return message, fds
+_RENAMED: dict[str, tuple[str, dict[str, str]]] = {
+    "probe": ("attach_probe", {}),
+    "is_rank": ("rank_started", {}),
+    "reaped": ("child_exited", {"child": "pid"}),
+    "unfit": ("node_unhealthy", {}),
+    "injected": ("fault_due", {}),
+    "lock": ("lock_folder", {}),
+    "may_write": ("confirm_lock", {}),
+    "memory_settings": ("snapshot_settings", {"size": "world_size"}),
+    "buffers": ("open_buffers", {"owner": "index", "size": "count"}),
+    "release": ("release_buffers", {}),
+    "diverged": ("diverged", {"during": "in_attempt"}),
+    "place": ("register_ranks", {"world": "world_size"}),
+    "holdings": ("list_snapshots", {}),
+    "borrow": ("fetch_snapshot", {"stamp": "sequence"}),
+    "settled": ("prune_snapshots", {"stamp": "sequence"}),
+}
 
 
-def file_of(content: bytes) -> int:
-    """Return the descriptor of a file in memory, for what is too large for a message. The caller closes it."""
-    fd = os.memfd_create("ft-content")
-    os.pwrite(fd, content, 0)
-    return fd
-
-
-def peer_of(connection: socket.socket) -> int:
-    """Return the pid at the other end."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    return int(struct.unpack("3i", credentials)[0])
+def new_form(kind: str, fields: Message) -> Any:
+    if kind in ("error", "uncaught"):
+        return {"kind": kind, "error": fields}
+    fields = {"is_raised": False} | fields if kind == "diverged" else fields
+    kind, names = _RENAMED.get(kind, (kind, {}))
+    return {"kind": kind} | {names.get(key, key): value for key, value in fields.items()}
 
 
 def checked_fields(message: Message) -> Message:
-    """Return the fields that a rank's message of this kind must have, or raise ValueError."""
+    """Change the message's kind to the old one, and return its old fields."""
+    for old, (new, names) in _RENAMED.items():
+        if message["kind"] == new:
+            message |= {"kind": old} | {key: message.get(name) for key, name in names.items()}
+    if isinstance(message.get("error"), dict):
+        message |= message["error"]
     fields = FROM_RANK.get(message["kind"])
     if fields is None:
         raise ValueError(f"its kind {message['kind'][:40]!r} is unknown")
@@ -105,21 +159,8 @@ def checked_fields(message: Message) -> Message:
 
 
 def error_fields(error: BaseException, exit_code: int = 1) -> Message:
-    """Describe an exception that is about to end this rank with `exit_code`."""
-    frames = traceback.extract_tb(error.__traceback__)
-    return {
-        "type": type(error).__name__,
-        "text": str(error)[:_MAX_TEXT],
-        "place": user_code.place_in([(each.filename, each.lineno or 0, each.name) for each in frames])[-_MAX_TEXT:],
-        "stack": "".join(frames.format())[-2 * _MAX_TEXT :],
-        "at": time.monotonic(),
-        "exit_code": exit_code,
-        "is_outage": exceptions.is_outage(error),
-    }
+    return dict(exceptions.describe(error, exit_code))
 
 
-def exit_code_of(error: BaseException) -> int:
-    """Return the code that Python exits with when `error` goes uncaught."""
-    if not isinstance(error, SystemExit):
-        return 1
-    return error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
+def peer_of(connection: socket.socket) -> int:
+    return peer_credentials(connection).pid

@@ -1,24 +1,241 @@
-"""What a rank may ask its launcher about a checkpoint folder, with each message's fields."""
+"""The type of every message between a rank and its launcher.
 
-from typing import NamedTuple
+They are `TypedDict`s, because this module loads in every Python process of a job, even one with no packages installed.
+`client` sends them, and the launcher's message server checks them against these types.
+"""
 
-ABOUT_FOLDERS: dict[str, dict[str, type]] = {
-    "lock": {"folder": str},
-    "memory_settings": {"size": int},
-    "buffers": {"folder": str, "owner": int, "size": int},
-    "release": {"folder": str},
-    "may_write": {"folder": str},
-    "diverged": {"folder": str, "during": int},
-    # With several nodes.
-    "place": {"folder": str, "world": int, "ranks": list},
-    "holdings": {"folder": str, "with_retired": bool},
-    "borrow": {"folder": str, "address": str, "port": int, "stamp": int, "owner": int},
-    "settled": {"folder": str, "stamp": int},
-}
+from typing import Literal, NamedTuple, TypedDict
+
+BUFFERS_PER_RANK = 7  # the descriptors in the reply to `OpenBuffers`
 
 
-# A fault that is to be caused on purpose.
+class Sender(TypedDict):  # `client` adds these fields to each message
+    attempt: int
+    rank: int
 
+
+class Attach(TypedDict):
+    kind: Literal["attach"]
+
+
+class MonitorSettings(TypedDict):  # the reply, which comes with the descriptor of a new slot
+    initial_rank_heartbeat_timeout: float | None
+    rank_heartbeat_timeout: float | None
+    rank_section_timeouts: dict[str, float | None]
+    rank_out_of_section_timeout: float | None
+    safety_factor: float
+    num_warmup_iterations: int
+    given: dict[str, object]  # all settings that the user has given
+
+
+class OpenConnection(TypedDict):  # the connection stays open, for the probe's or the rescue's messages below
+    kind: Literal["attach_probe", "offer_rescue"]
+
+
+class ExceptionInfo(TypedDict):
+    type: str
+    text: str
+    place: str
+    stack: str
+    at: float  # CLOCK_MONOTONIC
+    exit_code: int
+    is_outage: bool
+
+
+class Raised(TypedDict):
+    kind: Literal["error", "uncaught"]  # an "error" has left `Run`, and the script may still catch it
+    error: ExceptionInfo
+
+
+class RankStarted(TypedDict):  # the process is a rank, although the script may have spawned it
+    kind: Literal["rank_started"]
+    number: int
+    group: str  # names its process group, if it has joined one
+
+
+class ChildExited(TypedDict):
+    kind: Literal["child_exited"]
+    pid: int
+    status: int
+
+
+class StopSignal(TypedDict):
+    kind: Literal["stop"]
+    signal: int
+
+
+class GiveUp(TypedDict):
+    kind: Literal["no_restart", "node_unhealthy"]  # the job must not be restarted, or this node must leave it
+    reason: str
+
+
+class Began(TypedDict):
+    kind: Literal["began"]
+    folder: str
+
+
+class Resumed(TypedDict):
+    kind: Literal["resumed"]
+    step: int
+    origin: str
+    path: str
+
+
+class Saved(TypedDict):
+    kind: Literal["saved"]
+    step: int
+    path: str
+    seconds: float
+
+
+class Text(TypedDict):
+    kind: Literal["warning", "notice"]  # a notice is a warning that is given once in a job
+    text: str
+
+
+class FaultDue(TypedDict):  # the moment of an injected fault has come
+    kind: Literal["fault_due"]
+    name: str
+    step: int
+    path: str
+    problem: str  # why the rank cannot have this fault, if it cannot
+
+
+class FaultDueReply(TypedDict):
+    is_due: bool
+
+
+# From the start-up code. The replies to "list_source" and "check_source" carry content in a descriptor.
+
+
+class SourceList(TypedDict):
+    kind: Literal["list_source", "source_unseen"]  # the second says that the rank runs without our start-up code
+
+
+class CheckSource(TypedDict):
+    kind: Literal["check_source"]
+    path: str
+    digest: str
+    changed_at: float
+    is_code: bool
+    is_own: bool
+
+
+class CheckSourceReply(TypedDict):
+    refusal: str | None
+
+
+class NameProcess(TypedDict):
+    kind: Literal["name_process"]
+    program: str
+
+
+class NameProcessReply(TypedDict):
+    name: str | None
+
+
+# About a checkpoint folder, and the snapshots that the launcher holds for it.
+
+
+class LockFolder(TypedDict):
+    kind: Literal["lock_folder", "confirm_lock"]  # the second comes before each save
+    folder: str
+
+
+class LockReply(TypedDict, total=False):
+    refusal: str | None  # with a refusal, the other fields are left out
+    is_held: bool  # false on a file system that has no locks
+    was_held: bool  # in an earlier attempt
+    name: str
+    node: str
+    is_renewed: bool  # for "confirm_lock", in the place of those four
+
+
+class GetSnapshotSettings(TypedDict):
+    kind: Literal["snapshot_settings"]
+    world_size: int
+
+
+class SnapshotSettings(TypedDict):
+    snapshot_budget: float
+    rescue: str
+    problem: str | None  # why the node cannot keep snapshots
+    node: str | None  # None in a job that can have only one
+
+
+class OpenBuffers(TypedDict):
+    kind: Literal["open_buffers"]
+    folder: str
+    index: int  # of the buffers' owner, among the `count` ranks of this node
+    count: int
+
+
+class ReleaseBuffers(TypedDict):
+    kind: Literal["release_buffers"]
+    folder: str
+
+
+class Diverged(TypedDict):
+    kind: Literal["diverged"]
+    folder: str
+    in_attempt: int
+    is_raised: bool
+
+
+class DivergedReply(TypedDict):
+    count: int  # of the attempts that have diverged
+    was_raised: bool
+
+
+class RegisterRanks(TypedDict):  # the reply has an eventfd, which wakes the mirror to the next node
+    kind: Literal["register_ranks"]
+    folder: str
+    world_size: int
+    ranks: list[int]  # of this node
+
+
+class ListSnapshots(TypedDict):
+    kind: Literal["list_snapshots"]
+    folder: str
+    with_retired: bool  # also ask the nodes that no longer run ranks
+
+
+class ListSnapshotsReply(TypedDict):
+    nodes: list[object]  # what each holds, as the snapshot index reads it
+
+
+class FetchSnapshot(TypedDict):
+    kind: Literal["fetch_snapshot"]
+    folder: str
+    address: str
+    port: int
+    sequence: int
+    owner: int
+
+
+class FetchSnapshotReply(TypedDict, total=False):
+    problem: str  # in the place of the buffer's descriptor
+
+
+class PruneSnapshots(TypedDict):  # of the snapshots from earlier attempts, only this one is still needed
+    kind: Literal["prune_snapshots"]
+    folder: str
+    sequence: int
+
+
+# On the connection that "offer_rescue" has opened.
+
+
+class StartRescue(TypedDict):
+    kind: Literal["rescue"]
+    culprit: int | None
+
+
+class RescueStatus(TypedDict):
+    kind: Literal["started", "succeeded", "failed"]
+
+
+# On the connection that "attach_probe" has opened.
 
 FAULT_KINDS = {
     "kill": "SIGKILL",
@@ -50,3 +267,61 @@ class Injection(NamedTuple):
     percent: float = 50.0
     name: str = ""  # unique in the run
     draw: int = 0  # chooses the rank where neither that nor a node is given
+
+
+class Inject(TypedDict):
+    kind: Literal["inject"]
+    faults: list[Injection]  # each arrives as a list of its fields
+    steps_before: int  # in earlier attempts
+    is_from_start: bool
+
+
+class ProbeCommand(TypedDict):
+    kind: Literal["slot", "save"]  # "slot" comes first, with the descriptor of a slot for the probe's step count
+
+
+class TakeSample(TypedDict):
+    kind: Literal["take_sample"]
+    is_thorough: bool
+
+
+class ThreadStack(TypedDict):
+    name: str
+    frames: list[tuple[str, int, str]]  # file, line and function, outermost first
+
+
+class PendingCollective(TypedDict):
+    name: str
+    group: str
+    number: int
+    shapes: list[list[int]]
+
+
+class ProbeSample(TypedDict):
+    kind: Literal["sample"]
+    thread: int  # the native id of the probe's own
+    threads: list[ThreadStack]
+    forwards: int
+    has_torch: bool
+    group_size: int
+    uses_nccl: bool
+    collectives: int
+    pending: list[PendingCollective]
+    recorder_error: str  # if the flight recorder cannot be read, `collectives` and `pending` mean nothing
+
+
+class ProbeFailed(TypedDict):  # the probe's last message
+    kind: Literal["probe_failed"]
+    reason: str
+
+
+Report = Began | Resumed | Saved | Text  # what the user is told
+StartupMessage = SourceList | CheckSource | NameProcess
+BufferMessage = OpenBuffers | ReleaseBuffers | RegisterRanks | ListSnapshots | FetchSnapshot | PruneSnapshots
+FolderMessage = LockFolder | GetSnapshotSettings | Diverged | BufferMessage
+ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | GiveUp | FaultDue
+RankMessage = ProcessMessage | Report | StartupMessage | FolderMessage  # all that the message server receives
+FolderReply = LockReply | SnapshotSettings | DivergedReply | ListSnapshotsReply | FetchSnapshotReply
+Reply = MonitorSettings | FaultDueReply | CheckSourceReply | NameProcessReply | FolderReply
+ToProbe = ProbeCommand | TakeSample | Inject
+FromProbe = ProbeSample | ProbeFailed

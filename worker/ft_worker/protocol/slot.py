@@ -11,7 +11,10 @@ import os
 from dataclasses import dataclass
 from enum import IntEnum
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+# A reading of CLOCK_MONOTONIC. The launcher converts fields of this type when it sends them to another node.
+MonotonicTime = Annotated[float, "monotonic"]
 
 _RING, _MARGIN = 128, 16
 _TIMING_COUNT, _IS_ABSOLUTE, _FIRST, _LATEST = 0, 1, 2, 5
@@ -99,7 +102,7 @@ _SECTIONS_USED, _FIRST_SECTION = int(Cell.SECTIONS_USED), len(Cell)
 @dataclass(frozen=True)
 class OpenSection:
     name: str
-    since: float
+    since: MonotonicTime
     limit: float | None
 
 
@@ -107,10 +110,10 @@ class OpenSection:
 class Reading:
     """A slot's content at one moment."""
 
-    attached_at: float | None = None
-    last_heartbeat: float | None = None
-    outside_since: float = 0.0
-    excused_until: float = 0.0
+    attached_at: MonotonicTime | None = None
+    last_heartbeat: MonotonicTime | None = None
+    outside_since: MonotonicTime = 0.0
+    excused_until: MonotonicTime = 0.0
     initial_limit: float | None = None
     heartbeat_limit: float | None = None
     outside_limit: float | None = None
