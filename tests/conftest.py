@@ -13,11 +13,11 @@ import pytest
 from ft_worker.protocol import client
 from support.harness import ROOT, TOY, Job
 from support.nodes import Nodes
+from support.runner import NO_DNS
 
 _JOB_FIXTURES = {"make_job", "clean_outcome", "ft_job"}  # `job` and `nodes` use the first
 
-# Each client of a c10d store asks DNS for the name of its address. No test's traffic may leave this machine.
-os.environ["RES_OPTIONS"] = "attempts:0"
+os.environ.update(NO_DNS)
 # A shell's background jobs ignore it, and every launcher would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,7 +1,7 @@
-"""Forks Python programs from a process that has imported torch, which is a third of what a short test job costs.
+"""Forks Python programs from a process that has imported torch and the launcher, which costs more than a short job.
 
-Each is a process with its own session, environment, folder and streams, and imports our code afresh. Only its command
-line in `ps` and its parent differ.
+Each is a process with its own session, environment, folder and streams. Only its command line in `ps` and its parent
+differ. So the launcher's modules must read nothing of their process while they are imported.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 
-MARK = "FT_TEST_MARK"
+MARK = "FT_TEST_MARK"  # a variable that all processes of one runner inherit, and by which it finds them
 MARK_LENGTH = 16
 NETWORK = "FT_TEST_NETWORK"  # the path of a network namespace to run in
 
@@ -43,7 +43,7 @@ class ForkServer:
 
 
 class Forked:
-    """What the tests use of `subprocess.Popen`."""
+    """A forked program, with as much of `subprocess.Popen` as the tests use."""
 
     def __init__(self, reports):
         self._reports, self.returncode = open(reports, "rb", buffering=0), None  # noqa: SIM115
@@ -91,7 +91,7 @@ def _serve():
                 _report_exit(pid, reports, streams)
             arguments, forks_template, *setting = json.loads(request)
             standard_path = sys.path[1:]
-            _take_on(*setting, streams)
+            _set_up_process(*setting, streams)
             os.write(reports, b"%d\n" % os.getpid())
             os.close(reports)
             if forks_template:
@@ -109,7 +109,7 @@ def _report_exit(pid, reports, streams):
     os._exit(0)
 
 
-def _take_on(folder, environment, streams):
+def _set_up_process(folder, environment, streams):
     os.setsid()
     if NETWORK in environment:
         with open(environment[NETWORK]) as namespace:

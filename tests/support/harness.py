@@ -1,7 +1,9 @@
-"""Runs real jobs for the tests, and waits for what they report."""
+"""The tests' `Job`: it starts launchers and `ftctl`, and waits for their events and the toy job's notes.
+
+Importing torch costs more than most test jobs, so a job is forked from `fork_server.py` unless the test could tell.
+"""
 
 import atexit
-import contextlib
 import functools
 import json
 import os
@@ -11,16 +13,14 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import textwrap
-import time
+import unittest
 from pathlib import Path
 
-import psutil
-import pytest
-
 from ft_supervisor.node.attempt_store import AttemptStores
-from support.fork_server import MARK, MARK_LENGTH, NETWORK, ForkServer
+from support.fork_server import ForkServer
+from support.runner import NO_WARNINGS, Runner, wait_until
+from support.runner import ask_each as ask_each
 
 ROOT = Path(__file__).parents[2]
 TESTS = ROOT / "tests"  # on a job's PYTHONPATH, it lets the script import `support`
@@ -31,15 +31,12 @@ LAUNCHER = [sys.executable, "-m", "ft_supervisor"]
 FRESH_LAUNCHER = ["env", *LAUNCHER]  # never from the fork server, so `ps` shows its command line
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 FTCTL = [sys.executable, "-c", "from ft_supervisor.ctl.main import main; main()"]
-PATIENCE = 200
-_NOT_INHERITED = ("PET_", "SLURM_", "OMP_", "WANDB_")
-_WARNINGS = {"PYTHONWARNINGS": "ignore:The pynvml package is deprecated"}
 # What a launcher would meet while Python starts or torch is imported.
 _READ_AT_START = ("PYTHON", "LD_", "TORCH_LOGS", "CUDA_")
 _LOADED_AT_START = ("sitecustomize*", "pynvml*", "torch*", "numpy*")
-_READ_LATER = {"PYTHONPATH", "CUDA_VISIBLE_DEVICES"}
+_READ_LATER = {"PYTHONPATH", "CUDA_VISIBLE_DEVICES", "TORCHELASTIC_HEALTH_CHECK_PORT"}
 _READ_BY_A_TEMPLATE = ("TORCH", "PYTORCH_", "OMP_", "MKL_")
-_LAUNCHERS_IMPORTS = ("torch.distributed.elastic.multiprocessing",)
+_LAUNCHERS_IMPORTS = ("torch.distributed.elastic.multiprocessing", "ft_supervisor.launcher")
 _RANKS_IMPORTS = (*_LAUNCHERS_IMPORTS, "torch._dynamo", "torch.distributed.checkpoint", "torch.utils.serialization")
 _USES_TORCH = re.compile(r"\b(import .*|from )(torch|lightning)\b|\bft\.Run\b")
 DISK_ONLY = ("--ft-snapshot-budget", 0, "--ft-rescue", "off")
@@ -69,59 +66,32 @@ def with_tmpfs_at(path, size="64m"):
     """Return a launcher that sees an empty file system of its own there."""
     namespace = ["unshare", "--mount", "--map-root-user"]
     if not shutil.which("unshare") or subprocess.run([*namespace, "true"]).returncode:
-        pytest.skip("this user cannot make a mount namespace")
+        raise unittest.SkipTest("this user cannot make a mount namespace")  # the benchmarks have no pytest
     return [*namespace, "sh", "-c", f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"', path, *LAUNCHER]
-
-
-def wait_until(condition, explain=lambda: "", is_hopeless=lambda: False):
-    began = time.monotonic()
-    while True:
-        was_hopeless = is_hopeless() or time.monotonic() > began + PATIENCE
-        if result := condition():
-            return result
-        assert not was_hopeless, f"what the test waits for has not happened\n{explain()}"
-        time.sleep(0.005 if time.monotonic() < began + 1 else 0.02)
-
-
-def ask_each(processes, method):
-    """Return the answers by process, less those that have ended: a launcher's helpers come and go at any time."""
-    answers = {}
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            answers[process] = method(process)
-    return answers
 
 
 @functools.cache
 def _fork_server(*modules):
-    server = ForkServer({key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | _WARNINGS, *modules)
+    inherited = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    server = ForkServer(inherited | NO_WARNINGS, *modules)
     atexit.register(server.close)
     return server
 
 
-class Job:
-    """A working folder, in which one command after another can be run."""
+class Job(Runner):
+    """A test's working folder, in which it runs one command after another."""
 
     def __init__(self, folder):
-        self.folder = folder
+        super().__init__(folder)
         self.checkpoints = folder / "checkpoints"
-        self.temporary = Path(tempfile.mkdtemp(prefix="ft-test-"))
-        self.process = None
         self.has_real_template = False  # which imports torch itself, at about 4 s of CPU time
-        self._mark = secrets.token_hex(MARK_LENGTH // 2)
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(_NOT_INHERITED)}
-        self.env = inherited | {
-            MARK: self._mark,
-            "TMPDIR": str(self.temporary),
-            "GLOO_SOCKET_IFNAME": "lo",
+        self.env |= {
             "PYTHONPATH": str(folder / "site-packages"),
-            **_WARNINGS,
             "WANDB_MODE": "offline",
             "WANDB_ERROR_REPORTING": "false",
             **{f"WANDB_{name}_DIR": str(folder / "wandb-home") for name in ("CACHE", "CONFIG", "DATA")},
         }
         self._first_env, self._loaded_at_start = dict(self.env), set(_LOADED_AT_START)
-        folder.mkdir(exist_ok=True)
 
     def write(self, name, text):
         path = self.folder / name
@@ -145,12 +115,9 @@ class Job:
     def run_unsupervised(self, *arguments, ranks=2):
         """Run `python *arguments` to its end as a reference: with no launcher, and one thread for each rank."""
         stores = AttemptStores("127.0.0.1", 0, is_hosted_here=True)
-        variables = self.env | {
-            "OMP_NUM_THREADS": "1",
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(stores.take_fresh()),
-        }
-        variables |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        variables = self.env | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(stores.take_fresh())}
+        variables |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        variables |= {"OMP_NUM_THREADS": "1", "TORCHELASTIC_USE_AGENT_STORE": "True"}
         server, started = _fork_server(*_RANKS_IMPORTS), []
         with self._streams() as streams:
             for rank in map(str, range(ranks)):
@@ -160,31 +127,15 @@ class Job:
         assert [each.poll() for each in started] == [0] * ranks, self.explain()
         return self
 
-    @contextlib.contextmanager
-    def _streams(self):
-        with (
-            open(os.devnull) as stdin,
-            open(self.folder / "stdout", "w") as stdout,
-            open(self.folder / "stderr", "w") as stderr,
-        ):
-            yield stdin, stdout, stderr
-
     def execute(self, *command, **options):
         """Launchers, `ftctl` and the toy job are forked, unless the test could tell or FT_TEST_NO_FORK is set."""
         command = list(map(str, command))
-        with self._streams() as (stdin, stdout, stderr):
-            is_toy = command[:2] == [sys.executable, str(TOY)]
-            if not options and (is_toy or command[:3] in (LAUNCHER, TORCHRUN, FTCTL)) and self._may_fork():
-                forks_template = command[:3] == LAUNCHER and self._may_fork_template(command)
-                server = _fork_server(*_RANKS_IMPORTS if forks_template or is_toy else _LAUNCHERS_IMPORTS)
-                self.process = server.start(command[1:], self.folder, self.env, [stdin, stdout, stderr], forks_template)
-            else:
-                options = {"stdin": stdin, "stdout": stdout, "stderr": stderr, **options}
-                command = ["nsenter", f"--net={self.env[NETWORK]}", *command] if NETWORK in self.env else command
-                self.process = subprocess.Popen(
-                    command, cwd=self.folder, env=self.env, start_new_session=True, **options
-                )
-        return self
+        is_toy = command[:2] == [sys.executable, str(TOY)]
+        if options or not (is_toy or command[:3] in (LAUNCHER, TORCHRUN, FTCTL)) or not self._may_fork():
+            return super().execute(*command, **options)
+        forks_template = command[:3] == LAUNCHER and self._may_fork_template(command)
+        server = _fork_server(*_RANKS_IMPORTS if forks_template or is_toy else _LAUNCHERS_IMPORTS)
+        return super().execute(*command, fork_server=server, forks_template=forks_template)
 
     def _has_changed(self, prefixes):
         changed = {key for key, _ in self.env.items() ^ self._first_env.items()}
@@ -214,14 +165,6 @@ class Job:
         """Start `jobs/toy.py`. `at` maps its points to code that runs there."""
         return self.start(*flags, TOY, json.dumps({"at": at or {}, **settings}), ranks=ranks, launcher=launcher)
 
-    def finish(self, exit_code=0):
-        found = wait_until(lambda: self.process.poll() is not None and [self.process.returncode], self.explain)
-        assert found == [exit_code], self.explain()
-        return self
-
-    def wait_for(self, condition):
-        return wait_until(condition, self.explain, lambda: self.process.poll() is not None)
-
     def wait_for_event(self, kind, **fields):
         return self.wait_for(lambda: self.events(kind, **fields))[-1]
 
@@ -248,49 +191,20 @@ class Job:
     def signal_rank(self, rank, number=signal.SIGKILL):
         os.kill(self.pid_of(rank), number)
 
-    def signal_everything(self, number):
-        ask_each(self.processes(), lambda process: process.send_signal(number))
-
-    @property
-    def stdout(self):
-        return (self.folder / "stdout").read_text(errors="replace")
-
-    @property
-    def stderr(self):
-        return (self.folder / "stderr").read_text(errors="replace")
-
     @property
     def last_line(self):
         return self.stderr.splitlines()[-1]
 
     @property
     def outcome(self):
-        """Each rank's final state, and the samples that it trained on in each step that stands."""
+        """Each rank's final state, and the samples that it trained on in each step that no restart has undone."""
         ranks = {note["rank"]: note["state"] for note in self.notes("done")}
         assert ranks, self.explain()
         samples = {(note["rank"], note["step"]): note["ids"] for note in self.notes("step")}
         return ranks, samples
 
-    def processes(self):
-        """Return every living process that came from this job's commands, wherever it has moved in the tree."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get(MARK) == self._mark:
-                    found.append(process)
-        return found
-
     def leftover_files(self):
         return sorted(path.name for path in self.temporary.iterdir() if not path.name.startswith("torchinductor_"))
-
-    def explain(self):
-        return f"--- stdout\n{self.stdout[-3000:]}\n--- stderr\n{self.stderr[-9000:]}"
-
-    def clean_up(self):
-        self.signal_everything(signal.SIGKILL)
-        if self.process:
-            self.process.wait()
-        shutil.rmtree(self.temporary, ignore_errors=True)
 
 
 def _matching(rows, **fields):

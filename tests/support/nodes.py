@@ -1,4 +1,7 @@
-"""Jobs of several nodes. A node is a launcher with a working folder of its own."""
+"""Jobs of several nodes, where a node is a launcher with a working folder of its own.
+
+The network namespaces and the etcd cluster serve the benchmarks too.
+"""
 
 import contextlib
 import json
@@ -9,7 +12,8 @@ import signal
 import subprocess
 
 from support.fork_server import NETWORK
-from support.harness import FTCTL, LAUNCHER, TOY, loopback_addresses, wait_until
+from support.harness import FTCTL, LAUNCHER, TOY, loopback_addresses
+from support.runner import wait_until
 
 SAMPLES = 48
 # A toy job that trains until it is stopped, on the same data at any world size.
@@ -43,7 +47,7 @@ class Nodes:
         self.will_run(*flags, TOY, json.dumps({"at": at or {}, **settings}))
 
     def start(self, node, *flags, ranks=1, launcher=LAUNCHER):
-        """Return once it is one of the job's, so that nodes get their seats in the order of their starts."""
+        """Return once it is one of the job's, so that nodes get their ranks in the order of their starts."""
         self.launch(node, *flags, ranks=ranks, launcher=launcher)
         node.wait_for(lambda: any(node.events(kind) for kind in ("waiting", "joined", "membership")))
         return node
@@ -59,19 +63,19 @@ class Nodes:
         store.wait_for(lambda: f"--rdzv-endpoint {self.endpoint} " in store.stderr)
         return store
 
-    def wait_for_steps(self, witness, ranks, count=2):
+    def wait_for_steps(self, observer, ranks, count=2):
         """Wait for this many steps of an attempt that begins after the last one waited for, and has so many ranks."""
 
         def look():
-            for each in witness.events("membership", ranks=ranks):
-                if each["time"] > self._seen and len(witness.notes("step", attempt=each["attempt"], rank=0)) >= count:
+            for each in observer.events("membership", ranks=ranks):
+                if each["time"] > self._seen and len(observer.notes("step", attempt=each["attempt"], rank=0)) >= count:
                     return each["time"]
             return None
 
-        self._seen = wait_until(look, self.explain, lambda: witness.process.poll() is not None)
+        self._seen = wait_until(look, self.explain, observer.has_ended)
 
     def epochs(self):
-        """Return the samples of each finished epoch, sorted, from the steps that stand."""
+        """Return the samples of each finished epoch, sorted, from the steps that no restart has undone."""
         node, found = self.all[0], {}
         last = {each["step"]: each["attempt"] for each in sorted(node.notes("step"), key=lambda each: each["attempt"])}
         for each in node.notes("batch"):
@@ -79,9 +83,9 @@ class Nodes:
                 found.setdefault(each["epoch"], []).extend(each["ids"])
         return [sorted(found[epoch]) for epoch in sorted(found)[:-1]]
 
-    def assert_no_sample_is_lost_or_repeated(self, witness):
+    def assert_no_sample_is_lost_or_repeated(self, observer):
         count = len(self.epochs())
-        witness.wait_for(lambda: len(self.epochs()) > count)  # the epoch of the last change
+        observer.wait_for(lambda: len(self.epochs()) > count)  # the epoch of the last change
         assert self.epochs()[: count + 1] == [list(range(SAMPLES))] * (count + 1), self.explain()
 
     def explain(self):
@@ -118,10 +122,12 @@ class Network:
         self._stack.close()
 
     def place(self, node, host):
+        """Have the node's next commands run on host 0 or 1."""
         node.env |= {"GLOO_SOCKET_IFNAME": "eth0", NETWORK: f"/run/netns/{self._names[host]}"}
         return node
 
     def cut(self):
+        """Drop all packets on the cable, so that neither side is told."""
         rules = "table inet cut { chain in { type filter hook input priority 0; iif eth0 drop; }; }"
         for name in self._names:
             _run(f"ip netns exec {name} nft -f -", rules)
@@ -132,15 +138,15 @@ class Network:
 
 
 class Etcd:
-    """A cluster of three members on loopback."""
+    """A cluster on loopback. `make_runner` takes a name and returns a `Runner`, whose owner ends the member."""
 
-    def __init__(self, make_job):
-        addresses = loopback_addresses(3)
+    def __init__(self, make_runner, members=3, syncs=False):
+        addresses = loopback_addresses(members)
         peers = ",".join(f"m{number}=http://{each}:2380" for number, each in enumerate(addresses))
         self.endpoints = [f"{each}:2379" for each in addresses]
         self.members = [
-            make_job(f"etcd-{number}").execute(
-                *("etcd", f"--name=m{number}", f"--initial-cluster={peers}", "--unsafe-no-fsync"),
+            make_runner(f"etcd-{number}").execute(
+                *("etcd", f"--name=m{number}", f"--initial-cluster={peers}", *["--unsafe-no-fsync"] * (not syncs)),
                 *(f"--{flag}=http://{each}:2380" for flag in ("listen-peer-urls", "initial-advertise-peer-urls")),
                 *(f"--{flag}=http://{each}:2379" for flag in ("listen-client-urls", "advertise-client-urls")),
             )
@@ -151,7 +157,7 @@ class Etcd:
 
 
 def freeze_node(node):
-    """Twice, since a process may have forked during the first round."""
+    """Twice, since a process may have forked during the first pass."""
     node.signal_everything(signal.SIGSTOP)
     node.signal_everything(signal.SIGSTOP)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from jobs.ports import free_ports
-from support.harness import wait_until
+from support.runner import wait_until
 
 NODES = ("127.0.0.1", "127.0.0.2", "127.0.0.3")  # as names, so that an address taken from the node list works
 PATH = f"{os.environ['PATH']}:/usr/sbin"
