@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     live.add_commands(commands)
-    for module in (drill, store, checkpoints, checkpoints, report, doctor):
+    for module in (drill, store, checkpoints, report, doctor):
         module.add_command(commands)
+    checkpoints.add_export_command(commands)
     return parser
