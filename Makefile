@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 BENCH := .venv-bench/bin/python
 
-.PHONY: demo quick test test-all lint bench benchmark
+.PHONY: demo quick test test-all lint bench
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -16,7 +16,6 @@ test: SELECTION = -m 'not long'
 test: test-all
 
 test-all: .venv/test lint
-	$(BIN)/python -m compileall -q supervisor worker
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(SELECTION)
 
 lint: .venv/test
@@ -26,17 +25,7 @@ lint: .venv/test
 	$(BIN)/mypy
 
 bench: .venv-bench/ready
-	$(BENCH) -m compileall -q supervisor worker benchmarks
-	$(BENCH) benchmarks/bench.py $(BENCH_ARGS)
-
-benchmark: bench .venv/test
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/faults.py
-	$(BIN)/python benchmarks/nodes.py restart
-	$(BIN)/python benchmarks/nodes.py loss
-	$(BIN)/python benchmarks/scale.py
-	$(BIN)/python benchmarks/stragglers.py
-	$(BIN)/python benchmarks/soak.py
+	$(BENCH) -m benchmarks.bench $(BENCH_ARGS)
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv

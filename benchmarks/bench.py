@@ -1,58 +1,100 @@
-"""Runs this project side by side with its peers, and writes the results into the docs and the README.
+"""Measures this project beside its peers, stores the samples, and writes the tables in the docs and the README.
 
-`make bench` installs the peers first. A part that is not named keeps its results in docs/benchmarks.json.
+`make bench` installs the peers first. A part that is not run keeps its samples in docs/benchmarks.json. With --only,
+--smoke or --out, the tables are printed and the repository is left as it is.
+
+It exits with 1 if a part's check fails, as when a job that had faults ends with other weights than a clean one. It
+judges no time.
 """
 
 import argparse
+import compileall
 import importlib.metadata
-import json
 import os
 import platform
 import signal
+import sys
 from pathlib import Path
 
-from contest import pages, plot
-from contest.contenders import EVERYONE
-from contest.parts import PARTS, Options
-from contest.results import Results
+from benchmarks.pages import filled, tables_of
+from benchmarks.parts import PARTS
+from benchmarks.recorder import Options, Recorder
+from benchmarks.results import PartResult, Results
+from benchmarks.systems import SYSTEMS
+from support.harness import ROOT
+from support.runner import NO_DNS, WaitFailed
 
-ROOT = Path(__file__).absolute().parents[1]
+DOCS = ROOT / "docs"
+STORE = DOCS / "benchmarks.json"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--only", nargs="+", metavar="WORD", help="contenders with it in their name. Writes nothing")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--minutes", type=float, default=10, help="of goodput with Run")
-    parser.add_argument("--other-minutes", type=float, help="of goodput for each of the others. By default the same")
-    given = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the jobs are ended
-    chosen = [each for each in EVERYONE if not given.only or any(word in each.name for word in given.only)]
-    absent = {each.name: each.why_absent for each in chosen if each.why_absent}
-    present = [each for each in chosen if each.name not in absent]
+def main() -> int:
+    given = _arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that jobs and network namespaces are removed
+    os.environ.update(NO_DNS)
+    for root in ("supervisor", "worker", "benchmarks"):  # no start should have to compile, since a peer's does not
+        compileall.compile_dir(ROOT / root, quiet=1)
     options = Options(
-        present, given.rounds, given.ranks, given.seed, given.minutes, given.other_minutes or given.minutes
+        only=given.only,
+        is_smoke=given.smoke,
+        rounds=1 if given.smoke else given.rounds,
+        ranks=given.ranks,
+        seed=given.seed,
+        minutes=given.minutes,
+        other_minutes=given.other_minutes or given.minutes,
+        faults=given.faults,
     )
-    machine = (
-        f"{len(os.sched_getaffinity(0))} cores, Python {platform.python_version()}, "
-        f"torch {importlib.metadata.version('torch')}"
-    )
-    store = ROOT / "docs" / "benchmarks.json"
+    is_for_the_docs = not (given.only or given.smoke or given.out)
+    path = STORE if is_for_the_docs else given.out
+    results = Results.read(path) if path and path.exists() else Results({})
+    absent = {each.name: each.why_absent for each in SYSTEMS if each.why_absent and options.selects(each.name)}
+    failures = []
     for name in given.parts:
-        result = {"machine": machine, "absent": absent, "samples": PARTS[name](options)}
-        if not given.only:
-            results = (json.loads(store.read_text()) if store.exists() else {}) | {name: result}
-            lines = [f"{json.dumps(part)}: {json.dumps(results[part])}" for part in PARTS if part in results]
-            store.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    if not given.only:
-        results = Results(json.loads(store.read_text()))
-        for page in (ROOT / "docs" / "benchmarks.md", ROOT / "README.md"):
-            page.write_text(pages.filled(page.read_text(), results))
-        plot.draw(results, ROOT / "docs" / "benchmarks.png")
+        print(f"== {name}", flush=True)
+        recorder = Recorder()
+        try:
+            PARTS[name](options, recorder)
+        except WaitFailed as error:
+            recorder.failures.append(str(error))
+        else:
+            results.parts[name] = PartResult(machine=_machine(), absent=absent, samples=recorder.samples)
+            if path:
+                results.write(path)
+        failures += [f"{name} FAILED: {each}" for each in recorder.failures]
+    if is_for_the_docs:
+        _write_docs(results)
+    print("", *tables_of(given.parts, results), *failures, sep="\n\n")
+    return 1 if failures else 0
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--parts", nargs="*", choices=PARTS, default=list(PARTS), metavar="PART", help=f"of {', '.join(PARTS)}")
+    add("--only", nargs="+", default=[], metavar="WORD", help="run only the systems and cases with it in their name")
+    add("--smoke", action="store_true", help="run each part at its smallest size, to see that it works")
+    add("--out", type=Path, metavar="FILE", help="store the samples in this file")
+    add("--rounds", type=int, default=3, help="how often a measurement is repeated")
+    add("--ranks", type=int, default=2, help="where the part does not fix them")
+    add("--seed", type=int, default=0)
+    add("--minutes", type=float, default=10, help="of goodput with Run")
+    add("--other-minutes", type=float, help="of goodput for each of the others. By default the same")
+    add("--faults", type=int, help="in each case of `faults` and `soak`, in place of the case's own number")
+    return parser.parse_args()
+
+
+def _machine() -> str:
+    cores, torch = len(os.sched_getaffinity(0)), importlib.metadata.version("torch")
+    return f"{cores} cores, Python {platform.python_version()}, torch {torch}"
+
+
+def _write_docs(results: Results) -> None:
+    for page in (DOCS / "benchmarks.md", ROOT / "README.md"):
+        page.write_text(filled(page.read_text(), results))
+    from benchmarks import plot  # nothing else needs matplotlib
+
+    plot.draw(results, DOCS / "benchmarks.png")
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

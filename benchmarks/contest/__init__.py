@@ -1,1 +1,0 @@
-"""`make bench`: this project, its peers and the floors, on the same jobs."""
