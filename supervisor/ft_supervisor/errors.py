@@ -1,4 +1,4 @@
-"""Errors."""
+"""The exceptions that more than one layer of the supervisor raises or catches."""
 
 
 class BadInput(Exception):

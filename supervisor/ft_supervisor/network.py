@@ -37,7 +37,7 @@ def is_loopback(host: str) -> bool:
     return host == "localhost" or (is_ip_address(host) and ipaddress.ip_address(host).is_loopback)
 
 
-def towards(host: str, port: int) -> str:
+def address_towards(host: str, port: int) -> str:
     """Return the address of this node by which it reaches `host`. It sends nothing."""
     family, address = _resolve(host)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:

@@ -17,7 +17,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.managers import BaseManager
 from typing import Any, NamedTuple
 
@@ -26,50 +26,51 @@ from ft_supervisor.config.rendezvous import RendezvousSettings
 from ft_supervisor.policy.analysis import AnalysisRules, FaultAnalysis, NodeReport
 from ft_supervisor.policy.assignment import JoinTimeouts, NodeReady, assign_ranks
 from ft_supervisor.policy.attribution import Collective, Evidence, StackSample, ThreadStack
+from ft_supervisor.policy.job_state import JobState
 from ft_supervisor.policy.restarts import RestartBudget
 from ft_supervisor.policy.stragglers import StepStats
-from ft_supervisor.policy.updates import AttemptResult, CollectEvidence, JobEnd
+from ft_supervisor.policy.updates import PROTOCOL, AttemptResult, CollectEvidence, CreateJob, JobEnd, JobTerms, NodeDesc
 from ft_supervisor.processes.loop import Loop
-from ft_supervisor.rendezvous import store as c10d
+from ft_supervisor.rendezvous import codec
 from ft_supervisor.rendezvous.connect import StoreConnector
 from ft_supervisor.rendezvous.handler import NodeEvicted, RendezvousClosed
 from ft_supervisor.rendezvous.multi_node import MultiNodeHandler
-from ft_supervisor.rendezvous.store import Store
+from ft_supervisor.rendezvous.store import Store, serve_tcp_store
 
 RANKS = 8
-PATIENCE = 120.0
+TIMEOUT = 120.0
 RULES = AnalysisRules(RestartBudget(999))
 STACK = tuple((f"/opt/venv/lib/python3.11/site-packages/torch/nn/layer{n}.py", 100 * n, "forward") for n in range(10))
-SIGHT = StackSample((ThreadStack("MainThread", STACK),), (Collective("nccl:", "0", 4000, ""),), 3999, has_torch=True)
+SAMPLE = StackSample((ThreadStack("MainThread", STACK),), (Collective("nccl:", "0", 4000, ""),), 3999, has_torch=True)
 
-StoreCounts = Counter[tuple[str, str]]  # by "meetings" or "beats", and by unit
+StoreCounts = Counter[tuple[str, str]]  # by "rounds" or "keep-alives", and by unit
 
 
-class Counted:
+class CountingStore:
     """A store that counts what passes through it. While `is_plugged` is clear, every call hangs."""
 
-    def __init__(self, store: Store, prefix: str, notes: list[tuple[str, int, int]], is_plugged: threading.Event):
-        self._store, self._prefix, self._notes, self._is_plugged = store, prefix, notes, is_plugged
+    def __init__(self, store: Store, prefix: str, calls: list[tuple[str, int, int]], is_plugged: threading.Event):
+        self._store, self._prefix, self._calls, self._is_plugged = store, prefix, calls, is_plugged
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def call(key: Any, *value: bytes) -> Any:
             self._is_plugged.wait()
             keys = key if method == "wait" else [key]
-            is_meeting = method != "has" and keys[0].removeprefix(self._prefix).startswith(("order/", "answer/"))
-            part, sent = "meetings" if is_meeting else "beats", sum(map(len, [*keys, *value]))
+            is_round = method != "has" and keys[0].removeprefix(self._prefix).startswith(("order/", "answer/"))
+            part, sent = "rounds" if is_round else "keep-alives", sum(map(len, [*keys, *value]))
             if method != "wait":  # a write counts before others can see it, and a wait for the event that ends it
-                self._notes.append((part, 1, sent))
+                self._calls.append((part, 1, sent))
             result = getattr(self._store, method)(key, *value)
             if method == "wait":
-                self._notes.append((part, len(keys), sent + sum(map(len, result))))
+                self._calls.append((part, len(keys), sent + sum(map(len, result))))
             elif method == "put_if_absent":
-                self._notes.append((part, 0, len(result)))
+                self._calls.append((part, 0, len(result)))
             return result
 
         return call
 
-    def another(self) -> "Counted":
-        return Counted(self._store.another(), self._prefix, self._notes, self._is_plugged)
+    def new_connection(self) -> "CountingStore":
+        return CountingStore(self._store.new_connection(), self._prefix, self._calls, self._is_plugged)
 
 
 class View(NamedTuple):
@@ -78,27 +79,47 @@ class View(NamedTuple):
     members: tuple[str, ...]
 
 
-def report_of(node: str, seat: int, is_broken: bool) -> NodeReport:
+@dataclass
+class StepStatus:
+    attempt: int
+    ranks: list[list[float]]
+
+
+def report_of(node: str, group_rank: int, is_broken: bool) -> NodeReport:
     now = time.monotonic()
     ranks = [
-        Evidence(seat * RANKS + n, 40_000 + n, None, step=500, stack_sample=SIGHT, node=node) for n in range(RANKS)
+        Evidence(group_rank * RANKS + n, 40_000 + n, None, step=500, stack_sample=SAMPLE, node=node)
+        for n in range(RANKS)
     ]
     if is_broken:
         ranks[-1] = replace(ranks[-1], status=-9, stack_sample=None, ended_at=now)
     return NodeReport(ranks, "failed" if is_broken else "running", now, now, progressed=True, progress_at=now)
 
 
+def analysis_cpu_seconds(nodes: int) -> float:
+    """Return the CPU time that the leader takes to read all nodes' reports of a killed rank, and to find that rank."""
+    job_state, now = (
+        JobState(CreateJob(JobTerms(PROTOCOL, "", nodes, nodes), NodeDesc("0", "0", RANKS)), 1),
+        time.monotonic(),
+    )
+    answers = [codec.encode(report_of(str(node), node, node == nodes - 1), now) for node in range(nodes)]
+    began = time.thread_time()
+    reports = {str(node): codec.decode(each, NodeReport, now) for node, each in enumerate(answers)}
+    assert FaultAnalysis(job_state, reports, None, RULES, now).outcome().fault.culprit.rank == nodes * RANKS - 1
+    return time.thread_time() - began
+
+
 class Launcher:
-    """Goes through the meetings as the product's job and monitor do."""
+    """Goes through the rounds as the product's job and monitor do."""
 
     def __init__(self, name: str, rendezvous: RendezvousSettings, changed: threading.Condition) -> None:
-        self.view: View | None = None  # of the last attempt that it had a seat in
-        self.ending: str | None = None
-        self.notes: list[tuple[str, int, int]] = []
+        self.view: View | None = None  # of the last attempt that it was a member of
+        self.exit_reason: str | None = None
+        self.calls: list[tuple[str, int, int]] = []
         self.is_plugged = threading.Event()
         self.is_plugged.set()
         self._name, self._rendezvous, self._changed, self._is_broken = name, rendezvous, changed, False
-        threading.ThreadStack(target=self._run, name="ft-simulated", daemon=True).start()
+        threading.Thread(target=self._run, name="ft-simulated", daemon=True).start()
 
     def kill_a_rank(self, attempt: int) -> None:
         def kill() -> None:
@@ -109,67 +130,67 @@ class Launcher:
     def _run(self) -> None:
         connector, self._loop = StoreConnector(self._rendezvous), Loop()
         try:
-            connector.make("scale", time.sleep)
-            connector.store = Counted(connector.store, connector.prefix, self.notes, self.is_plugged)
+            connector.connect("scale", time.sleep)
+            connector.store = CountingStore(connector.store, connector.prefix, self.calls, self.is_plugged)
             self._rdzv = MultiNodeHandler(self._name, RANKS, "default", connector, self._loop)
             try:
                 end = self._take_part()
             finally:
                 self._rdzv.close()
-            self._show(ending=f"exit {end.exit_code}: {end.summary}")
+            self._show(exit_reason=f"exit {end.exit_code}: {end.summary}")
         except RendezvousClosed as error:
-            self._show(ending=f"exit {error.exit_code}: {error}")
+            self._show(exit_reason=f"exit {error.exit_code}: {error}")
         except NodeEvicted:
-            self._show(ending="the others took it for lost")
+            self._show(exit_reason="the others took it for lost")
         except Exception as error:
-            self._show(ending=repr(error))
+            self._show(exit_reason=repr(error))
             raise
 
-    def _show(self, **news: object) -> None:
+    def _show(self, **changes: object) -> None:
         with self._changed:
-            vars(self).update(news)
+            vars(self).update(changes)
             self._changed.notify_all()
 
     def _take_part(self) -> JobEnd:
-        rdzv, patience = self._rdzv, JoinTimeouts(math.inf, math.inf)
+        rdzv, timeouts = self._rdzv, JoinTimeouts(math.inf, math.inf)
         rdzv.join()
         self._publish()
         while True:
             rdzv.wait_for_attempt_end()
             outcome = rdzv.run_round(
-                NodeReady(29500), lambda answers: assign_ranks(rdzv.job_state, answers, patience, 0.0, 0.0)
+                NodeReady(29500), lambda answers: assign_ranks(rdzv.job_state, answers, timeouts, 0.0, 0.0)
             )
             if isinstance(outcome, JobEnd):
                 return outcome
             job_state, self._is_broken = rdzv.job_state, False
-            if job_state.is_running and (seat := job_state.group_rank_of(rdzv.this_node.id)) is not None:
+            if job_state.is_running and (group_rank := job_state.group_rank_of(rdzv.this_node.id)) is not None:
                 self._show(
                     view=View(job_state.attempt, len(job_state.history), tuple(each.name for each in job_state.members))
                 )
-                self._watch(seat)
+                self._watch(group_rank)
 
-    def _watch(self, seat: int) -> None:
+    def _watch(self, group_rank: int) -> None:
         rdzv, outcome = self._rdzv, None
 
-        def judge(reports: Mapping[str, NodeReport]) -> Any:
+        def decide(reports: Mapping[str, NodeReport]) -> Any:
             before = outcome if isinstance(outcome, CollectEvidence) else None
             return FaultAnalysis(rdzv.job_state, reports, before, RULES, rdzv.round_started_at).outcome()
 
         while not isinstance(outcome, AttemptResult):
             self._loop.until(lambda: rdzv.is_analysis_due or self._is_broken)
             if self._is_broken:
-                rdzv.call("failure")
+                rdzv.request_analysis("failure")
                 self._loop.until(lambda: rdzv.is_analysis_due)
-            outcome = rdzv.run_round(report_of(rdzv.this_node.id, seat, self._is_broken), judge)
+            outcome = rdzv.run_round(report_of(rdzv.this_node.id, group_rank, self._is_broken), decide)
 
     def _publish(self) -> None:
         rdzv = self._rdzv
         self._loop.after(0.25, self._publish)
         if rdzv.job_state.is_running:
             rows = [[rank, *(random.random() for _ in StepStats._fields)] for rank in range(RANKS)]
-            rdzv.publish_status("paces", {"attempt": rdzv.job_state.attempt, "ranks": rows})
+            rdzv.publish_status(StepStatus(rdzv.job_state.attempt, rows))
             if rdzv.is_leader:
-                rdzv.read_statuses("paces", lambda _: None)
+                rdzv.read_statuses(StepStatus, len)
 
 
 class LauncherGroup:
@@ -190,30 +211,30 @@ class LauncherGroup:
         if launcher := self._launchers.pop(name, None):
             launcher.is_plugged.clear()
 
-    def wait_for(self, attempt: int, patience: float = PATIENCE) -> set[View | str | None]:
+    def wait_for(self, attempt: int, timeout: float = TIMEOUT) -> set[View | str | None]:
         """Return what the launchers make of this attempt: a view, why one has ended, or None if it is not there yet."""
 
-        def fate(name: str, each: Launcher) -> View | str | None:
-            is_seated = each.view is not None and each.view.attempt >= attempt
-            return f"{name}: {each.ending}" if each.ending else each.view if is_seated else None
+        def state_of(name: str, each: Launcher) -> View | str | None:
+            is_member = each.view is not None and each.view.attempt >= attempt
+            return f"{name}: {each.exit_reason}" if each.exit_reason else each.view if is_member else None
 
         with self._changed:
-            self._changed.wait_for(lambda: all(fate(*each) for each in self._launchers.items()), patience)
-            return {fate(*each) for each in self._launchers.items()}
+            self._changed.wait_for(lambda: all(state_of(*each) for each in self._launchers.items()), timeout)
+            return {state_of(*each) for each in self._launchers.items()}
 
     def take_counts(self) -> StoreCounts:
         """Return the counts since the last call."""
-        tally = StoreCounts()
+        counts = StoreCounts()
         for launcher in self._launchers.values():
-            notes = launcher.notes[:]
-            del launcher.notes[: len(notes)]
-            for part, keys, size in notes:
-                tally.update({(part, "calls"): int(keys > 0), (part, "keys"): keys, (part, "bytes"): size})
-        return tally
+            calls = launcher.calls[:]
+            del launcher.calls[: len(calls)]
+            for part, keys, size in calls:
+                counts.update({(part, "calls"): int(keys > 0), (part, "keys"): keys, (part, "bytes"): size})
+        return counts
 
     def rate(self, rendezvous: RendezvousSettings, unit: str, seconds: float) -> float:
         """Return how much of the unit the store serves this process in a second, in calls that suit that unit."""
-        (connector := StoreConnector(rendezvous)).make("scale", time.sleep)
+        (connector := StoreConnector(rendezvous)).connect("scale", time.sleep)
         keys = [f"rate/{unit}/{n}" for n in range(256 if unit == "keys" else 1)]
         value = b"x" * (2**18 if unit == "bytes" else 40)
         for key in keys:
@@ -227,7 +248,7 @@ class LauncherGroup:
             return calls / passed * (len(value) if unit == "bytes" else len(keys))
 
         with ThreadPoolExecutor(4) as pool:
-            return sum(pool.map(work, [connector.store.another() for _ in range(4)]))
+            return sum(pool.map(work, [connector.store.new_connection() for _ in range(4)]))
 
 
 class Processes(BaseManager):
@@ -239,7 +260,7 @@ Processes.register("LauncherGroup", LauncherGroup)
 
 @contextlib.contextmanager
 def c10d_store() -> Iterator[RendezvousSettings]:
-    server = c10d.serve_tcp_store(network.listen("127.0.0.1", 0))
+    server = serve_tcp_store(network.listen("127.0.0.1", 0))
     try:
         yield RendezvousSettings(1, 1, (("127.0.0.1", server.port),), is_host=False)
     finally:

@@ -117,6 +117,13 @@ class Settings:
         "Forks ranks from [a process that has imported their libraries](warm-start.md). `off` starts each in a new "
         "interpreter",
     )
+    preload: tuple[str, ...] = _setting(
+        (),
+        values.module_names,
+        "MODULE,...",
+        "Further modules that [the template imports](warm-start.md#what-is-preloaded), whatever the script does before "
+        "it imports them",
+    )
     snapshot_budget: float = _setting(
         1.0, values.percentage, "PERCENT", "The percent of step time that [snapshots](recovery.md) may take. 0 is none"
     )

@@ -109,6 +109,14 @@ def some_of(*choices: str) -> Callable[[str], frozenset[str]]:
     return read
 
 
+def module_names(value: str) -> tuple[str, ...]:
+    names = () if is_nothing(value) else tuple(filter(None, map(str.strip, value.split(","))))
+    for name in names:
+        if not all(map(str.isidentifier, name.split("."))):
+            raise ValueError(f"{name!r} is not the name of a module")
+    return names
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(value: str) -> str:
         if value not in choices:

@@ -18,14 +18,9 @@ from ft_supervisor.config.settings import KEYS, key_for
 from ft_supervisor.errors import BadInput
 
 SECTION = "fault_tolerance"
-_COMMON_KEYS = {
-    "adapters",
-    "inject",
-    "log_level",
-    "num_warmup_iterations",
-    "run_id",
-    "warm_start",
-}  # in any training config
+# A training config may have these for its own ends, so they are no sign of a misplaced section.
+_COMMON_KEYS = {"adapters", "inject", "log_level", "num_warmup_iterations", "preload", "run_id", "warm_start"}
+_LIST_KEYS = ("adapters", "fatal_exit_codes", "preload", "storage_healthcheck_path")
 _NULL = "tag:yaml.org,2002:null"
 _MAX_BYTES = 1_000_000
 _NODE_SIZE = 10  # what a node counts for, besides its characters
@@ -172,7 +167,7 @@ def _entries(mapping: yaml.Node, depth: int = 0) -> Iterator[tuple[yaml.Node, ya
 def _value(key: str, node: yaml.Node) -> Any:
     if key == "rank_section_timeouts" and isinstance(node, yaml.MappingNode):
         return {name.value.strip(): values.timeout(_text(limit)) for name, limit in _entries(node)}
-    if key in ("fatal_exit_codes", "adapters", "storage_healthcheck_path") and isinstance(node, yaml.SequenceNode):
+    if key in _LIST_KEYS and isinstance(node, yaml.SequenceNode):
         return KEYS[key]["read"](",".join(map(_text, node.value)))
     if key == "inject" and not isinstance(node, yaml.ScalarNode):
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]

@@ -1,1 +1,1 @@
-"""Decisions: who is hung, who is to blame, whether to restart. No clock, socket or process."""
+"""Decisions: which rank is hung, which caused a fault, whether to restart. They use no clock, socket or process."""

@@ -1,4 +1,8 @@
-"""What becomes of an attempt, from what all its nodes report. A node suspects by itself, and only a review convicts."""
+"""Decides whether an attempt goes on or ends, from the reports of all its nodes.
+
+Any node can report a failure or a suspected hang, but only the leader decides, since a rank that looks hung may be
+waiting for a rank on another node.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -6,15 +10,16 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ft_supervisor.policy import attribution, hangs, restarts
-from ft_supervisor.policy.attribution import Evidence, Fault
+from ft_supervisor.policy.attribution import JOB_WIDE_DEADLINES, Evidence, Fault
 from ft_supervisor.policy.hangs import Deadline, MonitoredRank
 from ft_supervisor.policy.job_state import JobState
 from ft_supervisor.policy.restarts import FailedAttempt, RestartBudget, Resumability
 from ft_supervisor.policy.updates import AttemptResult, CollectEvidence, KeepRunning
+from ft_worker.protocol.slot import MonotonicTime
 
-_LAST_WORDS = 2.0  # for a rank that has reported its exception, to print it and run its exit handlers
+_EXIT_TIME = 2.0  # for a rank that has reported its exception, to print it and run its exit handlers
 _LEAST_PAUSE = 0.025
-_SAME_SIGNAL = 0.25  # between a signal to a node's ranks and to its launcher
+_SIGNAL_SKEW = 0.25  # between a signal to a node's ranks and to its launcher
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class NodeTimers:
 
     watched: Sequence[MonitoredRank]
     stalls: Sequence[Deadline]
-    awake_since: float
+    awake_since: MonotonicTime
     is_asleep: bool = False  # its ranks only sleep or poll
 
 
@@ -46,8 +51,8 @@ class StallStatus:
 class NodeReport:
     ranks: Sequence[Evidence]
     state: Literal["running", "finished", "failed", "redo"]
-    noticed_at: float  # when the node was called from its watch
-    at: float
+    noticed_at: MonotonicTime  # when the node learned that it must report
+    at: MonotonicTime
     stop: tuple[int, int] | None = None  # a signal, and the rank that got it
     has_trainers: bool = True
     can_wrap_up: bool = False  # its ranks train under `Run`, and would save at the next boundary
@@ -55,8 +60,8 @@ class NodeReport:
     progressed: bool | None = None
     refusal: str | None = None
     last_step: int = 0
-    progress_at: float | None = None  # None where hangs are not looked for
-    clocks: NodeTimers | None = None  # when the review is about a limit
+    progress_at: MonotonicTime | None = None  # None where hangs are not looked for
+    clocks: NodeTimers | None = None  # when the analysis is about a deadline
     stall: StallStatus | None = None  # when it is about a stall
     resume: Resumability = Resumability.UNKNOWN
     seconds: float = 0.0  # since the attempt before ended
@@ -65,17 +70,17 @@ class NodeReport:
 class FaultAnalysis:
     def __init__(
         self,
-        job_state: JobState,
+        job: JobState,
         reports: Mapping[str, NodeReport],
-        before: CollectEvidence | None,
+        last: CollectEvidence | None,
         rules: AnalysisRules,
         now: float,
-    ):
-        """`before` is the outcome of the meeting before, if this one continues it."""
-        self.ranks = [rank for report in reports.values() for rank in report.ranks]
-        self._job_state, self._by_node, self._before, self._rules, self._now = job_state, reports, before, rules, now
+    ) -> None:
+        """`last` is the result of the round before, if this round continues it."""
+        self._ranks = [rank for report in reports.values() for rank in report.ranks]
+        self._job, self._by_node, self._rules, self._now = job, reports, rules, now
         self._reports = list(reports.values())
-        self._was_thorough = before is not None and before.has_been_thorough
+        self._was_thorough = last is not None and last.has_been_thorough
         self._noticed_at = min(each.noticed_at for each in self._reports)
         self._waited = max(each.at - each.noticed_at for each in self._reports)
         self._last_step = max(each.last_step for each in self._reports)
@@ -83,10 +88,10 @@ class FaultAnalysis:
         self._progressed = any(seen) if seen else None
 
     def outcome(self) -> KeepRunning | CollectEvidence | AttemptResult:
-        job_state, states = self._job_state, {each.state for each in self._reports}
-        if job_state.stop or job_state.leaving:
-            return self._without_fault("stop" if job_state.stop else "change")
-        if job_state.lost:
+        job, states = self._job, {each.state for each in self._reports}
+        if job.stop or job.leaving:
+            return self._without_fault("stop" if job.stop else "change")
+        if job.lost:
             return self._without_fault("lost")
         for node, report in self._by_node.items():
             if report.stop:
@@ -94,118 +99,112 @@ class FaultAnalysis:
         if "redo" in states:
             return AttemptResult("redo")
         if "failed" in states:
-            return self._blame_failure()
+            return self._analyze_failure()
         if states == {"finished"}:
             return AttemptResult("finished")
         if all(each.clocks for each in self._reports):
-            return self._judge_limits()
+            return self._analyze_deadlines()
         if all(each.stall for each in self._reports):
-            return self._judge_stall()
-        if not job_state.is_reassignment_due:
+            return self._analyze_stall()
+        if not job.is_reassignment_due:
             return KeepRunning()
-        if any(each.status == 0 and not each.is_spawned for each in self.ranks):
+        if any(each.status == 0 and not each.is_spawned for each in self._ranks):
             return KeepRunning(reassignment="never")
-        return (
-            KeepRunning(reassignment="wrap_up")
-            if all(each.can_wrap_up for each in self._reports)
-            else AttemptResult("change")
-        )
+        can_wrap_up = all(each.can_wrap_up for each in self._reports)
+        return KeepRunning(reassignment="wrap_up") if can_wrap_up else AttemptResult("change")
 
     def _without_fault(self, why: Literal["lost", "stop", "change"]) -> AttemptResult:
         return AttemptResult(why, progressed=self._progressed, last_step=self._last_step)
 
     def _on_signal(self, node: str, stop: tuple[int, int]) -> CollectEvidence | AttemptResult:
-        if self._job_state.reassignment == "wrap_up":
+        if self._job.reassignment == "wrap_up":
             return self._without_fault("change")
-        if self._job_state.terms.min_nodes < len(self._job_state.nodes) and self._waited < _SAME_SIGNAL:
-            return CollectEvidence("other", pause=_SAME_SIGNAL - self._waited)  # its launcher may leave alone
+        if self._job.terms.min_nodes < len(self._job.nodes) and self._waited < _SIGNAL_SKEW:
+            return CollectEvidence("other", pause=_SIGNAL_SKEW - self._waited)  # its launcher may get it too, and leave
         return AttemptResult("stop", node=node, stop=stop)
 
-    def _blame_failure(self) -> CollectEvidence | AttemptResult:
+    def _analyze_failure(self) -> CollectEvidence | AttemptResult:
         """The first to exit may be a victim, and the culprit still alive."""
-        fault = self._blame_exits()
-        if self._has_given_up(fault.culprit):
+        fault = self._attribute_exits()
+        if self._has_timed_out(fault.culprit):
             if not self._was_thorough:
                 return CollectEvidence("failure", is_thorough=True, has_been_thorough=True)
-            if hang := self._blame_timeout(fault.culprit):
-                return self._convict(hang)
-        culprit, left = fault.culprit, _LAST_WORDS - self._waited
+            if hang := self._attribute_timeout(fault.culprit):
+                return self._end_with(hang)
+        culprit, left = fault.culprit, _EXIT_TIME - self._waited
         has_trainers = any(each.has_trainers for each in self._reports)
         is_victim = culprit.error is not None and culprit.error.is_from_a_lost_peer
         if left > 0 and is_victim and (has_trainers or culprit.status is None):
             return CollectEvidence("failure", False, self._was_thorough, min(max(self._waited, _LEAST_PAUSE), left))
         if left > 0 and culprit.status is None:
             return CollectEvidence("failure", False, self._was_thorough, left, only=culprit.node)
-        return self._convict(fault)
+        return self._end_with(fault)
 
-    def _blame_exits(self) -> Fault:
-        fault = attribution.attribute_failure(self.ranks, self._rules.fatal_codes)
+    def _attribute_exits(self) -> Fault:
+        fault = attribution.attribute_failure(self._ranks, self._rules.fatal_codes)
         if self._by_node[fault.culprit.node].has_oom_kill:
-            return attribution.attribute_failure(self.ranks, self._rules.fatal_codes, has_oom_kill=True)
+            return attribution.attribute_failure(self._ranks, self._rules.fatal_codes, has_oom_kill=True)
         return fault
 
-    def _has_given_up(self, rank: Evidence) -> bool:
+    def _has_timed_out(self, rank: Evidence) -> bool:
         return attribution.has_timed_out(rank) and any(each.has_trainers and each.progress_at for each in self._reports)
 
-    def _blame_timeout(self, victim: Evidence) -> Fault | None:
+    def _attribute_timeout(self, victim: Evidence) -> Fault | None:
         waited = self._noticed_at - max(each.progress_at or -math.inf for each in self._reports)
-        return attribution.attribute_timeout(self.ranks, Deadline(victim.rank, "gave_up", 0.0, waited))
+        return attribution.attribute_timeout(self._ranks, Deadline(victim.rank, "gave_up", 0.0, waited))
 
-    def _judge_limits(self) -> KeepRunning | CollectEvidence | AttemptResult:
+    def _analyze_deadlines(self) -> KeepRunning | CollectEvidence | AttemptResult:
         running = self._deadlines()
         if not running or running[0].at > self._now:
             return KeepRunning(quiet_for=running[0].at - self._now if running else math.inf)
         if not self._was_thorough:
             return CollectEvidence("overdue", is_thorough=True, has_been_thorough=True)
         first = running[0]
-        if first.kind in ("exit", "deserted") and any(each.status or each.error for each in self.ranks):
-            fault = self._blame_exits()
-            fault = (self._has_given_up(fault.culprit) and self._blame_timeout(fault.culprit)) or fault
-            return self._convict(fault if fault.deadline or fault.culprit.status else replace(fault, deadline=first))
-        if not any(each.rank == first.rank and each.status is None for each in self.ranks):
+        if first.kind in ("exit", "deserted") and any(each.status or each.error for each in self._ranks):
+            fault = self._attribute_exits()
+            fault = (self._has_timed_out(fault.culprit) and self._attribute_timeout(fault.culprit)) or fault
+            return self._end_with(fault if fault.deadline or fault.culprit.status else replace(fault, deadline=first))
+        if not any(each.rank == first.rank and each.status is None for each in self._ranks):
             return KeepRunning()
-        return self._convict(attribution.attribute_hang(self.ranks, first, running, self._rules.fatal_codes))
+        return self._end_with(attribution.attribute_hang(self._ranks, first, running, self._rules.fatal_codes))
 
     def _deadlines(self) -> list[Deadline]:
         clocks = [each.clocks for each in self._reports if each.clocks]
         watched = [rank for each in clocks for rank in each.watched]
         found = hangs.deadlines(watched, max(each.awake_since for each in clocks), self._rules.heartbeat_limit)
-        trainers = [each for each in self.ranks if each.status is None and not each.is_host]
+        trainers = [each for each in self._ranks if each.status is None and not each.is_host]
         if len(clocks) == 1 or not all(each.is_stopped for each in trainers):  # else the job is suspended
-            found += [
-                limit for each in clocks for limit in each.stalls if limit.kind not in attribution.JOB_WIDE_DEADLINES
-            ]
+            found += [limit for each in clocks for limit in each.stalls if limit.kind not in JOB_WIDE_DEADLINES]
             at_work = [each.clocks for each in self._reports if each.clocks and each.has_trainers] or clocks
-            for kind in attribution.JOB_WIDE_DEADLINES:  # it has passed only once it has on every node
+            for kind in JOB_WIDE_DEADLINES:  # it has passed only once it has on every node
                 if kind == "idle" and all(each.is_asleep for each in at_work):
                     continue
                 alike = [limit for each in at_work for limit in each.stalls if limit.kind == kind]
                 found += [max(alike, key=lambda limit: limit.at)] if len(alike) == len(at_work) else []
         return sorted(found, key=lambda limit: limit.at)
 
-    def _judge_stall(self) -> KeepRunning | CollectEvidence:
+    def _analyze_stall(self) -> KeepRunning | CollectEvidence:
         if self._was_thorough:
             return KeepRunning(is_stalled=True)
         if all(each.stall and each.stall.is_due for each in self._reports if each.has_trainers):
             return CollectEvidence("stall", is_thorough=True, has_been_thorough=True)
         return KeepRunning()
 
-    def _convict(self, fault: Fault) -> AttemptResult:
-        culprit, rules, job_state = fault.culprit, self._rules, self._job_state
-        could_be_told = culprit.status and (fault.cause == "signal" or culprit.is_spawned)
-        if could_be_told and (number := restarts.stop_requested_by(culprit.status or 0, rules.stop_signals)):
-            if job_state.reassignment == "wrap_up":
+    def _end_with(self, fault: Fault) -> AttemptResult:
+        culprit, rules, job = fault.culprit, self._rules, self._job
+        may_be_a_stop = culprit.status and (fault.cause == "signal" or culprit.is_spawned)
+        if may_be_a_stop and (number := restarts.stop_requested_by(culprit.status or 0, rules.stop_signals)):
+            if job.reassignment == "wrap_up":
                 return self._without_fault("change")
             return AttemptResult("stop", node=culprit.node, stop=(number, culprit.rank))
         refusal = next((each.refusal for each in self._reports if each.refusal), None)
         can_resume = max(each.resume for each in self._reports).is_possible
-        failed = FailedAttempt(
-            fault, self._progressed, refusal, can_resume, max(each.seconds for each in self._reports)
-        )
-        is_outage = restarts.is_outage(job_state.history, failed, rules.budget)
-        history = job_state.history.after(failed, is_outage)
+        seconds = max(each.seconds for each in self._reports)
+        failed = FailedAttempt(fault, self._progressed, refusal, can_resume, seconds)
+        is_outage = restarts.is_outage(job.history, failed, rules.budget)
+        history = job.history.after(failed, is_outage)
         give_up = restarts.give_up(history, rules.budget, is_outage)
-        others = [each.rank for each in self.ranks if each is not culprit and each.status != 0 and not each.is_host]
+        others = [each.rank for each in self._ranks if each is not culprit and each.status != 0 and not each.is_host]
         return AttemptResult(
             "fault",
             fault,
@@ -214,7 +213,7 @@ class FaultAnalysis:
             failed.progressed,
             refusal,
             give_up,
-            is_cordoned=fault.is_certain and 0 < rules.node_faults <= job_state.fault_counts[culprit.node] + 1,
+            is_cordoned=fault.is_certain and 0 < rules.node_faults <= job.fault_counts[culprit.node] + 1,
             last_step=self._last_step,
             seconds=failed.seconds,
             is_outage=is_outage,

@@ -1,19 +1,20 @@
-"""Which nodes get the seats of the next attempt, or whether the job ends."""
+"""Decides which nodes run the next attempt and with which group ranks, or that the job ends."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ft_supervisor.policy.job_state import JobState
 from ft_supervisor.policy.updates import Assignment, JobEnd
+from ft_supervisor.text import count
 from ft_worker.protocol import exit_codes
 
 
 @dataclass(frozen=True)
 class NodeReady:
-    """A node's answer, once it has no rank left."""
+    """A node's answer in the round between two attempts, which it sends once its ranks are gone."""
 
     port: int = 0  # of a store that no rank has used
-    problem: str | None = None
+    problem: str | None = None  # why it cannot run ranks
     uses_run: bool = False
     saved_step: int | None = None
     unsaved: list[str] = field(default_factory=list)
@@ -28,9 +29,12 @@ class JoinTimeouts:
 
 
 def assign_ranks(
-    job_state: JobState, answers: Mapping[str, NodeReady], patience: JoinTimeouts, waited: float, since_arrival: float
+    job_state: JobState, answers: Mapping[str, NodeReady], timeouts: JoinTimeouts, waited: float, since_arrival: float
 ) -> Assignment | JobEnd | None:
-    """Return None to wait for more nodes."""
+    """Return None to wait for more nodes.
+
+    `waited` and `since_arrival` are the seconds since the round began and since the last node came.
+    """
     terms, result = job_state.terms, job_state.last_result
     uses_run = any(each.uses_run for each in answers.values())
 
@@ -43,61 +47,62 @@ def assign_ranks(
         return JobEnd(exit_code, summary, uses_run, max(steps, default=None), unsaved, writers, address, port)
 
     if result and result.give_up and result.fault:
-        return end(
-            result.give_up.exit_code, f"the job failed at rank {result.fault.culprit.rank}: {result.give_up.reason}."
-        )
+        give_up = result.give_up
+        return end(give_up.exit_code, f"the job failed at rank {result.fault.culprit.rank}: {give_up.reason}.")
     if result and result.why == "finished":
-        count = len(job_state.history)
-        return end(
-            exit_codes.FINISHED, f"finished after {count} restart{'s' * (count != 1)}." if count else "finished."
-        )
+        restarts = len(job_state.history)
+        return end(exit_codes.FINISHED, f"finished after {count(restarts, 'restart')}." if restarts else "finished.")
     if job_state.stop:
         return end(exit_codes.STOPPED, "")
     if job_state.refusal:
         return end(exit_codes.BAD_INPUT, f"the nodes disagree: {job_state.refusal}.")
-    ailments = {node: each.problem for node, each in answers.items() if each.problem}
-    fit = [node for node in job_state.nodes if node not in ailments and node not in job_state.leaving]
-    if job_state.attempt < 0 and patience.duplicate_rank is not None and (twin := _twin(job_state, fit)):
-        return end(exit_codes.BAD_INPUT, twin) if since_arrival >= patience.duplicate_rank else None
-    if len(fit) < terms.min_nodes:
-        if waited < patience.join:
+    problems = {node: each.problem for node, each in answers.items() if each.problem}
+    healthy = [node for node in job_state.nodes if node not in problems and node not in job_state.leaving]
+    if (
+        job_state.attempt < 0
+        and timeouts.duplicate_rank is not None
+        and (duplicate := _duplicate_rank(job_state, healthy))
+    ):
+        return end(exit_codes.BAD_INPUT, duplicate) if since_arrival >= timeouts.duplicate_rank else None
+    if len(healthy) < terms.min_nodes:
+        if waited < timeouts.join:
             return None
-        if ailments:
-            return end(exit_codes.UNRECOVERABLE, f"the job failed: {next(iter(ailments.values()))}.")
-        have = f"{len(fit)} of the {terms.min_nodes} nodes that it needs"
-        return end(exit_codes.STOPPED, f"the job has only {have} after {patience.join:g} s.")
-    if job_state.attempt < 0 and len(fit) < terms.max_nodes and since_arrival < patience.last_call:
+        if problems:
+            return end(exit_codes.UNRECOVERABLE, f"the job failed: {next(iter(problems.values()))}.")
+        have = f"{len(healthy)} of the {terms.min_nodes} nodes that it needs"
+        return end(exit_codes.STOPPED, f"the job has only {have} after {timeouts.join:g} s.")
+    if job_state.attempt < 0 and len(healthy) < terms.max_nodes and since_arrival < timeouts.last_call:
         return None
-    seats = _seats(job_state, fit, is_static=patience.duplicate_rank is not None)
-    is_same = seats == [each.id for each in job_state.members]
+    members = _members(job_state, healthy, is_static=timeouts.duplicate_rank is not None)
+    is_same = members == [each.id for each in job_state.members]
     seed = next((each.seed for each in answers.values() if each.seed is not None), None)
-    return Assignment(None if is_same else seats, answers[seats[0]].port, list(ailments), uses_run, seed)
+    return Assignment(None if is_same else members, answers[members[0]].port, list(problems), uses_run, seed)
 
 
-def _seats(job_state: JobState, fit: list[str], is_static: bool) -> list[str]:
-    """A member keeps its seat, and so its ranks' numbers, unless the job shrinks."""
+def _members(job_state: JobState, healthy: list[str], is_static: bool) -> list[str]:
+    """A member keeps its group rank, and so its ranks' numbers, unless the job shrinks."""
 
-    def place(node: str) -> tuple[int, bool]:
+    def sort_key(node: str) -> tuple[int, bool]:
         return job_state.nodes[node].node_rank or 0, not job_state.nodes[node].hosts_store
 
-    seats, is_fit = [each.id for each in job_state.members], set(fit)
-    seated = set(seats)
-    spares = [node for node in fit if node not in seated]
-    if not seats:
-        spares.sort(key=place)
-    empty = [seat for seat, node in enumerate(seats) if node not in is_fit]
-    for seat in empty:
-        seats[seat] = spares.pop(0) if spares else ""
-    seats = list(filter(None, seats))
-    while spares and len(seats) < job_state.terms.max_nodes:
-        seats.append(spares.pop(0))
-    seats = [spares.pop(0) if spares and node in job_state.cordoned else node for node in seats]
-    return sorted(seats, key=place) if is_static else seats
+    members, is_healthy = [each.id for each in job_state.members], set(healthy)
+    current = set(members)
+    spares = [node for node in healthy if node not in current]
+    if not members:
+        spares.sort(key=sort_key)
+    empty = [index for index, node in enumerate(members) if node not in is_healthy]
+    for index in empty:
+        members[index] = spares.pop(0) if spares else ""
+    members = list(filter(None, members))
+    while spares and len(members) < job_state.terms.max_nodes:
+        members.append(spares.pop(0))
+    members = [spares.pop(0) if spares and node in job_state.cordoned else node for node in members]
+    return sorted(members, key=sort_key) if is_static else members
 
 
-def _twin(job_state: JobState, fit: list[str]) -> str | None:
+def _duplicate_rank(job_state: JobState, healthy: list[str]) -> str | None:
     names: dict[int | None, str] = {}
-    for card in map(job_state.nodes.__getitem__, fit):
-        if (other := names.setdefault(card.node_rank, card.name)) != card.name:
-            return f"the nodes disagree: {other} and {card.name} both have --node-rank {card.node_rank}."
+    for node in map(job_state.nodes.__getitem__, healthy):
+        if (other := names.setdefault(node.node_rank, node.name)) != node.name:
+            return f"the nodes disagree: {other} and {node.name} both have --node-rank {node.node_rank}."
     return None

@@ -1,4 +1,7 @@
-"""What a rank was doing when it was last looked at."""
+"""Which rank caused a fault, from the evidence about all ranks: their exits, exceptions and stacks.
+
+When one rank fails the others soon do too, so the first that is seen to fail may be a victim.
+"""
 
 import math
 import re
@@ -11,11 +14,30 @@ from typing import Literal
 
 from ft_supervisor.policy.hangs import Deadline
 from ft_worker.protocol import exit_codes
+from ft_worker.protocol.slot import MonotonicTime
 from ft_worker.protocol.user_code import Frame, place_in
 
 # A rank whose innermost frame is in one of these waits for others, also where the flight recorder has no entry.
-_WAITS = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py", "/ft_worker/peers.py")
+_TORCH_WAITS = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/server/", "/IPython/terminal/")
+# What a process brings on itself. Any other signal came from outside.
+_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
+_LOST_PEER = re.compile(
+    r"(closed|reset) by peer|Connection (refused|was likely closed)|Broken pipe|remote process exit"
+)
+_TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout|failed to pass monitoredBarrier")
+_CUDA = re.compile(
+    r"CUDA (driver )?error|CUDA out of memory|CU(BLAS|DNN|SPARSE|SOLVER|FFT)_STATUS_|unhandled cuda error"
+)
+_MISMATCH = re.compile(r"mismatch between collectives|DDP expects same model|params\[\d+\] in this process")
+_KILLED_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly)")
+_ABOUT_A_CHILD = ("ProcessExitedException", "ProcessRaisedException", "CalledProcessError", "SystemExit")
+_REACTION_TIME = (
+    1.0  # a parent that raises later than this after its children have ended does so for a reason of its own
+)
+JOB_WIDE_DEADLINES = ("collective", "idle")  # deadlines that are no one rank's
+
+Diagnosis = Literal["signal", "exception", "exit", "hang", "out_of_memory", "cuda_error", "freeze", "mismatch"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +60,8 @@ class Collective:
 
 @dataclass(frozen=True)
 class StackSample:
+    """What a rank was doing when it was last sampled."""
+
     threads: tuple[ThreadStack, ...] = ()  # the main one first
     pending: tuple[Collective, ...] = ()
     collectives: int = 0  # rises when one is finished
@@ -46,6 +70,7 @@ class StackSample:
     has_torch: bool = False
     uses_nccl: bool = False
     is_from_outside: bool = False  # the rank did not answer, so only its stacks are known
+    is_in_store_wait: bool = False  # its innermost frame is in the worker's own code that waits for other ranks
 
     @property
     def main(self) -> tuple[Frame, ...]:
@@ -60,7 +85,7 @@ class StackSample:
         """The operation in which it waits for other ranks."""
         if self.pending:
             return self.pending[0].operation
-        if self.main and self.main[-1][0].endswith(_WAITS):
+        if self.main and (self.is_in_store_wait or self.main[-1][0].endswith(_TORCH_WAITS)):
             return self.main[-1][2]
         return None
 
@@ -69,29 +94,8 @@ class StackSample:
         return any(debugger in file for file, _, _ in self.main for debugger in _DEBUGGERS)
 
 
-# Which rank caused a fault. When one rank fails the others soon do too, so the first seen may be a victim.
-
-
-# What a process brings on itself. Any other signal came from outside.
-_CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
-_LOST_PEER = re.compile(
-    r"(closed|reset) by peer|Connection (refused|was likely closed)|Broken pipe|remote process exit"
-)
-_TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout|failed to pass monitoredBarrier")
-_CUDA = re.compile(
-    r"CUDA (driver )?error|CUDA out of memory|CU(BLAS|DNN|SPARSE|SOLVER|FFT)_STATUS_|unhandled cuda error"
-)
-_MISMATCH = re.compile(r"mismatch between collectives|DDP expects same model|params\[\d+\] in this process")
-_KILLED_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly)")
-_ABOUT_A_CHILD = ("ProcessExitedException", "ProcessRaisedException", "CalledProcessError", "SystemExit")
-_REACTION = 1.0  # a parent that raises later than this after its children have ended has got over them
-JOB_WIDE_DEADLINES = ("collective", "idle")  # deadlines that are no one rank's
-
-Diagnosis = Literal["signal", "exception", "exit", "hang", "out_of_memory", "cuda_error", "freeze", "mismatch"]
-
-
-class _Innocence(IntEnum):
-    """Of the ranks that have failed, the first in this order is blamed."""
+class _Suspicion(IntEnum):
+    """Of the ranks that have failed, the first in this order is the culprit."""
 
     FATAL = auto()
     SIGNALLED = auto()
@@ -99,10 +103,10 @@ class _Innocence(IntEnum):
     EXITED = auto()
     ABORTED = auto()  # as NCCL's watchdog ends the ranks that waited
     LOST_A_PEER = auto()
-    ENDED_BY_A_STRANGER = auto()
+    ENDED_FROM_OUTSIDE = auto()
     PARENT = auto()
     ENDED_BY_ITS_PARENT = auto()
-    FORGIVEN = auto()  # its parent had gone on
+    TOLERATED = auto()  # its parent had gone on without it
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,7 @@ class RankError:
     text: str
     place: str
     stack: str
-    at: float
+    at: MonotonicTime
     exit_code: int
     is_outage: bool = False  # an OSError or a timeout
 
@@ -143,18 +147,13 @@ class Evidence:
     optimizer_steps: int | None = None  # in this attempt
     is_spawned: bool = False  # by another process of the job
     is_host: bool = False  # it has spawned ranks, and does not train
-    ended_at: float | None = None
+    ended_at: MonotonicTime | None = None
     node: str = ""
 
     @property
     def place(self) -> str:
-        return (
-            self.error.place
-            if self.error
-            else self.stack_sample.place
-            if self.stack_sample and self.status is None
-            else ""
-        )
+        sample = self.stack_sample
+        return self.error.place if self.error else sample.place if sample and self.status is None else ""
 
     @property
     def waits(self) -> bool:
@@ -197,34 +196,33 @@ class Fault:
 
 
 def attribute_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], has_oom_kill: bool = False) -> Fault:
-    """Blame one of `ranks`, of which at least one has failed. `has_oom_kill`: the kernel has just counted one."""
-
+    """At least one of `ranks` must have failed. `has_oom_kill`: the kernel has just counted an out-of-memory kill."""
     host = next((each.error for each in ranks if each.is_host and each.error), None)
     last_end = max((each.ended_at or math.inf for each in ranks if each.is_spawned), default=math.inf)
     has_own_error = host is not None and host.type not in _ABOUT_A_CHILD
-    has_gone_on = host is not None and has_own_error and host.at > last_end + _REACTION
+    has_gone_on = host is not None and has_own_error and host.at > last_end + _REACTION_TIME
 
-    def innocence(each: Evidence) -> _Innocence:
+    def suspicion(each: Evidence) -> _Suspicion:
         if each.is_spawned and has_gone_on:
-            return _Innocence.FORGIVEN
+            return _Suspicion.TOLERATED
         if _is_fatal(each, fatal_codes):
-            return _Innocence.FATAL
+            return _Suspicion.FATAL
         if each.is_spawned and each.status in (-signal.SIGTERM, -signal.SIGINT):
             has_complaint = host and host.type == "ProcessExitedException"
-            return _Innocence.ENDED_BY_A_STRANGER if has_complaint else _Innocence.ENDED_BY_ITS_PARENT
+            return _Suspicion.ENDED_FROM_OUTSIDE if has_complaint else _Suspicion.ENDED_BY_ITS_PARENT
         if _was_killed(each):
-            return _Innocence.SIGNALLED
+            return _Suspicion.SIGNALLED
         if each.is_host and not has_own_error:
-            return _Innocence.PARENT
+            return _Suspicion.PARENT
         if each.error:
             is_victim = each.error.is_from_a_lost_peer or each.error.is_from_waiting
-            return _Innocence.LOST_A_PEER if is_victim else _Innocence.RAISED
+            return _Suspicion.LOST_A_PEER if is_victim else _Suspicion.RAISED
         if each.status == -signal.SIGABRT:
-            return _Innocence.ABORTED
-        return _Innocence.SIGNALLED if (each.status or 0) < 0 else _Innocence.EXITED
+            return _Suspicion.ABORTED
+        return _Suspicion.SIGNALLED if (each.status or 0) < 0 else _Suspicion.EXITED
 
     def order(each: Evidence) -> tuple[int, float]:
-        return innocence(each), each.error.at if each.error and not _was_killed(each) else each.ended_at or 0.0
+        return suspicion(each), each.error.at if each.error and not _was_killed(each) else each.ended_at or 0.0
 
     culprit = min((each for each in ranks if each.status or each.error), key=order)
     is_fatal = _is_fatal(culprit, fatal_codes)
@@ -239,7 +237,7 @@ def attribute_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], h
 def attribute_hang(
     ranks: Sequence[Evidence], passed: Deadline, running: Sequence[Deadline], fatal_codes: Collection[int] = ()
 ) -> Fault:
-    """Blame a rank for the deadline that has `passed`, of a living one. `running` holds all the deadlines."""
+    """`passed` is the deadline that a living rank has missed. `running` holds all the deadlines."""
     living = sorted((each for each in ranks if each.status is None), key=lambda each: each.is_host)
     if stopped := [each for each in living if each.is_stopped]:
         return _freeze(stopped[0], passed)
@@ -251,7 +249,7 @@ def attribute_hang(
         culprit = late if late in suspects and passed.kind not in JOB_WIDE_DEADLINES else suspects[0]
         return Fault("hang", culprit, deadline=passed, is_certain=len(suspects) == 1)
     if trainers and all(each.waits for each in trainers):
-        return _blame_deadlock(ranks, trainers, passed)
+        return _attribute_deadlock(ranks, trainers, passed)
     if passed.kind == "first_heartbeat" and (absent := [each for each in living if not each.is_attached]):
         return Fault("hang", absent[0], deadline=passed)
     if passed.kind in JOB_WIDE_DEADLINES:
@@ -262,13 +260,13 @@ def attribute_hang(
 
 
 def has_timed_out(rank: Evidence) -> bool:
-    """Say whether a rank has failed because it waited too long for another. Under NCCL it is aborted, with no word."""
+    """Say whether a rank has failed by waiting too long for another. Under NCCL it is aborted, with no exception."""
     return rank.error.is_from_waiting if rank.error else rank.status == -signal.SIGABRT and rank.waits
 
 
 def attribute_timeout(ranks: Sequence[Evidence], passed: Deadline) -> Fault | None:
-    """Blame the living rank that another has given up on, if there is one."""
-    suspects = [each for each in ranks if _is_at_large(each)]
+    """Find the living rank for which another has waited until its process group timed out, if there is one."""
+    suspects = [each for each in ranks if _waits_for_nobody(each)]
     if not suspects:
         return None
     if stopped := [each for each in suspects if each.is_stopped]:
@@ -278,34 +276,34 @@ def attribute_timeout(ranks: Sequence[Evidence], passed: Deadline) -> Fault | No
 
 def awaited(ranks: Sequence[Evidence]) -> list[Evidence]:
     """Return the living ranks that wait for nobody, provided that others wait."""
-    has_waiters = any(each.status is None and not _is_at_large(each) and not each.is_host for each in ranks)
-    return [each for each in ranks if has_waiters and _is_at_large(each)]
+    has_waiters = any(each.status is None and not _waits_for_nobody(each) and not each.is_host for each in ranks)
+    return [each for each in ranks if has_waiters and _waits_for_nobody(each)]
 
 
 def _freeze(rank: Evidence, passed: Deadline) -> Fault:
     return Fault("hang", rank, is_from_outside=True, deadline=passed, finding="freeze")
 
 
-def _is_at_large(rank: Evidence) -> bool:
+def _waits_for_nobody(rank: Evidence) -> bool:
     has_given_up = rank.error is not None and (rank.error.is_from_waiting or rank.error.is_from_a_lost_peer)
     return rank.status is None and not rank.is_host and (rank.is_stopped or not (rank.waits or has_given_up))
 
 
-def _blame_deadlock(ranks: Sequence[Evidence], waiting: Sequence[Evidence], passed: Deadline) -> Fault:
+def _attribute_deadlock(ranks: Sequence[Evidence], waiting: Sequence[Evidence], passed: Deadline) -> Fault:
     """All wait. The culprit is the one that waits for something else than the others, or one that has left."""
 
-    def wish(each: Evidence) -> object:
+    def operation(each: Evidence) -> object:
         assert each.stack_sample is not None
         return each.stack_sample.pending[0] if each.stack_sample.pending else each.stack_sample.waits_in
 
-    counts = Counter(map(wish, waiting))
+    counts = Counter(map(operation, waiting))
     # In a tie, a rank in a barrier has most likely skipped what the others are in.
     odd = min(
         waiting,
-        key=lambda each: (counts[wish(each)], not (each.stack_sample and each.stack_sample.waits_in == "barrier")),
+        key=lambda each: (counts[operation(each)], not (each.stack_sample and each.stack_sample.waits_in == "barrier")),
     )
     if len(counts) > 1:
-        is_certain = counts[wish(odd)] == 1 and sorted(counts.values())[1] > 1
+        is_certain = counts[operation(odd)] == 1 and sorted(counts.values())[1] > 1
         return Fault("hang", odd, deadline=passed, is_certain=is_certain, finding="mismatch")
     if gone := [each for each in ranks if each.status == 0 and not each.is_host and not each.is_spawned]:
         return Fault("hang", gone[0], deadline=passed, is_certain=len(gone) == 1)

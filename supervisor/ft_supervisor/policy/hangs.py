@@ -1,15 +1,15 @@
-"""Whether a rank is hung, from what the slots say.
+"""Decides when a rank counts as hung, from its heartbeats and sections. `stalls.py` does so for jobs that have none.
 
 Ranks wait for each other, so one rank's slow section silences all of them. While any rank is in a section that has a
-limit, that limit stands in for everyone's heartbeat limit, and heartbeats count again from the section's end. `Run`
-opens the section "step" by itself, so there that limit and the out-of-section one rest as well.
+limit, that limit replaces every rank's heartbeat limit, and heartbeats count again from the section's end. `Run`
+opens the section "step" by itself, so under `Run` that section's limit and the out-of-section limit pause as well.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ft_worker.protocol.slot import Reading
+from ft_worker.protocol.slot import MonotonicTime, Reading
 
 Kind = Literal[
     "first_heartbeat",
@@ -18,8 +18,8 @@ Kind = Literal[
     "out_of_section",
     "stopped",
     # These need no heartbeats. See `stalls`.
-    "exit",
-    "deserted",
+    "exit",  # the process lives on after an uncaught exception
+    "deserted",  # a spawned rank has failed, and its peers live on
     "collective",
     "idle",
     "gave_up",  # the timeout of the script's own process group
@@ -32,14 +32,14 @@ class MonitoredRank:
 
     rank: int
     readings: Sequence[Reading]
-    stopped_since: float | None = None
+    stopped_since: MonotonicTime | None = None
 
 
 @dataclass(frozen=True)
 class Deadline:
     rank: int
     kind: Kind
-    since: float
+    since: MonotonicTime
     limit: float
     section: str | None = None
 
@@ -68,12 +68,12 @@ def deadlines(ranks: Sequence[MonitoredRank], awake_since: float, heartbeat_limi
             if reading.attached_at is None:
                 continue
             is_run = reading.step is not None
-            rests, since = is_run and is_run_excused, excused_until if is_run else awake_since
+            is_paused, since = is_run and is_run_excused, excused_until if is_run else awake_since
             for section in reading.sections:
-                if section.limit and not (rests and section.name == "step"):
+                if section.limit and not (is_paused and section.name == "step"):
                     began = max(section.since, since if section.name == "step" else awake_since)
                     yield Deadline(rank, "section", began, section.limit, section.name)
-            if reading.outside_limit and not reading.sections and not rests:
+            if reading.outside_limit and not reading.sections and not is_paused:
                 yield Deadline(rank, "out_of_section", max(reading.outside_since, since), reading.outside_limit)
             if is_excused:
                 continue

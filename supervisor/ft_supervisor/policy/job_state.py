@@ -1,8 +1,9 @@
-"""A job's state, as its log of orders has it. Nodes that have read the same orders have the same ledger.
+"""A job's state, as its log of updates has it. Nodes that have read the same updates have the same state.
 
-A job goes round two phases, and each ends in a *meeting*, in which every participant answers and the *chair* turns the
-answers into the next order. All nodes *muster*, and the seating begins an attempt. Its members then *review* it
-whenever one calls, until a verdict ends it. The chair is the first participant, so a lost one needs no election.
+Nodes decide in *rounds*: every participant sends an answer, and the *leader* turns the answers into the next update.
+The leader is the first participant, so a lost one needs no election. Between attempts all nodes take part, and the
+round picks the *members*, which run ranks (`assignment.py`). The rest are *spares*. During an attempt any member may
+request a round of the members, which lets the attempt go on or ends it (`analysis.py`).
 """
 
 import dataclasses
@@ -12,59 +13,39 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ft_supervisor.policy import updates
 from ft_supervisor.policy.restarts import FailedAttempt, RestartHistory
-from ft_supervisor.policy.updates import (
-    AdmitNodes,
-    AnalysisReason,
-    Assignment,
-    AttemptResult,
-    Broadcast,
-    CollectEvidence,
-    CordonNode,
-    CreateJob,
-    JobEnd,
-    JobTerms,
-    KeepRunning,
-    LeaveJob,
-    NodeDesc,
-    RemoveNodes,
-    RequestAnalysis,
-    RoundResult,
-    StopJob,
-    Update,
-)
+from ft_supervisor.policy.updates import AnalysisReason, AttemptResult, JobTerms, NodeDesc, StopJob, Update
 
 LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class JobState:
-    def __init__(self, found: CreateJob, position: int) -> None:
-        self.terms: JobTerms = found.terms
-        self.job_id = found.this_node.id  # tells this job from any other
-        self.position = self.opened = position  # of the last order, and of the one that opened the meeting
-        self.tickets = found.tickets
-        self.nodes = {found.this_node.id: found.this_node}  # spares in the order in which they get a seat
-        self.members: list[NodeDesc] = []  # of the last attempt, with members that have gone since
-        self.former_members: list[NodeDesc] = []  # members of the attempt before, which may still hold state
+    def __init__(self, created: updates.CreateJob, position: int) -> None:
+        self.terms = created.terms
+        self.job_id = created.node.id
+        self.position = self.round_position = position  # of the last update, and of the one that started the round
+        self.round = 0
+        self.tickets = created.tickets
+        self.nodes = {created.node.id: created.node}  # with the spares in the order in which they become members
+        self.members: list[NodeDesc] = []  # of the last attempt, including those that have gone since
+        self.former_members: list[NodeDesc] = []  # of the attempt before, which may still hold state
         self.lost: list[NodeDesc] = []  # members whose ranks the last attempt has lost
         self.leaving: dict[str, int] = {}  # members that stay until their ranks have saved, with their signals
-        self.cordoned: set[str] = set()
+        self.cordoned: set[str] = set()  # members that the next spares replace
         self.unhealthy: list[str] = []
         self.fault_counts = Counter[str]()
         self.history = RestartHistory()
-        self.shared_values: dict[
-            str, Any
-        ] = {}  # what must hold for the whole job, such as its seed. The first word counts
+        self.shared_values: dict[str, Any] = {}  # they hold for the whole job, so the first for each key stands
         self.refusal: str | None = None
         self.attempt = self.generation = -1  # the latter leaves out attempts that were redone before they began
         self.last_step = 0  # that the attempt before has reached
-        self.meeting = 0
         self.is_running = False
         self.pending_analysis: AnalysisReason | None = None
         self.reassignment: str | None = None
         self.last_result: AttemptResult | None = None
         self.stop: StopJob | None = None
-        self.end: JobEnd | None = None
+        self.end: updates.JobEnd | None = None
 
     @property
     def participants(self) -> list[str]:
@@ -82,73 +63,76 @@ class JobState:
 
     @property
     def is_ending(self) -> bool:
-        return bool(
-            self.stop or (self.last_result and (self.last_result.give_up or self.last_result.why == "finished"))
-        )
+        result = self.last_result
+        return bool(self.stop or (result and (result.give_up or result.why == "finished")))
 
     @property
     def is_reassignment_due(self) -> bool:
-        """Say whether a spare should get a seat now."""
-        return (
-            self.reassignment is None
-            and (len(self.members) < self.terms.max_nodes or bool(self.cordoned))
-            and bool(self.spares)
-        )
+        """Say whether a spare should become a member now."""
+        has_room = len(self.members) < self.terms.max_nodes or bool(self.cordoned)
+        return self.reassignment is None and has_room and bool(self.spares)
 
     def group_rank_of(self, node: str) -> int | None:
-        return next((seat for seat, each in enumerate(self.members) if each.id == node), None)
+        return next((group_rank for group_rank, each in enumerate(self.members) if each.id == node), None)
 
     def name_of(self, node: str) -> str:
         return next((each.name for each in (*self.nodes.values(), *self.members) if each.id == node), node)
 
     def is_obsolete(self, update: Update) -> bool:
         match update:
-            case RequestAnalysis():
+            case updates.RequestAnalysis():
                 return self.pending_analysis is not None or not self.is_running
-            case LeaveJob() | StopJob():
+            case updates.LeaveJob() | StopJob():
                 return bool(self.stop or self.end) or update.node not in self.nodes
         return False
 
     def apply(self, update: Update) -> None:
         self.position += 1
+        if isinstance(update, updates.RoundResult):
+            self.round, self.pending_analysis, self.round_position = self.round + 1, None, self.position
         match update:
-            case AdmitNodes():
+            case updates.AdmitNodes():
                 self._admit(update)
-            case RemoveNodes():
-                self._lose(update)
-            case LeaveJob() if not self.is_obsolete(update):
+            case updates.RemoveNodes():
+                self._remove_nodes(update)
+            case updates.LeaveJob() if not self.is_obsolete(update):
                 self._leave(update)
             case StopJob() if not self.is_obsolete(update):
                 self.stop = update
-            case CordonNode() if self.group_rank_of(update.node) is not None:
+            case updates.CordonNode() if self.group_rank_of(update.node) is not None:
                 self.cordoned.add(update.node)
-            case Broadcast("settle", fields):
-                self.shared_values = fields | self.shared_values
-            case RequestAnalysis():
-                self._open(update.why)
-            case RoundResult():
-                self.meeting, self.pending_analysis, self.opened = self.meeting + 1, None, self.position
-                self._conclude(update)
+            case updates.Broadcast(updates.SHARE_VALUES, values):
+                self.shared_values = values | self.shared_values
+            case updates.RequestAnalysis() | updates.CollectEvidence():
+                self._start_analysis(update.why)
+            case updates.KeepRunning():
+                self.reassignment = update.reassignment or self.reassignment
+            case AttemptResult():
+                self._end_attempt(update)
+            case updates.Assignment():
+                self._begin_attempt(update)
+            case updates.JobEnd():
+                self.end = update
         if self.is_running and (self.stop or self.leaving or self.lost or self.is_reassignment_due):
-            self._open("other")
+            self._start_analysis("other")
 
-    def _open(self, why: AnalysisReason) -> None:
+    def _start_analysis(self, why: AnalysisReason) -> None:
         if self.pending_analysis is None and self.is_running:
-            self.pending_analysis, self.opened = why, self.position
+            self.pending_analysis, self.round_position = why, self.position
 
-    def _admit(self, update: AdmitNodes) -> None:
+    def _admit(self, update: updates.AdmitNodes) -> None:
         self.tickets = update.tickets
         if update.refusals and self.attempt < 0:
             self.refusal = update.refusals[0]
         names = {each.name for each in self.nodes.values()}
-        for card in update.nodes:
-            name, count = card.name, 1
+        for node in update.nodes:
+            name, count = node.name, 1
             while name in names:
-                name = f"{card.name}#{(count := count + 1)}"
+                name = f"{node.name}#{(count := count + 1)}"
             names.add(name)
-            self.nodes.setdefault(card.id, replace(card, name=name))
+            self.nodes.setdefault(node.id, replace(node, name=name))
 
-    def _lose(self, update: RemoveNodes) -> None:
+    def _remove_nodes(self, update: updates.RemoveNodes) -> None:
         for node in (*update.silent, *update.gone):
             if node in self.nodes and self.group_rank_of(node) is not None and node not in update.finished:
                 self.lost.append(self.nodes[node])
@@ -158,7 +142,7 @@ class JobState:
         if not self.participants:
             self.is_running, self.pending_analysis = False, None
 
-    def _leave(self, update: LeaveJob) -> None:
+    def _leave(self, update: updates.LeaveJob) -> None:
         if self._is_too_small_without(update.node) or self.nodes[update.node].hosts_store:
             self.stop = StopJob(update.node, update.signal)
         elif self.is_running and update.node in self.participants:
@@ -175,38 +159,25 @@ class JobState:
         self.fault_counts.pop(node, None)
         self.cordoned.discard(node)
 
-    def _conclude(self, outcome: RoundResult) -> None:
-        match outcome:
-            case KeepRunning():
-                self.reassignment = outcome.reassignment or self.reassignment
-            case CollectEvidence():
-                self.pending_analysis = outcome.why
-            case AttemptResult():
-                self._judge(outcome)
-            case Assignment():
-                self._seat(outcome)
-            case JobEnd():
-                self.end = outcome
-
-    def _judge(self, result: AttemptResult) -> None:
+    def _end_attempt(self, result: AttemptResult) -> None:
         self.is_running, self.last_result, self.last_step = False, result, result.last_step
         if result.stop and not self.stop:
             self.stop = StopJob(result.node, result.stop[0])
         if result.progressed and not self.history.has_progressed:
             self.history = dataclasses.replace(self.history, has_progressed=True)
-        if result.why == "fault" and result.fault:
+        if result.why == "fault" and result.fault:  # only a fault counts as a restart
             failed = FailedAttempt(result.fault, result.progressed, result.refusal, seconds=result.seconds)
             self.history = self.history.after(failed, result.is_outage)
             self.fault_counts[result.node] += result.fault.is_certain
             self.cordoned.update([result.node] if result.is_cordoned else [])
 
-    def _seat(self, assignment: Assignment) -> None:
+    def _begin_attempt(self, assignment: updates.Assignment) -> None:
         for node in list(self.leaving):
             self._remove(node)
         if assignment.members is not None:
             before, self.members = self.members, [self.nodes[each] for each in assignment.members]
             self.former_members = [each for each in before if each.id in self.nodes and each not in self.members]
-            for each in self.former_members:  # to the back of the queue, with a clean record
+            for each in self.former_members:  # they become the last of the spares, and their faults are forgotten
                 self.nodes[each.id] = self.nodes.pop(each.id)
                 self.fault_counts[each.id] = 0
                 self.cordoned.discard(each.id)

@@ -1,7 +1,7 @@
-"""Whether a failed job restarts, and how soon.
+"""Decides whether a job restarts and how soon, and tells a request to stop from a fault.
 
 `--max-restarts` is a total. Without it only a job that can resume is restarted, and its budget refills whenever it gets
-further than before. An *outage* is a row of OSErrors or timeouts in a job that has made progress. Its restarts come
+further than before. An *outage* is a series of OSErrors or timeouts in a job that has made progress. Its restarts come
 ever more slowly, and are limited by time in place of their number.
 """
 
@@ -16,6 +16,8 @@ from ft_worker.protocol import exit_codes
 _MOST_IDENTITIES = 100  # a fault that comes back only after so many others is not what holds the job up
 _LONGEST_DELAY = 60.0
 _LONG_ATTEMPT = 600.0  # it has got further even with a lower step, as in the next of several trainings
+_SLOW_DISK = 100e6  # bytes a second
+_SAVE_OVERHEAD = 3.0
 
 _Identity = tuple[str, int]
 
@@ -78,16 +80,17 @@ class RestartHistory:
     last: FailedAttempt | None = None
     count: int = 0
     without_progress: int = 0  # in a row
-    repeats: Mapping[_Identity, int] = field(default_factory=dict)  # the one that came last is last
+    repeats: Mapping[_Identity, int] = field(default_factory=dict)  # of each fault at each step, the latest last
     spent: int = 0  # of the budget that refills
     furthest: int = -1  # the step at which it last refilled
     has_progressed: bool = False
-    outage: Outage | None = None  # one that has come since then
+    outage: Outage | None = None  # one that has begun since the budget last refilled
 
     def __len__(self) -> int:
         return self.count
 
     def after(self, failed: FailedAttempt, is_outage: bool = False) -> "RestartHistory":
+        """Count one more restart."""
         is_further = self._is_further(failed)
         spent, outage = (0, None) if is_further else (self.spent, self.outage)
         is_futile = failed.may_be_futile and not is_outage
@@ -167,13 +170,6 @@ def give_up(history: RestartHistory, budget: RestartBudget, is_outage: bool = Fa
     return GiveUp(exit_codes.OUT_OF_RESTARTS, reason)
 
 
-# Which exits are requests to stop, and which signal passes a stop on to a rank.
-
-
-_SLOW_DISK = 100e6  # bytes a second
-_OVERHEAD = 3.0
-
-
 def stop_requested_by(status: int, stop_signals: Collection[int]) -> int | None:
     """Return the signal that a rank's exit stands for, if the rank was told to stop rather than failed."""
     if status == exit_codes.STOPPED:
@@ -206,4 +202,4 @@ def signal_for_rank(received: int, passed_on: Collection[int], caught: Collectio
 def time_to_save(grace: float, bytes_in_memory: int, last_save: float) -> float:
     """Return the end of the grace period that is kept for the rescue and for writing the state. Zero is unknown."""
     guess = 2 * last_save if last_save else bytes_in_memory / _SLOW_DISK if bytes_in_memory else grace
-    return min(_OVERHEAD + guess, grace / 2)
+    return min(_SAVE_OVERHEAD + guess, grace / 2)

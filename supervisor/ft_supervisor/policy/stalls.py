@@ -1,7 +1,7 @@
 """Whether a job is hung, with no heartbeats to go by. Killing a healthy job is worse than finding a hang late.
 
-*Progress* is a step, heartbeat, section, forward pass or finished collective on any rank. *Life* is CPU use or I/O in
-any of the job's processes. A job that has life and no progress is warned of, and never killed.
+*Progress* is a step, heartbeat, section, forward pass or finished collective on any rank. *Activity* is CPU use or I/O
+in any of the job's processes, beyond what idle libraries cause. A job with activity and no progress is only warned of.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -10,6 +10,11 @@ from dataclasses import dataclass, field
 from ft_supervisor.policy.hangs import Deadline
 
 _SAMPLES_IN_A_LIMIT = 30
+_CPU_SHARE, _LEAST_CPU = 0.02, 0.025  # of a core, and in seconds: the kernel counts in hundredths
+_WANTED_SHARE = 0.5  # of the time, on a core or in the queue for one. A loop that polls queues for less
+_TRICKLE, _NCCLS_TRICKLE, _TRANSFER = 16, 1 << 10, 32 << 10  # bytes a second. NCCL's monitor polls the store
+# These sample the machine for ever, and count only while they upload.
+_TELEMETRY = ("wandb-core", "wandb-service", "wandb-xpu", "gpu_stats")
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class ActivitySample:
 class StallClock:
     def __init__(self, limits: StallLimits, gaps: dict[str, float], now: float) -> None:
         """`gaps` has the longest time without progress in each phase. It is added to, and outlives the attempt."""
-        self.progress_at = self._life_at = self._unlocked_at = self._rested_at = now
+        self.progress_at = self._active_at = self._no_deadlock_at = self._counts_from = now
         self._limits, self._gaps = limits, gaps
         self._phases: Collection[str] = ["start-up"]
         self._has_warned = False
@@ -57,18 +62,18 @@ class StallClock:
         """`phases` are those that the ranks are in from now on."""
         for phase in self._phases:
             self._gaps[phase] = max(self._gaps.get(phase, 0.0), now - self.progress_at)
-        self.progress_at = self._life_at = self._unlocked_at = now
+        self.progress_at = self._active_at = self._no_deadlock_at = now
         self._phases, self._has_warned = phases, False
 
     def note_sample(self, now: float, sample: ActivitySample) -> None:
-        self._life_at = now if sample.is_active else self._life_at
-        self._unlocked_at = self._unlocked_at if sample.is_deadlocked else now
+        self._active_at = now if sample.is_active else self._active_at
+        self._no_deadlock_at = self._no_deadlock_at if sample.is_deadlocked else now
 
     def ignore_time_before(self, then: float) -> None:
         """Let no time count before `then`: the job was suspended, or in a debugger."""
-        if then > self._rested_at:
-            self._rested_at, self.progress_at = then, max(self.progress_at, then)
-            self._life_at, self._unlocked_at = max(self._life_at, then), max(self._unlocked_at, then)
+        if then > self._counts_from:
+            self._counts_from, self.progress_at = then, max(self.progress_at, then)
+            self._active_at, self._no_deadlock_at = max(self._active_at, then), max(self._no_deadlock_at, then)
 
     def deadlines(self, ranks: Sequence[RankSymptoms], has_timeout: bool) -> list[Deadline]:
         """Return the limits that are running, the first to pass first. A user's timeout replaces the idle limit."""
@@ -76,19 +81,22 @@ class StallClock:
         for each in ranks if limits.freeze else ():
             assert limits.freeze
             if each.stopped_since is not None:
-                found.append(Deadline(each.rank, "stopped", max(each.stopped_since, self._rested_at), limits.freeze))
+                found.append(Deadline(each.rank, "stopped", max(each.stopped_since, self._counts_from), limits.freeze))
             if each.raised_at is not None:
-                found.append(Deadline(each.rank, "exit", max(each.raised_at, self._rested_at), limits.freeze))
+                found.append(Deadline(each.rank, "exit", max(each.raised_at, self._counts_from), limits.freeze))
             if each.deserted_at is not None:
                 found.append(Deadline(each.rank, "deserted", max(each.deserted_at, self.progress_at), limits.freeze))
         if ranks and limits.collective:
-            found.append(Deadline(ranks[0].rank, "collective", self._unlocked_at, self._stretched(limits.collective)))
+            found.append(
+                Deadline(ranks[0].rank, "collective", self._no_deadlock_at, self._stretched(limits.collective))
+            )
         if ranks and limits.idle and not has_timeout:
-            found.append(Deadline(ranks[0].rank, "idle", self._life_at, self._stretched(limits.idle)))
+            found.append(Deadline(ranks[0].rank, "idle", self._active_at, self._stretched(limits.idle)))
         return sorted(found, key=lambda deadline: deadline.at)
 
     def is_idle(self, now: float) -> bool:
-        return now - self._life_at >= (now - self.progress_at) / 2
+        """Say whether there has been no activity for at least half of the stall."""
+        return now - self._active_at >= (now - self.progress_at) / 2
 
     def take_warning(self, now: float, shows_progress: bool, has_timeout: bool) -> bool:
         """Say, once in a stall, that it is time to warn."""
@@ -98,21 +106,11 @@ class StallClock:
 
     def is_stalled(self, now: float, shows_progress: bool, has_timeout: bool) -> bool:
         """Where progress cannot be seen, or the user has a timeout for it, only idleness is a stall."""
-        since = self.progress_at if shows_progress and not has_timeout else self._life_at
+        since = self.progress_at if shows_progress and not has_timeout else self._active_at
         return self._limits.warning is not None and now - since >= self._stretched(self._limits.warning)
 
     def _stretched(self, limit: float) -> float:
         return max(limit, *(self._limits.gap_factor * self._gaps.get(phase, 0.0) for phase in self._phases))
-
-
-# Whether what processes have used between two samples is a sign of life, or only their libraries' ticking.
-
-
-_CPU_SHARE, _LEAST_CPU = 0.02, 0.025  # of a core, and in seconds: the kernel counts in hundredths
-_WANTED_SHARE = 0.5  # of the time, on a core or in the queue for one. A loop that polls queues for less
-_TRICKLE, _NCCLS_TRICKLE, _TRANSFER = 16, 1 << 10, 32 << 10  # bytes a second. NCCL's monitor polls the store
-# These sample the machine for ever, and count only while they upload.
-_TELEMETRY = ("wandb-core", "wandb-service", "wandb-xpu", "gpu_stats")
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,24 @@
-"""What nodes write in their job's log. The store puts the entries in one order, and every node reads them all."""
+"""The updates that nodes append to their job's log. The store puts them in one order, and every node reads them all.
 
-from typing import Any, Literal
+A node of another release must be able to read the log, or it would take a running job for none and start its own. So
+the tags and the field names in the store are pinned (`tag=`, `rename=`), and a new field needs a default.
+"""
+
+from typing import Literal
 
 from msgspec import Struct
 
 from ft_supervisor.policy.attribution import Fault
 from ft_supervisor.policy.restarts import GiveUp
 
-PROTOCOL = 2  # raise it when anything changes that nodes tell each other, but for `JobTerms`, which must never change
+PROTOCOL = 3  # raise it whenever anything changes in what nodes tell each other
+SHARE_VALUES = "settle"  # the kind of broadcast that adds to `JobState.shared_values`
 
 AnalysisReason = Literal["failure", "overdue", "stall", "other"]
 
 
-class JobTerms(Struct, frozen=True):
-    """What all nodes of a job must agree on."""
+class JobTerms(Struct, frozen=True, rename={"min_nodes": "least", "max_nodes": "most"}):
+    """What all nodes of a job must agree on. Every release reads this, so it must never change."""
 
     protocol: int
     release: str
@@ -21,7 +26,7 @@ class JobTerms(Struct, frozen=True):
     max_nodes: int
 
 
-class NodeDesc(Struct, frozen=True):
+class NodeDesc(Struct, frozen=True, rename={"snapshot_port": "memory_port"}):
     id: str  # new each time that a node joins
     name: str
     ranks: int
@@ -32,75 +37,71 @@ class NodeDesc(Struct, frozen=True):
     hosts_store: bool = False
 
 
-class Update(Struct, frozen=True, tag=True):
-    pass
-
-
-class CreateJob(Update, frozen=True):
-    """Begins a job. What the log holds before it belongs to an earlier one."""
+class CreateJob(Struct, frozen=True, tag="Found", rename={"node": "card"}):
+    """Begins a job with its first node. What the log holds before it belongs to an earlier job."""
 
     terms: JobTerms
-    this_node: NodeDesc
+    node: NodeDesc
     tickets: int = 0
 
 
-class AdmitNodes(Update, frozen=True):
+class AdmitNodes(Struct, frozen=True, tag="Admit", rename={"nodes": "cards"}):
     nodes: list[NodeDesc]
-    tickets: int  # those up to this one have been dealt with
+    tickets: int  # the join requests up to this number have been dealt with
     refusals: list[str]
 
 
-class RemoveNodes(Update, frozen=True):
-    silent: list[str]
-    gone: list[str]  # these said goodbye
-    finished: list[str]  # of either kind, and their ranks had all exited 0
+class RemoveNodes(Struct, frozen=True, tag="Lose"):
+    silent: list[str]  # their keep-alives have stopped
+    gone: list[str]  # their last keep-alive said that they were leaving
+    finished: list[str]  # those of either list whose ranks had all exited 0
 
 
-class LeaveJob(Update, frozen=True):
+class LeaveJob(Struct, frozen=True, tag="Leave"):
     node: str
     signal: int
 
 
-class StopJob(Update, frozen=True):
+class StopJob(Struct, frozen=True, tag="Stop"):
     node: str
     signal: int
 
 
-class CordonNode(Update, frozen=True):
+class CordonNode(Struct, frozen=True, tag="GiveWay"):
+    """Asks that a spare replace this member as soon as there is one."""
+
     node: str
     reason: str
 
 
-class RequestAnalysis(Update, frozen=True):
-    """Asks the members to review the attempt."""
+class RequestAnalysis(Struct, frozen=True, tag="Call"):
+    """Starts a round in which the members report on the attempt."""
 
     why: AnalysisReason
 
 
-class Broadcast(Update, frozen=True):
+class Broadcast(Struct, frozen=True, tag="Tell"):
     kind: str
-    fields: dict[str, Any]
+    fields: dict[str, object]
 
 
-class RoundResult(Update, frozen=True):
-    """Ends a meeting."""
-
-
-class KeepRunning(RoundResult, frozen=True):
-    quiet_for: float | None = None  # until the next limit passes, where limits were judged
-    reassignment: Literal["wrap_up", "never"] | None = None  # what becomes of a change of seats that is due
+class KeepRunning(Struct, frozen=True, tag="CarryOn", rename={"reassignment": "change"}):
+    quiet_for: float | None = None  # seconds until the next deadline, if the round was about deadlines
+    reassignment: Literal["wrap_up", "never"] | None = None  # a due one comes at the next step boundary, or is dropped
     is_stalled: bool = False
 
 
-class CollectEvidence(RoundResult, frozen=True):
+class CollectEvidence(Struct, frozen=True, tag="LookAgain"):
+    """Continues the analysis with another round of reports."""
+
     why: AnalysisReason
-    is_thorough: bool = False
+    is_thorough: bool = False  # sample every rank's stacks first
     has_been_thorough: bool = False
-    pause: float = 0.0  # cut short when a rank of the node ends or raises
-    only: str | None = None  # the node that pauses
+    pause: float = 0.0  # before the next report. It is cut short when a rank of the node ends or raises
+    only: str | None = None  # the node that pauses, if not all do
 
 
-class AttemptResult(RoundResult, frozen=True):
+class AttemptResult(Struct, frozen=True, tag="Verdict", rename={"is_cordoned": "is_shunned"}):
     """Ends an attempt."""
 
     why: Literal["finished", "fault", "lost", "stop", "change", "redo"]
@@ -118,17 +119,17 @@ class AttemptResult(RoundResult, frozen=True):
     delay: float = 0.0  # until the restart
 
 
-class Assignment(RoundResult, frozen=True):
+class Assignment(Struct, frozen=True, tag="Seating", rename={"members": "seats", "unhealthy": "benched"}):
     """Begins an attempt."""
 
-    members: list[str] | None  # None for the same as before, so that a restart's order does not grow with the job
-    port: int  # of the ranks' store, on the first seat's node
+    members: list[str] | None  # by group rank. None if unchanged, so that a restart's update does not grow with the job
+    port: int  # of the ranks' store, on the first member
     unhealthy: list[str] = []
     uses_run: bool = False
     seed: int | None = None  # None for a new one
 
 
-class JobEnd(RoundResult, frozen=True):
+class JobEnd(Struct, frozen=True, tag="End"):
     exit_code: int
     summary: str  # empty for a stop, since each node has its own command that resumes
     uses_run: bool = False
@@ -139,23 +140,11 @@ class JobEnd(RoundResult, frozen=True):
     port: int = 0
 
 
-AnyUpdate = (
-    CreateJob
-    | AdmitNodes
-    | RemoveNodes
-    | LeaveJob
-    | StopJob
-    | CordonNode
-    | RequestAnalysis
-    | Broadcast
-    | KeepRunning
-    | CollectEvidence
-    | AttemptResult
-    | Assignment
-    | JobEnd
-)
+RoundResult = KeepRunning | CollectEvidence | AttemptResult | Assignment | JobEnd
+_Request = LeaveJob | StopJob | CordonNode | RequestAnalysis | Broadcast
+Update = CreateJob | AdmitNodes | RemoveNodes | _Request | RoundResult
 
 
-class LogEntry(Struct, frozen=True):
+class LogEntry(Struct, frozen=True, rename={"update": "order"}):
     by: str
-    update: AnyUpdate
+    update: Update

@@ -1,1 +1,1 @@
-"""The nodes of a job: how they find each other, decide together, and notice that one is lost."""
+"""How the nodes of a job find each other, decide together, and notice that one is lost."""

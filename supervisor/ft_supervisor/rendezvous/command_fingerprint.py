@@ -4,7 +4,7 @@ Their commands need not be equal, since each may hold what is the node's own. Ti
 flags such as `--node-rank` are left out. For the rest, a node asks whether its command would be the other's if it had
 the other's number and names.
 
-A store has no password, so it gets only a `CommandDigest`. Its digests are salted, slow and short, each is
+A store has no password, so it gets only a `CommandDigest`. Its hashes are salted, slow and short, each is
 of a whole command,
 and what a flag's name shows to be a secret is in none of them.
 """
@@ -55,21 +55,21 @@ class CommandDigest(Struct, frozen=True):
     by_content: str
 
 
-class _Word(NamedTuple):
-    """An argument, in two ways. Nodes have one file under different paths, or different parts under one name."""
+class _Argument(NamedTuple):
+    """An argument in two forms, since nodes may have one file under two paths, or two shards under one name."""
 
     by_name: str
     by_content: str
 
 
-_LEFT_OUT = _Word("", "")
+_LEFT_OUT = _Argument("", "")
 
 
 class CommandFingerprint:
     def __init__(self, program: Program, nodes: int, node_rank: int | None, environment: Mapping[str, str]) -> None:
         """It reads the files now, as the launch finds them. `nodes` is the most that the job may have."""
         self.address = ""
-        self._marks: dict[str, CommandDigest] = {}
+        self._digests: dict[str, CommandDigest] = {}
         self._nodes, self._host = nodes, socket.gethostname()
         numbers = [str(node_rank), *(environment.get(each, "") for each in _NUMBERS), *re.findall(r"\d+$", self._short)]
         self._number = next((str(int(each)) for each in numbers if re.fullmatch(r"[0-9]{1,6}", each)), "0")
@@ -77,26 +77,26 @@ class CommandFingerprint:
         tasks = environment.get("SLURM_STEP_NUM_TASKS", "1")
         self._step = " ".join(step) if step[1] and tasks != "1" and "SLURM_PTY_PORT" not in environment else ""
         self._program = self._of_program(program)
-        self._words = list(self._read(program.args, is_in_file=False))
+        self._arguments = list(self._read(program.args, is_in_file=False))
 
-    def mark(self, salt: str) -> CommandDigest:
+    def digest(self, salt: str) -> CommandDigest:
         """It takes some 50 ms, and so does `difference`."""
-        if salt not in self._marks:
-            digests = (each and _digest(each, salt) for each in (self._step, f"{self._program}\0", *self._views))
-            self._marks[salt] = CommandDigest(salt, self._own, *digests)
-        return self._marks[salt]
+        if salt not in self._digests:
+            parts = (each and _slow_hash(each, salt) for each in (self._step, f"{self._program}\0", *self._views))
+            self._digests[salt] = CommandDigest(salt, self._own, *parts)
+        return self._digests[salt]
 
     def difference(self, other: CommandDigest) -> str | None:
-        """Return what shows that the mark is another job's."""
-        mine = self.mark(other.salt)
+        """Return what shows that the digest is another job's."""
+        mine = self.digest(other.salt)
         if mine.step and mine.step == other.step:
             return None
         if mine.program != other.program:
             return "another script, or another version of it"
         if mine.by_name == other.by_name or mine.by_content == other.by_content:
             return None
-        for view, digest in zip(self._views, (other.by_name, other.by_content), strict=True):
-            if any(_digest(each, other.salt) == digest for each in _as_if(view, self._own, other.own)):
+        for view, theirs in zip(self._views, (other.by_name, other.by_content), strict=True):
+            if any(_slow_hash(each, other.salt) == theirs for each in _guesses(view, self._own, other.own)):
                 return None
         return "other arguments, or other contents in a file that they name"
 
@@ -110,7 +110,7 @@ class CommandFingerprint:
 
     @property
     def _views(self) -> tuple[str, str]:
-        by_name, by_content = ("\0".join(each) for each in zip(_LEFT_OUT, *self._words, strict=True))
+        by_name, by_content = ("\0".join(each) for each in zip(_LEFT_OUT, *self._arguments, strict=True))
         return f"{by_name}\0", f"{by_content}\0"
 
     def _of_program(self, program: Program) -> str:
@@ -121,11 +121,11 @@ class CommandFingerprint:
             return self._of_configuration(target).by_name if _is_script(target) else os.path.basename(target)
         return _content(target)
 
-    def _of_configuration(self, path: str) -> _Word:
+    def _of_configuration(self, path: str) -> _Argument:
         words = self._read(_TOKEN.findall(_start_of(path).decode(errors="replace")), is_in_file=True)
-        return _Word(*(_letters(os.fsencode("\0".join(each))) for each in zip(_LEFT_OUT, *words, strict=True)))
+        return _Argument(*(_letter_hash(os.fsencode("\0".join(each))) for each in zip(_LEFT_OUT, *words, strict=True)))
 
-    def _read(self, arguments: Iterable[str], is_in_file: bool) -> Iterator[_Word]:
+    def _read(self, arguments: Iterable[str], is_in_file: bool) -> Iterator[_Argument]:
         flag = before = ""
         for argument in arguments:
             found = re.fullmatch(r"([-+]*[A-Za-z_][\w.-]*)(?:=(.+)|[=:])|(--?[A-Za-z][\w.-]*)", argument, re.DOTALL)
@@ -133,13 +133,13 @@ class CommandFingerprint:
                 flag = before
             elif found:
                 flag = found[1] or found[3]
-                yield _Word(flag, flag)
+                yield _Argument(flag, flag)
             if value := (found[2] if found else argument not in (":", "=") and argument):
                 yield from self._value(flag.lstrip("-+").lower().replace("_", "-"), value, is_in_file)
                 flag = ""
             before = argument
 
-    def _value(self, flag: str, value: str, is_in_file: bool) -> Iterator[_Word]:
+    def _value(self, flag: str, value: str, is_in_file: bool) -> Iterator[_Argument]:
         name, is_number = flag.rpartition(".")[2], re.fullmatch(r"[-+\d.e]+", value)
         # LoRA has a --rank too.
         is_own = _OWN_FLAG.fullmatch(name) or (name == "rank" and value in map(str, range(self._nodes)))
@@ -148,21 +148,23 @@ class CommandFingerprint:
         elif (tokens := _TOKEN.findall(value)) != [value] and not os.path.exists(value):  # JSON, or a shell's command
             yield from self._read(tokens, is_in_file)
         elif _OUTPUT_FLAG.search(flag):
-            yield _LEFT_OUT if os.path.isabs(value) else _Word(*[_TIME.sub("", value)] * 2)
+            yield _LEFT_OUT if os.path.isabs(value) else _Argument(*[_TIME.sub("", value)] * 2)
         elif is_in_file and os.path.isabs(value) and _INPUT_FLAG.search(flag):
-            yield _Word(_path_of(value), _content(value))
+            yield _Argument(_path_of(value), _content(value))
         elif is_in_file:
             yield (
-                _LEFT_OUT if os.path.isabs(value) and not os.path.splitext(value)[1] else _Word(*[_name_of(value)] * 2)
+                _LEFT_OUT
+                if os.path.isabs(value) and not os.path.splitext(value)[1]
+                else _Argument(*[_name_of(value)] * 2)
             )
         elif os.path.isfile(value) and _is_configuration(flag, value):
-            yield _Word(*[_content(value)] * 2) if value.endswith(_CODE) else self._of_configuration(value)
+            yield _Argument(*[_content(value)] * 2) if value.endswith(_CODE) else self._of_configuration(value)
         elif _INPUT_FLAG.search(flag):
-            yield _Word(_path_of(value), _content(value) or _name_of(value))
+            yield _Argument(_path_of(value), _content(value) or _name_of(value))
         else:
             is_local, is_file = value.startswith(("/", "./", "../", "~/")), os.path.splitext(value)[1]
             name = _path_of(value) if is_file else _name_of(value)
-            yield _Word(name, _content(value) or ("" if is_local else _name_of(value)))
+            yield _Argument(name, _content(value) or ("" if is_local else _name_of(value)))
 
 
 def _is_configuration(flag: str, path: str) -> bool:
@@ -204,20 +206,20 @@ def _content(path: str, depth: int = 0) -> str:
     names.sort()
     samples = [_content(os.path.join(path, each), depth + 1) for each in names[-_SAMPLES:] if depth < _DEPTH]
     data = os.fsencode("/".join(names + samples)) or _start_of(path, _SAMPLE_BYTES if depth else _MOST_BYTES)
-    return _letters(data) if data else ""
+    return _letter_hash(data) if data else ""
 
 
-def _letters(data: bytes) -> str:
-    """With no digit that could be taken for a node's number."""
+def _letter_hash(data: bytes) -> str:
+    """Return a hash with no digit that could be taken for a node's number."""
     return hashlib.sha256(data).hexdigest().translate(str.maketrans("0123456789", "ghijklmnop"))
 
 
-def _digest(text: str, salt: str) -> str:
+def _slow_hash(text: str, salt: str) -> str:
     data = text.encode(errors="surrogatepass")
     return hashlib.scrypt(data, salt=salt.encode(errors="replace"), n=1 << 13, r=8, p=1, dklen=4).hex()
 
 
-def _as_if(text: str, own: Sequence[str], theirs: Sequence[str]) -> Iterator[str]:
+def _guesses(text: str, own: Sequence[str], theirs: Sequence[str]) -> Iterator[str]:
     """Yield the text as the other node may have it. `--epochs 1 --seed 1` on node 1 could mean it in either place."""
     swaps = {mine: other for mine, other in zip(own[:-1], theirs[:-1], strict=False) if mine and mine != other}
     patterns = [rf"(?<![^\W_]){re.escape(each)}(?![^\W_])" for each in swaps]

@@ -1,10 +1,10 @@
-"""The first contact with a job's store, which this node may have to host."""
+"""Makes the first connection to a job's store, which this node may have to host."""
 
 import contextlib
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ft_supervisor import network
 from ft_supervisor.config.job_spec import JobSpec
@@ -13,26 +13,28 @@ from ft_supervisor.events import console
 from ft_supervisor.events.redaction import Redactor
 from ft_supervisor.processes.loop import in_background
 from ft_supervisor.rendezvous import etcd
-from ft_supervisor.rendezvous import store as c10d
 from ft_supervisor.rendezvous.admission import Admission
 from ft_supervisor.rendezvous.handler import RendezvousClosed
-from ft_supervisor.rendezvous.store import Store, StoreLost
+from ft_supervisor.rendezvous.store import C10dStore, Store, StoreLost, serve_tcp_store
 from ft_worker.protocol import exit_codes
 
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
 _LONGEST_PAUSE = 0.5
-_SILENT_FOR = 10.0
+_TELL_USER_AFTER = 10.0
 
 
 class StoreConnector:
-    def __init__(self, rendezvous: RendezvousSettings) -> None:
-        self.rendezvous = rendezvous
-        self.prefix = f"{rendezvous.etcd.prefix}/ft/{rendezvous.key!a}/"
+    def __init__(self, settings: RendezvousSettings) -> None:
+        self.settings = settings
+        self.prefix = f"{settings.etcd.prefix}/ft/{settings.key!a}/"
         self.store: Store | None = None
         self.address = ""  # of this node
         self.run_id = ""
         self.admission: Admission | None = None
         self.redactor = Redactor()  # for all that goes into the store
-        self._server: Any = None
+        self._server: TCPStore | None = None
         self._late: RendezvousClosed | None = None
         self._problem = "it has not answered"
         self._is_final = False
@@ -50,38 +52,40 @@ class StoreConnector:
     def hosts_store(self) -> bool:
         return self._server is not None
 
-    def make(self, run_id: str, is_stopped_within: Callable[[float], object]) -> None:
-        """Raise Parted if the store cannot be reached, the job has finished, or a stop comes first.
+    def connect(self, run_id: str, is_stopped_within: Callable[[float], object]) -> None:
+        """Raise RendezvousClosed if the store cannot be reached, the job has finished, or a stop comes first.
 
         `run_id` becomes the job's unless another node was first.
         """
         if self.store is not None:
             return
-        rendezvous = self.rendezvous
+        settings = self.settings
         # The store's host may start last. etcd should be there already.
-        is_apart = rendezvous.backend == "etcd"
-        patience = min(rendezvous.store_timeout, rendezvous.join_timeout) if is_apart else rendezvous.join_timeout
+        is_etcd = settings.backend == "etcd"
+        timeout = min(settings.store_timeout, settings.join_timeout) if is_etcd else settings.join_timeout
         began, has_said = time.monotonic(), False
-        in_background("contact", lambda: self._keep_trying(run_id))
+        in_background("connect", lambda: self._keep_trying(run_id))
         while self.store is None:
-            problem, waited = f"cannot reach the store at {rendezvous.name}", time.monotonic() - began
+            problem, waited = f"cannot reach the store at {settings.name}", time.monotonic() - began
             if self._late:
                 raise self._late
-            if self._is_final or waited > patience:
-                problem += f"{'' if self._is_final else f' in {patience:g} s'}: {self._problem}."
-                # A store that is apart does not go with its job.
-                late = self.admission and not is_apart and self.admission.after_waiting(problem, self.hosts_store)
+            if self._is_final or waited > timeout:
+                problem += f"{'' if self._is_final else f' in {timeout:g} s'}: {self._problem}."
+                # etcd outlives its jobs, so its silence does not show that a job has finished.
+                late = self.admission and not is_etcd and self.admission.exit_after_waiting(problem, self.hosts_store)
                 raise late or RendezvousClosed(exit_codes.STOPPED, problem)
-            if waited > _SILENT_FOR and not has_said:
+            if waited > _TELL_USER_AFTER and not has_said:
                 has_said = True
-                console.say(f"{problem} yet: {self._problem}. Trying for {patience:g} s (--rdzv-conf join_timeout).")
+                console.say(f"{problem} yet: {self._problem}. Trying for {timeout:g} s (--rdzv-conf join_timeout).")
             if is_stopped_within(0.01):
                 raise RendezvousClosed(exit_codes.STOPPED, "")
+
+    make = connect
 
     def _keep_trying(self, run_id: str) -> None:
         pause = 0.02
         while self.store is None and not self._is_final:
-            if self.admission and (late := self.admission.late()):
+            if self.admission and (late := self.admission.exit_if_late()):
                 self._late = late
                 return
             try:
@@ -93,32 +97,32 @@ class StoreConnector:
                 self._problem, self._is_final = str(error), True
 
     def _try(self, run_id: str) -> None:
-        rendezvous, (host, port) = self.rendezvous, self.rendezvous.endpoints[0]
+        settings, (host, port) = self.settings, self.settings.endpoints[0]
         admission = self.admission
-        if not self.hosts_store and (rendezvous.is_host or (rendezvous.is_host is None and network.is_own(host))):
-            is_narrow = not network.is_loopback(host) or network.is_loopback(rendezvous.local_address or host)
+        if not self.hosts_store and (settings.is_host or (settings.is_host is None and network.is_own(host))):
+            is_narrow = not network.is_loopback(host) or network.is_loopback(settings.local_address or host)
             with contextlib.suppress(OSError):  # another launcher on this machine hosts it, or `ftctl store`
                 listener = network.listen(network.interface_for(host) if is_narrow else "", port)
                 if admission:
-                    admission.command.address = rendezvous.local_address or host
-                claim = admission and admission.as_host()  # first, so that no other node can look before it is there
-                self._server = c10d.serve_tcp_store(listener)
+                    admission.command.address = settings.local_address or host
+                claim = admission and admission.host_claim()  # first, so that no other node can look before it is there
+                self._server = serve_tcp_store(listener)
                 if claim:
                     self._server.set(*claim)
         store: Store
-        if rendezvous.backend == "etcd":
-            store = etcd.connect(rendezvous.endpoints, rendezvous.etcd)
-        else:  # a pod's name may not resolve before it is ready
+        if settings.backend == "etcd":
+            store = etcd.connect(settings.endpoints, settings.etcd)
+        else:  # the host reaches its own store on loopback, since a pod's name may not resolve before it is ready
             is_anywhere = self.hosts_store and not network.interface_for(host)
-            store = c10d.C10dStore("127.0.0.1" if is_anywhere else host, port)
-        self.address = rendezvous.local_address or (host if self.hosts_store else self._own_address())
+            store = C10dStore("127.0.0.1" if is_anywhere else host, port)
+        self.address = settings.local_address or (host if self.hosts_store else self._own_address())
         if admission:
             admission.command.address = self.address
         self.run_id = store.put_if_absent(f"{self.prefix}run", run_id.encode()).decode(errors="replace")
         self.store = store
 
     def _own_address(self) -> str:
-        for endpoint in self.rendezvous.endpoints[:-1]:
+        for endpoint in self.settings.endpoints[:-1]:
             with contextlib.suppress(OSError):
-                return network.towards(*endpoint)
-        return network.towards(*self.rendezvous.endpoints[-1])
+                return network.address_towards(*endpoint)
+        return network.address_towards(*self.settings.endpoints[-1])

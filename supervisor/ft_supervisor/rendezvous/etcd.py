@@ -1,4 +1,4 @@
-"""etcd as a team's store, through the JSON gateway of its v3 API. A failed call is made again on the next member."""
+"""The etcd backend, through the JSON gateway of its v3 API. A failed call is made again on the next member."""
 
 import base64
 import contextlib
@@ -8,14 +8,14 @@ import random
 import ssl
 import time
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ft_supervisor.config.rendezvous import EtcdSettings
 from ft_supervisor.rendezvous.store import StoreLost
 
-_PATIENCE = 1.5  # with one member. An election takes one to two seconds
+_MEMBER_TIMEOUT = 1.5  # with one member. An election takes one to two seconds
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 # gRPC's codes for which no other member would answer differently: a bad request, no right, no space, no login.
 _FINAL = {3, 7, 8, 16}
@@ -43,7 +43,7 @@ def connect(endpoints: Sequence[tuple[str, int]], options: EtcdSettings) -> "Etc
     store = EtcdStore(cluster)
     for left in reversed(range(len(endpoints))):
         try:
-            answer = store.ask_once("cluster/member/list", {})
+            answer = store.request_once("cluster/member/list", {})
         except _FAILURES as error:
             if not left:
                 raise error if isinstance(error, OSError) else OSError("it does not answer as etcd's v3 API") from None
@@ -61,7 +61,7 @@ class EtcdStore:
         self._connection: http.client.HTTPConnection | None = None
 
     def put(self, key: str, value: bytes) -> None:
-        self._ask("kv/put", {"key": _encoded(key), "value": _encoded(value)})
+        self._request("kv/put", {"key": _encoded(key), "value": _encoded(value)})
 
     def put_if_absent(self, key: str, value: bytes) -> bytes:
         where = {"key": _encoded(key)}
@@ -70,16 +70,16 @@ class EtcdStore:
             "success": [{"request_put": {**where, "value": _encoded(value)}}],
             "failure": [{"request_range": where}],
         }
-        answer = self._ask("kv/txn", request)
+        answer = self._request("kv/txn", request)
         return value if answer.get("succeeded") else _values(answer["responses"][0]["response_range"]["kvs"])[key]
 
     def has(self, key: str) -> bool:
-        return bool(self._ask("kv/range", {"key": _encoded(key), "keys_only": True}).get("kvs"))
+        return bool(self._request("kv/range", {"key": _encoded(key), "keys_only": True}).get("kvs"))
 
     def wait(self, keys: Sequence[str]) -> list[bytes]:
         span, wanted = {"key": _encoded(min(keys)), "range_end": _encoded(max(keys) + "\0")}, set(keys)
         while True:
-            answer = self._ask("kv/range", span)
+            answer = self._request("kv/range", span)
             found = _values(answer.get("kvs", ()))
             if not wanted <= found.keys():
                 self._watch(span | {"start_revision": str(int(answer["header"]["revision"]) + 1)}, wanted, found)
@@ -87,16 +87,16 @@ class EtcdStore:
                 return [found[key] for key in keys]
 
     def count(self, key: str) -> int:
-        answer = self._ask("kv/put", {"key": _encoded(key), "prev_kv": True})
+        answer = self._request("kv/put", {"key": _encoded(key), "prev_kv": True})
         return int(answer.get("prev_kv", {}).get("version", 0)) + 1
 
     def delete(self, key: str) -> None:
-        self._ask("kv/deleterange", {"key": _encoded(key)})
+        self._request("kv/deleterange", {"key": _encoded(key)})
 
-    def another(self) -> "EtcdStore":
+    def new_connection(self) -> "EtcdStore":
         return EtcdStore(self._cluster)
 
-    def ask_once(self, path: str, request: dict[str, Any]) -> Any:
+    def request_once(self, path: str, request: Mapping[str, object]) -> Any:
         cluster = self._cluster
         try:
             if self._connection is None or self._turn != cluster.turn:
@@ -113,17 +113,17 @@ class EtcdStore:
             raise
         return answer
 
-    def _ask(self, path: str, request: dict[str, Any]) -> Any:
-        """How long the store may be silent is the team's decision."""
+    def _request(self, path: str, request: Mapping[str, object]) -> Any:
+        """How long the store may be silent is the lease's decision."""
         pause = _FIRST_PAUSE
         while True:
             with contextlib.suppress(*_FAILURES):
-                return self.ask_once(path, request)
+                return self.request_once(path, request)
             time.sleep(random.uniform(0, pause))  # or all nodes of a large job would come back at once
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _watch(self, request: dict[str, str], wanted: set[str], found: dict[str, bytes]) -> None:
-        """Add to `found`. It gives up after a quiet while, which a member that is cut off cannot be told from."""
+        """Add to `found`. It returns after a while with no event, since a member that is cut off would be as quiet."""
         with contextlib.suppress(*_FAILURES), contextlib.closing(self._open()) as connection:
             connection.request("POST", "/v3/watch", json.dumps({"create_request": request}).encode())
             for line in connection.getresponse():
@@ -136,8 +136,8 @@ class EtcdStore:
         cluster = self._cluster
         host, port = cluster.members[cluster.turn % len(cluster.members)]
         if cluster.context:
-            return http.client.HTTPSConnection(host, port, timeout=_PATIENCE, context=cluster.context)
-        return http.client.HTTPConnection(host, port, timeout=_PATIENCE)
+            return http.client.HTTPSConnection(host, port, timeout=_MEMBER_TIMEOUT, context=cluster.context)
+        return http.client.HTTPConnection(host, port, timeout=_MEMBER_TIMEOUT)
 
 
 def _encoded(value: str | bytes) -> str:

@@ -1,35 +1,27 @@
-"""The nodes of a job, as one of them sees it. This class is a team of one, and `many.py` puts a store under it."""
+"""A node's interface to the other nodes of its job. This class serves a job of one node, which needs no store.
+
+`multi_node.py` overrides it for several nodes, so the rest of the launcher runs the same code for any number.
+"""
 
 import secrets
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import msgspec
+
+from ft_supervisor.policy import updates
 from ft_supervisor.policy.job_state import LEAVING_SIGNALS, JobState
-from ft_supervisor.policy.updates import (
-    PROTOCOL,
-    AnalysisReason,
-    Broadcast,
-    CordonNode,
-    CreateJob,
-    JobTerms,
-    LeaveJob,
-    LogEntry,
-    NodeDesc,
-    RequestAnalysis,
-    RoundResult,
-    StopJob,
-    Update,
-)
+from ft_supervisor.policy.updates import LogEntry, NodeDesc
 from ft_supervisor.processes.loop import Loop
 
 Answer = TypeVar("Answer")
-Decided = TypeVar("Decided", bound=RoundResult)
-Fields = dict[str, Any]
+Result = TypeVar("Result", bound=updates.RoundResult)
+Message = TypeVar("Message")
 
 
 class RendezvousClosed(Exception):
-    """This node is no longer one of the job's."""
+    """This node is no longer one of the job's. The text is empty if that is because it was asked to stop."""
 
     def __init__(self, exit_code: int, reason: str) -> None:
         super().__init__(reason)
@@ -45,15 +37,15 @@ class RendezvousHandler:
 
     def __init__(self, name: str, ranks: int, role: str, loop: Loop) -> None:
         self.this_node = NodeDesc(secrets.token_hex(6), name, ranks, role)
-        self.job_state = JobState(CreateJob(JobTerms(PROTOCOL, "", 1, 1), self.this_node), 1)
-        self.round_started_at = time.monotonic()  # when the meeting was called, which all nodes take for one moment
-        self.has_decided = False  # the outcome of the last meeting was this node's
+        self.job_state = JobState(updates.CreateJob(updates.JobTerms(updates.PROTOCOL, "", 1, 1), self.this_node), 1)
+        self.round_started_at = time.monotonic()  # all nodes treat this as one moment, to compare their clocks
+        self.has_decided = False  # this node has decided the last round
         self.wrong_job: RendezvousClosed | None = None  # the job has ended, and this node had come to run another
-        self.is_cancelled: Callable[[], object] = bool  # no wait for the others is wanted any more
-        self.listeners: list[Callable[[LogEntry, Mapping[str, NodeDesc]], None]] = []  # with the nodes before the order
+        self.is_cancelled: Callable[[], object] = bool  # when true, every wait for the other nodes ends
+        self.listeners: list[Callable[[LogEntry, Mapping[str, NodeDesc]], None]] = []  # given the nodes before it too
         self._loop = loop
-        self._handlers: dict[str, Callable[[Fields], None]] = {}
-        self._notes: dict[str, Fields] = {}
+        self._subscribers: dict[str, Callable[[object], None]] = {}
+        self._status: dict[str, object] = {}  # by the name of its class
 
     @property
     def is_leader(self) -> bool:
@@ -61,7 +53,7 @@ class RendezvousHandler:
 
     @property
     def is_analysis_due(self) -> bool:
-        """Say whether this member must go to a review."""
+        """Say whether this member must report on the attempt, with `run_round`."""
         return self.job_state.pending_analysis is not None
 
     @property
@@ -71,73 +63,97 @@ class RendezvousHandler:
 
     @property
     def is_closed(self) -> bool:
-        """Say whether this node has been dropped, or has given the store up. Until then it may be sure again."""
+        """Say whether this node has been evicted, or has given the store up. Until then a lease may come back."""
         return False
 
     @property
     def is_essential(self) -> bool:
-        """Say whether the job would end without this node, also where it has no seat."""
+        """Say whether the job would end without this node, even if it is only a spare."""
         return True
 
     def join(self) -> None:
-        """Return once this node is one of the job's. Raise Parted if it cannot be."""
+        """Return once this node is one of the job's. Raise RendezvousClosed if it cannot be."""
 
-    def run_round(self, mine: Answer, judge: Callable[[Mapping[str, Answer]], Decided | None]) -> Decided:
-        """Return what `judge`, on the chair, makes of all answers. Raise Parted or Dropped if this node is out."""
-        outcome, self.has_decided = judge({self.this_node.id: mine}), True
-        assert outcome is not None, "a team of one has nobody to wait for"
-        self._order(outcome)
-        return outcome
+    def run_round(self, answer: Answer, decide: Callable[[Mapping[str, Answer]], Result | None]) -> Result:
+        """Return what `decide` makes of all answers. It runs on the leader, and returns None to wait for more nodes.
+
+        Raise RendezvousClosed or NodeEvicted if this node is no longer in the job.
+        """
+        result, self.has_decided = decide({self.this_node.id: answer}), True
+        assert result is not None, "a job of one node has nobody to wait for"
+        self._submit(result)
+        return result
 
     def wait_for_attempt_end(self) -> None:
-        """For a node that has no seat."""
+        """A spare waits here while the members run an attempt."""
 
-    def pending_analysis(self, why: AnalysisReason) -> None:
-        self._order(RequestAnalysis(why))
+    def request_analysis(self, why: updates.AnalysisReason) -> None:
+        self._submit(updates.RequestAnalysis(why))
+
+    pending_analysis = request_analysis
 
     def report_finished(self) -> None:
-        """Say that this node's ranks have all exited 0. A review is called once all have."""
-        self.pending_analysis("other")
+        """Say that this node's ranks have all exited 0. An analysis is requested once every member has."""
+        self.request_analysis("other")
 
     def request_stop(self, signal: int) -> None:
-        self._order((LeaveJob if signal in LEAVING_SIGNALS else StopJob)(self.this_node.id, signal))
+        self._submit((updates.LeaveJob if signal in LEAVING_SIGNALS else updates.StopJob)(self.this_node.id, signal))
 
     def cordon(self, reason: str) -> None:
-        """Give this node's seat to a spare at a step boundary, as soon as there is one."""
-        self._order(CordonNode(self.this_node.id, reason))
+        """Have a spare replace this node at a step boundary, as soon as there is one."""
+        self._submit(updates.CordonNode(self.this_node.id, reason))
 
-    def broadcast(self, kind: str, **fields: Any) -> None:
-        """Have every node's handler called, this one's too. It stays in the store, so it is for rare things."""
-        self._order(Broadcast(kind, fields))
+    def share_values(self, values: Mapping[str, object]) -> None:
+        """Add to every node's `job_state.shared_values`."""
+        self._submit(updates.Broadcast(updates.SHARE_VALUES, dict(values)))
 
-    def subscribe(self, kind: str, handler: Callable[[Fields], None]) -> None:
-        self._handlers[kind] = handler
+    def broadcast(self, message: object, /, **fields: Any) -> None:
+        """Send a Struct to its subscriber on every node, this one too. It stays in the store, so it should be rare."""
+        if isinstance(message, str):
+            self._submit(updates.Broadcast(message, fields))
+            return
+        self._submit(updates.Broadcast(type(message).__name__, msgspec.to_builtins(message)))
 
-    def publish_status(self, topic: str, fields: Fields) -> None:
-        """Replace what this node shows the others. It goes out with the next beat."""
-        self._notes[topic] = fields
+    def subscribe(self, kind: type[Message] | str, handler: Callable[[Message], None]) -> None:
+        if isinstance(kind, str):
+            self._subscribers[kind] = handler  # type: ignore[assignment]
+            return
+        self._subscribers[kind.__name__] = lambda fields: handler(msgspec.convert(fields, kind))
 
-    def read_statuses(self, topic: str, then: Callable[[dict[str, Fields]], None]) -> None:
-        """Call back with what each node has published, by name. With the store away, that may be never."""
-        then({self.this_node.name: self._notes[topic]} if topic in self._notes else {})
+    def publish_status(self, status: object, fields: object = None) -> None:
+        """Replace this node's status of that class. It goes out with the next keep-alive."""
+        self._status[status if isinstance(status, str) else type(status).__name__] = (
+            status if fields is None else fields
+        )
+
+    def read_statuses(self, kind: type[Message] | str, then: Callable[[dict[str, Message]], None]) -> None:
+        """Call back with each node's status of that class, by the node's name. If the store is away, it may not."""
+        then(statuses_of(kind, {self.this_node.name: self._status}))
 
     def when_lease_valid(self, then: Callable[[], None]) -> None:
         then()
 
     def close(self) -> None:
-        """Say goodbye. The store's host first waits for the others to."""
+        """Tell the others that this node leaves. The store's host first waits until they have left."""
 
-    def _order(self, order: Update) -> None:
-        if not self.job_state.is_obsolete(order):
-            self._apply(LogEntry(self.this_node.id, order), time.monotonic())  # type: ignore[arg-type]
+    def _submit(self, update: updates.Update) -> None:
+        if not self.job_state.is_obsolete(update):
+            self._apply(LogEntry(self.this_node.id, update), time.monotonic())
 
     def _apply(self, entry: LogEntry, at: float) -> None:
-        before = dict(self.job_state.nodes)
-        self.job_state.apply(entry.update)
-        if self.job_state.opened == self.job_state.position:
+        state, update, before = self.job_state, entry.update, dict(self.job_state.nodes)
+        state.apply(update)
+        if state.round_position == state.position:
             self.round_started_at = at
-        if self.this_node.id in before or self.this_node.id in self.job_state.nodes:  # else it is history to this node
+        if self.this_node.id in before or self.this_node.id in state.nodes:  # else it came before this node joined
             for listener in self.listeners:
                 listener(entry, before)
-            if isinstance(entry.update, Broadcast) and (handler := self._handlers.get(entry.update.kind)):
-                handler(entry.update.fields)
+            if isinstance(update, updates.Broadcast) and (subscriber := self._subscribers.get(update.kind)):
+                subscriber(update.fields)
+
+
+def statuses_of(kind: type[Message] | str, by_node: Mapping[str, Mapping[str, object]]) -> dict[str, Message]:
+    if isinstance(kind, str):
+        return {node: each[kind] for node, each in by_node.items() if kind in each}  # type: ignore[misc]
+    name = kind.__name__
+    return {node: msgspec.convert(each[name], kind) for node, each in by_node.items() if name in each}

@@ -1,10 +1,18 @@
-"""What a team needs of a store. Every call blocks, and one connection serves one thread."""
+"""The key-value store through which nodes agree, and its c10d backend, torch's TCPStore. `etcd.py` has the other."""
 
 import secrets
 import socket
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
+_T = TypeVar("_T")
+_FOR_EVER = timedelta(days=20)  # the store counts its wait in milliseconds, in 32 bits
+_TIME_TO_CONNECT = 10.0
+_IDENTITY = "ft/store"
 
 
 class StoreLost(Exception):
@@ -12,6 +20,8 @@ class StoreLost(Exception):
 
 
 class Store(Protocol):
+    """Every call blocks, and one connection serves one thread. Values are text in UTF-8."""
+
     def put(self, key: str, value: bytes) -> None: ...
 
     def put_if_absent(self, key: str, value: bytes) -> bytes:
@@ -27,20 +37,11 @@ class Store(Protocol):
 
     def delete(self, key: str) -> None: ...
 
-    def another(self) -> "Store":
+    def new_connection(self) -> "Store":
         """Return a connection for another thread."""
 
 
-# torch's TCPStore as a team's store.
-
-
-_T = TypeVar("_T")
-_FOR_EVER = timedelta(days=20)  # the store counts its wait in milliseconds, in 32 bits
-_TIME_TO_CONNECT = 10.0
-_IDENTITY = "ft/store"
-
-
-def serve_tcp_store(listener: socket.socket) -> Any:
+def serve_tcp_store(listener: socket.socket) -> "TCPStore":
     """Return a server, which runs until it is dropped. It takes the socket over. Raise OSError if it cannot start."""
     from torch.distributed import DistError, TCPStore
 
@@ -58,8 +59,8 @@ def serve_tcp_store(listener: socket.socket) -> Any:
         raise OSError(str(error)) from error
 
 
-def connect_tcp_store(host: str, port: int) -> Any:
-    """Return a TCPStore. Raise OSError at once where nothing listens: torch would retry, and print each failure."""
+def connect_tcp_store(host: str, port: int) -> "TCPStore":
+    """Raise OSError at once where nothing listens: torch would retry, and print each failure."""
     with socket.create_connection((host, port), _TIME_TO_CONNECT) as probe:
         address = probe.getpeername()[0]
     from torch.distributed import TCPStore  # which takes seconds, and an endpoint that is wrong is known before
@@ -79,10 +80,10 @@ class C10dStore:
         self._connect()
 
     def put(self, key: str, value: bytes) -> None:
-        self._call(lambda: self._client.set(key, value))
+        self._call(lambda: self._client.set(key, value.decode()))
 
     def put_if_absent(self, key: str, value: bytes) -> bytes:
-        return self._call(lambda: bytes(self._client.compare_set(key, "", value)))
+        return self._call(lambda: bytes(self._client.compare_set(key, "", value.decode())))
 
     def has(self, key: str) -> bool:
         return self._call(lambda: bool(self._client.check([key])))
@@ -96,7 +97,7 @@ class C10dStore:
     def delete(self, key: str) -> None:
         self._call(lambda: self._client.delete_key(key))
 
-    def another(self) -> "C10dStore":
+    def new_connection(self) -> "C10dStore":
         return C10dStore(*self._address, self._identity)
 
     def _connect(self) -> None:

@@ -1,15 +1,17 @@
-"""A node's threads on the store. They only carry: what they read is handed to the event loop, which decides.
+"""A node's threads on the job's store. They only read and write, and hand what they read to the event loop.
+
+Nodes of other releases use the same keys, so their names are pinned.
 
 | Key | Holds |
 |---|---|
-| `order/N` | The log. An entry is written only where there is none, so of two that race, one stands |
+| `order/N` | The log of updates. An entry is written only where there is none, so of two that race, one stands |
 | `run` | The run id, until the job has ended |
 | `start` | Where in the log the latest job begins |
-| `answer/MEETING/NODE` | A node's answer, until its next |
-| `beat/NODE`, `notes/NODE` | That it lives, and what it publishes |
-| `command/ROLE/JOB`, `command/ROLE/host` | The `Mark` of what a role's nodes run: in that job, or on its host |
+| `answer/ROUND/NODE` | A node's answer, until its next |
+| `beat/NODE`, `notes/NODE` | A node's keep-alive, and its status |
+| `command/ROLE/JOB`, `command/ROLE/host` | The `CommandDigest` of a role's nodes: in that job, or on the store's host |
 | `finished/ROLE` | The `FinishRecord` |
-| `tickets`, `card/N` | The queue of nodes that want to join |
+| `tickets`, `card/N` | The last ticket, and the join request of each |
 """
 
 import contextlib
@@ -28,21 +30,22 @@ from ft_supervisor.rendezvous import codec
 from ft_supervisor.rendezvous.store import Store, StoreLost
 
 NOTHING = b"null"
-_TIME_FOR_CARDS = 0.25  # in one beat. A chair that read a long queue to its end would be taken for lost
+_LOG, _KEEP_ALIVE, _STATUS, _JOIN_REQUEST = "order", "beat", "notes", "card"
+_TIME_FOR_REQUESTS = 0.25  # in one poll. A leader that read a long queue to its end would be taken for lost
 _PAUSE = 0.5
 _T = TypeVar("_T")
 _Task = Callable[[Store], object]
 
 
 @dataclass(frozen=True)
-class KeepAlivePlan:
-    """What the next beat says and reads."""
+class PollPlan:
+    """A poll writes this node's keep-alive, and then reads those of the `watched` nodes and any join requests."""
 
     period: float
     watched: Sequence[str] = ()
-    tickets: int | None = None  # read the cards after this one
+    tickets: int | None = None  # read the join requests after this one
     finished: int | None = None
-    notes: bytes = b"{}"
+    status: bytes = b"{}"
 
 
 @dataclass(frozen=True)
@@ -50,109 +53,107 @@ class PollResult:
     sent_at: float
     read_at: float
     is_current: bool  # the log had no entry that this node has not been given
-    beats: dict[str, KeepAlive]
-    cards: dict[int, bytes]
+    keep_alives: dict[str, KeepAlive]
+    join_requests: dict[int, bytes]
 
 
 @dataclass(frozen=True)
 class Callbacks:
-    order: Callable[[int, bytes, float], None]  # its place in the log, and when it came
-    reading: Callable[[PollResult], None]
-    loss: Callable[[str], None]
+    on_entry: Callable[[int, bytes, float], None]  # with its position in the log, and when it came
+    on_poll: Callable[[PollResult], None]
+    on_store_lost: Callable[[str], None]
 
 
 class StoreClient:
-    def __init__(
-        self, store: Store, prefix: str, node: str, beating: KeepAlivePlan, loop: Loop, ears: Callbacks
-    ) -> None:
-        self.beating = beating
-        self.is_open = True
-        self._store, self._prefix, self._node, self._loop, self._ears = store, prefix, node, loop, ears
+    def __init__(self, store: Store, prefix: str, node: str, plan: PollPlan, loop: Loop, callbacks: Callbacks) -> None:
+        self.plan = plan
+        self._store, self._prefix, self._node, self._loop, self._callbacks = store, prefix, node, loop, callbacks
         self._next: int | None = None  # the first entry that the loop has not been sent
-        self._answered: str | None = None
+        self._last_answer: str | None = None
         self._tasks, self._waits = queue.SimpleQueue[_Task | None](), queue.SimpleQueue[_Task | None]()
-        self._is_beat_due, self._has_beaten = threading.Event(), threading.Event()
-        self._has_left = threading.Event()
-        self._is_leaving = False
-        self._start("follow", self._follow)
-        self._start("beat", self._beat)
+        self._is_poll_due, self._has_polled, self._has_left = threading.Event(), threading.Event(), threading.Event()
+        self._is_open, self._is_leaving = True, False
+        self._start("follow", self._follow_log)
+        self._start("keep-alive", self._keep_polling)
         self._start("send", functools.partial(self._work, self._tasks))
         self._start("collect", functools.partial(self._work, self._waits))
 
+    def run(self, work: Callable[[Store], _T], then: Callable[[_T], None] | None = None) -> None:
+        """Queue `work` for the sending thread. `then` gets its result in the event loop."""
+        self._tasks.put(work if then is None else lambda store: self._hand_over(then, work(store)))
+
     def propose(self, position: int, entry: bytes, is_start: bool) -> None:
         def write(store: Store) -> None:
-            if store.put_if_absent(self._key("order", position), entry) == entry and is_start:
+            if store.put_if_absent(self._key(_LOG, position), entry) == entry and is_start:
                 store.put(self._key("start"), b"%d" % position)
 
-        self._tasks.put(write)
+        self.run(write)
 
-    def answer(self, meeting: int, value: bytes) -> None:
-        key, before = self._key("answer", meeting, self._node), self._answered
-        self._answered = key
-        self._tasks.put(lambda store: store.put(key, value))
+    def send_answer(self, round_number: int, value: bytes) -> None:
+        key, before = self._key("answer", round_number, self._node), self._last_answer
+        self._last_answer = key
+        self.run(lambda store: store.put(key, value))
         if before:
-            self._tasks.put(lambda store: store.delete(before))
+            self.run(lambda store: store.delete(before))
 
-    def collect(self, meeting: int, nodes: Sequence[str], then: Callable[[list[bytes]], None]) -> None:
-        keys = [self._key("answer", meeting, node) for node in nodes]
+    def collect_answers(self, round_number: int, nodes: Sequence[str], then: Callable[[list[bytes]], None]) -> None:
+        keys = [self._key("answer", round_number, node) for node in nodes]
         self._waits.put(lambda store: self._hand_over(then, store.wait(keys)))
 
-    def excuse(self, meeting: int, node: str) -> None:
+    def skip_answer(self, round_number: int, node: str) -> None:
         """End the wait for the answer of a node that has gone."""
-        self._tasks.put(lambda store: store.put_if_absent(self._key("answer", meeting, node), NOTHING))
+        self.run(lambda store: store.put_if_absent(self._key("answer", round_number, node), NOTHING))
 
-    def queue_up(self, card: bytes, then: Callable[[int], None]) -> None:
-        def write(store: Store) -> None:
+    def request_to_join(self, request: bytes, on_ticket: Callable[[int], None]) -> None:
+        def write(store: Store) -> int:
             ticket = store.count(self._key("tickets"))
-            store.put_if_absent(self._key("card", ticket), card)
-            self._hand_over(then, ticket)
+            store.put_if_absent(self._key(_JOIN_REQUEST, ticket), request)
+            return ticket
 
-        self._tasks.put(write)
+        self.run(write, on_ticket)
 
-    def void(self, ticket: int) -> None:
-        """Let the queue move past a node that died between taking a ticket and leaving its card."""
-        self._tasks.put(lambda store: store.put_if_absent(self._key("card", ticket), NOTHING))
+    def skip_ticket(self, ticket: int) -> None:
+        """Let the queue move past a node that died between taking a ticket and writing its request."""
+        self.run(lambda store: store.put_if_absent(self._key(_JOIN_REQUEST, ticket), NOTHING))
 
-    def read_notes(self, nodes: Sequence[str], then: Callable[[list[bytes]], None]) -> None:
-        keys = [self._key("notes", node) for node in nodes]
-        self._tasks.put(lambda store: self._hand_over(then, store.wait(keys)))
-
-    def do(self, work: Callable[[Store], _T], then: Callable[[_T], None] = lambda _: None) -> None:
-        self._tasks.put(lambda store: self._hand_over(then, work(store)))
+    def read_statuses(self, nodes: Sequence[str], then: Callable[[list[bytes]], None]) -> None:
+        self.run(lambda store: store.wait([self._key(_STATUS, node) for node in nodes]), then)
 
     def forget_run(self) -> None:
         """The next job with no name is a new run, and must not take up what the adapters kept for this one."""
-        self._tasks.put(lambda store: store.delete(self._key("run")))
+        self.run(lambda store: store.delete(self._key("run")))
 
-    def beat_now(self) -> None:
-        self._is_beat_due.set()
+    def poll_now(self) -> None:
+        self._is_poll_due.set()
 
-    def close(self, patience: float) -> None:
-        """Say goodbye, after what is still to be sent."""
+    def close(self, timeout: float) -> None:
+        """Send what is queued, and then a last keep-alive, which says that this node has left."""
 
         def leave(_: Store) -> None:
             self._is_leaving = True
-            self.beat_now()
+            self.poll_now()
 
-        if self.is_open:
-            self.is_open = False
+        if self._is_open:
+            self._is_open = False
             for tasks, last in ((self._tasks, leave), (self._tasks, None), (self._waits, None)):
                 tasks.put(last)
-            self._has_left.wait(patience)
+            self._has_left.wait(timeout)
 
     def _key(self, *parts: object) -> str:
         return self._prefix + "/".join(map(str, parts))
 
     def _hand_over(self, callback: Callable[..., None], *arguments: object) -> None:
-        self._loop.call_soon(lambda: callback(*arguments) if self.is_open else None)
+        self._loop.call_soon(lambda: callback(*arguments) if self._is_open else None)
 
     def _start(self, name: str, work: _Task) -> None:
+        """Any other exception is a bug, and `in_background` raises it in the event loop, which ends the job."""
+
         def run() -> None:
             try:
                 work(self._connect())
             except (StoreLost, OSError, ValueError) as error:
                 self._has_left.set()
-                self._hand_over(self._ears.loss, getattr(error, "strerror", None) or str(error))
+                self._hand_over(self._callbacks.on_store_lost, getattr(error, "strerror", None) or str(error))
 
         in_background(name, run)
 
@@ -160,51 +161,50 @@ class StoreClient:
         """A store that many reach at once may be slow to answer. The lease says for how long that may last."""
         while True:
             try:
-                return self._store.another()
+                return self._store.new_connection()
             except OSError as error:
-                if isinstance(error, ConnectionRefusedError) or not self.is_open:
+                if isinstance(error, ConnectionRefusedError) or not self._is_open:
                     raise
                 time.sleep(random.uniform(0, _PAUSE))
 
     def _work(self, tasks: "queue.SimpleQueue[_Task | None]", store: Store) -> None:
-        self._has_beaten.wait()  # others read the beat of any node that they hear of
+        self._has_polled.wait()  # other nodes wait for the keep-alive of any node that they learn of
         while task := tasks.get():
             task(store)
 
-    def _follow(self, store: Store) -> None:
+    def _follow_log(self, store: Store) -> None:
         self._next = position = int(store.put_if_absent(self._key("start"), b"1"))
-        while self.is_open:
-            (entry,) = store.wait([self._key("order", position)])
-            self._hand_over(self._ears.order, position, entry, time.monotonic())
+        while self._is_open:
+            (entry,) = store.wait([self._key(_LOG, position)])
+            self._hand_over(self._callbacks.on_entry, position, entry, time.monotonic())
             self._next = position = position + 1
 
-    def _beat(self, store: Store) -> None:
-        count, notes = 0, None
+    def _keep_polling(self, store: Store) -> None:
+        count, status = 0, None
         while True:
-            self._is_beat_due.clear()
-            beating, sent_at, is_last = self.beating, time.monotonic(), self._is_leaving
-            if notes != beating.notes:
-                store.put(self._key("notes", self._node), notes := beating.notes)
+            self._is_poll_due.clear()
+            plan, sent_at, is_last = self.plan, time.monotonic(), self._is_leaving
+            if status != plan.status:
+                store.put(self._key(_STATUS, self._node), status := plan.status)
             count += not self._loop.is_stuck()  # a launcher that waits for a hung disk must be left behind
-            store.put(self._key("beat", self._node), codec.encode(KeepAlive(count, beating.finished, is_last)))
-            self._has_beaten.set()
+            store.put(self._key(_KEEP_ALIVE, self._node), codec.encode(KeepAlive(count, plan.finished, is_last)))
+            self._has_polled.set()
             if is_last:
                 self._has_left.set()
                 return
-            self._hand_over(self._ears.reading, self._read(store, beating, sent_at))
-            self._is_beat_due.wait(sent_at + beating.period - time.monotonic())
+            self._hand_over(self._callbacks.on_poll, self._read(store, plan, sent_at))
+            self._is_poll_due.wait(sent_at + plan.period - time.monotonic())
 
-    def _read(self, store: Store, beating: KeepAlivePlan, sent_at: float) -> PollResult:
-        is_current = self._next is not None and not store.has(self._key("order", self._next))
-        values = store.wait([self._key("beat", node) for node in beating.watched]) if beating.watched else []
-        beats, cards, ticket = {}, {}, beating.tickets
-        for node, value in zip(beating.watched, values, strict=True):
-            beats[node] = KeepAlive()
-            with contextlib.suppress(ValueError):
-                beats[node] = codec.decode(value, KeepAlive)
-        until = time.monotonic() + _TIME_FOR_CARDS
-        while ticket is not None and store.has(self._key("card", ticket := ticket + 1)):
-            (cards[ticket],) = store.wait([self._key("card", ticket)])
+    def _read(self, store: Store, plan: PollPlan, sent_at: float) -> PollResult:
+        is_current = self._next is not None and not store.has(self._key(_LOG, self._next))
+        values = store.wait([self._key(_KEEP_ALIVE, node) for node in plan.watched]) if plan.watched else []
+        keep_alives, requests, ticket = dict.fromkeys(plan.watched, KeepAlive()), {}, plan.tickets
+        for node, value in zip(plan.watched, values, strict=True):
+            with contextlib.suppress(ValueError):  # its count then stands still, so the node will be lost
+                keep_alives[node] = codec.decode(value, KeepAlive)
+        until = time.monotonic() + _TIME_FOR_REQUESTS
+        while ticket is not None and store.has(self._key(_JOIN_REQUEST, ticket := ticket + 1)):
+            (requests[ticket],) = store.wait([self._key(_JOIN_REQUEST, ticket)])
             if time.monotonic() > until:
                 break
-        return PollResult(sent_at, time.monotonic(), is_current, beats, cards)
+        return PollResult(sent_at, time.monotonic(), is_current, keep_alives, requests)
