@@ -1,1 +1,1 @@
-"""To be described."""
+"""Runs attempts until the job ends, as the agent of torch elastic does. `job` has the loop."""

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 
+from ft_supervisor.events import schema
 from ft_supervisor.monitor import evidence
 from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node
@@ -15,45 +16,45 @@ from ft_supervisor.processes.loop import in_background
 from ft_supervisor.ranks.rank import Rank
 from ft_supervisor.text import name_ranks
 
-_BROADCAST_TIME = 0.1  # for a signal that is being sent to every process, to reach the witness
+_BROADCAST_TIME = 0.1  # for a signal that is being sent to every process, to reach the sentinel
+_TIME_TO_IMPORT = 5.0  # the checkpoint writer, with torch
 
 
 def stop_ranks(attempt: Attempt, node: Node) -> None:
-    """Return when they have exited, or it is time to kill them. It may be for a change of seats, with no signal."""
+    """Return when they have exited, or it is time to kill them. A reassignment stops them so too, with no signal."""
     stop, grace, group, job_state = node.stop, node.spec.grace, attempt.group, node.rdzv.job_state
     began = stop.since if stop else time.monotonic()
-    deadline, cut_off = min(began + grace, stop.deadline), CutOff(attempt, node)
+    deadline, stop_deadline = min(began + grace, stop.deadline), StopDeadline(attempt, node)
 
-    def is_cut_short() -> bool:
-        return cut_off() or (attempt.uses_run and bool(job_state.lost))
+    def is_cancelled() -> bool:
+        return stop_deadline.has_passed() or (attempt.uses_run and bool(job_state.lost))
 
     if stop:
         node.loop.until(lambda: stop.has_reached_everyone, min(_BROADCAST_TIME, grace / 2))
     # A parent that dies of the signal would take the ranks that it spawned with it, so its turn comes after theirs.
-    has_wrappers = node.spec.program.kind == "executable"
-    hosts = [] if has_wrappers else [each for each in group.started if each.is_host and not _handles(each, node)]
+    hosts = [] if group.are_wrappers else [each for each in group.started if each.is_host and not _handles(each, node)]
     for rank in group.living:
         is_passed_on = rank.parent is not None and rank.parent.is_host and rank.parent not in hosts
-        if rank not in hosts and not (rank.parent and has_wrappers) and (attempt.uses_run or not is_passed_on):
-            _ask(rank, attempt, node)
+        if rank not in hosts and not (rank.parent and group.are_wrappers) and (attempt.uses_run or not is_passed_on):
+            _ask_to_exit(rank, attempt, node)
     if hosts:
-        attempt.teardown.wait(deadline, lambda: is_cut_short() or set(group.living) <= set(hosts))
+        group.wait(deadline, lambda: is_cancelled() or set(group.living) <= set(hosts))
         for rank in hosts if time.monotonic() < deadline else ():
-            _ask(rank, attempt, node)
-    attempt.teardown.wait(deadline, is_cut_short)
-    if group.living and (time.monotonic() >= deadline or cut_off.is_early):
+            _ask_to_exit(rank, attempt, node)
+    group.wait(deadline, is_cancelled)
+    if group.living and (time.monotonic() >= deadline or stop_deadline.is_early):
         late = name_ranks([rank.number for rank in group.trainers])
         why = f"the grace period of {grace:g} s is over"
-        if cut_off.is_early:
+        if stop_deadline.is_early:
             why = f"the rest of the grace period of {grace:g} s is needed to save the state in memory"
         text = f"killed {late}: {why}. --shutdown-timeout sets it."
-        group.look(is_brief=True)
-        node.log.emit("warning", text=text, **evidence.fields(group.evidence(), node))
+        group.sample_stacks(is_brief=True)
+        node.log.emit(schema.Warning(text, evidence.logged_ranks(group.evidence()), evidence.stacks_path(node)))
     for rank in group.all_ranks:
         if rank.status and not rank.is_host and not restarts.has_stopped_as_asked(rank.status, node.spec.stop_signals):
             error = rank.error
             how = f"raised {error.type}: {error.text[:300]}" if error else f"ended with status {rank.status}"
-            node.log.emit("warning", text=f"rank {rank.number} failed while stopping: it {how}.")
+            node.log.warn(f"rank {rank.number} failed while stopping: it {how}.")
 
 
 def _signal_for(rank: Rank, node: Node) -> int:
@@ -66,38 +67,34 @@ def _handles(rank: Rank, node: Node) -> bool:
     return _signal_for(rank, node) in linux.caught_signals(rank.pid)
 
 
-def _ask(rank: Rank, attempt: Attempt, node: Node) -> None:
+def _ask_to_exit(rank: Rank, attempt: Attempt, node: Node) -> None:
     # A second signal does no harm to `Run`, and it would to a script's own handler.
-    if rank.is_alive and not rank.agrees_on_stop and (attempt.uses_run or not node.stop.has_reached_everyone):
-        attempt.teardown.ask(rank, _signal_for(rank, node))
+    if rank.is_alive and not rank.has_stop_signal and (attempt.uses_run or not node.stop.has_reached_everyone):
+        attempt.group.ask_to_exit(rank, _signal_for(rank, node))
 
 
-# When a stop can wait for the ranks no longer, because the state in memory must still reach the disk.
-
-
-_TIME_TO_IMPORT = 5.0
-
-
-class CutOff:
-    """Call it to learn whether that time has come. A stop may be asked for at any moment of a wait."""
+class StopDeadline:
+    """When a stop can wait for the ranks no longer, because the state in memory must still reach the disk."""
 
     def __init__(self, attempt: Attempt, node: Node) -> None:
-        self.is_early = False  # it has come, and the grace period is not over
+        self.is_early = False  # it has passed, although the grace period is not over
         self._attempt, self._node = attempt, node
         self._early_at: float | None = None
-        self._has_looked = False
+        self._has_checked = False
 
-    def __call__(self) -> bool:
+    def has_passed(self) -> bool:
+        """A stop may be asked for at any moment of a wait, so the deadline is set by the first call after that."""
         stop, now = self._node.stop, time.monotonic()
         if not stop:
             return False
         if self._early_at is None:
             self._early_at = self._plan()
-        if not self._has_looked and self._early_at <= now < stop.deadline:
-            self._has_looked, self.is_early = True, self._is_short_of_a_boundary()
+        if not self._has_checked and self._early_at <= now < stop.deadline:
+            self._has_checked, self.is_early = True, self._is_short_of_a_boundary()
         return self.is_early or stop.is_urgent or now >= stop.deadline
 
     def _plan(self) -> float:
+        """Return the moment that leaves time for the launcher's own save."""
         node, reserve = self._node, 0.0
         files = [fd for cache in node.snapshot_service.caches for each in cache.own_files() for fd in each]
         if files or self._attempt.rescuers:
@@ -110,12 +107,12 @@ class CutOff:
         return node.stop.deadline - reserve
 
     def _is_short_of_a_boundary(self) -> bool:
-        """Ranks that are saving, or have left `Run`, may have all the time: a flush would only begin again."""
+        """Ranks that are saving, or have left `Run`, may have all the time: the launcher would only start over."""
         readings = [each for rank in self._attempt.group.living for each in rank.readings()]
         in_run = [each for each in readings if each.attached_at and each.step is not None]
         return any(all(section.name != "checkpoint" for section in each.sections) for each in in_run)
 
 
 def _import_the_writer() -> None:
-    with contextlib.suppress(Exception):  # the flush will report it
+    with contextlib.suppress(Exception):  # the save imports it again, and reports the error
         importlib.import_module("ft_worker.checkpoint.from_memory")

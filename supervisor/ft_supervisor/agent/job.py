@@ -1,4 +1,7 @@
-"""The job, as one node takes part in it: muster after muster, with an attempt between each two, until one ends it."""
+"""The job's main loop on this node: get ready, be assigned ranks, run an attempt, and repeat until the job ends.
+
+`policy.assignment` decides whether there is another attempt, and `policy.restarts` counts them against the budget.
+"""
 
 import contextlib
 import time
@@ -6,8 +9,12 @@ from collections.abc import Mapping
 
 from ft_supervisor.agent import recovery
 from ft_supervisor.agent.shutdown import ExitStatus, Shutdown
+from ft_supervisor.control.server import ControlServer
+from ft_supervisor.events import schema
+from ft_supervisor.monitor.progress import ProgressMonitor
 from ft_supervisor.monitor.rank_monitor import RankMonitor
 from ft_supervisor.node.attempt import Attempt
+from ft_supervisor.node.file_watchdog import FileWatchdog
 from ft_supervisor.node.node import Node
 from ft_supervisor.policy.assignment import JoinTimeouts, NodeReady, assign_ranks
 from ft_supervisor.policy.updates import Assignment, JobEnd
@@ -18,60 +25,78 @@ _BETWEEN_CHECKS = 2.0
 
 
 class Job:
-    def __init__(self, node: Node, program: list[str], arguments: list[str]) -> None:
-        """`program` and `arguments` are the launcher's own command line."""
+    def __init__(
+        self, node: Node, control: ControlServer, progress: ProgressMonitor, files: FileWatchdog, shutdown: Shutdown
+    ) -> None:
         self._node, self._spec, self._rdzv = node, node.spec, node.rdzv
-        self._endings = Shutdown(node, program, arguments)
+        self._control, self._progress, self._files, self._shutdown = control, progress, files, shutdown
         self._attempt: Attempt | None = None
         self._defect: str | None = None  # what keeps this node from ever running ranks again
-        self._patience = JoinTimeouts()
-        if meeting := node.spec.rendezvous:
-            self._patience = JoinTimeouts(meeting.join_timeout, meeting.last_call, meeting.duplicate_rank_timeout)
+        self._timeouts = JoinTimeouts()
+        if settings := node.spec.rendezvous:
+            self._timeouts = JoinTimeouts(settings.join_timeout, settings.last_call, settings.duplicate_rank_timeout)
 
     def run(self) -> ExitStatus:
-        with contextlib.closing(self._node.snapshot_service):
-            return self._run()
-
-    def _run(self) -> ExitStatus:
         node = self._node
-        try:
-            node.make_contact()
-        except RendezvousClosed as error:
-            return self._endings.parted(error, None)
-        while True:
+        with contextlib.closing(node.snapshot_service):
             try:
-                return self._take_part()
-            except (NodeEvicted, RendezvousClosed) as error:
-                if self._attempt is not None and node.teardown is not None:
-                    self._defect = self._defect or recovery.kill(self._attempt, node)
-                if isinstance(error, RendezvousClosed) or node.stop:
-                    return self._endings.parted(error if isinstance(error, RendezvousClosed) else None, self._attempt)
-                node.log.emit("warning", text="the other nodes took this one for lost, and went on. It joins again.")
+                node.connect()
+                while True:
+                    try:
+                        return self._shutdown.after_job_end(self._run_attempts())
+                    except NodeEvicted:
+                        self._kill_ranks()
+                        if node.stop:
+                            return self._shutdown.after_leaving(None, has_run=self._attempt is not None)
+                        node.log.warn("the other nodes took this one for lost, and went on. It joins again.")
+            except RendezvousClosed as error:
+                self._kill_ranks()
+                return self._shutdown.after_leaving(error, has_run=self._attempt is not None)
 
-    def _take_part(self) -> ExitStatus:
+    def _run_attempts(self) -> JobEnd:
         rdzv = self._rdzv
         problem = self._get_ready()  # before it joins, so that nobody waits for this node
         rdzv.join()
         is_checked = not rdzv.job_state.is_running
         while True:
-            if self._attempt is None and rdzv.job_state.attempt >= 0:
-                self._node.pool.expect_restart()
             rdzv.wait_for_attempt_end()
             if not is_checked:
                 self._back_off()
                 problem = None if rdzv.job_state.is_ending else self._get_ready()
             is_checked = False
-            if isinstance(outcome := self._muster(problem), JobEnd):
-                return self._endings.ended(outcome)
+            if isinstance(outcome := self._next_assignment(problem), JobEnd):
+                return outcome
             if rdzv.job_state.is_running and rdzv.job_state.group_rank_of(rdzv.this_node.id) is not None:
                 self._run_attempt(outcome)
 
+    def _run_attempt(self, assignment: Assignment) -> None:
+        """Return with the attempt's processes gone."""
+        node = self._node
+        node.pool.prepare(lambda: node.stop)
+        self._files.repair()
+        self._attempt = attempt = Attempt(node, assignment, self._attempt, self._control.injector)
+        self._control.begin(attempt)
+        self._progress.begin(attempt.group)
+        try:
+            attempt.start()
+        except OSError as error:
+            attempt.defect = f"its ranks cannot be started: {error}"
+        result = RankMonitor(node, attempt).watch()
+        self._defect = recovery.end_ranks(attempt, result, node) or attempt.defect or self._defect
+        self._progress.end()
+
+    def _kill_ranks(self) -> None:
+        """End an attempt that the job goes on without."""
+        if self._attempt is not None and self._node.group is not None:
+            self._defect = recovery.kill(self._attempt, self._node) or self._defect
+            self._progress.end()
+
     def _back_off(self) -> None:
-        node, rdzv, result = self._node, self._rdzv, self._rdzv.job_state.last_result
+        """Delay the restart after a fault that may be an outage."""
+        rdzv, result = self._rdzv, self._rdzv.job_state.last_result
         if result and result.delay and (outage := rdzv.job_state.history.outage) and not rdzv.job_state.is_ending:
             limit = self._spec.settings.outage_timeout
-            echo = {} if rdzv.has_decided else {"is_echo": True}
-            node.log.emit("backing_off", seconds=result.delay, waited=outage.seconds, limit=limit, **echo)
+            self._node.log.emit(schema.BackingOff(result.delay, outage.seconds, limit, is_echo=not rdzv.has_decided))
             self._wait(result.delay)
 
     def _wait(self, seconds: float) -> bool:
@@ -80,18 +105,18 @@ class Job:
         return not node.loop.until(lambda: node.stop or rdzv.job_state.is_ending or rdzv.is_closed, seconds)
 
     def _get_ready(self) -> str | None:
-        """Return what ails the store's host, or a node that is alone. Any other node leaves because of it."""
+        """Return why this node cannot run ranks, if it cannot. It leaves for that, unless the job needs it."""
         node = self._node
         if self._attempt is not None:
-            recovery.wait_for_gpus(self._attempt, node)
-        if problem := self._defect or self._ailment():
+            recovery.wait_for_gpu_memory(self._attempt, node)
+        if problem := self._defect or self._check_health():
             if not self._rdzv.is_essential:
                 raise RendezvousClosed(exit_codes.UNRECOVERABLE, f"this node leaves the job: {problem}.")
             return problem
         node.pool.prepare(lambda: node.stop)
         return None
 
-    def _ailment(self) -> str | None:
+    def _check_health(self) -> str | None:
         node = self._node
         folders, deadline = [each.path for each in node.snapshot_service.caches], self._end_of_outage()
         while (reason := node.health.check(folders, lambda: node.stop)) and node.health.lacks_only_storage:
@@ -103,54 +128,35 @@ class Job:
         return reason and f"node {self._rdzv.this_node.name} is unhealthy: {reason}"
 
     def _end_of_outage(self) -> float:
-        """The server that has failed the ranks may hold the folders that are checked, too."""
+        """Return until when to wait for storage. The server that has failed the ranks may hold the checked folders."""
         job_state = self._rdzv.job_state
         if not (job_state.last_result and job_state.last_result.is_outage and job_state.history.outage):
             return 0.0
         return self._node.attempt_ended_at + self._spec.settings.outage_timeout - job_state.history.outage.seconds
 
-    def _muster(self, problem: str | None) -> Assignment | JobEnd:
+    def _next_assignment(self, problem: str | None) -> Assignment | JobEnd:
+        """Take part in the round in which the leader assigns ranks to the nodes, or ends the job."""
         node, rdzv, attempt, began = self._node, self._rdzv, self._attempt, time.monotonic()
-        arrival = (0, began)
+        count, last_arrival = 0, began
 
-        def judge(answers: Mapping[str, NodeReady]) -> Assignment | JobEnd | None:
-            nonlocal arrival
-            now, job_state = time.monotonic(), rdzv.job_state
-            is_news = len(answers) != arrival[0]
-            arrival = (len(answers), now if len(answers) > arrival[0] else arrival[1])
-            outcome = assign_ranks(job_state, answers, self._patience, now - began, now - arrival[1])
-            if outcome is None and is_news and (meeting := self._spec.rendezvous):
+        def decide(answers: Mapping[str, NodeReady]) -> Assignment | JobEnd | None:
+            nonlocal count, last_arrival
+            now, has_changed = time.monotonic(), len(answers) != count
+            count, last_arrival = len(answers), now if len(answers) > count else last_arrival
+            outcome = assign_ranks(rdzv.job_state, answers, self._timeouts, now - began, now - last_arrival)
+            if outcome is None and has_changed and (settings := self._spec.rendezvous):
                 have = sum(not each.problem for each in answers.values())
-                node.log.emit(
-                    "waiting", endpoint=meeting.name, have=have, least=meeting.min_nodes, most=meeting.max_nodes
-                )
+                node.log.emit(schema.Waiting(settings.name, have, settings.min_nodes, settings.max_nodes))
             return outcome
 
         port = 0
         try:
-            port = 0 if rdzv.is_single_node else node.stores.offer()
+            port = 0 if rdzv.is_single_node else node.stores.next_port()
         except OSError as error:
             problem = f"the ranks' store cannot be started: {error}"
-        # With other nodes, any muster may end the job after this answer: a stop may come, or too few nodes.
-        unsaved = (
-            [each.name for each in node.snapshot_service.unsaved()]
-            if rdzv.job_state.is_ending or not rdzv.is_single_node
-            else []
-        )
+        # With other nodes, any round may end the job after this answer: a stop may come, or too few nodes.
+        may_end = rdzv.job_state.is_ending or not rdzv.is_single_node
+        unsaved = [each.name for each in node.snapshot_service.unsaved()] if may_end else []
         uses_run, saved_step = (attempt.uses_run, attempt.saved_step) if attempt else (False, None)
         seed = rdzv.job_state.shared_values.get("seed", node.environment.seed.kept)
-        return rdzv.run_round(NodeReady(port, problem, uses_run, saved_step, unsaved, seed), judge)
-
-    def _run_attempt(self, assignment: Assignment) -> None:
-        """Return with the attempt's processes gone."""
-        node = self._node
-        standbys = node.pool.take(lambda: node.stop)
-        node.upkeep.repair()
-        self._attempt = attempt = Attempt(node, assignment, self._attempt)
-        node.teardown = attempt.teardown
-        try:
-            attempt.start(standbys)
-        except OSError as error:
-            attempt.defect = f"its ranks cannot be started: {error}"
-        result = RankMonitor(node, attempt).watch()
-        self._defect = recovery.end_ranks(attempt, result, node) or attempt.defect or self._defect
+        return rdzv.run_round(NodeReady(port, problem, uses_run, saved_step, unsaved, seed), decide)

@@ -1,1 +1,1 @@
-"""To be described."""
+"""Watches the ranks for failures, hangs and stragglers. It gathers the facts on which `policy` decides."""

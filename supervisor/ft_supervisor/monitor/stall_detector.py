@@ -1,4 +1,7 @@
-"""Gathers what `policy.stalls` decides on. While steps are made it only reads counters, and asks no rank anything."""
+"""Finds the hangs of a script that sets no timeout, by gathering the facts on which `policy.stalls` decides.
+
+While steps are made it only reads counters. Once they stand still it samples the ranks' stacks, CPU time and I/O.
+"""
 
 import math
 import time
@@ -12,13 +15,12 @@ from ft_supervisor.policy.hangs import Deadline
 from ft_supervisor.policy.stalls import ActivitySample, StallClock, StallLimits, Usage
 from ft_supervisor.processes import linux, usage
 from ft_supervisor.ranks.group import RankGroup
-from ft_supervisor.ranks.rank import Rank
 
 _TIME_TO_ATTACH = 30.0
 
 
 class StallDetector:
-    def __init__(self, node: Node, group: RankGroup, world_size: int, is_over: Callable[[], object]) -> None:
+    def __init__(self, node: Node, group: RankGroup, world_size: int, is_cancelled: Callable[[], object]) -> None:
         settings = node.spec.settings
         self._limits = StallLimits(
             settings.freeze_timeout,
@@ -27,78 +29,78 @@ class StallDetector:
             settings.stall_warning,
             settings.gap_factor,
         )
-        self._node, self._roster, self._is_over = node, group, is_over
-        self._others = world_size - node.spec.ranks  # the ranks that other launchers have started
+        self._node, self._group, self._is_cancelled = node, group, is_cancelled
+        self._ranks_elsewhere = world_size - node.spec.ranks
         self._began = self._sampled_at = time.monotonic()
-        self.clock = StallClock(self._limits, node.gaps, self._began)
+        self.clock = StallClock(self._limits, node.longest_gaps, self._began)
         self.is_warning_due = False
-        self._marks: object = self._current_marks()
-        self._counts: dict[int, tuple[int, int]] = {}
+        self._markers: object = self._current_markers()
+        self._counts: dict[int, tuple[int, int]] = {}  # of collectives and forward passes, by pid
         self._usage: dict[int, Usage] | None = None  # at the last sample of this stall
 
     def check(self, now: float, has_timeout: bool) -> list[Deadline]:
-        """Return the limits that are running. One has passed only if a look at the ranks has just confirmed it."""
-        self._read_marks(now)
+        """Return the limits that are running. One has passed only if a sample of the ranks has just confirmed it."""
+        self._read_markers(now)
         running = self._deadlines(now, has_timeout)
         is_due = now >= max(self.clock.progress_at, self._sampled_at) + self._limits.sample_period
         if is_due or (running and running[0].at <= now):
             self._sample()
-            self._read_marks(time.monotonic())
+            self._read_markers(time.monotonic())
             running = self._deadlines(now, has_timeout)
             self._warn(now, has_timeout)
         return running
 
     def stall(self, now: float, has_timeout: bool) -> StallStatus:
-        self._read_marks(now)
+        self._read_markers(now)
         return StallStatus(self.clock.is_stalled(now, self._shows_progress(), has_timeout), self.clock.is_idle(now))
 
     def is_asleep(self, now: float) -> bool:
-        """A rank that polls is awake now and then, so one look is not enough."""
+        """A rank that polls is awake now and then, so one sample is not enough."""
         since = now - (self._limits.idle or 0.0)
-        return all(rank.slept_at is not None and rank.slept_at > since for rank in self._roster.trainers)
+        return all(rank.slept_at is not None and rank.slept_at > since for rank in self._group.trainers)
 
     def _shows_progress(self) -> bool:
-        return any(rank.probe and rank.probe.may_train for rank in self._roster.all_ranks)
+        return any(rank.probe and rank.probe.may_train for rank in self._group.all_ranks)
 
-    def _read_marks(self, now: float) -> None:
-        if (marks := self._current_marks()) != self._marks:
-            self._marks, self._usage = marks, None
-            for rank in self._roster.living:
+    def _read_markers(self, now: float) -> None:
+        if (markers := self._current_markers()) != self._markers:
+            self._markers, self._usage = markers, None
+            for rank in self._group.living:
                 rank.stack_sample = rank.slept_at = None
             self._note_progress(now)
 
     def _deadlines(self, now: float, has_timeout: bool) -> list[Deadline]:
-        trainers = self._roster.trainers
-        others = [rank for rank in self._roster.all_ranks if rank not in trainers]
+        trainers = self._group.trainers
+        others = [rank for rank in self._group.all_ranks if rank not in trainers]
         self.clock.ignore_time_before(self._node.loop.awake_since)
-        if not self._others and all(rank.stopped_since is not None for rank in trainers):
+        if not self._ranks_elsewhere and all(rank.stopped_since is not None for rank in trainers):
             self.clock.ignore_time_before(now)
-        return self.clock.deadlines([each for rank in [*trainers, *others] if (each := rank.ailing())], has_timeout)
+        return self.clock.deadlines([each for rank in [*trainers, *others] if (each := rank.symptoms())], has_timeout)
 
-    def _current_marks(self) -> object:
-        return [marks for rank in self._roster.all_ranks if any(marks := rank.marks())]
+    def _current_markers(self) -> object:
+        return [marker for rank in self._group.all_ranks if any(marker := rank.progress_marker())]
 
     def _note_progress(self, now: float) -> None:
         self.clock.ignore_time_before(self._node.loop.awake_since)
-        ranks = self._roster.all_ranks
+        ranks = self._group.all_ranks
         readings = [each for rank in ranks for each in rank.readings()]
         sections = {f"section {each.name}" for reading in readings for each in reading.sections if each.name != "step"}
         has_stepped = any(rank.probe and rank.probe.steps for rank in ranks) or any(r.last_heartbeat for r in readings)
         self.clock.note_progress(now, sections or ["step" if has_stepped else "start-up"])
 
     def _sample(self) -> None:
-        before = {rank.pid: rank.stack_sample for rank in self._roster.living}
-        for rank in self._roster.living if self._limits.idle else ():
+        before = {rank.pid: rank.stack_sample for rank in self._group.living}
+        for rank in self._group.living if self._limits.idle else ():
             rank.slept_at = time.monotonic() if rank.probe and linux.is_in_timed_sleep(rank.pid) else rank.slept_at
-        self._roster.look(until=self._is_over)
-        ranks, now = self._roster.living, time.monotonic()
+        self._group.sample_stacks(is_cancelled=self._is_cancelled)
+        ranks, now = self._group.living, time.monotonic()
         threads = {rank.pid: rank.probe.thread for rank in ranks if rank.probe and rank.probe.thread}
         earlier, self._usage = self._usage, usage.measure(self._node.own_sessions(), threads)
         seconds, self._sampled_at = now - self._sampled_at, now
         if any(linux.is_traced(rank.pid) or (rank.stack_sample and rank.stack_sample.is_in_debugger) for rank in ranks):
             self.clock.ignore_time_before(now)
-        sights = {rank.pid: rank.probe.stack_sample for rank in ranks if rank.probe and rank.probe.stack_sample}
-        counts = {pid: (stack_sample.collectives, stack_sample.forwards) for pid, stack_sample in sights.items()}
+        samples = {rank.pid: rank.probe.stack_sample for rank in ranks if rank.probe and rank.probe.stack_sample}
+        counts = {pid: (sample.collectives, sample.forwards) for pid, sample in samples.items()}
         if any(each != self._counts.get(pid, (0, 0)) for pid, each in counts.items()):
             self._note_progress(now)
         self._counts = counts
@@ -107,7 +109,7 @@ class StallDetector:
             return
         uses = {pid: each.since(earlier.get(pid, Usage())) for pid, each in self._usage.items()}
         spinning = {rank.pid for rank in ranks if _spins(rank.stack_sample, before.get(rank.pid))}
-        on_nccl = {pid for pid, stack_sample in sights.items() if stack_sample.uses_nccl}
+        on_nccl = {pid for pid, sample in samples.items() if sample.uses_nccl}
         is_active = uses.keys() != earlier.keys() or any(
             stalls.is_active(use, seconds, uses_nccl=pid in on_nccl, spins=pid in spinning) for pid, use in uses.items()
         )
@@ -115,24 +117,22 @@ class StallDetector:
         self.clock.note_sample(now, ActivitySample(is_active, is_deadlocked=self._all_wait() and not has_work))
 
     def _all_wait(self) -> bool:
-        """A group may have members that are not this job's, and those may be at work."""
-        here = sum(not rank.is_host for rank in self._roster.all_ranks)
-        known = here + here * self._others // self._node.spec.ranks
-        sights = [rank.stack_sample for rank in self._roster.trainers]
-        return all(each and each.waits_in and 0 < each.group_size <= known for each in sights)
+        """Say whether all wait in collectives. A group with members outside this job may have some at work."""
+        here = sum(not rank.is_host for rank in self._group.all_ranks)
+        known = here + here * self._ranks_elsewhere // self._node.spec.ranks
+        samples = [rank.stack_sample for rank in self._group.trainers]
+        return all(each and each.waits_in and 0 < each.group_size <= known for each in samples)
 
     def _warn(self, now: float, has_timeout: bool) -> None:
-        ranks, log = self._roster.all_ranks, self._node.log
-        patience = min(_TIME_TO_ATTACH, self._limits.warning or math.inf)
-        if self._node.spec.program.kind == "executable" and now - self._began >= patience / 2 and _are_opaque(ranks):
+        ranks, log = self._group.all_ranks, self._node.log
+        time_to_attach = min(_TIME_TO_ATTACH, self._limits.warning or math.inf)
+        are_opaque = self._group.are_wrappers and not any(rank.probe or rank.readings() for rank in ranks)
+        if are_opaque and now - self._began >= time_to_attach / 2:
             log.warn_once("no rank reports steps or collectives, so only processes, CPU use and I/O are watched.")
         self.is_warning_due |= self.clock.take_warning(now, self._shows_progress(), has_timeout)
 
 
 def _spins(now: StackSample | None, before: StackSample | None) -> bool:
+    """A rank that waits for a collective on a GPU takes a whole core, which is no sign of work."""
     is_on_gpu = now is not None and any(each.name.startswith("nccl") for each in now.pending)
     return is_on_gpu and before is not None and now is not None and now.main == before.main
-
-
-def _are_opaque(ranks: list[Rank]) -> bool:
-    return not any(rank.probe or rank.readings() for rank in ranks)

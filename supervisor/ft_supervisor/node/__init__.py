@@ -1,1 +1,1 @@
-"""Running the job on this node: attempts, their ranks, and what each attempt needs."""
+"""The state of this node: what it keeps for the whole job, and the attempt under way."""

@@ -1,274 +1,289 @@
-"""One attempt: its ranks on this node, and what they say on the way."""
+"""One attempt on this node: it starts the ranks, and handles every message that they send."""
 
 import functools
 import gc
-import os
 import signal
 import sys
 import time
-from dataclasses import fields, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
 
+import msgspec
+
+from ft_supervisor.config.settings import Settings
+from ft_supervisor.events import schema
 from ft_supervisor.node.kept_source import SourceChanged
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.startup_requests import StartupRequests
 from ft_supervisor.policy.attribution import RankError
 from ft_supervisor.policy.updates import Assignment
 from ft_supervisor.processes import linux, tree
-from ft_supervisor.processes.spawn import spawn
 from ft_supervisor.ranks.environment import NodeAssignment
-from ft_supervisor.ranks.group import RankGroup, Teardown
-from ft_supervisor.ranks.message_server import Request
+from ft_supervisor.ranks.group import ColdStarter, RankGroup
+from ft_supervisor.ranks.message_server import MessageParser, Request
 from ft_supervisor.ranks.probe_client import ProbeClient
 from ft_supervisor.ranks.rank import Rank
 from ft_supervisor.ranks.rescue import Rescuers
 from ft_supervisor.ranks.seed import new_seed
-from ft_supervisor.warm.plan import Changes, checked_changes
-from ft_supervisor.warm.pool import Standby
-from ft_worker.monitor.timeouts import MonitorSettings
-from ft_worker.protocol import exit_codes, ipc
+from ft_worker.protocol.messages import Began, MonitorSettings, RankMessage, Resumed
 
-_SKEW = 0.25  # between ranks that reach the same import
-_LONGEST_IMPORTS = 300.0
 # In place of a script that must not start. All nodes then end the job as for a rank's own refusal, and save its state.
-_REFUSE = [sys.executable, "-IS", "-c", "raise SystemExit(1)"]
+_FAIL_AT_ONCE = [sys.executable, "-IS", "-c", "raise SystemExit(1)"]
+_RUN_STARTS = MessageParser[Began | Resumed](Began | Resumed)
+
+
+class Injector(Protocol):
+    """The part of `control.injector.FaultInjector` that ranks talk to."""
+
+    def arm(self, rank: Rank) -> None: ...
+
+
+class _RunStarted(msgspec.Struct):
+    """Only one rank reports the start of a Run, so its node passes the message on to the others."""
+
+    attempt: int
+    node: str
+    message: dict[str, object]
+
+
+@dataclass(frozen=True)
+class _Interruption:
+    """Where an earlier attempt was ended. A script may have several Runs, and the steps that it lost are of one."""
+
+    fault_at: float | None
+    step: int
+    run_count: int = 0  # of the Runs that it had started
+    folder: str | None = None  # of the last of them
 
 
 class Attempt:
-    def __init__(self, node: Node, assignment: Assignment, before: "Attempt | None") -> None:
-        self.assignment = _seat(node, assignment)
+    def __init__(self, node: Node, assignment: Assignment, previous: "Attempt | None", injector: Injector) -> None:
+        self.assignment = _assignment_of_this_node(node, assignment)
         self.number, self.restarts = self.assignment.attempt, len(node.rdzv.job_state.history)
-        self.group = RankGroup(node.loop, node.rdzv.this_node.id)
-        self.ranks = self.group.started
-        self.teardown = Teardown(self.group, node.spec.program.kind == "executable", node.loop, node.own_sessions)
+        are_wrappers = node.spec.program.kind == "executable"
+        self.group = RankGroup(node.rdzv.this_node.id, are_wrappers, node.loop, node.rank_logs, node.own_sessions)
         self.rescuers = Rescuers(node.loop)
-        self.refusal: str | None = None
-        self.failed_at: float | None = None
-        self.stop_heard: tuple[int, int] | None = None  # a signal, and the rank that got it
+        self.refusal: str | None = None  # why the job must not be restarted
         self.defect: str | None = None  # why this node cannot run the job's ranks
+        self.failed_at: float | None = None
+        self.stop_signal: tuple[int, int] | None = None  # a signal that has come to a rank, and that rank
         self.uses_run: bool = assignment.uses_run
-        self.saved_step: int | None = before.saved_step if before else None
-        self._node = node
-        self._objections: dict[int, tuple[str, str, Changes]] = {}  # to a preloaded library, by rank
-        self._has_ended_early = False  # a warm rank has died in its imports
-        self._began_at = time.monotonic()
+        self.saved_step: int | None = previous.saved_step if previous else None
+        self._node, self._injector = node, injector
         self._startup = StartupRequests(node.source, node.loop)
-        self._earlier_fault_at: float | None = None
-        self._earlier_step: int = node.rdzv.job_state.last_step
-        if before and before.number == self.number - 1:
-            self._earlier_fault_at = before.failed_at or before._earlier_fault_at
-            self._earlier_step = max(before.last_step(), self._earlier_step, before._earlier_step)
-
-    @property
-    def must_be_redone(self) -> bool:
-        return bool(self._objections) or self._has_ended_early or self.defect is not None
+        self._run_count = 0
+        self._folder: str | None = None  # the checkpoint folder that a rank has locked last
+        step = node.rdzv.job_state.last_step
+        self._unreported: _Interruption | None = _Interruption(None, step)
+        if previous and previous.number == self.number - 1:
+            self._unreported = previous.interruption(step)
 
     @property
     def is_broken(self) -> bool:
-        return bool(self.must_be_redone or self.stop_heard or any(rank.status for rank in self.ranks))
+        return bool(self.defect is not None or self.stop_signal or any(rank.status for rank in self.group.started))
 
     @property
     def has_finished(self) -> bool:
-        return self.defect is None and all(rank.status == 0 for rank in self.ranks)
+        return self.defect is None and all(rank.status == 0 for rank in self.group.started)
 
-    def start(self, standbys: list[Standby] | None) -> None:
-        """Start the ranks: from `standbys`, or else cold. Raise OSError if they, or their store, cannot be started."""
-        node, environment, seat = self._node, self._node.environment, self.assignment
-        node.log.attempt, node.message_server.deliver = self.number, self._hear
-        node.rdzv.subscribe("began", self._hear_of_start)
+    def start(self) -> None:
+        """Start the ranks, warm if the pool has standbys. Raise OSError if they, or their store, cannot be started."""
+        node, assignment = self._node, self.assignment
+        node.log.attempt, node.message_server.handler, node.group = self.number, self._handle_message, self.group
+        node.rdzv.subscribe(_RunStarted, self._on_run_started_elsewhere)
         node.snapshot_service.begin_attempt()
-        node.desk.begin(self)
-        node.steps.begin(self.group)
-        if seat.number == 0:
-            seat = replace(seat, store_port=node.stores.take_fresh())
+        is_first_node = assignment.group_rank == 0
+        if is_first_node:
+            assignment = replace(assignment, store_port=node.stores.take_fresh())
         try:
-            node.source.begin_attempt(is_restart=seat.generation > 0, is_first_node=seat.number == 0)
+            node.source.begin_attempt(is_restart=assignment.generation > 0, is_first_node=is_first_node)
         except SourceChanged as error:
             self.refusal = str(error)
-            for each in standbys or ():
-                each.gate.close()
-            standbys = None
-        variables = [environment.own(rank, seat) for rank in range(node.spec.ranks)]
-        for index, streams in enumerate(node.rank_logs.begin_attempt(variables)):
-            command, cpus = _REFUSE if self.refusal else environment.command(index), environment.cpus[index]
-            if standbys:
-                standbys[index].start(command[2:], variables[index], streams, cpus, node.source.table())
-                pid = standbys[index].pid
-            else:
-                everything = environment.common | variables[index]
-                pid = spawn(command, everything, stdout=streams.get(1), stderr=streams.get(2), cpus=cpus)
-            self.ranks.append(Rank(seat.first_rank + index, pid))
-            node.loop.on_exit(
-                pid, functools.partial(self._on_exit, self.ranks[index], standbys[index] if standbys else None)
-            )
-            for fd in streams.values():
-                os.close(fd)
-        node.log.emit(
-            "attempt_started",
-            pids=[rank.pid for rank in self.ranks],
-            first_rank=seat.first_rank,
-            is_warm=bool(standbys),
+        warm = None if self.refusal else node.pool.starter(node.source.table)
+        starter = warm or ColdStarter(node.environment.common, _FAIL_AT_ONCE if self.refusal else ())
+        self.group.start(assignment, node.environment, starter, self._startup.refused)
+        event = schema.AttemptStarted(
+            pids=[rank.pid for rank in self.group.started],
+            first_rank=assignment.first_rank,
+            is_warm=warm is not None,
             expects_resume=self.uses_run,
-            **self._cost(),
+            after_fault=_time_since_fault(self._unreported),
+            restart=self.restarts,
+            max_restarts=self._max_restarts(),
         )
-        node.loop.after(0.5, node.stores.tidy)
+        node.log.emit(event)
+        node.loop.after(0.5, node.stores.prepare_next)
         node.loop.after(0.5, gc.collect)  # the attempts before are cycles, and hold their ranks' slots open
 
     def can_wrap_up(self) -> bool:
         """Say whether a signal would make the ranks save at their next boundary, however far off that is."""
-        trainers = self.group.trainers
-        return self._node.spec.program.kind != "executable" and all(
+        return not self.group.are_wrappers and all(
             rank.is_in_run and rank.has_progressed() and signal.SIGTERM in linux.caught_signals(rank.pid)
-            for rank in trainers
+            for rank in self.group.trainers
         )
 
     def wrap_up(self) -> None:
+        """Have the ranks save and exit at their next boundary."""
         for rank in self.group.trainers:
             tree.send(rank.pid, signal.SIGTERM)
 
     def last_step(self) -> int:
-        return max((each.step or 0 for rank in self.group.all_ranks for each in rank.readings()), default=0)
+        return max((rank.step or 0 for rank in self.group.all_ranks), default=0)
 
     def has_progressed(self) -> bool | None:
         seen = [each for rank in self.group.all_ranks if (each := rank.has_progressed()) is not None]
         return any(seen) if seen else None
 
-    def correct_template(self) -> None:
-        """One template serves all ranks, so it can take on a rank's variables only if all have the same."""
-        if not (objections := self._objections):
-            return
-        module, reason, changes = first = next(iter(objections.values()))
-        is_everyone = self._node.loop.until(lambda: len(objections) == len(self.ranks), _SKEW)
-        is_unanimous = is_everyone and all(each == first for each in objections.values())
-        self._node.pool.correct(module, reason, changes if is_unanimous else {})
+    def interruption(self, last_step: int) -> _Interruption:
+        """Return where it was ended, or an earlier one was if it has not come that far. `last_step` is of all nodes."""
+        earlier, step = self._unreported, max(last_step, self.last_step())
+        if earlier is None:
+            return _Interruption(self.failed_at, step, self._run_count, self._folder)
+        step = earlier.step if self._run_count else max(step, earlier.step)
+        return replace(earlier, fault_at=self.failed_at or earlier.fault_at, step=step)
 
-    def _on_exit(self, rank: Rank, standby: Standby | None, status: int) -> None:
-        status = status or int(rank in self._startup.refused)  # a wrapper may hide the failure
-        rank.status, rank.ended_at = status, time.monotonic()
-        if standby and standby.has_ended_early() and status:
-            self._on_early_end(rank, status, standby.has_started)
-        if status == 0:
-            self.teardown.after_exit_of(rank)
-        if status > 0 and rank.error is None:
-            rank.error = self._node.rank_logs.recorded_error(rank.number, status)
-
-    def _on_early_end(self, rank: Rank, status: int, has_started: bool) -> None:
-        node = self._node
-        has_worked = rank.has_progressed() or (rank.probe and rank.probe.steps)
-        is_late = has_worked or time.monotonic() > self._began_at + _LONGEST_IMPORTS
-        is_meant = status in (exit_codes.STOPPED, exit_codes.UNRECOVERABLE) or -status in node.spec.stop_signals
-        if (
-            is_late
-            or is_meant
-            or self.must_be_redone
-            or self.failed_at is not None
-            or not node.rdzv.job_state.is_running
-        ):
-            return
-        if status != -signal.SIGKILL or not has_started:  # a kill is a fault like any other
-            self._has_ended_early = True
-            node.pool.start_cold_once(f"warm rank {rank.number} ended with status {status} in the script's imports")
-
-    def _cost(self) -> dict[str, Any]:
-        since = time.monotonic() - self._earlier_fault_at if self._earlier_fault_at else None
-        most = self._node.rdzv.job_state.history.most_restarts(self._node.spec.budget)
-        return {"after_fault": since, "restart": self.restarts, "max_restarts": most}
-
-    def _hear_of_start(self, news: dict[str, Any]) -> None:
-        if news["attempt"] == self.number and news["node"] != self._node.rdzv.this_node.id:
-            self.uses_run = True
-            self._log_start(news["event"], news["fields"] | {"is_echo": True})
-
-    def _log_start(self, kind: str, fields: dict[str, Any]) -> None:
-        lost = max(self._earlier_step - fields.get("step", 0), 0)
-        self._node.log.emit(kind, **fields, steps_lost=lost, **self._cost())
-        self._earlier_fault_at, self._earlier_step = None, 0
-        if "seed" not in self._node.rdzv.job_state.shared_values and not fields.get("is_echo"):
-            self._node.rdzv.broadcast("settle", seed=self.assignment.seed)  # for the spares
-        self._node.environment.seed.keep(self.assignment.seed)
-
-    def _hear(self, request: Request) -> None:
+    def _handle_message(self, message: RankMessage, request: Request) -> None:
         if request.attempt != self.number:
             return  # from a process of an earlier attempt
-        if not 0 <= (index := request.rank - self.assignment.first_rank) < len(self.ranks):
+        if not 0 <= (index := request.rank - self.assignment.first_rank) < len(self.group.started):
             raise ValueError("it names a rank that this job does not have")
-        node, content, sender = self._node, request.fields, self.group.with_pid(request.sender_pid)
-        rank = sender or self.ranks[index]
-        if request.kind in ipc.ABOUT_FOLDERS:
-            node.snapshot_service.handle(request)
-        if request.kind in ipc.FROM_STARTUP:
-            self._startup.hear(request, self.ranks[index])
-            self.refusal = self._startup.refused.get(self.ranks[index], self.refusal)
-        match request.kind:
+        node, started, sender = self._node, self.group.started[index], self.group.with_pid(request.sender_pid)
+        rank = sender or started  # a loader worker or another helper speaks for the rank that it comes from
+        match message["kind"]:
             case "attach":
-                settings = {each.name: getattr(node.spec.settings, each.name) for each in fields(MonitorSettings)}
                 with open(rank.attach(), "rb", buffering=0) as memory:
-                    request.reply([memory.fileno()], settings=settings)
-            case "offer_rescue":
-                self.rescuers.add(rank, request.keep_connection())
-            case "error":
-                rank.note_error(RankError(**content), is_uncaught=False)
-                self.group.notice_exits()  # of a child that caused it, before this rank reaps that
-            case "uncaught" if sender:
-                rank.note_error(RankError(**content), is_uncaught=True)
-            case "probe" if sender:
-                if rank.probe:  # of the program that it was before an `exec`
-                    rank.probe.close()
-                rank.probe = ProbeClient(request.keep_connection(), node.loop)
-                node.desk.injector.arm(rank)
-            case "injected":
-                node.desk.injector.hear(rank, request)
-            case "is_rank":
-                self.group.enrol(self.ranks[index], request.sender_pid, **content)
-            case "reaped":
-                self.group.note_exit(content["child"], content["status"])
-            case "imported":
-                node.pool.learn(content["module"], checked_changes(content["changes"]))
-            case "needs_fresh_import":
-                self._objections[rank.number] = (
-                    content["module"],
-                    content["reason"],
-                    checked_changes(content["changes"]),
-                )
+                    request.send_reply(_monitor_settings(node.spec.settings), [memory.fileno()])
+            case "attach_probe" | "offer_rescue":
+                if message["kind"] == "offer_rescue":
+                    self.rescuers.add(rank, request.keep_connection())
+                elif sender:
+                    if rank.probe:  # of the program that it was before an `exec`
+                        rank.probe.close()
+                    rank.probe = ProbeClient(request.keep_connection(), node.loop, node.log.warn_once)
+                    self._injector.arm(rank)
+            case "error" | "uncaught":
+                if message["kind"] == "error":
+                    rank.note_error(RankError(**message["error"]), is_uncaught=False)
+                    self.group.notice_exits()  # of a child that caused it, before this rank reaps that
+                elif sender:
+                    rank.note_error(RankError(**message["error"]), is_uncaught=True)
+            case "rank_started":
+                self.group.register(started, request.sender_pid, message["number"], message["group"])
+            case "child_exited":
+                self.group.note_exit(message["pid"], message["status"])
             case "stop":
-                rank.agrees_on_stop = True
-                # Else it is the launcher's own signal, or that of a parent that ends the peers of a failed child.
-                is_ours = self.failed_at is not None or node.rdzv.job_state.reassignment == "wrap_up"
-                if not is_ours and not (rank.parent and any(each.status for each in rank.peers)):
-                    self.stop_heard = self.stop_heard or (signal.Signals(content["signal"]).value, rank.number)
-            case "unfit" if not node.rdzv.is_single_node:
-                self.defect = content["reason"]
-            case "no_restart":
-                self.refusal = content["reason"]
+                self._on_stop_signal(rank, message["signal"])
+            case "no_restart" | "node_unhealthy":
+                if message["kind"] == "no_restart":
+                    self.refusal = message["reason"]
+                elif not node.rdzv.is_single_node:
+                    self.defect = message["reason"]
             case "began" | "resumed":
-                self.uses_run, self.saved_step = True, content["step"] if content.get("path") else self.saved_step
-                self._log_start(request.kind, content)
-                if not node.rdzv.is_single_node:
-                    node.rdzv.broadcast(
-                        "began", attempt=self.number, node=node.rdzv.this_node.id, event=request.kind, fields=content
-                    )
+                self._on_run_started(message)
             case "saved":
-                self.saved_step = content["step"]
-                node.log.emit("saved", **content)
-            case "notice":
-                node.log.warn_once(content["text"])
-            case "warning":
-                node.log.emit("warning", **content)
+                self.saved_step, node.save_seconds = message["step"], message["seconds"]
+                node.log.emit(schema.Saved(message["step"], message["path"], message["seconds"]))
+            case "warning" | "notice":
+                (node.log.warn_once if message["kind"] == "notice" else node.log.warn)(message["text"])
+            case "fault_due":
+                _transitional(self._injector, "hear", (message, request, rank), (rank, request))
+            case "list_source" | "source_unseen" | "check_source" | "name_process":
+                _transitional(self._startup, "hear", (message, request, started), (request, started))
+                self.refusal = self._startup.refused.get(started, self.refusal)
+            case _:
+                self._folder = message["folder"] if message["kind"] == "lock_folder" else self._folder
+                _transitional(node.snapshot_service, "handle", (message, request), (request,))
+
+    def _on_stop_signal(self, rank: Rank, number: int) -> None:
+        rank.has_stop_signal = True
+        # It is no request to stop if the launcher has sent it, or a parent that ends the peers of a failed child.
+        is_ours = self.failed_at is not None or self._node.rdzv.job_state.reassignment == "wrap_up"
+        if not is_ours and not (rank.parent and any(each.status for each in rank.peers)):
+            self.stop_signal = self.stop_signal or (signal.Signals(number).value, rank.number)
+
+    def _on_run_started(self, message: Began | Resumed) -> None:
+        rdzv = self._node.rdzv
+        if message["kind"] == "resumed" and message["path"]:
+            self.saved_step = message["step"]
+        self._note_run_start(message, is_echo=False)
+        if "seed" not in rdzv.job_state.shared_values:
+            rdzv.share_values({"seed": self.assignment.seed})  # for the spares
+        if not rdzv.is_single_node:
+            rdzv.broadcast(_RunStarted(self.number, rdzv.this_node.id, dict(message)))
+
+    def _on_run_started_elsewhere(self, news: _RunStarted) -> None:
+        if news.attempt == self.number and news.node != self._node.rdzv.this_node.id:
+            self._note_run_start(_RUN_STARTS.parse(news.message), is_echo=True)
+
+    def _note_run_start(self, message: Began | Resumed, is_echo: bool) -> None:
+        self.uses_run = True
+        self._run_count += 1
+        # The Runs before the one that was interrupted have lost nothing. A restarted script may skip them, too.
+        ended = self._unreported
+        if ended and (self._run_count >= ended.run_count or self._folder == ended.folder):
+            self._unreported = None
+        else:
+            ended = None
+        event: Callable[..., schema.Event]
+        if message["kind"] == "began":
+            step, event = 0, functools.partial(schema.Began, message["folder"])
+        else:
+            step = message["step"]
+            event = functools.partial(schema.Resumed, step, message["origin"], message["path"])
+        self._node.log.emit(
+            event(
+                steps_lost=max(ended.step - step, 0) if ended else 0,
+                after_fault=_time_since_fault(ended),
+                restart=self.restarts,
+                max_restarts=self._max_restarts(),
+                is_echo=is_echo,
+            )
+        )
+        self._node.environment.seed.keep(self.assignment.seed)
+
+    def _max_restarts(self) -> int:
+        return self._node.rdzv.job_state.history.most_restarts(self._node.spec.budget)
 
 
-def _seat(node: Node, assignment: Assignment) -> NodeAssignment:
-    job_state, card = node.rdzv.job_state, node.rdzv.this_node
-    number, members = job_state.group_rank_of(card.id) or 0, job_state.members
+def _transitional(
+    target: object, old: str, new_arguments: tuple[object, ...], old_arguments: tuple[object, ...]
+) -> None:
+    if hasattr(target, "handle_message"):
+        target.handle_message(*new_arguments)
+    else:
+        getattr(target, old)(*old_arguments)
+
+
+def _time_since_fault(interruption: _Interruption | None) -> float | None:
+    return time.monotonic() - interruption.fault_at if interruption and interruption.fault_at else None
+
+
+def _monitor_settings(settings: Settings) -> MonitorSettings:
+    return {
+        "initial_rank_heartbeat_timeout": settings.initial_rank_heartbeat_timeout,
+        "rank_heartbeat_timeout": settings.rank_heartbeat_timeout,
+        "rank_section_timeouts": settings.rank_section_timeouts,
+        "rank_out_of_section_timeout": settings.rank_out_of_section_timeout,
+        "safety_factor": settings.safety_factor,
+        "num_warmup_iterations": settings.num_warmup_iterations,
+        "given": settings.given,
+    }
+
+
+def _assignment_of_this_node(node: Node, assignment: Assignment) -> NodeAssignment:
+    job_state, this_node = node.rdzv.job_state, node.rdzv.this_node
+    group_rank, members = job_state.group_rank_of(this_node.id) or 0, job_state.members
     return NodeAssignment(
         world_size=sum(each.ranks for each in members),
-        role_size=sum(each.ranks for each in members if each.role == card.role),
+        role_size=sum(each.ranks for each in members if each.role == this_node.role),
         store_host=members[0].address,
         store_port=assignment.port,
         attempt=job_state.attempt,
         generation=job_state.generation,
-        first_rank=sum(each.ranks for each in members[:number]),
-        first_in_role=sum(each.ranks for each in members[:number] if each.role == card.role),
-        number=number,
+        first_rank=sum(each.ranks for each in members[:group_rank]),
+        first_in_role=sum(each.ranks for each in members[:group_rank] if each.role == this_node.role),
+        group_rank=group_rank,
         nodes=len(members),
         job=job_state.job_id,
         seed=new_seed(job_state.job_id, job_state.attempt) if assignment.seed is None else assignment.seed,

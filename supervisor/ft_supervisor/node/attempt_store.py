@@ -1,7 +1,7 @@
 """A fresh TCPStore for each attempt, so that no rank reads a dead peer's address."""
 
+import contextlib
 from dataclasses import dataclass
-from typing import Any
 
 from ft_supervisor import network
 from ft_supervisor.errors import BadInput
@@ -11,7 +11,7 @@ from ft_supervisor.rendezvous import store
 @dataclass
 class _Store:
     port: int
-    server: Any  # None where rank 0 hosts the store
+    server: object  # None where rank 0 hosts the store
 
 
 class AttemptStores:
@@ -23,13 +23,11 @@ class AttemptStores:
         try:
             network.listen(host, port).close()
         except (OSError, UnicodeError) as error:
-            address = f"{host}:{port}" if port else host
-            raise BadInput(
-                f"the ranks' store cannot listen on {address}: {getattr(error, 'strerror', error)}"
-            ) from None
+            address, cause = f"{host}:{port}" if port else host, getattr(error, "strerror", error)
+            raise BadInput(f"the ranks' store cannot listen on {address}: {cause}") from None
 
-    def offer(self) -> int:
-        """Return the port that `fresh` will. Raise OSError if there can be none."""
+    def next_port(self) -> int:
+        """Return the port that `take_fresh` will. Raise OSError if there can be none."""
         self._next = self._next or self._start()
         return self._next.port
 
@@ -41,14 +39,12 @@ class AttemptStores:
         self._next = None
         return self._in_use[-1].port
 
-    def tidy(self) -> None:
+    def prepare_next(self) -> None:
         """Close the earlier stores and open the next, at a moment when no restart waits for it."""
         del self._in_use[:-1]
         if self._is_hosted_here and not self._port and self._next is None:
-            try:
+            with contextlib.suppress(OSError):  # `take_fresh` tries again, and reports it
                 self._next = self._start()
-            except OSError:
-                return  # `fresh` tries again, and reports it
 
     def _start(self) -> _Store:
         # Bound here, because TCPStore by itself listens on every interface, and it asks for no password.

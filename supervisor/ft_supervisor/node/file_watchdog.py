@@ -1,4 +1,4 @@
-"""Makes the launcher's files again when they are removed."""
+"""Makes the launcher's logs and sockets again when they are removed, as by a cleaner of old files."""
 
 import functools
 import threading
@@ -11,26 +11,26 @@ from ft_supervisor.processes.loop import Loop, in_background
 _PERIOD = 0.25
 
 
-class Mendable(Protocol):
+class Repairable(Protocol):
     def is_intact(self) -> bool:
-        """Any thread may ask."""
+        """Any thread may call this."""
 
     def repair(self) -> None:
-        """Do nothing if it is whole, and do not raise."""
+        """Do nothing if it is intact, and do not raise."""
 
 
 class FileWatchdog:
-    def __init__(self, loop: Loop, *groups: Sequence[Mendable]) -> None:
-        """Each group is on one file system, and has a thread, since a look at a hung one never returns."""
-        self._loop, self._things = loop, [each for group in groups for each in group]
+    def __init__(self, loop: Loop, *groups: Sequence[Repairable]) -> None:
+        """Each group is on one file system, and has a thread, since a call to a hung one never returns."""
+        self._loop, self._files = loop, [each for group in groups for each in group]
         for group in groups:
-            in_background("upkeep", functools.partial(self._watch, group))
+            in_background("file-watchdog", functools.partial(self._watch, group))
 
     def repair(self) -> None:
-        for each in self._things:
+        for each in self._files:
             each.repair()
 
-    def _watch(self, group: Sequence[Mendable]) -> None:
+    def _watch(self, group: Sequence[Repairable]) -> None:
         while True:
             time.sleep(_PERIOD)
             for each in group:

@@ -19,7 +19,7 @@ import psutil
 
 from ft_supervisor.processes import linux, tree
 
-_PATIENCE = 10.0
+_KILL_TIMEOUT = 10.0
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Guard:
         return linux.state_of(self.pid).is_stopped
 
     def is_signalled_within(self, seconds: float) -> bool:
-        """For a launcher that has no event loop yet."""
+        """Wait for a signal, in a launcher that has no event loop yet."""
         is_readable = select.select([self.signals_fd], [], [], seconds)[0]
         return bool(is_readable and set(os.read(self.signals_fd, 4096)) - {signal.SIGCONT})
 
@@ -44,11 +44,11 @@ def split(signals: Collection[int], clean_up: Callable[[], None]) -> Guard:
         awaited.add(signal.SIGTSTP)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # where it is ignored, exit codes are thrown away
     signal.pthread_sigmask(signal.SIG_SETMASK, awaited)
-    strangers = set(tree.sessions().values())  # as in `sidecar & exec ft_launcher`
+    foreign_sessions = set(tree.sessions().values())  # not the job's, as in `sidecar & exec ft_launcher`
     guard, (reader, writer) = os.getpid(), os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
     linux.adopt_orphans()
     if child := os.fork():
-        _stand_guard(child, awaited, writer, strangers, clean_up)
+        _run_guard(child, awaited, writer, foreign_sessions, clean_up)
     os.close(writer)
     os.setsid()
     linux.rename("ft_supervisor")
@@ -56,7 +56,7 @@ def split(signals: Collection[int], clean_up: Callable[[], None]) -> Guard:
 
     def leave_if_orphaned(*_: object) -> None:
         if os.getppid() != guard:
-            tree.end_all(_PATIENCE)
+            tree.end_all(_KILL_TIMEOUT)
             clean_up()
             os._exit(128 + signal.SIGKILL)
 
@@ -68,8 +68,8 @@ def split(signals: Collection[int], clean_up: Callable[[], None]) -> Guard:
     return Guard(guard, reader)
 
 
-def _stand_guard(
-    child: int, awaited: set[int], writer: int, strangers: set[int], clean_up: Callable[[], None]
+def _run_guard(
+    child: int, awaited: set[int], writer: int, foreign_sessions: set[int], clean_up: Callable[[], None]
 ) -> NoReturn:
     while True:
         number = signal.sigwait(awaited)
@@ -80,7 +80,7 @@ def _stand_guard(
                 os.write(writer, bytes([number]))
         elif (status := dict(tree.exited_children()).get(child)) is not None:
             if status < 0:
-                tree.end_all(_PATIENCE, strangers)
+                tree.end_all(_KILL_TIMEOUT, foreign_sessions)
                 with contextlib.suppress(OSError):
                     print(f"ft: the launcher was ended by signal {-status}, and the job with it.", file=sys.stderr)
             clean_up()
@@ -88,16 +88,10 @@ def _stand_guard(
 
 
 def _suspend(child: int) -> None:
-    """Ctrl-Z reaches only the guard, and should rest the whole job."""
-
-    def send(family: list[psutil.Process], number: int) -> None:
-        for member in family:
-            with contextlib.suppress(psutil.Error):
-                member.send_signal(number)
-
+    """Ctrl-Z reaches only the guard, and should suspend the whole job."""
     launcher = psutil.Process(child)
-    send([launcher], signal.SIGSTOP)
-    family = launcher.children(recursive=True)
-    send(family, signal.SIGSTOP)
+    tree.send_to_each([launcher], signal.SIGSTOP)
+    descendants = launcher.children(recursive=True)
+    tree.send_to_each(descendants, signal.SIGSTOP)
     os.kill(os.getpid(), signal.SIGSTOP)
-    send([*family, launcher], signal.SIGCONT)
+    tree.send_to_each([*descendants, launcher], signal.SIGCONT)

@@ -1,8 +1,10 @@
 """What Linux offers for watching processes and Python's standard library does not."""
 
+import contextlib
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
@@ -40,7 +42,7 @@ class ProcessState:
         return self.letter == "T"  # a debugger's stop is "t"
 
     @property
-    def is_held(self) -> bool:
+    def is_stopped_or_traced(self) -> bool:
         return self.letter in "Tt"
 
     @property
@@ -85,6 +87,14 @@ def time_queued(pid: int) -> float:
             return int(file.read(128).split()[1]) / 1e9
     except (OSError, IndexError, ValueError):
         return 0.0
+
+
+def socket_inodes(pid: int) -> Iterator[int]:
+    with contextlib.suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                if (target := os.readlink(f"/proc/{pid}/fd/{fd}")).startswith("socket:["):
+                    yield int(target[8:-1])
 
 
 def _status_field(pid: int, name: str) -> str:

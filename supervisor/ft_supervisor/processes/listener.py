@@ -10,12 +10,12 @@ from ft_supervisor.processes.loop import Loop
 
 
 class Listener:
-    def __init__(self, path: str, loop: Loop, on_caller: Callable[[], None]) -> None:
-        self._path, self._loop, self._on_caller = path, loop, on_caller
+    def __init__(self, path: str, loop: Loop, on_connection: Callable[[], None]) -> None:
+        self._path, self._loop, self._on_connection = path, loop, on_connection
         self._socket = self._listen()
 
     def accept(self) -> socket.socket:
-        """Raise OSError if nobody waits."""
+        """Raise OSError if no connection is waiting."""
         connection, _ = self._socket.accept()
         connection.setblocking(False)
         return connection
@@ -27,7 +27,7 @@ class Listener:
         if not self.is_intact():
             with contextlib.suppress(OSError):
                 fresh = self._listen()
-                self._on_caller()  # for those who have reached the old one
+                self._on_connection()  # for the connections that wait on the old socket
                 self._loop.forget(self._socket)
                 self._socket.close()
                 self._socket = fresh
@@ -39,7 +39,7 @@ class Listener:
             fresh.listen(socket.SOMAXCONN)
             kept = fresh.dup()
         kept.setblocking(False)
-        self._loop.watch(kept, self._on_caller)
+        self._loop.watch(kept, self._on_connection)
         return kept
 
 

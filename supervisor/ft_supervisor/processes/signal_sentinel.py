@@ -1,7 +1,7 @@
 """Tells a signal that was sent to the launcher from one that was sent to every process of the job.
 
 Slurm and systemd signal them all. Passing that signal on would give each rank a second one, in the middle of the
-handler that saves its work. The witness is a small process that nobody has a reason to signal alone.
+handler that saves its work. The sentinel is a small process that nobody has a reason to signal alone.
 """
 
 import math
@@ -25,9 +25,9 @@ class SignalSentinel:
         command = [sys.executable, "-I", "-S", "-c", _PROGRAM, ",".join(str(int(each)) for each in signals), *program]
         self.session = spawn(command, os.environ, stdout=writer, blocked=signals)
         os.close(writer)
-        loop.watch(self._reader, self._hear)
+        loop.watch(self._reader, self._read)
 
-    def _hear(self) -> None:
+    def _read(self) -> None:
         if os.read(self._reader, 64):
             self.signalled_at = time.monotonic()
         else:

@@ -1,4 +1,4 @@
-"""Starts a child that leads its own session and dies with this process."""
+"""Starts children, each of which leads its own session and dies with this process."""
 
 import contextlib
 import os
@@ -8,6 +8,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ft_supervisor.processes import linux, tree
 from ft_supervisor.processes.loop import Loop
+
+_KEPT_OUTPUT = 65536  # bytes, from the end of the output
+# Slurm and systemd send these to every process of the job.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+helper_sessions: set[int] = set()  # of the helper processes that have not been reaped
 
 
 def spawn(
@@ -42,17 +48,9 @@ def spawn(
     return process.pid
 
 
-# A program that the launcher runs for itself, beside the event loop. No attempt counts it among its processes.
-
-
-_KEPT = 65536  # bytes, from the end of the output
-# Slurm and systemd send these to every process of the job.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-
-helper_sessions: set[int] = set()  # of the errands that have not been reaped
-
-
 class HelperProcess:
+    """A program that the launcher runs for itself. No attempt counts it among its processes."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -95,8 +93,8 @@ class HelperProcess:
 
     def _read(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            if data := os.read(self._reader, _KEPT):
-                self._output = (self._output + data)[-_KEPT:]
+            if data := os.read(self._reader, _KEPT_OUTPUT):
+                self._output = (self._output + data)[-_KEPT_OUTPUT:]
             else:
                 self._loop.forget(self._reader)
 

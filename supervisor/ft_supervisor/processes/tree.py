@@ -1,4 +1,4 @@
-"""Ends this process's descendants, and nothing else.
+"""Ends this process's descendants, and nothing else, and removes the files that they leave.
 
 This process adopts orphans, so no descendant can leave its tree, and killing what is in the tree again and again
 empties it. psutil checks a process's start time before it signals, so a reused pid is safe.
@@ -8,21 +8,33 @@ import contextlib
 import math
 import os
 import re
+import signal
 import time
 from collections.abc import Collection, Iterator
 
 import psutil
 
-# These exit by themselves once their clients are dead, after removing the shared memory that the clients left.
+from ft_supervisor.processes import linux
+
+# These cleaners exit by themselves once their clients are dead, after removing the shared memory that the clients left.
 _TRACKER = re.compile(r"\b(multiprocessing|multiprocess|loky\.backend)\.resource_tracker\b")  # loky's is joblib's
 _SHM_MANAGER = "torch_shm_manager"
-_JANITORS_TIME = 3.0
+_CLEANERS_TIME = 3.0
+_OWN_FOLDER = r"/\S*/(?:pymp-[^/\s]+|wandb-\d+-\d+-\d+)/[^/\s]+"
+_LISTENER = re.compile(rf" (\d+) ({_OWN_FOLDER}|/\S*/wandb_\w+-[\d-]+\.sock)$", re.MULTILINE)  # in /proc/net/unix
+_SEGMENT = re.compile(r"torch_(\d+)_\d+_\d+")
 
 
 def send(pid: int, number: int) -> None:
     """Signal a child that has not been reaped."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def send_to_each(processes: Collection[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def send_to_group(leader: int, number: int) -> bool:
@@ -57,48 +69,46 @@ def sessions() -> dict[psutil.Process, int]:
     return found
 
 
-class Sweep:
+class Killer:
     """Kills descendants, and removes the files that they would have removed on a clean exit."""
 
-    def __init__(self, patience: float = math.inf) -> None:
-        self._leftovers = Leftovers()
-        self._janitors_end = time.monotonic() + min(_JANITORS_TIME, patience * 0.85)
+    def __init__(self, timeout: float = math.inf) -> None:
+        self._leftovers = _Leftovers()
+        self._cleaners_deadline = time.monotonic() + min(_CLEANERS_TIME, timeout * 0.85)
 
     def kill(self, processes: Collection[psutil.Process]) -> list[int]:
-        """Return the pids that a restart must wait for. torch's janitor lingers for 2 s, and is in nobody's way."""
-        awaited, doomed = [], []
+        """Return the pids that a restart must wait for. torch's cleaner lingers for 2 s, and is in nobody's way."""
+        awaited, targets = [], []
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
-                command = _command_of(process) if time.monotonic() < self._janitors_end else ""
+                command = _command_of(process) if time.monotonic() < self._cleaners_deadline else ""
                 if _SHM_MANAGER in command:
                     continue
                 awaited.append(process.pid)
                 if not _TRACKER.search(command):
-                    doomed.append(process)
+                    targets.append(process)
                     with contextlib.suppress(psutil.AccessDenied):
-                        process.suspend()  # so that it makes no file between the look and the kill
-        self._leftovers.note([process.pid for process in doomed])
-        for process in doomed:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+                        process.suspend()  # so that it makes no file between the search for its files and the kill
+        self._leftovers.note([process.pid for process in targets])
+        send_to_each(targets, signal.SIGKILL)
         return awaited
 
-    def tidy(self, others: Collection[int] = ()) -> None:
+    def remove_leftovers(self, others: Collection[int] = ()) -> None:
         """Call it once the processes are dead. `others` are the pids of those that died without `kill`."""
         self._leftovers.remove(others)
 
 
-def end_all(patience: float, spared_sessions: Collection[int] = ()) -> None:
-    """Kill and reap every descendant, for at most `patience` seconds. For a process that is on its way out."""
-    sweep, deadline = Sweep(patience), time.monotonic() + patience
-    while doomed := [process for process, session in sessions().items() if session not in spared_sessions]:
-        sweep.kill(doomed)
+def end_all(timeout: float, spared_sessions: Collection[int] = ()) -> None:
+    """Kill and reap every descendant, for at most `timeout` seconds. For a process that is on its way out."""
+    killer, deadline = Killer(timeout), time.monotonic() + timeout
+    while targets := [process for process, session in sessions().items() if session not in spared_sessions]:
+        killer.kill(targets)
         if time.monotonic() > deadline:
             break
         time.sleep(0.005)
         for _ in exited_children():
             pass
-    sweep.tidy()
+    killer.remove_leftovers()
 
 
 def _command_of(process: psutil.Process) -> str:
@@ -108,31 +118,22 @@ def _command_of(process: psutil.Process) -> str:
         return ""
 
 
-# The files that a killed loader worker or wandb service leaves: its listening socket, and a batch that it shared.
+class _Leftovers:
+    """The files that a killed loader worker or wandb service leaves: its socket, and a batch that it shared."""
 
-
-_OWN_FOLDER = r"/\S*/(?:pymp-[^/\s]+|wandb-\d+-\d+-\d+)/[^/\s]+"
-_LISTENER = re.compile(rf" (\d+) ({_OWN_FOLDER}|/\S*/wandb_\w+-[\d-]+\.sock)$", re.MULTILINE)  # in /proc/net/unix
-_SEGMENT = re.compile(r"torch_(\d+)_\d+_\d+")
-
-
-class Leftovers:
     def __init__(self) -> None:
         self._pids: set[int] = set()
         self._paths: set[str] = set()
 
     def note(self, pids: Collection[int]) -> None:
-        """Look at processes that are about to be killed."""
+        """Find the files of processes that are about to be killed."""
         new, listeners = set(pids) - self._pids, {}
         self._pids |= new
         if new:
             with contextlib.suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as table:
-                listeners = {f"socket:[{inode}]": path for inode, path in _LISTENER.findall(table.read())}
+                listeners = {int(inode): path for inode, path in _LISTENER.findall(table.read())}
         for pid in new if listeners else ():
-            with contextlib.suppress(OSError):
-                for fd in os.listdir(f"/proc/{pid}/fd"):
-                    with contextlib.suppress(OSError, KeyError):
-                        self._paths.add(listeners[os.readlink(f"/proc/{pid}/fd/{fd}")])
+            self._paths.update(listeners[inode] for inode in linux.socket_inodes(pid) if inode in listeners)
 
     def remove(self, other_pids: Collection[int]) -> None:
         for path in self._paths:

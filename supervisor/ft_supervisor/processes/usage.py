@@ -1,7 +1,6 @@
 """Measures, from outside, the CPU time and I/O of this process's descendants."""
 
 import contextlib
-import os
 import socket
 import struct
 from collections.abc import Collection, Iterator, Mapping
@@ -11,14 +10,13 @@ import psutil
 from ft_supervisor.policy.stalls import Usage
 from ft_supervisor.processes import linux, tree
 
-_TICK = 1 / os.sysconf("SC_CLK_TCK")
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, _INET_DIAG_INFO = 4, 20, 0x301, 2
 _NOT_LISTENING = 0xFFF & ~(1 << 10 | 1 << 6)  # nor in TIME_WAIT
 _INODE_AT, _ATTRIBUTES_AT, _BYTES_AT = 84, 88, 120  # in an answer, and in its `tcp_info`
 
 
 def measure(spared_sessions: Collection[object], probe_threads: Mapping[int, int]) -> dict[int, Usage]:
-    """Return each process's totals by its pid, less the time of the thread that answers the launcher."""
+    """Return each process's totals by its pid, less the time of its probe's thread."""
     carried, found = _bytes_by_socket(), {}
     for process, session in tree.sessions().items():
         if session not in spared_sessions:
@@ -35,26 +33,10 @@ def _usage(process: psutil.Process, carried: Mapping[int, int], probe_thread: in
     with contextlib.suppress(psutil.AccessDenied, AttributeError, ValueError):  # not every kernel keeps count
         io = process.io_counters()
         io_bytes = io.read_chars + io.write_chars + io.read_bytes
-    sockets = {inode: carried[inode] for inode in _sockets_of(process.pid) if inode in carried}
-    cpu -= _thread_time(process.pid, probe_thread)
+    sockets = {inode: carried[inode] for inode in linux.socket_inodes(process.pid) if inode in carried}
+    if probe_thread is not None:
+        cpu -= sum(each.user_time + each.system_time for each in process.threads() if each.id == probe_thread)
     return Usage(name, cpu, io_bytes, sockets, is_waiting, linux.time_queued(process.pid))
-
-
-def _thread_time(pid: int, thread: int | None) -> float:
-    try:
-        with open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-        return (int(fields[11]) + int(fields[12])) * _TICK
-    except (OSError, IndexError):
-        return 0.0
-
-
-def _sockets_of(pid: int) -> Iterator[int]:
-    with contextlib.suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
-                if (target := os.readlink(f"/proc/{pid}/fd/{fd}")).startswith("socket:["):
-                    yield int(target[8:-1])
 
 
 def _bytes_by_socket() -> dict[int, int]:

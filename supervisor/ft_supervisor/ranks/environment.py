@@ -9,7 +9,7 @@ from ft_supervisor import torch_private
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.errors import BadInput
 from ft_supervisor.ranks.seed import Seed
-from ft_worker.protocol import env_vars, ipc
+from ft_worker.protocol import env_vars
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,10 @@ class NodeAssignment:
     store_host: str
     store_port: int = 0
     attempt: int = 0
-    generation: int = 0
+    generation: int = 0  # for TORCHELASTIC_RESTART_COUNT
     first_rank: int = 0
     first_in_role: int = 0
-    number: int = 0
+    group_rank: int = 0
     nodes: int = 1
     job: str = ""
     seed: int = 0
@@ -51,42 +51,45 @@ class Environment:
             "TORCHELASTIC_USE_AGENT_STORE": str(self.shares_store),
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(each.name for each in spec.passed_on_signals),
         }
-        self.varying = {*self.own(0, NodeAssignment(0, 0, "")), "TORCHELASTIC_ERROR_FILE"}
+        self.varying = {*self._of_rank(0, NodeAssignment(0, 0, "")), "TORCHELASTIC_ERROR_FILE"}
 
     def place_sockets_in(self, folder: str) -> None:
-        self.common[ipc.SOCKET_VARIABLE] = os.path.join(folder, "socket")
+        self.common[env_vars.SOCKET] = os.path.join(folder, "socket")
         if self.common.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
             self.common.setdefault("TORCHELASTIC_TIMER_FILE", os.path.join(folder, "timer"))
 
-    def own(self, rank: int, seat: NodeAssignment) -> dict[str, str]:
-        """Return what a rank has besides `common`, and besides its error file, which comes with its logs."""
-        return {
-            **(_of_all_ranks(seat) | {env_vars.JOB: seat.job} if self._spec.rendezvous else {}),
-            "RANK": str(seat.first_rank + rank),
-            "ROLE_RANK": str(seat.first_in_role + rank),
-            "LOCAL_RANK": "0" if self._gpus else str(rank),
-            **({"CUDA_VISIBLE_DEVICES": self._gpus[rank]} if self._gpus else {}),
-            "MASTER_PORT": str(seat.store_port),
-            env_vars.STORE_PORT: str(seat.store_port),
-            "TORCHELASTIC_RESTART_COUNT": str(seat.generation),
-            env_vars.SEED: str(seat.seed),
-            ipc.ATTEMPT_VARIABLE: str(seat.attempt),
-            ipc.SENDER_VARIABLE: str(seat.first_rank + rank),
-        }
+    def of_each_rank(self, node: NodeAssignment) -> list[dict[str, str]]:
+        """Return what each rank has besides `common`, and besides its error file, which comes with its logs."""
+        return [self._of_rank(rank, node) for rank in range(self._spec.ranks)]
 
     def command(self, rank: int) -> list[str]:
         program = self._spec.program
         return program.command([Template(each).safe_substitute(local_rank=rank) for each in program.args])
 
+    def _of_rank(self, rank: int, node: NodeAssignment) -> dict[str, str]:
+        return {
+            **(_of_all_ranks(node) | {env_vars.JOB: node.job} if self._spec.rendezvous else {}),
+            "RANK": str(node.first_rank + rank),
+            "ROLE_RANK": str(node.first_in_role + rank),
+            "LOCAL_RANK": "0" if self._gpus else str(rank),
+            **({"CUDA_VISIBLE_DEVICES": self._gpus[rank]} if self._gpus else {}),
+            "MASTER_PORT": str(node.store_port),
+            env_vars.STORE_PORT: str(node.store_port),
+            "TORCHELASTIC_RESTART_COUNT": str(node.generation),
+            env_vars.SEED: str(node.seed),
+            env_vars.ATTEMPT: str(node.attempt),
+            env_vars.RANK: str(node.first_rank + rank),
+        }
 
-def _of_all_ranks(seat: NodeAssignment) -> dict[str, str]:
+
+def _of_all_ranks(node: NodeAssignment) -> dict[str, str]:
     """On one node these never change, so a library that reads them on import can be preloaded."""
     return {
-        "GROUP_RANK": str(seat.number),
-        "GROUP_WORLD_SIZE": str(seat.nodes),
-        "WORLD_SIZE": str(seat.world_size),
-        "ROLE_WORLD_SIZE": str(seat.role_size),
-        "MASTER_ADDR": seat.store_host,
+        "GROUP_RANK": str(node.group_rank),
+        "GROUP_WORLD_SIZE": str(node.nodes),
+        "WORLD_SIZE": str(node.world_size),
+        "ROLE_WORLD_SIZE": str(node.role_size),
+        "MASTER_ADDR": node.store_host,
     }
 
 

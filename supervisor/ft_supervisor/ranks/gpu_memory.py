@@ -1,10 +1,9 @@
 """Whether the old ranks have freed the GPUs. The driver may give a dead process's memory back seconds later.
 
-It asks NVML, which makes no CUDA context. Memory that belongs to another living process is nobody's business here.
+It asks NVML, which makes no CUDA context. Memory that belongs to another living process is not counted.
 """
 
 from collections.abc import Collection
-from typing import Any
 
 import pynvml
 
@@ -15,11 +14,11 @@ class GpuMemory:
         try:
             pynvml.nvmlInit()
             self._devices = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        except pynvml.NVMLError:
+        except pynvml.NVMLError:  # there is no driver
             self._devices = []
-        self.accept()
+        self.reset_baseline()
 
-    def accept(self) -> None:
+    def reset_baseline(self) -> None:
         """Take what is in use now as not the ranks'."""
         self._baseline = [_unowned(device, ()) for device in self._devices]
 
@@ -33,7 +32,7 @@ class GpuMemory:
         return excess
 
 
-def _unowned(device: Any, old_pids: Collection[int]) -> int | None:
+def _unowned(device: object, old_pids: Collection[int]) -> int | None:
     try:
         owners = pynvml.nvmlDeviceGetComputeRunningProcesses(device)
         used = pynvml.nvmlDeviceGetMemoryInfo(device).used

@@ -21,9 +21,9 @@ from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 from ft_supervisor.config.job_spec import JobSpec, LogOptions
 from ft_supervisor.events import private_files
 from ft_supervisor.events.log import EventLog
-from ft_supervisor.events.private_files import opener
 from ft_supervisor.events.stderr import STDERR
 from ft_supervisor.policy.attribution import RankError
+from ft_supervisor.processes.loop import in_background
 from ft_worker.protocol.exceptions import quotes_outage
 
 _NOWHERE = ("", os.devnull)
@@ -41,7 +41,7 @@ class RankLogs:
         self._stderr = open(STDERR.fd, "w", errors="backslashreplace", buffering=1, closefd=False)  # noqa: SIM115
         self._outputs: list[OutputFile] = []
         self._folders: list[str] = []  # of this attempt's files
-        self._closers: list[threading.Thread] = []
+        self._tails_closed: list[threading.Event] = []  # of earlier attempts
 
     def begin_attempt(self, own_variables: list[dict[str, str]]) -> list[dict[int, int]]:
         """Add its error file to each rank's variables. Return what replaces its descriptors 1 and 2, for one use."""
@@ -62,7 +62,7 @@ class RankLogs:
             self._start_tails(files.tee_stdouts, sys.stdout, self._spec.logs.stdout_filters, files.filtered_stdout)
             self._start_tails(files.tee_stderrs, self._stderr, self._spec.logs.stderr_filters, files.filtered_stderr)
         except OSError as error:
-            self._log.emit("warning", text=f"cannot make the ranks' log files ({error}). They write to the console.")
+            self._log.warn(f"cannot make the ranks' log files ({error}). They write to the console.")
         return streams
 
     def recorded_error(self, rank: int, status: int) -> RankError | None:
@@ -101,8 +101,8 @@ class RankLogs:
     def close(self, deadline: float) -> None:
         """Return once all that the ranks wrote has been copied. The console may be a pipe that nobody reads."""
         self._end_attempt()
-        for closer in self._closers:
-            closer.join(max(deadline - time.monotonic(), 0.0))
+        for is_closed in self._tails_closed:
+            is_closed.wait(max(deadline - time.monotonic(), 0.0))
 
     def _start_tails(self, files: dict[int, str], console: TextIO, filters: list[str], filtered_path: str) -> None:
         if not (files := {rank: path for rank, path in files.items() if path != os.devnull}):
@@ -115,7 +115,7 @@ class RankLogs:
             }
         self._tails.callback(TailLog(role, files, console, prefixes).start().stop)
         if filters:
-            copy = open(filtered_path, "w", errors="replace", buffering=1, opener=opener)  # noqa: SIM115
+            copy = open(filtered_path, "w", errors="replace", buffering=1, opener=private_files.opener)  # noqa: SIM115
             self._tails.enter_context(copy)
             tail = TailLog(
                 role, files, copy, prefixes, log_line_filter=lambda line: any(each in line for each in filters)
@@ -128,10 +128,15 @@ class RankLogs:
         outputs, self._outputs = self._outputs, []
         for each in outputs:
             each.close()
-        # On a thread, because a tail takes up to 0.1 s to notice.
-        closer = threading.Thread(target=self._tails.pop_all().close, daemon=True)
-        closer.start()
-        self._closers = [*filter(threading.Thread.is_alive, self._closers), closer]
+        tails, is_closed = self._tails.pop_all(), threading.Event()
+        self._tails_closed = [*(each for each in self._tails_closed if not each.is_set()), is_closed]
+
+        def close() -> None:
+            with contextlib.suppress(OSError):  # a full disk may cost the filtered copy, but not the job
+                tails.close()
+            is_closed.set()
+
+        in_background("tails", close)  # a tail takes up to 0.1 s to notice
 
 
 def _layout(options: LogOptions) -> LogsSpecs:
@@ -150,10 +155,9 @@ def _as_std(streams: int | dict[int, int]) -> Std | dict[int, Std]:
     return Std(streams) if isinstance(streams, int) else {rank: Std(each) for rank, each in streams.items()}
 
 
-# A file that a rank writes its output to. The rank cannot be given another, so a removed one is copied as it grows.
-
-
 class OutputFile:
+    """A file that a rank writes its output to. The rank cannot be given another, so a removed one is copied."""
+
     def __init__(self, path: str) -> None:
         """Raise OSError if it cannot be made."""
         self._path, self._copied = path, 0
@@ -171,7 +175,7 @@ class OutputFile:
         return True
 
     def repair(self) -> None:
-        """Its folder must exist."""
+        """Bring the copy of a removed file up to date. Its folder must exist."""
         if private_files.is_removed(self._path, self._fd if self._copy is None else self._copy):
             self._close_copy()
             with contextlib.suppress(OSError):

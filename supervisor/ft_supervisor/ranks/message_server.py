@@ -1,4 +1,7 @@
-"""The socket on which ranks send their messages. Nothing that arrives on it can end the launcher."""
+"""The socket on which ranks send their messages, and the check of each message against its type.
+
+Nothing that arrives on the socket can end the launcher.
+"""
 
 import contextlib
 import functools
@@ -6,40 +9,70 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar, get_args
+
+import msgspec
 
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.processes.listener import Listener
 from ft_supervisor.processes.loop import Loop
 from ft_worker.protocol import ipc
-from ft_worker.protocol.ipc import Message
+from ft_worker.protocol.messages import RankMessage, Reply, Sender
 
 _MOST_SILENT = 256  # connections that have sent nothing yet
+
+_Message = TypeVar("_Message")
+
+
+class MessageParser(Generic[_Message]):
+    """Checks messages against a union of `TypedDict`s, which msgspec cannot tell apart by itself."""
+
+    def __init__(self, union: object) -> None:
+        self._types: dict[str, type[_Message]] = {
+            kind: each for each in get_args(union) for kind in get_args(each.__annotations__["kind"])
+        }
+
+    def parse(self, raw: dict[str, object]) -> _Message:
+        """Return the message with only the fields of its type. Raise msgspec.ValidationError if it does not fit."""
+        if (kind := str(raw.get("kind"))) not in self._types:
+            raise msgspec.ValidationError(f"its kind {kind[:40]!r} is unknown")
+        return msgspec.convert(raw, self._types[kind])
+
+
+_RANK_MESSAGES = MessageParser[RankMessage](RankMessage)
 
 
 @dataclass(frozen=True)
 class Request:
-    kind: str
+    """Where a message has come from, and the way to reply to it."""
+
     attempt: int
-    rank: int
-    fields: Message
+    rank: int  # that the launcher started. The sender may be a descendant of it
     _connection: socket.socket
+    kind: str  # TRANSITIONAL
+    fields: ipc.Message  # TRANSITIONAL
 
     @property
     def sender_pid(self) -> int:
-        return ipc.peer_of(self._connection)
+        return ipc.peer_credentials(self._connection).pid
 
     def keep_connection(self) -> socket.socket:
+        """Return a connection that stays open after the handler has returned. The caller closes it."""
         return self._connection.dup()
 
-    def reply(self, fds: Sequence[int] = (), **fields: object) -> None:
+    def send_reply(self, reply: Reply | None = None, fds: Sequence[int] = ()) -> None:
         with contextlib.suppress(ConnectionError):  # the sender has died, and its exit will be seen
+            ipc.send_reply(self._connection, reply, fds)
+
+    def reply(self, fds: Sequence[int] = (), **fields: object) -> None:  # TRANSITIONAL
+        with contextlib.suppress(ConnectionError):
             ipc.send(self._connection, {"kind": self.kind, **fields}, fds)
 
 
 class MessageServer:
     def __init__(self, path: str, loop: Loop, log: EventLog) -> None:
         """`path` must be in a folder that only its owner can enter."""
-        self.deliver: Callable[[Request], None] = lambda _: None  # it may raise ValueError for a senseless message
+        self.handler: Callable[[RankMessage, Request], None] = lambda *_: None  # raises ValueError to drop a message
         self._loop, self._log = loop, log
         self._silent: dict[socket.socket, None] = {}
         self._warned_in: int | None = None
@@ -59,19 +92,20 @@ class MessageServer:
 
     def _read(self, connection: socket.socket) -> None:
         try:
-            message, fds = ipc.receive(connection)
+            raw, fds = ipc.receive(connection)
             for fd in fds:
                 os.close(fd)
-            fields = ipc.checked_fields(message)
-            self.deliver(Request(message["kind"], message["attempt"], message["rank"], fields, connection))
+            message, sender = _RANK_MESSAGES.parse(raw), msgspec.convert(raw, Sender)
+            fields = ipc.checked_fields(raw)  # TRANSITIONAL
+            self.handler(message, Request(sender["attempt"], sender["rank"], connection, raw["kind"], fields))
         except BlockingIOError:
             return
         except EOFError:
             pass
-        except (ValueError, OSError, OverflowError) as error:
+        except (ValueError, OSError, OverflowError, msgspec.ValidationError) as error:
             if self._warned_in != self._log.attempt:
                 self._warned_in = self._log.attempt
-                self._log.emit("warning", text=f"dropped a message from a rank: {str(error)[:200]}.")
+                self._log.warn(f"dropped a message from a rank: {str(error)[:200]}.")
         self._close(connection)
 
     def _close(self, connection: socket.socket) -> None:

@@ -1,6 +1,8 @@
-"""Looks at what ranks are doing: through the probe in each, or with py-spy where that cannot answer."""
+"""Samples what ranks are doing: through the probe in each, or with py-spy where the probe cannot answer."""
 
 import contextlib
+import functools
+import importlib.util
 import json
 import os
 import shutil
@@ -9,29 +11,49 @@ import socket
 import sysconfig
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from typing import IO, Any
+from pathlib import Path
+from typing import IO
+
+import msgspec
 
 from ft_supervisor.policy.attribution import Collective, StackSample, ThreadStack
 from ft_supervisor.processes import tree
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.processes.spawn import spawn
+from ft_supervisor.ranks.message_server import MessageParser
 from ft_worker.protocol import ipc, slot
-from ft_worker.protocol.ipc import Message
+from ft_worker.protocol.messages import FromProbe, ProbeSample, ToProbe
 from ft_worker.protocol.slot import Cell, Slot, StepTimings
+from ft_worker.protocol.user_code import Frame
+
+
+def _file_of(module: str) -> str:
+    """Return the end of a module's path, which is the same in any installation. It fails for one that has moved."""
+    spec = importlib.util.find_spec(module)
+    assert spec and spec.origin, f"there is no module {module}"
+    return os.path.join("/", *Path(spec.origin).parts[-len(module.split(".")) :])
+
+
+_PROBE_FILE = _file_of("ft_worker.probe.probe")
+_WAIT_TIMER_FILE = _file_of("ft_worker.torch_private")
+_SCRIPT_RUNNER_FILE = _file_of("ft_worker.startup.script")
+_STORE_WAITS_FILE = _file_of("ft_worker.distributed")
+_PROBE_MESSAGES = MessageParser[FromProbe](FromProbe)
 
 
 class ProbeClient:
-    """The launcher's end of the line to a rank's probe."""
+    """The launcher's end of the connection to a rank's probe."""
 
-    def __init__(self, line: socket.socket, loop: Loop) -> None:
+    def __init__(self, connection: socket.socket, loop: Loop, warn_once: Callable[[str], None]) -> None:
         self.stack_sample: StackSample | None = None  # the last answer, however old
-        self.thread: int | None = None
+        self.thread: int | None = None  # the native id of the probe's own
         self.is_awaited, self.is_open = False, True
-        self._line, self._loop = line, loop
+        self._connection, self._loop, self._warn_once = connection, loop, warn_once
+        self._has_failed = False
         with open(slot.create_memory(), "rb", buffering=0) as memory:
             self._slot = Slot(memory.fileno())
-            self._send({"kind": "slot"}, [memory.fileno()])
-        loop.watch(line, self._hear)
+            self.send({"kind": "slot"}, [memory.fileno()])
+        loop.watch(connection, self._read)
 
     @property
     def steps(self) -> int:
@@ -44,95 +66,132 @@ class ProbeClient:
 
     @property
     def may_train(self) -> bool:
-        return self.is_awaited or bool(self.steps or (self.stack_sample and self.stack_sample.has_torch))
+        """False only where the probe has not seen torch. One that cannot say does not excuse a lack of progress."""
+        has_torch = self.stack_sample is not None and self.stack_sample.has_torch
+        return self.is_awaited or self._has_failed or self.steps > 0 or has_torch
 
-    def ask(self, is_thorough: bool) -> bool:
+    def request_sample(self, is_thorough: bool) -> bool:
         """Return whether an answer can be expected. It cannot while the last request has had none."""
         if self.is_awaited or not self.is_open:
             return False
         self.is_awaited = True
-        self._send({"kind": "look", "is_thorough": is_thorough})
+        self.send({"kind": "take_sample", "is_thorough": is_thorough})
         return True
 
-    def update(self, message: Message) -> None:
-        """Send what needs no answer."""
-        self._send(message)
+    def send(self, message: ToProbe, fds: Sequence[int] = ()) -> None:
+        with contextlib.suppress(OSError):  # `_read` will see that the connection has ended
+            ipc.send(self._connection, message, fds)
+
+    def update(self, message: ipc.Message) -> None:  # TRANSITIONAL
+        self.send(message)  # type: ignore[arg-type]
 
     def close(self) -> None:
-        self._loop.forget(self._line)
-        self._line.close()
+        self._loop.forget(self._connection)
+        self._connection.close()
         self.is_open = False
 
-    def _send(self, message: Message, fds: Sequence[int] = ()) -> None:
-        with contextlib.suppress(OSError):  # its end will be heard
-            ipc.send(self._line, message, fds)
-
-    def _hear(self) -> None:
+    def _read(self) -> None:
         try:
-            answer, _ = ipc.receive(self._line)
-            self.stack_sample, self.thread, self.is_awaited = _sight(answer), int(answer["thread"]), False
-        except (EOFError, OSError, ValueError, LookupError, TypeError, OverflowError):
+            message = _PROBE_MESSAGES.parse(ipc.receive(self._connection)[0])
+        except EOFError:  # the rank is exiting, or runs another program
             self.close()
+        except (OSError, ValueError, msgspec.ValidationError) as error:
+            self._fail(f"its answer cannot be read: {error}")
+        else:
+            if message["kind"] == "probe_failed":
+                self._fail(message["reason"])
+            else:
+                self._keep_sample(message)
+
+    def _fail(self, reason: str) -> None:
+        self.close()
+        self._has_failed, self.stack_sample = True, None
+        self._warn_once(
+            f"a rank's probe has ended ({reason[:200]}), so the launcher cannot see that rank's collectives, "
+            "and may take a deadlock for a stall."
+        )
+
+    def _keep_sample(self, answer: ProbeSample) -> None:
+        collectives = answer["collectives"]
+        if problem := answer["recorder_error"]:
+            collectives = self.stack_sample.collectives if self.stack_sample else 0  # any change would read as progress
+            self._warn_once(
+                f"torch's flight recorder cannot be read ({problem[:200]}), so the launcher cannot see collectives, "
+                "and may take a deadlock for a stall."
+            )
+        self.thread, self.is_awaited = answer["thread"], False
+        threads = tuple(_thread_stack(each["name"], each["frames"]) for each in answer["threads"])
+        self.stack_sample = StackSample(
+            threads,
+            tuple(
+                Collective(each["name"], each["group"], each["number"], str(each["shapes"] or ""))
+                for each in answer["pending"]
+            ),
+            collectives=collectives,
+            forwards=answer["forwards"],
+            group_size=answer["group_size"],
+            has_torch=answer["has_torch"],
+            uses_nccl=answer["uses_nccl"],
+            is_in_store_wait=_is_in_store_wait(threads),
+        )
 
 
-def spy_on(
-    pids: Iterable[int], loop: Loop, patience: float, is_cut_short: Callable[[], object]
+class _SpyFrame(msgspec.Struct):
+    filename: str
+    line: int
+    name: str
+
+
+class _SpyThread(msgspec.Struct):
+    os_thread_id: int | None
+    thread_name: str | None
+    frames: list[_SpyFrame]  # the innermost first
+
+
+def sample_with_py_spy(
+    pids: Iterable[int], loop: Loop, timeout: float, is_cancelled: Callable[[], object]
 ) -> dict[int, StackSample]:
     """Return the stacks of those that py-spy can read. It does not stop them, and so can read one that is stopped."""
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
     outputs: dict[int, IO[bytes]] = {}
-    running: set[int] = set()
+    statuses: dict[int, int | None] = {}  # by the pid of each py-spy
     with contextlib.ExitStack() as files:
         with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
             for pid in pids if program else ():
                 outputs[pid] = files.enter_context(tempfile.TemporaryFile())
                 command = [str(program), "dump", "--nonblocking", "--json", "--full-filenames", "--pid", str(pid)]
-                running.add(spy := spawn(command, os.environ, stdout=outputs[pid].fileno(), stderr=nowhere.fileno()))
-                loop.on_exit(spy, lambda _, spy=spy: running.discard(spy))  # type: ignore[misc]
-        loop.until(lambda: not running or is_cut_short(), patience)
-        for spy in running:
-            tree.send(spy, signal.SIGKILL)
-        return {pid: stack_sample for pid, output in outputs.items() if (stack_sample := _spied(pid, output))}
+                spy = spawn(command, os.environ, stdout=outputs[pid].fileno(), stderr=nowhere.fileno())
+                statuses[spy] = None
+                loop.on_exit(spy, functools.partial(statuses.__setitem__, spy))
+        loop.until(lambda: None not in statuses.values() or is_cancelled(), timeout)
+        for spy, status in statuses.items():
+            if status is None:
+                tree.send(spy, signal.SIGKILL)
+        return {pid: sample for pid, output in outputs.items() if (sample := _parse_dump(pid, output))}
 
 
-def _spied(pid: int, output: IO[bytes]) -> StackSample | None:
+def _parse_dump(pid: int, output: IO[bytes]) -> StackSample | None:
     output.seek(0)
     try:
-        dump = json.load(output)[::-1]  # the oldest first, for where py-spy cannot learn the threads' ids
-        dump.sort(key=lambda each: each["os_thread_id"] != pid)
-        threads = [
-            _thread(
-                each["thread_name"] or "native", [(f["filename"], f["line"], f["name"]) for f in each["frames"][::-1]]
-            )
-            for each in dump
-        ]
-    except (ValueError, LookupError, TypeError):
+        dump = msgspec.convert(json.load(output), list[_SpyThread])
+    except (ValueError, msgspec.ValidationError):
         return None
-    return StackSample(tuple(each for each in threads if not _is_the_probes(each)), is_from_outside=True)
+    dump.reverse()  # the oldest first, which is the main thread where py-spy cannot learn the threads' ids
+    dump.sort(key=lambda each: each.os_thread_id != pid)
+    threads = [
+        _thread_stack(each.thread_name or "native", [(f.filename, f.line, f.name) for f in reversed(each.frames)])
+        for each in dump
+    ]
+    of_script = tuple(each for each in threads if each.frames and not each.frames[0][0].endswith(_PROBE_FILE))
+    return StackSample(of_script, is_from_outside=True, is_in_store_wait=_is_in_store_wait(of_script))
 
 
-def _is_the_probes(thread: ThreadStack) -> bool:
-    return not thread.frames or thread.frames[0][0].endswith("/ft_worker/probe/probe.py")
+def _is_in_store_wait(threads: Sequence[ThreadStack]) -> bool:
+    return bool(threads and threads[0].frames) and threads[0].frames[-1][0].endswith(_STORE_WAITS_FILE)
 
 
-def _sight(answer: Message) -> StackSample:
-    return StackSample(
-        tuple(_thread(each["name"], each["frames"]) for each in answer["threads"]),
-        tuple(
-            Collective(str(each["name"]), str(each["group"]), int(each["number"]), str(each["shapes"] or ""))
-            for each in answer["pending"]
-        ),
-        collectives=int(answer["collectives"]),
-        forwards=int(answer["forwards"]),
-        group_size=int(answer["group_size"]),
-        has_torch=bool(answer["has_torch"]),
-        uses_nccl=bool(answer["uses_nccl"]),
-    )
-
-
-def _thread(name: str, frames: Sequence[Any]) -> ThreadStack:
+def _thread_stack(name: str, frames: Sequence[Frame]) -> ThreadStack:
     """Leave out the template's frames, which a warm rank has below its script, and those that time a wait."""
-    checked = [(str(file), int(line), str(function)) for file, line, function in frames]
-    checked = [each for each in checked if not (each[2] == "wait" and each[0].endswith("/ft_worker/torch_private.py"))]
-    ours = [index for index, (file, _, _) in enumerate(checked) if file.endswith("/ft_worker/startup/script.py")]
-    return ThreadStack(str(name), tuple(checked[ours[-1] + 1 :] if ours else checked))
+    kept = [each for each in frames if not (each[2] == "wait" and each[0].endswith(_WAIT_TIMER_FILE))]
+    ours = [index for index, (file, _, _) in enumerate(kept) if file.endswith(_SCRIPT_RUNNER_FILE)]
+    return ThreadStack(name, tuple(kept[ours[-1] + 1 :] if ours else kept))

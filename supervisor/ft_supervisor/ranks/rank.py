@@ -22,13 +22,13 @@ class Rank:
     pid: int
     status: int | None = None  # its exit code, or minus its signal
     error: RankError | None = None
-    agrees_on_stop: bool = False  # `Run` has taken a stop signal, and needs all ranks to act on it
+    has_stop_signal: bool = False  # `Run` has received a stop signal, and needs all ranks to act on it
     ended_at: float | None = None
     stopped_since: float | None = None
     slept_at: float | None = None  # when it was last found in `time.sleep`
     probe: ProbeClient | None = None
-    stack_sample: StackSample | None = None  # as of the last look, if it had an answer
-    group: str = ""  # names the process group that it has joined
+    stack_sample: StackSample | None = None  # None if it did not answer the last request for one
+    process_group: str = ""  # the name of the one that it has joined
     parent: "Rank | None" = None  # for a rank that the script has spawned
     children: list["Rank"] = field(default_factory=list)
     _slots: list[Slot] = field(default_factory=list)
@@ -41,18 +41,23 @@ class Rank:
     @property
     def is_host(self) -> bool:
         """It has spawned ranks, and is not one of their group."""
-        return bool(self.children) and not self.group
+        return bool(self.children) and not self.process_group
 
     @property
     def peers(self) -> list["Rank"]:
         """The others of a group that the script has spawned."""
-        head = self.parent or self
-        return [each for each in (head, *head.children) if each is not self and self.group and each.group == self.group]
+        head, group = self.parent or self, self.process_group
+        return [each for each in (head, *head.children) if each is not self and group and each.process_group == group]
+
+    @property
+    def step(self) -> int | None:
+        """The finished steps of its latest Run."""
+        return next((each.step for each in reversed(self.readings()) if each.step is not None), None)
 
     @property
     def is_in_run(self) -> bool:
-        """It then stops with all ranks or not at all. It may be too deep in a wait for them to say so."""
-        return self.agrees_on_stop or any(each.attached_at and each.step is not None for each in self.readings())
+        """A rank under `Run` stops with all others or not at all, even if it is too blocked to report a signal."""
+        return self.has_stop_signal or any(each.attached_at and each.step is not None for each in self.readings())
 
     @property
     def is_exiting(self) -> bool:
@@ -65,8 +70,8 @@ class Rank:
         """It is under `Run` or an adapter, or has just failed there."""
         return any((each.attached_at or self.error) and not each.is_scripts_own for each in self.readings())
 
-    def resume(self) -> Resumability:
-        """A script that sends heartbeats itself was written to be restarted."""
+    def resumability(self) -> Resumability:
+        """Say whether a restart would resume. A script that sends heartbeats itself was written to be restarted."""
         readings = [each for each in self.readings() if each.outside_since]
         if any(each.is_scripts_own for each in readings):
             return Resumability.YES
@@ -78,8 +83,9 @@ class Rank:
             return Resumability.NO
         if last.attached_at:
             return Resumability.YES
-        laps = self.probe.timings.since(max(self.probe.timings.count - 1, 0))[1] if self.probe else []
-        return Resumability.NO if laps and laps[-1].at > last.excused_until else Resumability.EARLIER
+        # An optimizer step after its last Run has ended is in no saved state.
+        latest = self.probe.timings.since(max(self.probe.timings.count - 1, 0))[1] if self.probe else []
+        return Resumability.NO if latest and latest[-1].at > last.excused_until else Resumability.EARLIER
 
     def attach(self) -> int:
         """Return the descriptor of a new slot, which the caller closes."""
@@ -105,22 +111,23 @@ class Rank:
         return [each.read() for each in self._slots]
 
     def run_step_timings(self) -> StepTimings | None:
-        """Those of the latest client that counts steps."""
+        """Return those of the latest client that counts steps."""
         return next((each.timings for each in reversed(self._slots) if each.count(slot.Cell.STEPS)), None)
 
-    def watched(self, now: float) -> MonitoredRank:
+    def read_timers(self, now: float) -> MonitoredRank:
+        """Return its heartbeats and sections, and note whether it is stopped."""
         is_stopped = linux.state_of(self.pid).is_stopped
         self.stopped_since = (self.stopped_since or now) if is_stopped else None
         return MonitoredRank(self.number, self.readings(), self.stopped_since)
 
-    def ailing(self) -> RankSymptoms | None:
-        """None for a rank whose end holds nobody up."""
+    def symptoms(self) -> RankSymptoms | None:
+        """Return None for a rank that has ended, unless it has failed and its peers may wait for it."""
         if self.is_alive:
             return RankSymptoms(self.number, self.stopped_since, self._raised_at)
         is_awaited = self.parent and any(each.is_alive for each in self.peers)
         return RankSymptoms(self.number, deserted_at=self.ended_at) if self.status and is_awaited else None
 
-    def marks(self) -> tuple[object, ...]:
+    def progress_marker(self) -> tuple[object, ...]:
         """Return what changes whenever the rank makes a step, sends a heartbeat, or opens or closes a section."""
         readings = [
             (each.last_heartbeat, each.outside_since, each.excused_until, each.sections) for each in self.readings()
@@ -128,7 +135,7 @@ class Rank:
         return self.probe.steps if self.probe else 0, readings
 
     def evidence(self, node: str) -> Evidence:
-        readings, state = self.readings(), linux.state_of(self.pid) if self.is_alive else linux.ProcessState()
+        state = linux.state_of(self.pid) if self.is_alive else linux.ProcessState()
         status = state.dying_status if self.is_alive else self.status
         return Evidence(
             self.number,
@@ -136,8 +143,8 @@ class Rank:
             status,
             None if status == 0 else self.error,
             is_stopped=state.is_stopped,
-            step=next((each.step for each in reversed(readings) if each.step is not None), None),
-            is_attached=any(each.attached_at is not None for each in readings),
+            step=self.step,
+            is_attached=any(each.attached_at is not None for each in self.readings()),
             stack_sample=self.stack_sample,
             optimizer_steps=self.probe.steps if self.probe else None,
             is_spawned=self.parent is not None,
@@ -147,7 +154,7 @@ class Rank:
         )
 
     def has_progressed(self) -> bool | None:
-        """None for a rank that has no way to show it."""
+        """Return None for a rank that has no way to show it."""
         readings = self.readings()
         if any(each.last_heartbeat for each in readings):
             return True

@@ -1,0 +1,50 @@
+"""Logs the nodes that join and leave the job, and passes a stop of the whole job on to this node."""
+
+from collections.abc import Mapping
+
+from ft_supervisor.events import schema
+from ft_supervisor.events.log import EventLog
+from ft_supervisor.node.stop_request import StopRequest
+from ft_supervisor.policy import updates
+from ft_supervisor.rendezvous.handler import RendezvousHandler
+
+
+class MembershipLog:
+    def __init__(self, rdzv: RendezvousHandler, stop: StopRequest, log: EventLog, node_timeout: float) -> None:
+        self._rdzv, self._stop, self._log, self._node_timeout = rdzv, stop, log, node_timeout
+
+    def on_update(self, entry: updates.LogEntry, before: Mapping[str, updates.NodeDesc]) -> None:
+        """`before` has the job's nodes as they were before the update."""
+        state, update, me, log = self._rdzv.job_state, entry.update, self._rdzv.this_node.id, self._log
+        is_echo = entry.by != me
+        if me in state.nodes:
+            log.node = state.nodes[me].name
+        if stop := state.stop:
+            rank = update.stop[1] if isinstance(update, updates.AttemptResult) and update.stop else None
+            self._stop.follow(stop.signal, rank, source="" if stop.node == me else state.name_of(stop.node))
+        if state.end or self._rdzv.is_single_node:
+            return
+        match update:
+            case updates.AdmitNodes():
+                if names := [state.name_of(each.id) for each in update.nodes]:
+                    log.emit(schema.Joined(names, is_echo=is_echo))
+                for refusal in update.refusals:
+                    log.warn(f"{refusal}. It was turned away.", is_echo)
+            case updates.RemoveNodes():
+                if names := [before[each].name for each in update.silent if each in before]:
+                    log.emit(schema.NodeLost(names, self._node_timeout, is_echo=is_echo))
+                if names := [before[each].name for each in update.gone if each in before]:
+                    log.emit(schema.NodeLeft(names, is_echo=is_echo))
+            case updates.LeaveJob() if update.node in before and not stop:
+                log.emit(schema.NodeLeft([before[update.node].name], is_echo=is_echo))
+            case updates.LeaveJob() if update.node == me:
+                if before[me].hosts_store and len(before) > state.terms.min_nodes:
+                    log.warn_once("this node hosts the job's store, so all stop with it. `ftctl store` runs one apart.")
+            case updates.CordonNode():
+                log.warn(f"node {state.name_of(update.node)} gives way to the next spare: {update.reason}.", is_echo)
+            case updates.Assignment():
+                log.attempt = state.attempt
+                if update.members is not None:
+                    members, spares = [each.name for each in state.members], list(map(state.name_of, state.spares))
+                    ranks = sum(each.ranks for each in state.members)
+                    log.emit(schema.Membership(members, spares, ranks, is_echo=is_echo))
