@@ -1,4 +1,4 @@
-"""For scripts that spawn their own ranks: tells the launcher who those are and how they end, and lets them meet."""
+"""For scripts that spawn their own ranks: tells the launcher who those are and how they end, and shares its store."""
 
 import functools
 import os
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ft_worker.protocol import client, env_vars, ipc
+from ft_worker.protocol import client, env_vars, exceptions
 from ft_worker.startup.import_callbacks import when_imported
 
 
@@ -25,7 +25,7 @@ def _adapt_torch(torch: ModuleType) -> None:
 
 
 def _announce(rank: int, group: str) -> None:
-    client.tell("is_rank", number=rank, group=group)
+    client.send({"kind": "rank_started", "number": rank, "group": group})
     if "probe" in env_vars.features():
         from ft_worker.probe import probe
 
@@ -33,28 +33,28 @@ def _announce(rank: int, group: str) -> None:
 
 
 def _reporting(function: Callable[..., object]) -> Callable[..., object]:
-    """`mp.spawn` names the first child that it sees end, which may be a victim."""
+    """`mp.spawn` names the first child that it sees end, which may only have lost a peer."""
 
     def spawned(index: int, *arguments: object) -> object:
         _announce(index, group="")
         try:
             return function(index, *arguments)
         except Exception as error:
-            client.tell("uncaught", **ipc.error_fields(error))
+            client.send({"kind": "uncaught", "error": exceptions.describe(error)})
             raise
 
     return spawned
 
 
 def _report_exits(popen_fork: ModuleType) -> None:
-    """Only a process's parent learns its exit code. This comes before it ends the others for that."""
-    plain = popen_fork.Popen.poll
+    """Only a process's parent learns its exit code. It reports that before it ends the other children."""
+    original = popen_fork.Popen.poll
 
-    @functools.wraps(plain)
+    @functools.wraps(original)
     def poll(self: Any, *arguments: Any, **options: Any) -> Any:
         was_known = self.returncode is not None
-        if (status := plain(self, *arguments, **options)) and not was_known:
-            client.tell("reaped", child=self.pid, status=status)
+        if (status := original(self, *arguments, **options)) and not was_known:
+            client.send({"kind": "child_exited", "pid": self.pid, "status": status})
         return status
 
     popen_fork.Popen.poll = poll

@@ -1,7 +1,7 @@
 """What a loader is made of, as far as that decides how it can resume."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sized
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
@@ -10,11 +10,16 @@ from ft_worker import torch_private
 from ft_worker.data.sampler import ResumableDistributedSampler
 
 
+class Stateful(Protocol):
+    def state_dict(self) -> object: ...
+    def load_state_dict(self, state: object, /) -> object: ...
+
+
 class LoaderInfo:
-    def __init__(self, source: Iterable[Any]) -> None:
-        self.bar: Any = source if hasattr(source, "iterable") and hasattr(source, "update") else None  # tqdm's
-        self.loader: Any = source if self.bar is None else self.bar.iterable
-        loader: Any = self.loader
+    def __init__(self, source: Iterable[object]) -> None:
+        self.progress_bar: Any = source if hasattr(source, "iterable") and hasattr(source, "update") else None  # tqdm's
+        loader: Any = source if self.progress_bar is None else self.progress_bar.iterable
+        self.loader = loader
         batching, dataset = getattr(loader, "batch_sampler", None), getattr(loader, "dataset", None)
         self.workers: int = getattr(loader, "num_workers", 0)
         self.is_stream = isinstance(dataset, IterableDataset)
@@ -24,14 +29,16 @@ class LoaderInfo:
 
         # The object whose state holds the position, if that is not a sampler. With workers, only their copies move.
         candidates = [loader, *[dataset] * (self.is_stream and not self.workers)]
-        self.holder: Any = next(filter(_is_stateful, candidates), None)
-        self.is_index_based = torch_private.is_stock_loader(loader) and not self.is_stream and self.holder is None
+        self.stateful_source: Stateful | None = next(filter(_is_stateful, candidates), None)
+        self.is_index_based = (
+            torch_private.is_stock_loader(loader) and not self.is_stream and self.stateful_source is None
+        )
         self.indices: Any = (batching if batching is not None else loader.sampler) if self.is_index_based else None
         self.batch_size: int | None = getattr(batching, "batch_size", None)
-        self.length = len(dataset) if self.is_index_based and hasattr(dataset, "__len__") else None  # type: ignore[arg-type]
-        self.counted = self._counted() if self.is_index_based else None
-        self.stateful_sampler: Any = None
-        if self.is_index_based and self.counted is None:
+        self.length = len(dataset) if self.is_index_based and isinstance(dataset, Sized) else None
+        self.resumable_sampler = self._find_resumable_sampler() if self.is_index_based else None
+        self.stateful_sampler: Stateful | None = None
+        if self.is_index_based and self.resumable_sampler is None:
             others = (each for each in samplers if not isinstance(each, ResumableDistributedSampler))
             self.stateful_sampler = next(filter(_is_stateful, others), None)
 
@@ -46,8 +53,8 @@ class LoaderInfo:
         if type(self.loader) in (list, tuple, range):
             return len(self.loader)
         parts = [self.indices, *([self.indices.sampler] if type(self.indices) is BatchSampler else [])]
-        is_stock = all(type(each).__module__.startswith(("torch.", "ft_worker.")) for each in parts)
-        return len(self.indices) if is_stock and self.length is not None else None
+        is_builtin = all(type(each).__module__.startswith(("torch.", "ft_worker.")) for each in parts)
+        return len(self.indices) if is_builtin and self.length is not None else None
 
     @property
     def has_persistent_workers(self) -> bool:
@@ -58,21 +65,25 @@ class LoaderInfo:
             if hasattr(each, "set_epoch"):
                 each.set_epoch(epoch)
 
-    def _counted(self) -> ResumableDistributedSampler | None:
+    def _find_resumable_sampler(self) -> ResumableDistributedSampler | None:
         """Return a sampler that can start anywhere, if the batches are plain runs of its samples."""
         is_batched = type(self.indices) is BatchSampler
         sampler = self.indices.sampler if is_batched else self.indices
         if type(sampler) is DistributedSampler:
             arguments = sampler.num_replicas, sampler.rank, sampler.shuffle, sampler.seed, sampler.drop_last
-            twin = ResumableDistributedSampler(sampler.dataset, *arguments)
-            twin.set_epoch(sampler.epoch)
-            self._parts.append(sampler := twin)
-            self.indices = BatchSampler(twin, self.indices.batch_size, self.indices.drop_last) if is_batched else twin
+            replacement = ResumableDistributedSampler(sampler.dataset, *arguments)
+            replacement.set_epoch(sampler.epoch)
+            self._parts.append(sampler := replacement)
+            self.indices = (
+                BatchSampler(replacement, self.indices.batch_size, self.indices.drop_last)
+                if is_batched
+                else replacement
+            )
         if not isinstance(sampler, ResumableDistributedSampler):
             return None
         self.batch_size = self.batch_size or 1
         return sampler
 
 
-def _is_stateful(part: Any) -> bool:
+def _is_stateful(part: object) -> TypeGuard[Stateful]:
     return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")

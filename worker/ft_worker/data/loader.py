@@ -1,158 +1,159 @@
-"""One pass over a loader that can be picked up where an earlier attempt left it."""
+"""Makes passes over a script's loaders that another attempt can pick up in the middle."""
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
+import torch
 import xxhash
 
 from ft_worker import distributed, torch_private
-from ft_worker.data.batch_sampler import SamplerProxy, SeededBatchSampler
+from ft_worker.data.batch_sampler import Cursor, SamplerProxy, SeededBatchSampler
 from ft_worker.data.introspection import LoaderInfo
 from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
 from ft_worker.errors import CheckpointError
 from ft_worker.identity import datasets
 from ft_worker.identity.datasets import Fingerprint
-from ft_worker.identity.identity import object_to_data
+from ft_worker.identity.identity import refuse_or_warn_about_data
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import rng, tree
+
+_MAX_LOOPS = 8  # whose loaders are remembered
+_PERSISTENT_STREAM = "random numbers that a stream's persistent workers draw start anew"
 
 
 @dataclass
 class PassState:
-    """How a pass began. With a count of batches and a cursor, another attempt can go on from it."""
+    """How a pass began. With a count of batches and a cursor, it can be resumed. Its fields are in checkpoints."""
 
     first_rng: dict[str, Any]  # a loader draws its workers' seed, and its shuffle, when the pass starts
-    order: dict[str, Any] | None  # of a resumable sampler
+    order: dict[str, int] | None  # of a resumable sampler
     batch_size: int | None
     reused_workers: bool
     generators: list[Any] = field(default_factory=list)
-    sampler_state: Any = None
+    sampler_state: object = None
     length: int | None = None
     world_size: int | None = None
     dealt_samples: int = 0  # used by all ranks before their number, or the batch size, last changed in this pass
     dealt_batches: int = 0  # by each rank, until then
     first_batch: Fingerprint | None = None
-    workers: int = 0  # that have made it
-
-    @classmethod
-    def read(cls, saved: Any) -> "PassState":
-        if isinstance(saved, str):
-            return cls(**tree.from_text(saved))
-        generator = saved["first_rng"]["loader"]  # format 1
-        return cls(**saved, generators=[] if generator is None else [generator])
+    workers: int = 0  # the number of workers that loaded the first batch
 
 
 class LoaderPass:
-    def __init__(self, source: Iterable[Any], epoch: int | None, name: str) -> None:
-        """`name` is that of the pass, and differs from any other's."""
+    def __init__(self, source: Iterable[object], epoch: int | None, name: str) -> None:
+        """`name` differs for each pass, and goes into the seeds of its workers."""
         self.info, self.epoch, self._name = LoaderInfo(source), epoch, name
         self.is_exhausted = False
-        self._dealer: SeededBatchSampler | None = None
-        self._held: Any = None
+        self._sampler: SeededBatchSampler | None = None
+        self._source_state: object = None
 
     def start(self, was_used_before: bool, *, is_seed_drawn: bool = False) -> Iterator[Any]:
-        """`was_used_before`: by an earlier attempt, whose persistent workers would still be running.
+        """`was_used_before` says that an earlier attempt used the loader, so its persistent workers would be running.
 
-        `is_seed_drawn`: the caller has made the draw with which a DataLoader begins a pass.
+        `is_seed_drawn` says that the caller has made the random draw with which a DataLoader begins a pass.
         """
-        parts = self.info
+        info = self.info
         self._set_epoch()
-        had_workers = restart_unshielded_workers(parts.loader) or torch_private.has_live_workers(parts.loader)
-        self._mark(
+        had_workers = restart_unshielded_workers(info.loader) or torch_private.has_live_workers(info.loader)
+        self._set_state(
             PassState(
                 rng.capture_host(),
-                parts.counted._order() if parts.counted is not None else None,
-                parts.batch_size,
-                is_seed_drawn or (parts.has_persistent_workers and (had_workers or was_used_before)),
-                rng.states_of(parts.generators),
-                None if parts.stateful_sampler is None else copy.deepcopy(parts.stateful_sampler.state_dict()),
-                parts.length,
+                info.resumable_sampler.order_settings() if info.resumable_sampler is not None else None,
+                info.batch_size,
+                is_seed_drawn or (info.has_persistent_workers and (had_workers or was_used_before)),
+                rng.states_of(info.generators),
+                None if info.stateful_sampler is None else copy.deepcopy(info.stateful_sampler.state_dict()),
+                info.length,
                 distributed.world_size(),
             )
         )
-        if parts.counted is not None:
-            parts.counted._deal(0, 0)
-        if was_used_before and parts.workers and parts.has_persistent_workers and not parts.is_index_based:
-            notice_inexact("random numbers that a stream's persistent workers draw start anew", if_drawn=True)
-        return self._shown(self._iterate(SeededBatchSampler.begin))
+        if info.resumable_sampler is not None:
+            info.resumable_sampler.set_position(0, 0)
+        if was_used_before and info.workers and info.has_persistent_workers and not info.is_index_based:
+            notice_inexact(_PERSISTENT_STREAM, if_drawn=True)
+        return self._track(self._iterate(SeededBatchSampler.begin))
 
-    def resume(self, bookmark: PassState, cursor_text: str, done: int, heartbeat: Callable[[], None]) -> Iterator[Any]:
+    def resume(self, state_text: Any, cursor_text: str, done: int, heartbeat: Callable[[], None]) -> Iterator[object]:
         """Begin the pass after `done` batches. The caller restores the random streams afterwards."""
-        parts = self.info
+        info = self.info
         self._set_epoch()
-        restart_unshielded_workers(parts.loader)
-        self._mark(marked := self._dealt_anew(bookmark, done))
-        is_changed = marked.dealt_batches == done
-        cursor = tree.from_text(cursor_text) if cursor_text and not is_changed else {}
-        skip = (
-            done - marked.dealt_batches + marked.dealt_samples // (distributed.world_size() * (parts.batch_size or 1))
-        )
-        if is_changed and parts.counted is None:
+        restart_unshielded_workers(info.loader)
+        if not isinstance(state_text, str):  # TRANSITIONAL: format 1
+            generator = state_text["first_rng"]["loader"]
+            state_text = tree.as_text(state_text | {"generators": [] if generator is None else [generator]})
+        self._set_state(state := self._resharded(PassState(**tree.from_text(state_text)), done))
+        is_changed = state.dealt_batches == done
+        cursor: Cursor = tree.from_text(cursor_text) if cursor_text and not is_changed else {}
+        skip = done - state.dealt_batches + state.dealt_samples // self._samples_per_step()
+        if is_changed and info.resumable_sampler is None:
             notice_inexact(
                 "only a DistributedSampler's data can be dealt anew, so this epoch may repeat or miss samples"
             )
-        if parts.workers and not getattr(parts.loader, "in_order", True):
+        if info.workers and not getattr(info.loader, "in_order", True):
             notice_inexact("the loader has in_order=False")
         self._rewind()
-        if parts.counted is not None:
-            parts.counted._deal(marked.dealt_samples, (done - marked.dealt_batches) * (parts.batch_size or 1))
-            batches = self._iterate(lambda dealer: dealer.begin(done))
-        elif parts.is_index_based:
-            batches = self._iterate(lambda dealer: self._seek(dealer, cursor, done, skip))
-        elif parts.holder is not None and cursor.get("held") is not None:
-            self._held = cursor["held"]
-            parts.holder.load_state_dict(copy.deepcopy(self._held))
+        if info.resumable_sampler is not None:
+            info.resumable_sampler.set_position(
+                state.dealt_samples, (done - state.dealt_batches) * (info.batch_size or 1)
+            )
+            batches = self._iterate(lambda sampler: sampler.begin(done))
+        elif info.is_index_based:
+            batches = self._iterate(lambda sampler: self._seek(sampler, cursor, done, skip))
+        elif info.stateful_source is not None and cursor.get("held") is not None:
+            self._source_state = cursor["held"]
+            info.stateful_source.load_state_dict(copy.deepcopy(self._source_state))
             batches = self._iterate(SeededBatchSampler.begin)
-            if parts.workers:
+            if info.workers:
                 notice_inexact("random numbers that a stateful loader's workers draw start anew", if_drawn=True)
         else:
             batches = self._replay(skip, heartbeat, is_changed)
-        return self._shown(batches, done)
+        return self._track(batches, done)
 
     def batches_behind(self, done: int) -> int:
         """Return `done` in batches of the present size and number of ranks, rounded up."""
-        samples = distributed.world_size() * (self.info.batch_size or 1)
-        return done - self.bookmark.dealt_batches - (-self.bookmark.dealt_samples // samples)
+        return done - self._state.dealt_batches - (-self._state.dealt_samples // self._samples_per_step())
 
     def cursor(self, done: int) -> str:
-        if self._dealer is not None and self.info.counted is None:
-            return tree.as_text(self._dealer.cursor(done))
-        return tree.as_text({"held": self._held}) if self._held is not None else ""
+        if self._sampler is not None and self.info.resumable_sampler is None:
+            return tree.as_text(self._sampler.cursor(done))
+        return tree.as_text({"held": self._source_state}) if self._source_state is not None else ""
+
+    def _samples_per_step(self) -> int:
+        return distributed.world_size() * (self.info.batch_size or 1)
 
     def _set_epoch(self) -> None:
         if self.epoch is not None:
             self.info.set_epoch(self.epoch)
 
-    def _mark(self, bookmark: PassState) -> None:
-        self.bookmark = bookmark
-        self.state_text = tree.as_text(vars(bookmark))  # once, since it goes into every snapshot of the pass
+    def _set_state(self, state: PassState) -> None:
+        self._state = state
+        self.state_text = tree.as_text(vars(state))  # once, since it goes into every snapshot of the pass
 
-    def _dealt_anew(self, saved: PassState, done: int) -> PassState:
-        parts, size = self.info, distributed.world_size()
+    def _resharded(self, saved: PassState, done: int) -> PassState:
+        """Return the state for the present number of ranks and batch size."""
+        info, size = self.info, distributed.world_size()
         try:
-            if parts.counted is not None and saved.order is not None:
-                parts.counted._check_order(saved.order)
-            elif None not in (saved.length, parts.length) and saved.length != parts.length:
+            if info.resumable_sampler is not None and saved.order is not None:
+                info.resumable_sampler.check_order_settings(saved.order)
+            elif _differ(saved.length, info.length):
                 raise ValueError(
-                    f"the dataset's length is {parts.length}, but the position was saved with {saved.length}"
+                    f"the dataset's length is {info.length}, but the position was saved with {saved.length}"
                 )
         except ValueError as error:
             raise CheckpointError(f"cannot resume in mid-epoch: {error}") from None
-        order = parts.counted._order() if parts.counted is not None else None
+        order = info.resumable_sampler.order_settings() if info.resumable_sampler is not None else None
         before = saved.order["num_replicas"] if order and saved.order else saved.world_size or size
-        if (before, saved.batch_size or parts.batch_size) == (
-            order["num_replicas"] if order else size,
-            parts.batch_size,
-        ):
+        now = order["num_replicas"] if order else size
+        if (before, saved.batch_size or info.batch_size) == (now, info.batch_size):
             return saved
         used = saved.dealt_samples + (done - saved.dealt_batches) * (saved.batch_size or 1) * before
         return replace(
             saved,
             order=order,
-            batch_size=parts.batch_size,
+            batch_size=info.batch_size,
             world_size=size,
             dealt_samples=used,
             dealt_batches=done,
@@ -160,58 +161,55 @@ class LoaderPass:
         )
 
     def _rewind(self) -> None:
-        rng.restore(self.bookmark.first_rng)
-        rng.set_states(self.info.generators, self.bookmark.generators)
+        rng.restore(self._state.first_rng)
+        rng.set_states(self.info.generators, self._state.generators)
 
-    def _iterate(self, position: Callable[[SeededBatchSampler], None]) -> Iterator[Any]:
-        parts, bookmark = self.info, self.bookmark
-        loader: Iterable[Any] = parts.loader
+    def _iterate(self, position: Callable[[SeededBatchSampler], None]) -> Iterator[object]:
+        info, state = self.info, self._state
+        loader: Iterable[object] = info.loader
         # Starting workers draws their seed, which would not have happened had they been kept alive.
-        undoes_seed = bookmark.reused_workers and not torch_private.has_live_workers(parts.loader)
-        if not parts.is_index_based:
-            with shielding_spawned_workers(parts.loader):
+        undoes_seed = state.reused_workers and not torch_private.has_live_workers(info.loader)
+        if not info.is_index_based:
+            with shielding_spawned_workers(info.loader):
                 batches = iter(loader)
             if undoes_seed:
                 self._rewind()
-            return _drawn_from(batches)
-        drawn_from = (bookmark.generators or [bookmark.first_rng["torch"]])[0]
+            return _without_iter(batches)
+        drawn_from = (state.generators or [state.first_rng["torch"]])[0]
         seed = f"{xxhash.xxh3_64_hexdigest(drawn_from.tobytes())}/{distributed.rank()}/{self._name}"
-        prefetch = parts.workers * (parts.loader.prefetch_factor or 0)
-        self._dealer = dealer = SeededBatchSampler(
-            parts.indices, parts.stateful_sampler, seed if parts.workers else None, prefetch
+        prefetch = info.workers * (info.loader.prefetch_factor or 0)
+        self._sampler = sampler = SeededBatchSampler(
+            info.indices, info.stateful_sampler, seed if info.workers else None, prefetch
         )
 
-        # Emptied once used. The loader's iterator keeps this list, and a cycle would put off the end of its workers.
-        to_do = [lambda: position(dealer), *[self._rewind] * undoes_seed]
-        with (
-            torch_private.replace_sampler(parts.loader, SamplerProxy) as stand_in,
-            shielding_spawned_workers(parts.loader),
-        ):
-            stand_in.next_pass = _after(to_do, dealer)
+        # The loader's iterator keeps this list. It is emptied once used, since a cycle would keep the workers alive.
+        to_do = [lambda: position(sampler), *[self._rewind] * undoes_seed]
+        with torch_private.replace_sampler(info.loader, SamplerProxy) as proxy, shielding_spawned_workers(info.loader):
+            proxy.next_pass = _after(to_do, sampler)
             batches = iter(loader)
         next(_after(to_do, ()), None)  # a loader with no workers has not asked for a batch yet
         return batches
 
-    def _seek(self, dealer: SeededBatchSampler, cursor: dict[str, Any], done: int, skip: int) -> None:
-        streams, generators, sampler = rng.capture_host(), self.info.generators, self.info.stateful_sampler
+    def _seek(self, sampler: SeededBatchSampler, cursor: Cursor, done: int, skip: int) -> None:
+        streams, generators, stateful = rng.capture_host(), self.info.generators, self.info.stateful_sampler
         states = rng.states_of(generators)
 
         def rewind() -> None:
             rng.restore(streams)
             rng.set_states(generators, states)
-            if sampler is not None and self.bookmark.sampler_state is not None:
-                sampler.load_state_dict(copy.deepcopy(self.bookmark.sampler_state))
+            if stateful is not None and self._state.sampler_state is not None:
+                stateful.load_state_dict(copy.deepcopy(self._state.sampler_state))
 
-        if not dealer.seek(done, skip, cursor, rewind) and cursor:
-            object_to_data(
+        if not sampler.seek(done, skip, cursor, rewind) and cursor:
+            refuse_or_warn_about_data(
                 "the sampler gives other indices than before, so this epoch would repeat or miss samples. "
                 "Have it draw from torch's, NumPy's or Python's global generator, or give it a state_dict"
             )
 
-    def _replay(self, count: int, heartbeat: Callable[[], None], may_fall_short: bool) -> Iterator[Any]:
-        parts = self.info
-        if parts.workers and self.bookmark.reused_workers:
-            notice_inexact("random numbers that a stream's persistent workers draw start anew", if_drawn=True)
+    def _replay(self, count: int, heartbeat: Callable[[], None], may_fall_short: bool) -> Iterator[object]:
+        info = self.info
+        if info.workers and self._state.reused_workers:
+            notice_inexact(_PERSISTENT_STREAM, if_drawn=True)
         batches, found, streams = self._iterate(SeededBatchSampler.begin), 0, None
         for found, batch in enumerate(itertools.islice(batches, count), 1):
             if found == 1:
@@ -226,36 +224,136 @@ class LoaderPass:
             )
         return batches
 
-    def _compare_first(self, batch: Any) -> None:
+    def _compare_first(self, batch: object) -> None:
         """A pass that is read again must begin with the same batch. An iterator may have drawn its order elsewhere."""
-        saved = self.bookmark.first_batch
-        if saved and self.bookmark.workers != self.info.workers:
+        saved = self._state.first_batch
+        if saved and self._state.workers != self.info.workers:
             notice_inexact("a stream has another number of workers, so this epoch may repeat or miss samples")
         elif saved and datasets.difference(datasets.fingerprint(batch), saved):
             advice = ". Give run.batches the loader, not an iterator" * isinstance(self.info.loader, Iterator)
-            object_to_data(f"the loader gives other batches than before, so its data or their order differ{advice}")
+            refuse_or_warn_about_data(
+                f"the loader gives other batches than before, so its data or their order differ{advice}"
+            )
 
-    def _shown(self, batches: Iterator[Any], done: int = 0) -> Iterator[Any]:
-        bar, holder = self.info.bar, self.info.holder
-        if bar is not None:
-            bar.update(done)
-        # Only a pass that would be read again, and not by persistent workers, whose random streams start anew.
-        is_first = holder is None and not (done or self.info.is_index_based or self.info.has_persistent_workers)
+    def _track(self, batches: Iterator[object], done: int = 0) -> Iterator[object]:
+        progress_bar, stateful_source = self.info.progress_bar, self.info.stateful_source
+        if progress_bar is not None:
+            progress_bar.update(done)
+        # The first batch is noted if a resume would read it again. Persistent workers would draw it differently.
+        is_first = stateful_source is None and not (
+            done or self.info.is_index_based or self.info.has_persistent_workers
+        )
         for batch in batches:
             if is_first:
                 is_first = False
-                self._mark(replace(self.bookmark, first_batch=datasets.fingerprint(batch), workers=self.info.workers))
-            if holder is not None:  # now, since it may no longer be had once the pass has ended
-                self._held = copy.deepcopy(holder.state_dict())
+                self._set_state(
+                    replace(self._state, first_batch=datasets.fingerprint(batch), workers=self.info.workers)
+                )
+            if stateful_source is not None:  # now, since it may be gone once the pass has ended
+                self._source_state = copy.deepcopy(stateful_source.state_dict())
             yield batch
-            if bar is not None:
-                bar.update()
+            if progress_bar is not None:
+                progress_bar.update()
         self.is_exhausted = True
-        if bar is not None:
-            bar.close()
+        if progress_bar is not None:
+            progress_bar.close()
 
 
-def _drawn_from(batches: Iterator[Any]) -> Iterator[Any]:
+class SavedLoader(TypedDict, total=False):
+    """What a loader carries from one pass to the next. These keys are in checkpoints."""
+
+    generators: list[object]
+    length: int | None
+    is_steady: bool  # the last two passes had the same loader and length
+    is_exhausted: bool
+    # For a loader or sampler with a state of its own, how the last pass began and where it ended.
+    bookmark: str
+    cursor: str
+    done: int
+    epoch: int | None
+    world_size: int
+
+
+class LoaderStates:
+    """Saves and restores what the loader of each of the script's loops carries from one pass to the next."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[LoaderPass, list[torch.Generator], SavedLoader]] = {}  # by loop
+        self._pending: dict[str, SavedLoader] = {}  # from an earlier attempt, until the script reaches that loop
+        self._restored: list[torch.Generator] = []
+
+    def resume(self, progress: dict[str, Any]) -> None:  # TRANSITIONAL
+        self._pending = dict(progress.get("loaders", {}))
+        if "loaders" not in progress and progress["position"][1] > 0:  # format 1 knew of one loader
+            generator = progress["rng"]["loader"]
+            self._pending[f"{progress['position'][0]}/0"] = {"generators": [] if generator is None else [generator]}
+
+    def load_state(self, saved: Mapping[str, SavedLoader]) -> None:
+        self._pending = dict(saved)
+
+    def state(self) -> dict[str, SavedLoader]:
+        state = dict(self._pending)
+        for loop, (last, generators, saved) in self._last.items():
+            state[loop] = {"is_exhausted": last.is_exhausted, **saved, "generators": rng.states_of(generators)}
+        return state
+
+    def restore(self, loop: str, source: Iterable[object], *, is_under_way: bool) -> bool:
+        """Put the loader back as an earlier attempt left it, and return whether one had used it."""
+        if (saved := self._pending.pop(loop, None)) is None:
+            return False
+        last = LoaderPass(source, saved.get("epoch"), "")
+        length = last.info.length
+        if saved.get("is_steady") and _differ(length, saved["length"]):
+            raise CheckpointError(f"cannot resume: the dataset's length is {length}, but it was {saved['length']}")
+        if "cursor" in saved and not is_under_way and saved["world_size"] == distributed.world_size():
+            # Samplers disagree on what their state means between passes, so the end of the last one is played again.
+            streams = rng.capture_host()
+            rest = last.resume(saved["bookmark"], saved["cursor"], saved["done"], lambda: None)
+            for _ in rest if saved["is_exhausted"] else ():
+                pass
+            rng.restore(streams)
+        generators = last.info.generators
+        for generator, state in zip(generators, saved["generators"], strict=False):
+            if not any(generator is each for each in self._restored):  # loaders may share one
+                rng.set_states([generator], [state])
+                self._restored.append(generator)
+        self._last[loop] = last, generators, saved.copy()
+        return True
+
+    def resume_pass(
+        self, loop: str, current: LoaderPass, state_text: str, cursor: str, done: int, heartbeat: Callable[[], None]
+    ) -> Iterator[Any]:
+        """Begin a pass of which an earlier attempt had finished `done` batches, and return the rest."""
+        was_exhausted = loop in self._last and self._last[loop][2].get("is_exhausted")
+        self.begin(loop, current)
+        # The pass replays its own draws, and others may have drawn from its generators since it began.
+        states = rng.states_of(self._restored)
+        batches = current.resume(state_text, cursor, done, heartbeat)
+        if was_exhausted:  # a sampler may draw as it ends, and the saved streams have that draw
+            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        rng.set_states(self._restored, states)
+        return batches
+
+    def begin(self, loop: str, current: LoaderPass) -> None:
+        info, last = current.info, self._last.pop(loop, None)
+        is_steady = last is not None and last[0].info.loader is info.loader and last[2].get("length") == info.length
+        self._last[loop] = current, info.generators, {"length": info.length, "is_steady": is_steady}
+        if len(self._last) > _MAX_LOOPS:
+            del self._last[next(iter(self._last))]
+
+    def end(self, loop: str, done: int) -> None:
+        if loop in self._last and done:
+            last, _, saved = self._last[loop]
+            if last.info.stateful_source is not None or last.info.stateful_sampler is not None:
+                saved |= {"bookmark": last.state_text, "cursor": last.cursor(done), "done": done, "epoch": last.epoch}
+                saved |= {"is_exhausted": last.is_exhausted, "world_size": distributed.world_size()}
+
+
+def _differ(length: int | None, other: int | None) -> bool:
+    return length is not None and other is not None and length != other
+
+
+def _without_iter(batches: Iterator[object]) -> Iterator[object]:
     """A loader that is its own iterator begins anew with each `iter`, so a `for` must not be given it again."""
     while True:
         try:
@@ -265,94 +363,7 @@ def _drawn_from(batches: Iterator[Any]) -> Iterator[Any]:
         yield batch
 
 
-def _after(to_do: list[Callable[[], None]], items: Iterable[Any]) -> Iterator[Any]:
+def _after(to_do: list[Callable[[], None]], items: Iterable[object]) -> Iterator[object]:
     while to_do:
         to_do.pop()()
     yield from items
-
-
-# What each of the script's loaders carries from one pass to the next: its generators, and any state of its own.
-
-
-_MOST = 8  # loops whose loaders are remembered
-
-
-class LoaderStates:
-    def __init__(self) -> None:
-        self._passes: dict[
-            str, tuple[LoaderPass, dict[str, Any]]
-        ] = {}  # the last of each loop, and what is known at its end
-        self._unclaimed: dict[str, dict[str, Any]] = {}  # from an earlier attempt, until the script reaches that loop
-        self._restored: list[Any] = []
-
-    def resume(self, progress: dict[str, Any]) -> None:
-        self._unclaimed = dict(progress.get("loaders", {}))
-        if "loaders" not in progress and progress["position"][1] > 0:  # format 1 knew of one loader
-            generator = progress["rng"]["loader"]
-            self._unclaimed[f"{progress['position'][0]}/0"] = {"generators": [] if generator is None else [generator]}
-
-    def state(self) -> dict[str, Any]:
-        state = dict(self._unclaimed)
-        for loop, (feed, known) in self._passes.items():
-            state[loop] = {"is_exhausted": feed.is_exhausted, **known, "generators": rng.states_of(known["generators"])}
-        return state
-
-    def restore(self, loop: str, source: Iterable[Any], *, is_under_way: bool) -> bool:
-        """Put the loader back as an earlier attempt left it, and return whether one had used it."""
-        if (saved := self._unclaimed.pop(loop, None)) is None:
-            return False
-        feed = LoaderPass(source, saved.get("epoch"), "")
-        if (
-            saved.get("is_steady")
-            and None not in (saved["length"], feed.info.length)
-            and saved["length"] != feed.info.length
-        ):
-            raise CheckpointError(
-                f"cannot resume: the dataset's length is {feed.info.length}, but it was {saved['length']}"
-            )
-        if "cursor" in saved and not is_under_way and saved["world_size"] == distributed.world_size():
-            # Samplers disagree on what their state means between passes, so the end of the last one is played again.
-            streams = rng.capture_host()
-            rest = feed.resume(PassState.read(saved["bookmark"]), saved["cursor"], saved["done"], lambda: None)
-            for _ in rest if saved["is_exhausted"] else ():
-                pass
-            rng.restore(streams)
-        generators = feed.info.generators
-        for generator, state in zip(generators, saved["generators"], strict=False):
-            if not any(generator is each for each in self._restored):  # loaders may share one
-                rng.set_states([generator], [state])
-                self._restored.append(generator)
-        self._passes[loop] = feed, saved | {"generators": generators}
-        return True
-
-    def resume_pass(
-        self, loop: str, feed: LoaderPass, bookmark: Any, cursor: str, done: int, sign_of_life: Callable[[], None]
-    ) -> Iterator[Any]:
-        """Begin a pass of which an earlier attempt had finished `done` batches, and return the rest."""
-        was_exhausted = loop in self._passes and self._passes[loop][1].get("is_exhausted")
-        self.begin(loop, feed)
-        # The pass replays its own draws, and others may have drawn from its generators since it began.
-        states = rng.states_of(self._restored)
-        batches = feed.resume(PassState.read(bookmark), cursor, done, sign_of_life)
-        if was_exhausted:  # a sampler may draw as it ends, and the saved streams have that draw
-            batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
-        rng.set_states(self._restored, states)
-        return batches
-
-    def begin(self, loop: str, feed: LoaderPass) -> None:
-        before, known = self._passes.pop(loop, (None, {}))
-        is_steady = (
-            before is not None and before.info.loader is feed.info.loader and known.get("length") == feed.info.length
-        )
-        self._passes[loop] = (
-            feed,
-            {"generators": feed.info.generators, "length": feed.info.length, "is_steady": is_steady},
-        )
-        if len(self._passes) > _MOST:
-            del self._passes[next(iter(self._passes))]
-
-    def end(self, loop: str, done: int) -> None:
-        feed, known = self._passes.get(loop, (None, {}))
-        if feed is not None and (feed.info.holder is not None or feed.info.stateful_sampler is not None) and done:
-            known.update(bookmark=feed.state_text, cursor=feed.cursor(done), done=done, epoch=feed.epoch)
-            known.update(is_exhausted=feed.is_exhausted, world_size=distributed.world_size())

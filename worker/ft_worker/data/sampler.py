@@ -1,4 +1,4 @@
-"""`ResumableDistributedSampler`."""
+"""`ResumableDistributedSampler`. Users' pickles hold this module's path and the sampler's attribute names."""
 
 import operator
 import weakref
@@ -9,11 +9,11 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from ft_worker import distributed
 
-_all: "weakref.WeakSet[ResumableDistributedSampler]" = weakref.WeakSet()
+_instances: "weakref.WeakSet[ResumableDistributedSampler]" = weakref.WeakSet()
 
 
 def set_epoch_of_all(epoch: int) -> None:
-    for each in _all:
+    for each in _instances:
         each.set_epoch(epoch)
 
 
@@ -28,7 +28,7 @@ class ResumableDistributedSampler(DistributedSampler[int]):
 
     def __init__(
         self,
-        dataset: Dataset[Any],
+        dataset: Dataset[object],
         num_replicas: int | None = None,
         rank: int | None = None,
         shuffle: bool = True,
@@ -41,9 +41,9 @@ class ResumableDistributedSampler(DistributedSampler[int]):
         self._start = 0  # of the next pass
         self._position = 0  # of the pass under way, or of the last one
         self._start_is_for_any_epoch = False
-        # The samples of the epoch that another number of ranks used up: before the next pass, and the one under way.
+        # How many samples of the epoch another number of ranks has used, for the next pass and for the one under way.
         self._next_dealt = self._dealt = 0
-        _all.add(self)
+        _instances.add(self)
 
     @property
     def start_sample_idx(self) -> int:
@@ -61,14 +61,14 @@ class ResumableDistributedSampler(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch and not self._start_is_for_any_epoch:
-            self._deal(0, 0)
+            self.set_position(0, 0)
         super().set_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:
         # A generator, because DataLoader makes iterators that it never reads, and they must not use up the offset.
         start, self._start, self._start_is_for_any_epoch = self._start, 0, False
         self._position, self._dealt, self._next_dealt = start, self._next_dealt, 0
-        order = self._rest() if self._dealt else list(super().__iter__())
+        order = self._remaining_indices() if self._dealt else list(super().__iter__())
         for position, index in enumerate(order[start:], start + 1):
             self._position = position
             yield index
@@ -79,26 +79,26 @@ class ResumableDistributedSampler(DistributedSampler[int]):
         Loader workers take samples before they are trained on. With workers and without `Run`, set
         `start_sample_idx` after loading, from your own count of finished batches.
         """
-        return {"epoch": self.epoch, "start_sample_idx": self._position, "dealt": self._dealt, **self._order()}
+        return {"epoch": self.epoch, "start_sample_idx": self._position, "dealt": self._dealt, **self.order_settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state`. With another number of ranks, the rest of the epoch is dealt out anew.
+        """Continue from `state`. With another number of ranks, the rest of the epoch is shared out anew.
 
         Raise ValueError if it was saved by a sampler with another order.
         """
-        self._check_order(state)
+        self.check_order_settings(state)
         self.epoch, dealt, start = state["epoch"], state.get("dealt", 0), state["start_sample_idx"]
         if state["num_replicas"] != self.num_replicas:
             dealt, start = dealt + start * state["num_replicas"], 0
-        self._deal(dealt, start)
+        self.set_position(dealt, start)
 
-    def _deal(self, dealt: int, start: int) -> None:
-        """Have the next pass share out what follows the epoch's first `dealt` samples, and skip `start` of its own."""
-        self._next_dealt = self._dealt = dealt
+    def set_position(self, used: int, start: int) -> None:
+        """Have the next pass share out what follows the epoch's first `used` samples, and skip `start` of its own."""
+        self._next_dealt = self._dealt = used
         self._start = self._position = min(start, self.num_samples)
         self._start_is_for_any_epoch = False
 
-    def _rest(self) -> list[int]:
+    def _remaining_indices(self) -> list[int]:
         """Ranks take turns along one order, so at a boundary they have used up a prefix of it."""
         alone: DistributedSampler[int] = DistributedSampler(self.dataset, 1, 0, self.shuffle, self.seed)
         alone.set_epoch(self.epoch)
@@ -107,7 +107,7 @@ class ResumableDistributedSampler(DistributedSampler[int]):
         rest = rest[: len(rest) // size * size] if self.drop_last else rest + (order[:size] * size)[: -len(rest) % size]
         return rest[self.rank :: size]
 
-    def _order(self) -> dict[str, Any]:
+    def order_settings(self) -> dict[str, int]:
         """Return what, besides the epoch and the rank, decides the order of samples."""
         return {
             "dataset_length": len(self.dataset),  # type: ignore[arg-type]
@@ -117,7 +117,7 @@ class ResumableDistributedSampler(DistributedSampler[int]):
             "drop_last": self.drop_last,
         }
 
-    def _check_order(self, saved: Mapping[str, Any]) -> None:
-        for key, value in self._order().items():
+    def check_order_settings(self, saved: Mapping[str, object]) -> None:
+        for key, value in self.order_settings().items():
             if saved.get(key) != value and key != "num_replicas":
                 raise ValueError(f"the sampler's {key} is {value}, but the position was saved with {saved.get(key)}")

@@ -2,7 +2,7 @@
 
 A worker that dies makes its rank raise wherever it is, and the last checkpoint is lost. Ignoring SIGTERM will not do,
 because the loader and `multiprocessing` end workers with it and then wait for them. So a worker blocks the signals,
-and a thread of its own obeys only those that its parent sent.
+and a thread of its own acts only on those that its parent sent.
 """
 
 import contextlib
@@ -16,14 +16,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
 
 from torch.utils.data import DataLoader
 
 from ft_worker import torch_private
 
 _shielded: set[int] = set()
-_seen: "weakref.WeakSet[DataLoader[Any]]" = weakref.WeakSet()
+_seen: "weakref.WeakSet[DataLoader[object]]" = weakref.WeakSet()
 _forking = threading.local()
 
 
@@ -51,14 +50,14 @@ def shielding_spawned_workers(loader: object) -> Iterator[None]:
         loader.worker_init_fn = own
 
 
-def restart_unshielded_workers(loader: Any) -> bool:
-    """End persistent workers that the script started before this loop ever did. Return whether there were any."""
-    is_new = isinstance(loader, DataLoader) and loader not in _seen
-    if is_new:
-        _seen.add(loader)
-    if has_workers := is_new and loader.persistent_workers and torch_private.has_live_workers(loader):
+def restart_unshielded_workers(loader: object) -> bool:
+    """End persistent workers that were started before the first pass under `Run`. Return whether there were any."""
+    if not isinstance(loader, DataLoader) or loader in _seen:
+        return False
+    _seen.add(loader)
+    if has_workers := loader.persistent_workers and torch_private.has_live_workers(loader):
         torch_private.end_workers(loader)
-    return bool(has_workers)
+    return has_workers
 
 
 def _forks(loader: DataLoader[object]) -> bool:
@@ -82,7 +81,7 @@ class _ShieldThenInit:
 def _shield(signals: set[int], rank_pid: int) -> None:
     ranks_folder = _socket_folder()
 
-    def obey_the_rank() -> None:
+    def exit_on_ranks_signal() -> None:
         while signal.sigwaitinfo(signals).si_pid != rank_pid:
             pass
         if (folder := _socket_folder()) and folder != ranks_folder:
@@ -90,7 +89,7 @@ def _shield(signals: set[int], rank_pid: int) -> None:
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    threading.Thread(target=obey_the_rank, name="ft-shield", daemon=True).start()
+    threading.Thread(target=exit_on_ranks_signal, name="ft-shield", daemon=True).start()
 
 
 def _socket_folder() -> str | None:
@@ -109,7 +108,9 @@ def _before_fork() -> None:
     _forking.mask = None
     if _shielded and _called_by_a_loader(sys._getframe()):
         _forking.rank_pid = os.getpid()
-        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _shielded)  # so that the child is never open to them
+        _forking.mask = signal.pthread_sigmask(
+            signal.SIG_BLOCK, _shielded
+        )  # so that the child never has them unblocked
 
 
 def _after_fork_in_parent() -> None:

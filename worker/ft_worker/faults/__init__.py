@@ -1,1 +1,1 @@
-"""Breaks a rank on request, and records what a drill compares. A job that asks for neither never imports it."""
+"""Injects faults into a rank, and records what a drill compares. A job that asks for neither never imports it."""

@@ -1,4 +1,4 @@
-"""What each kind of fault does to the rank."""
+"""What each kind of fault does to the rank, or to a file that it saves."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.manifest import rank_file
@@ -22,12 +22,15 @@ from ft_worker.protocol.messages import Injection
 
 _DAY = 86400.0
 
+SaveTarget = str | os.PathLike[str] | BinaryIO  # a path, or an open file
+Write = Callable[[], None]
+
 
 class InjectedFault(RuntimeError):
     """The exception that the fault `exception` raises."""
 
 
-def obstacle(kind: str) -> str:
+def why_impossible(kind: str) -> str:
     """Return why this rank cannot have such a fault, if it cannot."""
     import torch
 
@@ -40,8 +43,8 @@ def obstacle(kind: str) -> str:
     return ""
 
 
-def strike(fault: Injection) -> None:
-    """A lost node is the launcher's doing, and a slowdown or a damaged checkpoint needs more than this."""
+def perform(fault: Injection) -> None:
+    """Three kinds are not here: the launcher causes a lost node, and `Slowdown` and `damage` the other two."""
     import torch
 
     end = time.monotonic() + (fault.seconds or math.inf)
@@ -97,7 +100,7 @@ class Slowdown:
         self._own_times: deque[float] = deque(maxlen=9)
         self._left_at = 0.0
 
-    def hold_up(self) -> None:
+    def delay_step(self) -> None:
         """Call it once a step."""
         now = time.monotonic()
         if self._left_at and now < self._end:
@@ -106,21 +109,15 @@ class Slowdown:
         self._left_at = time.monotonic()
 
 
-# Finds a rank's saves. `Run`, DCP and most scripts all write through `torch.save`.
-
-
-Write = Callable[[], None]
-
-
-def watch(around: Callable[[Any, Write], None]) -> None:
-    """Have each save to a file go through `around`, which gets the path or open file, and the save to call."""
+def intercept_saves(around: Callable[[SaveTarget, Write], None]) -> None:
+    """Have each `torch.save` to a file go through `around`. `Run`, DCP and most scripts all write with it."""
     import torch
 
-    plain = torch.save
+    original = torch.save
 
-    @functools.wraps(plain)
+    @functools.wraps(original)
     def save(obj: object, f: Any, *arguments: Any, **options: Any) -> None:
-        write = functools.partial(plain, obj, f, *arguments, **options)
+        write = functools.partial(original, obj, f, *arguments, **options)
         if isinstance(f, str | os.PathLike | io.BufferedWriter | io.BufferedRandom | io.FileIO):
             around(f, write)
         else:  # pickling a tensor saves it to memory
@@ -129,20 +126,20 @@ def watch(around: Callable[[Any, Write], None]) -> None:
     torch.save = save
 
 
-def start_of(target: Any) -> int:
-    return target.tell() if isinstance(target, io.IOBase) else 0
+def start_of(target: SaveTarget) -> int:
+    return 0 if isinstance(target, str | os.PathLike) else target.tell()
 
 
-def tear(target: Any, start: int) -> None:
+def truncate_save(target: SaveTarget, start: int) -> None:
     """Leave the first half of what has been written since `start`, as a save that is cut off does."""
-    if isinstance(target, io.IOBase):
+    if isinstance(target, str | os.PathLike):
+        os.truncate(target, os.path.getsize(target) // 2)
+    else:
         target.truncate((start + target.tell()) // 2)
         target.seek(start)
-    else:
-        os.truncate(target, os.path.getsize(target) // 2)
 
 
-def path_of(target: Any) -> str:
+def path_of(target: SaveTarget) -> str:
     """Return "" for a file that was opened by its descriptor."""
-    name = getattr(target, "name", 0) if isinstance(target, io.IOBase) else target
+    name = target if isinstance(target, str | os.PathLike) else getattr(target, "name", 0)
     return "" if isinstance(name, int) else os.path.abspath(os.fsdecode(name))

@@ -3,13 +3,13 @@
 import random
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
 
-def of(value: Any) -> str:
+def of(value: object) -> str:
     digest = xxhash.xxh3_64()
     for part in _parts(value):
         digest.update(part)
@@ -41,7 +41,7 @@ def parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def _parts(value: Any) -> Iterator[Any]:
+def _parts(value: object) -> Iterator[bytes | memoryview]:
     """Objects of other types are left out, since their text may hold an address."""
     if isinstance(value, torch.Tensor):
         yield _bytes_of(value)
@@ -53,11 +53,11 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from _parts(each)
     elif isinstance(value, str | int | float):
         yield ascii(value).encode()
-    elif type(value).__module__ == "numpy" and hasattr(value, "dtype") and not value.dtype.hasobject:
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         yield value.tobytes()
 
 
-def _bytes_of(tensor: Any) -> Any:
+def _bytes_of(tensor: torch.Tensor) -> bytes | memoryview:
     tensor = tensor.detach()
     tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor  # a DTensor
     try:

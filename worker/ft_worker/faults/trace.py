@@ -12,15 +12,18 @@ import warnings
 from collections import Counter, deque
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ft_worker.errors import CheckpointError
 from ft_worker.faults import actions
-from ft_worker.protocol import client, env_vars, ipc, traces
+from ft_worker.protocol import client, env_vars, traces
 from ft_worker.protocol.traces import Row
 from ft_worker.startup.import_callbacks import when_imported
 
-_MOST_INPUTS = 64
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+_MAX_INPUTS = 64
 
 
 class _Trace:
@@ -34,16 +37,16 @@ class _Trace:
         self._names: dict[int, str] = {}
         self._kept: list[object] = []  # so that their ids are not used again
         self._kinds = Counter[str]()
-        self._under_way: dict[int, Row] = {}
-        self._inputs: deque[str] = deque(maxlen=_MOST_INPUTS)
+        self._open_rows: dict[int, Row] = {}
+        self._inputs: deque[str] = deque(maxlen=_MAX_INPUTS)
         self._loaded = self._batch = ""
         self._has_saved = False
 
     def note_batch(self, batch: object) -> None:
         self._loaded = self._digests.of(batch)
 
-    def before_forward(self, _module: object, arguments: tuple[Any, ...]) -> None:
-        """What a module gets with no gradient behind it is data. It is the same for a wrapper and what it wraps."""
+    def before_forward(self, _module: object, arguments: tuple[object, ...]) -> None:
+        """A module's arguments that need no gradient are data. A wrapper passes the same ones on, which count once."""
         torch = self._torch
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
             data = [each for each in arguments if isinstance(each, torch.Tensor) and not each.requires_grad]
@@ -51,15 +54,15 @@ class _Trace:
                 self._inputs.append(digest)
                 self._batch = self._loaded
 
-    def before_step(self, optimizer: Any, *_: object) -> None:
+    def before_step(self, optimizer: "Optimizer", *_: object) -> None:
         if not self._torch.compiler.is_compiling() and not self._only_makes_state(optimizer):
             row: Row = {"began_at": time.time(), "before": self._state_of(optimizer)}
             if id(optimizer) not in self._names:
-                row |= self._meet(optimizer, row["before"])
-            self._under_way[id(optimizer)] = row
+                row |= self._register(optimizer, row["before"])
+            self._open_rows[id(optimizer)] = row
 
-    def after_step(self, optimizer: Any, *_: object) -> None:
-        if self._torch.compiler.is_compiling() or (row := self._under_way.pop(id(optimizer), None)) is None:
+    def after_step(self, optimizer: "Optimizer", *_: object) -> None:
+        if self._torch.compiler.is_compiling() or (row := self._open_rows.pop(id(optimizer), None)) is None:
             return
         name = self._names[id(optimizer)]
         self.steps[name] += 1
@@ -67,7 +70,7 @@ class _Trace:
         row |= {
             "optimizer": name,
             "step": self.steps[name],
-            "attempt": int(os.environ[ipc.ATTEMPT_VARIABLE]),
+            "attempt": int(os.environ[env_vars.ATTEMPT]),
             "after": self._state_of(optimizer),
             "settings": self._digests.of(settings),
             "lr": float(settings[0].get("lr") or 0),
@@ -82,31 +85,31 @@ class _Trace:
         with open(traces.path(_folder(), _rank()), "a") as file:
             file.write(f"\n{json.dumps(row)}")  # a line that a kill has cut short does not spoil the next
 
-    def around_save(self, target: Any, write: actions.Write) -> None:
+    def around_save(self, target: actions.SaveTarget, write: actions.Write) -> None:
         path, temporary = actions.path_of(target), Path(tempfile.gettempdir()).resolve()
         if path and (not _is_in(path, temporary) or _is_in(path, Path.cwd())):
             check_inside(Path(path))
         write()
         self._has_saved = True
 
-    def _only_makes_state(self, optimizer: Any) -> bool:
+    def _only_makes_state(self, optimizer: "Optimizer") -> bool:
         """DCP's `get_state_dict` and `set_state_dict` step an empty optimizer with no gradient and no learning rate."""
         if optimizer.state or any(each.get("lr") for each in optimizer.param_groups):
             return False
         gradients = [each.grad for each in self._digests.parameters(optimizer) if each.grad is not None]
         return bool(gradients) and all(map(self._digests.is_zero, gradients))
 
-    def _state_of(self, optimizer: Any) -> list[str]:
+    def _state_of(self, optimizer: "Optimizer") -> list[str]:
         return [self._digests.of_parameters(optimizer), self._digests.of_state(optimizer)]
 
-    def _meet(self, optimizer: Any, state: list[str]) -> Row:
+    def _register(self, optimizer: "Optimizer", state: list[str]) -> Row:
         """Name an optimizer at its first step in this process, and find the step that it goes on from."""
         shapes = [list(each.shape) for each in self._digests.parameters(optimizer)]
         kind = f"{type(optimizer).__name__} {self._digests.of(shapes)[:6]}"
         self._kinds[kind] += 1
         self._names[id(optimizer)] = name = f"{kind} {self._kinds[kind]}"
         self._kept.append(optimizer)
-        if os.environ[ipc.ATTEMPT_VARIABLE] == "0":
+        if os.environ[env_vars.ATTEMPT] == "0":
             self.steps[name] = 0
             return {}
         own, clean = (
@@ -137,7 +140,7 @@ def check_inside(path: Path) -> None:
     """Raise CheckpointError, which no restart follows, rather than let a drill touch a real job's checkpoints."""
     if not _is_in(path, _folder()):
         text = f"a drill saves only inside its own folders, and {path} is outside. Put {{dir}} in that path"
-        client.tell("no_restart", reason=text)
+        client.send({"kind": "no_restart", "reason": text})
         raise CheckpointError(text)
 
 
@@ -154,7 +157,7 @@ def _watch_torch(_: ModuleType) -> None:
     register_optimizer_step_pre_hook(_trace.before_step)
     register_optimizer_step_post_hook(_trace.after_step)
     torch_private.on_batch(_trace.note_batch)
-    actions.watch(_trace.around_save)
+    actions.intercept_saves(_trace.around_save)
 
 
 def _is_in(path: str | Path, folder: Path) -> bool:
@@ -168,4 +171,4 @@ def _folder() -> Path:
 def _rank() -> int:
     dist = sys.modules["torch"].distributed
     has_group = dist.is_available() and dist.is_initialized()
-    return int(dist.get_rank() if has_group else os.environ[ipc.SENDER_VARIABLE])
+    return int(dist.get_rank() if has_group else os.environ[env_vars.RANK])

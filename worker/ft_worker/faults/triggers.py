@@ -7,12 +7,15 @@ launcher is asked first, so that it has logged the fault and will not send it to
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ft_worker import active_session
 from ft_worker.faults import actions, trace
-from ft_worker.protocol import client, ipc
+from ft_worker.protocol import client, env_vars
 from ft_worker.protocol.messages import Injection
+
+if TYPE_CHECKING:
+    from torch.utils.hooks import RemovableHandle
 
 
 class Triggers:
@@ -24,10 +27,9 @@ class Triggers:
         self._slowdowns: list[actions.Slowdown] = []
         self._lock = threading.Lock()  # the probe's thread adds, and the writer's thread saves
         self._is_hooked = False
-        self._forward_hook: Any = None
+        self._forward_hook: RemovableHandle | None = None
 
-    def add(self, fields: list[list[Any]], is_from_start: bool) -> None:
-        faults = [Injection(*each) for each in fields]
+    def add(self, faults: list[Injection], is_from_start: bool) -> None:
         self._waiting |= {each.name: each for each in faults}
         self._from_start += faults if is_from_start else []
 
@@ -39,30 +41,30 @@ class Triggers:
             if not self._is_hooked:
                 self._is_hooked = True
                 register_optimizer_step_pre_hook(self._before_step)
-                actions.watch(self._around_save)
-        # Any other must wait for a step to show where the script has resumed.
-        self._watch_forward(any((each.step or 1) == 1 for each in self._in_steps()))
+                actions.intercept_saves(self._around_save)
+        # A fault in a later step must wait, since only a step shows where the script has resumed.
+        self._watch_forward(any((each.step or 1) == 1 for each in self._step_faults()))
 
     def _before_step(self, *_: object) -> None:
         import torch
 
         if torch.compiler.is_compiling() or os.getpid() != self._pid:
             return
-        step = self._finished() + 1
+        step = self._finished_steps() + 1
         while self._from_start:
             fault = self._from_start.pop()
-            if fault.step and fault.step < step and not _awaits_file(fault):  # the run has resumed beyond it
+            if fault.step and fault.step < step and not _needs_file(fault):  # the run has resumed beyond it
                 self._waiting.pop(fault.name, None)
         self._fire_in(step)
-        self._watch_forward(any((each.step or 0) == step + 1 for each in self._in_steps()))
+        self._watch_forward(any((each.step or 0) == step + 1 for each in self._step_faults()))
         for each in self._slowdowns:
-            each.hold_up()
+            each.delay_step()
 
     def _before_forward(self, *_: object) -> None:
         import torch
 
         if not torch.compiler.is_compiling() and torch.is_grad_enabled() and os.getpid() == self._pid:
-            self._fire_in(self._finished() + 1)
+            self._fire_in(self._finished_steps() + 1)
 
     def _watch_forward(self, is_needed: bool) -> None:
         """Only near a fault, since a global hook puts every module on its slow path."""
@@ -76,45 +78,46 @@ class Triggers:
                 self._forward_hook = None
 
     def _fire_in(self, step: int) -> None:
-        for fault in self._in_steps():
+        for fault in self._step_faults():
             if (fault.step or 0) > step:
                 continue
             if fault.kind == "damaged-checkpoint" and (session := active_session.session):
-                path = actions.file_to_damage(session.folder, int(os.environ[ipc.SENDER_VARIABLE]))
-                if path and self._take(fault, step, str(path)):
+                path = actions.file_to_damage(session.folder, int(os.environ[env_vars.RANK]))
+                if path and self._confirm(fault, step, str(path)):
                     actions.damage(path)
-            elif self._take(fault, step):
+            elif self._confirm(fault, step):
                 if fault.kind == "slowdown":
                     self._slowdowns.append(actions.Slowdown(fault))
-                actions.strike(fault)
+                actions.perform(fault)
 
-    def _around_save(self, target: Any, write: actions.Write) -> None:
-        step = self._finished()
+    def _around_save(self, target: actions.SaveTarget, write: actions.Write) -> None:
+        step = self._finished_steps()
         due = [each for each in list(self._waiting.values()) if _is_in_save(each) and (each.step or 0) <= step]
         start = actions.start_of(target) if due else 0
         write()
         for fault in due if os.getpid() == self._pid else ():
-            if self._take(fault, step, actions.path_of(target)):
-                actions.tear(target, start)
+            if self._confirm(fault, step, actions.path_of(target)):
+                actions.truncate_save(target, start)
                 if fault.kind != "damaged-checkpoint":
-                    actions.strike(fault)
-                    write()  # the rank has lived through it
+                    actions.perform(fault)
+                    write()  # the rank has survived the fault, so the file must be complete
 
-    def _take(self, fault: Injection, step: int, path: str = "") -> bool:
+    def _confirm(self, fault: Injection, step: int, path: str = "") -> bool:
         if self._waiting.pop(fault.name, None) is None:
             return False
+        problem = actions.why_impossible(fault.kind)
         try:
-            answer, _ = client.ask(
-                "injected", name=fault.name, step=step, path=path, problem=actions.obstacle(fault.kind)
+            reply, _ = client.request(
+                {"kind": "fault_due", "name": fault.name, "step": step, "path": path, "problem": problem}
             )
         except OSError:  # the attempt is over
             return False
-        return bool(answer["is_due"])
+        return reply["is_due"]
 
-    def _in_steps(self) -> list[Injection]:
+    def _step_faults(self) -> list[Injection]:
         return [each for each in list(self._waiting.values()) if not _is_in_save(each)]
 
-    def _finished(self) -> int:
+    def _finished_steps(self) -> int:
         if (step := trace.finished_steps()) is not None:
             return step
         if session := active_session.session:
@@ -122,10 +125,10 @@ class Triggers:
         return 0 if trace.is_on() else self._count_steps()
 
 
-def _awaits_file(fault: Injection) -> bool:
+def _needs_file(fault: Injection) -> bool:
     return fault.during_save or fault.kind in ("failed-write", "damaged-checkpoint")
 
 
 def _is_in_save(fault: Injection) -> bool:
     """`Run` takes its checksums from the files, so only what is damaged afterwards counts as damaged."""
-    return _awaits_file(fault) and not (fault.kind == "damaged-checkpoint" and active_session.session)
+    return _needs_file(fault) and not (fault.kind == "damaged-checkpoint" and active_session.session)

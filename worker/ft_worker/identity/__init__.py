@@ -1,1 +1,1 @@
-"""What a training is known by, so that saved state goes only to the training that made it."""
+"""Tells one training from another, so that saved state goes only to the training that made it."""

@@ -12,24 +12,25 @@ import re
 import stat
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
 import xxhash
 from torch.utils.data import Dataset, IterableDataset
 
-from ft_worker.identity.hyperparameters import is_option, shown
+from ft_worker.identity.hyperparameters import format_value, is_option
 from ft_worker.protocol import user_code
 
+T = TypeVar("T")
 # For each attribute: its size, or its value if it has no size; a digest; and the projection and norm of its floats.
 Fingerprint = dict[str, list[Any]]
 
 _WINDOWS, _WINDOW = 16, 4096  # samples of a large array in elements, and of a file in bytes
 _ITEMS, _SCALARS = 16, 4096  # samples of a long list
-_FEW, _MOST_PARTS, _MOST_VISITS, _DEEPEST = 8, 64, 2000, 8
+_FEW, _MAX_PARTS, _MAX_VISITS, _MAX_DEPTH = 8, 64, 2000, 8
 _WHOLE = "the dataset"
 _TOLERANCE = 1e-5  # data that were normalised with another number of threads differ in their last bits
 _NOT_DATA = re.compile(
@@ -40,15 +41,15 @@ _NOT_DATA = re.compile(
 _first_seen: dict[int, Fingerprint] = {}  # the attributes of each living object, by its id
 
 
-def fingerprint(dataset: Any, *, is_in_use: bool = False) -> Fingerprint:
+def fingerprint(dataset: object, *, is_in_use: bool = False) -> Fingerprint:
     """`is_in_use` leaves out attributes that have changed since they were first seen, such as a count of reads.
 
     A resumed script skips the work that has changed them.
     """
     walk = _Walk(is_in_use)
     is_indexed = isinstance(dataset, Dataset) or _length_of(dataset) is not None
-    if is_indexed and not isinstance(dataset, IterableDataset):
-        with contextlib.suppress(Exception):  # one that is only a base for others, or is not set up yet
+    if is_indexed and isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
+        with contextlib.suppress(Exception):  # it may be abstract, or not set up yet
             walk.parts[_WHOLE] = [f"length is {len(dataset)}", "", 0.0, 0.0]
     walk.split(dataset, "dataset", 0)
     return walk.parts
@@ -83,7 +84,7 @@ class _Summary:
     def add_text(self, value: object) -> None:
         self.exact.update(ascii(value).encode())
 
-    def add_array(self, array: np.ndarray[Any, Any]) -> None:
+    def add_array(self, array: np.ndarray) -> None:
         if array.dtype.kind != "f":
             self.exact.update(np.ascontiguousarray(array).tobytes())
             return
@@ -104,10 +105,10 @@ class _Walk:
         self._outer: set[int] = set()
         self._splits = self._visits = 0
 
-    def split(self, value: Any, name: str, depth: int) -> None:
+    def split(self, value: object, name: str, depth: int) -> None:
         """Give each attribute a part of its own, so that one which a bug fix has added makes no difference."""
         self._splits += 1
-        if depth > _DEEPEST or len(self.parts) >= _MOST_PARTS or self._splits > _MOST_VISITS:
+        if depth > _MAX_DEPTH or len(self.parts) >= _MAX_PARTS or self._splits > _MAX_VISITS:
             return
         if (members := _members(value)) is not None:
             if id(value) not in self._outer:
@@ -125,11 +126,11 @@ class _Walk:
             is_path = isinstance(value, str) and ("/" in value or "." in value)
             is_time = not isinstance(value, str) and value > 1e9
             if not (is_path or is_time or is_option(name.rpartition(".")[2])):
-                self.parts[name] = [f"value is {shown(value)}", "", 0.0, 0.0]
+                self.parts[name] = [f"value is {format_value(value)}", "", 0.0, 0.0]
         elif (length := _length_of(value)) is not None:
             self._add(value, name, f"length is {length}")
 
-    def _drop_if_changed(self, owner: Any, key: str, name: str) -> None:
+    def _drop_if_changed(self, owner: object, key: str, name: str) -> None:
         if not (self._is_in_use and name in self.parts and hasattr(owner, "__weakref__")):
             return
         if id(owner) not in _first_seen:
@@ -138,15 +139,15 @@ class _Walk:
         if _first_seen[id(owner)].setdefault(key, self.parts[name]) != self.parts[name]:
             del self.parts[name]
 
-    def _add(self, value: Any, name: str, size: str) -> None:
+    def _add(self, value: object, name: str, size: str) -> None:
         summary, self._visits = _Summary(), 0
         with contextlib.suppress(Exception):  # what cannot be read, such as an array of a rare type, counts by its size
-            self._sum_up(value, summary, 0)
+            self._summarize(value, summary, 0)
         self.parts[name] = [size, summary.exact.hexdigest(), summary.projection, summary.norm]
 
-    def _sum_up(self, value: Any, summary: _Summary, depth: int) -> None:
+    def _summarize(self, value: object, summary: _Summary, depth: int) -> None:
         self._visits += 1
-        if depth > _DEEPEST or self._visits > _MOST_VISITS:
+        if depth > _MAX_DEPTH or self._visits > _MAX_VISITS:
             return
         if isinstance(value, str | PurePath):
             _add_text_or_file(value, summary)
@@ -159,60 +160,59 @@ class _Walk:
         elif _is_array(value):
             summary.add_text(tuple(value.shape))
             summary.add_array(_sample_of(value, _WINDOW >> (4 if depth else 0)))
-        elif isinstance(value, list | tuple) and all(type(each) is int for each in _some(value, _ITEMS)):
-            summary.add_text([each for each in _some(value, _SCALARS >> (6 if depth else 0)) if type(each) is int])
+        elif isinstance(value, list | tuple) and all(type(each) is int for each in _evenly_spread(value, _ITEMS)):
+            summary.add_text(
+                [each for each in _evenly_spread(value, _SCALARS >> (6 if depth else 0)) if type(each) is int]
+            )
         else:
             for item in _items(value):
-                self._sum_up(item, summary, depth + 1)
+                self._summarize(item, summary, depth + 1)
 
 
-def _members(value: Any) -> list[tuple[str, Any]] | None:
+def _members(value: object) -> list[tuple[str, object]] | None:
     """Return the named parts of a dataset, of one of the script's objects, or of a small container of large things."""
     if isinstance(value, collections.UserDict):  # a tokenizer's output
         value = value.data
     if isinstance(value, dict):
-        is_record = len(value) <= _MOST_PARTS and all(type(key) is str for key in value)
+        is_record = len(value) <= _MAX_PARTS and all(type(key) is str for key in value)
         return sorted(dict.items(value), key=lambda pair: pair[0]) if is_record else None
     if isinstance(value, list | tuple):
         is_few = 0 < len(value) <= _FEW and all(_is_array(each) or isinstance(each, Dataset) for each in value)
         return [(str(index), each) for index, each in enumerate(value)] if is_few else None
     if type(value).__module__ == "datasets.iterable_dataset":  # a chain of steps, whose first has the files in `kwargs`
         return [("source" if key == "kwargs" else key, each) for key, each in getattr(value, "__dict__", {}).items()]
-    file = getattr(sys.modules.get(type(value).__module__), "__dict__", {}).get("__file__")
-    is_own = type(value).__module__ == "__main__" or (isinstance(file, str) and user_code.is_user_file(file))
     is_whole = isinstance(value, torch.nn.Module | torch.Tensor) or _is_table(value)
-    if (is_own or isinstance(value, Dataset)) and not is_whole:
+    if (user_code.is_user_class(type(value)) or isinstance(value, Dataset)) and not is_whole:
         return list(getattr(value, "__dict__", {}).items())
     return None
 
 
-def _is_a(value: Any, module: str, *names: str) -> bool:
+def _is_a(value: object, module: str, *names: str) -> bool:
     return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
     # The script may have a `datasets.py` of its own, which imports torch's Dataset.
     is_arrow = _is_a(value, "datasets.arrow_dataset", "Dataset")
     return is_arrow or _is_a(value, "pandas", "DataFrame", "Series")
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> TypeGuard[torch.Tensor | np.ndarray]:
     if isinstance(value, torch.Tensor):
         is_dense = value.layout == torch.strided and not (value.is_meta or value.is_nested or value.is_quantized)
         return is_dense and type(value) is torch.Tensor
     return isinstance(value, np.ndarray) and not value.dtype.hasobject
 
 
-def _length_of(value: Any) -> int | None:
+def _length_of(value: object) -> int | None:
     if _is_array(value):
         return int(value.shape[0]) if value.ndim else 1
     is_objects = isinstance(value, np.ndarray) and value.ndim > 0
-    return (
-        len(value) if _is_table(value) or is_objects or isinstance(value, list | tuple | dict | range | bytes) else None
-    )
+    is_known = _is_table(value) or is_objects or isinstance(value, list | tuple | dict | range | bytes)
+    return len(value) if is_known and isinstance(value, Sized) else None
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: Any) -> list[object]:
     if (members := _members(value)) is not None:
         return [
             member
@@ -222,7 +222,7 @@ def _items(value: Any) -> list[Any]:
     # A large dict counts by its length alone. Its order may be that of a set, which differs between processes.
     if isinstance(value, dict) or not (length := _length_of(value)):
         return []
-    rows = _some(range(length), _ITEMS)
+    rows = _evenly_spread(range(length), _ITEMS)
     if _is_a(value, "datasets.arrow_dataset", "Dataset"):  # in this format it runs no transform, and decodes nothing
         return list(value.with_format("arrow")[rows].to_pylist())
     if _is_a(value, "pandas", "DataFrame", "Series"):
@@ -230,18 +230,21 @@ def _items(value: Any) -> list[Any]:
     return [value[row] for row in rows]
 
 
-def _some(items: Any, count: int) -> list[Any]:
+def _evenly_spread(items: Sequence[T], count: int) -> list[T]:
     """Return at most `count`, evenly spread, with the first and the last."""
     if len(items) <= count:
         return list(items)
     return [items[index * (len(items) - 1) // (count - 1)] for index in range(count)]
 
 
-def _sample_of(array: Any, window: int) -> np.ndarray[Any, Any]:
+def _sample_of(array: Any, window: int) -> np.ndarray:
     """Read a few stretches, since the array may be a file's map."""
     array = array.reshape(1) if array.ndim == 0 else array
     rows = max(window // max(math.prod(array.shape[1:]), 1), 1)
-    pieces = [array[start : start + rows].reshape(-1)[:window] for start in _some(range(0, len(array), rows), _WINDOWS)]
+    pieces = [
+        array[start : start + rows].reshape(-1)[:window]
+        for start in _evenly_spread(range(0, len(array), rows), _WINDOWS)
+    ]
     if not isinstance(array, torch.Tensor):
         return np.asarray(np.concatenate(pieces or [np.empty(0)]))
     sample = torch.cat(pieces or [array.reshape(-1)]).detach().cpu().resolve_conj()
@@ -262,10 +265,10 @@ def _add_text_or_file(value: str | PurePath, summary: _Summary) -> None:
     if (size := _size_of_file(text)) is not None and os.access(text, os.R_OK):
         with open(text, "rb", buffering=0) as file:
             summary.add_text(size)
-            for start in _some(range(0, size, _WINDOW), _FEW):
+            for start in _evenly_spread(range(0, size, _WINDOW), _FEW):
                 summary.exact.update(os.pread(file.fileno(), _WINDOW, start))
     elif " " in text or "\n" in text:
-        starts = _some(range(0, len(text), _WINDOW), _WINDOWS)
+        starts = _evenly_spread(range(0, len(text), _WINDOW), _WINDOWS)
         summary.add_text([len(text), *(text[start : start + _WINDOW] for start in starts)])
     else:
         summary.add_text(os.path.basename(text.partition("?")[0])[:_WINDOW])  # a signed URL's query expires

@@ -9,15 +9,16 @@ import enum
 import re
 import time
 import types
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-Settings = dict[str, str]  # values as they are shown. Text is a digest, since it may be a secret
+from ft_worker.protocol import files
 
-_MOST_SETTINGS, _MOST_ITEMS, _DEEPEST = 512, 32, 6
+Settings = dict[str, str]  # values as messages show them. Text is a digest, since it may be a secret
+
+_MAX_SETTINGS, _MAX_ITEMS, _MAX_DEPTH = 512, 32, 6
 _YEAR = 366 * 86400
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _PLAIN_TEXT = re.compile(r"(?!.*\d{5})[\w+-]{1,32}")  # "cosine", and neither a path nor a time
@@ -36,7 +37,7 @@ _OPTION_WORDS = re.compile(
     r"|attempt|restart|time|timestamp|date|started|created|hour|minute|plot|display"
     r"|git|commit|sha|slurm|ntask|username|cwd|argv|cmd|command|environ"
 )
-_OPTION_NAMES = re.compile(r"(global_)?rank|out|user|(.*_)?(token|key)")  # `lora_rank` and `out_features` are none
+_OPTION_NAMES = re.compile(r"(global_)?rank|out|user|(.*_)?(token|key)")  # but not `lora_rank` or `out_features`
 
 
 def is_option(name: str) -> bool:
@@ -44,41 +45,41 @@ def is_option(name: str) -> bool:
     return any(map(_OPTION_WORDS.fullmatch, words)) or bool(_OPTION_NAMES.fullmatch(name.rpartition(".")[2].lower()))
 
 
-def sort(settings: Any) -> tuple[Settings, Settings]:
+def sort(settings: object) -> tuple[Settings, Settings]:
     """Return the hyperparameters and the options in a mapping, namespace or dataclass, which may be nested."""
     hyperparameters, options = Settings(), Settings()
-    for (name, value), _ in zip(_leaves(settings, "", 0), range(_MOST_SETTINGS), strict=False):
+    for (name, value), _ in zip(_leaves(settings, "", 0), range(_MAX_SETTINGS), strict=False):
         is_name = isinstance(value, str) and not _PLAIN_TEXT.fullmatch(value)
         is_time = isinstance(value, int | float) and time.time() - _YEAR < value < time.time() + _YEAR
         may_change = is_name or (is_time and "seed" not in name.lower()) or is_option(name)
-        (options if may_change else hyperparameters)[name] = shown(value)
+        (options if may_change else hyperparameters)[name] = format_value(value)
     return hyperparameters, options
 
 
-def shown(value: Any) -> str:
+def format_value(value: object) -> str:
     if isinstance(value, str):
-        return f"a text with the digest {zlib.crc32(value.encode(errors='replace')):08x}"
+        return f"a text with the digest {files.digest(value.encode(errors='replace'))}"
     if isinstance(value, list | tuple):
-        return f"({', '.join(map(shown, value))})"
+        return f"({', '.join(map(format_value, value))})"
     return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
     return value is None or isinstance(value, int | float | str | np.number)
 
 
-def _leaves(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, name: str, depth: int) -> Iterator[tuple[str, object]]:
     if isinstance(value, enum.Enum):
         value = value.value
     elif isinstance(value, argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(type(value)):
         value = getattr(value, "__dict__", {})
     if is_plain(value):
         yield name, value
-    elif depth < _DEEPEST and isinstance(value, Mapping | Sequence) and not isinstance(value, bytes):
+    elif depth < _MAX_DEPTH and isinstance(value, Mapping | Sequence) and not isinstance(value, bytes):
         is_mapping = isinstance(value, Mapping)
         if not is_mapping:
             yield f"{name}.length", len(value)
-        for key in value if is_mapping else range(min(len(value), _MOST_ITEMS)):
+        for key in value if is_mapping else range(min(len(value), _MAX_ITEMS)):
             try:
                 item = value[key]
             except Exception:  # OmegaConf raises for a value that is missing, or that it cannot work out

@@ -1,12 +1,13 @@
-"""What one rank knows a training by. It holds no argument, path or other text of the user's, only digests of them."""
+"""A training's identity, and the check that refuses the saved state of a training with another one.
+
+An identity is in every checkpoint. It holds no argument, path or other text of the user's, only digests of them.
+"""
 
 import math
 import os
 import sys
-import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 import torch
@@ -17,12 +18,13 @@ from ft_worker.identity import datasets, hyperparameters
 from ft_worker.identity.datasets import Fingerprint
 from ft_worker.identity.hyperparameters import Settings
 from ft_worker.identity.schedules import Schedules
-from ft_worker.protocol import client, env_vars
-from ft_worker.protocol.client import report
+from ft_worker.protocol import client, env_vars, files
+from ft_worker.protocol.client import how_to_resume_anyway
 from ft_worker.startup import source
 from ft_worker.state.state import State
 
 _SCALINGS = (1, 0.5, -1, -0.5)  # powers of the number of ranks, by which scripts scale a rate
+_MAX_NAMED = 4
 _NOT_SETTINGS = {"inplace"}
 
 
@@ -32,7 +34,7 @@ class Identity(msgspec.Struct, frozen=True):
     hyperparameters: Settings = {}
     rates: list[list[float]] = []
     data: list[Fingerprint] = []
-    # What a training may change.
+    # A relaunch may change the fields below, and still be the same training.
     options: Settings = {}
     lengths: Settings = {}
     world_size: int = 1
@@ -44,15 +46,16 @@ class Identity(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(
-        cls, state: State, schedules: Schedules, data: Iterable[Any], settings: Any = None, options: Any = None
+        cls, state: State, schedules: Schedules, data: Iterable[object], settings: object = None, options: object = None
     ) -> "Identity":
-        """Call it before state is loaded. `settings` are sorted by name, and all of `options` count as options."""
+        """Call it before state is loaded. `settings` are classified by name, and all of `options` are options."""
         own, own_options = hyperparameters.sort(settings or {})
         modules = [part for part in state.parts.values() if isinstance(part.owner, torch.nn.Module)]
         # FSDP1's shapes depend on the number of ranks. Loading checks them.
         shapes = [tuple(each.shape) for part in modules if not part.is_gathered for each in part.owner.parameters()]
+        arguments = [each for each in sys.argv[1:] if not each.startswith(("--local-rank=", "--local_rank="))]
         return cls(
-            f"{sum(map(math.prod, shapes))} parameters (shapes {_digest(sorted(shapes))})" if shapes else "",
+            f"{sum(map(math.prod, shapes))} parameters (shapes {files.digest(sorted(shapes))})" if shapes else "",
             _layers([part.owner for part in modules]),
             schedules.hyperparameters | own,
             schedules.rates,
@@ -60,10 +63,10 @@ class Identity(msgspec.Struct, frozen=True):
             own_options | {name: value for some in hyperparameters.sort(options or {}) for name, value in some.items()},
             schedules.lengths,
             distributed.world_size(),
-            _digest([os.path.basename(sys.argv[0]), *_without_local_rank(sys.argv[1:])]),
+            files.digest([os.path.basename(sys.argv[0]), *arguments]),
             source.digests(),
             env_vars.seed(),
-            env_vars.launch() and _digest(env_vars.launch()),
+            env_vars.launch() and files.digest(env_vars.launch()),
         )
 
     def as_text(self) -> str:
@@ -79,10 +82,10 @@ class Identity(msgspec.Struct, frozen=True):
         if self.shapes and saved.shapes and self.shapes != saved.shapes:
             found.append(f"there is a size mismatch, since the model has {self.shapes}, and had {saved.shapes}")
         else:
-            found += _phrases(self.layers, saved.layers)
+            found += _describe_changes(self.layers, saved.layers)
         if not self._has_rates_of(saved):
-            found.append(f"the learning rate is {_shown(self.rates)}, and was {_shown(saved.rates)}")
-        found += _phrases(self.hyperparameters, saved.hyperparameters, self._scaled(saved))
+            found.append(self._describe_rates(saved))
+        found += _describe_changes(self.hyperparameters, saved.hyperparameters, self._scaled(saved))
         if problem := self.difference_in_data(saved):
             found.append(f"the data differ ({problem})")
         return found
@@ -106,24 +109,21 @@ class Identity(msgspec.Struct, frozen=True):
         return found
 
     def changed_schedule(self, saved: "Identity") -> list[str]:
-        return _phrases(self.lengths, saved.lengths) + [
-            f"the learning rate is {_shown(self.rates)}, and was {_shown(saved.rates)}"
-        ] * (self.rates != saved.rates)
+        return _describe_changes(self.lengths, saved.lengths) + [self._describe_rates(saved)] * (
+            self.rates != saved.rates
+        )
 
-    def stretch(self, saved: "Identity") -> float:
+    def _describe_rates(self, saved: "Identity") -> str:
+        return f"the learning rate is {_format_rates(self.rates)}, and was {_format_rates(saved.rates)}"
+
+    def schedule_scale(self, saved: "Identity") -> float:
         """Return the factor by which a schedule has followed the length of an epoch, as `epochs * len(loader)` does."""
         if not (self.batches and saved.batches):
             return 1.0
         factor = self.batches / saved.batches
-        pairs = (
-            (_number(self.lengths[name]), _number(saved.lengths[name]))
-            for name in changed_names(self.lengths, saved.lengths)
-        )
-        return (
-            factor
-            if any(now >= 1 and math.isclose(now, before * factor, rel_tol=0.02) for now, before in pairs)
-            else 1.0
-        )
+        pairs = _changed_numbers(self.lengths, saved.lengths).values()
+        has_followed = any(now >= 1 and math.isclose(now, before * factor, rel_tol=0.02) for now, before in pairs)
+        return factor if has_followed else 1.0
 
     def _has_rates_of(self, saved: "Identity") -> bool:
         pairs = (pair for both in zip(self.rates, saved.rates, strict=False) for pair in zip(*both, strict=False))
@@ -131,8 +131,7 @@ class Identity(msgspec.Struct, frozen=True):
 
     def _scaled(self, saved: "Identity") -> list[str]:
         """Return the hyperparameters that follow the number of ranks, as a script's copy of its learning rate does."""
-        names = changed_names(self.hyperparameters, saved.hyperparameters)
-        pairs = {name: (_number(self.hyperparameters[name]), _number(saved.hyperparameters[name])) for name in names}
+        pairs = _changed_numbers(self.hyperparameters, saved.hyperparameters)
         return [name for name, (now, before) in pairs.items() if self._is_scaled(now, before, saved)]
 
     def _is_scaled(self, now: float, before: float, saved: "Identity") -> bool:
@@ -140,11 +139,73 @@ class Identity(msgspec.Struct, frozen=True):
         return any(math.isclose(now, before * growth**power, rel_tol=1e-6) for power in (0, *_SCALINGS))
 
 
+class IdentityCheck:
+    def __init__(self, identity: Identity, schedules: Schedules, how_to_start_anew: str = "use another folder") -> None:
+        self.identity, self.text = identity, identity.as_text()
+        self.saved: Identity | None = None  # of the state that has passed the check. Older state has none
+        self._schedules, self._how_to_start_anew = schedules, how_to_start_anew
+
+    @property
+    def is_same_program(self) -> bool:
+        return self.saved is not None and not self.identity.changes(self.saved)
+
+    def verify(self, progress: Mapping[str, object]) -> None:
+        """Raise CheckpointError if another training has made the state."""
+        if isinstance(text := progress.get("identity"), str) and text:
+            self.saved = saved = Identity.from_text(text)
+            if differences := self.identity.differences(saved):
+                self.refuse_or_warn(differences, is_about_data=bool(self.identity.difference_in_data(saved)))
+
+    def refuse_or_warn(self, differences: list[str], *, is_about_data: bool) -> None:
+        advice, seed = "", self.saved.seed if self.saved else None
+        if is_about_data and seed not in (None, self.identity.seed) and client.is_supervised():
+            advice = f"If the script draws or splits its data unseeded, add --ft-seed {seed}, which draws as before. "
+        elif is_about_data:
+            advice = "If the script draws or splits its data unseeded, give that a seed. "
+        refuse_unless_resuming_anyway(
+            f"it is the state of another training: {_listed(differences)}. {advice}"
+            f"To start anew, {self._how_to_start_anew}. To go on regardless, {how_to_resume_anyway()}"
+        )
+        client.notice(f"going on as asked, although {_listed(differences)}.")
+
+    def after_loading(self) -> None:
+        """Loading has replaced the settings of the optimizers and schedulers, of which the script may have new ones."""
+        now, saved = self.identity, self.saved
+        if saved is None:
+            return
+        changed = changed_names(now.hyperparameters | now.lengths, saved.hyperparameters | saved.lengths)
+        if now.rates != saved.rates or self._schedules.has_any_of(changed):
+            self._schedules.apply(saved.rates, changed, now.schedule_scale(saved))
+
+    def report_changes(self) -> None:
+        if self.saved is None or distributed.rank() != 0:
+            return
+        if changes := self.identity.changes(self.saved):
+            client.notice(f"changed since the state was saved: {' and '.join(changes)}. It resumes all the same.")
+        if changes := self.identity.changed_schedule(self.saved):
+            client.notice(f"the script's new schedule holds from here on: {_listed(changes)}.")
+
+
+def refuse_unless_resuming_anyway(refusal: str) -> None:
+    if not env_vars.resumes_anyway():
+        raise CheckpointError(refusal)
+
+
+def refuse_or_warn_about_data(problem: str) -> None:
+    """For a difference that shows only once the loader is read."""
+    refuse_unless_resuming_anyway(f"cannot resume: {problem}. To go on regardless, {how_to_resume_anyway()}")
+    client.notice(f"going on as asked, although {problem}.")
+
+
 def changed_names(now: Settings, saved: Settings) -> list[str]:
     return [name for name, value in now.items() if saved.get(name, value) != value]
 
 
-def _phrases(now: Settings, saved: Settings, ignored: Sequence[str] = ()) -> list[str]:
+def _changed_numbers(now: Settings, saved: Settings) -> dict[str, tuple[float, float]]:
+    return {name: (_number(now[name]), _number(saved[name])) for name in changed_names(now, saved)}
+
+
+def _describe_changes(now: Settings, saved: Settings, ignored: Sequence[str] = ()) -> list[str]:
     return [
         f"{name} is {now[name]}, and was {saved[name]}" for name in changed_names(now, saved) if name not in ignored
     ]
@@ -153,7 +214,7 @@ def _phrases(now: Settings, saved: Settings, ignored: Sequence[str] = ()) -> lis
 def _layers(models: list[torch.nn.Module]) -> Settings:
     """Only torch's own layers, by kind: wrappers come and go, and the script's classes may be renamed."""
     counts, settings = Counter[str](), defaultdict[str, Counter[str]](Counter)
-    kinds: dict[type, Any] = {}
+    kinds: dict[type, type] = {}
     for layer in (each for model in models for each in model.modules()):
         if type(layer) not in kinds:
             kinds[type(layer)] = next(each for each in type(layer).__mro__ if each.__module__.startswith("torch.nn."))
@@ -169,14 +230,10 @@ def _layers(models: list[torch.nn.Module]) -> Settings:
 
 
 def _brief(text: str) -> str:
-    return text if len(text) <= 100 else f"{text[:80]}... ({_digest(text)})"
+    return text if len(text) <= 100 else f"{text[:80]}... ({files.digest(text)})"
 
 
-def _without_local_rank(arguments: list[str]) -> list[str]:
-    return [each for each in arguments if not each.startswith(("--local-rank=", "--local_rank="))]
-
-
-def _shown(rates: list[list[float]]) -> str:
+def _format_rates(rates: list[list[float]]) -> str:
     return _brief(", ".join(dict.fromkeys(f"{rate:.8g}" for some in rates for rate in some)))
 
 
@@ -187,80 +244,6 @@ def _number(text: str) -> float:
         return math.nan
 
 
-def _digest(value: object) -> str:
-    return f"{zlib.crc32(ascii(value).encode()):08x}"
-
-
-# Refuses the state of another training, and lets the same training go on with what its script has changed.
-
-
-_MOST_NAMED = 4
-
-
-class IdentityCheck:
-    def __init__(self, identity: Identity, schedules: Schedules, how_to_start_anew: str = "use another folder") -> None:
-        self.identity, self.text = identity, identity.as_text()
-        self.saved: Identity | None = None  # of the state that has been admitted. Older state has none
-        self._schedules, self._how_to_start_anew = schedules, how_to_start_anew
-
-    @property
-    def is_same_program(self) -> bool:
-        return self.saved is not None and not self.identity.changes(self.saved)
-
-    def verify(self, progress: dict[str, Any]) -> None:
-        """Raise CheckpointError if another training has made the state."""
-        if progress.get("identity"):
-            self.saved = saved = Identity.from_text(progress["identity"])
-            if differences := self.identity.differences(saved):
-                self.refuse_or_warn(differences, is_about_data=bool(self.identity.difference_in_data(saved)))
-
-    def refuse_or_warn(self, differences: list[str], *, is_about_data: bool) -> None:
-        if not env_vars.resumes_anyway():
-            self._refuse(differences, is_about_data)
-        report("notice", text=f"going on as asked, although {_listed(differences)}.")
-
-    def _refuse(self, differences: list[str], is_about_data: bool) -> NoReturn:
-        advice, seed = "", self.saved.seed if self.saved else None
-        if is_about_data and seed not in (None, self.identity.seed) and client.is_supervised():
-            advice = f"If the script draws or splits its data unseeded, add --ft-seed {seed}, which draws as before. "
-        elif is_about_data:
-            advice = "If the script draws or splits its data unseeded, give that a seed. "
-        raise CheckpointError(
-            f"it is the state of another training: {_listed(differences)}. {advice}"
-            f"To start anew, {self._how_to_start_anew}. To go on regardless, {how_to_resume_anyway()}"
-        )
-
-    def after_loading(self) -> None:
-        """Loading has replaced the settings of the optimizers and schedulers, of which the script may have new ones."""
-        now, saved = self.identity, self.saved
-        if saved is None:
-            return
-        changed = changed_names(now.hyperparameters | now.lengths, saved.hyperparameters | saved.lengths)
-        if now.rates != saved.rates or self._schedules.has_any_of(changed):
-            self._schedules.apply(saved.rates, changed, now.stretch(saved))
-
-    def report_changes(self) -> None:
-        if self.saved is None or distributed.rank() != 0:
-            return
-        if changes := self.identity.changes(self.saved):
-            report(
-                "notice", text=f"changed since the state was saved: {' and '.join(changes)}. It resumes all the same."
-            )
-        if changes := self.identity.changed_schedule(self.saved):
-            report("notice", text=f"the script's new schedule holds from here on: {_listed(changes)}.")
-
-
-def how_to_resume_anyway() -> str:
-    return "add --ft-resume-anyway=on" if client.is_supervised() else f"set {env_vars.RESUME_ANYWAY}=1"
-
-
-def object_to_data(problem: str) -> None:
-    """For a difference that shows only once the loader is read."""
-    if not env_vars.resumes_anyway():
-        raise CheckpointError(f"cannot resume: {problem}. To go on regardless, {how_to_resume_anyway()}")
-    report("notice", text=f"going on as asked, although {problem}.")
-
-
 def _listed(phrases: list[str]) -> str:
-    rest = len(phrases) - _MOST_NAMED
-    return "; ".join(phrases[:_MOST_NAMED] + [f"and {rest} more"] * (rest > 0))
+    rest = len(phrases) - _MAX_NAMED
+    return "; ".join(phrases[:_MAX_NAMED] + [f"and {rest} more"] * (rest > 0))

@@ -15,9 +15,21 @@ from ft_worker.monitor import nvrx_relay, timeouts
 from ft_worker.monitor.config import FaultToleranceConfig
 from ft_worker.monitor.heartbeat import HeartbeatWriter
 from ft_worker.monitor.nvrx_relay import NvrxRelay
-from ft_worker.monitor.timeouts import Gaps, HeartbeatTimeouts, MonitorSettings, SectionTimeouts
+from ft_worker.monitor.timeouts import Gaps, HeartbeatTimeouts, SectionTimeouts
 from ft_worker.protocol import client
+from ft_worker.protocol.messages import MonitorSettings
 from ft_worker.protocol.slot import Slot
+
+_NOT_SEEN = -1.0
+_NO_LIMITS: MonitorSettings = {
+    "initial_rank_heartbeat_timeout": None,
+    "rank_heartbeat_timeout": None,
+    "rank_section_timeouts": {},
+    "rank_out_of_section_timeout": None,
+    "safety_factor": 5.0,
+    "num_warmup_iterations": 0,
+    "given": {},
+}
 
 
 class RankMonitorClientError(Exception):
@@ -51,7 +63,54 @@ class RankInfo:
 
     @staticmethod
     def get_for_current_rank() -> "RankInfo":
-        return RankInfo(_global_rank(), int(os.environ.get("LOCAL_RANK", -1)), socket.gethostname(), os.getpid())
+        dist = sys.modules.get("torch.distributed")
+        rank = dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else os.environ.get("RANK", 0)
+        return RankInfo(int(rank), int(os.environ.get("LOCAL_RANK", -1)), socket.gethostname(), os.getpid())
+
+
+class TimeoutsCalc:
+    """What a client has timed so far, under the names of NVIDIA's `timeouts_calc`."""
+
+    def __init__(self, gaps: Gaps, sections: Collection[str], safety_factor: float) -> None:
+        self.safety_factor = safety_factor
+        self._gaps, self._sections = gaps, list(sections)
+
+    @property
+    def initial_max_time(self) -> float:
+        return self._gaps.initial or _NOT_SEEN
+
+    @property
+    def subsequent_max_time(self) -> float:
+        return self._gaps.subsequent or _NOT_SEEN
+
+    @property
+    def out_of_section_max_time(self) -> float:
+        return self._gaps.out_of_section or _NOT_SEEN
+
+    @property
+    def section_to_max_time(self) -> dict[str, float]:
+        return dict.fromkeys(self._sections, _NOT_SEEN) | self._gaps.sections
+
+    def synchronize_all(self) -> None:
+        """Take on the longest gaps of any rank. All ranks must call it."""
+        from ft_worker.distributed import Peers  # imported late, since heartbeats need no torch
+
+        peers = Peers.of_default_group()
+        everyone = peers.decide(vars(self._gaps), list)
+        peers.leave()
+        for theirs in everyone:
+            self._gaps.merge(Gaps(**theirs))
+
+    def can_get_hb_timeouts(self) -> bool:
+        return timeouts.heartbeat_timeouts(self._gaps, self.safety_factor, HeartbeatTimeouts()) is not None
+
+    can_get_timeouts = can_get_hb_timeouts
+
+    def can_get_section_timeouts(
+        self, selected_sections: Collection[str] | None = None, calc_out_of_section: bool = True
+    ) -> bool:
+        names = self._sections if selected_sections is None else selected_sections
+        return bool(timeouts.section_timeouts(self._gaps, 1, SectionTimeouts(), names, calc_out_of_section))
 
 
 class RankMonitorClient:
@@ -65,7 +124,7 @@ class RankMonitorClient:
     CURRENT_TIMEOUTS_STATE_KEY = "current_timeouts"
 
     def __init__(self) -> None:
-        self.cfg = self._config_from(MonitorSettings())
+        self.cfg = self._config_from(_NO_LIMITS)
         self.timeouts_calc: TimeoutsCalc | None = None
         self.rank_info: RankInfo | None = None
         self.hb_timeouts = HeartbeatTimeouts()
@@ -93,6 +152,7 @@ class RankMonitorClient:
 
     @property
     def heartbeat_writer(self) -> HeartbeatWriter:
+        """For `Run` and the adapters, which also count steps. It is no part of NVIDIA's interface."""
         if self._attached is None:
             raise RankMonitorClientError("RankMonitorClient is not initialized: call init_workload_monitoring() first")
         return self._attached
@@ -111,31 +171,29 @@ class RankMonitorClient:
         self.timeouts_calc = TimeoutsCalc(self._attached.gaps, cfg.rank_section_timeouts, cfg.safety_factor)
         self.hb_timeouts = HeartbeatTimeouts(cfg.initial_rank_heartbeat_timeout, cfg.rank_heartbeat_timeout)
         self.section_timeouts = SectionTimeouts(dict(cfg.rank_section_timeouts), cfg.rank_out_of_section_timeout)
-        self._adopt_loaded()
+        self._use_loaded_timeouts()
         # Python can take longer to shut down than a heartbeat is allowed to.
         atexit.register(self.shutdown_workload_monitoring)
 
     def _attach(self) -> HeartbeatWriter:
         if not client.is_supervised():
-            if line := nvrx_relay.connect():
-                self.cfg = FaultToleranceConfig.from_kwargs(**{"num_warmup_iterations": 0} | vars(line.cfg))
-                return NvrxRelay(line)
+            if connection := nvrx_relay.connect():
+                self.cfg = FaultToleranceConfig.from_kwargs(**{"num_warmup_iterations": 0} | vars(connection.cfg))
+                return NvrxRelay(connection)
             self.logger.info("Not started by ft_launcher: nothing watches the heartbeats.")
             return HeartbeatWriter(Slot())
         try:
-            answer, (fd,) = client.ask("attach")
+            settings, (fd,) = client.request({"kind": "attach"})
         except OSError as error:
             raise RankMonitorClientError(f"cannot reach the launcher: {error}") from error
-        self.cfg = self._config_from(
-            MonitorSettings(**{k: v for k, v in answer.get("settings", answer).items() if k != "kind"})
-        )
+        self.cfg = self._config_from(dict[str, Any](settings).get("settings", settings))  # TRANSITIONAL
         try:
             return HeartbeatWriter(Slot(fd))
         finally:
             os.close(fd)
 
     def _config_from(self, settings: MonitorSettings) -> FaultToleranceConfig:
-        return FaultToleranceConfig.from_kwargs(**settings.given | vars(settings))
+        return FaultToleranceConfig.from_kwargs(True, **{**settings["given"], **settings})
 
     def shutdown_workload_monitoring(self) -> None:
         """Stop being watched. Does nothing if the client is not initialized."""
@@ -164,7 +222,7 @@ class RankMonitorClient:
             raise RankMonitorClientError(str(error)) from None
         if section == "step" and self._warmup_left:
             self._warmup_left -= 1
-            self._apply()
+            self._enforce_timeouts()
 
     def end_all_sections(self) -> None:
         for section in list(self.heartbeat_writer.open_sections):
@@ -180,7 +238,7 @@ class RankMonitorClient:
         if new is None:
             return self._not_ready(skip_if_not_ready, "fewer than two heartbeats have been sent")
         self.hb_timeouts = new
-        self._apply()
+        self._enforce_timeouts()
         return True
 
     def calculate_and_set_timeouts(self, skip_if_not_ready: bool = False) -> bool:
@@ -202,7 +260,7 @@ class RankMonitorClient:
             untimed = ", ".join(repr(name) for name in names if not gaps.sections.get(name))
             return self._not_ready(skip_if_not_ready, f"no rank has finished {untimed or 'a time out of section'}")
         self.section_timeouts = new
-        self._apply()
+        self._enforce_timeouts()
         return True
 
     def state_dict(self) -> dict[str, Any]:
@@ -216,25 +274,25 @@ class RankMonitorClient:
         except (AttributeError, TypeError, ValueError) as error:
             raise RankMonitorClientError(f"this is not the state of a RankMonitorClient: {error}") from error
         self.loaded_hb_timeouts, self.loaded_section_timeouts = loaded
-        self._adopt_loaded()
+        self._use_loaded_timeouts()
 
     def send_workload_control_request(self, req: WorkloadControlRequest) -> None:
         """Ask the launcher not to restart after the next fault. On one node, excluding it ends the job too."""
         action, description = req.action.name, str(req.description)[:500]  # by name, since it may be NVIDIA's class
         if isinstance(self._attached, NvrxRelay):
-            self._attached.line.request(action, description)
+            self._attached.connection.request(action, description)
         elif action != WorkloadAction.Continue.name:
-            client.tell("no_restart", reason=f"{action} ({description})")
+            client.send({"kind": "no_restart", "reason": f"{action} ({description})"})
 
-    def _adopt_loaded(self) -> None:
+    def _use_loaded_timeouts(self) -> None:
         if self.loaded_hb_timeouts and self.loaded_hb_timeouts.were_calculated:
             self.hb_timeouts = self.loaded_hb_timeouts
         if self.loaded_section_timeouts:
             self.section_timeouts = timeouts.with_calculated(self.section_timeouts, self.loaded_section_timeouts)
         if self.is_initialized:
-            self._apply()
+            self._enforce_timeouts()
 
-    def _apply(self) -> None:
+    def _enforce_timeouts(self) -> None:
         heartbeat, sections = self.hb_timeouts, self.section_timeouts
         outside = timeouts.enforced(sections.out_of_section, sections.is_out_of_section_calculated)
         initial = timeouts.enforced(heartbeat.initial, heartbeat.were_calculated)
@@ -248,6 +306,7 @@ class RankMonitorClient:
             )
 
     def section_limit(self, name: str) -> float | None:
+        """Return the timeout that the launcher enforces for this section, if any."""
         sections = self.section_timeouts
         return timeouts.enforced(sections.section.get(name), name in sections.calculated_sections)
 
@@ -264,67 +323,10 @@ class RankMonitorClient:
         raise RankMonitorClientError(f"cannot calculate timeouts yet: {reason}")
 
 
-def _global_rank() -> int:
-    dist = sys.modules.get("torch.distributed")
-    return int(dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else os.environ.get("RANK", 0))
-
-
-# The client with which an adapter watches a script that has not asked for it.
-
-
 class AdapterClient(RankMonitorClient):
-    """Its heartbeats do not say that the script can resume, as a script's own do. Only a session on it says that."""
+    """Watches a script that has not asked for it. Unlike a script's own client, it does not imply that it resumes."""
 
     def _attach(self) -> HeartbeatWriter:
-        pulse = super()._attach()
-        pulse.mark_as_adapters()
-        return pulse
-
-
-# `TimeoutsCalc`: what a client has timed so far, under the names of NVIDIA's `timeouts_calc`.
-
-
-_NOT_SEEN = -1.0
-
-
-class TimeoutsCalc:
-    def __init__(self, gaps: Gaps, sections: Collection[str], safety_factor: float) -> None:
-        self.safety_factor = safety_factor
-        self._gaps, self._sections = gaps, list(sections)
-
-    @property
-    def initial_max_time(self) -> float:
-        return self._gaps.initial or _NOT_SEEN
-
-    @property
-    def subsequent_max_time(self) -> float:
-        return self._gaps.subsequent or _NOT_SEEN
-
-    @property
-    def out_of_section_max_time(self) -> float:
-        return self._gaps.out_of_section or _NOT_SEEN
-
-    @property
-    def section_to_max_time(self) -> dict[str, float]:
-        return dict.fromkeys(self._sections, _NOT_SEEN) | self._gaps.sections
-
-    def synchronize_all(self) -> None:
-        """Take on the longest gaps of any rank. All ranks must call it."""
-        from ft_worker.distributed import Peers  # only now: heartbeats need no torch
-
-        peers = Peers.of_default_group()
-        everyone = peers.decide(vars(self._gaps), list)
-        peers.leave()
-        for theirs in everyone:
-            self._gaps.widen(Gaps(**theirs))
-
-    def can_get_hb_timeouts(self) -> bool:
-        return timeouts.heartbeat_timeouts(self._gaps, self.safety_factor, HeartbeatTimeouts()) is not None
-
-    can_get_timeouts = can_get_hb_timeouts
-
-    def can_get_section_timeouts(
-        self, selected_sections: Collection[str] | None = None, calc_out_of_section: bool = True
-    ) -> bool:
-        names = self._sections if selected_sections is None else selected_sections
-        return bool(timeouts.section_timeouts(self._gaps, 1, SectionTimeouts(), names, calc_out_of_section))
+        writer = super()._attach()
+        writer.mark_as_from_adapter()
+        return writer

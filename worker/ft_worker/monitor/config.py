@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -99,7 +100,7 @@ class FaultToleranceConfig:
 
 
 def _read_section(path: str | os.PathLike[str]) -> dict[str, Any] | None:
-    import yaml  # only now: most ranks never read a file
+    import yaml  # imported late, since most ranks never read a file
 
     with open(path, "rb") as file:
         pending, seen = [yaml.safe_load(file)], set()
@@ -119,7 +120,7 @@ def _limit(value: float | str | None) -> float | None:
     return None if value.strip().lower() in _NO_LIMIT else parse_duration(value)
 
 
-def _section_limits(value: Any) -> dict[str, float | None]:
+def _section_limits(value: str | Mapping[str, float | str | None] | None) -> dict[str, float | None]:
     if isinstance(value, str):
         pairs = [] if value.strip().lower() in _NO_LIMIT else [each.rpartition(":") for each in value.split(",")]
         if not all(name.strip() for name, _, _ in pairs):

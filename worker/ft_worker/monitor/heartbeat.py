@@ -11,7 +11,7 @@ from ft_worker.protocol.slot import MAX_SECTIONS, Cell, Slot
 _LAST_HEARTBEAT, _OUTSIDE_SINCE, _STEPS = int(Cell.LAST_HEARTBEAT), int(Cell.OUTSIDE_SINCE), int(Cell.STEPS)
 
 
-class _Open(NamedTuple):
+class _OpenSection(NamedTuple):
     entry: int
     since: float
     is_limited: bool
@@ -20,7 +20,7 @@ class _Open(NamedTuple):
 class HeartbeatWriter:
     def __init__(self, slot: Slot) -> None:
         self.gaps = Gaps()
-        self.open_sections: dict[str, _Open] = {}
+        self.open_sections: dict[str, _OpenSection] = {}
         self._slot = slot
         self._cells = slot.cells
         slot.timings.mark_as_absolute()
@@ -39,11 +39,11 @@ class HeartbeatWriter:
             self.gaps.subsequent = gap
 
     def excuse_silence(self) -> None:
-        """Restart the clocks for a sign of life that is not progress."""
+        """Restart the clocks of all timeouts, for work that shows that the rank is alive but is no heartbeat."""
         self._cells[Cell.EXCUSED_UNTIL] = self._cells[_OUTSIDE_SINCE] = monotonic()
 
-    def mark_as_adapters(self) -> None:
-        self._cells[Cell.IS_ADAPTERS] = 1
+    def mark_as_from_adapter(self) -> None:
+        self._cells[Cell.IS_FROM_ADAPTER] = 1
 
     def mark_as_unresumable(self) -> None:
         self._cells[Cell.CANNOT_RESUME] = 1
@@ -68,7 +68,7 @@ class HeartbeatWriter:
         now = monotonic()
         self.note_time_outside(now)
         entry = self._free_entries.pop()
-        self.open_sections[name] = _Open(entry, now, limit is not None)
+        self.open_sections[name] = _OpenSection(entry, now, limit is not None)
         self._slot.open_section(entry, name, now, limit)
 
     def close(self, name: str) -> None:

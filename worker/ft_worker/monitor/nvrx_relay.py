@@ -1,9 +1,4 @@
-"""This process's connection to NVIDIA's launcher, through their own client, since they speak in pickled classes.
-
-Their monitor serves one connection for each rank, and keeps a second one waiting. So all our clients share this one,
-and give it up to a client of theirs that the script uses itself. A failure to send never reaches the script: their
-launcher closes the connection when it stops the ranks, which is when `Run` must get on with its save.
-"""
+"""Passes a client's heartbeats and sections on to NVIDIA's launcher (NVRx), where that has started the rank."""
 
 import contextlib
 import functools
@@ -25,26 +20,29 @@ from ft_worker.protocol.slot import Slot
 _PACKAGE = "nvidia_resiliency_ext.fault_tolerance"
 _SOCKET_VARIABLE = "FT_RANK_MONITOR_IPC_SOCKET"
 _OWN_CLIENT = "the script uses NVIDIA's client itself"
+_COUNTER = "ft/excuses"
+_CHECKS_PER_TIMEOUT = 10
+_MAX_INTERVAL = 5.0
 
 _shared: "NvrxConnection | None" = None
 
 
 def connect() -> "NvrxConnection | None":
-    """Return the line, which the caller releases, or None where NVIDIA's launcher did not start this process."""
+    """Return the connection, which the caller releases, or None where NVIDIA's launcher did not start this process."""
     global _shared
-    if not _is_their_rank():
+    if not _is_under_nvrx():
         return None
     if _shared is None or not _shared.is_open:
         try:
             _shared = NvrxConnection()
         except Exception as error:
-            _say_unwatched(str(error) or repr(error))
+            _warn_unwatched(str(error) or repr(error))
             return None
     _shared.users += 1
     return _shared
 
 
-def _is_their_rank() -> bool:
+def _is_under_nvrx() -> bool:
     multiprocessing = sys.modules.get("multiprocessing")
     if _SOCKET_VARIABLE in os.environ and not (multiprocessing and multiprocessing.parent_process()):
         return True
@@ -57,12 +55,19 @@ def _is_their_rank() -> bool:
     return False
 
 
-def _say_unwatched(cause: str) -> None:
+def _warn_unwatched(cause: str) -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print_line(f"NVIDIA's launcher gets no heartbeats from ft_worker: {cause}.")
 
 
 class NvrxConnection:
+    """This process's connection to NVIDIA's launcher, through their own client, since they send pickled classes.
+
+    Their monitor serves one connection for each rank, and keeps a second one waiting. So all our clients share this
+    one, and give it up to a client of theirs that the script uses itself. A failure to send never reaches the script:
+    their launcher closes the connection when it stops the ranks, which is when `Run` must get on with its save.
+    """
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.users = 0
@@ -74,9 +79,9 @@ class NvrxConnection:
         if was_imported and any(issubclass(type(each), kind) and each.is_initialized for each in gc.get_objects()):
             raise ConnectionError(_OWN_CLIENT)
         self._client = kind()
-        self._plain_init = kind.init_workload_monitoring
+        self._original_init = kind.init_workload_monitoring
         self._client.init_workload_monitoring()
-        self._make_way_for_later_clients(kind)
+        self._yield_to_later_clients()
         self.cfg = cfg = self._client.cfg
         self.section_limits: dict[str, float | None] = dict(getattr(cfg, "rank_section_timeouts", None) or {})
         self._outside_limit = getattr(cfg, "rank_out_of_section_timeout", None)
@@ -145,9 +150,9 @@ class NvrxConnection:
     def release(self) -> None:
         self.users -= 1
         if not self.users:
-            self._hang_up()
+            self._disconnect()
 
-    def _send(self, method: str, *arguments: Any) -> None:
+    def _send(self, method: str, *arguments: object) -> None:
         if self._pid != os.getpid():
             return  # a forked child, whose copy of the lock may be held for good
         with self.lock:
@@ -155,132 +160,130 @@ class NvrxConnection:
                 try:
                     getattr(self._client, method)(*arguments)
                 except Exception as error:
-                    self._hang_up()
-                    _say_unwatched(str(error).rstrip(". "))
+                    self._disconnect()
+                    _warn_unwatched(str(error).rstrip(". "))
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         with self.lock:
             if self.is_open:
                 client, self._client = self._client, None
-                type(client).init_workload_monitoring = self._plain_init
+                type(client).init_workload_monitoring = self._original_init
                 with contextlib.suppress(OSError):
                     client.shutdown_workload_monitoring()
 
-    def _make_way_for_later_clients(self, kind: Any) -> None:
-        @functools.wraps(self._plain_init)
-        def init(*arguments: Any, **options: Any) -> Any:
-            self._hang_up()
-            _say_unwatched(_OWN_CLIENT)
-            return self._plain_init(*arguments, **options)
+    def _yield_to_later_clients(self) -> None:
+        @functools.wraps(self._original_init)
+        def init(*arguments: object, **options: object) -> object:
+            self._disconnect()
+            _warn_unwatched(_OWN_CLIENT)
+            return self._original_init(*arguments, **options)
 
-        kind.init_workload_monitoring = init
-
-
-# A client's heartbeats and sections under NVIDIA's launcher.
-#
-# Their monitor judges each rank alone, and its heartbeat timeout runs on inside a section. So while any rank is in a
-# section that is within its limit, a thread on every rank restarts their clocks. Ranks tell each other
-# through a counter
-# in the process group's store. Once the limit has passed the thread keeps still, and their timeouts end the job.
-
-
-_COUNTER = "ft/excuses"
-_TURNS_PER_TIMEOUT = 10
-_LONGEST_TURN = 5.0
+        self._package.RankMonitorClient.init_workload_monitoring = init
 
 
 class NvrxRelay(HeartbeatWriter):
-    def __init__(self, line: NvrxConnection) -> None:
+    """Their monitor judges each rank alone, and its heartbeat timeout runs on inside a section.
+
+    So while any rank is in a section that is within its limit, a thread on every rank restarts their clocks. Ranks tell
+    each other through a counter in the process group's store. Past the limit the thread does nothing, and their
+    timeouts end the job.
+    """
+
+    def __init__(self, connection: NvrxConnection) -> None:
         super().__init__(Slot())
-        self.line = line
-        self._passed_on: set[str] = set()
+        self.connection = connection
+        self._relayed_sections: set[str] = set()
         self._attached_at = self._excused_at = monotonic()
         self._store: Any = None
         self._count = 0
-        self._has_news = self._has_ended = False
+        self._must_tell_others = self._has_ended = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._keep_watch, name="ft-relay", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="ft-relay", daemon=True)
         self._thread.start()
 
     def beat(self) -> None:
         super().beat()
-        self.line.beat()
+        self.connection.beat()
 
     def excuse_silence(self) -> None:
         super().excuse_silence()
-        self._has_news = True
+        self._must_tell_others = True
         self._restart_clocks()
 
     def open(self, name: str, limit: float | None) -> None:
         super().open(name, limit)
         # Their monitor fails on a section that it has no entry for, and would apply its own limit to a longer one.
-        if name in self.line.section_limits and (limit or math.inf) <= (self.line.section_limits[name] or math.inf):
-            with self.line.lock:
-                self._passed_on.add(name)
-                self.line.open(name)
+        if name in self.connection.section_limits and (limit or math.inf) <= (
+            self.connection.section_limits[name] or math.inf
+        ):
+            with self.connection.lock:
+                self._relayed_sections.add(name)
+                self.connection.open(name)
 
     def close(self, name: str) -> None:
         is_limited = name in self.open_sections and self.open_sections[name].is_limited
         super().close(name)
-        with self.line.lock:
-            if name in self._passed_on:
-                self._passed_on.remove(name)
-                self.line.close(name)
+        with self.connection.lock:
+            if name in self._relayed_sections:
+                self._relayed_sections.remove(name)
+                self.connection.close(name)
             else:
-                self.line.restart_outside()
+                self.connection.restart_outside()
         if is_limited and name != "step":
             self.excuse_silence()
 
     def set_calculated(self, heartbeat: HeartbeatTimeouts, sections: SectionTimeouts) -> None:
-        self.line.set_calculated(heartbeat, sections)
-        self._wake.set()  # a turn may now have to be shorter
+        self.connection.set_calculated(heartbeat, sections)
+        self._wake.set()  # the interval may now have to be shorter
 
     def detach(self) -> None:
         self._has_ended = True
         self._wake.set()
-        self._thread.join(_LONGEST_TURN)  # a thread that comes back from torch while Python exits aborts the process
+        self._thread.join(_MAX_INTERVAL)  # a thread that comes back from torch while Python exits aborts the process
         super().detach()
-        with self.line.lock:
-            while self._passed_on:
-                self.line.close(self._passed_on.pop())
-            self.line.release()
+        with self.connection.lock:
+            while self._relayed_sections:
+                self.connection.close(self._relayed_sections.pop())
+            self.connection.release()
 
-    def _keep_watch(self) -> None:
+    def _run(self) -> None:
         while not self._has_ended:
-            turn = min(self.line.shortest_limit / _TURNS_PER_TIMEOUT, _LONGEST_TURN)
-            self._wake.wait(turn)
+            interval = min(self.connection.shortest_limit / _CHECKS_PER_TIMEOUT, _MAX_INTERVAL)
+            self._wake.wait(interval)
             self._wake.clear()
-            if not self._has_ended and self.line.shortest_limit < math.inf:
-                self._take_turn(turn)
+            if not self._has_ended and self.connection.shortest_limit < math.inf:
+                self._check(interval)
 
-    def _take_turn(self, turn: float) -> None:
+    def _check(self, interval: float) -> None:
         now, reading = monotonic(), self._slot.read()
         limited = [each for each in reading.sections if each.limit]
         is_excused = any(each.name != "step" for each in limited)
         if any(now > each.since + (each.limit or 0) for each in limited if each.name != "step"):
             return
-        has_news, self._has_news = self._has_news or is_excused, False
-        is_silent = now - (reading.last_heartbeat or self._attached_at) > turn  # else it is waiting for nobody
-        if ((has_news or is_silent) and self._exchange(has_news)) or is_excused:
+        must_tell_others, self._must_tell_others = self._must_tell_others or is_excused, False
+        is_silent = (
+            now - (reading.last_heartbeat or self._attached_at) > interval
+        )  # otherwise it is waiting for no other rank
+        if ((must_tell_others or is_silent) and self._exchange(must_tell_others)) or is_excused:
             self._restart_clocks()
         elif limited and self._has_beaten and now < limited[0].since + (limited[0].limit or 0):
-            self.line.beat()
-        if reading.sections or reading.outside_limit is None:  # they know neither the section nor the warm-up
-            self.line.restart_outside()
+            self.connection.beat()
+        if reading.sections or reading.outside_limit is None:  # they do not know of the section or the warm-up
+            self.connection.restart_outside()
         initial = reading.initial_limit
-        # Their first heartbeat starts the shorter timeout, so none is sent until the longer one has been eaten into.
+        # Their first heartbeat starts the shorter timeout, so none is sent in the first quarter of the longer one.
         if not self._has_beaten and initial and self._attached_at + initial / 4 < self._excused_at > now - initial:
-            self.line.beat()
+            self.connection.beat()
 
     def _restart_clocks(self) -> None:
         self._excused_at = monotonic()
-        with self.line.lock:
+        with self.connection.lock:
             if self._has_beaten:
-                self.line.beat()
-            if self._slot.read().step is not None:  # only under `Run` do these rest too
-                self.line.restart_outside()
-                if "step" in self._passed_on:
-                    self.line.restart("step")
+                self.connection.beat()
+            if self._slot.read().step is not None:  # only under `Run` does a section also suspend these
+                self.connection.restart_outside()
+                if "step" in self._relayed_sections:
+                    self.connection.restart("step")
 
     def _exchange(self, is_excused: bool) -> bool:
         """Tell the other ranks if this one is excused, and return whether any of them has been since the last time."""

@@ -61,7 +61,7 @@ class Gaps:
     out_of_section: float = 0.0
     sections: dict[str, float] = field(default_factory=dict)
 
-    def widen(self, other: "Gaps") -> None:
+    def merge(self, other: "Gaps") -> None:
         self.initial = max(self.initial, other.initial)
         self.subsequent = max(self.subsequent, other.subsequent)
         self.out_of_section = max(self.out_of_section, other.out_of_section)
@@ -108,12 +108,12 @@ def _blend(new: float, old: float | None, old_was_calculated: bool) -> float:
     return (new + old) / 2 if old_was_calculated and old is not None else new
 
 
-def to_state(heartbeat: HeartbeatTimeouts | None, sections: SectionTimeouts | None) -> dict[str, Any]:
+def to_state(heartbeat: HeartbeatTimeouts, sections: SectionTimeouts) -> dict[str, dict[str, object]]:
     """Return what was calculated, in the shape that nvidia-resiliency-ext saves."""
     state = {}
-    if heartbeat and heartbeat.were_calculated:
+    if heartbeat.were_calculated:
         state["heartbeat"] = dict(vars(heartbeat))
-    if sections and (sections.calculated_sections or sections.is_out_of_section_calculated):
+    if sections.calculated_sections or sections.is_out_of_section_calculated:
         copies = {"section": dict(sections.section), "calculated_sections": sorted(sections.calculated_sections)}
         state["section"] = vars(sections) | copies
     return state

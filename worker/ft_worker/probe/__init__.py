@@ -1,1 +1,1 @@
-"""What a rank says of itself with no help from its script: steps, forward passes, collectives and stacks."""
+"""Observes a rank with no help from its script: its steps, forward passes, collectives and stacks."""

@@ -8,31 +8,31 @@ import math
 import threading
 from collections import deque
 from time import perf_counter
-from typing import Any
 
 import torch
 
 from ft_worker import torch_private
 
-_SHARE = 1 / math.pi  # of the steps are timed, since that costs 20 us. No whole number, so no habit keeps step with it
-_MOST_UNREAD = 8  # steps. The CPU is seldom more than one ahead of the stream
-_MOST_EVENTS = 64  # in a step
+# Timing a step costs 20 us, so only this share is timed. It is irrational, so that no periodic work lines up with it.
+_SHARE = 1 / math.pi
+_MAX_UNREAD = 8  # steps. The CPU is seldom more than one ahead of the stream
+_MAX_EVENTS = 64  # in a step
 
 
-class Waits:
+class WaitTimer:
     def __init__(self) -> None:
         self.is_on = False
-        self._seconds = self._since = self._turn = 0.0
-        self._events: list[Any] = []  # of this step, in pairs
-        self._unread = deque[list[Any]](maxlen=_MOST_UNREAD)
-        self._first_event: Any = None
+        self._seconds = self._since = self._phase = 0.0
+        self._events: list[torch.cuda.Event] = []  # of this step, in pairs
+        self._unread = deque[list[torch.cuda.Event]](maxlen=_MAX_UNREAD)
+        self._first_event: torch.cuda.Event | None = None
         torch_private.around_ddps_waits(self, self._marks_for)
         torch_private.around_waits_for_work(self, self._begin_if_main, self._end_if_main)
 
     def take(self) -> float:
         """Return the seconds of waiting in the step that has just ended or, on a GPU, in an earlier one. Else 0."""
-        self._turn = turn = self._turn % 1 + _SHARE
-        self.is_on = turn >= 1
+        self._phase = phase = self._phase % 1 + _SHARE
+        self.is_on = phase >= 1
         seconds, self._seconds = self._seconds, 0.0
         return self._take_from_device(seconds) if self._events or self._unread else seconds
 
@@ -43,7 +43,7 @@ class Waits:
         self._since = perf_counter()
 
     def _end(self) -> None:
-        if self._since:  # else a wait inside this one has been counted
+        if self._since:  # otherwise a wait inside this one has been counted already
             self._seconds += perf_counter() - self._since
             self._since = 0.0
 
@@ -56,7 +56,7 @@ class Waits:
             self._end()
 
     def _begin_on_device(self) -> None:
-        self._first_event = _record() if len(self._events) < _MOST_EVENTS else None
+        self._first_event = _record() if len(self._events) < _MAX_EVENTS else None
 
     def _end_on_device(self) -> None:
         if self._first_event and (last := _record()):
@@ -77,7 +77,7 @@ class Waits:
         return on_host + milliseconds / 1000
 
 
-def _record() -> Any:
+def _record() -> torch.cuda.Event | None:
     try:
         if torch.cuda.is_current_stream_capturing():
             return None

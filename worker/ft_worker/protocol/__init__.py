@@ -1,1 +1,1 @@
-"""What ranks and the launcher share. Nothing here imports torch."""
+"""What ranks and the launcher share. It needs only the standard library, since every process of a job loads it."""

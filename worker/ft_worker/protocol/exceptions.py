@@ -12,12 +12,11 @@ from ft_worker.protocol import user_code
 from ft_worker.protocol.messages import ExceptionInfo
 
 _MAX_TEXT = 2000
-# As a DataLoader, `mp.spawn` and process pools quote an exception of another process.
+# A DataLoader, `mp.spawn` and process pools quote another process's exception in this way.
 _QUOTED = re.compile(r"(?:^|\bCaught )(?:[\w.]+\.)?([A-Z]\w+)(?:: | in |$)", re.MULTILINE)
-_TIMEOUT = re.compile(r"Time[dD]?[oO]ut")  # many libraries' own are no OSError
-_TIMED_OUT = re.compile(
-    r"\btimed out\b|\b(wait|operation) timeout\b", re.IGNORECASE
-)  # torch raises plain RuntimeErrors
+_TIMEOUT = re.compile(r"Time[dD]?[oO]ut")  # many libraries' timeout classes do not derive from OSError
+# torch raises its timeouts as plain RuntimeErrors.
+_TIMED_OUT = re.compile(r"\btimed out\b|\b(wait|operation) timeout\b", re.IGNORECASE)
 
 
 def describe(error: BaseException, exit_code: int = 1) -> ExceptionInfo:

@@ -1,4 +1,4 @@
-"""The launcher's exit codes. A rank that exits with `STOPPED` or `HOPELESS` asks for that outcome."""
+"""The launcher's exit codes. A rank that exits with `STOPPED` or `UNRECOVERABLE` asks for that outcome."""
 
 FINISHED = 0
 OUT_OF_RESTARTS = 1

@@ -1,7 +1,8 @@
-"""The part of a slot in which a rank notes when its latest steps ended.
+"""The slot: shared memory in which one client keeps its heartbeat, open sections, limits and step timings.
 
-It is a count, the first lap, and a ring of the latest. The rank raises the count last, and the launcher keeps away
-from the end of the ring that is about to be overwritten.
+A slot is an array of doubles, followed by the sections' names and the step timings. Times are CLOCK_MONOTONIC, and zero
+means "never" or "no limit". The rank writes and the launcher reads with no lock, so order matters: the rank closes
+a section after it has updated the clocks, and the launcher reads the sections before the clocks.
 """
 
 import fcntl
@@ -11,67 +12,10 @@ import os
 from dataclasses import dataclass
 from enum import IntEnum
 from time import monotonic
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 # A reading of CLOCK_MONOTONIC. The launcher converts fields of this type when it sends them to another node.
 MonotonicTime = Annotated[float, "monotonic"]
-
-_RING, _MARGIN = 128, 16
-_TIMING_COUNT, _IS_ABSOLUTE, _FIRST, _LATEST = 0, 1, 2, 5
-CELLS = _LATEST + 3 * _RING
-
-
-class StepTiming(NamedTuple):
-    at: float  # CLOCK_MONOTONIC
-    step: int
-    waited: float  # in collectives, since the lap before. Zero where that was not measured
-
-
-class StepTimings:
-    def __init__(self, cells: Any) -> None:
-        self.cells = cells
-        self._count = 0
-
-    def add(self, step: int, waited: float = 0.0) -> None:
-        cells, count = self.cells, self._count
-        cell = _LATEST + 3 * (count % _RING)
-        cells[cell], cells[cell + 1], cells[cell + 2] = monotonic(), step, waited
-        if not count:
-            cells[_FIRST:_LATEST] = cells[cell : cell + 3]
-        cells[_TIMING_COUNT] = self._count = count + 1
-
-    @property
-    def count(self) -> int:
-        return int(_sane(self.cells[_TIMING_COUNT]))
-
-    @property
-    def is_absolute(self) -> bool:
-        """Whether steps count from the start of training. If not, they count from the start of the attempt."""
-        return bool(self.cells[_IS_ABSOLUTE])
-
-    def mark_as_absolute(self) -> None:
-        self.cells[_IS_ABSOLUTE] = 1.0
-
-    def since(self, seen: int) -> tuple[int, list[StepTiming]]:
-        """Return the count, and what is left of the laps after the first `seen`. The very first is never lost."""
-        count = self.count
-        oldest = max(seen, count - _RING + _MARGIN)
-        places = [_FIRST] * (seen == 0 < oldest) + [_LATEST + 3 * (each % _RING) for each in range(oldest, count)]
-        rows = ([_sane(value) for value in self.cells[cell : cell + 3]] for cell in places)
-        return count, [StepTiming(at, int(step), waited) for at, step, waited in rows]
-
-
-def _sane(value: float) -> float:
-    """A rank can write anything here."""
-    return value if math.isfinite(value) and value > 0 else 0.0
-
-
-# The shared memory in which one client keeps its heartbeat, open sections and limits.
-#
-# A slot is an array of doubles followed by the sections' names and the laps. Times are CLOCK_MONOTONIC, and zero
-# means "never" or "no limit". The rank writes and the launcher reads with no lock, so order matters: the rank closes
-# a section after it has updated the clocks, and the launcher reads the sections before the clocks.
-
 
 MAX_SECTIONS = 64
 _NAME_BYTES = 64
@@ -81,21 +25,23 @@ class Cell(IntEnum):
     ATTACHED_AT = 0  # zero once the client has shut down
     LAST_HEARTBEAT = 1
     OUTSIDE_SINCE = 2  # when the last section closed
-    EXCUSED_UNTIL = 3  # when the last section with a limit closed
+    EXCUSED_UNTIL = 3  # silence before this time does not count, as when a section with a limit has closed
     INITIAL_LIMIT = 4
     HEARTBEAT_LIMIT = 5
     OUTSIDE_LIMIT = 6
     STEPS = 7  # finished steps plus one; zero for a client that does not count steps
     SECTIONS_USED = 8
     TOTAL_STEPS = 9  # at which the loop under way will end, where that is known
-    IS_ADAPTERS = 10  # the client is not the script's own
+    IS_FROM_ADAPTER = 10  # the client is not the script's own
     CANNOT_RESUME = 11  # its session's state lacks something
 
 
-_CELLS = len(Cell) + 2 * MAX_SECTIONS  # each section has an opening time and a limit
-_NAMES = 8 * _CELLS
-_LAPS = _NAMES + _NAME_BYTES * MAX_SECTIONS
-_SIZE = _LAPS + 8 * CELLS
+_RING, _MARGIN = 128, 16
+_TIMING_COUNT, _IS_ABSOLUTE, _FIRST, _LATEST = 0, 1, 2, 5  # the cells of `StepTimings`
+CELLS = _LATEST + 3 * _RING
+_NAMES = 8 * (len(Cell) + 2 * MAX_SECTIONS)  # each section has an opening time and a limit
+_TIMINGS = _NAMES + _NAME_BYTES * MAX_SECTIONS
+_SIZE = _TIMINGS + 8 * CELLS
 _SECTIONS_USED, _FIRST_SECTION = int(Cell.SECTIONS_USED), len(Cell)
 
 
@@ -135,6 +81,56 @@ class Reading:
         return self.step is not None or not self.has_used_sections
 
 
+class StepTiming(NamedTuple):
+    at: MonotonicTime  # when the step ended
+    step: int
+    waited: float  # in collectives, since the step before. Zero where that was not measured
+
+
+class StepTimings:
+    """A count, the first step's timing, and a ring of the latest ones.
+
+    The rank raises the count last, and the launcher keeps away from the part of the ring that is overwritten next.
+    """
+
+    def __init__(self, cells: "memoryview[float]") -> None:
+        self.cells = cells
+        self._count = 0
+
+    def add(self, step: int, waited: float = 0.0) -> None:
+        cells, count = self.cells, self._count
+        cell = _LATEST + 3 * (count % _RING)
+        cells[cell], cells[cell + 1], cells[cell + 2] = monotonic(), step, waited
+        if not count:
+            cells[_FIRST:_LATEST] = cells[cell : cell + 3]
+        cells[_TIMING_COUNT] = self._count = count + 1
+
+    @property
+    def count(self) -> int:
+        return int(_sane(self.cells[_TIMING_COUNT]))
+
+    @property
+    def is_absolute(self) -> bool:
+        """Whether steps count from the start of training. If not, they count from the start of the attempt."""
+        return bool(self.cells[_IS_ABSOLUTE])
+
+    def mark_as_absolute(self) -> None:
+        self.cells[_IS_ABSOLUTE] = 1.0
+
+    def since(self, seen: int) -> tuple[int, list[StepTiming]]:
+        """Return the count, and the timings that the ring still has after the first `seen`. The very first is kept."""
+        count = self.count
+        oldest = max(seen, count - _RING + _MARGIN)
+        places = [_FIRST] * (seen == 0 < oldest) + [_LATEST + 3 * (each % _RING) for each in range(oldest, count)]
+        rows = ([_sane(value) for value in self.cells[cell : cell + 3]] for cell in places)
+        return count, [StepTiming(at, int(step), waited) for at, step, waited in rows]
+
+
+def _sane(value: float) -> float:
+    """A rank can write anything to its slot, so what is negative or not a finite number reads as unset."""
+    return value if math.isfinite(value) and value > 0 else 0.0
+
+
 def create_memory() -> int:
     """Return a descriptor of a new slot. It has no name to leave behind, and nobody can shrink it under a reader."""
     fd = os.memfd_create("ft-slot", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -148,7 +144,7 @@ class Slot:
         """Map the slot behind `fd`, or by default one that nobody watches."""
         self._memory = mmap.mmap(fd, _SIZE)
         self.cells = memoryview(self._memory)[:_NAMES].cast("d")
-        self.timings = StepTimings(memoryview(self._memory)[_LAPS:].cast("d"))
+        self.timings = StepTimings(memoryview(self._memory)[_TIMINGS:].cast("d"))
 
     def open_section(self, index: int, name: str, since: float, limit: float | None) -> None:
         start = _NAMES + index * _NAME_BYTES
@@ -179,7 +175,7 @@ class Slot:
             total_steps=self.count(Cell.TOTAL_STEPS) or None,
             sections=sections,
             has_used_sections=used > 0,
-            is_from_adapter=bool(self.count(Cell.IS_ADAPTERS)),
+            is_from_adapter=bool(self.count(Cell.IS_FROM_ADAPTER)),
             cannot_resume=bool(self.count(Cell.CANNOT_RESUME)),
         )
 
@@ -188,15 +184,13 @@ class Slot:
         while since := self._positive(cell):
             name = self._memory[start : start + _NAME_BYTES].rstrip(b"\0").decode(errors="ignore")
             limit = self._positive(cell + 1)
-            if self.cells[cell] == since:  # else the entry went to another section while it was being read
+            if self.cells[cell] == since:  # otherwise the entry went to another section while it was being read
                 return OpenSection(name, since, limit)
         return None
 
-    # A rank can write anything here, so what is negative or not a number reads as unset.
-
     def _positive(self, cell: int) -> float | None:
-        value: float = self.cells[cell]
-        return value if value > 0 else None
+        """Like `_sane`, but a limit may be infinite."""
+        return value if (value := self.cells[cell]) > 0 else None
 
     def count(self, cell: int) -> int:
         return int(min(self._positive(cell) or 0, 2**53))

@@ -1,18 +1,30 @@
-"""A drill's record of one rank: a line of JSON for each optimizer step, over all attempts.
-
-`before` and `after` each hold two digests: of the parameters, and of the optimizer's state. The first row of a
-restarted attempt also has `restored`.
-"""
+"""A drill's record of one rank: a line of JSON for each optimizer step, over all attempts."""
 
 import contextlib
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 CLEAN = "clean"  # the folder of the run without faults, beside those of the others
 
-Row = dict[str, Any]
 Restored = Literal["all", "parameters", "nothing"]
+
+
+class Row(TypedDict, total=False):
+    optimizer: str
+    step: int
+    attempt: int
+    began_at: float
+    time: float
+    before: list[str]  # two digests: of the parameters, and of the optimizer's state
+    after: list[str]
+    restored: Restored  # only in the first row of a restarted attempt
+    settings: str
+    lr: float
+    inputs: list[str]
+    batch: str
+    streams: dict[str, str]
+    has_saved: bool
 
 
 def path(folder: Path, rank: int) -> Path:

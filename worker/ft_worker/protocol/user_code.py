@@ -1,9 +1,10 @@
-"""Which files are the user's own code, and where in that code a stack is."""
+"""Says which files are the user's own code, and where in that code a stack is."""
 
 import contextlib
 import functools
 import os
 import re
+import sys
 import zlib
 from collections.abc import Sequence
 
@@ -14,6 +15,11 @@ _NOT_THE_USERS = re.compile(r"-packages/|[/<]ft_(worker|supervisor)[/,]|/lib(64)
 
 def is_user_file(file: str) -> bool:
     return not _NOT_THE_USERS.search(file) and not is_installed_on_path(file)
+
+
+def is_user_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
+    return kind.__module__ == "__main__" or (isinstance(file, str) and is_user_file(file))
 
 
 def is_installed_on_path(file: str) -> bool:

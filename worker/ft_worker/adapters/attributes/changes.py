@@ -1,4 +1,4 @@
-"""What has changed among the attributes of one object."""
+"""Finds what training has changed in one object: its attributes, a module's buffers, or its submodules."""
 
 import contextlib
 import operator
@@ -9,16 +9,17 @@ import torch
 
 from ft_worker import torch_private
 from ft_worker.adapters.attributes import kinds
-from ft_worker.adapters.attributes.codec import LEFT, Decoder, Encoder, Missing, Unsaveable
+from ft_worker.adapters.attributes.codec import KEEP_CURRENT, Decoder, Encoder, MissingObject, Unsaveable
 from ft_worker.adapters.attributes.origins import Contents, Origins, device_of
 from ft_worker.adapters.extra_state import Modes
 
 _ABSENT = object()
-_GONE = ("gone",)
+_DELETED = ("gone",)
+_WRAPPED = ("_orig_mod", "_wrapped_module")
 _LARGE, _SMALL = 1 << 20, 1024  # elements
 
 
-class Table:
+class AttributeTable:
     """One object's attributes, or a module's buffers."""
 
     is_strict = skips_large = False
@@ -28,19 +29,19 @@ class Table:
         name: str,
         owner: str,
         live: dict[str, Any],
-        counts: Callable[[Any], bool],
+        is_tracked: Callable[[Any], bool],
         origins: Origins,
         is_broadcast: bool = False,
     ) -> None:
         self.changed: set[str] = set()
-        self._name, self.owner, self._live, self._counts, self._origins = name, owner, live, counts, origins
+        self._name, self.owner, self._live, self._is_tracked, self._origins = name, owner, live, is_tracked, origins
         self._ids = self._first_ids = [*map(id, live.values())]
-        self.renewed: set[str] = set()  # by the hooks that begin each epoch
-        self._begun: dict[str, Any] = {}  # as the hooks that begin the training have set them
-        self._first = {key: value for key, value in live.items() if counts(key)}
+        self.set_each_epoch: set[str] = set()  # by the hooks that begin it
+        self._set_at_start: dict[str, Any] = {}  # as the hooks that begin the training have set them
+        self._first = {key: value for key, value in live.items() if is_tracked(key)}
         self._contents: dict[str, Contents] = {}
         self._undo: dict[str, Any] = {}
-        self._iterators = {key for key, value in self._first.items() if kinds.is_under_way(value)}
+        self._iterators = {key for key, value in self._first.items() if kinds.is_live_iterator(value)}
         for key, value in self._first.items():
             if type(value) not in kinds.SCALARS:
                 contents = origins.add(f"{name}/{key}", value, is_broadcast=is_broadcast)
@@ -50,8 +51,8 @@ class Table:
                     with contextlib.suppress(Unsaveable):
                         self._undo[key] = Encoder(origins).encode(value)
 
-    def unknown(self) -> list[str]:
-        """Return the attributes that may hold objects that have been made since the last look."""
+    def with_new_objects(self) -> list[str]:
+        """Return the attributes that may hold objects that have been made since they were last tracked."""
         live, known = self._live, self._origins.paths
         if not self._contents and [*map(id, live.values())] == self._first_ids:
             return []
@@ -59,14 +60,14 @@ class Table:
             key
             for key, value in live.items()
             if type(value) not in kinds.SCALARS
-            and (id(value) not in known or (key in self._contents and not self._contents[key].is_as_it_was(set())))
-            and self._counts(key)
+            and (id(value) not in known or (key in self._contents and not self._contents[key].is_unchanged(set())))
+            and self._is_tracked(key)
         ]
 
     def track_hook_results(self, keys: Iterable[str]) -> None:
         for key in self._live.keys() & keys:
             self._origins.add(f"+{self._name}/{key}", self._live[key], is_written=True)
-            if kinds.is_under_way(self._live[key]):
+            if kinds.is_live_iterator(self._live[key]):
                 self._iterators.add(key)
 
     def note_settings(self, keys: Iterable[str] | None = None) -> None:
@@ -74,60 +75,60 @@ class Table:
         live = self._live
         if keys is None:
             keys = [key for key, value in live.items() if _is_round(value) and value is not self._first.get(key)]
-        self._begun = {key: live[key] for key in keys if key in live and self._counts(key)}
+        self._set_at_start = {key: live[key] for key in keys if key in live and self._is_tracked(key)}
 
     def settings(self) -> list[str]:
         """Return those of the noted attributes that training has never changed."""
-        self._begun = {key: value for key, value in self._begun.items() if self._live.get(key) is value}
-        return sorted(self._begun)
+        self._set_at_start = {key: value for key, value in self._set_at_start.items() if self._live.get(key) is value}
+        return sorted(self._set_at_start)
 
     def plain_attributes(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
-        """Return the live ones and the first, if it is only an assignment that can change them and there was none."""
+        """Return the live ones and the first, if only an assignment can change them and there has been none."""
         return None if self.changed or self._contents or self._iterators else (self._live, self._first)
 
     def iterators(self) -> list[str]:
         return [f"{self.owner}.{key} is an iterator" for key in sorted(self._iterators) if self.is_strict]
 
-    def state_dict(self, encoder: Encoder, lost: list[str]) -> dict[str, Any] | None:
+    def encode_changes(self, encoder: Encoder, unsaveable: list[str]) -> dict[str, Any] | None:
         live = self._live
         is_same = [*map(id, live.values())] == self._ids
         if is_same and not (self.changed or self._contents or self._iterators):
             return None
         self.changed.update(self._changes(is_same))
-        lost += self.iterators()
+        unsaveable += self.iterators()
         saved = {}
         for key in sorted(self.changed):
             seen, elements = len(encoder.seen), encoder.elements
             try:
-                node = encoder.encode(live[key], key) if key in live else _GONE
+                node = encoder.encode(live[key], key) if key in live else _DELETED
             except Unsaveable as error:
-                node = LEFT
-                lost += [f"{self.owner}.{key} holds a {error.args[0].__name__}"] * self.is_strict
-            if node is LEFT or (self.skips_large and encoder.elements - elements > _LARGE):
-                node = LEFT
+                node = KEEP_CURRENT
+                unsaveable += [f"{self.owner}.{key} holds a {error.args[0].__name__}"] * self.is_strict
+            if node is KEEP_CURRENT or (self.skips_large and encoder.elements - elements > _LARGE):
+                node = KEEP_CURRENT
                 while len(encoder.seen) > seen:
                     encoder.seen.popitem()
             saved[key] = node
         return saved
 
-    def load_state_dict(self, saved: dict[str, Any], decoder: Decoder) -> list[str]:
+    def restore(self, saved: dict[str, Any], decoder: Decoder) -> list[str]:
         """Return the attributes that cannot be put back, or not yet."""
         live, missing = self._live, []
         # The earlier attempt had these at their first values, as with a flag that an epoch sets and a step clears.
         for key in {*self.changed, *self._changes(False)}.difference(saved).intersection(self._first):
             live[key] = self._first[key]
             if key in self._undo:
-                with contextlib.suppress(Missing):
+                with contextlib.suppress(MissingObject):
                     Decoder(self._origins).decode(self._undo[key])
         self.changed.update(saved)
         for key, node in saved.items():
-            if type(node) is tuple and node[0] in (_GONE[0], LEFT[0]):
-                if node[0] == _GONE[0]:
+            if type(node) is tuple and node[0] in (_DELETED[0], KEEP_CURRENT[0]):
+                if node[0] == _DELETED[0]:
                     live.pop(key, None)
                 continue
             try:
                 live[key] = decoder.decode_named(node, live.get(key))
-            except Missing:
+            except MissingObject:
                 missing.append(f"{self.owner}.{key}")
         return missing
 
@@ -136,11 +137,11 @@ class Table:
         if not is_same:
             self._ids = [*map(id, live.values())]
             yield from (
-                key for key, value in live.items() if value is not first.get(key, _ABSENT) and self._counts(key)
+                key for key, value in live.items() if value is not first.get(key, _ABSENT) and self._is_tracked(key)
             )
             yield from first.keys() - live.keys()
         for key, contents in self._contents.items():
-            if key not in self.changed and not contents.is_as_it_was(written):
+            if key not in self.changed and not contents.is_unchanged(written):
                 yield key
 
 
@@ -148,10 +149,10 @@ def _is_round(value: Any) -> bool:
     return type(value) in (int, bool, str) or (type(value) is float and float(f"{value:.6g}") == value)
 
 
-class Untouched:
-    """The tables that training leaves alone, as it does those of most layers. One look covers them all."""
+class UntouchedTables:
+    """The tables that training leaves alone, as it does those of most layers. One comparison covers them all."""
 
-    def __init__(self, tables: dict[str, Table]) -> None:
+    def __init__(self, tables: dict[str, AttributeTable]) -> None:
         plain = {name: found for name, table in tables.items() if (found := table.plain_attributes())}
         self.others = {name: table for name, table in tables.items() if name not in plain}
         self._is_known, self._lives = bool(tables), [live for live, _ in plain.values()]
@@ -160,18 +161,12 @@ class Untouched:
         self._keys = [key for _, first in plain.values() for key in first]
         self._values = [value for _, first in plain.values() for value in first.values()]
 
-    def are_so(self) -> bool:
+    def are_untouched(self) -> bool:
         is_same = all(map(operator.is_, map(dict.get, self._holders, self._keys), self._values))
         return self._is_known and is_same and [*map(len, self._lives)] == self._lengths
 
 
-# The submodules of a model.
-
-
-_WRAPPED = ("_orig_mod", "_wrapped_module")
-
-
-class Layers:
+class Submodules:
     """Notices a submodule that training has replaced by one of another kind, such as another loss.
 
     One that training has added as a copy of another, such as an average, is made again, for the model's state to fill.

@@ -1,6 +1,7 @@
 """Turns what an attribute holds into what a checkpoint can hold, and back.
 
 Numbers, text, tensors and arrays stand for themselves, and anything else is a tuple that begins with a tag.
+The tags are in checkpoints.
 """
 
 import collections
@@ -19,22 +20,22 @@ from ft_worker.adapters.generators import Generators
 from ft_worker.errors import CheckpointError
 from ft_worker.state.serialize import serialize
 
-LEFT = ("left",)  # it stays as the restarted script has it
-_FIRST = ("first",)  # a member of a dict or an object that is as it was before the training
+KEEP_CURRENT = ("left",)  # it stays as the restarted script has it
+_UNCHANGED = ("first",)  # a member of a dict or an object that is as it was before the training
 _NUMBERS = kinds.SCALARS - {str}
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
 class Unsaveable(Exception):
     """Its argument is the type of what cannot be saved."""
 
 
-class Missing(Exception):
+class MissingObject(Exception):
     """The restarted script has not made an object that the state refers to, or not yet."""
 
 
 class Encoder:
-    """It serves one look at the state, in which an object that several attributes hold is written once."""
+    """It encodes the state once, and an object that several attributes hold is written once."""
 
     def __init__(self, origins: Origins) -> None:
         self._origins, self._depth = origins, 0
@@ -44,7 +45,7 @@ class Encoder:
 
     def encode(self, value: Any, key: Any = "") -> Any:
         if type(value) in kinds.SCALARS:
-            return LEFT if kinds.is_secret(key, value) else value
+            return KEEP_CURRENT if kinds.is_secret(key, value) else value
         origins = self._origins
         if (path := origins.paths.get(id(value))) is not None and path.startswith("@"):
             return "origin", path
@@ -58,7 +59,7 @@ class Encoder:
             return "leaf", value
         if id(value) in self.seen:
             return "same", self.seen[id(value)][0]
-        if self._depth > _DEEPEST:
+        if self._depth > _MAX_DEPTH:
             raise Unsaveable(type(value))
         self._depth += 1
         try:
@@ -85,7 +86,7 @@ class Encoder:
         if path is not None and kinds.is_stateful(value):
             return self._encode_stateful(value, path)
         if kinds.is_handle(value):
-            return LEFT if path is None else ("origin", path)
+            return KEEP_CURRENT if path is None else ("origin", path)
         if kinds.is_record(kind):
             return "record", self._label(value, path), self._name_of(kind, path), self._table(vars(value), path)
         if path is not None:
@@ -94,8 +95,8 @@ class Encoder:
         return self._encode_constant(value)
 
     def _encode_factory(self, factory: Any) -> Any:
-        place = None if id(factory) in self._origins.paths else kinds.place_of(factory)
-        return ("made", *place) if place else self.encode(factory)
+        location = None if id(factory) in self._origins.paths else kinds.location_of(factory)
+        return ("made", *location) if location else self.encode(factory)
 
     def _encode_stateful(self, value: Any, path: str) -> Any:
         if path not in self._origins.written:
@@ -141,13 +142,12 @@ class Encoder:
     def _table(self, table: dict[Any, Any], path: str | None) -> list[Any]:
         """A setting that has not changed is not written: it may be a secret, and a relaunch may give another."""
         first = self._origins.tables.get(path, {}) if path and not path.startswith("+") else {}
-        return [
-            (
-                self.encode(key) if type(key) is not str else key,
-                _FIRST if type(value) in kinds.SCALARS and first.get(key, _FIRST) is value else self.encode(value, key),
-            )
-            for key, value in dict.items(table)
-        ]
+        pairs = []
+        for key, value in dict.items(table):
+            is_same = type(value) in kinds.SCALARS and first.get(key, _UNCHANGED) is value
+            saved_key = key if type(key) is str else self.encode(key)
+            pairs.append((saved_key, _UNCHANGED if is_same else self.encode(value, key)))
+        return pairs
 
 
 class Decoder:
@@ -265,7 +265,7 @@ class Decoder:
     def _fill_record(self, label: str | int, name: str, pairs: list[Any]) -> Any:
         if (own := self._own(label, name)) is None:
             if not kinds.is_record(kind := _class_named(name, object)):
-                raise Missing
+                raise MissingObject
             own = kind.__new__(kind)
         self._made[label] = own
         table = self._table(label, pairs, vars(own))
@@ -277,14 +277,14 @@ class Decoder:
         first, table = self._origins.tables.get(label, {}) if isinstance(label, str) else {}, {}
         for saved_key, node in pairs:
             key = self.decode(saved_key)
-            is_first = type(node) is tuple and node[0] == _FIRST[0]
+            is_first = type(node) is tuple and node[0] == _UNCHANGED[0]
             table[key] = first.get(key) if is_first else self.decode_named(node, dict.get(now, key))
         return table
 
 
 def _found(value: Any) -> Any:
     if value is None:
-        raise Missing
+        raise MissingObject
     return value
 
 

@@ -34,7 +34,7 @@ _FRAMEWORKS = {
     *("lightning", "lightning_fabric", "pytorch_lightning", "transformers", "accelerate", "huggingface_hub", "peft"),
 }
 # What these make belongs to the process, which makes it again.
-_OF_HANDLES = re.compile(
+_HANDLE_MODULES = re.compile(
     r"(_?thread(ing)?|multiprocessing|concurrent|queue|subprocess|socket|logging|loguru|weakref|tempfile|_?csv|psutil|tqdm"
     r"|rich|wandb|mlflow|tensorboardX|matplotlib|lightning\w*|pytorch_lightning|accelerate|datasets|ft_worker"
     r"|torch\.(utils\.(hooks|tensorboard)|cuda\.streams|profiler|autograd\.profiler))(\..*)?"
@@ -45,6 +45,9 @@ _MONTH = 31 * 24 * 3600
 
 def _cached(function: Callable[[type], T]) -> Callable[[type], T]:
     return functools.cache(function)
+
+
+_is_user_class = _cached(user_code.is_user_class)
 
 
 def is_leaf(value: Any) -> bool:
@@ -64,7 +67,7 @@ def is_stateful(value: Any) -> bool:
 def is_handle(value: Any) -> bool:
     if isinstance(value, io.IOBase | Dataset | DataLoader | Sampler | types.ModuleType):
         return True
-    return not isinstance(value, torch.nn.Module) and any(_is_of_handles(each) for each in type(value).__mro__)
+    return not isinstance(value, torch.nn.Module) and any(_is_handle_class(each) for each in type(value).__mro__)
 
 
 def is_record(kind: type) -> bool:
@@ -75,11 +78,12 @@ def is_record(kind: type) -> bool:
         not any("__new__" in vars(each) for each in kind.__mro__[:-1])
         and kind.__dictoffset__ != 0
         and not hasattr(kind, "__del__")
+        and not issubclass(kind, torch.nn.Module)
     )
-    return is_simple and not issubclass(kind, torch.nn.Module) and (dataclasses.is_dataclass(kind) or _is_users(kind))
+    return is_simple and (dataclasses.is_dataclass(kind) or _is_user_class(kind))
 
 
-def is_under_way(value: Any) -> bool:
+def is_live_iterator(value: Any) -> bool:
     """An iterator's position can be neither read nor set."""
     is_spent = isinstance(value, types.GeneratorType) and value.gi_frame is None
     return isinstance(value, Iterator) and not is_spent and not is_handle(value) and not is_record(type(value))
@@ -115,7 +119,7 @@ def name_of(thing: Any) -> str | None:
     return next((each for each in (name, short) if named(each) is thing), None)
 
 
-def place_of(function: Any) -> tuple[str, int] | None:
+def location_of(function: Any) -> tuple[str, int] | None:
     """For one with no closure, such as `lambda: 0`, return the function that makes it, and its number there."""
     if not isinstance(function, types.FunctionType) or function.__closure__ or function.__defaults__:
         return None
@@ -147,14 +151,8 @@ def _given_texts() -> dict[str, str]:
 
 
 @_cached
-def _is_of_handles(kind: type) -> bool:
-    return bool(_OF_HANDLES.fullmatch(kind.__module__))
-
-
-@_cached
-def _is_users(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
-    return kind.__module__ == "__main__" or (isinstance(file, str) and user_code.is_user_file(file))
+def _is_handle_class(kind: type) -> bool:
+    return bool(_HANDLE_MODULES.fullmatch(kind.__module__))
 
 
 def _codes_in(members: list[Any]) -> list[types.CodeType]:

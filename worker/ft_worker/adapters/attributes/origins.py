@@ -24,8 +24,8 @@ from ft_worker.adapters.generators import Generators
 from ft_worker.state.placement import is_plain, leading_bytes
 from ft_worker.state.serialize import fingerprint
 
-_DEEPEST, _MOST_MEMBERS, _SAMPLES = 8, 256, 16
-_MOST_COMPARED, _MOST_HASHED = 200_000, 32 << 20  # members of a container, and bytes of an array
+_MAX_DEPTH, _MAX_MEMBERS, _SAMPLES = 8, 256, 16
+_MAX_COMPARED, _MAX_HASHED = 200_000, 32 << 20  # members of a container, and bytes of an array
 _SMALL = 4096
 
 
@@ -33,12 +33,12 @@ _SMALL = 4096
 class Contents:
     """What one attribute held."""
 
-    views: list[Collection[Any]] = field(default_factory=list)  # live ones, of its containers
-    members: list[Any] = field(default_factory=list)  # what those had
+    views: list[Collection[Any]] = field(default_factory=list)  # live views of its containers
+    members: list[Any] = field(default_factory=list)  # what those held
     lengths: list[tuple[Collection[Any], int]] = field(default_factory=list)
     writable: set[str] = field(default_factory=set)  # the paths of what changes in other ways
 
-    def is_as_it_was(self, written: set[str]) -> bool:
+    def is_unchanged(self, written: set[str]) -> bool:
         now = [*itertools.chain.from_iterable(self.views)]
         is_same = len(now) == len(self.members) and all(map(operator.is_, now, self.members))
         return is_same and self.writable.isdisjoint(written) and all(len(each) == size for each, size in self.lengths)
@@ -54,7 +54,7 @@ class Origins:
         self.modules: dict[str, torch.nn.Module] = {}  # that only an attribute holds
         for path, value in elsewhere:
             self._name(f"@{path}", value)
-        self._marks: dict[str, object] = {}
+        self._signatures: dict[str, object] = {}
         self._uncounted: set[str] = set()
         self._of_tensors: object = None
         self._pickles: dict[str, int | None] = {}
@@ -87,27 +87,28 @@ class Origins:
                 members = self._watch(path, vars(value), contents, is_new)
             else:
                 return
-            for key, member in members if depth < _DEEPEST else ():
+            for key, member in members if depth < _MAX_DEPTH else ():
                 visit(f"{path}/{key}", member, depth + 1)
 
         visit(path, value, 0)
         return contents
 
-    def look(self) -> None:
+    def find_writes(self) -> None:
         """Bring `written` up to date. What is in it stays there."""
-        waiting = {path: self.objects[path] for path in self._marks.keys() - self.written}
-        tensors = {path: waiting.pop(path) for path in sorted(waiting) if _has_head(waiting[path])}
+        waiting = {path: self.objects[path] for path in self._signatures.keys() - self.written}
+        tensors = {path: waiting.pop(path) for path in sorted(waiting) if _has_leading_bytes(waiting[path])}
         counts = [self._count(path, each) for path, each in tensors.items()]
-        if (now := (counts, _heads(tensors.values()))) != self._of_tensors:  # one copy from the device for them all
+        now = counts, _leading_bytes_of(tensors.values())  # with one copy from the device for them all
+        if now != self._of_tensors:
             self._of_tensors, waiting = now, waiting | tensors
-        self.written.update(path for path, each in waiting.items() if self._mark(path, each) != self._marks[path])
+        self.written |= {at for at, each in waiting.items() if self._signature(at, each) != self._signatures[at]}
 
     def has_changed_unseen(self, path: str) -> bool:
         """Whether it is a library's object that pickles otherwise than at the first call. This is slow."""
         value = self.objects[path]
         if path.startswith("@") or callable(value) or kinds.is_array(value) or kinds.is_handle(value):
             return False
-        return self._pickles.setdefault(path, digest := pickled(value)) != digest
+        return self._pickles.setdefault(path, digest := pickle_digest(value)) != digest
 
     def model_like(self, module: torch.nn.Module) -> str | None:
         """Return the path of the model or the layer of which this may be a copy."""
@@ -138,18 +139,18 @@ class Origins:
         else:
             if is_broadcast and isinstance(value, torch.Tensor) and value.numel() > _SMALL:
                 self._uncounted.add(path)
-            self._marks[path] = self._mark(path, value)
+            self._signatures[path] = self._signature(path, value)
 
     def _watch(self, path: str, container: Any, contents: Contents, is_new: bool) -> Iterable[tuple[Any, Any]]:
         """Return the members to look into, which in a large container are a few."""
         is_dict = isinstance(container, dict)
         view = dict.values(container) if is_dict else container
-        if len(view) > _MOST_COMPARED:
+        if len(view) > _MAX_COMPARED:
             contents.lengths.append((view, len(view)))
         else:
             contents.views += [view, dict.keys(container)] if is_dict else [view]
             contents.members += [*view, *dict.keys(container)] if is_dict else view
-        if len(view) > _MOST_MEMBERS:
+        if len(view) > _MAX_MEMBERS:
             return enumerate(itertools.islice(view, _SAMPLES))
         if is_dict and is_new:
             self.tables[path] = dict(dict.items(container))
@@ -159,20 +160,20 @@ class Origins:
     def _count(self, path: str, tensor: torch.Tensor) -> object:
         return tensor.shape, path in self._uncounted or torch_private.write_count(tensor)
 
-    def _mark(self, path: str, value: Any) -> object:
-        if _has_head(value):
-            return self._count(path, value), _heads([value])
+    def _signature(self, path: str, value: Any) -> object:
+        if _has_leading_bytes(value):
+            return self._count(path, value), _leading_bytes_of([value])
         if isinstance(value, np.ndarray):
-            is_small = value.nbytes <= _MOST_HASHED
+            is_small = value.nbytes <= _MAX_HASHED
             sample = value if is_small else value.flat[np.linspace(0, value.size - 1, _SMALL, dtype=np.int64)]
             return xxhash.xxh3_64_intdigest(np.ascontiguousarray(sample).reshape(-1).view(np.uint8).data)
         try:
             return fingerprint(value if isinstance(value, torch.Tensor) else value.state_dict())
-        except Exception:  # it is any object of the script's, which has not asked for this
+        except Exception:  # a `state_dict` that the script never calls itself may fail in any way
             return None
 
 
-def pickled(value: Any) -> int | None:
+def pickle_digest(value: Any) -> int | None:
     """Return a digest, or None if the framework could not save it either."""
     try:
         return xxhash.xxh3_64_intdigest(pickle.dumps(value))
@@ -189,12 +190,12 @@ def _outline(module: torch.nn.Module) -> object:
     return repr(module), [(name, type(each), each.shape, each.dtype) for name, each in tensors]
 
 
-def _has_head(value: Any) -> bool:
+def _has_leading_bytes(value: Any) -> bool:
     is_dense = isinstance(value, torch.Tensor) and is_plain(value) and not value.is_meta
     return is_dense and value.numel() > 0 and 0 not in value.stride()
 
 
-def _heads(tensors: Iterable[torch.Tensor]) -> list[bytes]:
+def _leading_bytes_of(tensors: Iterable[torch.Tensor]) -> list[bytes]:
     """A write through `.data` is not counted, and shows only in the content."""
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for each in tensors:

@@ -7,7 +7,8 @@ from importlib import metadata
 from ft_worker.monitor import client
 from ft_worker.monitor.client import RankInfo, RankMonitorClientError, WorkloadAction, WorkloadControlRequest
 from ft_worker.monitor.config import FaultToleranceConfig
-from ft_worker.monitor.timeouts import HeartbeatTimeouts, MonitorSettings, SectionTimeouts
+from ft_worker.monitor.timeouts import HeartbeatTimeouts, SectionTimeouts
+from ft_worker.protocol.messages import MonitorSettings
 
 __all__ = [
     "FaultToleranceConfig",
@@ -43,8 +44,8 @@ class RankMonitorClient(client.RankMonitorClient):
     def _config_from(self, settings: MonitorSettings) -> FaultToleranceConfig:
         if _RELEASE is None:
             # A script that only uses sections must not be killed for sending no heartbeat.
-            keys = _HEARTBEAT_KEYS if any(map(settings.given.get, _HEARTBEAT_KEYS)) else ()
+            keys = _HEARTBEAT_KEYS if any(map(settings["given"].get, _HEARTBEAT_KEYS)) else ()
         else:
             keys = _HEARTBEAT_KEYS if _RELEASE < (0, 6) else ("num_warmup_iterations",)
-        defaults = {key: getattr(FaultToleranceConfig, key) for key in keys if key not in settings.given}
+        defaults = {key: getattr(FaultToleranceConfig, key) for key in keys if key not in settings["given"]}
         return replace(super()._config_from(settings), **defaults)
