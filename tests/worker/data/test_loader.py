@@ -124,7 +124,12 @@ def train(folder, kind, dies_after=None):
     return state["seen"]
 
 
-@pytest.mark.parametrize("kind", LOADERS)
+# "a loader's generator" also has a shuffle and persistent workers.
+LONG = ("persistent workers", "shuffle and persistent workers")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in LOADERS])
 def test_a_kill_after_every_batch_and_straight_after_loading_ends_exact(tmp_path, capsys, kind):
     expected = train(tmp_path / "clean", kind)
     assert len(expected) == 9
@@ -145,6 +150,7 @@ def test_a_resume_fetches_no_skipped_item(tmp_path, kind):
     assert (len(train(tmp_path, kind)), Items.fetched) == (9, 2)
 
 
+@pytest.mark.slow
 def test_a_resume_at_sample_900_000_fetches_none_before_it(tmp_path):
     def first_batch(size, stops_at):
         data = Items(1_000_000, is_augmented=False)
@@ -162,6 +168,7 @@ def test_a_resume_at_sample_900_000_fetches_none_before_it(tmp_path):
     assert (first_batch(10, stops_at=0), Items.fetched) == (900_000, 10)
 
 
+@pytest.mark.slow
 def test_the_workers_augmentation_does_not_depend_on_their_number(tmp_path, monkeypatch):
     monkeypatch.setitem(LOADERS, "one worker", lambda: resumable(num_workers=1))
     seen = train(tmp_path / "two", "workers")

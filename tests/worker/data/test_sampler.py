@@ -1,3 +1,5 @@
+"""`ResumableDistributedSampler`, against torch's `DistributedSampler`."""
+
 import itertools
 
 import pytest
@@ -44,7 +46,7 @@ def test_start_sample_idx_skips_in_one_pass_only(workers, is_set_first):
     st.lists(st.tuples(st.integers(1, 4), st.integers(0, 2)), min_size=1, max_size=3),
     st.integers(1, 4),
 )
-def test_another_number_of_ranks_deals_the_rest_of_the_epoch_anew(size, stages, last_ranks):
+def test_another_number_of_ranks_shares_out_the_rest_of_the_epoch(size, stages, last_ranks):
     seen, state = [], None
     for ranks, count in [*stages, (last_ranks, None)]:
         samplers = [ResumableDistributedSampler(range(size), ranks, rank) for rank in range(ranks)]

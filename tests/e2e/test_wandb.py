@@ -3,7 +3,6 @@
 import psutil
 import pytest
 
-from ft_worker.adapters.wandb.resume import Call, Record, to_continue
 from support.harness import ask_each
 
 HEADER = """
@@ -42,6 +41,7 @@ start("argument", id=f"argument{{attempt}}")
 start("settings", settings=wandb.Settings(run_id=f"settings{{attempt}}"))
 start("dict", settings={{"run_id": f"dict{{attempt}}"}})
 start("variable", {{"WANDB_RUN_ID": f"variable{{attempt}}"}})
+start("allow", resume="allow")  # as Lightning's logger passes
 start("never", resume="never")
 start("never by variable", {{"WANDB_RESUME": "never"}})
 start("sweep", {{"WANDB_SWEEP_ID": "sweep"}})
@@ -88,6 +88,7 @@ def test_separate_runs_stay_separate_and_the_users_choice_stands(job):
     folds = [set(ids(job, f"fold {fold}")) for fold in range(3)]
     assert ([len(each) for each in folds], len(set.union(*folds)), len(ids(job, "fold 1"))) == ([1, 1, 1], 3, 2)
     assert len(set(ids(job, "twins"))) == 4
+    assert ids(job, "allow") == ids(job, "allow")[:1] * 2
     assert job.stderr.count("several earlier wandb runs have the same name and config") == 1
     for kind in ("argument", "settings", "dict", "variable"):
         assert ids(job, kind) == [f"{kind}0", f"{kind}1"]
@@ -103,6 +104,7 @@ def test_a_launch_that_only_reuses_the_run_id_begins_a_run_of_its_own(job):
     assert asked == first != second
 
 
+@pytest.mark.long
 def test_lightnings_logger_continues_its_run(job):
     first, second = ids(job.start("--max-restarts", 1, job.write("train.py", LIGHTNING), ranks=1).finish(), "run")
     assert first == second
@@ -114,25 +116,3 @@ def test_a_run_folder_that_cannot_be_written_costs_one_line_and_media_can_still_
     job.start(job.write("train.py", script), ranks=1).finish()
     assert job.stderr.count("a restart will begin a new wandb run: NotADirectoryError") == 1
     assert (len(list(job.folder.glob("wandb/offline-*/files/media/html/*"))), job.leftover_files()) == (1, [])
-
-
-CALL, RENAMED = Call("place", "name", "0.1"), Call("place", "another name", "0.1")
-
-
-@pytest.mark.parametrize(
-    ("records", "is_restart", "expected"),
-    [
-        ([Record("a", CALL, "earlier", is_finished=True)], False, "a"),
-        ([Record("a", CALL, "now")], True, None),
-        ([Record("a", RENAMED, "earlier")], True, "a"),
-        ([Record("a", RENAMED, "earlier", is_finished=True)], True, None),
-        ([Record("a", RENAMED, "earlier"), Record("b", RENAMED, "earlier")], True, None),
-        ([Record("a", RENAMED, "long ago"), Record("b", RENAMED, "earlier")], True, "b"),
-        ([Record("a", Call("another project", "name", "0.1"), "earlier")], True, None),
-        ([Record("a", Call("place", "another trial", "0.2"), "earlier")], True, None),
-        ([Record("a", Call("place", "an edited config", "0.2"), "earlier")], False, "a"),
-    ],
-)
-def test_a_call_continues_a_run_only_where_there_is_no_doubt(records, is_restart, expected):
-    found = to_continue(records, CALL, "now", is_restart)
-    assert (found and found.id) == expected

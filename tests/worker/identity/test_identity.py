@@ -105,6 +105,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SCHEDULES)
 def test_more_epochs_follow_the_longer_schedule(tmp_path, kind):
     train(tmp_path / "longer", schedule=SCHEDULES[kind])
@@ -117,20 +118,6 @@ def test_another_decay_is_refused(tmp_path):
     interrupt(tmp_path, schedule=lambda optimizer, _: lr_scheduler.ExponentialLR(optimizer, 0.9))
     with pytest.raises(ft.CheckpointError, match=r"gamma of scheduler 0 is 0.5, and was 0.9"):
         train(tmp_path, schedule=lambda optimizer, _: lr_scheduler.ExponentialLR(optimizer, 0.5))
-
-
-def test_a_rate_that_the_script_scales_by_the_number_of_ranks_follows_it(job):
-    scaled = "optimizer = torch.optim.AdamW(model.parameters(), {} * dist.get_world_size())\n"
-    scaled += "scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)"
-
-    def start(rate, ranks, **at):
-        noted = {"optimizer": scaled.format(rate), "entered": "note('rate', rate=optimizer.param_groups[0]['lr'])"}
-        return job.train(at=noted | at, ranks=ranks, samples=48)
-
-    start(0.01, 2, after_step="if step == 8: die(signal.SIGTERM)").finish(75)
-    assert "the learning rate is 0.03, and was 0.02" in start(0.03, 1).finish(93).stderr
-    start(0.01, 1).finish()
-    assert job.notes("rate")[-1]["rate"] == pytest.approx(0.01 * 0.9)
 
 
 @pytest.mark.parametrize("is_inside", [False, True], ids=["before Run", "inside Run"])

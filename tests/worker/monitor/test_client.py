@@ -39,6 +39,7 @@ def client():
 
 
 @pytest.mark.nvrx
+@pytest.mark.slow
 def test_it_has_nvidias_methods_with_their_arguments(nvrx):
     for name, theirs in inspect.getmembers(nvrx.RankMonitorClient, inspect.isfunction):
         if not name.startswith("_"):
@@ -48,6 +49,7 @@ def test_it_has_nvidias_methods_with_their_arguments(nvrx):
 
 
 @pytest.mark.nvrx
+@pytest.mark.slow
 def test_it_has_nvidias_attributes(client, nvrx):
     assert [name for name in vars(nvrx.RankMonitorClient()) if name[0] != "_" and not hasattr(client, name)] == []
 
@@ -67,6 +69,7 @@ def test_the_spellings_and_the_state_of_release_0_2(clock, client):
 
 
 @pytest.mark.nvrx
+@pytest.mark.slow
 def test_our_config_and_nvidias_read_each_others_files_and_the_same_arguments(tmp_path, nvrx):
     path = tmp_path / "ft.yaml"
     given = {"rank_heartbeat_timeout": None, "rank_termination_signal": "sigterm", "log_level": "dbg", "other": 1}
@@ -97,6 +100,7 @@ def test_a_timeout_is_the_longest_gap_times_the_factor_averaged_with_the_last(cl
 
 
 @pytest.mark.nvrx
+@pytest.mark.slow
 def test_calculated_timeouts_survive_json_and_load_in_nvidias_client_too(clock, client, nvrx):
     client.init_workload_monitoring()
     for _ in range(2):

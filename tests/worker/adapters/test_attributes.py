@@ -41,18 +41,18 @@ class Net(nn.Module):
         self.warm, self.current = [0.1], [1.0]
 
 
-def watched():
+def tracked():
     net, causes = Net(), []
     attributes = AttributeTracker(model_state_members(net), causes.append)
     attributes.add_model("net", net)
     return net, attributes, causes
 
 
-def resumed(attributes, on_the_way=lambda net: None):
+def resumed(attributes, before_resume_point=lambda net: None):
     text = tree.as_text(attributes.state_dict())
-    net, attributes, _ = watched()
+    net, attributes, _ = tracked()
     attributes.load_state_dict(tree.from_text(text))
-    on_the_way(net)
+    before_resume_point(net)
     attributes.track_hook_results(is_of_epoch=False)
     attributes.load_state_dict(tree.from_text(text))
     attributes.check_restored(is_in_epoch=True)
@@ -60,7 +60,7 @@ def resumed(attributes, on_the_way=lambda net: None):
 
 
 def test_what_training_has_changed_comes_back_and_nothing_else_is_saved():
-    net, attributes, causes = watched()
+    net, attributes, causes = tracked()
     assert set(attributes.state_dict()["tables"]["net"][0]) == {"noise"}
     net.best, net._private, net.drop.p, net.layer.calls, net.settings.weight = 1.0, 2, 0.5, 3, 0.25
     net.outputs.append({"loss": net.layer(torch.ones(2)).sum()})
@@ -85,14 +85,14 @@ def test_what_training_has_changed_comes_back_and_nothing_else_is_saved():
 
 
 @pytest.mark.parametrize("normal", [1.0, 2.0])
-def test_what_hooks_do_on_the_way_is_undone_and_a_borrowed_list_is_left_alone(normal):
-    def on_the_way(net):
+def test_what_hooks_do_before_the_resume_point_is_undone_and_a_borrowed_list_is_left_alone(normal):
+    def before_resume_point(net):
         net.current, net.best = net.warm, 0.0
         net.outputs.append(1)
 
-    net, attributes, _ = watched()
+    net, attributes, _ = tracked()
     net.current[0] = normal
-    new = resumed(attributes, on_the_way)
+    new = resumed(attributes, before_resume_point)
     assert (new.warm, new.current, new.best, new.outputs) == ([0.1], [normal], 9.0, [])
 
 
@@ -100,7 +100,7 @@ def test_an_object_that_a_hook_makes_again_gets_its_state_and_one_that_it_does_n
     def begin(net):
         net.average, net.scale, net.file = [nn.Linear(1, 1)], lambda: 2, sys.stderr
 
-    net, attributes, causes = watched()
+    net, attributes, causes = tracked()
     begin(net)
     attributes.track_hook_results(is_of_epoch=False)
     new = resumed(attributes, begin)
@@ -118,7 +118,7 @@ def test_an_object_that_a_hook_makes_again_gets_its_state_and_one_that_it_does_n
     ],
 )
 def test_what_cannot_be_saved_is_named_once_and_refuses_the_resume(key, value, cause, monkeypatch):
-    net, attributes, causes = watched()
+    net, attributes, causes = tracked()
     net.best = 1.0
     setattr(net, key, value)
     with pytest.raises(CheckpointError, match=f"{cause}, which could not be saved"):
@@ -132,7 +132,7 @@ def count_anew(net):
 
 
 def test_a_copy_of_a_layer_and_a_dict_with_a_lambda_for_its_factory_are_made_again():
-    net, attributes, causes = watched()
+    net, attributes, causes = tracked()
     net.outputs.append(copy.deepcopy(net.layer).eval())
     count_anew(net)
     new = resumed(attributes)
@@ -141,7 +141,7 @@ def test_a_copy_of_a_layer_and_a_dict_with_a_lambda_for_its_factory_are_made_aga
 
 
 def test_a_librarys_object_in_a_state_dict_refuses_the_resume_only_once_it_has_changed():
-    _, attributes, causes = watched()
+    _, attributes, causes = tracked()
     state_filter, state = StateFilter(attributes), {"wrapper": textwrap.TextWrapper()}
     assert state_filter.restore(state.copy, state_filter.capture(state.copy, "Printer"), "Printer") == state
     state["wrapper"] = textwrap.TextWrapper()
