@@ -3,9 +3,12 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
+
+if TYPE_CHECKING:
+    from ft_supervisor.control.client import ControlClient
 
 __all__ = ["Job", "ft_job"]
 
@@ -38,17 +41,19 @@ class Job:
 
     def events(self, kind: str, **fields: object) -> list[dict[str, Any]]:
         """Return this start's events of a kind that have these values."""
-        from ft_supervisor.events.reader import stream_events
+        from ft_supervisor.events.reader import stream_records, upgrade
 
         wanted = {"kind": kind, **fields}.items()
-        own = (each for each in stream_events(self.logs) if each["time"] >= self._began)
+        own = (each for each in stream_records(self.logs) if upgrade(each).time >= self._began)
         return [each for each in own if all(each.get(key) == value for key, value in wanted)]
 
     def status(self) -> dict[str, Any]:
         """Return what `ftctl status --json` prints."""
+        import msgspec
+
         from ft_supervisor.control.client import status
 
-        return status(self._remote())
+        return dict(msgspec.to_builtins(status(self._client())))
 
     def inject(self, kind: str, *, during_save: bool = False, **fields: object) -> None:
         """Do as `ftctl inject`, with its flags as keywords. Raise ValueError if the fault is refused."""
@@ -57,7 +62,7 @@ class Job:
 
         given = {name: str(value) for name, value in fields.items()} | ({"during": "save"} if during_save else {})
         try:
-            actions.inject(self._remote(), kind, given, self._timeout)
+            actions.inject(self._client(), kind, given, self._timeout)
         except BadInput as error:
             raise ValueError(str(error)) from None
 
@@ -73,7 +78,7 @@ class Job:
         self._wait_for("the end of the job", lambda: self._launch.process.poll() is not None)
         return self._launch.process.returncode
 
-    def _remote(self) -> Any:
+    def _client(self) -> "ControlClient":
         from ft_supervisor.control.client import ControlClient
 
         self.wait_for_event("listening")

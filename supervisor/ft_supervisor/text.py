@@ -1,4 +1,4 @@
-"""Counts, lists and times, as messages spell them."""
+"""Text for people: counts, lists and times as messages spell them, and a job's text made safe for a terminal."""
 
 import itertools
 import os
@@ -7,7 +7,7 @@ import time
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-_MOST_NAMED = 16
+_MAX_NAMED = 16
 
 
 def plural(number: int, noun: str) -> str:
@@ -18,8 +18,8 @@ def count(number: int, noun: str) -> str:
     return f"{number} {plural(number, noun)}"
 
 
-def listed(things: Sequence[object], most: int) -> str:
-    return ", ".join(map(str, things[:most])) + f" and {len(things) - most} more" * (len(things) > most)
+def listed(things: Sequence[object], limit: int) -> str:
+    return ", ".join(map(str, things[:limit])) + f" and {len(things) - limit} more" * (len(things) > limit)
 
 
 def name_ranks(numbers: Sequence[int]) -> str:
@@ -31,7 +31,7 @@ def name_nodes(names: Sequence[str]) -> str:
 
 
 def _name(noun: str, things: Sequence[object]) -> str:
-    return f"{noun}{'s' * (len(things) > 1)} {listed(things, _MOST_NAMED)}"
+    return f"{noun}{'s' * (len(things) > 1)} {listed(things, _MAX_NAMED)}"
 
 
 def seconds(amount: float) -> str:
@@ -43,9 +43,6 @@ def clock(unix_time: float) -> str:
         return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
     except (OverflowError, OSError, ValueError):
         return "?"
-
-
-# Keeps text from a job from acting on a terminal.
 
 
 def printable(text: str) -> str:

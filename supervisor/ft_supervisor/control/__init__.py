@@ -1,1 +1,1 @@
-"""Watching and steering a running job. `desk`, `sampler` and `injector` run in the launcher, and the rest outside."""
+"""Status, save, stop and inject. `client` and `actions` run in `ftctl`, and the rest in the launcher."""

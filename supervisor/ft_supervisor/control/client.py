@@ -1,228 +1,232 @@
-"""Reaches one of a run's launchers on this machine, through the socket that its event log names."""
+"""Reaches one of a run's launchers on this machine, through the socket that its event log names.
 
+`status` makes the job's status from those of its nodes, or from the event log where no launcher can be asked.
+"""
+
+import math
 import socket
 import statistics
 import time
 from collections import deque
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import psutil
+from msgspec.structs import replace
 
 from ft_supervisor.control import protocol
+from ft_supervisor.control.protocol import Answer, Checkpoint, NodeStatus, RankStatus, Request, checkpoint_in
 from ft_supervisor.errors import BadInput
-from ft_supervisor.events.log import Event
-from ft_supervisor.events.reader import log_files, stream_events
+from ft_supervisor.events.reader import log_files, stream_events, stream_records
+from ft_supervisor.events.schema import Event, Injected, JobEnded, JobStarted, Listening
 from ft_worker.protocol import ipc
-from ft_worker.protocol.ipc import Message
 
-_TIME_TO_START = 120.0  # a launcher listens once it has imported torch
-_TIME_TO_ANSWER = 20.0
-_TIME_TO_MEND = 3.0
-_MOST_KEPT = 4096  # events of each kind
+_START_TIMEOUT = 120.0  # a launcher listens once it has imported torch
+_ANSWER_TIMEOUT = 20.0
+_REPAIR_TIMEOUT = 3.0  # for a launcher to make its socket again, if that was removed
+_MAX_KEPT_EVENTS = 4096  # of each kind
+_UNHEARD_AFTER = 5.0  # ten of a node's samples. They go out with its keep-alives, which a long node timeout makes rarer
+_STATES = ("stopping", "restarting", "running", "starting")  # the job is in the first that any of its nodes is in
 
 
 class Unreachable(BadInput):
     """No launcher of the run lives on this machine."""
 
 
+class JobStatus(msgspec.Struct):
+    """What `ftctl status --json` prints."""
+
+    run: str
+    state: str
+    attempt: int | None
+    restarts: int | None = None
+    max_restarts: int | None = None
+    uses_run: bool | None = None
+    world_size: int | None = None
+    step: int | None = None
+    total_steps: int | None = None
+    step_time: float | None = None
+    seconds_left: float | None = None
+    checkpoint: Checkpoint | None = None
+    failed_save: str | None = None
+    exit_code: int | None = None
+    summary: str | None = None  # None exactly while a launcher answers
+    ranks: list[RankStatus] = []
+    idle_nodes: list[str] = []
+
+
 class ControlClient:
+    """Of the runs that share a log folder, it reaches the one that started last."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._sizes: object = None
+        self._sizes: dict[Path, int] | None = None
         self._reread()
 
     @property
-    def ending(self) -> Event | None:
-        """The job's last line. A node also writes one when it leaves a job that goes on."""
-        endings = [each for each in self._current if each["kind"] == "job_ended"]
-        closing = [each for each in endings if each.get("closes_job")]
-        return next(iter(closing), endings[-1] if endings and endings[-1] is self.events[-1] else None)
+    def end(self) -> JobEnded | None:
+        """The job's last event. A node also writes `job_ended` when it leaves a job that goes on."""
+        ends = [each for each in self._current if isinstance(each, JobEnded)]
+        closing = (each for each in ends if each.closes_job)
+        return next(closing, ends[-1] if ends and ends[-1] is self.events[-1] else None)
 
     @property
     def other_hosts(self) -> list[str]:
-        hosts = {str(each.get("host")) for each in self._current if each["kind"] == "listening"}
-        return sorted(hosts - {socket.gethostname()})
+        return sorted({each.host for each in self._current if isinstance(each, Listening)} - {socket.gethostname()})
 
-    def ask(self, kind: str, **fields: Any) -> Message:
+    def ask(self, request: Request) -> Answer:
         """Raise Unreachable if no launcher answers, and BadInput if one refuses."""
         began = time.monotonic()
-        while (answer := self._ask_any({"kind": kind, **fields})) is None:
+        while (answer := self._ask_any(request)) is None:
             if not self._reread():
                 if not self._may_yet_listen(time.monotonic() - began):
                     raise Unreachable(self._why_unreachable())
                 time.sleep(0.1)
-        if "refusal" in answer:
-            raise BadInput(answer["refusal"])
+        if answer.refusal:
+            raise BadInput(answer.refusal)
         return answer
 
     def _may_yet_listen(self, waited: float) -> bool:
-        """A launcher may be starting, or about to make a socket again that has been removed."""
-        starts = [each for each in self._current if each["kind"] == "job_started" and _is_alive(each)]
-        return any(waited < _TIME_TO_MEND or time.time() < each["time"] + _TIME_TO_START for each in starts)
+        starts = [each for each in self._current if is_launcher_alive(each, _START_TIMEOUT)]
+        return any(waited < _REPAIR_TIMEOUT or time.time() < each.time + _START_TIMEOUT for each in starts)
 
     def _reread(self) -> bool:
-        """Return whether there is news. Only the run that started last counts, of those that share the folder."""
+        """Return whether the log has grown."""
         if (sizes := {path: path.stat().st_size for path in log_files(self._folder)}) == self._sizes:
             return False
-        self._sizes, (run, events) = sizes, _of_last_run(self._folder)
-        self.run = str(run or self._folder.name)
-        self.events: list[Event] = events
-        self._current: list[Event] = []  # the comings and goings of launchers, since the last requeue
+        self._sizes, self.events = sizes, _events_of_last_run(self._folder)
+        self.run = (self.events and self.events[-1].run) or self._folder.name
+        self._current: list[Event] = []  # the starts and ends of launchers, since the last requeue
         is_closed = False
         for each in self.events:
-            if each["kind"] == "job_started" and is_closed:
+            if isinstance(each, JobStarted) and is_closed:
                 self._current, is_closed = [], False
-            if each["kind"] in ("job_started", "listening", "job_ended"):
+            if isinstance(each, JobStarted | Listening | JobEnded):
                 self._current.append(each)
-                is_closed |= bool(each.get("closes_job"))
+                is_closed |= isinstance(each, JobEnded) and each.closes_job
         # Not chosen by the host's name, which a container may change. A path is random, and exists on one machine.
-        self._sockets = [str(each.get("socket")) for each in self.events if each["kind"] == "listening"]
+        self._sockets = [each.socket for each in self.events if isinstance(each, Listening)]
         return True
 
-    def _ask_any(self, request: Message) -> Message | None:
+    def _ask_any(self, request: Request) -> Answer | None:
         """Prefer a launcher that is in touch with the job. Raise BadInput if all that live are silent."""
         is_silent = False
         for is_last_resort in (False, True):
             for path in list(self._sockets):
                 try:
-                    answer = self._ask_at(path, request | {"is_last_resort": is_last_resort})
+                    answer = self._ask_at(path, replace(request, is_last_resort=is_last_resort))
                 except TimeoutError:
                     self._sockets.remove(path)
                     is_silent, self._sizes = True, None
                     continue
-                if answer is not None and not answer.get("is_cut_off"):
+                if answer is not None and not answer.is_cut_off:
                     return answer
         if is_silent:
             raise BadInput(f"the launcher of run {self.run} does not answer. Is it suspended?")
         return None
 
-    def _ask_at(self, path: str, request: Message) -> Message | None:
-        others = BadInput(f"run {self.run} is another user's, and only its owner can control it")
+    def _ask_at(self, path: str, request: Request) -> Answer | None:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-            connection.settimeout(_TIME_TO_ANSWER)
+            connection.settimeout(_ANSWER_TIMEOUT)
             try:
                 connection.connect(path)
                 if not protocol.is_own_user(connection):
-                    raise others
-                ipc.send(connection, request)
+                    raise PermissionError
+                ipc.send(connection, msgspec.to_builtins(request))
                 return protocol.receive_answer(connection)
             except PermissionError:
-                raise others from None
+                raise BadInput(f"run {self.run} is another user's, and only its owner can control it") from None
+            except msgspec.ValidationError as error:
+                raise BadInput(f"the launcher of run {self.run} may be of another release: {error}") from None
             except TimeoutError:
                 raise
             except (OSError, EOFError, ValueError):
                 return None
 
     def _why_unreachable(self) -> str:
-        if ending := self.ending:
-            return f"run {self.run} has ended, with exit code {ending.get('exit_code')}"
+        if end := self.end:
+            return f"run {self.run} has ended, with exit code {end.exit_code}"
         if hosts := self.other_hosts:
             return f"run {self.run} has no launcher on this machine. Run this on {' or '.join(hosts[:3])}"
         return f"run {self.run} is not running: its launcher has gone without a last line"
 
 
-def _of_last_run(folder: Path) -> tuple[object, list[Event]]:
-    """Return the run that started last, and those of its events that a command needs. A log may be of any length."""
-    run, has_started = None, False
-    for event in stream_events(folder):
-        if event["kind"] == "job_started" or not has_started:
-            run, has_started = event.get("run"), event["kind"] == "job_started"
-    launchers, injected = deque[Event](maxlen=_MOST_KEPT), deque[Event](maxlen=_MOST_KEPT)
-    checkpoint = last = None
-    for event in stream_events(folder):
-        if event.get("run") == run:
-            last = event
-            if event["kind"] in ("job_started", "listening", "job_ended"):
-                launchers.append(event)
-            elif event["kind"] == "injected":
-                injected.append(event)
-            elif event["kind"] in ("saved", "resumed") and event.get("path"):
-                checkpoint = event
-    kept = [*injected, *filter(None, [checkpoint]), *launchers]
-    return run, [each for each in kept if each is not last] + ([last] if last else [])
-
-
-def _is_alive(event: Event) -> bool:
-    """Its pid alone could by now be another process's, or be from another machine."""
+def is_launcher_alive(start: Event, max_startup: float = math.inf) -> bool:
+    """Say whether the process of a `job_started` event lives. By now, its pid alone could be another process's."""
+    if not isinstance(start, JobStarted):
+        return False
     try:
-        process = psutil.Process(int(event["pid"]))
-        return process.status() != psutil.STATUS_ZOMBIE and -2 < event["time"] - process.create_time() < _TIME_TO_START
-    except (psutil.Error, LookupError, TypeError, ValueError, OverflowError):
+        process = psutil.Process(start.pid)
+        return process.status() != psutil.STATUS_ZOMBIE and -2 < start.time - process.create_time() < max_startup
+    except psutil.Error:
         return False
 
 
-# Makes the job's status from those of its nodes, or from the event log where no launcher can be asked.
+def _events_of_last_run(folder: Path) -> list[Event]:
+    """Return the run's events that a command needs, with its very last one at the end. A log may be of any length."""
+    run, has_started = None, False
+    for record in stream_records(folder):
+        if record["kind"] == "job_started" or not has_started:
+            run, has_started = record.get("run", ""), record["kind"] == "job_started"
+    launchers, injected = deque[Event](maxlen=_MAX_KEPT_EVENTS), deque[Event](maxlen=_MAX_KEPT_EVENTS)
+    checkpoint = last = None
+    for event in stream_events(folder):
+        if event.run == run:
+            last = event
+            if isinstance(event, JobStarted | Listening | JobEnded):
+                launchers.append(event)
+            elif isinstance(event, Injected):
+                injected.append(event)
+            elif checkpoint_in(event):
+                checkpoint = event
+    kept = [*injected, *filter(None, [checkpoint]), *launchers]
+    return [each for each in kept if each is not last] + ([last] if last else [])
 
 
-_UNHEARD = 5.0  # ten of a node's samples. They go out with its beats, which a longer node timeout makes rarer
-_KEYS = (
-    *("state", "attempt", "restarts", "max_restarts", "uses_run", "world_size", "step", "total_steps", "step_time"),
-    *("seconds_left", "checkpoint", "failed_save", "exit_code", "summary"),
-)
-_STATES = ("stopping", "restarting", "running", "starting")
-
-
-def status(remote: ControlClient) -> Message:
+def status(client: ControlClient) -> JobStatus:
     try:
-        known = _of_nodes(remote.ask("status")["nodes"])
+        nodes = client.ask(protocol.GetStatus()).nodes
     except Unreachable as error:
-        known = _of_log(remote, str(error))
-    return {"run": remote.run, **dict.fromkeys(_KEYS), "ranks": [], "idle_nodes": [], **known}
+        end = client.end
+        return JobStatus(
+            client.run,
+            state="ended" if end else "elsewhere" if client.other_hosts else "gone",
+            attempt=client.events[-1].attempt if client.events else None,
+            checkpoint=next(filter(None, map(checkpoint_in, reversed(client.events))), None),
+            exit_code=end.exit_code if end else None,
+            summary=end.summary if end else f"{error}.",
+        )
+    return _status_of_nodes(client.run, nodes)
 
 
-def _of_nodes(nodes: dict[str, Message]) -> Message:
-    now, newest = time.time(), max(nodes.values(), key=lambda each: (_attempt(each), each["time"]))
-    members = {name: each for name, each in nodes.items() if each["attempt"] == newest["attempt"] and each["ranks"]}
-    heard = {name for name, each in nodes.items() if now - each["time"] < max(_UNHEARD, each["node_timeout"])}
+def _status_of_nodes(run: str, nodes: dict[str, NodeStatus]) -> JobStatus:
+    newest = max(nodes.values(), key=lambda each: (-1 if each.attempt is None else each.attempt, each.time))
+    members = {name: each for name, each in nodes.items() if each.attempt == newest.attempt and each.ranks}
+    heard = {name for name, each in nodes.items() if time.time() - each.time < max(_UNHEARD_AFTER, each.node_timeout)}
     ranks = [
-        {"rank": rank["rank"], "node": name, **rank, **({} if name in heard else {"state": "unheard"})}
+        replace(rank, node=name, state=rank.state if name in heard else "unheard")
         for name, each in members.items()
-        for rank in each["ranks"]
+        for rank in each.ranks
     ]
-    step = min((each["step"] for each in ranks if each["step"] is not None), default=None)
-    total = max((each["total_steps"] for each in members.values()), default=0) or None
-    times = [each["step_time"] for each in ranks if each["step_time"]]
+    step = min((each.step for each in ranks if each.step is not None), default=None)
+    total = max((each.total_steps for each in members.values()), default=0) or None
+    times = [each.step_time for each in ranks if each.step_time]
     step_time = statistics.median(times) if times else None
-    states = [each["state"] for name, each in members.items() if name in heard] or [newest["state"]]
-    return {
-        **{key: newest[key] for key in ("attempt", "restarts", "max_restarts")},
-        "world_size": max(newest["world_size"], len(ranks)),
-        "state": min(states, key=_STATES.index),
-        "uses_run": any(each["uses_run"] for each in nodes.values()),
-        "step": step,
-        "total_steps": total,
-        "step_time": step_time,
-        "seconds_left": max(total - step, 0) * step_time if total and step_time and step is not None else None,
-        "checkpoint": _latest(nodes, "checkpoint"),
-        "failed_save": _latest(nodes, "failed_save"),
-        "ranks": sorted(ranks, key=lambda each: each["rank"]),
-        "idle_nodes": sorted(heard - set(members)) if members else [],
-    }
-
-
-def _attempt(node: Message) -> int:
-    return -1 if node["attempt"] is None else int(node["attempt"])
-
-
-def _latest(nodes: dict[str, Message], key: str) -> object:
-    """Each node has the last that it has heard of, after the time when it did."""
-    return max((each[key] for each in nodes.values()), key=lambda noted: noted[0])[1]
-
-
-def _of_log(remote: ControlClient, reason: str) -> Message:
-    ending, last = remote.ending, remote.events[-1] if remote.events else {}
-    return {
-        "state": "ended" if ending else "elsewhere" if remote.other_hosts else "gone",
-        "attempt": last.get("attempt"),
-        "checkpoint": next(filter(None, map(checkpoint_in, reversed(remote.events))), None),
-        "exit_code": ending and ending.get("exit_code"),
-        "summary": str(ending.get("summary")) if ending else f"{reason}.",
-    }
-
-
-def checkpoint_in(event: Message) -> Message | None:
-    if event["kind"] not in ("saved", "resumed") or not event.get("path"):
-        return None
-    saved_at = event["time"] if event["kind"] == "saved" else None
-    return {"step": event.get("step"), "path": event["path"], "time": saved_at}
+    states = [each.state for name, each in members.items() if name in heard] or [newest.state]
+    return JobStatus(
+        run,
+        state=min(states, key=_STATES.index),
+        attempt=newest.attempt,
+        restarts=newest.restarts,
+        max_restarts=newest.max_restarts,
+        uses_run=any(each.uses_run for each in nodes.values()),
+        world_size=max(newest.world_size, len(ranks)),
+        step=step,
+        total_steps=total,
+        step_time=step_time,
+        seconds_left=max(total - step, 0) * step_time if total and step_time and step is not None else None,
+        checkpoint=max((each.checkpoint for each in nodes.values()), key=lambda latest: latest[0])[1],
+        failed_save=max((each.failed_save for each in nodes.values()), key=lambda latest: latest[0])[1],
+        ranks=sorted(ranks, key=lambda each: each.rank),
+        idle_nodes=sorted(heard - set(members)) if members else [],
+    )

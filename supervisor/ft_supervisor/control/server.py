@@ -6,48 +6,49 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+
+import msgspec
 
 from ft_supervisor.control import protocol
-from ft_supervisor.control.injector import FaultInjector
+from ft_supervisor.control.injector import FaultInjector, FaultRequested, comes_from_outside
+from ft_supervisor.control.protocol import Answer, NodeStatus
 from ft_supervisor.control.status_collector import StatusCollector
+from ft_supervisor.errors import BadInput
+from ft_supervisor.events import schema
+from ft_supervisor.node.attempt import Attempt
+from ft_supervisor.node.node import Node
 from ft_supervisor.processes.listener import Listener
 from ft_worker.protocol import env_vars, ipc
-from ft_worker.protocol.ipc import Message
 
-if TYPE_CHECKING:
-    from ft_supervisor.node.attempt import Attempt
-    from ft_supervisor.node.node import Node
-
-_MOST_SILENT = 64
-_STORES_TIME = 10.0  # after which a status has this node alone
+_MAX_SILENT_CLIENTS = 64
+_STORE_TIMEOUT = 10.0  # after which a status is answered with this node's alone
 _NO_PROBE = "--ft-hang-detection off leaves the launcher no line to the ranks"
 
 
 class ControlServer:
-    def __init__(self, node: "Node") -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
         self._attempt: Attempt | None = None
         self.injector = FaultInjector(node)
-        self._sampler = StatusCollector(node, self.injector.steps.of)
+        self._collector = StatusCollector(node, self.injector.steps)
         self._has_probes = "probe" in node.environment.common[env_vars.FEATURES].split()
-        self._silent: dict[socket.socket, None] = {}
-        node.rdzv.subscribe("ftctl save", self._save)
-        node.rdzv.subscribe("ftctl stop", self._name_the_stop)
+        self._silent: dict[socket.socket, None] = {}  # connections that have sent nothing yet, the oldest first
+        node.rdzv.subscribe(protocol.Save, lambda _: self._ask_for_save())
+        node.rdzv.subscribe(protocol.Stop, lambda _: self._name_the_stop())
         # Beside the ranks' socket, in a folder that only the owner can enter.
-        path = os.path.join(os.path.dirname(node.environment.common[ipc.SOCKET_VARIABLE]), "control")
+        path = os.path.join(os.path.dirname(node.environment.common[env_vars.SOCKET]), "control")
         self.listener = Listener(path, node.loop, self._accept)
-        node.log.emit("listening", socket=path, host=socket.gethostname())
+        node.log.emit(schema.Listening(socket=path, host=socket.gethostname()))
 
-    def begin(self, attempt: "Attempt") -> None:
+    def begin(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self.injector.begin(attempt)
-        self._sampler.begin(attempt)
+        self._collector.begin(attempt)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             connection = self.listener.accept()
-            if len(self._silent) >= _MOST_SILENT:
+            if len(self._silent) >= _MAX_SILENT_CLIENTS:
                 self._forget(oldest := next(iter(self._silent)))
                 oldest.close()
             self._silent[connection] = None
@@ -58,72 +59,72 @@ class ControlServer:
         self._node.loop.forget(connection)
 
     def _read(self, connection: socket.socket) -> None:
-        def answer(content: Message) -> None:
+        def reply(answer: Answer) -> None:
             with connection, contextlib.suppress(OSError):
-                protocol.answer(connection, content)
+                protocol.send_answer(connection, answer)
 
         self._forget(connection)
         try:
-            request, fds = ipc.receive(connection)
+            message, fds = ipc.receive(connection)
             for fd in fds:
                 os.close(fd)
             if not protocol.is_own_user(connection):
-                raise ValueError("only the user who started the job can control it")
-            self._serve(request, answer)
+                raise BadInput("only the user who started the job can control it")
+            self._serve(msgspec.convert(message, protocol.AnyRequest), reply)
         except (EOFError, OSError):
             connection.close()
-        except ValueError as error:
-            answer({"refusal": str(error)})
-        except (LookupError, TypeError, AttributeError):
-            answer({"refusal": "the launcher does not understand this request"})
+        except msgspec.ValidationError:
+            reply(Answer(refusal="the launcher does not understand this request"))
+        except (BadInput, ValueError) as error:
+            reply(Answer(refusal=str(error)))
 
-    def _serve(self, request: Message, answer: Callable[[Message], None]) -> None:
-        """Raise ValueError to refuse it."""
-        rdzv = self._node.rdzv
-        match request["kind"]:
-            case _ if not (rdzv.has_lease or request.get("is_last_resort")):
-                answer({"is_cut_off": True})
-            case "status":
-                self._tell_status(answer)
-            case "save" | "inject" if not rdzv.has_lease:
-                raise ValueError("this machine's launcher is not in touch with the job's other nodes")
-            case "save" if not self._has_probes:
-                raise ValueError(f"this job cannot be asked to save: {_NO_PROBE}")
-            case "save":
-                rdzv.broadcast("ftctl save")
-                answer({})
-            case "stop":
-                self._name_the_stop({})
-                rdzv.broadcast("ftctl stop")  # before the order to stop, so that every node knows where that comes from
+    def _serve(self, request: protocol.AnyRequest, reply: Callable[[Answer], None]) -> None:
+        """Raise BadInput to refuse it."""
+        rdzv, injector = self._node.rdzv, self.injector
+        match request:
+            case _ if not (rdzv.has_lease or request.is_last_resort):
+                reply(Answer(is_cut_off=True))
+            case protocol.GetStatus():
+                self._reply_with_status(reply)
+            case protocol.Save() | protocol.Inject() if not rdzv.has_lease:
+                raise BadInput("this machine's launcher is not in touch with the job's other nodes")
+            case protocol.Save() if not self._has_probes:
+                raise BadInput(f"this job cannot be asked to save: {_NO_PROBE}")
+            case protocol.Save():
+                rdzv.broadcast(request)
+                reply(Answer())
+            case protocol.Stop():
+                self._name_the_stop()
+                rdzv.broadcast(request)  # before the stop itself, so that every node knows where that comes from
                 self._node.stop.request(signal.SIGUSR1)
-                answer({})
-            case "inject":
-                fault = self.injector.read(request["fault"], request["fields"])
-                if not (self._has_probes or self.injector.comes_from_outside(fault)):
-                    raise ValueError(f"this fault must come from inside a rank, and {_NO_PROBE}")
-                rdzv.broadcast("inject", fields=list(fault))
-                answer({"name": fault.name})
-            case "outcome":
-                name = request["name"]
-                answer({"is_waiting": name in self.injector.waiting, "outcome": self.injector.outcomes.get(name)})
-            case _:
-                raise LookupError
+                reply(Answer())
+            case protocol.Inject():
+                fault = request.read()
+                if not (self._has_probes or comes_from_outside(fault)):
+                    raise BadInput(f"this fault must come from inside a rank, and {_NO_PROBE}")
+                rdzv.broadcast(FaultRequested(fault))
+                reply(Answer(name=fault.name))
+            case protocol.GetOutcome(name=name):
+                reply(Answer(is_waiting=name in injector.waiting, outcome=injector.outcomes.get(name)))
 
-    def _tell_status(self, answer: Callable[[Message], None]) -> None:
-        unanswered = [answer]
+    def _reply_with_status(self, reply: Callable[[Answer], None]) -> None:
+        """Reply once the other nodes' statuses are read, or the store has not answered in time."""
+        rdzv, is_answered = self._node.rdzv, False
 
-        def hear(nodes: dict[str, Message]) -> None:
-            if unanswered:
-                unanswered.pop()({"nodes": nodes | {self._node.rdzv.this_node.name: self._sampler.sample()}})
+        def on_statuses(nodes: dict[str, NodeStatus]) -> None:
+            nonlocal is_answered
+            if not is_answered:
+                is_answered = True
+                reply(Answer(nodes=nodes | {rdzv.this_node.name: self._collector.sample()}))
 
-        self._node.rdzv.read_statuses("status", hear)
-        self._node.loop.after(_STORES_TIME, lambda: hear({}))
+        rdzv.read_statuses(NodeStatus, on_statuses)
+        self._node.loop.after(_STORE_TIMEOUT, lambda: on_statuses({}))
 
-    def _save(self, _: Message) -> None:
+    def _ask_for_save(self) -> None:
         for rank in self._attempt.group.living if self._attempt else ():
             if rank.number == 0 and rank.probe:
-                rank.probe.update({"kind": "save"})
+                rank.probe.send({"kind": "save"})
 
-    def _name_the_stop(self, _: Message) -> None:
+    def _name_the_stop(self) -> None:
         if not self._node.stop:
             self._node.stop.command = "ftctl stop"

@@ -1,12 +1,12 @@
-"""`ftctl checkpoints`. It only reads, so it is safe beside a live job."""
+"""`ftctl checkpoints` and `ftctl export`. They only read checkpoints, so they are safe beside a live job."""
 
-import argparse
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+import msgspec
 from rich import filesize
 from rich.table import Table
 
@@ -17,120 +17,79 @@ from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.manifest import Manifest
 from ft_worker.errors import CheckpointError
 
-Row = dict[str, Any]
+
+class _Row(msgspec.Struct, kw_only=True):
+    """What `--json` prints for a checkpoint. If its manifest cannot be read, only `problem` and `path` are set."""
+
+    step: int | None = None
+    world_size: int | None = None
+    bytes: int | None = None
+    created: float | None = None
+    metric: float | None = None
+    is_permanent: bool | None = None
+    problem: str | None = None
+    path: str
 
 
-def add_command(commands: Any) -> None:
-    parser = commands.add_parser("checkpoints", help="list or verify checkpoints")
-    actions = parser.add_subparsers(dest="action", required=True)
-    for name, act, meaning in (
-        ("list", _list, "show each checkpoint's step, ranks, size and age, from its manifest"),
-        (
-            "verify",
-            _verify,
-            "read every file against its checksum, and exit with 1 if a checkpoint is damaged or there is none",
-        ),
-    ):
-        action = actions.add_parser(name, help=meaning, description=meaning)
-        action.add_argument("path", type=Path, help="a checkpoint, or a folder of them")
-        action.add_argument("--json", action="store_true", help="print a JSON list")
-        action.set_defaults(act=act)
-
-
-def _list(arguments: argparse.Namespace) -> int:
-    _print(arguments.path, _rows(arguments.path, reads_files=False), "not verified", arguments.json)
-    return 0
-
-
-def _verify(arguments: argparse.Namespace) -> int:
-    rows = _rows(arguments.path, reads_files=True)
-    _print(arguments.path, rows, "valid", arguments.json)
-    return 0 if rows and not any(row["problem"] for row in rows) else 1
-
-
-def _rows(path: Path, reads_files: bool) -> list[Row]:
-    rows = []
-    for checkpoint in (each.path for each in folder.locate(path)):
-        row: Row = dict.fromkeys(("step", "world_size", "bytes", "created", "metric", "is_permanent", "problem")) | {
-            "path": str(checkpoint)
-        }
-        try:
-            manifest = Manifest.read(checkpoint)
-            size = sum(record.size for record in manifest.files.values())
-            row.update(step=manifest.step, world_size=manifest.world_size, bytes=size, created=manifest.created)
-            row.update(metric=manifest.metric, is_permanent=manifest.is_permanent)
-            if reads_files:
-                manifest.verify(checkpoint)
-        except (CheckpointError, OSError) as error:
-            row["problem"] = str(error)
-        if folder.is_checkpoint(checkpoint):  # else a live job has just pruned it
-            rows.append(row)
-    return rows
-
-
-def _print(path: Path, rows: list[Row], without_problem: str, as_json: bool) -> None:
+def show(path: Path, verify: bool, as_json: bool) -> int:
+    rows = [_row(each.path, verify) for each in folder.locate(path)]
+    rows = [each for each in rows if folder.is_checkpoint(Path(each.path))]  # a live job may have just pruned one
     if as_json:
-        print(json.dumps(rows, indent=1))
-        return
+        print(json.dumps(msgspec.to_builtins(rows), indent=1))
+    else:
+        console = console_for()
+        console.print(_table(rows, "valid" if verify else "not verified") if rows else f"{path} holds no checkpoint.")
+        for damaged in folder.set_aside_in(path):
+            console.print(f"{damaged.name} was found damaged by a job, and set aside.")
+    return 1 if verify and (not rows or any(row.problem for row in rows)) else 0
+
+
+def _row(checkpoint: Path, verify: bool) -> _Row:
+    row = _Row(path=str(checkpoint))
+    try:
+        manifest = Manifest.read(checkpoint)
+        row.step, row.world_size, row.created = manifest.step, manifest.world_size, manifest.created
+        row.bytes = sum(record.size for record in manifest.files.values())
+        row.metric, row.is_permanent = manifest.metric, manifest.is_permanent
+        if verify:
+            manifest.verify(checkpoint)
+    except (CheckpointError, OSError) as error:
+        row.problem = str(error)
+    return row
+
+
+def _table(rows: list[_Row], good_state: str) -> Table:
     table = Table("checkpoint", "step", "ranks", "size", "saved", "metric", "state", box=None, pad_edge=False)
     for row in rows:
         facts = ["?"] * 5
-        if row["step"] is not None:
-            saved = clock(row["created"])
-            facts = [str(row["step"]), str(row["world_size"]), filesize.decimal(row["bytes"]), saved]
-            facts.append("" if row["metric"] is None else f"{row['metric']:g}")
-        state = (
-            f"unusable: {row['problem']}"
-            if row["problem"]
-            else without_problem + ", kept for good" * row["is_permanent"]
-        )
-        table.add_row(Path(row["path"]).name, *facts, state, style="red" if row["problem"] else None)
-    console = console_for()
-    console.print(table if rows else f"{path} holds no checkpoint.")
-    for damaged in folder.set_aside_in(path):
-        console.print(f"{damaged.name} was found damaged by a job, and set aside.")
-
-
-# `ftctl export`: a checkpoint as one plain file.
-
-
-def add_export_command(commands: Any) -> None:
-    meaning = "write a checkpoint as one file, for torch.load or, with its tensors only, for safetensors"
-    parser = commands.add_parser("export", help=meaning, description=meaning)
-    parser.add_argument("path", type=Path, help="a checkpoint, or a folder, of which the newest valid one is taken")
-    parser.add_argument("file", type=Path, help="ends in .pt or .safetensors")
-    parser.add_argument("--only", metavar="NAME", help="one entry of Run's state, such as model")
-    parser.add_argument("--best", choices=["min", "max"], help="take the checkpoint with this metric instead")
-    parser.add_argument("--rank", type=int, metavar="N", help="take this rank's part, such as a stage of a pipeline")
-    parser.set_defaults(act=_export)
-
-
-def _export(arguments: argparse.Namespace) -> int:
-    export(arguments.path, arguments.file, arguments.only, arguments.best, arguments.rank)
-    return 0
+        if row.bytes is not None and row.created is not None:
+            metric = "" if row.metric is None else f"{row.metric:g}"
+            facts = [str(row.step), str(row.world_size), filesize.decimal(row.bytes), clock(row.created), metric]
+        state = f"unusable: {row.problem}" if row.problem else good_state + ", kept for good" * bool(row.is_permanent)
+        table.add_row(Path(row.path).name, *facts, state, style="red" if row.problem else None)
+    return table
 
 
 def export(
-    source: Path, target: Path, only: str | None, best: Literal["min", "max"] | None, rank: int | None = None
-) -> None:
-    """Raise CheckpointError, and leave `target` as it was, unless the whole file can be written."""
-    if target.suffix not in (".pt", ".pth", ".safetensors"):
-        raise CheckpointError(f"{target} must end in .pt or .safetensors")
-    if not target.absolute().parent.is_dir():
-        raise CheckpointError(f"there is no folder {target.parent}")
+    path: Path, file: Path, only: str | None, best: Literal["min", "max"] | None, rank: int | None = None
+) -> int:
+    """Write a checkpoint as one plain file. Unless all of it can be written, raise CheckpointError and leave `file`."""
+    if file.suffix not in (".pt", ".pth", ".safetensors"):
+        raise CheckpointError(f"{file} must end in .pt or .safetensors")
+    if not file.absolute().parent.is_dir():
+        raise CheckpointError(f"there is no folder {file.parent}")
     import torch
 
     from ft_worker import load_checkpoint
 
-    state = load_checkpoint(source, best=best, rank=rank)
-    if only is not None:
-        if only not in state:
-            hint = f"; did you mean {values.nearest(only, state)}?" if state else ""
-            raise CheckpointError(f"the checkpoint has no state {only!r}{hint}")
-        state = state[only]
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    whole = load_checkpoint(path, best=best, rank=rank)
+    if only is not None and only not in whole:
+        hint = f"; did you mean {values.nearest(only, whole)}?" if whole else ""
+        raise CheckpointError(f"the checkpoint has no state {only!r}{hint}")
+    state = whole if only is None else whole[only]
+    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:
-        if target.suffix == ".safetensors":
+        if file.suffix == ".safetensors":
             from safetensors.torch import save_file
 
             tensors, seen = {}, set()
@@ -142,16 +101,17 @@ def export(
             save_file(tensors, partial, metadata={"format": "pt"})
         else:
             torch.save(state, partial)
-        with open(partial, "rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
-    except Exception as error:  # safetensors and torch each have their own for a full disk
-        raise CheckpointError(f"cannot write {target}: {' '.join(str(error).split())}") from error
+        with open(partial, "rb") as written:
+            os.fsync(written.fileno())
+        partial.replace(file)
+    except Exception as error:  # safetensors and torch each have their own exception for a full disk
+        raise CheckpointError(f"cannot write {file}: {' '.join(str(error).split())}") from error
     finally:
         partial.unlink(missing_ok=True)
+    return 0
 
 
-def _leaves(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(value: object, prefix: str = "") -> Iterator[tuple[str, object]]:
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, f"{prefix}{key}.")

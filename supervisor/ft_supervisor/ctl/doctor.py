@@ -1,6 +1,5 @@
 """`ftctl doctor`: whether this machine can run a job, and what to do if not."""
 
-import argparse
 import os
 import platform
 import shutil
@@ -12,9 +11,9 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from rich.console import Console
+from ft_supervisor.terminal import console_for
 
 Finding = tuple[Literal["ok", "warn", "fail"], str]
 
@@ -22,27 +21,19 @@ _OUR_SCRIPT = f"#!{sys.executable}\nfrom ft_supervisor.launcher import main\n\nm
 _FAILS_ONCE = "import os, sys\nsys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')\n"
 _OLDEST_TORCH = (2, 11)
 _SMALL_SHM = 1 << 30
+_STYLES = {"warn": "yellow", "fail": "red"}
 
 
-def add_command(commands: Any) -> None:
-    meaning = "check that this machine can run a job, and exit with 1 if it cannot"
-    parser = commands.add_parser("doctor", help=meaning, description=meaning)
-    parser.add_argument(
-        "--fix", action="store_true", help="put our ft_launcher back, where another package has overwritten it"
-    )
-    parser.set_defaults(act=_examine)
-
-
-def _examine(arguments: argparse.Namespace) -> int:
+def examine(fix: bool) -> int:
     checks: dict[str, Callable[[], Finding]] = {
-        "ft_launcher": lambda: _launcher(arguments.fix),
+        "ft_launcher": lambda: _launcher(fix),
         "torch": _torch,
         "CUDA": _cuda,
         "/dev/shm": _shared_memory,
         "host name": _host_name,
         "restart": _restart,
     }
-    console, is_well = Console(markup=False, highlight=False, soft_wrap=True), True
+    console, is_healthy = console_for(), True
     for name, check in checks.items():
         try:
             with warnings.catch_warnings():
@@ -50,9 +41,9 @@ def _examine(arguments: argparse.Namespace) -> int:
                 verdict, text = check()
         except (ImportError, OSError, RuntimeError, subprocess.SubprocessError) as error:
             verdict, text = "fail", " ".join(str(error).split())
-        console.print(f"{verdict:<5}{name:<13}{text}", style={"warn": "yellow", "fail": "red"}.get(verdict))
-        is_well &= verdict != "fail"
-    return 0 if is_well else 1
+        console.print(f"{verdict:<5}{name:<13}{text}", style=_STYLES.get(verdict), soft_wrap=True)
+        is_healthy &= verdict != "fail"
+    return 0 if is_healthy else 1
 
 
 def _launcher(fix: bool) -> Finding:
@@ -94,21 +85,17 @@ def _cuda() -> Finding:
     if torch.cuda.is_available():
         return "ok", f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
     if os.path.exists("/dev/nvidiactl"):
-        return (
-            "warn",
-            "this machine has NVIDIA's driver, but torch finds no GPU. Check its build and CUDA_VISIBLE_DEVICES",
-        )
+        advice = "Check its build and CUDA_VISIBLE_DEVICES"
+        return "warn", f"this machine has NVIDIA's driver, but torch finds no GPU. {advice}"
     return "ok", "no GPU: jobs run on the CPU"
 
 
 def _shared_memory() -> Finding:
     free = shutil.disk_usage("/dev/shm").free
+    amount = f"{free // 2**20} MB is free"
     if free < _SMALL_SHM:
-        return (
-            "warn",
-            f"{free // 2**20} MB is free, which loader workers and NCCL can exhaust. In Docker, set --shm-size",
-        )
-    return "ok", f"{free // 2**20} MB is free"
+        return "warn", f"{amount}, which loader workers and NCCL can exhaust. In Docker, set --shm-size"
+    return "ok", amount
 
 
 def _host_name() -> Finding:
@@ -121,17 +108,9 @@ def _host_name() -> Finding:
 
 def _restart() -> Finding:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "fails_once.py").write_text(_FAILS_ONCE)
-        command = [
-            sys.executable,
-            "-m",
-            "ft_supervisor",
-            "--standalone",
-            "--max-restarts=1",
-            "--log-dir",
-            folder,
-            f"{folder}/fails_once.py",
-        ]
+        (script := Path(folder, "fails_once.py")).write_text(_FAILS_ONCE)
+        flags = ["--standalone", "--max-restarts=1", "--log-dir", folder]
+        command = [sys.executable, "-m", "ft_supervisor", *flags, str(script)]
         environment = {key: value for key, value in os.environ.items() if not key.startswith("PET_")}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     if result.returncode:

@@ -6,7 +6,7 @@ from ft_supervisor.config import log_root
 from ft_supervisor.errors import BadInput
 from ft_supervisor.events.reader import log_files
 
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 
 
 def find_run(name_or_folder: str | None) -> Path:
@@ -23,8 +23,8 @@ def find_run(name_or_folder: str | None) -> Path:
     problem = f"there is no run {name_or_folder!r}" if name_or_folder else "there is no run"
     if not known:
         raise BadInput(f"{problem} under {root}/. Name the folder that was given to --log-dir")
-    names = ", ".join(repr(each.name)[1:-1] for each in known[:_MOST_LISTED])
-    more = f" and {len(known) - _MOST_LISTED} older" * (len(known) > _MOST_LISTED)
+    names = ", ".join(repr(each.name)[1:-1] for each in known[:_MAX_LISTED])
+    more = f" and {len(known) - _MAX_LISTED} older" * (len(known) > _MAX_LISTED)
     raise BadInput(f"{problem}. The runs under {root}/ are {names}{more}")
 
 

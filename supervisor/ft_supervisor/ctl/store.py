@@ -1,9 +1,8 @@
-"""`ftctl store`: the jobs' store, apart from their nodes."""
+"""`ftctl store`: runs the rendezvous store in a process of its own, so that a job can lose any node."""
 
 import os
 import signal
 import sys
-from typing import Any
 
 from ft_supervisor import network
 from ft_supervisor.config import command_line, values
@@ -14,18 +13,7 @@ from ft_supervisor.rendezvous import store
 _STOPS = {signal.SIGTERM, signal.SIGINT}
 
 
-def add_command(commands: Any) -> None:
-    meaning = "run the store at which nodes meet, so that a job can lose any of them"
-    parser = commands.add_parser("store", help=meaning, description=meaning)
-    parser.add_argument(
-        "endpoint",
-        metavar="HOST[:PORT]",
-        help="the nodes' --rdzv-endpoint. A name listens on every interface, and an address only on itself",
-    )
-    parser.set_defaults(act=lambda arguments: _serve(arguments.endpoint))
-
-
-def _serve(endpoint: str) -> int:
+def serve(endpoint: str) -> int:
     found = command_line.read(values.endpoints, endpoint, "the endpoint")
     if len(found) != 1:
         raise BadInput("a store has one endpoint")

@@ -1,19 +1,21 @@
-"""What one of a drill's runs has left behind."""
+"""Compares a drill's runs by their traces: the first step that differs, its likely cause, and each fault's cost."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from ft_supervisor.events.log import Event
+from ft_supervisor.events.schema import Event, Fault, Injected
 from ft_worker.protocol import traces
 from ft_worker.protocol.traces import Row
 
 Key = tuple[int, int, str]  # step, rank, optimizer
 
 
-class Record:
+class Trace:
+    """The steps of one run, as its ranks have written them down."""
+
     def __init__(self, folder: Path) -> None:
         self.rows = {rank: traces.read(traces.path(folder, rank)) for rank in traces.ranks_in(folder)}
         self.kept: dict[Key, Row] = {}  # the steps that the run's result comes from
@@ -51,9 +53,6 @@ class Record:
         return next(rows) if attempt else None
 
 
-# Finds the first step in which a run differs from the clean one, and the likely cause.
-
-
 @dataclass(frozen=True)
 class Difference:
     step: int
@@ -63,7 +62,7 @@ class Difference:
     is_from_restart: bool  # for certain: an attempt before had made this step as the clean run did
 
 
-def first_difference(clean: Record, other: Record) -> Difference | None:
+def first_difference(clean: Trace, other: Trace) -> Difference | None:
     last = {key[1:]: key[0] for key in sorted(other.kept)}
     # A step in the middle is missing where a rank was killed before it could write it down.
     keys = {*other.kept, *(key for key in clean.kept if key[0] > last.get(key[1:], 0))}
@@ -84,7 +83,7 @@ def first_difference(clean: Record, other: Record) -> Difference | None:
     return Difference(
         step,
         f"the {_listed(list(parts))} differ{'s' * (list(parts) == ['optimizer state'])}",
-        [f"{topic}. {text}" for topic, text in by_topic.items()] or [_UNKNOWN if resume else _UNSTEADY],
+        [f"{topic}. {text}" for topic, text in by_topic.items()] or [_UNKNOWN if resume else _NOT_DETERMINISTIC],
         resume["step"] - 1 if resume else None,
         any(not _differences(clean.kept[key], row) for key in pairs for row in other.undone.get(key, ())),
     )
@@ -94,7 +93,7 @@ _UNKNOWN = (
     "state that the drill does not see, such as a buffer, a GradScaler, an EMA or a generator of the script's own. "
     "From three ranks up, DDP also sums an attempt's first gradients in another order, unless Run restores it."
 )
-_UNSTEADY = (
+_NOT_DETERMINISTIC = (
     "a kernel that is not deterministic, or a generator that the drill does not see. "
     "Try torch.use_deterministic_algorithms(True)."
 )
@@ -116,7 +115,7 @@ def _has_same_inputs(clean: Row, other: Row) -> bool:
     return all(a == b for a, b in zip(reversed(clean["inputs"]), reversed(other["inputs"]), strict=False))
 
 
-def _other_length(clean: Record, other: Record, key: Key) -> Difference:
+def _other_length(clean: Trace, other: Trace, key: Key) -> Difference:
     latest = max((each for each in other.kept if each[1:] == key[1:]), default=None)
     resume = other.resume_before(latest) if latest else None
     what = f"rank {key[1]} ends after step {latest[0] if latest else 0}, and the clean run after step {clean.steps}"
@@ -129,7 +128,7 @@ def _other_length(clean: Record, other: Record, key: Key) -> Difference:
 _NOT_RESTORED = "After the restart they were those of no earlier step, so they are not saved or loaded exactly."
 
 
-def _causes(clean: Record, other: Record, key: Key) -> Iterator[tuple[int, str, str]]:
+def _causes(clean: Trace, other: Trace, key: Key) -> Iterator[tuple[int, str, str]]:
     """Yield each with its place in the order of likelihood."""
     ours, theirs, resume, rank = clean.kept[key], other.kept[key], other.resume_before(key), key[1]
     if resume is theirs and resume["restored"] == "nothing":
@@ -145,7 +144,7 @@ def _causes(clean: Record, other: Record, key: Key) -> Iterator[tuple[int, str, 
         if ours["lr"] != theirs["lr"]:
             what = f"The learning rate is {theirs['lr']:.6g}, and {ours['lr']:.6g} in the clean run"
         yield 2, "the scheduler", f"{what}.{' Save and load scheduler.state_dict().' * bool(resume)}"
-    streams = _astray(clean, other, key, must_be_seeded=resume is not None)
+    streams = _differing_generators(clean, other, key, must_be_seeded=resume is not None)
     if streams:
         names = _listed([f"{name}'s" for name in streams])
         advice = "Save and load each rank's state, or use ft_worker.Run" if resume else "Seed it on every rank"
@@ -155,9 +154,9 @@ def _causes(clean: Record, other: Record, key: Key) -> Iterator[tuple[int, str, 
     if _has_same_inputs(ours, theirs) and (ours["inputs"] or not has_other_batch):
         return
     advice = " Go on from the saved position in the epoch, as ResumableDistributedSampler does." * bool(resume)
-    twins = (each for each, row in clean.kept.items() if each[1:] == key[1:] and _is_same_data(row, theirs))
-    if twin := next(twins, None):
-        yield 3, "data order", f"Rank {rank} got the samples of the clean run's step {twin[0]}.{advice}"
+    matches = (each for each, row in clean.kept.items() if each[1:] == key[1:] and _is_same_data(row, theirs))
+    if same := next(matches, None):
+        yield 3, "data order", f"Rank {rank} got the samples of the clean run's step {same[0]}.{advice}"
     elif has_other_batch or not (streams or ours["batch"]):
         yield 5, "data order", f"Rank {rank} got other samples, or the same with another augmentation.{advice}"
 
@@ -166,7 +165,7 @@ def _is_same_data(clean: Row, other: Row) -> bool:
     return bool(clean["inputs"] and clean["inputs"][-1:] == other["inputs"][-1:])
 
 
-def _astray(clean: Record, other: Record, key: Key, must_be_seeded: bool) -> list[str]:
+def _differing_generators(clean: Trace, other: Trace, key: Key, must_be_seeded: bool) -> list[str]:
     """Return the random streams that differ, of those that the step draws from."""
     step, own = key[0], key[1:]
     streams, neighbour = clean.kept[key]["streams"], clean.kept.get((step - 1 if step > 1 else 2, *own))
@@ -184,12 +183,9 @@ def _listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-# What each injected fault cost, from the event log and the times of the steps around it.
-
-
 @dataclass(frozen=True)
 class Cost:
-    injected: Event
+    injected: Injected
     detection: float | None = None  # None if the launcher saw no fault
     restart: float | None = None  # until the next step began. None if there was none
     resumed_from: int | None = None
@@ -197,19 +193,20 @@ class Cost:
     total: float = 0.0
 
 
-def costs(events: list[Event], record: Record, step_time: float) -> list[Cost]:
-    faults = {each["attempt"]: each for each in events if each["kind"] == "fault"}
-    injected = [each for each in events if each["kind"] == "injected"]
-    return [_cost(each, faults.get(each["attempt"]), record, step_time) for each in injected]
+def costs(events: Iterable[Event], trace: Trace, step_time: float) -> list[Cost]:
+    """Return what each injected fault cost, from the event log and the times of the steps around it."""
+    events = list(events)
+    faults = {each.attempt: each for each in events if isinstance(each, Fault)}
+    return [_cost(each, faults.get(each.attempt), trace, step_time) for each in events if isinstance(each, Injected)]
 
 
-def _cost(injected: Event, fault: Event | None, record: Record, step_time: float) -> Cost:
-    if fault is None:
+def _cost(injected: Injected, fault: Fault | None, trace: Trace, step_time: float) -> Cost:
+    if fault is None or injected.rank is None or injected.step is None:
         return Cost(injected)
-    detection = max(fault["time"] - injected["time"], 0.0)
-    first = next((row for row in record.rows.get(injected["rank"], ()) if row["attempt"] > fault["attempt"]), None)
+    detection = max(fault.time - injected.time, 0.0)
+    first = next((row for row in trace.rows.get(injected.rank, ()) if row["attempt"] > fault.attempt), None)
     if first is None:
         return Cost(injected, detection, total=detection)
-    finished = injected["step"] if injected["during_save"] else injected["step"] - 1
-    restart, redone = max(first["time"] - step_time - fault["time"], 0.0), max(finished - (first["step"] - 1), 0)
+    finished = injected.step if injected.during_save else injected.step - 1
+    restart, redone = max(first["time"] - step_time - fault.time, 0.0), max(finished - (first["step"] - 1), 0)
     return Cost(injected, detection, restart, first["step"] - 1, redone, detection + restart + redone * step_time)

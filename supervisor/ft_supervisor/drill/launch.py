@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 
 from ft_supervisor.config import command_line
-from ft_supervisor.events import private_files
 from ft_supervisor.processes import linux
+from ft_worker.protocol.files import open_private
 
 PLACEHOLDER = "{dir}"
-_PATIENCE = 15.0
+_KILL_TIMEOUT = 15.0
 
 
 def split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -38,7 +38,7 @@ class Launch:
         self.output = folder / "output.txt"
         self.files.mkdir(parents=True, exist_ok=True)
         own, script = split([each.replace(PLACEHOLDER, str(self.files)) for each in arguments])
-        with open(self.output, "ab", opener=private_files.opener) as output:  # it may quote the arguments
+        with open(self.output, "ab", opener=open_private) as output:  # it may quote the arguments
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "ft_supervisor", *own, *flags, "--log-dir", self.logs, "--", *script],
                 stdin=subprocess.DEVNULL,
@@ -58,9 +58,9 @@ class Launch:
     def kill(self) -> None:
         """Return with the job's processes gone."""
         if self.process.poll() is None:
-            family = []
+            descendants = []
             with contextlib.suppress(psutil.Error):
-                family = psutil.Process(self.process.pid).children(recursive=True)
+                descendants = psutil.Process(self.process.pid).children(recursive=True)
             self.process.kill()  # the guard, after which the launcher ends all the rest
             self.process.wait()
-            psutil.wait_procs(family, _PATIENCE)
+            psutil.wait_procs(descendants, _KILL_TIMEOUT)

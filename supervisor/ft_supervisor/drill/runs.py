@@ -20,7 +20,7 @@ from ft_supervisor.terminal import console_for
 from ft_worker.protocol import env_vars, traces
 from ft_worker.protocol.messages import Injection
 
-_LONGEST_ROWS = 8192  # bytes, in which there is a whole one
+_TAIL_BYTES = 8192  # the end of a trace, which holds at least one whole row
 
 
 class Runs:
@@ -39,19 +39,19 @@ class Runs:
         # A drill's runs are no experiments, and must leave nothing beside the script.
         self._variables = {"WANDB_MODE": "offline", "PYTHONDONTWRITEBYTECODE": "1"}
         if changes_folder:
-            self._anchor(line)
+            self._make_paths_absolute(line)
         self.folder = root.absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         try:
             self.folder.mkdir(parents=True)
         except OSError as error:
             raise BadInput(f"cannot make a folder in {root}: {error.strerror}. Choose another with --folder") from None
 
-    def run(self, name: str, some: Sequence[Injection] = (), steps: int | None = None) -> Launch:
+    def run(self, name: str, planned: Sequence[Injection] = (), steps: int | None = None) -> Launch:
         """Return when it has ended."""
         folder = self.folder / name
         traces.path(folder, 0).parent.mkdir(parents=True)
-        flags = ["--ft-inject", ",".join(map(faults.format_fault, some)) or "none"]
-        flags += ["--max-restarts", str(len(some) + self.spec.max_restarts if some else 0)]
+        flags = ["--ft-inject", ",".join(map(faults.format_fault, planned)) or "none"]
+        flags += ["--max-restarts", str(len(planned) + self.spec.max_restarts if planned else 0)]
         own = self._variables | {env_vars.DRILL_FOLDER: str(folder), "WANDB_DIR": str(folder)}
         job = Launch(folder, self._arguments, flags, own, folder / "files" if self._changes_folder else None)
         console = console_for(stderr=True)
@@ -67,7 +67,7 @@ class Runs:
             job.kill()
         return job
 
-    def _anchor(self, line: command_line.CommandLine) -> None:
+    def _make_paths_absolute(self, line: command_line.CommandLine) -> None:
         """Keep the launcher's own paths right in another working directory."""
         flags, script = launch.split(self._arguments)
         if path := line.ft.get("cfg_path"):
@@ -81,6 +81,6 @@ class Runs:
 
 def _last_step(trace: Path) -> int | None:
     with contextlib.suppress(OSError, ValueError), open(trace, "rb") as file:
-        file.seek(max(trace.stat().st_size - _LONGEST_ROWS, 0))
+        file.seek(max(trace.stat().st_size - _TAIL_BYTES, 0))
         return int(json.loads(file.read().rpartition(b"\n")[2])["step"])
     return None

@@ -1,1 +1,1 @@
-"""The event log, and the views of it."""
+"""The event log: its schema, its writer and reader, and what shows its events on the console and elsewhere."""

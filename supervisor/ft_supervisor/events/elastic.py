@@ -1,4 +1,4 @@
-"""torch elastic's view of the event log, for `--event-log-handler`."""
+"""Passes events on to one of torch elastic's event handlers, for `--event-log-handler`."""
 
 import json
 from collections.abc import Callable
@@ -6,18 +6,21 @@ from collections.abc import Callable
 from torch.distributed.elastic import events
 
 from ft_supervisor.errors import BadInput
-from ft_supervisor.events.log import Event
+from ft_supervisor.events.schema import Event, to_record
 
 
-def handler(handler: str) -> Callable[[Event], None]:
+def handler(destination: str) -> Callable[[Event], None]:
     try:
-        events.get_logging_handler(handler)
+        events.get_logging_handler(destination)
     except KeyError:
-        raise BadInput(f"--event-log-handler: torch has no handler {handler!r}; did you mean console?") from None
+        raise BadInput(f"--event-log-handler: torch has no handler {destination!r}; did you mean console?") from None
 
-    def record(event: Event) -> None:
-        flat = {key: json.dumps(value) if isinstance(value, dict | list) else value for key, value in event.items()}
-        name, milliseconds = f"ft_launcher.{event['kind']}", int(event["time"] * 1000)
-        events.record(events.Event(name, events.EventSource.AGENT, milliseconds, flat), handler)
+    def pass_on(event: Event) -> None:
+        flat = {
+            key: value if isinstance(value, str | int | float | None) else json.dumps(value)
+            for key, value in to_record(event).items()
+        }
+        name = f"ft_launcher.{flat['kind']}"
+        events.record(events.Event(name, events.EventSource.AGENT, int(event.time * 1000), flat), destination)
 
-    return record
+    return pass_on

@@ -1,4 +1,4 @@
-"""The event log: a line of versioned JSON for each thing that the launcher sees or decides."""
+"""Writes the event log: a line of versioned JSON for each thing that the launcher sees or decides."""
 
 import contextlib
 import fcntl
@@ -8,18 +8,18 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+
+import msgspec
 
 from ft_supervisor.errors import BadInput
-from ft_supervisor.events import private_files, schema
+from ft_supervisor.events import private_files, reader, schema
 from ft_supervisor.events.redaction import Redactor
+from ft_supervisor.events.schema import Event, Record
+from ft_worker.protocol.files import open_private
 
-VERSION = 1
 FILE_NAME = "events.jsonl"
 _APPENDING = os.O_RDWR | os.O_APPEND | os.O_CREAT
-_MOST_WARNINGS = 100  # that are not said again. A text may be new in each attempt, as a health command's output
-
-Event = dict[str, Any]
+_MAX_REMEMBERED_WARNINGS = 100  # a warning's text may be new in each attempt, as a health command's output is
 
 
 class EventLog:
@@ -29,45 +29,48 @@ class EventLog:
         Appending is not atomic on NFS, so of the nodes that share a folder, all but the first have files of their own.
         """
         self.attempt = 0
-        self.handlers: list[Callable[[Event], None]] = []
-        self.console: Callable[[Event], None] = lambda _: None  # the owner's view, and the only one with secrets
-        self.redactor = Redactor()
         self.node = socket.gethostname()
-        self._run_id = run_id
-        self._folder, self._has_others = folder, has_others
-        self.send_sample: Callable[[Any], None] | None = None  # for what changes too often to be logged
+        self.redactor = Redactor()
+        # Each event goes to these, in this order. Only the console gets it with its secrets.
+        self.exporters: list[Callable[[Record], None]] = []
+        self.handlers: list[Callable[[Event], None]] = []
+        self.console: Callable[[Event], None] = lambda _: None
+        self.send_sample: Callable[[schema.StepSample], None] | None = None  # set while metrics are served
+        self._run_id, self._folder, self._has_others = run_id, folder, has_others
         self._has_failed = False
-        self._warnings = deque[str](maxlen=_MOST_WARNINGS)
+        self._warnings = deque[str](maxlen=_MAX_REMEMBERED_WARNINGS)
         try:
             self._open()
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise BadInput(f"cannot write to the log folder {folder}: {cause}. Choose another with --log-dir") from None
 
-    def warn(self, text: str, is_echo: bool = False) -> None:
-        self.emit(schema.Warning(text, is_echo=is_echo))
-
-    def emit(self, kind: schema.Event | str, **fields: Any) -> None:
-        if not isinstance(kind, str):
-            fields = dict(list(schema.to_record(kind).items())[5:])
-            kind = str(fields.pop("kind"))
-        event = {"v": VERSION, "time": time.time(), "run": self._run_id, "node": self.node, "attempt": self.attempt}
-        event |= {"kind": kind, **fields}
-        if "stacks" in fields or kind == "job_ended":
-            self.repair()
-        hidden = self.redactor.event(event)
-        problem = self._write(json.dumps(hidden))
-        for view in self.handlers:
-            view(hidden)
+    def emit(self, event: Event | str, **fields: object) -> None:
+        """Stamp the event with the time, run, node and attempt, write it, and pass it on."""
+        if isinstance(event, str):  # UNTYPED: goes once every caller passes an event
+            event = msgspec.convert(fields, schema.KINDS[event])
+        event.time, event.run, event.node, event.attempt = time.time(), self._run_id, self.node, self.attempt
+        record = self.redactor.record(schema.to_record(event))
+        if "stacks" in record or isinstance(event, schema.JobEnded):
+            self.repair()  # the log folder may have been removed, and the handlers of these events need it
+        problem = self._write(json.dumps(record))
+        for export in self.exporters:
+            export(record)
+        redacted = reader.upgrade(record)
+        for handle in self.handlers:
+            handle(redacted)
         self.console(event)
         if problem and not self._has_failed:
             self._has_failed = True
-            self.emit("warning", text=f"cannot write to {self._path}: {problem}. The job goes on.")
+            self.warn(f"cannot write to {self._path}: {problem}. The job goes on.")
+
+    def warn(self, text: str, is_echo: bool = False) -> None:
+        self.emit(schema.Warning(text, is_echo=is_echo))
 
     def warn_once(self, text: str) -> None:
         if text not in self._warnings:
             self._warnings.append(text)
-            self.emit("warning", text=text)
+            self.warn(text)
 
     def is_intact(self) -> bool:
         return not private_files.is_removed(self._path, self._fd)
@@ -90,14 +93,14 @@ class EventLog:
         fd = _open_shared(path, self._has_others and folder != os.devnull)
         if fd is None:
             path = os.path.join(folder, f"events-{socket.gethostname()}-{os.getpid()}.jsonl")
-            fd = private_files.opener(path, _APPENDING)
+            fd = open_private(path, _APPENDING)
         size = os.fstat(fd).st_size
         self._is_mid_line: bool = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
         self._path: str = path
         self._fd: int = fd
 
     def _write(self, line: str) -> str | None:
-        # A line that a full disk cut short must not spoil the next.
+        # A line that a full disk cut short must not damage the next.
         data = (f"\n{line}\n" if self._is_mid_line else f"{line}\n").encode()
         try:
             self._is_mid_line = os.write(self._fd, data) < len(data)
@@ -109,7 +112,7 @@ class EventLog:
 def _open_shared(path: str, must_lock: bool) -> int | None:
     """Return None if it is another user's, or another node has it."""
     try:
-        fd = private_files.opener(path, _APPENDING)
+        fd = open_private(path, _APPENDING)
     except PermissionError:
         return None
     try:

@@ -12,34 +12,22 @@ import sys
 import urllib.parse
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
 
+from ft_supervisor.config.job_spec import JobSpec
+from ft_supervisor.events.schema import Record
 from ft_supervisor.network import is_ip_address
-
-if TYPE_CHECKING:
-    from ft_supervisor.config.job_spec import JobSpec
 
 HIDDEN = "***"
 SECRET_NAME = re.compile(r"(token|secret|passw(or)?d|passphrase|credentials?|auth(orization)?|(\b|_|api)key)$", re.I)
-_FREE_TEXT = {
-    "text",
-    "stack",
-    "reason",
-    "refusal",
-    "refusals",
-    "ailment",
-    "summary",
-    "failed_save",
-    "problem",
-    "origin",
-}
+# The fields that may quote a script or a command: in events, and in what nodes send each other.
+_FREE_TEXT = {"text", "stack", "reason", "refusal", "refusals", "summary", "failed_save", "problem", "origin"}
 _RESUME_LINE = re.compile(r", run: .*", re.DOTALL)
 _NAMED = re.compile(r"""([\w.-]+)["']?\s*[=:]\s*["']?(?:Bearer |Basic )?([^\s"'&,;}]+)""")
 _IN_A_URL = re.compile(r"://[^/:@\s]*:([^@\s]+)@")
 _WORD = re.compile(r"[\w+~-]{8,}")
-_MOST_COMMANDS = 64
+_MAX_COMMANDS = 64
 _SHORTEST_CUT, _LEAST_PIECE = 200, 6  # characters of a text that may have been cut, and of a value at the cut
-_MOST_SEARCHED = 4096  # characters of a value, for the secrets inside it
+_MAX_SEARCHED = 4096  # characters of a value, for the secrets inside it
 
 
 class Redactor:
@@ -50,16 +38,16 @@ class Redactor:
         self._public = "\n".join([socket.gethostname(), sys.prefix, __file__, *public])
         self._values: list[tuple[str, bool]] = []  # the longest first, each with whether its name says so
         self._of_environment = self._spellings((environment or {}).items(), self._public)
-        self._commands = deque[set[tuple[str, bool]]](maxlen=_MOST_COMMANDS)
+        self._commands = deque[set[tuple[str, bool]]](maxlen=_MAX_COMMANDS)
         self.add(arguments)
 
     @classmethod
-    def for_job(cls, spec: "JobSpec", environment: Mapping[str, str]) -> "Redactor":
+    def for_job(cls, spec: JobSpec, environment: Mapping[str, str]) -> "Redactor":
         arguments = [*spec.program.args, spec.settings.event_command, spec.settings.health_command]
         return cls(arguments, environment, [spec.run_id, spec.role, os.path.abspath(spec.program.target)])
 
     def add(self, arguments: Iterable[str], public: Iterable[str] = ()) -> None:
-        """Take in another command. Of very many, the earliest are forgotten."""
+        """Hide the arguments of another command too. Of very many commands, the earliest are forgotten."""
         self._commands.append(self._spellings(_named(arguments), "\n".join([self._public, *public])))
         self._values = []
 
@@ -83,18 +71,16 @@ class Redactor:
                 text = _hide_pieces(text, value)
         return text
 
-    def event(self, event: dict[str, Any]) -> dict[str, Any]:
-        """Return a copy that is fit to share: also with no command, and no line that repeats it."""
-        shared = {key: value for key, value in event.items() if (event["kind"], key) != ("job_started", "command")}
-        if isinstance(summary := shared.get("summary"), str):
-            shared["summary"] = _RESUME_LINE.sub(", run the command that the launcher has printed.", summary)
-        redacted: dict[str, Any] = self.fields(shared)
-        return redacted
+    def record(self, record: Record) -> Record:
+        """Return a copy of an event that is fit to share. Its summary no longer has the command that resumes."""
+        if isinstance(summary := record.get("summary"), str):
+            record = record | {"summary": _RESUME_LINE.sub(", run the command that the launcher has printed.", summary)}
+        return {key: self.fields(value, key in _FREE_TEXT) for key, value in record.items()}
 
-    def fields(self, value: Any, is_free_text: bool = False) -> Any:
-        """Return JSON's kind of `value` with its free text redacted."""
+    def fields(self, value: object, is_free_text: bool = False) -> object:
+        """Return a copy of a JSON value, with the fields that hold free text redacted."""
         if isinstance(value, dict):
-            is_thread = "frames" in value  # whose name is the script's choice
+            is_thread = "frames" in value  # the script chooses a thread's name
             return {
                 key: item if key == "frames" else self.fields(item, key in _FREE_TEXT or is_thread)
                 for key, item in value.items()
@@ -105,6 +91,7 @@ class Redactor:
 
 
 def _named(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield each value in a command line, after the name of its flag."""
     flag = ""
     for argument in arguments:
         if found := re.fullmatch(r"([-+]*[A-Za-z_][\w.-]*)=(.*)", argument, re.DOTALL):
@@ -118,7 +105,7 @@ def _named(arguments: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 def _parts(name: str, value: str) -> Iterator[tuple[str, bool]]:
     """Yield what to look for, and whether it is known to be a secret."""
-    value, start = value.strip(), value[:_MOST_SEARCHED]
+    value, start = value.strip(), value[:_MAX_SEARCHED]
     is_path = value.startswith(("/", "./", "../", "~/"))
     if SECRET_NAME.search(name) and len(value) >= 4:
         yield value, True

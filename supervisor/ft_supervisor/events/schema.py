@@ -333,7 +333,7 @@ class JobEnded(Event, tag="job_ended"):
     closes_job: bool  # true on one node, and only when the whole job has ended
 
 
-class StepSample(Event, tag="vitals"):
+class StepSample(Event, tag="step_sample"):
     """The latest step, for the metrics. It comes four times a second, so it is never logged."""
 
     step: int

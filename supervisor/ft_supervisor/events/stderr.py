@@ -8,8 +8,8 @@ from collections import deque
 
 from ft_supervisor.processes.loop import in_background
 
-_MOST_WAITING = 1000  # the oldest are dropped. The event log has them all
-_PATIENCE = 0.05  # so that on a console that works, a line comes before what the ranks print next
+_MAX_WAITING = 1000  # the oldest are dropped. The event log has them all
+_WRITE_TIMEOUT = 0.05  # a line is waited for this long, so that it normally comes before what the ranks print next
 
 
 class StderrWriter:
@@ -33,17 +33,17 @@ class StderrWriter:
             was_idle = self._is_idle()
             self._collect()
             self._add(data)
-            self._changed.wait_for(self._is_idle, _PATIENCE * was_idle)
+            self._changed.wait_for(self._is_idle, _WRITE_TIMEOUT * was_idle)
 
-    def drain(self, patience: float) -> None:
+    def drain(self, timeout: float) -> None:
         with self._changed:
             self._collect()
-            self._changed.wait_for(self._is_idle, patience)
+            self._changed.wait_for(self._is_idle, timeout)
 
     def _reset(self) -> None:
         self.fd = 2  # the console
         self._diverted = None
-        self._waiting = deque[bytes](maxlen=_MOST_WAITING)
+        self._waiting = deque[bytes](maxlen=_MAX_WAITING)
         self._changed = threading.Condition()
         self._has_thread = self._is_writing = False
 

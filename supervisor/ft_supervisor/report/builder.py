@@ -1,6 +1,5 @@
-"""What the page's charts are drawn from. Their scale is known only at the end of the log."""
+"""Builds a run's report and its charts' data in one pass over the log, in memory that does not grow with it."""
 
-import contextlib
 import itertools
 import math
 import os
@@ -9,15 +8,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ft_supervisor.events.log import Event
+from ft_supervisor.events import schema
+from ft_supervisor.events.reader import upgrade
 from ft_supervisor.events.redaction import Redactor
 from ft_supervisor.report import model
-from ft_supervisor.report.history import MALFORMED, Attempt, Launch, Stretch, attempts_in
+from ft_supervisor.report.history import Attempt, Launch, Stretch, attempts_in
 from ft_supervisor.report.model import ChangeEntry, FaultEntry, Report, StragglerEntry, Totals, WarningEntry
 from ft_supervisor.report.spool import Spool
-from ft_supervisor.report.timeline import USES, Span, Timeline, Use
+from ft_supervisor.report.timeline import Span, Timeline, Use
 
-MOST_ROWS = 32
+MAX_CHART_ROWS = 32
+_MAX_SPANS = 1024
+_MAX_STEP_TIMES = 4096  # distinct ones, after which they are rounded
 
 
 class Bar(NamedTuple):
@@ -27,46 +29,35 @@ class Bar(NamedTuple):
     ranks: int | None  # None for as many as any attempt has
 
 
-class Start(NamedTuple):
+class AttemptStart(NamedTuple):
     time: float
     launch: int
     attempt: int
     nodes: str
 
 
-class Picture:
+class ChartData:
+    """What the page's charts are drawn from. Their scale is known only at the end of the log."""
+
     def __init__(self) -> None:
-        self.bars, self.starts = Spool[Bar](), Spool[Start]()
+        self.bars, self.starts = Spool[Bar](), Spool[AttemptStart]()
         self.stretches = Spool[tuple[Stretch, bool]]()  # with whether it continues the one before
         self.ranks = 1  # the most of any attempt
         self.nodes_of: dict[int, set[str]] = {}  # for the ranks that may have a row of their own
 
     def add_attempt(self, launch: int, attempt: Attempt, stretches: Sequence[Stretch]) -> None:
-        self.ranks = max(self.ranks, _size(attempt))
-        self.starts.append(Start(attempt.started, launch, attempt.number, ", ".join(attempt.nodes[:16])))
-        self.stretches.extend(
-            (each, bool(last.seconds)) for last, each in itertools.pairwise(stretches) if each.seconds
-        )
+        self.ranks = max(self.ranks, _world_size(attempt))
+        self.starts.append(AttemptStart(attempt.started, launch, attempt.number, ", ".join(attempt.nodes[:16])))
+        pairs = itertools.pairwise(stretches)
+        self.stretches.extend((each, bool(last.seconds)) for last, each in pairs if each.seconds)
         for rank, node in attempt.ranks.items():
-            if rank < MOST_ROWS:
+            if rank < MAX_CHART_ROWS:
                 self.nodes_of.setdefault(rank, set()).add(node)
 
     def add_spans(self, spans: Iterable[Span]) -> None:
         for (use, attempt), alike in itertools.groupby(spans, lambda each: (each.use, each.attempt)):
             neighbours = list(alike)
-            self.bars.append(Bar(neighbours[0].start, neighbours[-1].end, use, attempt and _size(attempt)))
-
-
-def _size(attempt: Attempt) -> int:
-    return max(max(attempt.ranks, default=-1) + 1, attempt.size)
-
-
-# Makes a run's report in one pass over its events, in memory that does not grow with their number.
-
-
-_MOST_SPANS = 1024
-_MOST_STEP_TIMES = 4096  # after which they are rounded
-_WITH_FREE_TEXT = {"fault", "warning", "resumed", "job_ended"}
+            self.bars.append(Bar(neighbours[0].start, neighbours[-1].end, use, attempt and _world_size(attempt)))
 
 
 @dataclass(frozen=True)
@@ -74,66 +65,58 @@ class ReportData:
     report: Report
     totals: Totals
     last_launch: Launch
-    picture: Picture
+    charts: ChartData
 
 
-def build_report(events: Iterable[Event]) -> ReportData | None:
-    """`events` are in the order of their times. None if there are none.
+def build_report(records: Iterable[schema.Record]) -> ReportData | None:
+    """Return the report of the newest run, or None for an empty log. `records` are in the order of their times.
 
-    It is of the newest run. Another id, or another job of the id, after a launch that has finished begins another run.
+    After a launch that has finished, one with another id, or another job of the same id, begins another run.
     """
-    warned, books = Spool[WarningEntry](), None
-    for launch, attempt in attempts_in(_noting(_redacted(events), warned)):
-        if books is None or (
-            _job_of(books.launch) != _job_of(launch) and (books.launch.end or {}).get("exit_code") == 0
-        ):
-            books = _Books(launch)
-        books.take(launch, attempt)
-    return books.close(warned) if books else None
+    warnings, builder = Spool[WarningEntry](), None
 
-
-def _job_of(launch: Launch) -> object:
-    return next((each["job"] for each in launch.starts if "job" in each), launch.run)
-
-
-def _redacted(events: Iterable[Event]) -> Iterator[Event]:
-    """Earlier releases logged the command, and exceptions as they were. Their environment may have been this one."""
-    redactor, command = Redactor(environment=os.environ), None
-    for event in events:
-        if event["kind"] == "job_started" and event.get("command") != command:
-            with contextlib.suppress(*MALFORMED):
-                redactor.add(command := event["command"], public=[str(event.get("run"))])
-        if event["kind"] not in _WITH_FREE_TEXT:
+    def events() -> Iterator[schema.Event]:
+        for event in _redacted(map(upgrade, records)):
+            if warning := model.warning_entry(event):
+                warnings.append(warning)
             yield event
-            continue
-        with contextlib.suppress(RecursionError):
-            yield redactor.event(_with_one_stack(event))
+
+    for launch, attempt in attempts_in(events()):
+        if builder is None or (_job_of(builder.launch) != _job_of(launch) and _exit_code(builder.launch) == 0):
+            builder = _Builder(launch)
+        builder.add(launch, attempt)
+    return builder.finish(warnings) if builder else None
 
 
-def _with_one_stack(event: Event) -> Event:
-    """All ranks' stacks are most of a log, and a report shows only the culprit's."""
-    with contextlib.suppress(*MALFORMED):
-        culprit, is_hang = event["rank"], event.get("cause") == "hang"
-        needed = (each for each in event["ranks"] if is_hang or each["rank"] == culprit)
-        return event | {"ranks": [each if each["rank"] == culprit else each | {"threads": []} for each in needed]}
-    return event
+def _job_of(launch: Launch) -> str:
+    return next((each.job for each in launch.starts if isinstance(each, schema.JobStarted)), launch.run)
 
 
-def _noting(events: Iterable[Event], warned: Spool[WarningEntry]) -> Iterator[Event]:
+def _exit_code(launch: Launch) -> int | None:
+    return launch.end.exit_code if launch.end else None
+
+
+def _redacted(events: Iterable[schema.Event]) -> Iterator[schema.Event]:
+    """Earlier releases logged the command, and did not redact exceptions. Their environment may have been this one."""
+    redactor, command = Redactor(environment=os.environ), list[str]()
     for event in events:
-        if event["kind"] in model.KINDS and (warning := model.warning_in(event)):
-            warned.append(warning)
-        yield event
+        if isinstance(event, schema.JobStarted) and event.command not in ([], command):
+            redactor.add(command := event.command, public=[event.run])
+        if isinstance(event, schema.Fault):  # all ranks' stacks are most of a log, and a report shows the culprit's
+            event.ranks = [each for each in event.ranks if event.cause == "hang" or each.rank == event.rank]
+            for each in event.ranks:
+                each.threads = each.threads if each.rank == event.rank else []
+        has_free_text = isinstance(event, schema.Fault | schema.Warning | schema.Resumed | schema.JobEnded)
+        yield upgrade(redactor.record(schema.to_record(event))) if has_free_text else event
 
 
-class _Books:
-    """One run's. An attempt is entered once the next has said where it resumed."""
+class _Builder:
+    """Builds one run's report. An attempt is pending until the next has said where it resumed, which sets its cost."""
 
     def __init__(self, first: Launch) -> None:
         self.launch = first
-        self._timeline, self._picture = Timeline(first.started), Picture()
-        self._seconds, self._has_steps = dict.fromkeys(USES, 0.0), False
-        self._open: list[tuple[int, Attempt]] = []  # with their launches' numbers
+        self._timeline, self._charts, self._totals = Timeline(first.started), ChartData(), Totals()
+        self._pending: list[tuple[int, Attempt]] = []  # with their launches' numbers
         self._faults, self._changes = Spool[FaultEntry](), Spool[ChangeEntry]()
         self._stragglers = Spool[StragglerEntry]()
         self._nodes, self._read_nodes = set[str](), set[str]()
@@ -141,8 +124,8 @@ class _Books:
         self._step: int | None = None
         self._launches, self._attempts, self._stalls = 1, 0, 0
 
-    def take(self, launch: Launch, attempt: Attempt | None) -> None:
-        timeline = self._timeline
+    def add(self, launch: Launch, attempt: Attempt | None) -> None:
+        timeline, pending = self._timeline, self._pending
         if launch is not self.launch:
             self.launch, self._launches = launch, self._launches + 1
             timeline.begin_launch(launch)
@@ -152,35 +135,37 @@ class _Books:
             timeline.add_attempt(attempt, launch.attempts[0].started)
         if attempt := attempt or next(iter(launch.attempts), None):
             self._count(attempt)
-        if timeline.size > 2 * _MOST_SPANS:
-            self._picture.add_spans(timeline.fresh_spans)
-            # The last attempt that made steps pays for any later resume, unless very many have failed since.
-            settled = set(timeline.settled_attempts())
-            first_open = next((at for at, (_, each) in enumerate(self._open) if each not in settled), len(self._open))
-            self._enter(first_open if len(self._open) - first_open < _MOST_SPANS else len(self._open) - 1)
-            self._add_up(timeline.forget([*settled - {each for _, each in self._open}], _MOST_SPANS))
+        if timeline.size > 2 * _MAX_SPANS:
+            self._charts.add_spans(timeline.new_spans)
+            # The last attempt that made steps is charged for any later resume, unless very many have failed since.
+            final = set(timeline.final_attempts())
+            ready = next((index for index, (_, each) in enumerate(pending) if each not in final), len(pending))
+            self._make_entries(ready if len(pending) - ready < _MAX_SPANS else len(pending) - 1)
+            self._totals.add_spans(timeline.forget([*final - {each for _, each in pending}], _MAX_SPANS))
 
-    def close(self, warned: Iterable[WarningEntry]) -> ReportData:
-        timeline, end = self._timeline, self.launch.end or {}
-        self._picture.add_spans(timeline.fresh_spans)
-        self._enter(len(self._open))
-        self._add_up(timeline.spans)
-        wall_time = timeline.end - timeline.start
-        listed, earlier = model.grouped(warned, timeline.start)
+    def finish(self, warnings: Iterable[WarningEntry]) -> ReportData:
+        timeline, totals, end = self._timeline, self._totals, self.launch.end
+        self._charts.add_spans(timeline.new_spans)
+        self._make_entries(len(self._pending))
+        unread_nodes = sorted(self._nodes - self._read_nodes)
+        totals.add_spans(timeline.spans)
+        totals.wall_time = timeline.end - timeline.start
+        totals.has_many_nodes, totals.has_unread_nodes = len(self._nodes) > 1, bool(unread_nodes)
+        listed, earlier = model.group_warnings(each for each in warnings if each.time >= timeline.start)
         report = Report(
             run=self.launch.run,
-            exit_code=model.whole(end.get("exit_code")),
-            summary=str(end["summary"]) if "summary" in end else None,
+            exit_code=_exit_code(self.launch),
+            summary=end.summary if end else None,
             started=timeline.start,
-            wall_time=wall_time,
-            goodput=self._seconds["kept"] / wall_time if self._has_steps and wall_time else None,
-            seconds=self._seconds,
+            wall_time=totals.wall_time,
+            goodput=totals.goodput,
+            seconds=totals.seconds,
             step=self._step,
             step_time=_weighted_median(self._step_times),
             launches=self._launches,
             attempts=self._attempts,
             nodes=sorted(self._nodes),
-            unread_nodes=sorted(self._nodes - self._read_nodes),
+            unread_nodes=unread_nodes,
             stalls=self._stalls,
             faults=self._faults,
             stragglers=self._stragglers,
@@ -188,39 +173,41 @@ class _Books:
             warnings=listed,
             earlier_warnings=earlier,
         )
-        return ReportData(report, Totals.of(report), self.launch, self._picture)
+        return ReportData(report, totals, self.launch, self._charts)
 
     def _count(self, attempt: Attempt) -> None:
         stretches = self._timeline.stretches[attempt]
-        self._open.append((self._launches - 1, attempt))
-        self._picture.add_attempt(self._launches, attempt, stretches)
+        self._pending.append((self._launches - 1, attempt))
+        self._charts.add_attempt(self._launches, attempt, stretches)
         self._stragglers.extend(model.straggler_entries(attempt, self._timeline, self._launches - 1))
-        attempt.by_node, attempt.former_stragglers = {}, Spool()
+        attempt.by_node, attempt.former_stragglers = {}, Spool()  # frees their memory
         self._attempts += 1
         self._stalls += max(attempt.stalls.values(), default=0)
         self._nodes.update(attempt.nodes)
         self._read_nodes.update(attempt.ranks.values())
         if stretches:
-            self._has_steps = True
+            self._totals.has_steps = True
             self._step = stretches[-1].step if stretches[-1].counted_by != "attempt" else None
         for each in stretches:
             if each.seconds:
-                is_exact = len(self._step_times) < _MOST_STEP_TIMES
+                is_exact = len(self._step_times) < _MAX_STEP_TIMES
                 self._step_times[each.median if is_exact else float(f"{each.median:.3g}")] += each.steps
 
-    def _enter(self, count: int) -> None:
-        for index, (launch, attempt) in enumerate(self._open[:count]):
-            next_launch, following = self._open[index + 1] if index + 1 < len(self._open) else (None, None)
+    def _make_entries(self, count: int) -> None:
+        """Make the fault and change entries of the first `count` pending attempts."""
+        for index, (launch, attempt) in enumerate(self._pending[:count]):
+            next_launch, following = self._pending[index + 1] if index + 1 < len(self._pending) else (None, None)
             if attempt.fault is not None:
-                resumed = (following and following.resumed) or {}
-                self._faults.append(model.fault_entry(attempt, self._timeline, launch, resumed, self._has_steps))
+                fault = model.fault_entry(attempt, self._timeline, launch, following, self._totals.has_steps)
+                self._faults.append(fault)
+                self._totals.add_fault(fault)
             if following and next_launch == launch:
                 self._changes.extend(filter(None, [model.change_entry(attempt, following, self._timeline, launch)]))
-        del self._open[:count]
+        del self._pending[:count]
 
-    def _add_up(self, spans: Iterable[Span]) -> None:
-        for span in spans:
-            self._seconds[span.use] += span.seconds
+
+def _world_size(attempt: Attempt) -> int:
+    return max(max(attempt.ranks, default=-1) + 1, attempt.size)
 
 
 def _weighted_median(weights: Counter[float]) -> float | None:

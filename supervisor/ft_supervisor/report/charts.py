@@ -4,16 +4,18 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from markupsafe import Markup
+
 from ft_supervisor.report import phrases
-from ft_supervisor.report.builder import MOST_ROWS, Bar, Picture, ReportData
-from ft_supervisor.report.markup import Markup, tag
+from ft_supervisor.report.builder import MAX_CHART_ROWS, Bar, ChartData, ReportData
+from ft_supervisor.report.markup import tag
 from ft_supervisor.report.timeline import USES
 
 _WIDTH, _RIGHT = 1040, 12
 _HEAD, _FOOT = 24, 24
 _PLOT = 130
 _TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
-_LOUDNESS = {"detection": 3, "restart": 2, "redone": 1}  # where a pixel holds several uses
+_PRIORITY = {"detection": 3, "restart": 2, "redone": 1}  # decides which use is drawn where a pixel holds several
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,10 @@ class _Axis:
             yield tag("text", label, x=x, y=bottom + 17, text_anchor=anchor)
 
 
-def timeline(accounts: ReportData) -> Markup:
+def timeline(data: ReportData) -> Markup:
     """A row for each rank, or in a large job for each group of them."""
-    axis, report, size = _axis(accounts), accounts.report, accounts.picture.ranks
-    group = math.ceil(size / MOST_ROWS)
+    axis, report, size = _axis(data), data.report, data.charts.ranks
+    group = math.ceil(size / MAX_CHART_ROWS)
     rows = math.ceil(size / group)
     pitch = 26.0 if rows <= 8 else 15.0
     bottom = _HEAD + rows * pitch
@@ -47,7 +49,7 @@ def timeline(accounts: ReportData) -> Markup:
         return _HEAD + (min(max(rank, 0) // group, rows - 1) + 0.5) * pitch
 
     shapes = list(axis.grid(_HEAD, bottom))
-    for span in _visible(accounts.picture.bars, axis):
+    for span in _visible(data.charts.bars, axis):
         x, height = axis.x(span.start), math.ceil((size if span.ranks is None else span.ranks) / group) * pitch
         title = tag("title", f"{USES[span.use]}: {phrases.duration(span.end - span.start)}")
         width = max(axis.x(span.end) - x, 1.0)
@@ -55,11 +57,13 @@ def timeline(accounts: ReportData) -> Markup:
     for row in range(rows):
         ranks, y = range(row * group, min((row + 1) * group, size)), _HEAD + row * pitch
         shapes.append(tag("line", x1=axis.left, x2=_WIDTH - _RIGHT + 1, y1=y, y2=y, class_="gap"))
-        label = _row_label(ranks, accounts.picture, len(report.nodes) > 1)
+        label = _row_label(ranks, data.charts, len(report.nodes) > 1)
         shapes.append(tag("text", label, x=axis.left - 10, y=y + pitch / 2 + 4, text_anchor="end"))
-    shapes += _attempt_labels(accounts, axis, bottom)
-    spells = {(int(axis.x(each.time)), int(axis.x(each.until)), middle(each.rank)): each for each in report.stragglers}
-    for slow in spells.values():
+    shapes += _attempt_labels(data, axis, bottom)
+    stragglers = {
+        (int(axis.x(each.time)), int(axis.x(each.until)), middle(each.rank)): each for each in report.stragglers
+    }
+    for slow in stragglers.values():
         x, y, title = axis.x(slow.time), middle(slow.rank), tag("title", phrases.straggler(slow))
         width = max(axis.x(slow.until) - x, 4.0)
         shapes.append(tag("rect", title, x=x, y=y - 3, width=width, height=6, rx=3, class_="straggler"))
@@ -74,12 +78,12 @@ def timeline(accounts: ReportData) -> Markup:
     return _chart("timeline", "Ranks and attempts over time", bottom + _FOOT, shapes)
 
 
-def step_times(accounts: ReportData) -> Markup:
+def step_times(data: ReportData) -> Markup:
     """The median of each stretch of steps as a line, and a band up to the longest."""
-    axis = _axis(accounts)
+    axis = _axis(data)
     # By pixel: where it begins and ends, the median, the longest, and whether it continues the one before.
     columns: dict[int, tuple[float, float, float, float, bool]] = {}
-    for each, is_joined in accounts.picture.stretches:
+    for each, is_joined in data.charts.stretches:
         left, right = axis.x(each.ended - (each.seconds or 0.0)), axis.x(each.ended)
         left, _, _, longest, was_joined = columns.get(int(right), (left, 0, 0, 0.0, is_joined))
         columns[int(right)] = left, right, each.median, max(longest, each.longest), was_joined
@@ -104,14 +108,14 @@ def step_times(accounts: ReportData) -> Markup:
         band.append(f"M{left:.1f} {y(median):.1f}H{right:.1f}V{y(longest):.1f}H{left:.1f}Z")
         line.append(f"{'L' if is_joined and line else 'M'}{left:.1f} {y(median):.1f}H{right:.1f}")
     shapes += [tag("path", d="".join(band), class_="band"), tag("path", d="".join(line), class_="median")]
-    for x in {round(axis.x(fault.time)) for fault in accounts.report.faults}:
+    for x in {round(axis.x(fault.time)) for fault in data.report.faults}:
         shapes.append(tag("line", x1=x, x2=x, y1=top, y2=bottom, class_="fault"))
     return _chart("step-times", "Step times", bottom + _FOOT, shapes)
 
 
-def _axis(accounts: ReportData) -> _Axis:
-    is_small = len(accounts.report.nodes) < 2 and accounts.picture.ranks <= MOST_ROWS
-    return _Axis(accounts.report.started, max(accounts.report.wall_time, 0.001), 64 if is_small else 150)
+def _axis(data: ReportData) -> _Axis:
+    is_small = len(data.report.nodes) < 2 and data.charts.ranks <= MAX_CHART_ROWS
+    return _Axis(data.report.started, max(data.report.wall_time, 0.001), 64 if is_small else 150)
 
 
 def _chart(name: str, label: str, height: float, shapes: list[Markup]) -> Markup:
@@ -123,26 +127,26 @@ def _visible(bars: Iterable[Bar], axis: _Axis) -> list[Bar]:
     by_pixels: dict[tuple[int, int], Bar] = {}
     for each in bars:
         pixels = int(axis.x(each.start)), int(axis.x(each.end))
-        if _LOUDNESS.get(each.use, 0) >= _LOUDNESS.get(by_pixels.get(pixels, each).use, 0):
+        if _PRIORITY.get(each.use, 0) >= _PRIORITY.get(by_pixels.get(pixels, each).use, 0):
             by_pixels[pixels] = each
     return sorted(by_pixels.values(), key=lambda each: each.start - each.end)
 
 
-def _row_label(ranks: range, picture: Picture, names_nodes: bool) -> str:
+def _row_label(ranks: range, charts: ChartData, names_nodes: bool) -> str:
     if len(ranks) > 1:
         return f"ranks {ranks[0]} to {ranks[-1]}"
-    nodes = picture.nodes_of.get(ranks[0], set())
+    nodes = charts.nodes_of.get(ranks[0], set())
     node = f"{len(nodes)} nodes" if len(nodes) > 1 else next(iter(nodes), "")
     node = node if len(node) <= 11 else f"…{node[-10:]}"
     return f"{node} · " * (names_nodes and bool(node)) + f"rank {ranks[0]}"
 
 
-def _attempt_labels(accounts: ReportData, axis: _Axis, bottom: float) -> Iterator[Markup]:
+def _attempt_labels(data: ReportData, axis: _Axis, bottom: float) -> Iterator[Markup]:
     """Each attempt has a tick, and as much of a name as there is room for."""
-    starts = {round(axis.x(each.time)): each for each in accounts.picture.starts}
+    starts = {round(axis.x(each.time)): each for each in data.charts.starts}
     for (x, (_, launch, number, nodes)), end in zip(starts.items(), [*list(starts)[1:], _WIDTH], strict=False):
         name = f"attempt {number}"
-        full = f"launch {launch}, {name}" if accounts.report.launches > 1 and number == 0 else name
+        full = f"launch {launch}, {name}" if data.report.launches > 1 and number == 0 else name
         label = next((each for each in (full, name, str(number)) if 6.8 * len(each) + 8 <= end - x), "")
         yield tag("line", x1=x, x2=x, y1=4, y2=bottom if label else _HEAD, class_="attempt")
         yield tag("text", label, tag("title", f"{name}, on {nodes}"), x=x + 5, y=15)

@@ -1,14 +1,26 @@
-"""One node's steps in one attempt, in a size that does not grow with them."""
+"""Groups all nodes' events into launches and attempts.
 
-import contextlib
+An attempt's number starts at 0 again in each launch, and a node's `job_started` may be a requeue or a spare that
+joins late. So a node's launch is known only from the first attempt in which it takes part.
+
+Only the latest attempts are held in memory, so a log may be of any length.
+"""
+
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ft_supervisor.events.log import Event
+from ft_supervisor.events import schema
+from ft_supervisor.events.schema import Event, JobEnded
 from ft_supervisor.report.spool import Spool
+
+_MAX_LATENESS = 4000  # events after the next attempt's start, in which another node may still log about an attempt
+_MAX_OPEN_ATTEMPTS = 2000  # behind an earlier launch that still writes
+_MAX_LAUNCHERS = 4096  # that are remembered
+# All nodes log nearly the same steps, so only the first few are kept in detail.
+_DETAILED_NODES, _MAX_STRETCHES, _MAX_COARSE_STRETCHES = 4, 4096, 32
 
 
 class Stretch(NamedTuple):
@@ -23,20 +35,32 @@ class Stretch(NamedTuple):
     paused: float
     counted_by: str
 
+    def joined_with(self, later: "Stretch") -> "Stretch":
+        return later._replace(
+            steps=self.steps + later.steps,
+            seconds=(self.seconds or 0.0) + (later.seconds or 0.0),
+            median=self.median if self.steps >= later.steps and self.median else later.median or self.median,
+            longest=max(self.longest, later.longest),
+            paused=self.paused + later.paused,
+        )
 
-class Series:
-    """Once it has `most` stretches, the older ones are joined into some of equal length."""
 
-    def __init__(self, most: int) -> None:
+class StepSeries:
+    """One node's steps in one attempt. At `limit` stretches, the older ones are joined into some of equal length."""
+
+    def __init__(self, limit: int) -> None:
         self.stretches: list[Stretch] = []
         self.logged = 0
-        self._most = most
+        self._limit = limit
 
-    def append(self, stretch: Stretch) -> None:
-        self.stretches.append(stretch)
+    def add(self, event: schema.Steps) -> None:
+        times = event.seconds, event.median or 0.0, event.longest or 0.0, event.paused
+        self.stretches.append(
+            Stretch(event.time - event.ago, event.step, max(event.count, 1), *times, event.counted_by)
+        )
         self.logged += 1
-        if len(self.stretches) >= self._most:
-            self._coarsen(self._most // 4)
+        if len(self.stretches) >= self._limit:
+            self._coarsen(self._limit // 4)
 
     def _coarsen(self, count: int) -> None:
         first, *older = self.stretches[:-count]
@@ -48,34 +72,9 @@ class Series:
                 stretch = each._replace(seconds=gap, paused=gap)
             ended = each.ended
             if len(joined) > 1 and joined[-1].steps + stretch.steps <= longest:
-                stretch = _joined(joined.pop(), stretch)
+                stretch = joined.pop().joined_with(stretch)
             joined.append(stretch)
         self.stretches[:-count] = joined
-
-
-def _joined(first: Stretch, second: Stretch) -> Stretch:
-    return second._replace(
-        steps=first.steps + second.steps,
-        seconds=(first.seconds or 0.0) + (second.seconds or 0.0),
-        median=first.median if first.steps >= second.steps and first.median else second.median or first.median,
-        longest=max(first.longest, second.longest),
-        paused=first.paused + second.paused,
-    )
-
-
-# Sorts all nodes' events into launches and attempts.
-#
-# An attempt's number starts at 0 again in each launch, and a node's `job_started` may be a requeue or a spare that
-# joins late. So a node's launch is known only from the first attempt in which it takes part.
-#
-# Only the latest attempts are held. The others have been handed on, so a log may be of any length.
-
-
-MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
-_LATEST_NEWS = 4000  # in events: how long after the next attempt's start another node may still tell of an attempt
-_MOST_WAITING = 2000  # attempts, behind a launch that still writes
-_MOST_LAUNCHERS = 4096  # that are remembered
-_STRETCHES, _STRETCHES_OF_THE_REST, _FIRST_NODES = 4096, 32, 4  # all nodes log nearly the same
 
 
 @dataclass(eq=False)
@@ -85,57 +84,45 @@ class Attempt:
     ranks: dict[int, str] = field(default_factory=dict)  # each one's node
     members: list[str] = field(default_factory=list)  # also those whose logs are not here
     size: int = 0  # the number of ranks. 0 if no log tells
-    fault: Event | None = None
-    resumed: Event | None = None  # or `began`
+    fault: schema.Fault | None = None
+    resumed: schema.Began | schema.Resumed | None = None
     silences: dict[str, float] = field(default_factory=dict)  # after which these nodes were taken for lost
-    by_node: dict[tuple[str, bool], Series] = field(default_factory=dict)  # and by whether `Run` has counted them
+    by_node: dict[tuple[str, bool], StepSeries] = field(default_factory=dict)  # and by whether `Run` has counted them
     stalls: Counter[str] = field(default_factory=Counter)  # by node, since every member logs each
-    stragglers: dict[str, Event] = field(default_factory=dict)  # by rank
-    former_stragglers: Spool[tuple[Event, float]] = field(default_factory=Spool)  # with when each kept up again
+    stragglers: dict[int, schema.Straggler] = field(default_factory=dict)  # by rank
+    former_stragglers: Spool[tuple[schema.Straggler, float]] = field(default_factory=Spool)  # with when each recovered
     position: int = 0  # of its start among the events
-    most_stretches: int | None = None
+    max_stretches: int | None = None
 
     @property
     def nodes(self) -> list[str]:
         return list(dict.fromkeys([*self.members, *self.ranks.values()]))
 
-    def note(self, event: Event) -> None:
-        """Take in one of its events. Raise one of MALFORMED if that makes no sense."""
-        match event["kind"]:
-            case "steps":
-                stretch = Stretch(
-                    event["time"] - amount(event["ago"]),
-                    int(amount(event["step"])),
-                    max(int(amount(event["count"])), 1),
-                    None if event["seconds"] is None else amount(event["seconds"]),
-                    amount(event["median"] or 0),
-                    amount(event["longest"] or 0),
-                    amount(event["paused"]),
-                    str(event["counted_by"]),
-                )
-                if (key := (event["node"], stretch.counted_by == "run")) not in self.by_node:
-                    is_first = len(self.by_node) < _FIRST_NODES
-                    self.by_node[key] = Series(
-                        (self.most_stretches or _STRETCHES) if is_first else _STRETCHES_OF_THE_REST
-                    )
-                self.by_node[key].append(stretch)
-            # Of a job-wide event, a copy stands in where the original is in a log that is not here.
-            case "fault" if self.fault is None or (self.fault.get("is_echo") and not event.get("is_echo")):
+    def add(self, event: Event) -> None:
+        match event:
+            case schema.Steps():
+                if (key := (event.node, event.counted_by == "run")) not in self.by_node:
+                    is_detailed = len(self.by_node) < _DETAILED_NODES
+                    limit = (self.max_stretches or _MAX_STRETCHES) if is_detailed else _MAX_COARSE_STRETCHES
+                    self.by_node[key] = StepSeries(limit)
+                self.by_node[key].add(event)
+            # An echo stands in where the original is in a log that is not here.
+            case schema.Fault() if self.fault is None or (self.fault.is_echo and not event.is_echo):
                 self.fault = event
-            case "resumed" | "began":
+            case schema.Resumed() | schema.Began():
                 self.resumed = self.resumed or event
-            case "stall":
-                self.stalls[event["node"]] += 1
-            case "straggler":
-                self.stragglers.setdefault(str(event.get("rank")), event)
-            case "straggler_recovered" if named := self.stragglers.pop(str(event.get("rank")), None):
-                self.former_stragglers.append((named, event["time"]))
-            case "node_lost":
-                self.silences |= dict.fromkeys(event["nodes"], amount(event["limit"]))
+            case schema.Stall():
+                self.stalls[event.node] += 1
+            case schema.Straggler():
+                self.stragglers.setdefault(event.rank, event)
+            case schema.StragglerRecovered() if straggler := self.stragglers.pop(event.rank, None):
+                self.former_stragglers.append((straggler, event.time))
+            case schema.NodeLost():
+                self.silences |= dict.fromkeys(event.nodes, event.limit)
 
     def stretches(self) -> list[Stretch]:
-        """Those of the node that has logged most, and any later steps that another has seen."""
-        of_run = [each for (_, is_runs), each in self.by_node.items() if is_runs]
+        """Return those of the node that has logged most, and any later steps that another has seen."""
+        of_run = [each for (_, is_by_run), each in self.by_node.items() if is_by_run]
         if not (series := of_run or list(self.by_node.values())):
             return []
         most = max(series, key=lambda each: each.logged).stretches
@@ -147,28 +134,29 @@ class Attempt:
 
 @dataclass(eq=False)
 class Launch:
+    """One start of the job on its nodes. A requeue is another launch of the same run."""
+
     run: str
     started: float
-    attempts: deque[Attempt] = field(default_factory=deque)  # that have not been handed on
-    starts: list[Event] = field(default_factory=list)  # each node's `job_started`
-    end: Event | None = None  # the `job_ended` that speaks for all its nodes
+    attempts: deque[Attempt] = field(default_factory=deque)  # those that have not been yielded yet
+    starts: list[Event] = field(default_factory=list)  # each node's first event, which is normally `job_started`
+    end: JobEnded | None = None  # the one that speaks for all its nodes
     last_time: float = -math.inf
-    last_attempt: int = 0  # that it has heard of, which a node with no seat does too
+    last_attempt: int = 0  # the last that any of its nodes knows of, even a spare
     position: int = 0  # of its last event
 
 
 def attempts_in(events: Iterable[Event]) -> Iterator[tuple[Launch, Attempt | None]]:
-    """Yield each attempt but a launch's last, once it is whole, and then None for the launch's end.
+    """Yield each attempt but a launch's last, once it is complete, and then None for the launch's end.
 
     The launch's `attempts` then begin with the one that follows.
     """
-    sorter = _Sorter()
+    grouper = _Grouper()
     for position, event in enumerate(events, 1):
-        with contextlib.suppress(*MALFORMED):
-            sorter.take(event, position)
-        if position % (_LATEST_NEWS // 4) == 0:
-            yield from sorter.hand_on(position - _LATEST_NEWS)
-    yield from sorter.finish()
+        grouper.add(event, position)
+        if position % (_MAX_LATENESS // 4) == 0:
+            yield from grouper.pop_complete(position - _MAX_LATENESS)
+    yield from grouper.finish()
 
 
 @dataclass(eq=False)
@@ -177,41 +165,41 @@ class _Launcher:
     attempt: int = -1  # the last in which it did
     members: list[str] = field(default_factory=list)
     size: int = 0
-    end: Event | None = None
+    end: JobEnded | None = None
     is_out: bool = False  # the others have gone on without it
 
 
-class _Sorter:
+class _Grouper:
     def __init__(self) -> None:
         self._launches = deque[Launch]()
         self._writers: dict[tuple[str, str], _Launcher] = {}  # by file and run. One writes to a file at a time
         self._launchers: dict[Launch, list[_Launcher]] = {}
-        self._named: dict[Launch, dict[str, _Launcher]] = {}
+        self._by_name: dict[Launch, dict[str, _Launcher]] = {}
         self._attempts: dict[tuple[Launch, int], Attempt] = {}
         self._files: set[str] = set()
 
-    def take(self, event: Event, position: int) -> None:
-        source, kind = (event.get("file", ""), str(event.get("run"))), event["kind"]
-        if kind == "job_started" or source not in self._writers:
+    def add(self, event: Event, position: int) -> None:
+        if (source := (event.file, event.run)) not in self._writers or isinstance(event, schema.JobStarted):
             self._add_writer(source, event)
         launcher = self._writers[source]
-        if kind == "attempt_started":
-            self._start_attempt(launcher, event, position)
+        match event:
+            case schema.AttemptStarted():
+                self._start_attempt(launcher, event, position)
+            case JobEnded():
+                launcher.end = event
+            case schema.Membership():
+                launcher.members, launcher.size = event.members, event.ranks
+            case schema.Joined() | schema.NodeLeft() | schema.NodeLost():
+                for other in filter(None, map(self._by_name.get(launcher.launch, {}).get, event.nodes)):
+                    if not (isinstance(event, schema.Joined) and other.end):
+                        other.is_out = not isinstance(event, schema.Joined)
         launch = launcher.launch
-        launch.last_time, launch.last_attempt, launch.position = event["time"], event["attempt"], position
-        if kind == "job_ended":
-            launcher.end = event
-        elif kind == "membership":
-            launcher.members, launcher.size = list(map(str, event["members"])), int(amount(event["ranks"]))
-        elif kind in ("joined", "node_left", "node_lost"):
-            for name in event["nodes"]:
-                if (other := self._named.get(launch, {}).get(name)) and not (kind == "joined" and other.end):
-                    other.is_out = kind != "joined"
-        if attempt := self._attempts.get((launch, event["attempt"])):
-            attempt.note(event)
+        launch.last_time, launch.last_attempt, launch.position = event.time, event.attempt, position
+        if attempt := self._attempts.get((launch, event.attempt)):
+            attempt.add(event)
 
-    def hand_on(self, before: float) -> Iterator[tuple[Launch, Attempt | None]]:
-        """Yield what had been followed by something else at that position. The latest launch stays open."""
+    def pop_complete(self, before: float) -> Iterator[tuple[Launch, Attempt | None]]:
+        """Yield the attempts and launches whose successors began before that position. The latest launch stays open."""
         while self._launches:
             attempts = (launch := self._launches[0]).attempts
             while len(attempts) > 1 and attempts[1].position < before:
@@ -219,18 +207,18 @@ class _Sorter:
                 yield launch, attempts.popleft()
             if len(attempts) > 1 or len(self._launches) == 1 or self._launches[1].attempts[0].position >= before:
                 return
-            if launch.position >= before and len(self._attempts) < _MOST_WAITING:
+            if launch.position >= before and len(self._attempts) < _MAX_OPEN_ATTEMPTS:
                 return
             yield self._close_oldest(), None
 
     def finish(self) -> Iterator[tuple[Launch, Attempt | None]]:
-        """A launch that has not got to its first attempt counts if it is the latest. Before that, it was a spare."""
-        yield from self.hand_on(math.inf)
+        """A launcher with no attempt counts as a launch only if it started after all others. Else it was a spare."""
+        yield from self.pop_complete(math.inf)
         waiting = [each for each in self._writers.values() if not each.launch.attempts]
         if self._launches:
             yield (last := self._close_oldest()), None
             waiting = [each for each in waiting if last.end and each.launch.started > last.last_time]
-            waiting = [each for each in waiting if (each.end or {}).get("exit_code") != 0]  # it came too late
+            waiting = [each for each in waiting if not (each.end and each.end.exit_code == 0)]  # the job had finished
         for each in sorted(waiting, key=lambda each: each.launch.last_time)[-1:]:
             each.launch.end = each.end
             yield each.launch, None
@@ -238,67 +226,59 @@ class _Sorter:
     def _close_oldest(self) -> Launch:
         last = (launch := self._launches.popleft()).attempts[0].number
         launch.end = _end_of(self._launchers.pop(launch), last)
-        del self._named[launch], self._attempts[launch, last]
+        del self._by_name[launch], self._attempts[launch, last]
         return launch
 
     def _add_writer(self, source: tuple[str, str], event: Event) -> None:
         self._writers.pop(source, None)
-        self._writers[source] = _Launcher(Launch(source[1], event["time"], starts=[event]))
-        self._files.add(source[0])
-        if len(self._writers) > len(self._files) + _MOST_LAUNCHERS // 16:
+        self._writers[source] = _Launcher(Launch(event.run, event.time, starts=[event]))
+        self._files.add(event.file)
+        if len(self._writers) > len(self._files) + _MAX_LAUNCHERS // 16:
             del self._writers[next((each for each in self._writers if each[0] == source[0] and each != source), source)]
 
-    def _start_attempt(self, launcher: _Launcher, event: Event, position: int) -> None:
-        node, number, first = event["node"], event["attempt"], int(amount(event.get("first_rank", 0)))
-        ranks = dict.fromkeys(range(first, first + len(event["pids"])), str(node))
+    def _start_attempt(self, launcher: _Launcher, event: schema.AttemptStarted, position: int) -> None:
+        number, first = event.attempt, event.first_rank
         is_closed = launcher.launch.attempts and launcher.launch not in self._launchers
         if number <= launcher.attempt or is_closed:  # it has outlived its job, and joined the next
-            with contextlib.suppress(KeyError, ValueError):
+            if launcher in self._launchers.get(launcher.launch, ()):
                 self._launchers[launcher.launch].remove(launcher)
-            launcher.launch = Launch(launcher.launch.run, event["time"], starts=launcher.launch.starts[:1])
+            launcher.launch = Launch(launcher.launch.run, event.time, starts=launcher.launch.starts[:1])
         if not launcher.launch.attempts:
             self._place(launcher, number, first)
         launch, launcher.attempt, launcher.is_out = launcher.launch, number, False
-        self._named.setdefault(launch, {})[node] = launcher
+        self._by_name.setdefault(launch, {})[event.node] = launcher
         if launch.attempts and number < launch.attempts[0].number and launch is self._launches[0]:
-            return  # by a clock that is far behind
+            return  # that attempt has been yielded already: this node's clock is far behind
         if (attempt := self._attempts.get((launch, number))) is None:
-            attempt = Attempt(number, event["time"], members=launcher.members, size=launcher.size, position=position)
+            attempt = Attempt(number, event.time, members=launcher.members, size=launcher.size, position=position)
             self._attempts[launch, number] = attempt
             launch.attempts.append(attempt)
-        attempt.ranks |= ranks
+        attempt.ranks |= dict.fromkeys(range(first, first + len(event.pids)), event.node)
 
     def _place(self, launcher: _Launcher, number: int, first_rank: int) -> None:
         """Add it to the latest launch, if that has room for its first attempt. Otherwise it begins one."""
         own, latest = launcher.launch, self._launches[-1] if self._launches else None
         if latest and self._has_room(latest, launcher, number, first_rank):
             latest.starts += own.starts
-            del latest.starts[:-_MOST_LAUNCHERS]
+            del latest.starts[:-_MAX_LAUNCHERS]
             latest.started = min(latest.started, own.started) if number == 0 else latest.started
             launcher.launch = latest
         else:
             self._launches.append(own)
         (launchers := self._launchers.setdefault(launcher.launch, [])).append(launcher)
-        del launchers[:-_MOST_LAUNCHERS]
+        del launchers[:-_MAX_LAUNCHERS]
 
     def _has_room(self, launch: Launch, launcher: _Launcher, number: int, first_rank: int) -> bool:
-        if (twin := self._attempts.get((launch, number))) is None:
+        if (known := self._attempts.get((launch, number))) is None:
             return number > launch.attempts[-1].number
-        ended = (each.end and each.end["time"] < launcher.launch.started for each in self._launchers[launch])
-        is_alike = (twin.members, twin.size) == (launcher.members, launcher.size)
-        return is_alike and first_rank not in twin.ranks and not (number == 0 and any(ended))
+        ended = (each.end and each.end.time < launcher.launch.started for each in self._launchers[launch])
+        is_alike = (known.members, known.size) == (launcher.members, launcher.size)
+        return is_alike and first_rank not in known.ranks and not (number == 0 and any(ended))
 
 
-def _end_of(launchers: list[_Launcher], last_attempt: int) -> Event | None:
+def _end_of(launchers: list[_Launcher], last_attempt: int) -> JobEnded | None:
     """A node also writes `job_ended` when it leaves a job that goes on."""
     staying = [each for each in launchers if not each.is_out] or launchers
-    ends = [each.end for each in launchers if each.end and each.end.get("closes_job")]
-    ends = ends or [each.end for each in staying if each.end and each.end["attempt"] >= last_attempt]
-    return max(ends, key=lambda each: each["time"], default=None)
-
-
-def amount(value: Any) -> float:
-    """Raise one of MALFORMED unless it is a count or a duration."""
-    if not 0 <= value < 2**53:
-        raise ValueError(value)
-    return float(value)
+    ends = [each.end for each in launchers if each.end and each.end.closes_job]
+    ends = ends or [each.end for each in staying if each.end and each.end.attempt >= last_attempt]
+    return max(ends, key=lambda each: each.time, default=None)

@@ -2,9 +2,11 @@
 
 from importlib import resources
 
+from markupsafe import Markup
+
 from ft_supervisor.report import charts, phrases
 from ft_supervisor.report.builder import ReportData
-from ft_supervisor.report.markup import Markup, tag
+from ft_supervisor.report.markup import tag
 from ft_supervisor.report.model import FaultEntry, Report, Totals
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.text import clock
@@ -15,8 +17,8 @@ _HEAD = """<meta charset="utf-8">
 """
 
 
-def render(accounts: ReportData, is_running: bool) -> str:
-    report, totals = accounts.report, accounts.totals
+def render(data: ReportData, is_running: bool) -> str:
+    report, totals = data.report, data.totals
     style = resources.files("ft_supervisor.report").joinpath("page.css").read_text()
     head = tag("head", Markup(_HEAD), tag("title", f"Run {report.run}"), tag("style", Markup(style)))
     body = tag(
@@ -28,9 +30,9 @@ def render(accounts: ReportData, is_running: bool) -> str:
         _section("Where the time went", *_uses(report, totals)),
         _section(
             "Ranks and attempts",
-            charts.timeline(accounts),
+            charts.timeline(data),
             tag("h2", "Step times ", tag("small", "the median, and a band up to the longest")),
-            charts.step_times(accounts),
+            charts.step_times(data),
         ),
         _section(_title("Faults", len(report.faults)), _faults(report, totals)),
         [_section(_title("Stragglers", len(report.stragglers)), _stragglers(report))] if report.stragglers else [],
@@ -45,7 +47,7 @@ def _section(title: str, *content: Markup) -> Markup:
 
 
 def _title(name: str, number: int) -> str:
-    return name + f": the latest {phrases.MOST_LISTED:,} of {number:,}" * (number > phrases.MOST_LISTED)
+    return name + f": the latest {phrases.MAX_LISTED:,} of {number:,}" * (number > phrases.MAX_LISTED)
 
 
 def _figures(report: Report, totals: Totals) -> Markup:
@@ -78,8 +80,8 @@ def _faults(report: Report, totals: Totals) -> Markup:
         return tag("p", "None.", class_="note")
     costs = (tag("th", each, class_="time") for each in ("Detection", "Restart", "Redone", "Cost"))
     head = tag("tr", tag("th"), tag("th", "What happened"), costs)
-    rows = (_fault(number, fault, report) for number, fault in report.faults.latest(phrases.MOST_LISTED))
-    notes = [tag("p", offenders, class_="warning")] if (offenders := phrases.offenders(totals)) else []
+    rows = (_fault(number, fault, report) for number, fault in report.faults.latest(phrases.MAX_LISTED))
+    notes = [tag("p", culprits, class_="warning")] if (culprits := phrases.repeat_culprits(totals)) else []
     return tag("div", notes, tag("table", tag("thead", head), tag("tbody", rows)))
 
 
@@ -109,13 +111,13 @@ def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
 def _stragglers(report: Report) -> Markup:
     lines = (
         tag("li", tag("i", class_="straggler"), phrases.straggler(each), tag("span", clock(each.time)))
-        for _, each in report.stragglers.latest(phrases.MOST_LISTED)
+        for _, each in report.stragglers.latest(phrases.MAX_LISTED)
     )
     return tag("ul", lines, class_="legend whole")
 
 
 def _changes(report: Report) -> Markup:
-    changes = report.changes.latest(phrases.MOST_LISTED)
+    changes = report.changes.latest(phrases.MAX_LISTED)
     lines = (tag("li", phrases.change(each), tag("span", clock(each.time))) for _, each in changes)
     return tag("ul", lines, class_="legend whole")
 

@@ -4,8 +4,8 @@ from ft_supervisor.report.model import ChangeEntry, FaultEntry, Report, Straggle
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.text import clock, name_nodes, plural
 
-MOST_LISTED = 1000  # faults, stragglers or changes. The JSON has all
-_MOST_WARNINGS = 20
+MAX_LISTED = 1000  # faults, stragglers or changes. The JSON has all
+_MAX_WARNINGS = 20
 
 
 def duration(seconds: float) -> str:
@@ -67,23 +67,23 @@ def change(entry: ChangeEntry) -> str:
 def warnings(report: Report) -> tuple[str, list[tuple[str, str]]]:
     """Return a title, and the time and the line of each of the latest."""
     lines = []
-    for each in report.warnings[-_MOST_WARNINGS:]:
+    for each in report.warnings[-_MAX_WARNINGS:]:
         where, often = f"{each.node}: " * (len(report.nodes) > 1), f" ({each.count:,} times)" * (each.count > 1)
         lines.append((clock(each.time), f"{where}{each.text}{often}"))
-    return title(len(report.warnings) + report.earlier_warnings, "warning", _MOST_WARNINGS), lines
+    return title(len(report.warnings) + report.earlier_warnings, "warning", _MAX_WARNINGS), lines
 
 
-def title(number: int, noun: str, most: int = MOST_LISTED) -> str:
-    return f"The latest {most:,} of " * (number > most) + count(number, noun)
+def title(number: int, noun: str, limit: int = MAX_LISTED) -> str:
+    return f"The latest {limit:,} of " * (number > limit) + count(number, noun)
 
 
 def unread(report: Report) -> str:
     return f"There is no log here from {name_nodes(report.unread_nodes)}." if report.unread_nodes else ""
 
 
-def offenders(totals: Totals) -> str:
-    blamed = (f"{who} in {times} of {totals.faults} faults" for who, times in totals.repeat_offenders)
-    return f"The same culprit again: {', '.join(blamed)}." if totals.repeat_offenders else ""
+def repeat_culprits(totals: Totals) -> str:
+    blamed = (f"{who} in {times} of {totals.faults} faults" for who, times in totals.repeat_culprits)
+    return f"The same culprit again: {', '.join(blamed)}." if totals.repeat_culprits else ""
 
 
 def caveat(totals: Totals) -> str:
@@ -97,7 +97,7 @@ def summary(totals: Totals) -> list[str]:
         costs = totals.detection, totals.restart, totals.redone
         parts = "detection {}, restart {}, redone {}".format(*map(duration, costs))
         total = f"{count(totals.faults, 'fault')} cost {duration(sum(costs))}"
-        lines.append(f"{total}: {parts}. {offenders(totals)}".strip())
+        lines.append(f"{total}: {parts}. {repeat_culprits(totals)}".strip())
     if totals.goodput is not None:
         losses = sorted(((seconds, use) for use, seconds in totals.seconds.items() if use != "kept"), reverse=True)
         rest = ", ".join(f"{USES[use]} {duration(seconds)}" for seconds, use in losses[:3] if seconds)

@@ -29,7 +29,7 @@ def show(report: Report, totals: Totals, is_running: bool, console: Console) -> 
         say(unread, "yellow")
     say()
     say(phrases.title(len(report.faults), "fault") if report.faults else "No faults.", "bold")
-    for number, fault in report.faults.latest(phrases.MOST_LISTED):
+    for number, fault in report.faults.latest(phrases.MAX_LISTED):
         where = phrases.which_attempt(fault, report)
         say(f"{number}. {clock(fault.time)}, {where}: {fault.diagnosis.replace('_', ' ')}", "red", 2)
         say(fault.description, indent=5)
@@ -37,17 +37,17 @@ def show(report: Report, totals: Totals, is_running: bool, console: Console) -> 
         if fault.stack:
             lines = fault.stack.splitlines()
             say("\n".join(["  ..."] * (len(lines) > _STACK_LINES) + lines[-_STACK_LINES:]), "dim", 5)
-    if offenders := phrases.offenders(totals):
-        say(offenders, "bold red", 2)
+    if culprits := phrases.repeat_culprits(totals):
+        say(culprits, "bold red", 2)
     if report.stragglers:
         say()
         say(phrases.title(len(report.stragglers), "straggler"), "bold")
-        for _, each in report.stragglers.latest(phrases.MOST_LISTED):
+        for _, each in report.stragglers.latest(phrases.MAX_LISTED):
             say(f"{clock(each.time)}: {phrases.straggler(each)}", indent=2)
     if report.changes:
         say()
         say(f"{phrases.title(len(report.changes), 'change')} of nodes", "bold")
-        for _, change in report.changes.latest(phrases.MOST_LISTED):
+        for _, change in report.changes.latest(phrases.MAX_LISTED):
             say(f"{clock(change.time)}: {phrases.change(change)}", indent=2)
     if report.warnings:
         title, warnings = phrases.warnings(report)

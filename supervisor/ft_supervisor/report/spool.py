@@ -44,9 +44,9 @@ class Spool(Generic[_T]):
         for item in items:
             self.append(item)
 
-    def latest(self, most: int) -> Iterator[tuple[int, _T]]:
+    def latest(self, limit: int) -> Iterator[tuple[int, _T]]:
         """Yield the last items, each after its number. The first of all is number 1."""
-        start = max(len(self) - most, 0)
+        start = max(len(self) - limit, 0)
         return enumerate(self._from(start), start + 1)
 
     def _from(self, start: int) -> Iterator[_T]:

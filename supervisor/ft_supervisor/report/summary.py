@@ -1,8 +1,4 @@
-"""Keeps one launcher's totals as its events come, in memory that grows neither with attempts nor with steps.
-
-They are those that `accounts` makes of the same events, but that old stretches of steps are joined. So where an
-attempt resumes from far back, the steps around that one count as equally long.
-"""
+"""Keeps one launcher's totals as its events come, and prints the job's summary before the launcher's last line."""
 
 import contextlib
 import copy
@@ -11,92 +7,85 @@ import shlex
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from ft_supervisor.events import console, reader
-from ft_supervisor.events.log import Event
+from msgspec.structs import replace
+
+from ft_supervisor.events import console, reader, schema
+from ft_supervisor.events.schema import Event
 from ft_supervisor.report import phrases
 from ft_supervisor.report.builder import build_report
-from ft_supervisor.report.history import MALFORMED, Attempt, Launch
+from ft_supervisor.report.history import Attempt, Launch
 from ft_supervisor.report.model import Totals, fault_entry
-from ft_supervisor.report.timeline import Span, Timeline
+from ft_supervisor.report.timeline import Timeline
 
-_MOST_STRETCHES = 128
-_OF_AN_ATTEMPT = ("began", "resumed", "steps", "fault", "node_lost")
-_OF_A_LAUNCH = ("job_started", "attempt_started", "stall", "job_ended", "membership", "joined", "node_left")
+_MAX_STRETCHES = 128
+_MAX_LOG_BYTES = 4 << 20  # about 0.1 s of a grace period. Of a longer log, only this node's launch is summed up
+_OF_AN_ATTEMPT = (schema.Began, schema.Resumed, schema.Steps, schema.Fault, schema.NodeLost)
+_OF_A_LAUNCH = (schema.AttemptStarted, schema.Stall, schema.JobEnded, schema.Membership, schema.Joined, schema.NodeLeft)
 
 
 class RunningTotals:
+    """The totals that `build_report` makes of the same events, in memory that grows with neither attempts nor steps.
+
+    Old stretches of steps are joined. So where an attempt resumes from far back, the steps there count as equally long.
+    """
+
     def __init__(self, first: Event) -> None:
-        """`first` is the launcher's first event, which `take` is given too."""
-        self._launch = Launch(first["run"], first["time"], last_time=first["time"])  # with the latest attempt only
-        self._timeline = Timeline(first["time"])
-        self._settled = Totals()
+        """`first` is the launcher's first event, which `add` is given too."""
+        self._launch = Launch(first.run, first.time, last_time=first.time)  # with the latest attempt only
+        self._timeline = Timeline(first.time)
+        self._final = Totals()  # of what the timeline has forgotten
         self._members: list[str] = []
 
     def add(self, event: Event) -> None:
-        if event["kind"] in _OF_AN_ATTEMPT or event["kind"] in _OF_A_LAUNCH:
-            with contextlib.suppress(*MALFORMED):
-                self._take(event)
+        launch = self._launch
+        if isinstance(event, _OF_AN_ATTEMPT + _OF_A_LAUNCH):
+            launch.last_time, launch.last_attempt = event.time, event.attempt
+        if isinstance(event, schema.JobEnded):
+            launch.end = event
+        elif isinstance(event, schema.Membership):
+            self._members = event.members
+        elif isinstance(event, schema.AttemptStarted):
+            self._begin_attempt(event)
+        elif isinstance(event, _OF_AN_ATTEMPT) and launch.attempts and launch.attempts[0].number == event.attempt:
+            launch.attempts[0].add(replace(event, ranks=[]) if isinstance(event, schema.Fault) else event)  # no stacks
+            self._final.has_steps |= isinstance(event, schema.Steps)
 
     def totals(self) -> Totals:
-        launch, timeline, totals = copy.deepcopy((self._launch, self._timeline, self._settled))
+        launch, timeline, totals = copy.deepcopy((self._launch, self._timeline, self._final))
         timeline.end_launch(launch)
         _add_faults(totals, timeline, timeline.costs)
-        _add_spans(totals, timeline.spans)
+        totals.add_spans(timeline.spans)
         totals.wall_time = timeline.end - timeline.start
         return totals
 
-    def _take(self, event: Event) -> None:
-        launch, kind = self._launch, event["kind"]
-        launch.last_time, launch.last_attempt = event["time"], event["attempt"]
-        if kind == "job_ended":
-            launch.end = event
-        elif kind == "membership":
-            self._members = event["members"]
-        elif kind == "attempt_started":
-            self._begin_attempt(event)
-        elif kind in _OF_AN_ATTEMPT and launch.attempts and (attempt := launch.attempts[0]).number == event["attempt"]:
-            attempt.note({key: value for key, value in event.items() if key != "ranks"})  # all ranks' stacks
-            self._settled.has_steps |= kind == "steps"
-
     def _begin_attempt(self, event: Event) -> None:
-        timeline, settled = self._timeline, self._settled
+        timeline, final = self._timeline, self._final
         if self._launch.attempts:
-            timeline.add_attempt(self._launch.attempts[0], event["time"])
-            _add_faults(settled, timeline, done := timeline.settled_attempts())
-            _add_spans(settled, timeline.forget(done, _MOST_STRETCHES))
-        self._launch.attempts = deque([Attempt(event["attempt"], event["time"], most_stretches=_MOST_STRETCHES)])
+            timeline.add_attempt(self._launch.attempts[0], event.time)
+            _add_faults(final, timeline, attempts := timeline.final_attempts())
+            final.add_spans(timeline.forget(attempts, _MAX_STRETCHES))
+        self._launch.attempts = deque([Attempt(event.attempt, event.time, max_stretches=_MAX_STRETCHES)])
         if len(self._members) > 1:
-            settled.has_many_nodes = settled.has_unread_nodes = True
+            final.has_many_nodes = final.has_unread_nodes = True
 
 
 def _add_faults(totals: Totals, timeline: Timeline, attempts: Iterable[Attempt]) -> None:
     for attempt in attempts:
         if attempt.fault is not None:
-            totals.add_fault(fault_entry(attempt, timeline, launch=0, resumed={}, has_steps=True))
-
-
-def _add_spans(totals: Totals, spans: Iterable[Span]) -> None:
-    for span in spans:
-        totals.seconds[span.use] += span.seconds
-
-
-# The view of the event log that prints the report's summary, just before the launcher's last line.
-
-
-_MOST_BYTES = 4 << 20  # about 0.1 s of a grace period. Of a longer log, only this node's launch is summed up
+            totals.add_fault(fault_entry(attempt, timeline, launch=0, following=None, log_has_steps=True))
 
 
 def handler(folder: str, shows_echoes: bool = True) -> Callable[[Event], None]:
-    """Where all nodes write to one console, as under Slurm, only the one that closes the job sums it up."""
+    """Where all nodes write to one console, as under Slurm, only the one that closes the job prints the summary."""
     own: RunningTotals | None = None
 
     def show(event: Event) -> None:
         nonlocal own
         own = own or RunningTotals(event)
         own.add(event)
-        if event["kind"] == "job_ended" and (shows_echoes or event["closes_job"]):
-            accounts = build_report(_whole_run(folder, event))
-            totals = accounts.totals if accounts else own.totals()
+        if isinstance(event, schema.JobEnded) and (shows_echoes or event.closes_job):
+            data = build_report(_whole_run(folder, event))
+            totals = data.totals if data else own.totals()
             lines = phrases.summary(totals)
             if totals.faults and folder != os.devnull:
                 lines[-1] += f" More: ftctl report {shlex.quote(folder)}"
@@ -106,10 +95,10 @@ def handler(folder: str, shows_echoes: bool = True) -> Callable[[Event], None]:
     return show
 
 
-def _whole_run(folder: str, last: Event) -> list[Event]:
+def _whole_run(folder: str, last: Event) -> list[schema.Record]:
     """Return nothing if the logs are long, or this launcher's last event is not in them, as on a full disk."""
     with contextlib.suppress(OSError):
-        if sum(each.stat().st_size for each in reader.log_files(folder)) <= _MOST_BYTES:
-            events = reader.read_events(folder)
-            return events if any(each["time"] == last["time"] for each in reversed(events)) else []
+        if sum(each.stat().st_size for each in reader.log_files(folder)) <= _MAX_LOG_BYTES:
+            records = reader.read_events(folder)
+            return records if any(each["time"] == last.time for each in reversed(records)) else []
     return []

@@ -1,26 +1,12 @@
-"""Bounds a series that grows for as long as a job runs."""
+"""Cuts a run's wall time into spans, each with one use. They leave no gap, so the uses add up to the whole."""
 
-import contextlib
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
-from ft_supervisor.report.history import MALFORMED, Attempt, Launch, Stretch, amount
-
-_T = TypeVar("_T")
-
-
-def coarsened(series: list[_T], join: Callable[[_T, _T], _T], most: int) -> list[_T]:
-    """While it is long, join neighbours in its older half."""
-    while len(series) >= most:
-        half = len(series) // 4 * 2
-        series = [*map(join, series[:half:2], series[1:half:2]), *series[half:]]
-    return series
-
-
-# Cuts a run's wall time into spans, each with one use. They leave no gap, so the uses add up to the whole.
-
+from ft_supervisor.events import schema
+from ft_supervisor.report.history import Attempt, Launch, Stretch
 
 Use = Literal["kept", "redone", "paused", "detection", "restart", "start_up", "shutdown", "between_launches", "unseen"]
 USES: dict[Use, str] = {
@@ -34,7 +20,7 @@ USES: dict[Use, str] = {
     "between_launches": "between launches",
     "unseen": "no steps seen",
 }
-_LAST_WORDS = 3.0  # from an exception to the end of its process, and then of its peers
+_EXIT_DELAY = 3.0  # from an exception to the end of its process, and then of its peers
 
 
 @dataclass(eq=False, slots=True)
@@ -83,9 +69,9 @@ class Timeline:
         self.stretches: dict[Attempt, list[Stretch]] = {}
         self.start = self.end = start
         self._spans: list[Span] = []
-        self._carried = 0  # the first spans, which it has kept when it forgot the others
+        self._carried = 0  # the number of spans that `forget` has kept
         self._kept: list[_Work] = []
-        self._worked_last: Attempt | None = None  # which pays for a resume from an earlier step
+        self._worked_last: Attempt | None = None  # which is charged for a resume from an earlier step
         self._unrecovered: list[Cost] = []
         self._last: Attempt | None = None  # of the launch under way
 
@@ -98,8 +84,8 @@ class Timeline:
         return len(self._spans)
 
     @property
-    def fresh_spans(self) -> list[Span]:
-        """Those that have come since it last forgot any."""
+    def new_spans(self) -> list[Span]:
+        """Those that have come since the last `forget`."""
         return sorted((each for each in self._spans[self._carried :] if each.seconds > 0), key=lambda each: each.start)
 
     def begin_launch(self, launch: Launch) -> None:
@@ -115,8 +101,10 @@ class Timeline:
             before = Cost(self.end)
         stretches = self.stretches[attempt] = attempt.stretches()
         usual = statistics.median([each.median for each in stretches if each.seconds] or [0.0])
-        ready = stretches[0].ended - usual if stretches else (attempt.resumed or {}).get("time", attempt.started)
-        began = _onset(attempt, stretches, usual) if attempt.fault else None
+        ready = (
+            stretches[0].ended - usual if stretches else attempt.resumed.time if attempt.resumed else attempt.started
+        )
+        began = _onset(attempt.fault, attempt.silences, stretches, usual) if attempt.fault else None
         if began is not None and not stretches and self._worked_last:  # it never got going
             ready = began
         spent = self._cover(ready, "restart" if before else "start_up", attempt).seconds
@@ -128,7 +116,7 @@ class Timeline:
         if began is not None and attempt.fault:
             unfinished = self._cover(began, rest, attempt).seconds  # the step that was under way
             cost = Cost(self.end, redone=unfinished * bool(stretches))
-            cost.detection = self._cover(attempt.fault["time"], "detection", attempt).seconds
+            cost.detection = self._cover(attempt.fault.time, "detection", attempt).seconds
             self._unrecovered.append(cost)
         else:
             if not stretches and (is_last or not self._worked_last):
@@ -147,25 +135,27 @@ class Timeline:
             self.costs[last].restart = self._cover(launch.last_time, "restart", last).seconds
         self._cover(launch.last_time, "start_up" if last is None else "shutdown" if launch.end else "paused", last)
 
-    def settled_attempts(self) -> list[Attempt]:
+    def final_attempts(self) -> list[Attempt]:
         """Return those whose cost no later attempt can change."""
         return [each for each in self.costs if each not in (self._last, self._worked_last)]
 
-    def forget(self, attempts: Sequence[Attempt], most: int) -> list[Span]:
-        """Drop these settled attempts, and the spans that no later one can change, which are returned.
+    def forget(self, attempts: Sequence[Attempt], limit: int) -> list[Span]:
+        """Drop these final attempts, and the spans that no later one can change, which are returned.
 
-        What is left has fewer than `most` spans. It is good for totals, and no longer for a chart.
+        What is left has fewer than `limit` spans. It is good for totals, and no longer for a chart.
         """
         for each in attempts:
             del self.costs[each], self.stretches[each]
         self._unrecovered = [each for each in self.costs.values() if any(each is one for one in self._unrecovered)]
-        self._kept = coarsened(self._kept, _Work.absorb, most)
-        unsettled = [each.span for each in self._kept]
-        for span in unsettled:
+        while len(kept := self._kept) >= limit:  # join the neighbours in its older half
+            half = len(kept) // 4 * 2
+            self._kept = [*map(_Work.absorb, kept[:half:2], kept[1:half:2]), *kept[half:]]
+        open_spans = [each.span for each in self._kept]
+        for span in open_spans:
             span.attempt = None
-        settled, self._spans = list(set(self._spans) - set(unsettled)), unsettled
-        self._carried = len(unsettled)
-        return settled
+        final, self._spans = list(set(self._spans) - set(open_spans)), open_spans
+        self._carried = len(open_spans)
+        return final
 
     def _add_steps(self, attempt: Attempt, stretches: Sequence[Stretch]) -> None:
         if stretches and stretches[0].counted_by != "attempt":
@@ -173,8 +163,7 @@ class Timeline:
         elif stretches:
             self._kept = []  # there is no telling where it has resumed
         elif attempt.resumed:
-            with contextlib.suppress(*MALFORMED):
-                self._go_back_to(int(amount(attempt.resumed.get("step", 0))))
+            self._go_back_to(attempt.resumed.step if isinstance(attempt.resumed, schema.Resumed) else 0)
         for cost in self._unrecovered if stretches else ():
             cost.recovery = stretches[0].ended - cost.began
         for index, each in enumerate(stretches):
@@ -187,6 +176,7 @@ class Timeline:
                 self._kept.append(_Work(span, each.step - each.steps, each.step))
 
     def _go_back_to(self, step: int) -> None:
+        """Count the kept steps after this one as redone."""
         if self._worked_last is None or self.stretches[self._worked_last][-1].counted_by == "attempt":
             return
         cost = self.costs[self._worked_last]
@@ -201,25 +191,22 @@ class Timeline:
                 self._kept.pop()
 
     def _cover(self, until: float, use: Use, attempt: Attempt | None) -> Span:
-        """Time never runs backwards here, whatever the nodes' clocks say."""
+        """Add a span up to `until`. Time never runs backwards here, whatever the nodes' clocks say."""
         span = Span(self.end, max(until, self.end), use, attempt)
         self._spans.append(span)
         self.end = span.end
         return span
 
 
-def _onset(attempt: Attempt, stretches: Sequence[Stretch], usual: float) -> float:
+def _onset(fault: schema.Fault, silences: dict[str, float], stretches: Sequence[Stretch], usual: float) -> float:
     """Return when the fault came about: a limit before it was noticed, and before the next step would have ended."""
-    assert attempt.fault is not None
-    fault, limit = attempt.fault, 0.0
-    if fault.get("cause") == "node_lost":  # with no silence, it said goodbye
-        limit = attempt.silences.get(str(fault.get("culprit_node")), 0.0)
-    with contextlib.suppress(*MALFORMED):
-        limit = amount(fault["timeout"]["limit"])
-    latest: float = fault["time"] - limit
+    limit = fault.timeout.limit if fault.timeout else 0.0
+    if fault.cause == "node_lost":  # a node that has said that it leaves was never silent
+        limit = silences.get(fault.culprit_node, limit)
+    latest = fault.time - limit
     if not stretches:
         return latest
     due = stretches[-1].ended + usual
     # Much later than that, the ranks were at something else, such as a validation.
-    is_in_step = latest - due <= _LAST_WORDS + limit / 10
+    is_in_step = latest - due <= _EXIT_DELAY + limit / 10
     return min(latest, due) if is_in_step else latest

@@ -16,57 +16,56 @@ import msgspec
 from ft_supervisor import network
 from ft_supervisor.config.settings import Settings
 from ft_supervisor.errors import BadInput
-from ft_supervisor.events.log import Event, EventLog
+from ft_supervisor.events.log import EventLog
+from ft_supervisor.events.schema import Record
 
 _PIPE_BYTES = 1 << 20
-_MOST_UNSENT = 16 << 20
-_LAST_EVENTS = 5.0  # for the command, as the launcher exits
+_MAX_UNSENT_BYTES = 16 << 20
+_EXIT_TIMEOUT = 5.0  # for the event command to get through the last events
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import ft_supervisor.sidecar.main as m; m.main()"
 
 
-def _listen(address: tuple[str, int] | None) -> socket.socket | None:
-    if address is None:
-        return None
+def _listen(host: str, port: int) -> socket.socket:
     try:
-        return network.listen(*address)
+        return network.listen(host, port)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "the address is unknown"
-        raise BadInput(f"cannot serve metrics on {address[0]}:{address[1]}: {cause}. See --ft-metrics-port") from None
+        raise BadInput(f"cannot serve metrics on {host}:{port}: {cause}. See --ft-metrics-port") from None
 
 
 class Sidecar:
     """Make it before the guard, so that it is outside the tree that a restart ends. It exits when its input closes."""
 
     def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
-        """Start a process only if the settings need one. Raise BadInput if the metrics' port cannot be had."""
-        listener = _listen(settings.metrics_port)
+        """Start a process only if the settings need one. Raise BadInput if the metrics' port cannot be opened."""
+        listener = _listen(*settings.metrics_port) if settings.metrics_port else None
         self.address: tuple[str, int] | None = listener.getsockname()[:2] if listener else None
         self.deadline = math.inf  # of a stop
         self._unsent = bytearray()
+        self._has_died = False
         self._is_needed = bool(listener or settings.event_command)
         if self._is_needed:
-            fd = listener.fileno() if listener else None
-            self._start(listener, environment)
+            fd = listener.detach() if listener else None
+            self._start(fd, environment)
             # Not as arguments, which all users can read: a command may hold a token.
             self._send({"listener": fd, "command": settings.event_command, "timeout": settings.event_command_timeout})
 
     def follow(self, log: EventLog) -> None:
+        """Send it the log's events from now on."""
         if self._is_needed:
-            log.handlers.insert(0, self._view)  # so that what it may print comes before the launcher's last line
+            log.exporters.append(lambda record: self._export(record, log))
             log.send_sample = (lambda sample: self._send(msgspec.to_builtins(sample))) if self.address else None
 
-    def _start(self, listener: socket.socket | None, environment: dict[str, str]) -> None:
+    def _start(self, listener: int | None, environment: dict[str, str]) -> None:
         # Isolated, so that no file in the working folder stands in for a library.
-        start = (
-            "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import ft_supervisor.sidecar.main as m; m.main()"
-        )
         path = [each for each in sys.path if each not in ("", os.getcwd())]
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-c", start, json.dumps(path)],
+            [sys.executable, "-I", "-c", _START, json.dumps(path)],
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            stdout=subprocess.PIPE,  # it writes nothing there, so the pipe's end shows its exit
             env=environment,
-            pass_fds=[listener.fileno()] if listener else [],
+            pass_fds=[] if listener is None else [listener],
             start_new_session=True,
         )
         assert self._process.stdin and self._process.stdout
@@ -74,16 +73,22 @@ class Sidecar:
         os.set_blocking(self._pipe, False)
         with contextlib.suppress(OSError):
             fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        if listener:
-            listener.close()
+        if listener is not None:
+            os.close(listener)
 
-    def _view(self, event: Event) -> None:
-        self._send(event)
-        if event["kind"] == "job_ended":
-            self._see_out(min(time.monotonic() + _LAST_EVENTS, self.deadline))
+    def _export(self, record: Record, log: EventLog) -> None:
+        self._send(record)
+        if record["kind"] == "job_ended":
+            deadline = min(time.monotonic() + _EXIT_TIMEOUT, self.deadline)
+            poll = select.poll()
+            poll.register(self._exit, select.POLLIN)
+            while not poll.poll(10) and time.monotonic() < deadline:
+                self._write()
+        elif self._has_died:
+            log.warn_once("the process that serves metrics and runs the event command has died. The job goes on.")
 
-    def _send(self, message: Event) -> None:
-        if len(self._unsent) < _MOST_UNSENT:
+    def _send(self, message: Record) -> None:
+        if len(self._unsent) < _MAX_UNSENT_BYTES:
             self._unsent += f"{json.dumps(message)}\n".encode()
         self._write()
 
@@ -92,11 +97,6 @@ class Sidecar:
             del self._unsent[: os.write(self._pipe, self._unsent)]
         except BlockingIOError:
             pass
-        except OSError:  # it has died, and the job goes on
+        except OSError:
+            self._has_died = True
             self._unsent.clear()
-
-    def _see_out(self, deadline: float) -> None:
-        poll = select.poll()
-        poll.register(self._exit, select.POLLIN)
-        while not poll.poll(10) and time.monotonic() < deadline:
-            self._write()

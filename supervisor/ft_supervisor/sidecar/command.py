@@ -9,32 +9,32 @@ import subprocess
 import threading
 
 from ft_supervisor.events.console import say
-from ft_supervisor.events.log import Event
-from ft_supervisor.events.private_files import opener
+from ft_supervisor.events.schema import Record
+from ft_worker.protocol.files import open_private
 
-_MOST_WAITING = 1000
-_ROUTINE = ("steps", "vitals")
+_MAX_WAITING = 1000
+_TOO_FREQUENT = ("steps", "step_sample")
 
 
 class EventCommand:
     def __init__(self, command: str, timeout: float) -> None:
         self._command, self._timeout, self._output = command, timeout, os.devnull
-        self._waiting = queue.Queue[Event](_MOST_WAITING)
+        self._waiting = queue.Queue[Record](_MAX_WAITING)
         self._is_starting = threading.Lock()
         self._group: int | None = None
         self._has_complained = False
         threading.Thread(target=self._work, daemon=True).start()
 
-    def handle(self, event: Event) -> None:
-        if event["kind"] == "job_started" and event["logs"] != os.devnull:
-            self._output = os.path.join(event["logs"], "event-command.log")
-        if event["kind"] in _ROUTINE or event.get("is_echo"):
+    def handle(self, record: Record) -> None:
+        if record["kind"] == "job_started" and record["logs"] != os.devnull:
+            self._output = os.path.join(str(record["logs"]), "event-command.log")
+        if record["kind"] in _TOO_FREQUENT or record.get("is_echo"):
             return
         if self._waiting.full():
             with contextlib.suppress(queue.Empty):
-                self._complain(self._waiting.get_nowait(), f"was skipped, since {_MOST_WAITING} events were waiting")
+                self._complain(self._waiting.get_nowait(), f"was skipped, since {_MAX_WAITING} events were waiting")
                 self._waiting.task_done()
-        self._waiting.put(event)
+        self._waiting.put(record)
 
     def wait(self) -> None:
         self._waiting.join()
@@ -47,18 +47,18 @@ class EventCommand:
 
     def _work(self) -> None:
         while True:
-            event = self._waiting.get()
+            record = self._waiting.get()
             try:
-                if problem := self._run(event):
-                    self._complain(event, problem)
-            except OSError as error:
-                self._complain(event, f"could not be started: {error}")
+                if problem := self._run(record):
+                    self._complain(record, problem)
+            except Exception as error:  # this thread must outlive any one event
+                self._complain(record, f"could not be started: {error}")
             self._waiting.task_done()
 
-    def _run(self, event: Event) -> str | None:
+    def _run(self, record: Record) -> str | None:
         """The event goes in through a file, which a command is free not to read."""
-        with open(os.memfd_create("event"), "w+b") as given, open(self._output, "ab", opener=opener) as output:
-            given.write(f"{json.dumps(event)}\n".encode())
+        with open(os.memfd_create("event"), "w+b") as given, open(self._output, "ab", opener=open_private) as output:
+            given.write(f"{json.dumps(record)}\n".encode())
             given.seek(0)
             with self._is_starting:
                 process = subprocess.Popen(
@@ -79,9 +79,9 @@ class EventCommand:
                 os.killpg(group, signal.SIGKILL)
         self._group = None
 
-    def _complain(self, event: Event, problem: str) -> None:
-        line = f"the event command for {event['kind']} {problem}."
-        with contextlib.suppress(OSError), open(self._output, "a", opener=opener) as output:
+    def _complain(self, record: Record, problem: str) -> None:
+        line = f"the event command for {record['kind']} {problem}."
+        with contextlib.suppress(OSError), open(self._output, "a", opener=open_private) as output:
             print(f"ft: {line}", file=output)
         if not self._has_complained:
             self._has_complained = True

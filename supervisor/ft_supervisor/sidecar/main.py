@@ -1,4 +1,4 @@
-"""The sidecar's own process. Its input is a line of orders, and then the events."""
+"""The sidecar's own process. Its input is a line of settings, and then the events."""
 
 import json
 import os
@@ -6,10 +6,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
 from typing import NoReturn
 
-from ft_supervisor.events.log import Event
 from ft_supervisor.sidecar.command import EventCommand
 
 _NICENESS = 5
@@ -23,15 +21,15 @@ def main() -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     os.nice(_NICENESS)
-    orders = json.loads(sys.stdin.buffer.readline() or os._exit(0))
-    command = EventCommand(orders["command"], orders["timeout"]) if orders["command"] else None
-    handlers: list[Callable[[Event], None]] = [command.handle] if command else []
-    if orders["listener"] is not None:
+    settings = json.loads(sys.stdin.buffer.readline() or os._exit(0))
+    command = EventCommand(settings["command"], settings["timeout"]) if settings["command"] else None
+    handlers = [command.handle] if command else []
+    if settings["listener"] is not None:
         from ft_supervisor.sidecar.metrics import serve
 
-        handlers.append(serve(socket.socket(fileno=orders["listener"])))
+        handlers.append(serve(socket.socket(fileno=settings["listener"])).handle)
 
-    def leave_when_done() -> None:
+    def exit_when_done() -> None:
         if command:
             command.wait()
         os._exit(0)
@@ -39,11 +37,11 @@ def main() -> NoReturn:
     try:
         for line in sys.stdin.buffer:
             if line.endswith(b"\n"):
-                event = json.loads(line)
-                for view in handlers:
-                    view(event)
-                if event["kind"] == "job_ended":
-                    threading.Thread(target=leave_when_done, daemon=True).start()
+                record = json.loads(line)
+                for handle in handlers:
+                    handle(record)
+                if record["kind"] == "job_ended":
+                    threading.Thread(target=exit_when_done, daemon=True).start()
     finally:
         if command:
             command.abandon()

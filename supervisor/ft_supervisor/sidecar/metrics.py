@@ -1,21 +1,23 @@
-"""Prometheus's view of this launcher's events. Counters start at zero with each launch."""
+"""Serves this launcher's metrics to Prometheus. Counters start at zero with each launch."""
 
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from http.server import ThreadingHTTPServer
 
+import msgspec
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from ft_supervisor.events.log import Event
+from ft_supervisor.events import schema
+from ft_supervisor.events.reader import upgrade
 from ft_supervisor.report.model import Totals
 from ft_supervisor.report.summary import RunningTotals
 from ft_supervisor.text import printable
 
-_PATIENCE = 10.0  # with a client that says nothing
+_CLIENT_TIMEOUT = 10.0
 _GAUGES = {
     "ft_start_timestamp_seconds": "When the launcher started",
     "ft_attempt": "The number of the attempt",
@@ -34,16 +36,16 @@ _OF_A_SPARE = ("ft_start_timestamp_seconds", "ft_checkpoint_step", "ft_checkpoin
 Labels = tuple[tuple[str, object], ...]
 
 
-def serve(listener: socket.socket) -> Callable[[Event], None]:
-    """Answer on `listener` from now on, and return the view that keeps the answers up to date."""
+def serve(listener: socket.socket) -> "Metrics":
+    """Answer on `listener` from now on, and return the metrics, which must be given each event."""
     metrics, registry = Metrics(), CollectorRegistry()
     registry.register(metrics)
-    handler = type("Handler", (MetricsHandler.factory(registry),), {"timeout": _PATIENCE})
+    handler = type("Handler", (MetricsHandler.factory(registry),), {"timeout": _CLIENT_TIMEOUT})
     server = _QuietServer(listener.getsockname(), handler, bind_and_activate=False)
     server.socket.close()
     server.socket = listener
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    return metrics.handle
+    return metrics
 
 
 class _QuietServer(ThreadingHTTPServer):
@@ -58,59 +60,59 @@ class Metrics(Collector):
         self._values: dict[str, float | None] = {}
         self._faults = Counter[Labels]()
         self._stalls = 0
-        self._is_seated = False
+        self._has_ranks = False
         self._busy: dict[Labels, float] = {}
         self._stragglers: dict[int, str] = {}
-        self._tally: RunningTotals | None = None
+        self._running: RunningTotals | None = None
 
-    def handle(self, event: Event) -> None:
+    def handle(self, record: schema.Record) -> None:
         with self._lock:
-            if event["kind"] != "vitals":
-                self._common = ("run", event["run"]), ("node", event["node"])
-                self._tally = self._tally or RunningTotals(event)
-                self._tally.add(event)
-            self._note(event, self._values)
+            if record["kind"] == "step_sample":
+                sample = msgspec.convert(record, schema.StepSample, str_keys=True)
+                self._values.update(ft_step=sample.step, ft_step_seconds=sample.step_time)
+                self._values.update(ft_step_timestamp_seconds=sample.at)
+                self._busy = {(("rank", rank),): seconds for rank, seconds in sample.busy.items()}
+            else:
+                self._add(upgrade(record), self._values)
 
-    def _note(self, event: Event, values: dict[str, float | None]) -> None:
-        match event["kind"]:
-            case "job_started":
-                values.update(ft_start_timestamp_seconds=event["time"], ft_ranks=0)
-            case "attempt_started":
-                values.update(ft_attempt=event["attempt"], ft_ranks=len(event["pids"]))
-                values.update(ft_restarts=event["restart"], ft_max_restarts=event["max_restarts"])
-                self._busy, self._stragglers, self._is_seated = {}, {}, True
-            case "membership" if event["node"] not in event["members"]:
-                # What it knows of the job ages from now on, and would keep an alert firing, or mask one.
+    def _add(self, event: schema.Event, values: dict[str, float | None]) -> None:
+        self._common = ("run", event.run), ("node", event.node)
+        self._running = self._running or RunningTotals(event)
+        self._running.add(event)
+        match event:
+            case schema.JobStarted():
+                values.update(ft_start_timestamp_seconds=event.time, ft_ranks=0)
+            case schema.AttemptStarted():
+                values.update(ft_attempt=event.attempt, ft_ranks=len(event.pids))
+                values.update(ft_restarts=event.restart, ft_max_restarts=event.max_restarts)
+                self._busy, self._stragglers, self._has_ranks = {}, {}, True
+            case schema.Membership() if event.node not in event.members:
+                # What a spare knows of the job ages from now on, and would keep an alert firing, or mask one.
                 self._values = {name: values[name] for name in values if name in _OF_A_SPARE} | {"ft_ranks": 0}
-                self._busy, self._stragglers, self._is_seated = {}, {}, False
-            case "vitals":
-                values.update(ft_step=event["step"], ft_step_seconds=event["step_time"])
-                values["ft_step_timestamp_seconds"] = event["at"]
-                self._busy = {(("rank", rank),): seconds for rank, seconds in event["busy"].items()}
-            case "saved":
-                values.update(ft_checkpoint_step=event["step"], ft_checkpoint_timestamp_seconds=event["time"])
-            case "fault":
-                culprit = event.get("culprit_node") or event["node"]
-                self._faults[("cause", event["diagnosis"]), ("culprit_node", culprit)] += 1
-            case "stall":
+                self._busy, self._stragglers, self._has_ranks = {}, {}, False
+            case schema.Saved():
+                values.update(ft_checkpoint_step=event.step, ft_checkpoint_timestamp_seconds=event.time)
+            case schema.Fault():
+                self._faults[("cause", event.diagnosis), ("culprit_node", event.culprit_node)] += 1
+            case schema.Stall():
                 self._stalls += 1
-            case "straggler":
-                self._stragglers[event["rank"]] = event["culprit_node"]
-            case "straggler_recovered":
-                self._stragglers.pop(event["rank"], None)
+            case schema.Straggler():
+                self._stragglers[event.rank] = event.culprit_node
+            case schema.StragglerRecovered():
+                self._stragglers.pop(event.rank, None)
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
-            return iter(list(self._families(self._tally.totals())) if self._tally else [])
+            return iter(list(self._families(self._running.totals())) if self._running else [])
 
     def _families(self, totals: Totals) -> Iterator[Metric]:
-        values = self._values | {"ft_goodput_ratio": totals.goodput if self._is_seated else None}
+        values = self._values | {"ft_goodput_ratio": totals.goodput if self._has_ranks else None}
         for name, meaning in _GAUGES.items():
             if (value := values.get(name)) is not None:
                 yield self._family(name, meaning, {(): value})
         uses: dict[Labels, float] = {(("use", use),): seconds for use, seconds in totals.seconds.items()}
         slow: dict[Labels, float] = {(("rank", rank), ("culprit_node", n)): 1 for rank, n in self._stragglers.items()}
-        yield self._family("ft_time_seconds", "This launch's wall time, by its use", uses if self._is_seated else {})
+        yield self._family("ft_time_seconds", "This launch's wall time, by its use", uses if self._has_ranks else {})
         yield self._family("ft_rank_busy_seconds", "A rank's median time outside collectives in a step", self._busy)
         yield self._family("ft_straggler", "1 for a rank that holds the others up", slow)
         yield self._family(

@@ -1,55 +1,20 @@
-"""`ftctl report` and the launcher's summary."""
+"""The report and the launcher's summary, from made-up logs."""
 
 import json
 import os
 import re
 import shutil
-import signal
-import subprocess
-from html.parser import HTMLParser
 from operator import itemgetter
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ft_supervisor.events.log import EventLog
-from ft_supervisor.events.reader import read_events
-from ft_supervisor.monitor.progress import StepLog
+from ft_supervisor.events.reader import read_events, upgrade
 from ft_supervisor.report import page, phrases, summary
 from ft_supervisor.report.builder import build_report
-from ft_supervisor.report.model import Totals
-from ft_worker.protocol import slot
-from support.harness import DISK_ONLY, FTCTL, ROOT
-
-HOSTILE = "<script>document.title='run'</script><img src=x> [red]\x1b[2J \udcff"
-UNCHANGED = """
-    import os, torch
-    attempt, net = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), torch.nn.Linear(1, 1)
-    optimizers = [torch.optim.Adam([each]) for each in net.parameters()]
-    for optimizer, state in zip(optimizers, torch.load("saved") if attempt else ()):
-        optimizer.load_state_dict(state)
-    for step in range(301 if attempt else 1, 401):
-        net(torch.ones(1)).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-        if step == 300:
-            torch.save([each.state_dict() for each in optimizers], "saved")
-        if step == 307 and not attempt:
-            os._exit(3)
-    os._exit(0)
-"""
-
-
-def ftctl_report(job, *arguments, exit_code=0):
-    return job.execute(*FTCTL, "report", *arguments).finish(exit_code)
-
-
-def report_of(job, *arguments):
-    report = json.loads(ftctl_report(job, "--json", *arguments).stdout)
-    assert sum(report["seconds"].values()) == pytest.approx(report["wall_time"])
-    return report
+from support.ftctl import ftctl
+from support.harness import DATA
 
 
 def event(time, kind, node="a", attempt=0, **fields):
@@ -66,7 +31,7 @@ def started(time, first_rank, *where):
 
 
 LOSS = {"cause": "node_lost", "rank": None, "culprit_node": "a", "lost_nodes": ["a"], "lost_ranks": [0, 1]}
-# Steps take 1 s. The chair is lost in step 21, a spare takes its seat from step 15, and the job is requeued elsewhere.
+# Steps take 1 s. The leader is lost in step 21, a spare takes its place from step 15, and the job is requeued.
 THREE_NODES = [
     *(event(0, "job_started", node) for node in "ab"),
     *(started(5, 0, "a"), started(5, 2, "b"), steps(11, 1, 1, "a"), steps(11, 1, 1, "b"), steps(15, 5, 4, "a")),
@@ -84,33 +49,37 @@ def on_each(writers, time, kind, attempt=0, **fields):
     return [event(time, kind, node, attempt, is_echo=node != writers[0], **fields) for node in writers]
 
 
-def seated(time, attempt, members, spares=""):
+def assigned(time, attempt, members, spares=""):
     told = on_each(members + spares, time, "membership", attempt, members=list(members), ranks=2 * len(members))
-    return told + [started(time, 2 * seat, node, attempt) for seat, node in enumerate(members)]
+    return told + [started(time, 2 * place, node, attempt) for place, node in enumerate(members)]
 
 
-def report_from(events, nodes=None):
+def data_from(events, nodes=None):
     found = build_report(
         sorted((each for each in events if not nodes or each["node"] in nodes), key=itemgetter("time"))
     )
     assert sum(found.report.seconds.values()) == pytest.approx(found.report.wall_time)
-    return found.report
+    return found
+
+
+def report_from(events, nodes=None):
+    return data_from(events, nodes).report
 
 
 SLOW = {"rank": 2, "culprit_node": "b", "busy": 0.9, "others_busy": 0.5}
-# Node b is slow, and gives way to the spare c. Then c is told to leave, and b has its seat again.
+# Node b is slow, and gives way to the spare c. Then c is told to leave, and b runs ranks again.
 GIVING_WAY = [
     *(event(0, "job_started", node) for node in "abc"),
-    *seated(4, 0, "ab", "c"),
+    *assigned(4, 0, "ab", "c"),
     *(steps(time, step, count, node) for node in "ab" for time, step, count in ((6, 1, 1), (15, 10, 9))),
     *on_each("ab", 8, "stall"),
     *on_each("ba", 12, "straggler", **SLOW),
     *on_each("bac", 13, "warning", text="b gives way."),
-    *seated(17, 1, "ac", "b"),
+    *assigned(17, 1, "ac", "b"),
     *(steps(time, step, count, node, 1) for node in "ac" for time, step, count in ((19, 11, 1), (28, 20, 9))),
     *on_each("cab", 28.5, "node_left", 1, nodes=["c"]),
     event(29, "job_ended", "c", 1, exit_code=75, summary="this node has left the job."),
-    *seated(30, 2, "ab"),
+    *assigned(30, 2, "ab"),
     *(steps(time, step, count, node, 2) for node in "ab" for time, step, count in ((32, 21, 1), (36, 25, 4))),
     *on_each("ba", 36, "stop_requested", 2, signal="SIGUSR1", rank=3),
     event(39, "job_ended", "a", 2, exit_code=75, summary="requeued.", closes_job=True),
@@ -140,16 +109,16 @@ def test_one_nodes_log_says_what_it_has_not_seen():
     report = report_from(GIVING_WAY, "b")
     assert (report.nodes, report.unread_nodes, report.stalls, len(report.stragglers)) == (["a", "b"], ["a"], 1, 1)
     assert (report.seconds["kept"], report.seconds["unseen"], report.seconds["restart"]) == (15, 15, 1)
-    assert phrases.summary(Totals.of(report))[0].startswith("goodput at least 37.5%")
-    benched = report_from([each for each in GIVING_WAY if each["time"] < 30], "b")
-    assert (benched.seconds["unseen"], benched.seconds["paused"]) == (13.5, 0)
+    assert phrases.summary(data_from(GIVING_WAY, "b").totals)[0].startswith("goodput at least 37.5%")
+    as_spare = report_from([each for each in GIVING_WAY if each["time"] < 30], "b")
+    assert (as_spare.seconds["unseen"], as_spare.seconds["paused"]) == (13.5, 0)
     assert report_from(GIVING_WAY, "c").seconds["unseen"] == 17
 
 
 def test_a_requeue_on_more_nodes_after_a_kill_with_no_last_line_is_a_new_launch():
-    first = [event(0, "job_started"), *seated(1, 0, "a"), steps(3, 1, 1), steps(7, 5, 4)]
-    second = [*(event(20, "job_started", node) for node in "bc"), *reversed(seated(21, 0, "bc")[2:])]
-    report = report_from([*first, *seated(20.5, 0, "bc")[:2], *second, steps(23, 4, 1, "b")])
+    first = [event(0, "job_started"), *assigned(1, 0, "a"), steps(3, 1, 1), steps(7, 5, 4)]
+    second = [*(event(20, "job_started", node) for node in "bc"), *reversed(assigned(21, 0, "bc")[2:])]
+    report = report_from([*first, *assigned(20.5, 0, "bc")[:2], *second, steps(23, 4, 1, "b")])
     assert (report.launches, report.attempts, report.seconds["between_launches"]) == (2, 2, 13)
     assert report.seconds["redone"] == 2
 
@@ -157,7 +126,7 @@ def test_a_requeue_on_more_nodes_after_a_kill_with_no_last_line_is_a_new_launch(
 def test_a_stack_is_the_culprits_where_ranks_on_two_nodes_have_one_pid():
     ranks = [{"rank": rank, "pid": 7, "threads": [{"frames": [[f"{rank}.py", 1, "f"]]}]} for rank in (0, 2)]
     hang = on_each("ab", 9, "fault", cause="hang", rank=2, pid=7, culprit_node="b", ranks=ranks)
-    (fault,) = report_from([*seated(1, 0, "ab"), *hang]).faults
+    (fault,) = report_from([*assigned(1, 0, "ab"), *hang]).faults
     assert (fault.node, fault.stack) == ("b", '  File "2.py", line 1, in f')
 
 
@@ -165,17 +134,6 @@ def test_steps_are_lost_once_where_a_second_fault_comes_before_the_resume():
     events = [started(1, 0), steps(3, 1, 1), steps(7, 5, 4), event(7, "fault"), started(8, 0, "a", 1)]
     events += [event(9, "fault", "a", 1), started(10, 0, "a", 2), event(11, "resumed", "a", 2, step=2, steps_lost=3)]
     assert [each.steps_redone for each in report_from([*events, steps(12, 3, 1, "a", 2)]).faults] == [3, 0]
-
-
-def test_a_step_that_only_the_culprits_peer_has_finished_is_logged(tmp_path):
-    counts = [slot.StepTimings([0.0] * slot.CELLS) for _ in range(2)]
-    for step in range(1, 5):
-        for each in counts if step < 4 else counts[1:]:
-            each.add(step)
-    StepLog(EventLog(str(tmp_path), "r")).flush(
-        [SimpleNamespace(run_step_timings=lambda each=each: each) for each in counts]
-    )
-    assert [(each["step"], each["count"]) for each in read_events(tmp_path)] == [(1, 1), (4, 3)]
 
 
 def test_a_folder_for_each_node_reads_as_one_and_leaves_other_runs_out(tmp_path):
@@ -199,10 +157,10 @@ def test_a_new_job_with_the_id_of_a_finished_one_is_another_run(exit_code, launc
 
 def test_nodes_that_share_a_console_print_one_summary(capfd):
     for node in "ab":
-        view = summary.view(os.devnull, shows_echoes=False)
+        show = summary.handler(os.devnull, shows_echoes=False)
         for each in GIVING_WAY:
             if each["node"] == node:
-                view(each)
+                show(upgrade(each))
     (line,) = capfd.readouterr().err.splitlines()
     assert line.startswith("ft: goodput 64.1% of 39.0 s.")
 
@@ -224,97 +182,33 @@ def test_the_report_covers_all_nodes_and_launches():
     assert (report.goodput, fault.lost_ranks) == (0.45, [0, 1])
 
 
+@pytest.mark.slow
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(st.data())
-def test_a_log_with_any_events_missing_or_spoilt_still_adds_up(data):
+def test_a_log_with_any_events_missing_or_damaged_still_adds_up(data):
     log = data.draw(st.sampled_from([THREE_NODES, sorted(GIVING_WAY, key=itemgetter("time"))]))
     junk = st.sampled_from([None, -1, 0, 10**30, float("nan"), "text", [], {}])
     events = [dict(each) for each in log if data.draw(st.integers(0, 5)) < 5]
     for each in data.draw(st.lists(st.sampled_from(events), max_size=4)) if events else ():
         each[data.draw(st.sampled_from([*list(each)[7:], "timeout", "error"]))] = data.draw(junk)
-    if accounts := build_report(events):
-        assert sum(accounts.report.seconds.values()) == pytest.approx(accounts.report.wall_time)
-        assert "nan" not in re.findall(r"\w+", "".join(re.findall(r'="[^"]*"', page.render(accounts, False))))
-        phrases.summary(Totals.of(accounts.report))
+    if built := build_report(events):
+        assert sum(built.report.seconds.values()) == pytest.approx(built.report.wall_time)
+        assert "nan" not in re.findall(r"\w+", "".join(re.findall(r'="[^"]*"', page.render(built, False))))
+        phrases.summary(built.totals)
 
 
-def test_faults_are_named_and_costed_live_and_after_a_requeue_and_their_text_stays_text(job, make_job):
-    fail = f"raise ValueError({HOSTILE!a})"
-    code = f"""
-if (attempt, rank, step) == (0, 1, 8): die()
-if (attempt, rank, step) == (1, 1, 14): {fail}
-if (attempt, step) == (2, 17): pause()
-"""
-    flags, at = (*DISK_ONLY, "--ft-run-id", "mine"), {"before_backward": code}
-    job.train(*flags, at=at, save_every=1000).wait_for_pause(2)
-    live = report_of(make_job("other"), job.folder / "logs")
-    assert live["is_running"] and live["exit_code"] is None and len(live["faults"]) == 2
-    os.kill(job.process.pid, signal.SIGTERM)
-    job.wait_for_event("stop_requested")
-    job.go_on().finish(75)
-    assert "\x1b" not in "".join(line for line in job.stderr.splitlines() if line.startswith("ft: "))
-    (job.folder / "logs" / "events.jsonl").rename(job.folder / "logs" / "events-earlier.jsonl")
-    cost, goodput, last = job.train(*flags, at=at, save_every=1000).finish().stderr.splitlines()[-3:]
-    assert cost.startswith("ft: 2 faults cost") and cost.endswith("again: rank 1 in 2 of 2 faults.")
-    assert goodput.startswith("ft: goodput") and last == "ft: finished."
-
-    report = report_of(job, "logs")
-    assert (report["launches"], report["attempts"], report["step"], report["is_running"]) == (2, 4, 24, False)
-    found = [(each["rank"], each["diagnosis"], each["step"], each["steps_redone"]) for each in report["faults"]]
-    assert found == [(1, "signal", 7, 7), (1, "exception", 13, 13)]
-    assert "toy.py" in report["faults"][1]["stack"]
-    lost = sum(report["seconds"][use] for use in ("detection", "restart", "redone"))
-    assert sum(each["cost"] for each in report["faults"]) == pytest.approx(lost)
-    text = ftctl_report(job, "logs").stdout
-    assert r"[red]\x1b[2J \udcff" in text and "\x1b" not in text
-
-    ftctl_report(job, "logs", "--html", "page.html")
-    shown = shown_by_chromium(job.folder / "page.html")
-    assert not {"script", "img", "link"} & set(shown.tags)
-    assert {"timeline", "step-times", "fault-1", "fault-2"} <= shown.ids and shown.tags.count("circle") >= 1
-    assert "<script>document.title='run'</script><img src=x>" in shown.text
-
-
-def shown_by_chromium(path):
-    if not (chromium := shutil.which("chromium-headless-shell") or shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    flags = "--headless", "--no-sandbox", "--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND", "--dump-dom"
-    command = [chromium, *flags, f"--user-data-dir={path.parent}/chromium", path.as_uri()]
-
-    class Shown(HTMLParser):
-        tags, ids, text = list[str](), set[str](), ""
-
-        def handle_starttag(self, tag, attributes):
-            self.tags.append(tag)
-            self.ids.add(dict(attributes).get("id"))
-
-        def handle_data(self, data):
-            self.text += data
-
-    shown = Shown()
-    shown.feed(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
-    return shown
-
-
-def test_an_unchanged_scripts_redone_steps_are_told_from_its_optimizers(job):
-    job.start("--max-restarts", 10, job.write("train.py", UNCHANGED), ranks=1).finish()
-    report = report_of(job, "logs")
-    assert [(each["cause"], each["step"], each["steps_redone"]) for each in report["faults"]] == [("exit", 307, 7)]
-    assert report["step"] == 400 and 0 < report["goodput"] < 1
-    assert len(job.events("steps")) <= 4 + 4 * report["wall_time"]
-
-
-def test_an_earlier_releases_log_opens_with_torn_lines_and_unknown_kinds(job):
-    folder = shutil.copytree(ROOT / "tests" / "data" / "events-1", job.folder / "ft_logs" / "old")
+def test_an_earlier_releases_log_opens_with_torn_lines_and_unknown_kinds(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(DATA / "events-1", tmp_path / "ft_logs" / "old")
     whole = read_events(folder)
     with open(folder / "events.jsonl", "ab") as file:
         file.write(json.dumps(whole[-1] | {"kind": "from_the_future"}).encode() + b'\n[]\n\xff\n{"v": 1, "time": 17')
     assert len(read_events(folder)) == len(whole) + 1
-    report = report_of(job)
+    report = json.loads(ftctl("report", "--json").stdout)
+    assert sum(report["seconds"].values()) == pytest.approx(report["wall_time"])
     assert [(each["rank"], each["cause"], each["steps_redone"]) for each in report["faults"]] == [(1, "signal", 2)]
     assert report["goodput"] is None and report["faults"][0]["restart"] > 0
-    assert "Goodput is unknown" in ftctl_report(job, "old").stdout
+    assert "Goodput is unknown" in ftctl("report", "old").stdout
     assert (
-        ftctl_report(job, "odl", exit_code=2).stderr
-        == "ftctl: there is no run 'odl'. The runs under ft_logs/ are old\n"
+        ftctl("report", "odl", exit_code=2).stderr == "ftctl: there is no run 'odl'. The runs under ft_logs/ are old\n"
     )

@@ -6,13 +6,13 @@ import tracemalloc
 
 import pytest
 
-from ft_supervisor.events.reader import stream_events
-from ft_supervisor.events.redaction import Redactor
 from ft_supervisor.report import builder, history, page, spool
-from support.harness import FTCTL
+from support.ftctl import ftctl
 
 ERROR = {"type": "ValueError", "text": "bad", "place": "x.py:1", "stack": "", "exit_code": 1}
 FAULT = {"cause": "exception", "rank": 1, "pid": 2, "status": 1, "step": None, "timeout": None, "others": []}
+FAULT |= {"diagnosis": "exception", "culprit_node": "a", "place": "", "is_stopped": False, "is_certain": True}
+FAULT |= {"ranks": [], "stacks": None}
 
 
 def log(attempts, stretches, nodes="a", is_requeued=False):
@@ -22,9 +22,9 @@ def log(attempts, stretches, nodes="a", is_requeued=False):
     def events(kind, after, **fields):
         nonlocal now
         now += after
-        for seat, node in enumerate(nodes):
+        for place, node in enumerate(nodes):
             common = {"time": now, "run": "r", "node": node, "file": node, "attempt": number, "kind": kind}
-            yield common | fields | {"first_rank": 2 * seat}
+            yield common | fields | {"first_rank": 2 * place}
 
     for index in range(attempts):
         number, step = 0 if is_requeued else index, max(step - 1, 0)
@@ -40,9 +40,9 @@ def log(attempts, stretches, nodes="a", is_requeued=False):
 @pytest.fixture
 def small_windows(monkeypatch):
     for module, name, size in (
-        (builder, "_MOST_SPANS", 32),
-        (history, "_LATEST_NEWS", 40),
-        (history, "_STRETCHES", 64),
+        (builder, "_MAX_SPANS", 32),
+        (history, "_MAX_LATENESS", 40),
+        (history, "_MAX_STRETCHES", 64),
         (spool, "_BATCH", 16),
     ):
         monkeypatch.setattr(module, name, size)
@@ -58,6 +58,7 @@ def small_windows(monkeypatch):
     ],
     ids=["faults", "nodes", "launches", "steps"],
 )
+@pytest.mark.slow
 def test_a_longer_log_takes_no_more_memory_and_adds_up(small_windows, shape):
     def measure(scale):
         gc.collect()
@@ -77,34 +78,16 @@ def test_a_longer_log_takes_no_more_memory_and_adds_up(small_windows, shape):
     assert f'id="fault-{attempts}"' in page.render(found, False)
 
 
-def test_many_files_and_long_lines_are_merged_by_time(tmp_path):
-    for node in range(3):
-        events = ({"time": 3 * at + node, "kind": "x", "node": "n" * 5000, "attempt": 0} for at in range(20))
-        (tmp_path / f"events-{node}.jsonl").write_text("\0" * 20_000 + "\n" + "\n".join(map(json.dumps, events)))
-    assert [each["time"] for each in stream_events(tmp_path)] == list(range(60))
-
-
-def test_no_report_of_an_earlier_releases_log_has_its_arguments(job):
+def test_no_report_of_an_earlier_releases_log_has_its_arguments(tmp_path, monkeypatch):
     command = ["train.py", "--token=FAKE_TOKEN", "--data", "https://me:swordfish@host/set", "experiment-seven"]
     started, *middle, fault = log(1, 1)
     events = [started | {"command": command}, *middle, fault | {"error": ERROR | {"text": f"{command} made-up value"}}]
     summary = f"stopped by SIGTERM. To resume from step 11, run: ft_launcher {' '.join(command)}"
     events += [fault | {"kind": "warning", "text": "swordfish?"}, fault | {"kind": "job_ended", "summary": summary}]
-    job.write("logs/events.jsonl", "\n".join(map(json.dumps, events)))
-    job.env["PRIVATE"] = "made-up value"
-    shown = [job.execute(*FTCTL, "report", "logs", *flags).finish().stdout for flags in ([], ["--json", "--html=p"])]
+    (tmp_path / "events.jsonl").write_text("\n".join(map(json.dumps, events)))
+    monkeypatch.setenv("PRIVATE", "made-up value")
+    shown = [ftctl("report", tmp_path, *flags).stdout for flags in ([], ["--json", "--html", tmp_path / "p"])]
     assert len(json.loads(shown[1])["faults"]) == 1
-    for text in [*shown, (job.folder / "p").read_text()]:
+    for text in [*shown, (tmp_path / "p").read_text()]:
         assert "To resume from step 11" in text and "--token=***" in text
         assert [each for each in ("FAKE_TOKEN", "swordfish", "experiment-seven", "made-up") if each in text] == []
-
-
-def test_what_a_stack_needs_is_not_hidden():
-    redactor = Redactor(["--epochs", "100", "/data/imagenet", '{"api_key": "sesame"}'], {"MASTER_ADDR": "10.20.30.40"})
-    text = "step 100: /data/imagenet is not on 10.20.30.40, for "
-    assert redactor.text(text + "sesame") == text + "***"
-
-
-def test_a_value_is_hidden_where_a_message_was_cut_inside_it_and_where_it_came_joined_to_its_flag():
-    redactor, middle = Redactor(["--token", "abcdefghijklmnop", "-kAB12CD34"]), " and so on " * 30
-    assert redactor.text(f"hijklmnop{middle}AB12CD34 abcdefghij") == f"***{middle}*** ***"

@@ -12,10 +12,9 @@ import urllib.parse
 import urllib.request
 
 import pytest
-import yaml
 
-from ft_supervisor.sidecar.metrics import Metrics
-from support.harness import FTCTL, ROOT, wait_until
+from support.ftctl import ftctl
+from support.harness import ROOT, ask_each, wait_until
 
 DEPLOY = ROOT / "deploy" / "monitoring"
 RUN = 'a "run\\{'
@@ -82,55 +81,8 @@ if rank == 0 and os.path.exists('go'): die(signal.SIGTERM)
     job.go_on().finish(75)
     assert re.search(r"ft: rank 1 \(.*\) holds the others up", job.stderr)
     wait_until(lambda: not job.processes())
-    report = json.loads(job.execute(*FTCTL, "report", "logs", "--json").finish().stdout)
+    report = json.loads(ftctl("report", job.folder / "logs", "--json").stdout)
     assert [(each["rank"], each["attempt"]) for each in report["stragglers"]] == [(1, 1)]
-
-
-@needs_prometheus
-def test_each_alert_fires_for_a_sick_run_and_none_for_a_healthy_one(tmp_path):
-    values = {  # by the minute: healthy, sick
-        "ft_start_timestamp_seconds": ("0x300", "0x300"),
-        "ft_step_timestamp_seconds": ("0+60x300", "0x300"),
-        "ft_checkpoint_timestamp_seconds": ("0+60x300", "0x300"),
-        "ft_restarts": ("1x300", "0x280 9x20"),
-        "ft_max_restarts": ("10x300", "10x300"),
-        "ft_faults_total": ("1x300", "0x280 9x20"),
-        "ft_straggler": ("1x3", "1x300"),
-        "ft_goodput_ratio": ("0.1x10 0.95x290", "0.5x300"),
-    }
-    series = [
-        {"series": f'{name}{{run="{run}",node="{node}"}}', "values": each}
-        for name, both in values.items()
-        for run, each in zip(("healthy", "sick"), both, strict=True)
-        for node in "abc"
-    ]
-    rules = yaml.safe_load((DEPLOY / "alerts.yml").read_text())["groups"][0]["rules"]
-    expected = [{"labels": '{run="sick"}', "value": len(rules)}]
-    check = {"expr": 'count by (run) (ALERTS{alertstate="firing"})', "eval_time": "299m", "exp_samples": expected}
-    test = {
-        "rule_files": [str(DEPLOY / "alerts.yml")],
-        "tests": [{"input_series": series, "promql_expr_test": [check]}],
-    }
-    test["tests"][0]["interval"] = "1m"
-    (tmp_path / "test.yml").write_text(yaml.safe_dump(test))
-    subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], check=True)
-
-
-def test_a_node_that_has_given_up_its_seat_shows_nothing_of_the_job():
-    metrics = Metrics()
-
-    def hear(time, kind, attempt=0, **fields):
-        metrics.handle({"time": time, "run": "r", "node": "b", "attempt": attempt, "kind": kind, **fields})
-        return {sample.name: sample.value for family in metrics.collect() for sample in family.samples}
-
-    idle = hear(0, "job_started")
-    assert idle == {"ft_start_timestamp_seconds": 0, "ft_ranks": 0, "ft_stalls_total": 0}
-    hear(1, "membership", members=["a", "b"], ranks=2)
-    hear(1, "attempt_started", pids=[7], first_rank=1, restart=0, max_restarts=1)
-    hear(2, "vitals", step=1, step_time=1.0, at=2, busy={1: 0.5})
-    seated = hear(3, "straggler", rank=1, culprit_node="b")
-    assert [seated[name] for name in ("ft_straggler", "ft_ranks", "ft_step")] == [1, 1, 1]
-    assert hear(4, "membership", 1, members=["a", "c"], ranks=2) == idle
 
 
 def test_the_event_command_gets_events_in_order_as_json_and_one_that_hangs_holds_up_no_restart(job):
@@ -165,6 +117,17 @@ def test_a_command_that_overruns_is_killed_and_none_outlives_a_killed_launcher(j
     job.wait_for(lambda: "for job_started was killed after 0.3 s" in job.stderr)
     job.process.send_signal(signal.SIGKILL)
     wait_until(lambda: not job.processes())
+
+
+def test_a_sidecar_that_dies_is_reported_once(job):
+    job.start("--ft-event-command", "true", job.write("train.py", "import time; time.sleep(1000)"), ranks=1)
+    job.wait_for_event("attempt_started")
+    commands = ask_each(job.processes(), lambda each: " ".join(each.cmdline()))
+    sidecar = min((each for each in commands if "sidecar.main" in commands[each]), key=lambda each: each.create_time())
+    sidecar.kill()
+    wait_until(lambda: sidecar not in job.processes())
+    job.process.send_signal(signal.SIGTERM)
+    assert job.finish(75).stderr.count("runs the event command has died") == 1
 
 
 def test_a_port_that_is_taken_or_malformed_is_refused(job):

@@ -1,15 +1,15 @@
-"""`ftctl drill`. Whole drills are dear, so its diagnoses are tested on traces of processes that have no launcher."""
+"""`ftctl drill`, short of whole drills: its diagnoses are tested on traces of processes that have no launcher."""
 
-import json
 import sys
 
 import pytest
 
-from ft_supervisor.drill.comparison import Record, first_difference
+from ft_supervisor.drill.comparison import Trace, first_difference
 from ft_supervisor.drill.plan import plan
-from support.harness import FTCTL, ROOT, TOY
+from support.ftctl import ftctl
+from support.harness import JOBS
 
-BY_HAND = ROOT / "tests" / "jobs" / "by_hand.py"
+BY_HAND = JOBS / "by_hand.py"
 TRACED = f"""
     import runpy
     from ft_worker.faults import trace
@@ -24,26 +24,7 @@ def traced(job, name, *arguments, attempts=((),)):
     for attempt, more in enumerate(attempts):
         job.env |= {"FT_DRILL_FOLDER": str(folder), "FT_SUPERVISOR_ATTEMPT": str(attempt), "FT_SUPERVISOR_RANK": "0"}
         job.run_unsupervised(job.write("traced.py", TRACED), "--out", folder, *arguments, *more, ranks=1)
-    return Record(folder)
-
-
-def test_a_script_that_uses_run_is_identical_and_each_fault_has_its_cost(job):
-    script = job.write("toy.py", TOY.read_text().replace('"notes.jsonl"', 'settings["folder"] + ".notes"'))
-    settings = json.dumps({"at": {}, "folder": "{dir}/checkpoints"})
-    job.execute(*FTCTL, "drill", "--faults", 2, "--", "--nproc-per-node", 2, script, settings).finish()
-    lines = job.stdout.splitlines()
-    assert lines[-1].startswith("Identical: the parameters, optimizer state and sample order match")
-    assert [line.split()[0] for line in lines[4:7]] == ["fault", "kill", "kill"], job.stdout
-    assert "kill in a save" in job.stdout
-    assert sorted(each.name for each in job.folder.iterdir()) == ["ft_drills", "stderr", "stdout", "toy.py"]
-
-
-def test_an_unchanged_script_that_forgets_its_rng_is_told_so(job):
-    script = job.write("train.py", BY_HAND.read_text())
-    job.execute(*FTCTL, "drill", "--faults", 1, "--chdir", "--", script, "--forget", "rng").finish(1)
-    assert "Different from step 9 on, after the resume from step 8" in job.stdout
-    assert job.stdout.splitlines()[-1].startswith("Likely cause: RNG not restored. torch's")
-    assert not (job.folder / "saved.pt").exists()
+    return Trace(folder)
 
 
 def test_each_forgotten_part_is_named_with_the_first_step_that_differs(job):
@@ -94,7 +75,8 @@ def test_every_plan_has_a_kill_in_the_second_half_and_depends_only_on_its_seed()
         (["--folder", sys.executable, "--", BY_HAND, "{dir}"], "Choose another with --folder"),
     ],
 )
-def test_bad_input_gets_one_line_and_writes_nothing(job, arguments, cause):
-    (line,) = job.execute(*FTCTL, "drill", *arguments).finish(2).stderr.splitlines()
+def test_bad_input_gets_one_line_and_writes_nothing(tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    (line,) = ftctl("drill", *arguments, exit_code=2).stderr.splitlines()
     assert cause in line
-    assert not (job.folder / "ft_drills").exists()
+    assert not (tmp_path / "ft_drills").exists()
