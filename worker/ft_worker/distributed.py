@@ -1,6 +1,7 @@
-"""Small JSON exchanges between ranks, through the process group's store.
+"""The default process group, for code that must also run without one, and small exchanges between its ranks.
 
-They stay off the group itself, so they can run on a side thread, beside the script's own collectives.
+The exchanges go through the group's store and not through the group, so they can run on a side thread, beside the
+script's own collectives. Their values travel as JSON, so a tuple may arrive as a list.
 """
 
 import json
@@ -9,14 +10,33 @@ import secrets
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from ft_worker import torch_private
 
+_Value = TypeVar("_Value")
+_Result = TypeVar("_Result")
+
 # Finding hangs is the launcher's job. The store counts its wait in milliseconds, in 32 bits.
 _LONGEST_WAIT = timedelta(days=20)
+
+
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if has_group() else int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return dist.get_world_size() if has_group() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def uses_nccl() -> bool:
+    return has_group() and "nccl" in dist.get_backend_config() and dist.is_nccl_available()
 
 
 class Peers:
@@ -38,14 +58,14 @@ class Peers:
 
     def for_another_thread(self, name: str) -> "Peers":
         """A store's connection serves one call at a time, so a thread that waits needs its own."""
-        return self.as_another(name, self.rank, self.size)
+        return self.in_new_group(name, self.rank, self.size)
 
-    def as_another(self, name: str, rank: int, size: int) -> "Peers":
-        """Return a member of another circle on the same store, for another thread."""
+    def in_new_group(self, name: str, rank: int, size: int) -> "Peers":
+        """Return a member of another group on the same store, with a connection of its own."""
         store = self._store.clone() if size > 1 else self._store  # type: ignore[attr-defined]
         return Peers(store, rank, size, f"{self._prefix}/{name}")
 
-    def post(self, key: str, value: Any) -> None:
+    def post(self, key: str, value: object) -> None:
         self._store.set(f"{self._prefix}/{key}", json.dumps(value))
 
     def is_posted(self, key: str) -> bool:
@@ -61,28 +81,29 @@ class Peers:
                 continue
             return json.loads(self._store.get(key))
 
-    def arrive(self, meeting: str) -> None:
-        if self._store.add(f"{self._prefix}/{meeting}/count", 1) == self.size:
-            self.post(meeting, True)
+    def arrive(self, barrier: str) -> None:
+        if self._store.add(f"{self._prefix}/{barrier}/count", 1) == self.size:
+            self.post(barrier, True)
 
-    def have_all_arrived(self, meeting: str, timeout: float) -> bool:
+    def have_all_arrived(self, barrier: str, timeout: float) -> bool:
         """It polls, since the store prints a warning for each wait that times out."""
         deadline, pause = time.monotonic() + timeout, 1e-4
-        while not self.is_posted(meeting):
+        while not self.is_posted(barrier):
             if time.monotonic() > deadline:
                 return False
             time.sleep(pause := min(pause * 1.2, 0.05))
         return True
 
-    def decide(self, mine: Any, decide: Callable[[list[Any]], Any]) -> Any:
-        """Run `decide` on rank 0, over what every rank brings, and return its result on all ranks."""
+    def decide(self, mine: _Value, decide: Callable[[list[_Value]], _Result]) -> _Result:
+        """Gather every rank's value on rank 0, run `decide` there, and return its result on all ranks."""
         if self.size == 1:
             return decide([mine])
         self._exchanges += 1
         number = self._exchanges
         if self.rank != 0:
             self.post(f"{number}/{self.rank}", mine)
-            return self.wait_for(f"{number}/result")
+            result: _Result = self.wait_for(f"{number}/result")
+            return result
         others = range(1, self.size)
         result = decide([mine, *(self.wait_for(f"{number}/{rank}") for rank in others)])
         self.post(f"{number}/result", result)
@@ -91,10 +112,10 @@ class Peers:
         return result
 
     def first_problem(self, mine: str) -> str:
-        """Return, on all ranks, the lowest rank's that is not empty."""
-        return str(self.decide(mine, lambda all_: next(filter(None, all_), "")))
+        """Return, on all ranks, the text of the lowest rank that has one, or "" if none has."""
+        return self.decide(mine, lambda by_rank: next(filter(None, by_rank), ""))
 
-    def broadcast(self, value: Any) -> Any:
+    def broadcast(self, value: _Value) -> _Value:
         """Return rank 0's `value`, once all ranks are here."""
         return self.decide(None, lambda _: value)
 
@@ -125,22 +146,3 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
                 store.set(f"ft/answers/{store.get(f'ft/asks/{other}').decode()}", json.dumps(f"ft/{token}"))
             time.sleep(pause := min(pause * 1.2, 0.05))
     return f"ft/{token}"
-
-
-# The default process group, for code that must also run without one.
-
-
-def has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def rank() -> int:
-    return dist.get_rank() if has_group() else int(os.environ.get("RANK", 0))
-
-
-def world_size() -> int:
-    return dist.get_world_size() if has_group() else int(os.environ.get("WORLD_SIZE", 1))
-
-
-def uses_nccl() -> bool:
-    return has_group() and "nccl" in dist.get_backend_config() and dist.is_nccl_available()

@@ -1,4 +1,4 @@
-"""Errors."""
+"""The errors that saving and loading state raise."""
 
 
 class CheckpointError(Exception):

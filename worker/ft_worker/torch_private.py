@@ -1,4 +1,4 @@
-"""Every private torch name that this package uses. `tests/test_torch_private.py` notices when one changes.
+"""Every private torch name that this package uses. `tests/worker/test_torch_private.py` notices when one changes.
 
 Every rank that imports torch loads this, so it imports no more of torch than `import torch` does.
 """
@@ -121,15 +121,15 @@ def is_stock_loader(loader: Any) -> bool:
 
 
 @contextlib.contextmanager
-def replace_sampler(loader: Any, make_stand_in: Callable[[Any], Any]) -> Iterator[Any]:
-    """Have an iterator that is made or reused in this scope take its indices from a stand-in, and yield that."""
+def replace_sampler(loader: Any, make_replacement: Callable[[Any], Any]) -> Iterator[Any]:
+    """Have an iterator that is made or reused in this scope take its indices from a replacement, and yield that."""
     name = "batch_sampler" if loader.batch_sampler is not None else "sampler"
     original = vars(loader)[name]
-    vars(loader)[name] = stand_in = make_stand_in(original)
+    vars(loader)[name] = replacement = make_replacement(original)
     if has_live_workers(loader):
-        loader._iterator._index_sampler = stand_in
+        loader._iterator._index_sampler = replacement
     try:
-        yield stand_in
+        yield replacement
     finally:
         vars(loader)[name] = original
 
@@ -207,11 +207,11 @@ def flight_records(with_entries: bool) -> dict[str, dict[str, Any]]:
 
 def on_default_group(callback: Callable[[int, str], None]) -> None:
     """Whenever this process has joined a default group, call back with its rank, and a name that all members share."""
-    plain = dist.distributed_c10d._update_default_pg
+    original = dist.distributed_c10d._update_default_pg
 
-    @functools.wraps(plain)
+    @functools.wraps(original)
     def update(group: Any) -> None:
-        plain(group)
+        original(group)
         if isinstance(group, dist.ProcessGroup):
             _, store = dist.distributed_c10d._world.pg_map.get(group, (None, None))
             while isinstance(store, dist.PrefixStore):
@@ -225,16 +225,16 @@ def on_default_group(callback: Callable[[int, str], None]) -> None:
 def share_agent_store_if(is_agents: Callable[[int], bool]) -> None:
     """Have rank 0 host the store at any other port. Under an elastic launcher, torch waits there for one for ever."""
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
-    plain, uses_agents = rendezvous._create_c10d_store, rendezvous._torchelastic_use_agent_store
+    original, uses_agents = rendezvous._create_c10d_store, rendezvous._torchelastic_use_agent_store
     if hasattr(rendezvous, "_agent_store_serves"):  # newer releases go by MASTER_PORT, which the script may have set
         rendezvous._agent_store_serves = lambda _hostname, port: uses_agents() and is_agents(port)
         return
 
-    @functools.wraps(plain)
+    @functools.wraps(original)
     def create(hostname: str, port: int, *arguments: Any, **options: Any) -> Any:
         rendezvous._torchelastic_use_agent_store = lambda: uses_agents() and is_agents(port)
         try:
-            return plain(hostname, port, *arguments, **options)
+            return original(hostname, port, *arguments, **options)
         finally:
             rendezvous._torchelastic_use_agent_store = uses_agents
 
@@ -244,8 +244,8 @@ def share_agent_store_if(is_agents: Callable[[int], bool]) -> None:
 def wrap_spawned_functions(wrap: Callable[[Callable[..., object]], Callable[..., object]]) -> None:
     """Have a child of `mp.spawn` run its function through `wrap`."""
     spawn: Any = sys.modules["torch.multiprocessing.spawn"]
-    plain = spawn._wrap
-    spawn._wrap = functools.wraps(plain)(lambda function, *arguments: plain(wrap(function), *arguments))
+    original = spawn._wrap
+    spawn._wrap = functools.wraps(original)(lambda function, *arguments: original(wrap(function), *arguments))
 
 
 def state_tables(module: torch.nn.Module) -> list[Any]:
@@ -276,26 +276,26 @@ def has_state_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def on_batch(callback: Callable[[object], None]) -> None:
     """Call back with each batch that any DataLoader hands out."""
     iterator = torch.utils.data.dataloader._BaseDataLoaderIter
-    plain = iterator.__next__
+    original = iterator.__next__
 
-    @functools.wraps(plain)
+    @functools.wraps(original)
     def next_batch(self: Any) -> Any:
-        callback(batch := plain(self))
+        callback(batch := original(self))
         return batch
 
     iterator.__next__ = next_batch  # type: ignore[method-assign]
 
 
 def around_ddps_waits(switch: Switch, marks_for: Callable[[str], tuple[Mark, Mark]]) -> None:
-    """Call two marks, chosen by the type of device, before and after each time that a DDP waits for other ranks."""
+    """Call two functions, chosen by the type of device, before and after each time that a DDP waits for other ranks."""
     ddp: Any = DistributedDataParallel
-    plain_init, plain_sync = ddp._lazy_init, ddp._sync_buffers
+    original_init, original_sync = ddp._lazy_init, ddp._sync_buffers
     enqueue, is_compiling = torch.autograd.Variable._execution_engine.queue_callback, torch.compiler.is_compiling
 
     def init(model: Any) -> None:
-        plain_init(model)
-        learners = [each for each in model._module_parameters if each.requires_grad]
-        if not learners or model.process_group.size() < 2 or model._use_python_reducer:
+        original_init(model)
+        trained = [each for each in model._module_parameters if each.requires_grad]
+        if not trained or model.process_group.size() < 2 or model._use_python_reducer:
             return
         begin, end = marks_for(model.device_type)
 
@@ -308,40 +308,40 @@ def around_ddps_waits(switch: Switch, marks_for: Callable[[str], tuple[Mark, Mar
             if not is_compiling() and switch.is_on:
                 enqueue(before_ddps)
 
-        # On the node, which lives as long as DDP does. One on the parameter would be there for the script to find.
+        # The hook goes on the autograd node, which lives as long as DDP. The script could find one on the parameter.
         with torch.enable_grad():
-            torch.autograd.graph.get_gradient_edge(learners[0]).node.register_prehook(on_gradient)
+            torch.autograd.graph.get_gradient_edge(trained[0]).node.register_prehook(on_gradient)
 
     def sync(model: Any) -> None:
         if is_compiling() or not switch.is_on:
-            plain_sync(model)
+            original_sync(model)
             return
         begin, end = marks_for(model.device_type)
         begin()
-        plain_sync(model)
+        original_sync(model)
         end()
 
-    ddp._lazy_init, ddp._sync_buffers = _standing_in(init, plain_init), _standing_in(sync, plain_sync)
+    ddp._lazy_init, ddp._sync_buffers = _as_replacement(init, original_init), _as_replacement(sync, original_sync)
 
 
 def around_waits_for_work(switch: Switch, begin: Mark, end: Mark) -> None:
-    """Call the marks before and after each `Work.wait`, in which Python's blocking collectives end."""
-    plain = dist.Work.wait
+    """Call `begin` before and `end` after each `Work.wait`, in which Python's blocking collectives end."""
+    original = dist.Work.wait
 
     def wait(self: Any, *arguments: Any, **options: Any) -> Any:  # by these names pybind11 knows a call to `super`
         if torch.compiler.is_compiling() or not switch.is_on:
-            return plain(self, *arguments, **options)
+            return original(self, *arguments, **options)
         begin()
-        result = plain(self, *arguments, **options)
+        result = original(self, *arguments, **options)
         end()
         return result
 
-    dist.Work.wait = _standing_in(wait, plain)  # type: ignore[method-assign]
+    dist.Work.wait = _as_replacement(wait, original)  # type: ignore[method-assign]
 
 
-def _standing_in(function: Any, plain: Any) -> Any:
-    """The compiler leaves torch's own code alone, and must do the same with what stands in for it."""
+def _as_replacement(function: Any, original: Any) -> Any:
+    """The compiler leaves torch's own code alone, and must do the same with what replaces it."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return functools.wraps(plain)(function)
+    return functools.wraps(original)(function)

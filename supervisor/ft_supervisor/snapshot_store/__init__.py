@@ -1,1 +1,1 @@
-"""The state that a launcher keeps in memory for its ranks, lends to other nodes, and puts on disk as it exits."""
+"""The snapshots that a launcher keeps in memory for its ranks, sends to other nodes, and puts on disk as it exits."""

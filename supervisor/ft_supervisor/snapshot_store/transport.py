@@ -1,9 +1,11 @@
-"""The port on which launchers lend each other state. Both ends first prove that they know the folder's secret.
+"""Sends snapshots between the launchers of a job: when one asks, and as a mirror on the next node.
 
-The secret never travels. What follows the proof is neither encrypted nor signed, like the job's own collectives.
+Both ends of a connection first prove that they know the folder's secret, which never travels. What follows the proof
+is neither encrypted nor signed, like the job's own collectives.
 """
 
 import contextlib
+import functools
 import hmac
 import json
 import os
@@ -13,93 +15,98 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+
+import msgspec
 
 from ft_supervisor.policy.updates import NodeDesc
 from ft_supervisor.processes.loop import in_background
 from ft_supervisor.snapshot_store.cache import SnapshotCache
-from ft_worker.snapshot import header
+from ft_worker.snapshot.header import Inventory, read_header
 
-MOST_MIRRORED = 8 << 20  # bytes of one rank's own state
+_MOST_MIRRORED = 8 << 20  # bytes of one rank's own state
 _LENGTH = struct.Struct("!Q")
 _NONCE = _NAME = _PROOF = 32
-_PATIENCE = 5.0
-_MOST_STRANGERS = 256
+_TIMEOUT = 5.0
+_MOST_UNAUTHENTICATED = 256
 _CHUNK = 1 << 20
+_RETRY_PAUSE = 0.2
 
 
 class Connection:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.settimeout(_PATIENCE)
+        connection.settimeout(_TIMEOUT)
 
     @classmethod
     def to(cls, address: str, port: int, cache: SnapshotCache) -> "Connection":
         """Raise OSError unless a launcher answers there that has the same folder."""
-        self = cls(socket.create_connection((address, port), _PATIENCE))
+        self = cls(socket.create_connection((address, port), _TIMEOUT))
         try:
-            theirs, ours = self._take(_NONCE), secrets.token_bytes(_NONCE)
+            theirs, ours = self._read(_NONCE), secrets.token_bytes(_NONCE)
             self._socket.sendall(cache.name.encode() + ours + _proof(cache, b"guest", theirs + ours))
-            if not hmac.compare_digest(self._take(_PROOF), _proof(cache, b"host", theirs + ours)):
+            if not hmac.compare_digest(self._read(_PROOF), _proof(cache, b"host", theirs + ours)):
                 raise PermissionError("it does not know the job's secret")
         except OSError:
             self.close()
             raise
         return self
 
-    def admit(self, find: Callable[[str], SnapshotCache | None]) -> SnapshotCache:
+    def authenticate(self, find: Callable[[str], SnapshotCache | None]) -> SnapshotCache:
         self._socket.sendall(ours := secrets.token_bytes(_NONCE))
-        hello = self._take(_NAME + _NONCE + _PROOF)
+        hello = self._read(_NAME + _NONCE + _PROOF)
         cache, nonces = find(hello[:_NAME].decode(errors="replace")), ours + hello[_NAME:-_PROOF]
         if cache is None or not hmac.compare_digest(hello[-_PROOF:], _proof(cache, b"guest", nonces)):
             raise PermissionError("it does not know the job's secret")
         self._socket.sendall(_proof(cache, b"host", nonces))
         return cache
 
-    def holdings(self) -> dict[str, Any]:
-        self._send(["holdings"])
-        return dict(json.loads(self._receive()))
+    def inventory(self) -> Inventory:
+        self._send(["inventory"])
+        try:
+            return msgspec.convert(json.loads(self._receive()), Inventory)
+        except msgspec.ValidationError as error:
+            raise ConnectionError("it has sent what no launcher would") from error
 
-    def fetch(self, stamp: int, rank: int) -> int:
+    def fetch(self, sequence: int, rank: int) -> int:
         """Return a descriptor of a copy of the buffer."""
-        self._send(["fetch", stamp, rank])
-        (left,) = _LENGTH.unpack(self._take(_LENGTH.size))
+        self._send(["fetch", sequence, rank])
+        (left,) = _LENGTH.unpack(self._read(_LENGTH.size))
         if not left:
             raise FileNotFoundError("the node no longer has it")
-        with open(os.memfd_create("ft-borrowed"), "wb") as file:
+        with open(os.memfd_create("ft-fetched"), "wb") as file:
             while left:
-                left -= file.write(self._take(min(left, _CHUNK)))
+                left -= file.write(self._read(min(left, _CHUNK)))
             return os.dup(file.fileno())
 
-    def mirror(self, world: int, slot: int, data: bytes) -> None:
-        self._send(["keep", world, slot], data)
+    def mirror(self, world_size: int, slot: int, data: bytes) -> None:
+        self._send(["mirror", world_size, slot], data)
 
     def serve(self, cache: SnapshotCache) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._socket.settimeout(None)
         while True:
             match json.loads(self._receive()):
-                case ["holdings"]:
-                    self._send(cache.holdings())
-                case ["fetch", int(stamp), int(rank)]:
-                    self._lend(cache, stamp, rank)
-                case ["keep", int(world), int(slot)]:
-                    cache.keep_copy(world, slot, self._receive())
+                case ["inventory"]:
+                    self._send(cache.inventory())
+                case ["fetch", int(sequence), int(rank)]:
+                    self._send_buffer(cache, sequence, rank)
+                case ["mirror", int(world_size), int(slot)]:
+                    cache.add_mirrored(world_size, slot, self._receive())
                 case _:
                     return
 
     def close(self) -> None:
         self._socket.close()
 
-    def _lend(self, cache: SnapshotCache, stamp: int, rank: int) -> None:
+    def _send_buffer(self, cache: SnapshotCache, sequence: int, rank: int) -> None:
         try:
-            fd = cache.open(stamp, rank)
+            fd = cache.open(sequence, rank)
         except FileNotFoundError:
             self._socket.sendall(_LENGTH.pack(0))
             return
         try:
-            size, sent = header.read(fd).size, 0
+            size, sent = read_header(fd).size, 0
             self._socket.sendall(_LENGTH.pack(size))
             while sent < size and (count := os.sendfile(self._socket.fileno(), fd, sent, size - sent)):
                 sent += count
@@ -111,12 +118,12 @@ class Connection:
         self._socket.sendall(b"".join(part for frame in frames for part in (_LENGTH.pack(len(frame)), frame)))
 
     def _receive(self) -> bytes:
-        (length,) = _LENGTH.unpack(self._take(_LENGTH.size))
-        if length > 3 * MOST_MIRRORED:
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        if length > 3 * _MOST_MIRRORED:
             raise ConnectionError("it has sent more than a launcher would")
-        return self._take(length)
+        return self._read(length)
 
-    def _take(self, count: int) -> bytes:
+    def _read(self, count: int) -> bytes:
         data = memoryview(bytearray(count))
         while count:
             if not (received := self._socket.recv_into(data[-count:])):
@@ -127,26 +134,26 @@ class Connection:
 
 def serve(listener: socket.socket, find: Callable[[str], SnapshotCache | None]) -> None:
     """Answer on threads, for as long as the launcher lives. `find` takes a depot's name."""
-    strangers = threading.Semaphore(_MOST_STRANGERS)
+    unauthenticated = threading.Semaphore(_MOST_UNAUTHENTICATED)
 
-    def attend(accepted: socket.socket) -> None:
+    def serve_one(accepted: socket.socket) -> None:
         with accepted, contextlib.suppress(OSError, ValueError, RecursionError):
             try:
-                cache = (connection := Connection(accepted)).admit(find)
+                cache = (connection := Connection(accepted)).authenticate(find)
             finally:
-                strangers.release()
+                unauthenticated.release()
             connection.serve(cache)
 
     def accept() -> None:
-        while strangers.acquire():
+        while unauthenticated.acquire():
             try:
                 accepted, _ = listener.accept()
-                in_background("lend", lambda accepted=accepted: attend(accepted))  # type: ignore[misc]
+                in_background("snapshots", functools.partial(serve_one, accepted))
             except (OSError, RuntimeError):  # out of descriptors or threads
-                strangers.release()
+                unauthenticated.release()
                 time.sleep(0.1)
 
-    in_background("port", accept)
+    in_background("snapshot-port", accept)
 
 
 def _proof(cache: SnapshotCache, role: bytes, nonces: bytes) -> bytes:
@@ -156,45 +163,43 @@ def _proof(cache: SnapshotCache, role: bytes, nonces: bytes) -> bytes:
 # Copies what only one rank has, such as its random streams, to the next node. A rank rings when it has written.
 
 
-_REST = 0.2  # after a failure
-
-
 class Mirror:
-    """It serves one neighbour, so a wait for a lost one never holds up the copies for the next."""
+    """Copies what only one rank has, such as its generators' state, to the next node.
+
+    A rank writes to `wakeup_fd` after each snapshot. An object serves one neighbour, so that a wait for a lost one
+    never holds up the copies for the next.
+    """
 
     def __init__(self, neighbour: NodeDesc | None, caches: Callable[[], Iterable[SnapshotCache]]) -> None:
         self.neighbour = neighbour
-        self.bell = os.eventfd(0, os.EFD_CLOEXEC)
-        self._depots, self._is_open = caches, True
-        self._lines: dict[
-            SnapshotCache, tuple[Connection, dict[tuple[int, int], int]]
-        ] = {}  # with the stamps that were sent
+        self.wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC)
+        self._caches, self._is_open = caches, True
+        self._connections: dict[SnapshotCache, tuple[Connection, dict[tuple[int, int], int]]] = {}  # with what was sent
         if neighbour is not None:
-            in_background("mirror", lambda: self._run(neighbour))
+            # The thread has a descriptor of its own, since it may end before or after `close` does.
+            in_background("mirror", functools.partial(self._run, neighbour, os.dup(self.wakeup_fd)))
 
     def close(self) -> None:
         self._is_open = False
-        if self.neighbour is None:
-            os.close(self.bell)
-        else:
-            os.eventfd_write(self.bell, 1)
+        os.eventfd_write(self.wakeup_fd, 1)
+        os.close(self.wakeup_fd)
 
-    def _run(self, neighbour: NodeDesc) -> None:
-        while os.eventfd_read(self.bell) and self._is_open:
-            for cache in self._depots():
+    def _run(self, neighbour: NodeDesc, wakeup_fd: int) -> None:
+        while os.eventfd_read(wakeup_fd) and self._is_open:
+            for cache in self._caches():
                 try:
                     self._send(cache, neighbour)
-                except (OSError, ValueError):
-                    with contextlib.suppress(KeyError):
-                        self._lines.pop(cache)[0].close()
-                    time.sleep(_REST)
-        for connection, _ in self._lines.values():
+                except (OSError, ValueError):  # the neighbour is lost, or has not claimed the folder yet
+                    if cache in self._connections:
+                        self._connections.pop(cache)[0].close()
+                    time.sleep(_RETRY_PAUSE)
+        for connection, _ in self._connections.values():
             connection.close()
-        os.close(self.bell)
+        os.close(wakeup_fd)
 
     def _send(self, cache: SnapshotCache, neighbour: NodeDesc) -> None:
-        if cache not in self._lines:
-            self._lines[cache] = Connection.to(neighbour.address, neighbour.snapshot_port, cache), {}
-        connection, known = self._lines[cache]
-        for each in cache.news(known, MOST_MIRRORED):
+        if cache not in self._connections:
+            self._connections[cache] = Connection.to(neighbour.address, neighbour.snapshot_port, cache), {}
+        connection, sent = self._connections[cache]
+        for each in cache.to_mirror(sent, _MOST_MIRRORED):
             connection.mirror(*each)

@@ -1,1 +1,1 @@
-"""Checkpoints on disk. `manifest`, `folder` and `lock` do not import torch."""
+"""State on disk, in the format of torch's DCP. `manifest` and `folder` do not import torch."""

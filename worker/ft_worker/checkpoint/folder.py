@@ -1,4 +1,4 @@
-"""A folder of checkpoints: their names, and the renames by which they appear and disappear whole.
+"""A folder of checkpoints: their names, the renames by which they appear and disappear whole, and its lock.
 
 The script may keep its own files there under any name, also inside a checkpoint. So nothing here removes a tree: it
 removes files by the names that the writer gives them, and then a directory if that has left it empty.
@@ -19,14 +19,18 @@ from typing import NamedTuple
 
 import xxhash
 
-from ft_worker.checkpoint.manifest import MANIFEST, Manifest, rank_file, record_of
+from ft_worker.checkpoint.manifest import MANIFEST, Manifest, data_file, rank_file, record_of
 from ft_worker.errors import CheckpointError
+from ft_worker.protocol import files
 
 # A step is saved again when the state changed without an optimizer step. The serial number keeps both until the
 # second is whole, since a directory cannot be replaced in one rename.
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _WRITTEN = re.compile(r"manifest\.json|\.metadata(\.tmp)?|__\d+_0\.distcp|rank-\d{5,}\.pt")
 _SET_ASIDE = ".damaged-"
+_LOCK_FILE, _SECRET_FILE = ".ft-lock", ".ft-secret"
+_HOLDER_BYTES = 200
+_TRIES, _PAUSE = 20, 0.05  # another node of the job may be making the lock file at the same moment
 
 
 class Entry(NamedTuple):
@@ -35,20 +39,25 @@ class Entry(NamedTuple):
     path: Path
     manifest: Manifest | None  # None if it is damaged, or of a later format
 
+    @property
+    def has_original_name(self) -> bool:
+        """Say whether it is a directory with the name that the writer would have given it."""
+        return self.path.name == _name_of(self.step, self.serial) and not self.path.is_symlink()
+
 
 def entries(folder: Path) -> list[Entry]:
     """Return the folder's checkpoints, of any job, the newest first. A directory of the script's is none."""
     found = []
     for match in filter(None, map(_NAME.fullmatch, os.listdir(folder))):
         path = folder / match[0]
-        if (manifest := _manifest(path)) or _has_remains(path):
+        if (manifest := _manifest(path)) or _was_checkpoint(path):
             found.append(Entry(manifest.step if manifest else int(match[1]), int(match[2] or 0), path, manifest))
     return sorted(found, key=lambda each: each[:3], reverse=True)
 
 
 def is_checkpoint(path: Path) -> bool:
-    """A damaged one counts."""
-    return _manifest(path) is not None or _has_remains(path)
+    """A damaged checkpoint counts too."""
+    return _manifest(path) is not None or _was_checkpoint(path)
 
 
 def locate(path: Path) -> list[Entry]:
@@ -61,11 +70,11 @@ def locate(path: Path) -> list[Entry]:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
 
 
-def name_of(step: int, serial: int) -> str:
+def _name_of(step: int, serial: int) -> str:
     return f"step-{step:08d}.{serial}" if serial else f"step-{step:08d}"
 
 
-def marks(folder: Path) -> list[str]:
+def ids_of(folder: Path) -> list[str]:
     """Return what tells the folder from a copy: its path, and its inode, which outlasts a rename or another mount."""
     return [xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(folder))), str(folder.stat().st_ino)]
 
@@ -88,8 +97,8 @@ def commit(scratch: Path, step: int) -> Path:
     _sync(scratch)
     while True:
         taken = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
-        serials = [int(each[2] or 0) for each in taken if each[0].partition(".")[0] == name_of(step, 0)]
-        path = folder / name_of(step, max(serials, default=-1) + 1)
+        serials = [int(each[2] or 0) for each in taken if each[0].partition(".")[0] == _name_of(step, 0)]
+        path = folder / _name_of(step, max(serials, default=-1) + 1)
         try:
             scratch.rename(path)
         except OSError as error:
@@ -106,10 +115,10 @@ def remove(entry: Entry) -> None:
     if set(os.listdir(entry.path)) <= set(names):
         # A half-deleted checkpoint must not have a checkpoint's name.
         scratch = entry.path.rename(scratch_path(entry.path.parent))
-        if not _empty(scratch, names) and not set(os.listdir(scratch)) <= set(names):
+        if not _remove_files(scratch, names) and not set(os.listdir(scratch)) <= set(names):
             scratch.rename(entry.path)  # the script has just written there
     else:
-        _empty(entry.path, names)
+        _remove_files(entry.path, names)
 
 
 def clear_scratch(folder: Path) -> None:
@@ -117,7 +126,7 @@ def clear_scratch(folder: Path) -> None:
     with contextlib.suppress(OSError):
         for path in folder.glob(f"{_scratch_prefix(folder)}*"):
             if path.is_dir() and not path.is_symlink():
-                _empty(path, list(filter(_WRITTEN.fullmatch, os.listdir(path))))
+                _remove_files(path, list(filter(_WRITTEN.fullmatch, os.listdir(path))))
 
 
 def set_aside(entry: Entry) -> Path:
@@ -137,11 +146,11 @@ def set_aside_in(folder: Path) -> list[Path]:
 
 
 def _scratch_prefix(folder: Path) -> str:
-    return f".ft-partial-{marks(folder)[0]}-"
+    return f".ft-partial-{ids_of(folder)[0]}-"
 
 
 def _files_of(entry: Entry) -> list[str]:
-    """The manifest is last, so that a removal that is cut off leaves the proof for the next one."""
+    """The manifest is last, so that after an interrupted removal it still shows which files are ours."""
     names = entry.manifest.files if entry.manifest else os.listdir(entry.path)
     return [*(each for each in names if _WRITTEN.fullmatch(each) and each != MANIFEST), MANIFEST]
 
@@ -156,7 +165,7 @@ def _is_as_written(entry: Entry, name: str) -> bool:
     return status.st_size == expected.size and (is_older or record_of(entry.path / name) == expected)
 
 
-def _empty(directory: Path, names: list[str]) -> bool:
+def _remove_files(directory: Path, names: list[str]) -> bool:
     """Return whether the directory has gone with these files."""
     try:
         for name in names:
@@ -184,14 +193,14 @@ def _read(checkpoint: Path, *_identity: int) -> Manifest:
     return Manifest.read(checkpoint)
 
 
-def _has_remains(path: Path) -> bool:
+def _was_checkpoint(path: Path) -> bool:
     """Say whether a directory with no manifest that can be read has been a checkpoint."""
     try:
-        if {rank_file(0), "__0_0.distcp"} <= set(os.listdir(path)):
+        if {rank_file(0), data_file(0)} <= set(os.listdir(path)):
             return True
         with open(path / MANIFEST, "rb") as file:
             return b'"xxh3_128"' in file.read(1 << 16)
-    except PermissionError:  # to pass over it might be to start from step 0
+    except PermissionError:  # if it were passed over, the job might start from step 0
         return (match := _NAME.fullmatch(path.name)) is not None and len(match[1]) >= 8
     except OSError:
         return False
@@ -208,16 +217,12 @@ def _sync(directory: Path) -> None:
 # One live job per checkpoint folder.
 
 
-_FILE, _SECRET_FILE = ".ft-lock", ".ft-secret"
-_TEXT_BYTES = 200
-_TRIES, _PAUSE = 20, 0.05  # another node of the job may be making the file at the same moment
-
-
 class FolderLock:
-    """A POSIX lock: the kernel drops it when its process dies, and forked loader workers do not inherit it.
+    """Keeps a second live job out of a folder.
 
-    The nodes of one `job` share it, so that a frozen one is in nobody's way. They also get one `secret`, which only
-    those can learn who can read the folder as its owner.
+    It is a POSIX lock, so the kernel drops it when its process dies, and forked workers do not inherit it. The nodes
+    of one `job` share it, so that a frozen one is in nobody's way. They also get one `secret`, which only those can
+    learn who can read the folder as its owner.
 
     Raises CheckpointError if another job holds it. `is_held` is False on a file system that has no locks.
     """
@@ -230,7 +235,7 @@ class FolderLock:
 
     def guards(self, folder: Path) -> bool:
         try:
-            return self._fd is not None and os.path.samestat(os.fstat(self._fd), os.stat(folder / _FILE))
+            return self._fd is not None and os.path.samestat(os.fstat(self._fd), os.stat(folder / _LOCK_FILE))
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE, errno.EBADF):
                 return False
@@ -255,7 +260,7 @@ class FolderLock:
         """Move to a new file, so that a frozen node's share of the old one keeps nobody out. Live nodes `renew`."""
         with self._mutex:
             if self.guards(self._folder):
-                (self._folder / _FILE).unlink()
+                (self._folder / _LOCK_FILE).unlink()
                 self._reopen()
 
     def release(self) -> None:
@@ -279,7 +284,7 @@ class FolderLock:
                 return
 
     def _open(self) -> int:
-        fd = os.open(self._folder / _FILE, os.O_RDWR | os.O_CREAT, 0o666)
+        fd = os.open(self._folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             self._take(fd)
         except BaseException:
@@ -291,7 +296,7 @@ class FolderLock:
         job = self._job
         is_alone = self._lock(fd, fcntl.LOCK_EX)
         is_shared = not is_alone and job is not None and self._lock(fd, fcntl.LOCK_SH)
-        holder = os.pread(fd, _TEXT_BYTES, 0).decode(errors="replace").strip()
+        holder = os.pread(fd, _HOLDER_BYTES, 0).decode(errors="replace").strip()
         is_ours = job is not None and holder.endswith(f", job {job}")
         if not (is_alone or (is_shared and is_ours)):
             raise CheckpointError(
@@ -301,11 +306,11 @@ class FolderLock:
         text = f"pid {os.getpid()} on {socket.gethostname()}"
         if job is None:
             with contextlib.suppress(OSError):  # a full disk costs only the holder's name
-                os.pwrite(fd, text.ljust(_TEXT_BYTES).encode(), 0)
+                os.pwrite(fd, text.ljust(_HOLDER_BYTES).encode(), 0)
             return
         if not is_ours:
             self._write_secret()
-            os.pwrite(fd, f"{text}, job {job}".ljust(_TEXT_BYTES).encode(), 0)
+            os.pwrite(fd, f"{text}, job {job}".ljust(_HOLDER_BYTES).encode(), 0)
             os.fsync(fd)
         self._lock(fd, fcntl.LOCK_SH)
         self.secret = self.secret or (self._folder / _SECRET_FILE).read_bytes()
@@ -320,11 +325,5 @@ class FolderLock:
         return True
 
     def _write_secret(self) -> None:
-        """By a rename, since the file may be another user's, or open somewhere, or another node may be writing it."""
-        partial = self._folder / f"{_SECRET_FILE}-{secrets.token_hex(6)}"
-        try:
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(self.secret or secrets.token_hex(32).encode())
-            partial.replace(self._folder / _SECRET_FILE)
-        finally:
-            partial.unlink(missing_ok=True)
+        """It renames, since the file may be another user's, or open somewhere, or another node may be writing it."""
+        files.write_atomically(self._folder / _SECRET_FILE, self.secret or secrets.token_hex(32).encode())

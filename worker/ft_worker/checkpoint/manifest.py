@@ -6,6 +6,7 @@ import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import msgspec
 import xxhash
 
 from ft_worker.errors import CheckpointError, DamagedCheckpoint
@@ -31,7 +32,7 @@ class Manifest:
     is_permanent: bool = False
     is_named: bool = False  # the script has been given its path
     lineage: str = ""  # of the training that wrote it
-    folder: list[str] = field(default_factory=list)  # the marks of the folder that it was written in
+    folder: list[str] = field(default_factory=list)  # the ids of the folder that it was written in
 
     def write(self, checkpoint: Path) -> None:
         content = asdict(self)
@@ -52,12 +53,11 @@ class Manifest:
                     f"{checkpoint} has format_version {content['format_version']}, and this release of "
                     f"ft-supervisor reads up to {FORMAT_VERSION}. Upgrade it to resume"
                 )
-            files = {name: FileRecord(**record) for name, record in content["files"].items()}
-            return cls(**content | {"files": files})
+            return msgspec.convert(content, cls)
         except OSError as error:
-            _unless_damage(error)
+            _raise_if_transient(error)
             raise DamagedCheckpoint(f"{MANIFEST} cannot be read: {error.strerror}") from error
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (msgspec.ValidationError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamagedCheckpoint(f"{MANIFEST} is not a manifest") from error
 
     def verify(self, checkpoint: Path, share: int = 0, shares: int = 1) -> None:
@@ -66,7 +66,7 @@ class Manifest:
             try:
                 found, expected = record_of(checkpoint / name), self.files[name]
             except OSError as error:
-                _unless_damage(error)
+                _raise_if_transient(error)
                 raise DamagedCheckpoint(f"{name} cannot be read: {error.strerror}") from error
             if found.size != expected.size:
                 raise DamagedCheckpoint(f"{name} has {found.size} bytes instead of {expected.size}")
@@ -74,7 +74,7 @@ class Manifest:
                 raise DamagedCheckpoint(f"{name} does not match its checksum")
 
 
-def _unless_damage(error: OSError) -> None:
+def _raise_if_transient(error: OSError) -> None:
     """Raise an error that may pass, such as a stale NFS handle. It says nothing against the checkpoint."""
     if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.EBADMSG):
         raise error
@@ -87,6 +87,10 @@ def record_of(path: Path) -> FileRecord:
             digest.update(chunk)
             size += len(chunk)
     return FileRecord(size, digest.hexdigest())
+
+
+def data_file(rank: int) -> str:
+    return f"__{rank}_0.distcp"
 
 
 def rank_file(rank: int) -> str:

@@ -1,4 +1,4 @@
-"""Which of a folder's checkpoints are one training's, and which of those it may remove.
+"""Which of a folder's checkpoints belong to one training, and which of those are kept.
 
 A *lineage* is a text that a training draws at step 0, hands on to whoever resumes it, and puts in each manifest.
 Formats 1 and 2 have none. A training that resumes from them takes a list of those that it found as its lineage.
@@ -19,74 +19,7 @@ from ft_worker.checkpoint.manifest import Manifest, rank_file
 from ft_worker.errors import DamagedCheckpoint
 from ft_worker.state import tree
 
-_MOST_LISTED = 100  # each snapshot has the lineage. Any older checkpoints are left alone
-
-
-def choose(root: Path, entries: Sequence[Entry], in_memory: str = "", since: float = 0.0) -> str:
-    """Return the lineage of the folder's own training: the last that has written there, or else the last at all.
-
-    `in_memory` is that of the newest snapshot, from an attempt that has been training `since` that time.
-    """
-    manifests = sorted((each.manifest for each in entries if each.manifest), key=lambda each: -each.created)
-    marks = folder.marks(root)
-    last = next((each for each in manifests if each.lineage and _is_from(each, marks)), None)
-    if in_memory and not (last and last.created > since):
-        return in_memory
-    if not manifests:
-        return secrets.token_hex(8)
-    return (last or manifests[0]).lineage or _list_of(entries)
-
-
-def includes(lineage: str, manifest: Manifest) -> bool:
-    return manifest.lineage == lineage if manifest.lineage else manifest.created.hex() in lineage.split()
-
-
-def members(lineage: str, entries: Sequence[Entry]) -> list[Entry]:
-    """Return those to resume from. One with no manifest is among them, since it may have been the training's."""
-    return [each for each in entries if each.manifest is None or includes(lineage, each.manifest)]
-
-
-def removable(root: Path, lineage: str) -> list[Entry]:
-    """Return what the training has written in this very folder, the newest first. A link or a copy is the user's."""
-    marks = folder.marks(root)
-    return [
-        each
-        for each in folder.entries(root)
-        if each.manifest and includes(lineage, each.manifest) and _is_from(each.manifest, marks) and is_as_named(each)
-    ]
-
-
-def is_as_named(entry: Entry) -> bool:
-    """Say whether it is a directory with the name that the writer would have given it."""
-    return entry.path.name == folder.name_of(entry.step, entry.serial) and not entry.path.is_symlink()
-
-
-def _list_of(entries: Sequence[Entry]) -> str:
-    """List the newest checkpoint with no lineage, and those that were written before it for the same model."""
-    older = [(each.path, each.manifest) for each in entries if each.manifest and not each.manifest.lineage]
-    models = {
-        each.created: _model_in(path) for path, each in older[:_MOST_LISTED] if each.created <= older[0][1].created
-    }
-    newest = next((each for each in models.values() if each is not None), None)
-    return " ".join(created.hex() for created, model in models.items() if model in (newest, None))
-
-
-def _model_in(checkpoint: Path) -> object:
-    """Return the names in the state and the shapes in its modules, or None if the checkpoint is damaged."""
-    try:
-        own = torch.load(checkpoint / rank_file(0), map_location="cpu", weights_only=True, mmap=True)
-        parts = dict(json.loads(own["state"])["dict"])
-    except Exception:  # torch has many errors for a damaged file
-        return None
-    modules = [each for each in parts.values() if isinstance(each, dict) and "module_state" in each]
-    return sorted(parts), sorted((spec["key"], spec["shape"]) for spec in tree.specs_in(modules))
-
-
-def _is_from(manifest: Manifest, marks: list[str]) -> bool:
-    return not manifest.folder or not set(manifest.folder).isdisjoint(marks)
-
-
-# Which of a training's checkpoints stay.
+_MOST_LISTED = 100  # in such a lineage, since each snapshot carries it. Any older checkpoints are left alone
 
 
 class Retention(NamedTuple):
@@ -105,21 +38,21 @@ class Retention(NamedTuple):
         named = (path for path, each in manifests.items() if each.is_named and each.step in steps)
         return {*(last_of_step[step].path for step in steps), *named, *(each.path for each in best)}
 
-    def prune(self, root: Path, of: str, step: int) -> None:
+    def prune(self, root: Path, lineage: str, step: int) -> None:
         """Call it once the lineage has committed `step`. No later step may count against that one."""
-        entries = [each for each in removable(root, of) if each.step <= step]
+        entries = [each for each in removable(root, lineage) if each.step <= step]
         kept = self.kept(entries)
         for each in entries:
             if each.path not in kept:
                 with contextlib.suppress(OSError):  # the next save prunes again
                     folder.remove(each)
 
-    def make_room(self, root: Path, of: str) -> Path | None:
-        """Remove the oldest checkpoint that only `keep` holds, provided that a newer one is whole, and return it."""
-        entries = removable(root, of)
+    def make_room(self, root: Path, lineage: str) -> Path | None:
+        """Remove the oldest checkpoint that only `keep` holds, provided that a newer one is intact, and return it."""
+        entries = removable(root, lineage)
         kept = self._replace(keep=1).kept(entries)
         spare = [place for place, each in enumerate(entries) if each.path not in kept]
-        if not spare or not any(map(_is_whole, entries[: spare[-1]])):
+        if not spare or not any(map(_is_intact, entries[: spare[-1]])):
             return None
         folder.remove(oldest := entries[spare[-1]])
         return None if folder.is_checkpoint(oldest.path) else oldest.path
@@ -127,14 +60,67 @@ class Retention(NamedTuple):
 
 def by_metric(entries: Sequence[Entry], best: str) -> list[Entry]:
     """Return those that have a metric, the best first."""
-    metrics = {each.path: each.manifest.metric for each in entries if each.manifest}
-    usable = {path: metric for path, metric in metrics.items() if metric is not None}
-    return sorted(
-        (each for each in entries if each.path in usable), key=lambda e: usable[e.path], reverse=best == "max"
-    )
+    scored = [(each.manifest.metric, each) for each in entries if each.manifest and each.manifest.metric is not None]
+    return [each for _, each in sorted(scored, key=lambda pair: pair[0], reverse=best == "max")]
 
 
-def _is_whole(entry: Entry) -> bool:
+def choose_lineage(root: Path, entries: Sequence[Entry], in_memory: str = "", since: float = 0.0) -> str:
+    """Return the lineage of the folder's own training: the last that has written there, or else the last at all.
+
+    `in_memory` is that of the newest snapshot, from an attempt that has been training `since` that time.
+    """
+    manifests = sorted((each.manifest for each in entries if each.manifest), key=lambda each: -each.created)
+    ids = folder.ids_of(root)
+    last = next((each for each in manifests if each.lineage and _was_written_in(each, ids)), None)
+    if in_memory and not (last and last.created > since):
+        return in_memory
+    if not manifests:
+        return secrets.token_hex(8)
+    return (last or manifests[0]).lineage or _lineage_of_old_formats(entries)
+
+
+def is_in(lineage: str, manifest: Manifest) -> bool:
+    return manifest.lineage == lineage if manifest.lineage else manifest.created.hex() in lineage.split()
+
+
+def resumable(lineage: str, entries: Sequence[Entry]) -> list[Entry]:
+    """Return those to resume from. One with no manifest is among them, since it may have been the training's."""
+    return [each for each in entries if each.manifest is None or is_in(lineage, each.manifest)]
+
+
+def removable(root: Path, lineage: str) -> list[Entry]:
+    """Return what the training has written in this very folder, the newest first. A link or a copy is the user's."""
+    ids = folder.ids_of(root)
+    own = (each for each in resumable(lineage, folder.entries(root)) if each.has_original_name)
+    return [each for each in own if each.manifest and _was_written_in(each.manifest, ids)]
+
+
+def _was_written_in(manifest: Manifest, folder_ids: list[str]) -> bool:
+    return not manifest.folder or not set(manifest.folder).isdisjoint(folder_ids)
+
+
+def _lineage_of_old_formats(entries: Sequence[Entry]) -> str:
+    """List the newest checkpoint with no lineage, and those that were written before it for the same model."""
+    older = [(each.path, each.manifest) for each in entries if each.manifest and not each.manifest.lineage]
+    models = {
+        each.created: _model_in(path) for path, each in older[:_MOST_LISTED] if each.created <= older[0][1].created
+    }
+    newest = next((each for each in models.values() if each is not None), None)
+    return " ".join(created.hex() for created, model in models.items() if model in (newest, None))
+
+
+def _model_in(checkpoint: Path) -> object:
+    """Return the names in the state and the shapes in its modules, or None if the checkpoint is damaged."""
+    try:
+        own = torch.load(checkpoint / rank_file(0), map_location="cpu", weights_only=True, mmap=True)
+        outline = json.loads(own["state"])
+        names = sorted(tree.items_in(outline))
+    except Exception:  # torch has many errors for a damaged file
+        return None
+    return names, sorted((spec["key"], spec["shape"]) for spec in tree.specs_in_modules(outline))
+
+
+def _is_intact(entry: Entry) -> bool:
     assert entry.manifest is not None
     try:
         entry.manifest.verify(entry.path)

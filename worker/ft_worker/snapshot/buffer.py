@@ -1,58 +1,58 @@
-"""A file in memory that holds one image: a header, the tensors' pieces, and then the rest.
+"""A file in memory that holds one snapshot or record, in the format that `header` describes.
 
-The stamp is cleared first and set last, in one store each, so a buffer whose writer was killed is empty.
+The sequence number is cleared first and set last, in one store each, so a buffer whose writer was killed is empty.
 """
 
 import contextlib
 import fcntl
-import math
 import mmap
 import os
 import threading
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from ft_worker.snapshot.contents import RankSnapshot, pack_odd
+from ft_worker import cgroup
+from ft_worker.snapshot.contents import RankSnapshot, pack_opaque
 from ft_worker.snapshot.device import Device
-from ft_worker.snapshot.header import FORMAT, Header
-from ft_worker.snapshot.header import read as read_header
-from ft_worker.state.placement import Holds, Layout, is_plain, pieces_in
+from ft_worker.snapshot.header import FORMAT, Header, read_header
+from ft_worker.state.placement import Content, Layout, is_plain, pieces_in
 from ft_worker.state.serialize import serialize
 
 _EMPTY = Header()
+_SMALL_GROWTH = 1 << 24  # bytes, up to which the free memory is not looked at
 
 
-@dataclass
-class Moment:
-    """The live state at a boundary."""
+class NoRoom(Exception):
+    """There is too little memory for a buffer. The text says which kind is short."""
+
+
+class Capture(NamedTuple):
+    """The state at a boundary: serialized, but for its tensors, which are still the live ones."""
 
     header: Header
-    frozen: bytes
+    data: bytes
     tensors: list[torch.Tensor]
-    loose: list[Any]  # the parts whose tensors come last, and are never replicas
+    unreplicated: list[object]  # the states whose tensors come last, and are never replicas
 
-    def layout(self, replicas: Collection[int], rank: int, size: int, holds: Holds) -> Layout:
+    def layout(self, replicas: Collection[int], rank: int, size: int, content: Content) -> Layout:
         """`replicas` has the addresses of the tensors that are the same on all `size` ranks."""
-        candidates = self.tensors[: len(self.tensors) - len(serialize(self.loose)[1])]
+        candidates = self.tensors[: len(self.tensors) - len(serialize(self.unreplicated)[1])]
         found = {index for index, each in enumerate(candidates) if is_plain(each) and each.data_ptr() in replicas}
-        return Layout(self.tensors, found, rank, size, holds)
+        return Layout(self.tensors, found, rank, size, content)
 
-    def as_image(self, layout: Layout) -> RankSnapshot:
-        return RankSnapshot(
-            self.frozen, layout.table, pack_odd(self.tensors, layout.odd_indices), layout.sources(self.tensors)
-        )
+    def without_copy(self, layout: Layout) -> RankSnapshot:
+        opaque = pack_opaque(self.tensors, layout.opaque_indices)
+        return RankSnapshot(self.data, layout.table, opaque, layout.sources(self.tensors))
 
 
 class Buffer:
     def __init__(self, fd: int) -> None:
-        self.is_held = False  # for a checkpoint that is being written from it
+        self.is_held = False  # a checkpoint is being written from it
         self._fd = fd
-        self._memory = self._stamp = memoryview(b"")
+        self._memory = self._sequence = memoryview(b"")
         self._unpin: Callable[[], object] = lambda: None
         self._growing = threading.Lock()
         self._layout: Layout | None = None
@@ -74,7 +74,7 @@ class Buffer:
 
     def clear(self) -> None:
         os.pwrite(self._fd, bytes(8), 0)
-        self._header = Header()
+        self._header = _EMPTY
 
     def mark_as_saved(self) -> None:
         os.pwrite(self._fd, bytes(8), 8 * Header._fields.index("is_for_disk"))
@@ -84,50 +84,50 @@ class Buffer:
         with self._growing:
             if size <= len(self._memory):
                 return
-            grow(self._fd, size)
+            _allocate(self._fd, size)
             self._unpin()
             self._memory = memoryview(mmap.mmap(self._fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
             self._unpin = device.pin(torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr(), len(self._memory))
             self._layout = None
 
-    def make_room_for(self, moment: Moment, layout: Layout, device: Device, odd_bytes: int = 0) -> None:
-        rest = len(moment.frozen) + len(layout.table) + odd_bytes
+    def make_room_for(self, capture: Capture, layout: Layout, device: Device, opaque_bytes: int = 0) -> None:
+        rest = len(capture.data) + len(layout.table) + opaque_bytes
         if FORMAT.size + layout.nbytes + rest > len(self._memory):
             self.reserve(FORMAT.size + layout.nbytes + 2 * rest, device)
 
-    def write(self, moment: Moment, layout: Layout, device: Device, is_valid: Callable[[], bool]) -> bool:
-        """Copy `moment`, which the device must have reached. It counts only if `is_valid` afterwards."""
-        odd = pack_odd(moment.tensors, layout.odd_indices) if layout.odd_indices else b""
-        frozen, table, start = moment.frozen, layout.table, FORMAT.size + layout.nbytes
-        middle = start + len(frozen)
-        end = middle + len(table) + len(odd)
+    def write(self, capture: Capture, layout: Layout, device: Device, is_valid: Callable[[], bool]) -> bool:
+        """Copy `capture`, which the device must have reached. The copy counts only if `is_valid` afterwards."""
+        opaque = pack_opaque(capture.tensors, layout.opaque_indices) if layout.opaque_indices else b""
+        data, table, start = capture.data, layout.table, FORMAT.size + layout.nbytes
+        middle = start + len(data)
+        end = middle + len(table) + len(opaque)
         if end > len(self._memory):
-            self.make_room_for(moment, layout, device, len(odd))
+            self.make_room_for(capture, layout, device, len(opaque))
         with self._growing:
             memory = self._memory
             if layout is not self._layout:
                 self._layout, self._targets = layout, pieces_in(memory[FORMAT.size :], table)
-                self._stamp = memory[:8].cast("q")
-            self._stamp[0], self._header = 0, _EMPTY
+                self._sequence = memory[:8].cast("q")
+            self._sequence[0], self._header = 0, _EMPTY
             if self._targets:
-                device.copy(self._targets, layout.sources(moment.tensors))
-            memory[start:middle], memory[middle:end] = frozen, table + odd
-            header = Header._make((*moment.header[:4], layout.nbytes, len(frozen), len(table), len(odd)))
+                device.copy(self._targets, layout.sources(capture.tensors))
+            memory[start:middle], memory[middle:end] = data, table + opaque
+            header = Header._make((*capture.header[:4], layout.nbytes, len(data), len(table), len(opaque)))
             FORMAT.pack_into(memory, 0, 0, *header[1:])
             if not is_valid():
                 return False
-            self._stamp[0], self._header = header[0], header
+            self._sequence[0], self._header = header[0], header
             return True
 
-    def image(self) -> RankSnapshot:
+    def read(self) -> RankSnapshot:
         header, at = self.header, FORMAT.size + self.header.tensor_bytes
         memory = self._memory if len(self._memory) == os.fstat(self._fd).st_size else memoryview(mmap.mmap(self._fd, 0))
-        frozen, table, odd = (bytes(memory[at : (at := at + size)]) for size in header[5:])
-        return RankSnapshot(frozen, table, odd, pieces_in(memory[FORMAT.size :], table))
+        data, table, opaque = (bytes(memory[at : (at := at + size)]) for size in header[5:])
+        return RankSnapshot(data, table, opaque, pieces_in(memory[FORMAT.size :], table))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        # Opened anew, because ranks that were handed one descriptor would all hold its lock.
+        # The file is opened again, because ranks that were handed one descriptor would all hold its lock.
         with open(f"/proc/self/fd/{self._fd}", "rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
@@ -137,54 +137,24 @@ class Buffer:
             self._unpin()
             os.close(self._fd)
             self._fd, self._targets, self._unpin = -1, [], lambda: None
-            self._memory = self._stamp = memoryview(b"")
+            self._memory = self._sequence = memoryview(b"")
 
 
-# Whether there is room for a buffer. To find out by using the memory would be a SIGBUS, or the OOM killer.
+def _allocate(fd: int, size: int) -> None:
+    """Give the file `size` bytes of real memory, or raise NoRoom. Half of what there is stays for the script.
 
-
-# Where cgroups of version 2 and 1 keep the limit and the use, and their name for cache that can be dropped.
-_CGROUPS = [
-    ("", "", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-]
-_TRIFLE = 1 << 24
-
-
-class NoRoom(Exception):
-    """The text says what is short."""
-
-
-def grow(fd: int, size: int) -> None:
-    """Give the file `size` bytes of real memory, or raise NoRoom. Half of what there is stays for the script."""
+    To find out by using the memory would end in SIGBUS, or call the OOM killer.
+    """
     growth, disk = size - os.fstat(fd).st_size, os.fstatvfs(fd)
     if growth <= 0:
         return
     total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
     if total and free - growth < total / 2:
         raise NoRoom(f"/dev/shm is too small: it has {total >> 20} MB, of which snapshots may fill half")
-    if growth > _TRIFLE and growth * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > _available() / 2:
+    on_node = growth * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if growth > _SMALL_GROWTH and on_node > min(psutil.virtual_memory().available, cgroup.free_bytes()) / 2:
         raise NoRoom("this job has too little free memory")
     try:
         os.posix_fallocate(fd, 0, size)
     except OSError as error:
         raise NoRoom(f"shared memory cannot be had: {error.strerror}") from error
-
-
-def _available() -> float:
-    least: float = psutil.virtual_memory().available
-    with contextlib.suppress(OSError):
-        groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-        for controller, mount, *files in _CGROUPS:
-            group = Path(groups.get(controller, "/"))
-            folders = (Path("/sys/fs/cgroup", mount, *each.parts[1:]) for each in (group, *group.parents))
-            least = min(least, *(_left_in(folder, *files) for folder in folders))
-    return least
-
-
-def _left_in(folder: Path, limit: str, used: str, cache: str) -> float:
-    try:
-        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-        return int((folder / limit).read_text()) - int((folder / used).read_text()) + int(statistics.get(cache, 0))
-    except (OSError, ValueError):  # no such group, or the limit is "max"
-        return math.inf

@@ -1,20 +1,41 @@
-"""One rank's state at one boundary, read from a buffer: what a checkpoint is written from, or a rank restored from."""
+"""The state in a buffer, parsed. A checkpoint is written from it, and a rank is restored from it."""
 
 import functools
 import io
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from ft_worker import torch_private
-from ft_worker.state import divergence, serialize, tree
-from ft_worker.state.state import Spec, describe
+from ft_worker.state import tree
+from ft_worker.state.divergence import FiniteLimits, find_non_finite
+from ft_worker.state.restore import OwnPiece, RankFile, copy_piece
+from ft_worker.state.serialize import deserialize
+from ft_worker.state.state import describe
 
-OwnPiece = tuple[str, tuple[int, ...], torch.Tensor]  # a rank's shard, with its key and offsets
+
+class Labels(TypedDict, total=False):
+    """The fields of `Manifest` that say why a checkpoint was saved."""
+
+    metric: float | None
+    is_permanent: bool
+    is_named: bool
+
+
+class Metadata(TypedDict):
+    """What is needed to check a snapshot and write its checkpoint, even once its rank has died."""
+
+    quick_digest: int  # of the replicas
+    finite_limits: str  # `FiniteLimits`, as JSON
+    labels: Labels
+    retention: tuple[int, int, Literal["min", "max"]]
+    lineage: str
+    attempt: int
+    began: float  # when that attempt began to train
 
 
 class Piece(NamedTuple):
@@ -23,108 +44,102 @@ class Piece(NamedTuple):
 
 
 class RankSnapshot:
-    """Its tensors are views of the buffer, and last only until that is written again."""
+    """One rank's state at one boundary. Its tensors are views of the buffer, valid until that is written again."""
 
-    def __init__(self, frozen: bytes, table: bytes, odd: bytes, pieces: Iterable[torch.Tensor]) -> None:
+    metadata: Metadata
+    progress: dict[str, object]
+    values: dict[str, object]  # the state, with placeholders for tensors
+
+    def __init__(self, data: bytes, table: bytes, opaque: bytes, pieces: Iterable[torch.Tensor]) -> None:
         rows, pieces = json.loads(table), iter(pieces)
         found = [[Piece(tuple(offsets), next(pieces)) for offsets, _, _ in places] for _, _, places in rows]
-        odd_tensors = torch.load(io.BytesIO(odd), map_location="cpu", weights_only=True) if odd else {}
-        stand_ins = [torch.empty(0, device="cpu") for _ in rows]
-        numbers = {id(each): number for number, each in enumerate(stand_ins)}
-        state, progress, self.notes = serialize.deserialize(frozen, lambda number: stand_ins[number])
-        self.values: dict[str, Any] = state  # with stand-ins for tensors
-        self.progress: dict[str, Any] = progress
-        description = describe(state, lambda stand_in: rows[numbers[id(stand_in)]][0])
+        opaque_tensors = torch.load(io.BytesIO(opaque), map_location="cpu", weights_only=True) if opaque else {}
+        placeholders = [torch.empty(0, device="cpu") for _ in rows]
+        numbers = {id(each): number for number, each in enumerate(placeholders)}
+        self.values, progress, self.metadata = deserialize(data, placeholders.__getitem__)
+        self.progress, self.step = progress, int(progress["step"])
+        description = describe(self.values, lambda placeholder: rows[numbers[id(placeholder)]][0])
         self.outline, self.paths = description.outline, description.paths
-        self.specs: dict[str, Spec] = {}
+        self.infos: dict[str, tree.TensorInfo] = {}
         self.own: dict[str, torch.Tensor] = {}
         self.replicas: dict[str, list[Piece]] = {}
         self.shards: dict[str, list[Piece]] = {}
-        for key, stand_in in description.tensors.items():
-            number = numbers[id(stand_in)]
-            self.specs[key], kind, _ = rows[number]
+        for key, placeholder in description.tensors.items():
+            number = numbers[id(placeholder)]
+            self.infos[key], kind, _ = rows[number]
             if kind in ("replica", "shard"):
                 (self.replicas if kind == "replica" else self.shards)[key] = found[number]
-            elif number in odd_tensors or found[number]:
-                self.own[key] = odd_tensors[number] if kind == "odd" else found[number][0].tensor
+            elif number in opaque_tensors or found[number]:
+                self.own[key] = opaque_tensors[number] if kind == "opaque" else found[number][0].tensor
 
     @property
     def shared(self) -> dict[str, list[Piece]]:
         return self.replicas | self.shards
 
     @functools.cached_property
-    def weights(self) -> divergence.Weights:
-        return divergence.Weights.from_text(self.notes["weights"])
+    def finite_limits(self) -> FiniteLimits:
+        return FiniteLimits(*json.loads(self.metadata["finite_limits"]))
 
-    def flaw(self) -> str:
+    def find_non_finite(self) -> str:
         """Say which weight or optimizer state is not finite in this rank's pieces, or return ""."""
         shared = ((key, piece.tensor) for key, pieces in self.shared.items() for piece in pieces)
-        return divergence.flaw_among((*shared, *self.own.items()), self.weights.limits_in(self.outline))
+        return find_non_finite((*shared, *self.own.items()), self.finite_limits.for_outline(self.outline))
 
     def keep_replicas(self, is_kept: Callable[[str], bool]) -> None:
-        """Each node has all replicas, and only one of them may give the pieces of a key."""
+        """Drop the pieces of all other replicas. Each node has all replicas, and only one may supply each key."""
         self.replicas = {key: pieces if is_kept(key) else [] for key, pieces in self.replicas.items()}
 
-    def rank_file(self, own_keys: Iterable[str]) -> dict[str, Any]:
-        """Return the content of this rank's file in a checkpoint."""
-        return {
-            "state": json.dumps(self.outline),
-            "progress": json.dumps(tree.outline(self.progress, lambda *_: None)),
-            "tensors": {key: self.own[key] for key in own_keys},
-        }
+    def rank_file(self, tensors: dict[str, torch.Tensor], pieces: list[OwnPiece]) -> RankFile:
+        progress = json.dumps(tree.outline(self.progress))
+        return {"state": json.dumps(self.outline), "progress": progress, "tensors": tensors, "pieces": pieces}
 
 
-def pack_odd(tensors: Sequence[torch.Tensor], indices: Sequence[int]) -> bytes:
+def pack_opaque(tensors: Sequence[torch.Tensor], indices: Sequence[int]) -> bytes:
     if not indices:
         return b""
-    file = io.BytesIO()
-    torch.save({index: tensors[index].detach().cpu() for index in indices}, file)
+    torch.save({index: tensors[index].detach().cpu() for index in indices}, file := io.BytesIO())
     return file.getvalue()
 
 
 class GlobalSnapshot:
-    """The images of one boundary, by rank: of all, or of those that a rank needs."""
+    """The snapshots of one boundary, by rank: those of all ranks, or those that one rank needs to be restored."""
 
-    def __init__(self, images: Mapping[int, RankSnapshot], world_size: int) -> None:
-        self.images, self.world_size = images, world_size
-        self.notes = next(iter(images.values())).notes
+    def __init__(self, ranks: Mapping[int, RankSnapshot], world_size: int) -> None:
+        self.ranks, self.world_size = ranks, world_size
+        self.metadata = next(iter(ranks.values())).metadata
         self._pieces: dict[str, dict[tuple[int, ...], torch.Tensor]] = {}
-        for image in images.values():
-            for key, pieces in image.shared.items():
+        for snapshot in ranks.values():
+            for key, pieces in snapshot.shared.items():
                 self._pieces.setdefault(key, {}).update(each for each in pieces if each.tensor.numel())
+
+    def quick_digest(self) -> int | None:
+        """Return the digest of the replicas, or None if they differed between the ranks."""
+        digests = {each.metadata["quick_digest"] for each in self.ranks.values()}
+        return digests.pop() if len(digests) == 1 else None
 
     def is_complete(self) -> bool:
         """Say whether the replicas were the same on all ranks, and every piece of them is here."""
-        images = self.images.values()
-        return len({image.notes["glance"] for image in images}) == 1 and all(
-            sum(each.numel() for each in self._pieces[key].values()) == math.prod(image.specs[key]["shape"])
-            for image in images
-            for key in (image.shared if len(images) == self.world_size else image.replicas)
+        return self.quick_digest() is not None and all(
+            sum(each.numel() for each in self._pieces[key].values()) == math.prod(snapshot.infos[key]["shape"])
+            for snapshot in self.ranks.values()
+            for key in (snapshot.shared if len(self.ranks) == self.world_size else snapshot.replicas)
         )
 
-    def flaw(self) -> str:
-        return next(filter(None, (each.flaw() for each in self.images.values())), "")
+    def find_non_finite(self) -> str:
+        return next(filter(None, (each.find_non_finite() for each in self.ranks.values())), "")
 
-    def read_rank_file(self, rank: int) -> dict[str, Any]:
-        image = self.images[rank]
-        content = image.rank_file(image.own)
-        return content | {
-            "tensors": {key: each.clone() for key, each in content["tensors"].items()},
-            "pieces": [(key, *each) for key, some in image.shards.items() for each in some if each.tensor.numel()],
-        }
+    def read_rank_file(self, rank: int) -> RankFile:
+        snapshot = self.ranks[rank]
+        pieces = [(key, *each) for key, some in snapshot.shards.items() for each in some if each.tensor.numel()]
+        return snapshot.rank_file({key: each.clone() for key, each in snapshot.own.items()}, pieces)
 
     @torch.no_grad()
-    def read_shared(self, targets: dict[str, Any], own_pieces: Sequence[OwnPiece] = ()) -> None:
-        own = {(key, corner): tensor for key, corner, tensor in own_pieces}
+    def read_shared(self, targets: dict[str, torch.Tensor], own_pieces: Sequence[OwnPiece] = ()) -> None:
+        own = {(key, offsets): tensor for key, offsets, tensor in own_pieces}
         for key, target in targets.items():
-            if isinstance(target, DTensor):  # laid out as it was, so its shard is one of the pieces
-                (offsets,), local = torch_private.shard_offsets(target), target.to_local()
-                if local.numel():
-                    local.copy_(own.get((key, tuple(offsets)), self._pieces[key][tuple(offsets)]))
-                continue
-            for corner, piece in self._pieces[key].items():
-                put(target, corner, own.get((key, corner), piece))
-
-
-def put(whole: torch.Tensor, corner: Sequence[int], piece: torch.Tensor) -> None:
-    whole[tuple(slice(start, start + size) for start, size in zip(corner, piece.shape, strict=True))].copy_(piece)
+            if not isinstance(target, DTensor):
+                for offsets, piece in self._pieces[key].items():
+                    copy_piece(target, offsets, own.get((key, offsets), piece))
+            elif (local := target.to_local()).numel():  # it is laid out as it was, so its shard is one of the pieces
+                (offsets,) = map(tuple, torch_private.shard_offsets(target))
+                local.copy_(own.get((key, offsets), self._pieces[key][offsets]))

@@ -15,23 +15,23 @@ class Device:
 
     runs_ahead = False
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Wait for the work that has been queued."""
 
-    def mark(self) -> Callable[[], bool]:
+    def record_event(self) -> Callable[[], bool]:
         """Return a function that says whether the work that is queued from now on may have begun."""
         return lambda: True
 
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
         """False once a communicator has failed: its abort lets queued steps run on unfinished gradients."""
         return True
 
-    def aside(self) -> contextlib.AbstractContextManager[None]:
+    def side_stream(self) -> contextlib.AbstractContextManager[None]:
         """Run work that does not wait for what is queued, and is finished when the block ends."""
         return contextlib.nullcontext()
 
     def copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-        """Copy to host memory, `aside`."""
+        """Copy to host memory, on the side stream."""
         torch_private.copy_all(targets, sources)
 
     def pin(self, address: int, size: int) -> Callable[[], object]:
@@ -45,19 +45,19 @@ class Cuda(Device):
     def __init__(self, *devices: torch.device) -> None:
         self._device, self._streams = devices[0], [torch.cuda.Stream(each) for each in devices]
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         for each in self._streams:
             torch.cuda.synchronize(each.device)
 
-    def mark(self) -> Callable[[], bool]:
+    def record_event(self) -> Callable[[], bool]:
         events = [torch.cuda.current_stream(each.device).record_event() for each in self._streams]
         return lambda: any(each.query() for each in events)
 
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
         return not torch_private.has_nccl_failed()
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def side_stream(self) -> Iterator[None]:
         with torch.cuda.device(self._device), contextlib.ExitStack() as scopes:
             for each in self._streams:
                 scopes.enter_context(torch.cuda.stream(each))
@@ -66,7 +66,7 @@ class Cuda(Device):
             each.synchronize()
 
     def copy(self, targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-        with self.aside():
+        with self.side_stream():
             torch_private.copy_all(targets, sources)
 
     def pin(self, address: int, size: int) -> Callable[[], object]:

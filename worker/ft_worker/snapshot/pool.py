@@ -1,96 +1,121 @@
-"""The buffers of all ranks on this node, and which boundaries they hold whole.
+"""Finds complete snapshots: in the buffers of this node's ranks, or by a plan in those of several nodes."""
 
-A *snapshot* has a rank's share of the replicas and all else of its state. A *record* is a snapshot without the
-replicas, and is whole together with the *rescue*, in which one rank has put all of them. Ranks are counted from the
-node's first here.
-"""
-
-import os
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from ft_worker.protocol.ipc import BUFFERS_PER_RANK
+from ft_worker.distributed import Peers
 from ft_worker.snapshot.buffer import Buffer
-from ft_worker.snapshot.contents import GlobalSnapshot
-from ft_worker.snapshot.header import Header
+from ft_worker.snapshot.contents import GlobalSnapshot, RankSnapshot
+from ft_worker.snapshot.header import FIRST_RECORD_SLOT, RESCUE, RESCUE_SLOT, Header, LoadPlan, ReplicaSource
+
+OpenBuffer = Callable[[int, int, int], int]  # from a node, a sequence number and a rank to a descriptor, or OSError
 
 
-class Buffers:
+class RankBuffers:
     def __init__(self, fds: Sequence[int]) -> None:
         self.all = [Buffer(fd) for fd in fds]
-        self.snapshots, self.records, self.rescue = self.all[:3], self.all[3:6], self.all[BUFFERS_PER_RANK - 1]
+        self.snapshots, self.records = self.all[:FIRST_RECORD_SLOT], self.all[FIRST_RECORD_SLOT:RESCUE_SLOT]
 
-    def with_stamp(self, stamp: int) -> Buffer | None:
-        return next((each for each in self.snapshots + self.records if each.header.stamp == stamp), None)
+    def with_sequence(self, sequence: int) -> Buffer | None:
+        return next((each for each in self.all[:RESCUE_SLOT] if each.header.sequence == sequence), None)
 
 
-class Found(NamedTuple):
+class Candidate(NamedTuple):
+    """A boundary that all ranks have finished writing."""
+
     header: Header
     is_rescue: bool
 
     @property
     def origin(self) -> str:
-        return f"rescued from rank {self.header.writer}" if self.is_rescue else "snapshot"
+        return f"rescued from rank {self.header.rank}" if self.is_rescue else "snapshot"
 
 
 class BufferPool:
+    """The buffers of all ranks on this node. Ranks are counted from the node's first here."""
+
     def __init__(self, size: int, open_files: Callable[[int], Sequence[int]]) -> None:
         """`open_files` returns descriptors of a rank's buffers, which this object closes."""
         self._size, self._open_files = size, open_files
-        self._ranks: dict[int, Buffers] = {}
+        self._ranks: dict[int, RankBuffers] = {}
 
-    def of(self, rank: int) -> Buffers:
+    def of(self, rank: int) -> RankBuffers:
         if rank not in self._ranks:
-            self._ranks[rank] = Buffers(self._open_files(rank))
+            self._ranks[rank] = RankBuffers(self._open_files(rank))
         return self._ranks[rank]
 
     @property
     def rescue(self) -> Buffer:
-        return self.of(0).rescue
+        return self.of(0).all[RESCUE_SLOT]
 
-    def stamps(self, rank: int) -> set[int]:
+    def sequences(self, rank: int) -> set[int]:
         """Return the boundaries of which the rank has a snapshot or a record now."""
-        return {each.reread().stamp for each in self.of(rank).snapshots + self.of(rank).records} - {0}
+        return {each.reread().sequence for each in self.of(rank).all[:RESCUE_SLOT]} - {0}
 
-    def common_stamps(self) -> set[int]:
-        return set.intersection(*map(self.stamps, range(self._size)))
+    def common_sequences(self) -> set[int]:
+        return set.intersection(*map(self.sequences, range(self._size)))
 
-    def highest_stamp(self) -> int:
-        return max(self.rescue.reread().stamp, *(max(self.stamps(rank), default=0) for rank in range(self._size)))
+    def highest_sequence(self) -> int:
+        return max({self.rescue.reread().sequence}.union(*map(self.sequences, range(self._size))))
 
-    def candidates(self) -> list[Found]:
-        """Return what all ranks have finished writing, the newest first."""
+    def candidates(self) -> list[Candidate]:
+        """The newest is first."""
         found, snapshots = [], self.of(0).snapshots
-        for stamp in sorted(self.common_stamps(), reverse=True):
-            if first := next((each for each in snapshots if each.header.stamp == stamp), None):
-                found.append(Found(first.header, False))
-            elif self.rescue.reread().stamp == stamp:
-                found.append(Found(self.rescue.header, True))
+        for sequence in sorted(self.common_sequences(), reverse=True):
+            if first := next((each for each in snapshots if each.header.sequence == sequence), None):
+                found.append(Candidate(first.header, False))
+            elif self.rescue.reread().sequence == sequence:
+                found.append(Candidate(self.rescue.header, True))
         return found
 
-    def wholes(self) -> Iterator[tuple[Found, GlobalSnapshot]]:
+    def complete_snapshots(self) -> Iterator[tuple[Candidate, GlobalSnapshot]]:
         """Yield the candidates that can be trusted. No rank may be writing."""
-        for found in self.candidates():
-            if (whole := self.read(found)).is_complete():
-                yield found, whole
+        for candidate in self.candidates():
+            if (snapshot := self.read(candidate)).is_complete():
+                yield candidate, snapshot
 
-    def read(self, found: Found) -> GlobalSnapshot:
+    def read(self, candidate: Candidate) -> GlobalSnapshot:
         for rank in range(self._size):
             for each in self.of(rank).all:
                 each.reread()
-        buffers = [self.of(rank).with_stamp(found.header.stamp) for rank in range(self._size)]
-        images = [each.image() for each in buffers if each is not None]
-        if found.is_rescue:
-            images[0].replicas = self.rescue.image().replicas
-        return GlobalSnapshot(dict(enumerate(images)), len(images))
+        buffers = [self.of(rank).with_sequence(candidate.header.sequence) for rank in range(self._size)]
+        snapshots = [each.read() for each in buffers if each is not None]
+        if candidate.is_rescue:
+            snapshots[0].replicas = self.rescue.read().replicas
+        return GlobalSnapshot(dict(enumerate(snapshots)), len(snapshots))
 
     def close(self) -> None:
-        for buffers in self._ranks.values():
-            for each in buffers.all:
+        while self._ranks:
+            for each in self._ranks.popitem()[1].all:
                 each.close()
-        self._ranks.clear()
 
 
-def private_files(_rank: int) -> list[int]:
-    """For a rank whose snapshots need not outlive it. These are not limited by the size of /dev/shm."""
-    return [os.memfd_create("ft-snapshot") for _ in range(BUFFERS_PER_RANK)]
+def gather(
+    plan: LoadPlan, ranks: Collection[int], source: ReplicaSource | None, open_buffer: OpenBuffer
+) -> GlobalSnapshot:
+    """Return the snapshots of `ranks` from any node, with the replicas if there is a `source` to take them from."""
+
+    def read(node: int, rank: int) -> RankSnapshot:
+        with contextlib.closing(Buffer(open_buffer(node, plan.header.sequence, rank))) as buffer:
+            return buffer.read()
+
+    snapshots = {rank: read(plan.holders[rank], rank) for rank in ranks}
+    with_share = source.ranks if source and not source.is_rescue else []
+    for rank, snapshot in snapshots.items():
+        if rank not in with_share or (source and plan.holders[rank] != source.node):
+            snapshot.keep_replicas(lambda _: False)
+    first = next(iter(snapshots.values()))
+    if source and first.replicas:
+        if source.is_rescue:
+            first.replicas = read(source.node, RESCUE).replicas
+        for rank in with_share:
+            if rank not in snapshots or plan.holders[rank] != source.node:
+                snapshots[rank] = read(source.node, rank)
+    return GlobalSnapshot(snapshots, len(plan.holders))
+
+
+def is_consistent(peers: Peers, digests: list[int | None]) -> bool:
+    """Say whether all peers have gathered the same replicas. A digest of None marks a snapshot that is of no use."""
+    found = peers.decide(digests, lambda by_peer: list({each for some in by_peer for each in some}))
+    return len(found) == 1 and found != [None]

@@ -1,14 +1,14 @@
-"""Which pieces of the state's tensors a rank copies, and where in a buffer each goes.
+"""Which ranks have each tensor of the state, which pieces of it a rank copies, and where in a buffer each goes.
 
-A tensor is a *replica* (the same on all ranks, which split the work), a *shard* of a distributed tensor, the rank's
-*own*, or *odd*: sparse, quantized or of a subclass, and so not a block of memory.
+A tensor is a *replica* (the same on all ranks, which split the work of copying it), a *shard* of a distributed tensor,
+the rank's *own*, or *opaque*: sparse, quantized or of a subclass, and so not one block of memory.
 """
 
 import json
 import math
 import operator
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import xxhash
@@ -16,107 +16,25 @@ from torch.distributed.tensor import DTensor
 
 from ft_worker import torch_private
 from ft_worker.state import tree
-from ft_worker.state.state import spec_of
+from ft_worker.state.state import info_of
 
-Holds = Literal["share", "no replicas", "only replicas"]
+Content = Literal["share", "no replicas", "only replicas"]  # of a snapshot, a record and the rescue
+_Cut = slice | int | None  # selects a piece of a tensor: some rows, one of the local shards, or all of it
 
 _traits = operator.attrgetter("__class__", "shape", "dtype")
 _ALIGNMENT = 64
 _SPLIT_ABOVE = 1 << 20  # bytes. A smaller replica goes whole to the rank that has least
-
-
-class Layout:
-    def __init__(self, tensors: Sequence[torch.Tensor], replicas: Collection[int], rank: int, size: int, holds: Holds):
-        """`replicas` has the indices of the tensors that are the same on all `size` ranks."""
-        self.nbytes = 0
-        self.replica_indices: list[int] = []
-        self.odd_indices: list[int] = []
-        self._signature = _signature(tensors)
-        self._picks: list[tuple[int, slice | int | None]] = []  # a tensor, and its rows or which local shard
-        self._loads = [0] * size
-        rows = []
-        for index, tensor in enumerate(tensors):
-            kind = _kind(tensor, index in replicas)
-            cuts: list[tuple[slice | int | None, list[int]]] = []
-            if kind == "replica":
-                self.replica_indices.append(index)
-                if holds != "no replicas":
-                    cuts = self._share(tensor, rank) if holds == "share" else [(None, [0] * tensor.dim())]
-            elif holds != "only replicas":
-                self.odd_indices += [index] * (kind == "odd")
-                cuts = [(None, [0] * tensor.dim())] * (kind == "own")
-                cuts += list(enumerate(torch_private.shard_offsets(tensor))) if kind == "shard" else []
-            rows.append([spec_of(tensor), kind, [self._place(tensor, index, *cut) for cut in cuts]])
-        self.table = json.dumps(rows).encode()
-
-    def fits(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return _signature(tensors) == self._signature
-
-    def sources(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Return the live pieces, in the order of `pieces_in`."""
-        return [tensors[index] if cut is None else _piece(tensors[index], cut) for index, cut in self._picks]
-
-    def _share(self, tensor: torch.Tensor, rank: int) -> list[tuple[slice | int | None, list[int]]]:
-        size, zeros = len(self._loads), [0] * tensor.dim()
-        if tensor.nbytes > _SPLIT_ABOVE and len(tensor) >= size:
-            start, stop = (len(tensor) * each // size for each in (rank, rank + 1))
-            return [(slice(start, stop), [start, *zeros[1:]])]
-        owner = self._loads.index(min(self._loads))
-        self._loads[owner] += tensor.nbytes + 4096  # each copy has a fixed cost too
-        return [(None, zeros)] if owner == rank else []
-
-    def _place(self, tensor: torch.Tensor, index: int, cut: slice | int | None, offsets: list[int]) -> list[Any]:
-        piece, at = tensor if cut is None else _piece(tensor, cut), self.nbytes
-        self._picks.append((index, cut))
-        self.nbytes += -(-piece.nbytes // _ALIGNMENT) * _ALIGNMENT
-        return [offsets, list(piece.shape), at]
-
-
-def pieces_in(memory: memoryview, table: bytes) -> list[torch.Tensor]:
-    """Return a tensor over `memory` for each piece in a layout's table."""
-    pieces = []
-    for spec, _, places in json.loads(table):
-        dtype = tree.dtype_named(spec["dtype"])
-        for _, shape, at in places:
-            if count := math.prod(shape):
-                pieces.append(torch.frombuffer(memory, dtype=dtype, count=count, offset=at).view(shape))
-            else:
-                pieces.append(torch.empty(shape, dtype=dtype, device="cpu"))
-    return pieces
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided if type(tensor) in (torch.Tensor, torch.nn.Parameter) else False
-    return is_dense and not tensor.is_quantized and not tensor.is_nested
-
-
-def _kind(tensor: torch.Tensor, is_replica: bool) -> str:
-    if isinstance(tensor, DTensor | torch_private.Shards):
-        return "shard"
-    if not is_plain(tensor):
-        return "odd"
-    return "replica" if tensor.numel() and is_replica else "own"
-
-
-def _piece(tensor: torch.Tensor, cut: slice | int) -> torch.Tensor:
-    return tensor.detach()[cut] if isinstance(cut, slice) else torch_private.local_shards(tensor)[cut]
-
-
-def _signature(tensors: Sequence[torch.Tensor]) -> list[object]:
-    return list(map(_traits, tensors))
-
-
-# Which tensors are the same on all ranks, so that ranks can share the copying, and one can stand in for another.
-#
-# DDP's parameters and their optimizer state should be, and nothing else is taken to be, however equal it looks. Digests
-# then check that they are: a script may step between all-reduces, and an optimizer may shard its state.
-
-
-_GLANCE = 64  # elements of each parameter, at each step
-_ALL_BELOW, _SAMPLE = 1 << 23, 4096  # elements in all that are hashed whole; else of each tensor, beside its sum
+_LEADING = 64  # elements of each parameter, in the quick digest
+_ALL_BELOW, _SAMPLE = 1 << 23, 4096  # fewer elements in all are hashed whole. Else a sample of each tensor, and its sum
 
 
 class Replicas:
+    """The tensors that are the same on all ranks, so that ranks can share the copying, and one can supply another.
+
+    DDP's parameters and their optimizer state should be, and nothing else is taken to be, however equal it looks.
+    Digests then check that they are: a script may step between all-reduces, and an optimizer may shard its state.
+    """
+
     def __init__(self, parameters: Sequence[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._parameters = [each for each in parameters if is_plain(each) and each.numel()]
         self.expected = {id(each) for each in parameters}  # whatever the digests go on to show
@@ -131,23 +49,23 @@ class Replicas:
     def addresses(self) -> set[int]:
         return {each.data_ptr() for each in (*self._parameters, *self._optimizer_state())}
 
-    def glance(self) -> int:
+    def quick_digest(self) -> int:
         """Return a digest of the start of each parameter. It is cheap enough for every snapshot."""
         if (addresses := [each.data_ptr() for each in self._parameters]) != self._addresses:
-            heads = list(map(leading_bytes, self._parameters))
-            self._addresses, self._on_host = addresses, [each.numpy().data for each in heads if each.is_cpu]
-            self._on_devices = {each.device: [] for each in heads if not each.is_cpu}
-            for each in heads:
+            views = list(map(leading_bytes, self._parameters))
+            self._addresses, self._on_host = addresses, [each.numpy().data for each in views if each.is_cpu]
+            self._on_devices = {each.device: [] for each in views if not each.is_cpu}
+            for each in views:
                 self._on_devices.get(each.device, []).append(each)
-        fetched = [torch.cat(heads).cpu().numpy().data for heads in self._on_devices.values()]
+        fetched = [torch.cat(views).cpu().numpy().data for views in self._on_devices.values()]
         return xxhash.xxh3_64_intdigest(b"".join(self._on_host + fetched))
 
     def digests(self) -> list[str]:
-        """Return a closer look at the parameters, and one at the optimizer state."""
+        """Return a digest that every element of the parameters enters, and one of the optimizer state."""
         return [_digest(self._parameters), _digest(list(self._optimizer_state()))]
 
     def trust_only(self, parameters: bool, optimizer_state: bool) -> bool:
-        """Return whether this is less than before."""
+        """Stop treating as replicas what the digests show to differ. Return whether that changes anything."""
         is_less = bool(self) and (not parameters or (bool(self._optimizers) and not optimizer_state))
         self._parameters = self._parameters if parameters else []
         self._optimizers = self._optimizers if parameters and optimizer_state else []
@@ -160,10 +78,96 @@ class Replicas:
                 yield from (each for each in values if isinstance(each, torch.Tensor) and is_plain(each))
 
 
+class Layout:
+    """The pieces that one rank copies into a buffer.
+
+    `table` is JSON with a row for each tensor: its `TensorInfo`, its kind, and for each piece its offsets in the
+    tensor, its shape and its position in the buffer.
+    """
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], replicas: Collection[int], rank: int, size: int, content: Content
+    ) -> None:
+        """`replicas` has the indices of the tensors that are the same on all `size` ranks."""
+        self.nbytes = 0
+        self.replica_indices: list[int] = []
+        self.opaque_indices: list[int] = []
+        self._signature = list(map(_traits, tensors))
+        self._pieces: list[tuple[int, _Cut]] = []
+        self._loads = [0] * size
+        rows = []
+        for index, tensor in enumerate(tensors):
+            kind = _kind(tensor, index in replicas)
+            cuts: list[tuple[_Cut, list[int]]] = []
+            if kind == "replica":
+                self.replica_indices.append(index)
+                if content != "no replicas":
+                    cuts = self._share(tensor, rank) if content == "share" else [(None, [0] * tensor.dim())]
+            elif content != "only replicas":
+                self.opaque_indices += [index] * (kind == "opaque")
+                cuts = [(None, [0] * tensor.dim())] * (kind == "own")
+                cuts += list(enumerate(torch_private.shard_offsets(tensor))) if kind == "shard" else []
+            rows.append([info_of(tensor), kind, [self._add(tensor, index, *cut) for cut in cuts]])
+        self.table = json.dumps(rows).encode()
+
+    def fits(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return list(map(_traits, tensors)) == self._signature
+
+    def sources(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return the live pieces, in the order of `pieces_in`."""
+        return [tensors[index] if cut is None else _piece(tensors[index], cut) for index, cut in self._pieces]
+
+    def _share(self, tensor: torch.Tensor, rank: int) -> list[tuple[_Cut, list[int]]]:
+        size, zeros = len(self._loads), [0] * tensor.dim()
+        if tensor.nbytes > _SPLIT_ABOVE and len(tensor) >= size:
+            start, stop = (len(tensor) * each // size for each in (rank, rank + 1))
+            return [(slice(start, stop), [start, *zeros[1:]])]
+        owner = self._loads.index(min(self._loads))
+        self._loads[owner] += tensor.nbytes + 4096  # each copy has a fixed cost too
+        return [(None, zeros)] if owner == rank else []
+
+    def _add(self, tensor: torch.Tensor, index: int, cut: _Cut, offsets: list[int]) -> tuple[list[int], list[int], int]:
+        piece, at = tensor if cut is None else _piece(tensor, cut), self.nbytes
+        self._pieces.append((index, cut))
+        self.nbytes += -(-piece.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return offsets, list(piece.shape), at
+
+
+def pieces_in(memory: memoryview, table: bytes) -> list[torch.Tensor]:
+    """Return a tensor over `memory` for each piece in a layout's table."""
+    pieces = []
+    for info, _, places in json.loads(table):
+        dtype = tree.dtype_named(info["dtype"])
+        for _, shape, at in places:
+            if count := math.prod(shape):
+                pieces.append(torch.frombuffer(memory, dtype=dtype, count=count, offset=at).view(shape))
+            else:
+                pieces.append(torch.empty(shape, dtype=dtype, device="cpu"))
+    return pieces
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Say whether it is an ordinary dense tensor, whose values can be copied as they lie in memory."""
+    is_dense = tensor.layout == torch.strided if type(tensor) in (torch.Tensor, torch.nn.Parameter) else False
+    return is_dense and not tensor.is_quantized and not tensor.is_nested
+
+
 def leading_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Return a view of the first bytes of a tensor's memory, whatever its strides."""
-    flat = tensor.detach().resolve_conj().resolve_neg().as_strided((min(tensor.numel(), _GLANCE),), (1,))
+    flat = tensor.detach().resolve_conj().resolve_neg().as_strided((min(tensor.numel(), _LEADING),), (1,))
     return flat.view(torch.uint8)
+
+
+def _kind(tensor: torch.Tensor, is_replica: bool) -> str:
+    if isinstance(tensor, DTensor | torch_private.Shards):
+        return "shard"
+    if not is_plain(tensor):
+        return "opaque"
+    return "replica" if tensor.numel() and is_replica else "own"
+
+
+def _piece(tensor: torch.Tensor, cut: slice | int) -> torch.Tensor:
+    return tensor.detach()[cut] if isinstance(cut, slice) else torch_private.local_shards(tensor)[cut]
 
 
 def _digest(tensors: list[torch.Tensor]) -> str:

@@ -1,14 +1,16 @@
 """Turns all of the state but its tensors into bytes, fast enough to do at every step.
 
 Pickle's C code does the walking. Whatever is not a built-in type goes through `tree`, so the bytes can name only the
-two classes in `thaw`, and they hold exactly what a checkpoint can.
+two classes that `deserialize` allows, and they hold exactly what a checkpoint can. They never go to disk.
 """
 
 import collections
 import io
+import operator
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,94 +22,175 @@ from ft_worker import torch_private
 from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
 from ft_worker.state.placement import is_plain, leading_bytes
+from ft_worker.state.stateful import OptimizerStateful, Stateful
 
 
-class _Made:
-    """Stands for what `thaw` makes of a tag and its arguments. One class, since pickle is slow to look each up."""
+class _Tagged:
+    """Stands for what `deserialize` makes of a tag and its arguments. One class, since pickle is slow to find each."""
 
 
 @dataclass(frozen=True)
-class Frozen:
-    """A result of `freeze`, which stands for its value inside another."""
+class Serialized:
+    """A result of `serialize`. Inside another value it stands for what was serialized, which need not be done again."""
 
     data: bytes
     tensors: list[torch.Tensor]
 
 
-class Octets(bytes):
-    """Thaws as a NumPy array of bytes, and is quicker to make and to freeze than one."""
+class DeferredJson(bytes):
+    """What `serialize` has made of a value with no tensors. It is deserialized as `tree.as_text` of that value."""
 
 
 # Pickle looks a class up through the import machinery each time, unless it has it in its memo. So each result begins
-# with the instructions that put `_Made` there, and takes that memo for granted.
-_PREAMBLE = pickle.dumps(_Made, 2).removesuffix(pickle.STOP) + pickle.POP
-_MEMO = {id(_Made): (0, _Made)}
+# with the instructions that put `_Tagged` there, and takes that memo for granted.
+_PREAMBLE = pickle.dumps(_Tagged, 2).removesuffix(pickle.STOP) + pickle.POP
+_MEMO = {id(_Tagged): (0, _Tagged)}
+_parameters_of = operator.itemgetter("params")
 
 
-class _Freezer(pickle.Pickler):
+class _Pickler(pickle.Pickler):
     tensors: list[torch.Tensor]
 
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is Frozen:
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is Serialized:
             self.tensors += value.tensors
-            return _Made, ("nested", value.data, len(self.tensors) - len(value.tensors))
-        if kind is Octets:
-            return _Made, ("array", "u1", len(value), bytes(value))
-        if kind is collections.OrderedDict or value is collections.OrderedDict:
+            return _Tagged, ("nested", value.data, len(self.tensors) - len(value.tensors))
+        if type(value) is np.ndarray and value.dtype.kind in "biufc":
+            return _Tagged, ("array", value.dtype.str, value.shape, value.tobytes())
+        if type(value) is DeferredJson:
+            return _Tagged, ("json", bytes(value))
+        if type(value) is collections.OrderedDict or value is collections.OrderedDict:
             return NotImplemented
         if isinstance(value, torch.Tensor):
-            return _Made, ("tensor", self._number((), value))
-        if kind is np.ndarray and value.dtype.kind in "biufc":
-            return _Made, ("array", value.dtype.str, value.shape, value.tobytes())
-        return _Made, ("outlined", tree.outline(value, self._number))
+            return _Tagged, ("tensor", self._number((), value))
+        return _Tagged, ("outlined", tree.outline(value, self._number))
 
     def _number(self, _path: tree.Path, tensor: torch.Tensor) -> int:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
 
-def serialize(value: Any, *, is_canonical: bool = False) -> tuple[bytes, list[torch.Tensor]]:
+def serialize(value: object, *, is_canonical: bool = False) -> tuple[bytes, list[torch.Tensor]]:
     """Return the bytes, and the live tensors that they number. With `is_canonical`, equal values give equal bytes."""
     chunks = [_PREAMBLE]
-    freezer = _Freezer(SimpleNamespace(write=chunks.append), 4)
-    freezer.tensors, freezer.fast, freezer.memo = [], is_canonical, _MEMO
-    freezer.dump(value)
-    return b"".join(chunks), freezer.tensors
+    pickler = _Pickler(SimpleNamespace(write=chunks.append), 4)
+    pickler.tensors, pickler.fast, pickler.memo = [], is_canonical, _MEMO
+    pickler.dump(value)
+    return b"".join(chunks), pickler.tensors
 
 
-def deserialize(frozen: bytes, tensor: Callable[[int], Any]) -> Any:
+def deserialize(data: bytes, tensor: Callable[[int], torch.Tensor]) -> Any:
     """Return the value, with what `tensor` returns for each number."""
-    makers: dict[str, Any] = {
+    makers: dict[str, Callable[..., object]] = {
         "tensor": tensor,
-        "nested": lambda data, first: deserialize(data, lambda number: tensor(first + number)),
-        "array": lambda dtype, shape, data: np.frombuffer(data, dtype).reshape(shape).copy(),
+        "nested": lambda inner, first: deserialize(inner, lambda number: tensor(first + number)),
+        "array": lambda dtype, shape, values: np.frombuffer(values, dtype).reshape(shape).copy(),
+        "json": lambda inner: tree.as_text(deserialize(inner, tensor)),
         "outlined": lambda outline: tree.join(outline, tensor),
     }
-    classes = {"_Made": lambda tag, *arguments: makers[tag](*arguments), "OrderedDict": collections.OrderedDict}
+    classes = {_Tagged.__name__: lambda tag, *rest: makers[tag](*rest), "OrderedDict": collections.OrderedDict}
 
-    class Thawer(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> object:
             if name not in classes:
                 raise CheckpointError(f"a snapshot asks for {module}.{name}, which is not part of its format")
             return classes[name]
 
-    return Thawer(io.BytesIO(frozen)).load()
+    return Unpickler(io.BytesIO(data)).load()
 
 
-# Tells whether state has changed, without reading more than the start of each tensor.
+def fingerprint(values: object) -> str:
+    """Return a text that changes when the state does, without reading more than the start of each tensor.
 
-
-def fingerprint(values: Any) -> str:
-    """Count the writes to each tensor. The start of its content shows those through `.data`, and a new tensor."""
-    frozen, tensors = serialize(values, is_canonical=True)
-    digest = xxhash.xxh3_128(frozen)
+    It counts the writes to each tensor. The start of its content shows those through `.data`, and a new tensor.
+    """
+    data, tensors = serialize(values, is_canonical=True)
+    digest = xxhash.xxh3_128(data)
     digest.update(str([(torch_private.write_count(each), each.shape) for each in tensors]).encode())
-    heads: dict[torch.device, list[torch.Tensor]] = {}
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
     for tensor in tensors:
         for each in filter(is_plain, torch_private.local_shards(tensor)):
             if each.numel() and 0 not in each.stride():
-                heads.setdefault(each.device, []).append(leading_bytes(each))
-    for some in heads.values():
+                by_device.setdefault(each.device, []).append(leading_bytes(each))
+    for some in by_device.values():
         digest.update(torch.cat(some).cpu().numpy().data)
     return digest.hexdigest()
+
+
+def cached_state_dict(part: Stateful) -> Callable[[], object]:
+    """Return a quicker `part.state_dict`, whose result is only for `serialize`.
+
+    A stock module's or optimizer's state dict names the same tensors at every step, so it is serialized once. That
+    halves the time of a small snapshot. Wherever the result could differ, the real `state_dict` is called.
+    """
+    if type(part) is Stateful and isinstance(part.owner, torch.nn.Module):
+        return _ModuleCache(part.owner)
+    if type(part) is OptimizerStateful and type(part.owner).state_dict is torch.optim.Optimizer.state_dict:
+        return _OptimizerCache(part)
+    return part.state_dict
+
+
+class _Unchanged:
+    """True while some lists and live views of dicts hold the very objects that they did when it was made."""
+
+    def __init__(self, views: list[Collection[object]]) -> None:
+        self._views, self._objects = views, [*chain.from_iterable(views)]
+
+    def __bool__(self) -> bool:
+        now = [*chain.from_iterable(self._views)]
+        return len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
+
+
+class _ModuleCache:
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._is_valid: _Unchanged | None = None
+        self._cached: Serialized | None = None
+
+    def __call__(self) -> object:
+        if not self._is_valid:
+            modules = list(self._module.modules())
+            tables = (table for each in modules for table in torch_private.state_tables(each))
+            self._is_valid = _Unchanged([each.values() for each in tables])
+            is_stock = all(map(torch_private.has_stock_state, modules))
+            self._cached = Serialized(*serialize(self._module.state_dict(keep_vars=True))) if is_stock else None
+        return self._cached or self._module.state_dict()
+
+
+class _OptimizerCache:
+    """The groups' settings, such as the learning rate, are not cached."""
+
+    def __init__(self, part: OptimizerStateful) -> None:
+        self._part, self._optimizer = part, part.owner
+        self._is_valid: _Unchanged | None = None
+        self._containers: list[object] = []  # the state, and each group's list of parameters
+        self._cached: Serialized | None = None
+        self._numbers: list[dict[str, list[int]]] = []  # which stand for each group's parameters in a state dict
+        self._extra: dict[str, Serialized] = {}
+
+    def __call__(self) -> object:
+        optimizer = self._optimizer
+        if torch_private.has_state_hooks(optimizer):
+            return self._part.state_dict()
+        groups = optimizer.param_groups
+        containers = [optimizer.state, *map(_parameters_of, groups)]
+        is_same = len(containers) == len(self._containers) and all(map(operator.is_, containers, self._containers))
+        if not (is_same and self._is_valid):
+            self._containers = containers
+            self._refresh()
+        if self._cached is None:
+            return self._part.state_dict()
+        return {"state": self._cached, "param_groups": [*map(operator.or_, groups, self._numbers)], **self._extra}
+
+    def _refresh(self) -> None:
+        live, state = self._optimizer.state, self._optimizer.state_dict()
+        tables = [each.values() for each in live.values() if type(each) is dict]
+        has_only_tensors = len(tables) == len(live) and all(
+            each is None or (isinstance(each, torch.Tensor) and is_plain(each)) for each in chain(*tables)
+        )
+        lists = map(_parameters_of, self._optimizer.param_groups)
+        self._is_valid = _Unchanged([live.keys(), live.values(), *tables, *lists])
+        self._cached = Serialized(*serialize(state["state"])) if has_only_tensors else None
+        self._numbers = [{"params": each["params"]} for each in state["param_groups"]]
+        extra = self._part.extra_parameters()
+        self._extra = {self._part.key: Serialized(*serialize(extra))} if extra else {}

@@ -1,46 +1,47 @@
-"""The user's state: taking it from its objects, describing it, and putting it back."""
+"""The script's state: taking it from its objects, putting it back, and refusing what a checkpoint could not hold."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import StateDict
 
 from ft_worker import distributed, torch_private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
-from ft_worker.state.stateful import OptimizerStateful, inside, parts_of
+from ft_worker.state.stateful import OptimizerStateful, parts_of, wrapped_by
 
-Spec = dict[str, Any]  # a tensor's entry in an outline
+_INSTEAD = "and run the script without Run: `ft_launcher --max-restarts 10` then restarts it after a fault"
+_WITH_DCP = f"Save and load the state with torch.distributed.checkpoint, {_INSTEAD}"
 
 
 @dataclass
 class Description:
-    outline: Any
+    outline: object
     tensors: dict[str, torch.Tensor]
     paths: dict[str, tree.Path]
 
 
-def describe(values: dict[str, Any], spec: Callable[[torch.Tensor], Spec]) -> Description:
+def describe(values: object, info: Callable[[torch.Tensor], Mapping[str, object]] = lambda _: {}) -> Description:
     """Give each tensor a key. Raise CheckpointError, with the key, for what cannot be saved."""
     found = Description(None, {}, {})
 
-    def note(path: tree.Path, tensor: torch.Tensor) -> Spec:
+    def add(path: tree.Path, tensor: torch.Tensor) -> object:
         key = tree.key_of(path)
         if torch.nn.parameter.is_lazy(tensor) or (tensor.is_meta and not isinstance(tensor, torch_private.Shards)):
             raise CheckpointError(f"state {key!r} has no values yet, since it is lazy or on the meta device")
         while key in found.tensors:  # {"a.b": x, "a": {"b": y}}, or the keys 1 and "1"
             key += "'"
         found.tensors[key], found.paths[key] = tensor, path
-        return {"key": key, **spec(tensor)}
+        return {"key": key, **info(tensor)}
 
-    found.outline = tree.outline(values, note)
+    found.outline = tree.outline(values, add)
     return found
 
 
-def spec_of(tensor: torch.Tensor) -> Spec:
+def info_of(tensor: torch.Tensor) -> tree.TensorInfo:
     return {
         "shape": list(tensor.shape),
         "dtype": tree.dtype_name(tensor.dtype),
@@ -51,13 +52,13 @@ def spec_of(tensor: torch.Tensor) -> Spec:
 
 
 def sharding_of(tensor: torch.Tensor) -> str | None:
-    """Describe how a DTensor is laid out over ranks. Any other tensor gives None."""
+    """Describe how a DTensor is laid out over ranks. object other tensor gives None."""
     if not isinstance(tensor, DTensor):
         return None
     return f"{list(tensor.device_mesh.shape)} {', '.join(map(str, tensor.placements))}"
 
 
-def _has_other_dtypes(owner: Any, saved: Any) -> bool:
+def _has_other_dtypes(owner: object, saved: object) -> bool:
     """Whether the script has changed the dtype of a model's weights since they were saved."""
     if not (isinstance(owner, torch.nn.Module) and isinstance(saved, Mapping)):
         return False
@@ -72,7 +73,7 @@ def _memory_of(tensor: torch.Tensor) -> object:
     return id(tensor)
 
 
-def _parameters_in(owners: Collection[Any]) -> list[torch.Tensor]:
+def _parameters_in(owners: Collection[object]) -> list[torch.Tensor]:
     modules = (each for each in owners if isinstance(each, torch.nn.Module))
     groups = (group for each in owners if isinstance(each, torch.optim.Optimizer) for group in each.param_groups)
     found = [*(each for module in modules for each in module.parameters()), *(p for g in groups for p in g["params"])]
@@ -80,10 +81,11 @@ def _parameters_in(owners: Collection[Any]) -> list[torch.Tensor]:
 
 
 class State:
-    def __init__(self, parts: Mapping[str, Any]) -> None:
+    def __init__(self, parts: Mapping[str, object]) -> None:
         self.parts = parts_of(parts)
         self.owners = [part.owner for part in self.parts.values()]
         self.optimizers = [each for each in self.owners if isinstance(each, torch.optim.Optimizer)]
+        self.is_gathered = any(part.is_gathered for part in self.parts.values())
         self.weights: dict[str, list[torch.Tensor]] = {}  # once inspected: the parameters behind each key that has any
         self.stepped: set[int] = set()  # once inspected: the ids of the optimizers' parameters
         self._devices: list[torch.device] | None = None
@@ -92,52 +94,52 @@ class State:
     def parameters(self) -> list[torch.Tensor]:
         return _parameters_in(self.owners)
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> dict[str, object]:
         """The tensors in it are the live ones. With FSDP1 all ranks must call it together."""
         return {name: part.state_dict() for name, part in self.parts.items()}
 
     def live_tensors(self) -> dict[str, torch.Tensor]:
-        return describe(self.values(), lambda _: {}).tensors
+        return describe(self.values()).tensors
 
     def inspect(self) -> list[torch.device]:
         """Return the tensors' devices, or raise CheckpointError for state that cannot be saved. It looks only once."""
         if self._devices is None:
             for name, part in self.parts.items():
-                check_owner(name, part.owner)
+                _check_owner(name, part.owner)
             optimizers = {name: part for name, part in self.parts.items() if isinstance(part, OptimizerStateful)}
             for part in optimizers.values():
                 part.held = None
-            found, parameters = describe(self.values(), lambda _: {}), self.parameters
+            found, parameters = describe(self.values()), self.parameters
             for key, tensor in found.tensors.items():
-                check_tensor(key, tensor)
+                _check_tensor(key, tensor)
             self.weights = self._weights_in(found, parameters)
             held = self._held_in(found)
             for name, part in optimizers.items():
                 part.held = held
-                for key, tensor in describe({name: {part.key: part.loose()}}, lambda _: {}).tensors.items():
-                    check_tensor(key, tensor)
+                for key, tensor in describe({name: {part.key: part.extra_parameters()}}).tensors.items():
+                    _check_tensor(key, tensor)
                     self.weights[key] = [tensor]
             self.stepped = {id(p) for each in self.optimizers for group in each.param_groups for p in group["params"]}
             self._devices = list(dict.fromkeys(each.device for each in (*parameters, *found.tensors.values())))
         return self._devices
 
-    def check(self, saved: Mapping[str, Any]) -> None:
+    def check(self, saved: Mapping[str, object]) -> None:
         if set(saved) != set(self.parts):
             raise CheckpointError(f"it holds the state {sorted(saved)}, but this job has {sorted(self.parts)}")
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        copies = self._unsaved_copies(saved)
+    def restore(self, saved: Mapping[str, StateDict]) -> None:
+        copies = self._missing_master_weights(saved)
         is_retyped = any(_has_other_dtypes(part.owner, saved[name]) for name, part in self.parts.items())
         for name, part in self.parts.items():
             try:
                 if isinstance(part, OptimizerStateful):
-                    part.load_state_dict(saved[name], may_cast=is_retyped)  # torch's casts are then wanted
+                    part.load_state_dict(saved[name], may_cast=is_retyped)  # torch's casts are wanted then
                 else:
                     part.load_state_dict(saved[name])
             except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
                 raise  # a fault, which another attempt may not meet
             except (RuntimeError, ValueError, KeyError) as error:
-                if part.is_gathered and "peer" in str(error):  # gloo's word for a rank that has died
+                if part.is_gathered and "peer" in str(error):  # gloo says so when a rank has died
                     raise
                 raise CheckpointError(f"its {name!r} does not fit: {' '.join(str(error).split())}") from error
         with torch.no_grad():
@@ -145,7 +147,7 @@ class State:
                 copy.copy_(weight)
 
     def _weights_in(self, found: Description, parameters: list[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
-        wrapped = _parameters_in([each for owner in self.owners for each in inside(owner)])
+        wrapped = _parameters_in([each for owner in self.owners for each in wrapped_by(owner)])
         # A module's own goes first, since a master weight may begin as a view of it.
         by_memory = {_memory_of(each): each for each in reversed([*parameters, *wrapped])}
         modules = {name: part.owner for name, part in self.parts.items() if isinstance(part.owner, torch.nn.Module)}
@@ -157,7 +159,7 @@ class State:
         buffers = {name: {key.rpartition(".")[2] for key, _ in modules[name].named_buffers()} for name in flat}
         weights: dict[str, list[torch.Tensor]] = {}
         for key, tensor in found.tensors.items():
-            name, last = found.paths[key][0], str(found.paths[key][-1])
+            name, last = str(found.paths[key][0]), str(found.paths[key][-1])
             if name in flat:
                 if flat[name] and last.rpartition(".")[2] not in buffers[name]:
                     weights[key] = flat[name]
@@ -168,25 +170,29 @@ class State:
         return weights
 
     def _held_in(self, found: Description) -> dict[int, torch.Tensor]:
-        """A mere view in a module or a dict, such as the best weights so far, may part from a parameter later."""
+        """Return the parameters that a part saves. A view of one, such as the best weights, may be replaced later."""
         held = _parameters_in([each for each in self.owners if isinstance(each, torch.nn.Module)])
         for key, some in self.weights.items():
             is_wrapper = not isinstance(self.parts[str(found.paths[key][0])].owner, torch.nn.Module | dict)
             held += (each for each in some if is_wrapper or each is found.tensors[key])
         return {id(each): each for each in held}
 
-    def _unsaved_copies(self, saved: Mapping[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def _missing_master_weights(self, saved: Mapping[str, StateDict]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Formats 1 and 2 lack master weights. Pair each with the weight that it is still a copy of."""
         pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         for name, part in self.parts.items():
-            if isinstance(part, OptimizerStateful) and (loose := part.loose()) and part.key not in saved[name]:
+            if (
+                isinstance(part, OptimizerStateful)
+                and (extra := part.extra_parameters())
+                and part.key not in saved[name]
+            ):
                 modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
                 weights = [each for module in modules for each in module.parameters() if id(each) not in self.stepped]
-                for copy in loose.values():
-                    twins = (at for at, each in enumerate(weights) if _is_copy(copy, each))
-                    if (place := next(twins, None)) is not None:
+                for copy in extra.values():
+                    matches = (at for at, each in enumerate(weights) if _is_copy(copy, each))
+                    if (place := next(matches, None)) is not None:
                         pairs.append((copy, weights.pop(place)))
-                notice_inexact(f"the checkpoint lacks {len(loose)} tensors that {name!r} steps on and no module holds")
+                notice_inexact(f"the checkpoint lacks {len(extra)} tensors that {name!r} steps on and no module holds")
         return pairs
 
 
@@ -198,11 +204,7 @@ def _is_copy(copy: torch.Tensor, weight: torch.Tensor) -> bool:
 # Refuses, when `Run` is entered, the parallel layouts whose state a checkpoint could not hold whole.
 
 
-_INSTEAD = "and run the script without Run: `ft_launcher --max-restarts 10` then restarts it after a fault"
-_WITH_DCP = f"Save and load the state with torch.distributed.checkpoint, {_INSTEAD}"
-
-
-def check_owner(name: str, owner: Any) -> None:
+def _check_owner(name: str, owner: object) -> None:
     modules = list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
     partitioned = (hasattr(each, "ds_id") for module in modules for each in module.parameters(recurse=False))
     if any(map(_is_deepspeeds, {type(owner), *map(type, modules)})) or any(partitioned):
@@ -215,7 +217,7 @@ def check_owner(name: str, owner: Any) -> None:
             raise CheckpointError(_on_some_ranks(f"state[{name!r}]", size))
 
 
-def check_tensor(key: str, tensor: torch.Tensor) -> None:
+def _check_tensor(key: str, tensor: torch.Tensor) -> None:
     if not isinstance(tensor, DTensor):
         return
     if (size := tensor.device_mesh.size()) != distributed.world_size():

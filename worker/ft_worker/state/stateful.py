@@ -1,25 +1,29 @@
-"""How each kind of object in `Run`'s state gives its state and takes it back."""
+"""Gives each kind of object in `Run`'s state, called a *part* of it, one `state_dict` and `load_state_dict`."""
 
 import contextlib
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
+from torch.optim.optimizer import StateDict
 
 from ft_worker import torch_private
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import FullyShardedDataParallel
 
 
 class Stateful:
     """Anything with `state_dict` and `load_state_dict`."""
 
-    is_gathered = False  # whether all ranks must give their state together, and each takes back whole tensors
+    is_gathered = False  # whether all ranks must call `state_dict` together, and each loads whole tensors
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> object:
         return self.owner.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
@@ -32,89 +36,89 @@ class OptimizerStateful(Stateful):
     key = "parameters"
     held: Mapping[int, torch.Tensor] | None = None  # by other parts, by id. None until the state has been inspected
 
-    def state_dict(self) -> Any:
-        state = self._give_own()
-        return {**state, self.key: loose} if (loose := self.loose()) and isinstance(state, Mapping) else state
+    def state_dict(self) -> object:
+        state, extra = self._own_state_dict(), self.extra_parameters()
+        return {**state, self.key: extra} if extra and isinstance(state, Mapping) else state
 
-    def load_state_dict(self, state: Any, *, may_cast: bool = False) -> None:
-        if self._has_loose(state):
+    def load_state_dict(self, state: StateDict, *, may_cast: bool = False) -> None:
+        if self._has_extra(state):
             live, state = dict(enumerate(self.parameters())), dict(state)
             for place, saved in state.pop(self.key).items():
                 if place not in live or live[place].shape != saved.shape:
                     raise ValueError(f"its parameter {place}, of shape {list(saved.shape)}, is not this optimizer's")
                 with torch.no_grad():
                     live[place].copy_(saved)
-        self._take_own(state, may_cast)
+        self._load_own(state, may_cast)
 
     def parameters(self) -> list[torch.Tensor]:
         return [each for group in self.owner.param_groups for each in group["params"]]
 
-    def loose(self) -> dict[int, torch.Tensor]:
+    def extra_parameters(self) -> dict[int, torch.Tensor]:
         held = self.held
         return {} if held is None else {at: each for at, each in enumerate(self.parameters()) if id(each) not in held}
 
-    def _has_loose(self, state: Any) -> bool:
+    def _has_extra(self, state: object) -> bool:
         return isinstance(state, Mapping) and self.key in state and "param_groups" in state
 
-    def _give_own(self) -> Any:
+    def _own_state_dict(self) -> object:
         return self.owner.state_dict()
 
-    def _take_own(self, state: Any, may_cast: bool) -> None:
+    def _load_own(self, state: StateDict, may_cast: bool) -> None:
         if may_cast:
             self.owner.load_state_dict(state)
         else:
             _load_optimizer(self.owner, state)
 
 
-class _Holder(OptimizerStateful):
+class _OptimizerWrapper(OptimizerStateful):
     """An object of the script's that saves optimizers of its own, as Lookahead does."""
 
     key = "ft_parameters"
 
-    def __init__(self, owner: Any, optimizers: list[torch.optim.Optimizer]) -> None:
+    def __init__(self, owner: object, optimizers: list[torch.optim.Optimizer]) -> None:
         super().__init__(owner)
         self._optimizers = optimizers
-        modules = (each for each in inside(owner) if isinstance(each, torch.nn.Module))
+        modules = (each for each in wrapped_by(owner) if isinstance(each, torch.nn.Module))
         self._in_modules = {id(each) for module in modules for each in module.parameters()}
 
     def parameters(self) -> list[torch.Tensor]:
         return [each for optimizer in self._optimizers for group in optimizer.param_groups for each in group["params"]]
 
-    def loose(self) -> dict[int, torch.Tensor]:
-        return {at: each for at, each in super().loose().items() if id(each) not in self._in_modules}
+    def extra_parameters(self) -> dict[int, torch.Tensor]:
+        return {at: each for at, each in super().extra_parameters().items() if id(each) not in self._in_modules}
 
-    def _has_loose(self, state: Any) -> bool:
+    def _has_extra(self, state: object) -> bool:
         return isinstance(state, Mapping) and self.key in state
 
-    def _take_own(self, state: Any, may_cast: bool) -> None:
+    def _load_own(self, state: StateDict, may_cast: bool) -> None:
         self.owner.load_state_dict(state)
 
 
 class _Dict(Stateful):
-    def state_dict(self) -> Any:
+    def state_dict(self) -> object:
         return dict(self.owner)
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.owner.clear()
         self.owner.update(state)
 
 
 class _Generator(Stateful):
-    def state_dict(self) -> Any:
+    def state_dict(self) -> object:
         return self.owner.get_state().numpy()
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: object) -> None:
         self.owner.set_state(torch.from_numpy(state))
 
 
 class _Zero(OptimizerStateful):
     """ZeroRedundancyOptimizer's own `state_dict` needs all of the state moved to one rank first."""
 
-    def _give_own(self) -> Any:
+    def _own_state_dict(self) -> object:
         settings = [{key: value for key, value in each.items() if key != "params"} for each in self.owner.param_groups]
         return {"local": self.owner.optim.state_dict(), "param_groups": settings}
 
-    def _take_own(self, state: Any, may_cast: bool) -> None:
+    def _load_own(self, state: StateDict, may_cast: bool) -> None:
         _load_optimizer(self.owner.optim, state["local"])
         for group, settings in zip(self.owner.param_groups, state["param_groups"], strict=True):
             group.update(settings)
@@ -125,55 +129,55 @@ class _Fsdp1(Stateful):
 
     is_gathered = True
 
-    def __init__(self, owner: Any, model: torch.nn.Module) -> None:
+    def __init__(self, owner: object, model: torch.nn.Module) -> None:
         super().__init__(owner)
         self._model = model
 
-    def state_dict(self) -> Any:
-        with self._in_form("SHARDED_STATE_DICT") as fsdp:
+    def state_dict(self) -> object:
+        with self._state_dict_type("SHARDED_STATE_DICT") as fsdp:
             if self.owner is self._model:
                 return torch_private.with_shards(self.owner.state_dict())
             return torch_private.with_shards(fsdp.optim_state_dict(self._model, self.owner))
 
-    def load_state_dict(self, state: Any) -> None:
-        with self._in_form("FULL_STATE_DICT") as fsdp:
+    def load_state_dict(self, state: StateDict) -> None:
+        with self._state_dict_type("FULL_STATE_DICT") as fsdp:
             is_model = self.owner is self._model
             self.owner.load_state_dict(
                 state if is_model else fsdp.optim_state_dict_to_load(self._model, self.owner, state)
             )
 
     @contextlib.contextmanager
-    def _in_form(self, form: str) -> Iterator[Any]:
+    def _state_dict_type(self, kind: str) -> Iterator["type[FullyShardedDataParallel]"]:
         from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that these functions are old
-            with FullyShardedDataParallel.state_dict_type(self._model, StateDictType[form]):
+            warnings.simplefilter("ignore")  # torch warns that these functions are deprecated
+            with FullyShardedDataParallel.state_dict_type(self._model, StateDictType[kind]):
                 yield FullyShardedDataParallel
 
 
-def parts_of(state: Mapping[str, Any]) -> dict[str, Stateful]:
+def parts_of(state: Mapping[str, object]) -> dict[str, Stateful]:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict of names to objects, not a {type(state).__name__}")
     owners = {name: _unwrapped(owner) for name, owner in state.items()}
-    flat, named = [each for each in owners.values() if _has_fsdp1(each)], set(map(id, owners.values()))
-    return {name: _part(name, owner, flat, named) for name, owner in owners.items()}
+    fsdp1_models, named = list(filter(_has_fsdp1, owners.values())), set(map(id, owners.values()))
+    return {name: _part(name, owner, fsdp1_models, named) for name, owner in owners.items()}
 
 
-def inside(owner: Any) -> list[Any]:
+def wrapped_by(owner: object) -> list[torch.nn.Module | torch.optim.Optimizer]:
     """Return the modules and optimizers that another kind of object may save as a part of its own state."""
     kinds = torch.nn.Module, torch.optim.Optimizer
     values = () if isinstance(owner, kinds) else getattr(owner, "__dict__", {}).values()
     return [each for each in values if issubclass(type(each), kinds)]
 
 
-def _unwrapped(owner: Any) -> Any:
+def _unwrapped(owner: object) -> object:
     while isinstance(owner, _class_if_imported("accelerate.optimizer", "AcceleratedOptimizer")):
-        owner = owner.optimizer  # which takes the steps, and has the hooks
+        owner = vars(owner)["optimizer"]  # this one takes the steps, and has the hooks
     return torch_private.unwrap(owner)
 
 
-def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module], named: set[int]) -> Stateful:
+def _part(name: str, owner: object, fsdp1_models: list[torch.nn.Module], named: set[int]) -> Stateful:
     if not isinstance(name, str):
         raise TypeError(f"the names in state must be strings, and {name!r} is not")
     if isinstance(owner, Stateful):
@@ -186,8 +190,8 @@ def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module], named: set
     if isinstance(owner, torch.optim.Optimizer):
         return OptimizerStateful(owner)
     if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
-        own = [each for each in inside(owner) if isinstance(each, torch.optim.Optimizer) and id(each) not in named]
-        return _Holder(owner, own) if own else Stateful(owner)
+        own = [each for each in wrapped_by(owner) if isinstance(each, torch.optim.Optimizer) and id(each) not in named]
+        return _OptimizerWrapper(owner, own) if own else Stateful(owner)
     if isinstance(owner, torch.Generator):
         return _Generator(owner)
     if isinstance(owner, MutableMapping):
@@ -202,10 +206,11 @@ def _part(name: str, owner: Any, fsdp1_models: list[torch.nn.Module], named: set
     )
 
 
-def _load_optimizer(optimizer: torch.optim.Optimizer, state: Any) -> None:
+def _load_optimizer(optimizer: torch.optim.Optimizer, state: StateDict) -> None:
     """torch casts all state to its parameter's dtype, which rounds the float32 moments of bfloat16 weights."""
     optimizer.load_state_dict(state)
-    # torch's own keep only scalars in another dtype. If a moment has one, the script has changed that of its weights.
+    # torch's own optimizers keep only scalars in another dtype than the weights. If a moment of theirs differs, the
+    # script has changed the weights' dtype.
     is_torchs = getattr(type(optimizer).step, "__module__", "").startswith("torch.")
     if is_torchs and not isinstance(optimizer, torch.optim.NAdam | torch.optim.ASGD):
         return
@@ -230,15 +235,14 @@ def _uncast(loaded: Any, saved: Any, only_scalars: bool) -> Any:
 
 
 def trains(optimizer: torch.optim.Optimizer, parameters: Iterator[torch.Tensor]) -> bool:
-    return not {id(each) for group in optimizer.param_groups for each in group["params"]}.isdisjoint(
-        map(id, parameters)
-    )
+    own = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    return not own.isdisjoint(map(id, parameters))
 
 
-def _has_fsdp1(owner: Any) -> bool:
+def _has_fsdp1(owner: object) -> TypeGuard[torch.nn.Module]:
     kind = _class_if_imported("torch.distributed.fsdp", "FullyShardedDataParallel")
     return isinstance(owner, torch.nn.Module) and any(isinstance(each, kind) for each in owner.modules())
 
 
-def _class_if_imported(module: str, name: str) -> Any:
+def _class_if_imported(module: str, name: str) -> type | tuple[()]:
     return getattr(sys.modules.get(module), name, ())

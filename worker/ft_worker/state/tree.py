@@ -8,37 +8,52 @@ import base64
 import collections
 import json
 import pathlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ft_worker.errors import CheckpointError
 
-Path = tuple[Any, ...]
+Path = tuple[object, ...]  # the keys and indices that lead to a value
 
-_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict, "counter": collections.Counter}
-_FACTORIES: dict[str, Any] = {each.__name__: each for each in (int, float, list, dict, set, str, bool)}
+_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+_MAPPINGS: dict[str, type] = {"dict": dict, "ordered_dict": collections.OrderedDict, "counter": collections.Counter}
+_FACTORIES: dict[str, type] = {each.__name__: each for each in (int, float, list, dict, set, str, bool)}
 _SCALARS = {type(None), bool, int, float, str}
 _TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _MAPPINGS).items()}
+
+
+class TensorInfo(TypedDict):
+    shape: list[int]
+    dtype: str
+    device: str
+    sharding: str | None  # of a DTensor
+    requires_grad: bool
+
+
+class TensorSpec(TensorInfo):
+    """A tensor's entry in the outline of a snapshot or a checkpoint."""
+
+    key: str
 
 
 def key_of(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def outline(value: Any, on_tensor: Callable[[Path, torch.Tensor], Any], path: Path = ()) -> Any:
+def outline(value: Any, on_tensor: Callable[[Path, torch.Tensor], object] = lambda *_: None, path: Path = ()) -> object:
     """Return the outline of `value`, with what `on_tensor` returns in place of each tensor."""
 
-    def items(mapping: Any) -> list[Any]:
+    def items(mapping: Mapping[object, object]) -> list[object]:
         return [
             [outline(key, on_tensor, path), outline(item, on_tensor, (*path, key))] for key, item in mapping.items()
         ]
 
-    def members(collection: Any) -> list[Any]:
-        if _SCALARS.issuperset(map(type, collection)):  # such as the 625 words of Python's random stream
+    def members(collection: Collection[object]) -> list[object]:
+        if _SCALARS.issuperset(map(type, collection)):  # such as the 625 words of Python's random generator
             return list(collection)
         return [outline(item, on_tensor, (*path, index)) for index, item in enumerate(collection)]
 
@@ -60,7 +75,7 @@ def outline(value: Any, on_tensor: Callable[[Path, torch.Tensor], Any], path: Pa
     return _outline_leaf(value, path)
 
 
-def _outline_leaf(value: Any, path: Path) -> Any:
+def _outline_leaf(value: object, path: Path) -> object:
     if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUMm":
         tag = "array" if isinstance(value, np.ndarray) else "scalar"
         return {tag: [value.dtype.str, list(value.shape), base64.b64encode(value.tobytes()).decode()]}
@@ -80,10 +95,10 @@ def _outline_leaf(value: Any, path: Path) -> Any:
     )
 
 
-def join(node: Any, tensor: Callable[[Any], Any]) -> Any:
+def join(node: object, tensor: Callable[[Any], object] = lambda _: None) -> Any:
     """Return the value that `node` outlines, with what `tensor` returns for each of `on_tensor`'s results."""
 
-    def items(pairs: list[Any]) -> dict[Any, Any]:
+    def items(pairs: list[list[object]]) -> dict[object, object]:
         return {join(key, tensor): join(item, tensor) for key, item in pairs}
 
     if isinstance(node, list):
@@ -98,8 +113,8 @@ def join(node: Any, tensor: Callable[[Any], Any]) -> Any:
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](join(content, tensor))
     if tag == "module_state":
-        state: Any = collections.OrderedDict(items(content[0]))
-        state._metadata = join(content[1], tensor)
+        state = collections.OrderedDict(items(content[0]))
+        vars(state)["_metadata"] = join(content[1], tensor)
         return state
     if tag == "default_dict":
         return collections.defaultdict(_FACTORIES[content[0]], items(content[1]))
@@ -108,25 +123,35 @@ def join(node: Any, tensor: Callable[[Any], Any]) -> Any:
     return _LEAVES[tag](content)
 
 
-def specs_in(node: Any) -> list[Any]:
-    """Return what `on_tensor` gave for each tensor in an outline."""
-    specs: list[Any] = []
+def items_in(node: object) -> dict[str, object]:
+    """Return the outlines of a dict's values, by its string keys. The outline of anything else has none."""
+    pairs = node.get("dict", ()) if isinstance(node, dict) else ()
+    return {key: item for key, item in pairs if isinstance(key, str)}
+
+
+def specs_in(node: object) -> list[TensorSpec]:
+    specs: list[TensorSpec] = []
     join(node, specs.append)
     return specs
 
 
-def as_text(value: Any) -> str:
+def specs_in_modules(state: object) -> list[TensorSpec]:
+    """Return the tensors of those parts of a state's outline that are modules."""
+    return specs_in([each for each in items_in(state).values() if isinstance(each, dict) and "module_state" in each])
+
+
+def as_text(value: object) -> str:
     """Return JSON that holds the tensors too. It is for a loader's state, in which they are few and small."""
 
-    def whole(_: Path, tensor: torch.Tensor) -> Any:
+    def with_values(_: Path, tensor: torch.Tensor) -> object:
         data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
         return [dtype_name(tensor.dtype), list(tensor.shape), base64.b64encode(data).decode()]
 
-    return json.dumps(outline(value, whole))
+    return json.dumps(outline(value, with_values))
 
 
 def from_text(text: str) -> Any:
-    def tensor(content: list[Any]) -> torch.Tensor:
+    def tensor(content: tuple[str, list[int], str]) -> torch.Tensor:
         data = np.frombuffer(base64.b64decode(content[2]), np.uint8).copy()
         return torch.from_numpy(data).view(dtype_named(content[0])).reshape(content[1])
 
@@ -144,14 +169,13 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-def _array(content: list[Any]) -> Any:
-    dtype, shape, data = content
+def _array(dtype: str, shape: list[int], data: str) -> NDArray[np.generic]:
     return np.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy()
 
 
-_LEAVES: dict[str, Callable[[Any], Any]] = {
-    "array": _array,
-    "scalar": lambda content: _array(content)[()],
+_LEAVES: dict[str, Callable[..., object]] = {
+    "array": lambda content: _array(*content),
+    "scalar": lambda content: _array(*content)[()],
     "bytes": base64.b64decode,
     "complex": lambda content: complex(*content),
     "dtype": dtype_named,

@@ -1,205 +1,212 @@
-"""Finds the newest state in memory that is whole and finite on every rank. All ranks call it."""
+"""Finds the newest state that is complete and finite on every rank, in memory or on disk, and loads it.
+
+All ranks call each function here. At the same step, memory wins.
+"""
 
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import msgspec
 
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.checkpoint.manifest import Manifest
 from ft_worker.checkpoint.reader import CheckpointReader
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
-from ft_worker.protocol import ipc
-from ft_worker.protocol.client import report
-from ft_worker.snapshot import gather, header
+from ft_worker.protocol import client, env_vars
 from ft_worker.snapshot.contents import GlobalSnapshot
-from ft_worker.snapshot.header import Header, LoadPlan
+from ft_worker.snapshot.header import Header, Inventory, LoadPlan, first_sequence_of, load_plans
 from ft_worker.snapshot.node_client import NodeClient
-from ft_worker.snapshot.pool import BufferPool, Found
+from ft_worker.snapshot.pool import BufferPool, Candidate, gather, is_consistent
 from ft_worker.state import divergence, restore
 from ft_worker.state.state import State
 
-IsWanted = Callable[[dict[str, Any]], bool]  # of a state, by its progress. All ranks give the same answer
-
-
-class Diverged(NamedTuple):
-    """A state that was passed over, since it is not finite."""
-
-    attempt: int
-    step: int
-    flaw: str
-
-
-@dataclass
-class Memory:
-    highest_stamp: int = 0
-    found: Found | None = None
-    whole: GlobalSnapshot | None = None
-    for_disk: Any = ()  # the stamps and steps of snapshots whose checkpoints were cut off
-    diverged: Diverged | None = None  # the oldest
-
-
-def find_snapshot(
-    peers: Peers, pool: BufferPool, node_client: NodeClient, state: State, is_wanted: IsWanted | None
-) -> Memory:
-    if node_client.has_others:
-        return _on_all_nodes(peers, pool, node_client, state, is_wanted)
-    return _on_one_node(peers, pool, is_wanted)
-
-
-def _on_one_node(peers: Peers, pool: BufferPool, is_wanted: IsWanted | None) -> Memory:
-    wholes, diverged = pool.wholes(), None
-    while True:
-        whole, choice = None, None
-        if peers.rank == 0:
-            found, whole = next(wholes, (None, None))
-            choice = [pool.highest_stamp(), found, _for_disk([each.header for each in pool.candidates()], found)]
-        highest, chosen, for_disk = peers.broadcast(choice)
-        if not chosen:
-            return Memory(highest, diverged=diverged)
-        found = Found(Header(*chosen[0]), chosen[1])
-        whole = whole or pool.read(found)
-        if is_wanted and not is_wanted(whole.images[peers.rank].progress):
-            continue
-        if not (flaw := peers.first_problem(whole.images[peers.rank].flaw())):
-            return Memory(highest, found, whole, for_disk, diverged)
-        diverged = Diverged(whole.notes["attempt"], found.header.step, flaw)
-
-
-def _on_all_nodes(
-    peers: Peers, pool: BufferPool, node_client: NodeClient, state: State, is_wanted: IsWanted | None
-) -> Memory:
-    highest, addresses, listed = peers.decide(node_client.holdings(), _survey)
-    highest = max(highest, header.least_stamp(int(os.environ[ipc.ATTEMPT_VARIABLE])))
-    plans = [LoadPlan.from_json(each) for each in listed]
-    diverged = None
-    for plan in plans:
-        whole = _fetch(plan, peers, node_client, state, addresses)
-        if peers.decide(whole and gather.glance_at(whole, has_replicas=True), gather.are_alike):
-            assert whole is not None
-            if is_wanted and not is_wanted(whole.images[min(peers.rank, whole.world_size - 1)].progress):
-                continue
-            if flaw := peers.first_problem(whole.flaw()):
-                diverged = Diverged(whole.notes["attempt"], plan.header.step, flaw)
-                continue
-            found = Found(plan.header, plan.sources[0].is_rescue)
-            if for_disk := _for_disk([each.header for each in plans], found):  # only a rank's own can be written again
-                own = {each.reread().stamp for each in pool.of(node_client.index).snapshots}
-                for_disk = peers.decide([each for each in for_disk if each[0] in own], _common)
-            return Memory(highest, found, whole, for_disk, diverged)
-    return Memory(highest, diverged=diverged)
-
-
-def _survey(by_rank: list[list[dict[str, Any]]]) -> list[Any]:
-    """The members come first, so that their places in the list are their nodes' numbers."""
-    holdings = [each[0] for each in by_rank if each] + by_rank[0][1:]
-    return [
-        header.highest_stamp(holdings),
-        [(each["address"], each["port"]) for each in holdings],
-        header.plans(holdings),
-    ]
-
-
-def _fetch(
-    plan: LoadPlan, peers: Peers, node_client: NodeClient, state: State, addresses: list[Any]
-) -> GlobalSnapshot | None:
-    def open_buffer(node: int, stamp: int, rank: int) -> int:
-        address, port = ("", 0) if node == node_client.number else addresses[node]
-        return node_client.borrow(address, port, stamp, rank)
-
-    size = len(plan.holders)
-    ranks = {min(peers.rank, size - 1), *([1] if size not in (1, peers.size) else [])}
-    try:
-        whole = gather.gather(plan, ranks, plan.source_for(node_client.number), open_buffer)
-        if not any(image.shards for image in whole.images.values()):
-            return whole
-        if size != peers.size:
-            return None
-        is_gathered = any(part.is_gathered for part in state.parts.values())
-        return (
-            gather.gather(plan, range(size), plan.source_for(node_client.number), open_buffer) if is_gathered else whole
-        )
-    except OSError as error:
-        report("notice", text=f"the state in another node's memory cannot be had: {error}.")
-        return None
-
-
-def _for_disk(headers: list[Header], found: Found | None) -> list[list[int]]:
-    return [list(each[:2]) for each in headers if found and each.is_for_disk and each.stamp <= found.header.stamp]
-
-
-def _common(by_rank: list[list[Any]]) -> list[Any]:
-    return [each for each in by_rank[0] if all(each in theirs for theirs in by_rank)]
-
-
-# Finds the newest state that is whole and finite on every rank, and loads it. All ranks call it.
+IsWanted = Callable[[dict[str, Any]], bool]  # judges a state by its progress. All ranks give the same answer
+_Index = tuple[int, list[tuple[str, int]], list[LoadPlan]]  # the highest sequence number, and where each node listens
 
 
 @dataclass
 class ResumeResult:
-    first_stamp: int  # above all that any buffer has held
+    first_sequence: int  # above all that any buffer has held
     source: restore.Source | None = None
     progress: dict[str, Any] | None = None
     path: Path | None = None  # of the source, if it is on disk
-    unsaved: int = 0  # the stamp of a snapshot whose checkpoint was cut off
+    unsaved: int = 0  # the sequence number of a snapshot whose checkpoint was cut off
+
+
+class _Diverged(NamedTuple):
+    """A snapshot that was passed over, since it is not finite."""
+
+    attempt: int
+    step: int
+    problem: str
+
+
+@dataclass
+class _InMemory:
+    highest_sequence: int = 0
+    diverged: _Diverged | None = None  # the oldest
+    candidate: Candidate | None = None
+    snapshot: GlobalSnapshot | None = None
+    unsaved: list[list[int]] = field(default_factory=list)  # sequence numbers and steps of cut-off checkpoints
 
 
 def resume(
     peers: Peers,
     checkpoints: CheckpointManager,
     pool: BufferPool | None,
-    node_client: NodeClient,
+    node: NodeClient,
     state: State,
     check: restore.Check | None = None,
     is_wanted: IsWanted | None = None,
 ) -> ResumeResult:
     """A state that is not wanted is passed over for an older one, and its checkpoint is left as it is."""
-    memory = Memory() if pool is None else find_snapshot(peers, pool, node_client, state, is_wanted)
-    start, found, origin = ResumeResult(memory.highest_stamp + 1), memory.found, ""
+    memory = _InMemory()
+    if pool is not None and node.is_multi_node:
+        memory = _find_snapshot_on_all_nodes(peers, pool, node, state, is_wanted)
+    elif pool is not None:
+        memory = _find_snapshot_on_one_node(peers, pool, is_wanted)
     if memory.diverged:
-        if isinstance(error := divergence.error_for(peers, node_client, *memory.diverged), CheckpointError):
-            raise error
-        if peers.rank == 0:
-            report("warning", text=f"{error}.")
-    in_memory = (memory.whole.notes["lineage"], memory.whole.notes["began"]) if memory.whole else ("", 0.0)
-    flaw_in = functools.partial(_flaw_in, peers, state)
-    candidates = checkpoints.valid(found.header.step if found else None, flaw_in, in_memory)
-    if on_disk := next((each for each in candidates if not is_wanted or is_wanted(_progress_in(peers, *each))), None):
-        (start.path, manifest), found = on_disk, None
-        start.source, origin = CheckpointReader(start.path, manifest.world_size), f"checkpoint {start.path}"
-    elif found:
-        start.source, origin = memory.whole, found.origin
-        start.unsaved = next((stamp for stamp, step in memory.for_disk if step >= checkpoints.newest_step), 0)
-    if start.source:
-        with checkpoints.failing_together(f"cannot resume from {start.path or 'the state in memory'}: "):
-            start.progress = restore.restore(start.source, peers.rank, peers.size, state, check)
-    # What only some ranks had finished belongs to a past that will now be replaced.
-    stamp = found.header.stamp if found else 0
-    for buffer in pool.of(node_client.index).all if pool else ():
-        if buffer.reread().stamp > stamp:
+        _go_back_or_give_up(peers, node, memory.diverged)
+    result, candidate, origin = ResumeResult(memory.highest_sequence + 1), memory.candidate, ""
+    metadata = memory.snapshot.metadata if memory.snapshot else None
+    valid = checkpoints.valid(
+        candidate.header.step if candidate else None,
+        functools.partial(_find_non_finite, peers, state),
+        (metadata["lineage"], metadata["began"]) if metadata else ("", 0.0),
+    )
+    readers = (CheckpointReader(path, manifest.world_size) for path, manifest in valid)
+    if reader := next((each for each in readers if not is_wanted or _is_wanted_on_disk(peers, each, is_wanted)), None):
+        result.source, result.path, origin, candidate = reader, reader.path, f"checkpoint {reader.path}", None
+    elif candidate:
+        result.source, origin = memory.snapshot, candidate.origin
+        result.unsaved = next((sequence for sequence, step in memory.unsaved if step >= checkpoints.newest_step), 0)
+    if result.source:
+        with checkpoints.failing_together(f"cannot resume from {result.path or 'the state in memory'}: "):
+            result.progress = restore.restore(result.source, peers.rank, peers.size, state, check)
+    # Any later snapshot belongs to steps that will now be done again.
+    sequence = candidate.header.sequence if candidate else 0
+    for buffer in pool.of(node.index).all if pool else ():
+        if buffer.reread().sequence > sequence:
             buffer.clear()
-    node_client.settle(stamp)
-    checkpoints.tidy()
-    if peers.rank == 0 and start.progress:
-        report("resumed", step=start.progress["step"], origin=origin, path=str(start.path or ""))
+    node.prune(sequence)
+    checkpoints.clean_up()
+    if peers.rank == 0 and result.progress:
+        path = str(result.path or "")
+        client.report({"kind": "resumed", "step": result.progress["step"], "origin": origin, "path": path})
     elif peers.rank == 0:
-        report("began", folder=str(checkpoints.root))
-    return start
+        client.report({"kind": "began", "folder": str(checkpoints.root)})
+    return result
 
 
-def _progress_in(peers: Peers, checkpoint: Path, manifest: Manifest) -> dict[str, Any]:
-    source = CheckpointReader(checkpoint, manifest.world_size)
-    return restore.progress_in(source.read_rank_file(min(peers.rank, source.world_size - 1), is_lazy=True))
+def _go_back_or_give_up(peers: Peers, node: NodeClient, diverged: _Diverged) -> None:
+    reply = node.report_divergence(diverged.attempt)
+    error = divergence.divergence_error(peers.decide(reply["count"], max), diverged.step, diverged.problem)
+    if isinstance(error, CheckpointError):
+        raise error
+    # If the ranks of that attempt have raised this error, the line about their fault has said it already.
+    if not peers.decide(reply["was_raised"], any) and peers.rank == 0:
+        client.warn(f"{error}.")
 
 
-def _flaw_in(peers: Peers, state: State, checkpoint: Path, manifest: Manifest) -> str:
+def _is_wanted_on_disk(peers: Peers, reader: CheckpointReader, is_wanted: IsWanted) -> bool:
+    return is_wanted(restore.progress_in(reader.read_rank_file(min(peers.rank, reader.world_size - 1), is_lazy=True)))
+
+
+def _find_non_finite(peers: Peers, state: State, checkpoint: Path, manifest: Manifest) -> str:
     """Formats 1 and 2 were written with no look at the values."""
     if manifest.format_version > 2:
         return ""
-    masks = divergence.masks_of_all(peers, divergence.masks_among(state.weights))
-    source = CheckpointReader(checkpoint, manifest.world_size)
-    flaw = peers.first_problem(source.flaw(divergence.weights_of(state, masks), peers.rank, peers.size))
-    return flaw and f"its {flaw}"
+    limits = divergence.FiniteLimits.of(state, divergence.masks_of_all(peers, divergence.masks_in(state)))
+    reader = CheckpointReader(checkpoint, manifest.world_size)
+    problem = peers.first_problem(reader.find_non_finite(limits, peers.rank, peers.size))
+    return problem and f"its {problem}"
+
+
+def _find_snapshot_on_one_node(peers: Peers, pool: BufferPool, is_wanted: IsWanted | None) -> _InMemory:
+    """Rank 0 proposes one complete snapshot after another, and each rank checks its own part."""
+    complete, diverged = pool.complete_snapshots(), None
+    while True:
+        candidate, snapshot, highest, headers = None, None, 0, []
+        if peers.rank == 0:
+            candidate, snapshot = next(complete, (None, None))
+            highest, headers = pool.highest_sequence(), [each.header for each in pool.candidates()]
+        candidate, highest, headers = msgspec.convert(
+            peers.broadcast((candidate, highest, headers)), tuple[Candidate | None, int, list[Header]]
+        )
+        if candidate is None:
+            return _InMemory(highest, diverged)
+        snapshot = snapshot or pool.read(candidate)
+        if is_wanted and not is_wanted(snapshot.ranks[peers.rank].progress):
+            continue
+        if not (problem := peers.first_problem(snapshot.ranks[peers.rank].find_non_finite())):
+            return _InMemory(highest, diverged, candidate, snapshot, _unsaved(headers, candidate))
+        diverged = _Diverged(snapshot.metadata["attempt"], candidate.header.step, problem)
+
+
+def _find_snapshot_on_all_nodes(
+    peers: Peers, pool: BufferPool, node: NodeClient, state: State, is_wanted: IsWanted | None
+) -> _InMemory:
+    highest, addresses, plans = msgspec.convert(peers.decide(node.inventories(), _index), _Index)
+    highest = max(highest, first_sequence_of(int(os.environ[env_vars.ATTEMPT])))
+    diverged = None
+    for plan in plans:
+        snapshot = _fetch(plan, peers, node, state, addresses)
+        if not is_consistent(peers, [snapshot.quick_digest() if snapshot and snapshot.is_complete() else None]):
+            continue
+        assert snapshot is not None
+        if is_wanted and not is_wanted(snapshot.ranks[min(peers.rank, snapshot.world_size - 1)].progress):
+            continue
+        if problem := peers.first_problem(snapshot.find_non_finite()):
+            diverged = _Diverged(snapshot.metadata["attempt"], plan.header.step, problem)
+            continue
+        candidate = Candidate(plan.header, plan.sources[0].is_rescue)
+        if unsaved := _unsaved([each.header for each in plans], candidate):
+            # A checkpoint can be written again only if each rank still has the snapshot in a buffer of its own.
+            own = {each.reread().sequence for each in pool.of(node.index).snapshots}
+            unsaved = peers.decide([each for each in unsaved if each[0] in own], _common)
+        return _InMemory(highest, diverged, candidate, snapshot, unsaved)
+    return _InMemory(highest, diverged)
+
+
+def _index(by_rank: list[list[object]]) -> _Index:
+    """The nodes that run ranks come first, so that their places in the list are their numbers."""
+    nodes = msgspec.convert([each[0] for each in by_rank if each] + by_rank[0][1:], list[Inventory])
+    highest = max((row[0] for each in nodes for row in each.snapshots), default=0)
+    return highest, [(each.address, each.port) for each in nodes], load_plans(nodes)
+
+
+def _fetch(
+    plan: LoadPlan, peers: Peers, node: NodeClient, state: State, addresses: list[tuple[str, int]]
+) -> GlobalSnapshot | None:
+    """Return what this rank needs of a boundary, or None if that cannot be had or cannot be restored here."""
+
+    def open_buffer(holder: int, sequence: int, rank: int) -> int:
+        address, port = ("", 0) if holder == node.number else addresses[holder]
+        return node.fetch(address, port, sequence, rank)
+
+    size, source = len(plan.holders), plan.source_for(node.number)
+    ranks = {min(peers.rank, size - 1), *([1] if size not in (1, peers.size) else [])}  # those that `restore` reads
+    try:
+        snapshot = gather(plan, ranks, source, open_buffer)
+        if not any(each.shards for each in snapshot.ranks.values()):
+            return snapshot
+        if size != peers.size:
+            return None
+        return gather(plan, range(size), source, open_buffer) if state.is_gathered else snapshot
+    except OSError as error:
+        client.notice(f"the state in another node's memory cannot be had: {error}.")
+        return None
+
+
+def _unsaved(headers: list[Header], chosen: Candidate) -> list[list[int]]:
+    earlier = (each for each in headers if each.sequence <= chosen.header.sequence)
+    return [[each.sequence, each.step] for each in earlier if each.is_for_disk]
+
+
+def _common(by_rank: list[list[list[int]]]) -> list[list[int]]:
+    return [each for each in by_rank[0] if all(each in theirs for theirs in by_rank)]

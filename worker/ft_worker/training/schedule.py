@@ -1,16 +1,27 @@
-"""When a checkpoint is due, and how it is labelled."""
+"""When state is saved: the schedule of checkpoints that the script asks for, and the interval of snapshots."""
 
 import math
 import statistics
 import time
 from collections import deque
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from ft_worker.checkpoint.retention import Retention
 from ft_worker.protocol.durations import parse_duration
+from ft_worker.snapshot.contents import Labels
+
+# A copy this small takes well under a millisecond, and is made often enough for a fault to redo at most one step, even
+# where steps are too fast for the budget. It spares such a job the rescue, which cannot promise that.
+_SMALL_BYTES, _SMALL_COUNT = 4 << 20, 250
+# With a snapshot at every second step, a fault redoes two only if it comes in the *tail* of a step that is due one:
+# between the optimizer's start and the snapshot's end. With tails up to this part of a step, under 5% of faults do.
+_SHORT_TAIL = 0.09
+_HYSTERESIS = 1.25  # the ranks agree on a new interval only if it differs by more than this factor
 
 
 class Schedule:
+    """When a checkpoint is due, and how it is labelled. Users' pickles of a `LightningCallback` name this class."""
+
     def __init__(
         self,
         save_every: int | str | None,
@@ -24,7 +35,7 @@ class Schedule:
             raise ValueError(f'best is {best!r}, and must be "min" or "max"')
         self.retention = Retention(_count("keep", keep, 1), _count("keep_best", keep_best, 0), best)
         self._keep_every = 0 if keep_every is None else _count("keep_every", keep_every, 1)
-        self._every_steps, self._every_seconds = _interval(save_every)
+        self._every_steps, self._every_seconds = _parse_save_every(save_every)
         self.begin(0, 0.0)
 
     def begin(self, saved_step: int, seconds_ago: float) -> None:
@@ -44,13 +55,15 @@ class Schedule:
     def defer(self, metric: float | None) -> None:
         self.has_deferred, self._metric = True, metric
 
-    def labels_for(self, step: int, metric: float | None) -> dict[str, Any]:
+    def labels_for(self, step: int, metric: float | None) -> Labels:
         """Note that `step` is being saved, and return what its manifest says of it."""
         metric = self._metric if metric is None else metric
-        labels = {"metric": metric if metric is not None and math.isfinite(metric) else None}
         is_permanent = self._has_passed(self._keep_every, step)
         self.begin(step, 0.0)
-        return labels | {"is_permanent": is_permanent}
+        return {
+            "metric": metric if metric is not None and math.isfinite(metric) else None,
+            "is_permanent": is_permanent,
+        }
 
     def _has_passed(self, every: int, step: int) -> bool:
         return bool(every) and step // every > self._saved_step // every
@@ -62,7 +75,7 @@ def _count(name: str, value: object, least: int) -> int:
     return value
 
 
-def _interval(save_every: int | str | None) -> tuple[int, float]:
+def _parse_save_every(save_every: int | str | None) -> tuple[int, float]:
     """Return the steps between saves, or 0, and the seconds between saves, or infinity."""
     if save_every is None:
         return 0, math.inf
@@ -79,25 +92,16 @@ def _interval(save_every: int | str | None) -> tuple[int, float]:
 # How often a snapshot and a record can be afforded. No clock and no I/O.
 
 
-# A copy this small takes well under a millisecond, and is made often enough for a fault to redo at most one step, even
-# where steps are too fast for the budget. It spares such a job the rescue, which cannot promise that.
-_SMALL_BYTES, _SMALL_COUNT = 4 << 20, 250
-# With a snapshot at every second step, a fault redoes two only if it comes in the *tail* of a step that is due one:
-# between the optimizer's start and the snapshot's end. With tails up to this part of a step, under 5% of faults do.
-_SHORT_TAIL = 0.09
-_SETTLED = 1.25  # the ranks agree on a new interval only if it differs by more than this factor
-
-
 class SnapshotInterval(NamedTuple):
-    interval: int = 0  # boundaries from one snapshot to the next. Zero is never
+    boundaries: int = 0  # from one snapshot to the next. Zero is never
     has_records: bool = False
 
     @property
     def is_frequent(self) -> bool:
-        return self.interval in (1, 2) and not self.has_records
+        return self.boundaries in (1, 2) and not self.has_records
 
 
-class Load(NamedTuple):
+class SnapshotSize(NamedTuple):
     """What a rank copies, as far as that can be known without trying."""
 
     snapshot_bytes: int
@@ -107,6 +111,8 @@ class Load(NamedTuple):
 
 
 class IntervalTuner:
+    """Works out from measured times how often a snapshot and a record can be afforded."""
+
     def __init__(self, budget: float) -> None:
         """`budget` is the part of step time that snapshots may take. Records may take as much again."""
         self.budget = budget
@@ -117,28 +123,30 @@ class IntervalTuner:
     def step_time(self) -> float:
         return statistics.median(self.steps) if self.steps else 0.0
 
-    def interval(self, load: Load, current: SnapshotInterval, may_rescue: bool) -> SnapshotInterval:
-        is_small = load.is_cheap and load.tensors <= _SMALL_COUNT
-        interval = self._interval(current)
-        if self.budget and is_small and load.snapshot_bytes <= _SMALL_BYTES:
-            return SnapshotInterval(2 if interval > 1 and self._has_short_tails() else 1)
-        can_record = is_small and load.record_bytes <= _SMALL_BYTES
+    def interval(self, size: SnapshotSize, current: SnapshotInterval, may_rescue: bool) -> SnapshotInterval:
+        is_small = size.is_cheap and size.tensors <= _SMALL_COUNT
+        boundaries = self._boundaries(current)
+        if self.budget and is_small and size.snapshot_bytes <= _SMALL_BYTES:
+            return SnapshotInterval(2 if boundaries > 1 and self._has_short_tails() else 1)
+        can_record = is_small and size.record_bytes <= _SMALL_BYTES
         if not can_record and self.step_time:
-            cost = min(self.records, default=_guess(load))
-            can_record = cost <= max(self.budget, 0.01) * self.step_time * (_SETTLED if current.has_records else 1)
-        return SnapshotInterval(interval, may_rescue and interval != 1 and can_record)
+            cost = min(self.records, default=_estimated_record_time(size))
+            can_record = cost <= max(self.budget, 0.01) * self.step_time * (_HYSTERESIS if current.has_records else 1)
+        return SnapshotInterval(boundaries, may_rescue and boundaries != 1 and can_record)
 
     def _has_short_tails(self) -> bool:
         if len(self.tails) != self.tails.maxlen:
             return False
         return statistics.median(self.tails) + statistics.median(self.snapshots) <= _SHORT_TAIL * self.step_time
 
-    def _interval(self, current: SnapshotInterval) -> int:
+    def _boundaries(self, current: SnapshotInterval) -> int:
         if not (self.budget and self.snapshots and self.step_time):
             return 0
         wanted = math.ceil(statistics.median_low(self.snapshots) / (self.budget * self.step_time))
-        return current.interval if wanted / _SETTLED <= current.interval <= wanted * _SETTLED else max(wanted, 1)
+        return (
+            current.boundaries if wanted / _HYSTERESIS <= current.boundaries <= wanted * _HYSTERESIS else max(wanted, 1)
+        )
 
 
-def _guess(load: Load) -> float:
-    return load.record_bytes / 4e9 + load.tensors * 4e-6
+def _estimated_record_time(size: SnapshotSize) -> float:
+    return size.record_bytes / 4e9 + size.tensors * 4e-6

@@ -1,0 +1,195 @@
+"""Writes and reads the files of torch's DCP format, with no process group, and without DCP's use of plain pickle."""
+
+import functools
+import io
+import json
+import math
+import pickle
+import random
+import zlib
+from collections.abc import Container, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.storage import WriteResult
+
+from ft_worker import torch_private
+from ft_worker.checkpoint.manifest import data_file
+from ft_worker.errors import CheckpointError
+from ft_worker.snapshot.contents import Piece, RankSnapshot
+from ft_worker.state import tree
+from ft_worker.state.placement import is_plain
+
+_DcpPath = tuple[str | int, ...]  # an int is a place in a list, and every key of a dict is a string
+_SMALL_BYTES = 4096
+
+
+class _Chunk(NamedTuple):
+    dtype: str
+    shape: list[int]  # of the whole tensor
+    offsets: tuple[int, ...]
+    sizes: list[int]
+
+
+class Item(NamedTuple):
+    """An entry of a rank's data file."""
+
+    key: str
+    path: _DcpPath
+    start: int
+    end: int
+    chunk: _Chunk | None  # None for a value that is no tensor
+
+
+def write_pieces(
+    file: BinaryIO, snapshot: RankSnapshot, pieces: dict[str, list[Piece]], skipped: Container[object]
+) -> Iterator[Item]:
+    """`skipped` has the keys and offsets of the pieces that another rank writes."""
+    for key, some in pieces.items():
+        info, path = snapshot.infos[key], _as_dcp_path(snapshot.values, snapshot.paths[key])
+        for offsets, tensor in some:
+            if (key, offsets) not in skipped and (tensor.numel() or 0 in info["shape"]):
+                start = file.tell()
+                if tensor.nbytes <= _SMALL_BYTES and (archive := small_archive(tensor.detach().cpu().contiguous())):
+                    file.write(archive)
+                else:
+                    torch.save(compact(tensor), file)
+                chunk = _Chunk(info["dtype"], info["shape"], offsets, list(tensor.shape))
+                yield Item(key, path, start, file.tell(), chunk)
+
+
+def write_leaves(file: BinaryIO, snapshot: RankSnapshot) -> Iterator[Item]:
+    """Write the values that are no tensors. They are only for torch's tools: our reader takes them from the outline."""
+    for path, value in _leaves(snapshot.values):
+        if (key := tree.key_of(path)) not in snapshot.infos:
+            start = file.tell()
+            file.write(_leaf_archive(json.dumps(tree.outline(value))))
+            yield Item(key, path, start, file.tell(), None)
+
+
+def write_metadata(checkpoint: Path, items_by_rank: list[list[Item]], needed: Iterable[str]) -> None:
+    """Raise OSError unless the items cover each of their tensors, and the `needed` keys."""
+    tensors: dict[str, dcp.TensorStorageMetadata] = {}
+    entries: dict[str, dcp.TensorStorageMetadata | dcp.BytesStorageMetadata] = {}
+    results, paths = [], {}
+    for rank, items in enumerate(items_by_rank):
+        for key, paths[key], start, end, chunk in items:
+            if chunk is None:
+                entries[key] = dcp.BytesStorageMetadata()
+            else:
+                if key not in tensors:
+                    properties = TensorProperties(tree.dtype_named(chunk.dtype))
+                    entries[key] = tensors[key] = dcp.TensorStorageMetadata(properties, torch.Size(chunk.shape), [])
+                tensors[key].chunks.append(dcp.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes)))
+            place = torch_private.dcp_place(data_file(rank), start, end - start)
+            results.append(WriteResult(MetadataIndex(key, chunk.offsets if chunk else None), end - start, place))
+    for key in {*needed, *tensors}:
+        if key not in tensors or sum(each.sizes.numel() for each in tensors[key].chunks) != tensors[key].size.numel():
+            raise OSError(f"the ranks' pieces of {key!r} do not make a whole, since their states differ in structure")
+    storage = dcp.FileSystemWriter(checkpoint)
+    storage.set_up_storage_writer(is_coordinator=True)
+    storage.finish(dcp.Metadata(entries, planner_data=paths), [results])
+
+
+def read_tensors(checkpoint: Path, targets: dict[str, torch.Tensor]) -> None:
+    with open(checkpoint / ".metadata", "rb") as file:
+        metadata = _MetadataUnpickler(file).load()
+    for key in targets:
+        # DCP would unpickle an entry that is not a tensor.
+        if not isinstance(metadata.state_dict_metadata.get(key), dcp.TensorStorageMetadata):
+            raise CheckpointError(f"{checkpoint} has no tensor {key!r}")
+    # These are DCP's steps for one rank. `dcp.load` would read the metadata with plain pickle.
+    reader, planner = dcp.FileSystemReader(checkpoint), dcp.DefaultLoadPlanner(flatten_state_dict=False)
+    reader.set_up_storage_reader(metadata, is_coordinator=True)
+    planner.set_up_planner(targets, metadata, is_coordinator=True)
+    try:
+        reader.read_data(planner.create_local_plan(), planner).wait()
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(f"{checkpoint} holds objects other than tensors") from error
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        if module.partition(".")[0] == "pathlib" and name == "PosixPath":
+            return PurePosixPath
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in torch_private.DCP_METADATA_NAMES.get(module, ()):
+            return super().find_class(module, name)
+        raise CheckpointError(f"the checkpoint's .metadata asks for {module}.{name}, which is not part of DCP's format")
+
+
+def compact(tensor: torch.Tensor) -> torch.Tensor:
+    """torch.save would write all of a view's base. A snapshot's tensors have none, and are not copied."""
+    tensor = tensor.detach().cpu()
+    is_view = is_plain(tensor) and (tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous())
+    return tensor.clone(memory_format=torch.contiguous_format) if is_view else tensor
+
+
+def bytes_of(contiguous: torch.Tensor) -> memoryview:
+    flat = contiguous.resolve_conj().resolve_neg().as_strided((contiguous.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def small_archive(contiguous: torch.Tensor) -> bytes | None:
+    """Return `torch.save`'s bytes for a small tensor in a twentieth of its time, so that a stop can save 50,000.
+
+    The archives of two tensors of one dtype and shape differ only in the values and their checksum. Return None if
+    those of this release of torch are not as expected.
+    """
+    if (template := _archive_template(contiguous.dtype, contiguous.shape)) is None:
+        return None
+    values = bytes(bytes_of(contiguous))
+    return template[0] + values + _crc(values).join(template[1:])
+
+
+@functools.lru_cache(maxsize=256)
+def _archive_template(dtype: torch.dtype, shape: torch.Size) -> list[bytes] | None:
+    """Return the archive of such a tensor, cut at its values, and at their checksum in the entry and the directory."""
+    values = random.Random(0).randbytes(math.prod(shape) * dtype.itemsize)
+    if len(values) < 4 or dtype == torch.bool:  # too few bytes to be found again, or random bytes are no valid values
+        return None
+    torch.save(torch.frombuffer(bytearray(values), dtype=dtype).view(shape).clone(), file := io.BytesIO())
+    head, *rest = file.getvalue().split(values)
+    tails = rest[0].split(_crc(values)) if len(rest) == 1 else []
+    return [head, *tails] if len(tails) == 3 and _crc(values) not in head else None
+
+
+def _crc(values: bytes) -> bytes:
+    return zlib.crc32(values).to_bytes(4, "little")
+
+
+@functools.lru_cache(maxsize=256)
+def _leaf_archive(outline: str) -> bytes:
+    torch.save(tree.join(json.loads(outline)), file := io.BytesIO())
+    return file.getvalue()
+
+
+def _leaves(value: object, path: _DcpPath = ()) -> Iterator[tuple[_DcpPath, object]]:
+    """Walk state as DCP does, into dicts and into lists that hold dicts or tensors, and yield what holds no tensor."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _leaves(item, (*path, str(key)))
+    elif isinstance(value, list | tuple) and any(isinstance(item, dict | torch.Tensor) for item in value):
+        for index, item in enumerate(value):
+            yield from _leaves(item, (*path, index))
+    else:
+        tensors: list[torch.Tensor] = []
+        tree.outline(value, lambda _, tensor: tensors.append(tensor))
+        if not tensors:
+            yield path, value
+
+
+def _as_dcp_path(value: object, path: tree.Path) -> _DcpPath:
+    steps: list[str | int] = []
+    for step in path:
+        if isinstance(value, dict):
+            steps.append(str(step))
+            value = value[step]
+        else:
+            assert isinstance(step, int) and isinstance(value, Iterable)
+            steps.append(step)
+            value = (value if isinstance(value, list | tuple) else list(value))[step]
+    return tuple(steps)
