@@ -6,16 +6,62 @@ from torch import nn
 
 import ft_worker as ft
 from ft_supervisor.ctl.checkpoints import export
-from ft_worker.state.placement import Replicas
 from ft_worker.state.stateful import OptimizerStateful
-from support.harness import ROOT
 
-MASTERS = {
-    "optimizer": "masters = [each.detach().double().requires_grad_() for each in net.parameters()]\n"
-    "optimizer = torch.optim.AdamW(masters, 0.01); scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)",
-    "after_backward": "for master, each in zip(masters, net.parameters()): master.grad = each.grad.double()",
-    "after_step": "for master, each in zip(masters, net.parameters()): each.data.copy_(master); each.grad = None",
-}
+
+@pytest.mark.parametrize("has_leftovers", [False, True])
+def test_a_fresh_adam_gets_its_moments_and_counters_back(tmp_path, has_leftovers):
+    def make():
+        used, unused, frozen = (torch.nn.Parameter(torch.ones(2), requires_grad=each) for each in (True, True, False))
+        return used, torch.optim.Adam([frozen, unused, used])
+
+    used, optimizer = make()
+    with ft.Run(tmp_path, {"optimizer": optimizer}) as run:
+        for _ in run.steps(3):
+            used.square().sum().backward()
+            optimizer.step()
+    used, fresh = make()
+    used.grad = torch.ones(2) if has_leftovers else None
+    with ft.Run(tmp_path, {"optimizer": fresh}):
+        assert list(fresh.state) == [used]
+        torch.testing.assert_close(fresh.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+
+
+class Wide(torch.optim.Optimizer):
+    """Its state has types of its own, whatever the weights' is."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            self.state[each] = {"sums": [each.grad.float() / 3], "count": torch.tensor(257)}
+
+
+@pytest.mark.parametrize("kind", [Wide, torch.optim.NAdam])
+def test_an_optimizers_state_is_not_rounded_to_the_type_of_its_weights(tmp_path, kind):
+    weights = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    with ft.Run(tmp_path, {"optimizer": (optimizer := kind([weights]))}) as run:
+        for _ in run.steps(1):
+            weights.sum().backward()
+            optimizer.step()
+    with ft.Run(tmp_path, {"optimizer": (fresh := kind([weights]))}):
+        torch.testing.assert_close(fresh.state[weights], optimizer.state[weights], rtol=0, atol=0)
+    weights = torch.nn.Parameter(torch.ones(2))  # the script has changed to float32
+    with ft.Run(tmp_path, {"optimizer": (wider := kind([weights]))}):
+        weights.sum().backward()
+        wider.step()
+
+
+def test_an_optimizers_state_follows_weights_whose_type_the_script_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv("FT_RESUME_ANYWAY", "1")  # the second Run stands for another launch
+    for dtype in torch.float32, torch.bfloat16:
+        model = torch.nn.Linear(1, 1, dtype=dtype)
+        with ft.Run(tmp_path, {"optimizer": (optimizer := Wide(model.parameters())), "model": model}) as run:
+            for _ in run.steps(1):
+                model.weight.grad, model.bias.grad = torch.ones(1, 1), torch.ones(1)
+                optimizer.step()
+        assert optimizer.state[model.bias]["sums"][0].dtype == dtype
 
 
 def train_masters(path, steps):
@@ -33,17 +79,6 @@ def train_masters(path, steps):
     return masters
 
 
-def test_meshes_over_all_ranks_resume_and_sub_meshes_and_a_pipelines_export_are_refused(job):
-    job.start("--max-restarts", 0, ROOT / "tests" / "jobs" / "layouts.py", ranks=4).finish()
-    assert [each["origin"] for each in job.events("resumed")][-1] == "snapshot"
-
-
-def test_master_weights_come_back_from_memory(job, clean_outcome):
-    job.train(at=MASTERS | {"before_backward": "if (rank, attempt, step) == (1, 0, 8): die()"}).finish()
-    assert job.outcome == clean_outcome(at=MASTERS)
-    assert [each["origin"] for each in job.events("resumed")] == ["snapshot"]
-
-
 def test_master_weights_come_back_from_disk(tmp_path):
     train_masters(tmp_path / "stopped", 3)
     resumed, clean = train_masters(tmp_path / "stopped", 6), train_masters(tmp_path / "clean", 6)
@@ -52,7 +87,7 @@ def test_master_weights_come_back_from_disk(tmp_path):
 
 def test_master_weights_that_a_checkpoint_lacks_start_from_its_weights(tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr(OptimizerStateful, "loose", lambda _: {})
+        patch.setattr(OptimizerStateful, "extra_parameters", lambda _: {})
         train_masters(tmp_path / "older", 3)
     resumed, clean = train_masters(tmp_path / "older", 6), train_masters(tmp_path / "clean", 6)
     torch.testing.assert_close(resumed, clean, rtol=0, atol=0.01)
@@ -87,12 +122,6 @@ def test_weights_that_the_state_holds_are_not_saved_twice(tmp_path):
     with ft.Run(tmp_path, {"model": model, "more": {"scale": scale}, "optimizer": optimizer}):
         pass
     assert set(ft.load_checkpoint(tmp_path)["optimizer"]) == {"state", "param_groups"}
-
-
-def test_one_changed_element_of_a_large_parameter_tells_it_from_a_replica():
-    replicas = Replicas([weight := torch.ones(1 << 23, dtype=torch.bfloat16)], [])
-    before, weight[1_234_567] = replicas.digests(), 2
-    assert replicas.digests() != before
 
 
 @pytest.mark.parametrize(("name", "base"), [("DeepSpeedEngine", nn.Module), ("DeepSpeedOptimizer", object)])

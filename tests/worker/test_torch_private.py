@@ -16,6 +16,7 @@ from ft_worker import torch_private as workers
 from support.harness import ROOT
 
 
+@pytest.mark.slow
 def test_the_lazy_modules_are_all_that_a_first_step_imports():
     program = f"""
 import io, sys, torch, {", ".join(supervisors.LAZY_MODULES)}
@@ -42,6 +43,7 @@ def test_the_supervisors_names():
     assert list(inspect.signature(FileTimerServer._reap_worker).parameters) == ["self", "worker_pid", "signal"]
 
 
+@pytest.mark.slow
 def test_unwrap_finds_the_module_inside_torch_compile():
     inner = torch.nn.Linear(1, 1)
     assert workers.unwrap(torch.compile(inner, backend="eager")) is inner
@@ -65,6 +67,7 @@ def test_the_classes_of_dcps_metadata_exist(module):
     assert workers.DCP_METADATA_NAMES[module] <= set(found)
 
 
+@pytest.mark.slow
 def test_no_other_module_names_a_private_part_of_torch():
     for path in (*ROOT.glob("supervisor/**/*.py"), *ROOT.glob("worker/**/*.py")):
         nodes = [

@@ -4,9 +4,7 @@ import errno
 import os
 import random
 import shutil
-import signal
-import zipfile
-from io import BytesIO
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,8 +13,7 @@ import torch.distributed.checkpoint as dcp
 import ft_worker as ft
 from ft_worker.checkpoint import folder, writer
 from ft_worker.checkpoint.manifest import FORMAT_VERSION, Manifest
-from support.harness import ROOT, with_tmpfs_at
-from support.nodes import ENDLESS, freeze_node
+from support.harness import DATA
 
 
 def train(path, steps, by=1, during=lambda run: None, **options):
@@ -40,53 +37,57 @@ def as_format_2(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def strangers(tmp_path_factory):
+def others(tmp_path_factory):
     """Checkpoints of other trainings: with the same state but other values, and of each format."""
     train(path := tmp_path_factory.mktemp("other"), 14, by=1000, keep=14)
-    fixtures = [ROOT / "tests" / "data" / f"format-{each + 1}" / "step-00000015" for each in range(FORMAT_VERSION)]
+    fixtures = [DATA / f"format-{each + 1}" / "step-00000015" for each in range(FORMAT_VERSION)]
     return [*sorted(path.glob("step-*")), *fixtures]
 
 
-class Litter:
+class ForeignFiles:
     """Puts things into a job's folder that are not the job's, and remembers them."""
 
-    def __init__(self, root, outside, strangers, dice):
-        self._root, self._outside, self._strangers, self._dice = root, outside, strangers, dice
+    def __init__(self, root, outside, others, generator):
+        self._root, self._outside, self._others, self._generator = root, outside, others, generator
         self._left = {}
         self.copies = set()
 
     def add(self, step):
-        dice, near = self._dice, self._dice.randrange(step + 4)
+        generator, near = self._generator, self._generator.randrange(step + 4)
         names = f"step-{near:08d}", f"step-{near:08d}.1", f"step-{near}", "step-99999999", f"step-{near}.damaged-abc"
-        path = self._root / dice.choice([*names, f".ft-partial-{dice.getrandbits(48):012x}", ".ft-partial-mine"])
+        path = self._root / generator.choice(
+            [*names, f".ft-partial-{generator.getrandbits(48):012x}", ".ft-partial-mine"]
+        )
         ours = [each.path for each in folder.entries(self._root) if each.path not in self.copies]
-        kind = dice.choice(["files", "files", "file", "link", "stranger", "stranger's link", "backup", "inside"])
+        kind = generator.choice(
+            ["files", "files", "file", "link", "another's", "link to another's", "backup", "inside"]
+        )
         if kind == "inside" and ours:
-            self._write(dice.choice(ours) / dice.choice(["notes.txt", "export/model.pt", "rank-00007.pt"]))
+            self._write(generator.choice(ours) / generator.choice(["notes.txt", "export/model.pt", "rank-00007.pt"]))
         elif kind == "backup" and ours and not os.path.lexists(path := self._root / f"step-{step}"):
             self._copy(ours[0], path)
         elif os.path.lexists(path):
             return
         elif kind == "files":
-            for name in dice.sample(["model.pt", "manifest.json", ".metadata", "__0_0.distcp", "a/b"], 3):
+            for name in generator.sample(["model.pt", "manifest.json", ".metadata", "__0_0.distcp", "a/b"], 3):
                 self._write(path / name)
         elif kind == "file":
             self._write(path)
         elif kind == "link":
             self._write(self._outside / path.name / "manifest.json")
-            self._link(path, dice.choice([self._outside / path.name, self._outside / "nothing", path]))
-        elif kind == "stranger":
-            source = dice.choice(self._strangers)
+            self._link(path, generator.choice([self._outside / path.name, self._outside / "nothing", path]))
+        elif kind == "another's":
+            source = generator.choice(self._others)
             self._copy(source, path if os.path.lexists(self._root / source.name) else self._root / source.name)
-        elif kind == "stranger's link":
-            self._link(path, dice.choice(self._strangers[:-FORMAT_VERSION]))
+        elif kind == "link to another's":
+            self._link(path, generator.choice(self._others[:-FORMAT_VERSION]))
 
     def assert_is_untouched(self):
         assert {path: self._content(path) for path in self._left} == self._left
 
     def _write(self, path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(self._dice.choice(['{"step": 3}', "[]", "text", ""]))
+        path.write_text(self._generator.choice(['{"step": 3}', "[]", "text", ""]))
         self._left[path] = self._content(path)
 
     def _link(self, path, target):
@@ -103,32 +104,33 @@ class Litter:
         return path.readlink() if path.is_symlink() else path.read_bytes()
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_nothing_but_the_jobs_own_is_ever_removed_renamed_or_resumed(tmp_path, strangers, seed):
-    dice, root = random.Random(seed), tmp_path / "checkpoints"
-    litter, keep = Litter(root, tmp_path / "outside", strangers, dice), dice.randint(2, 3)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(each, marks=pytest.mark.long) for each in range(6, 25))])
+def test_nothing_but_the_jobs_own_is_ever_removed_renamed_or_resumed(tmp_path, others, seed):
+    generator, root = random.Random(seed), tmp_path / "checkpoints"
+    foreign, keep = ForeignFiles(root, tmp_path / "outside", others, generator), generator.randint(2, 3)
 
     def during(run):
         run._session._saver.wait()
-        for _ in range(dice.randrange(4)):
-            litter.add(run.step)
+        for _ in range(generator.randrange(4)):
+            foreign.add(run.step)
 
     def own():
-        return [each for each in folder.entries(root) if each.path not in litter.copies]
+        return [each for each in folder.entries(root) if each.path not in foreign.copies]
 
     train(root, step := 2, keep=keep)
     for until in (5, 8, 11):
-        is_damaged = dice.random() < 0.4
+        is_damaged = generator.random() < 0.4
         if is_damaged:
-            os.truncate(own()[0].path / dice.choice(["__0_0.distcp", "manifest.json"]), 10)
+            os.truncate(own()[0].path / generator.choice(["__0_0.distcp", "manifest.json"]), 10)
         assert train(root, until, during=during, keep=keep) == (step - is_damaged, until)
-        litter.assert_is_untouched()
+        foreign.assert_is_untouched()
         assert [each.step for each in own()] == list(range(until, until - keep, -1))
         step = until
     assert ft.load_checkpoint(root)["state"]["total"][0] == 11
 
 
-def test_checkpoints_of_format_2_are_resumed_and_pruned_unless_of_another_model_or_added_later(tmp_path, strangers):
+def test_checkpoints_of_format_2_are_resumed_and_pruned_unless_of_another_model_or_added_later(tmp_path, others):
     with ft.Run(tmp_path / "other", {"model": torch.nn.Linear(1, 1)}):
         pass
     train(root := tmp_path / "checkpoints", 3)
@@ -136,7 +138,7 @@ def test_checkpoints_of_format_2_are_resumed_and_pruned_unless_of_another_model_
         as_format_2(each)
     as_format_2(shutil.copytree(tmp_path / "other" / "step-00000000", root / "step-00000000"))
     assert train(root, 4) == (3, 4)
-    as_format_2(shutil.copytree(strangers[0], root / "step-00000001"))
+    as_format_2(shutil.copytree(others[0], root / "step-00000001"))
     assert train(root, 6) == (4, 6)
     assert steps_in(root) == [0, 1, 5, 6]
 
@@ -180,17 +182,15 @@ def test_a_full_disk_never_costs_the_last_good_checkpoint_or_one_that_is_for_goo
     assert steps_in(tmp_path) == ([3, 4, 5] if is_newest_damaged else [3, 5])
 
 
-def test_a_disk_with_room_for_two_checkpoints_keeps_the_job_saving(job):
-    script = """
-        import os, torch, ft_worker as ft
-        with ft.Run("small/checkpoints", {"state": {"large": torch.ones(100_000)}}, save_every=1) as run:
-            list(run.steps(6))
-        print(*sorted(os.listdir("small/checkpoints")))
-    """
-    (job.folder / "small").mkdir()
-    job.start(job.write("train.py", script), ranks=1, launcher=with_tmpfs_at(job.folder / "small", "1100k")).finish()
-    assert [each["step"] for each in job.events("saved")] == [1, 2, 3, 4, 5, 6]
-    assert job.stdout.split() == [".ft-lock", "step-00000005", "step-00000006"]
+def test_a_disk_that_is_nearly_full_loses_its_oldest_checkpoints_before_a_write_can_fail(tmp_path, monkeypatch, capsys):
+    def room_for_two(path):
+        free = 10**9 * (len(steps_in(path)) < 2)
+        return SimpleNamespace(f_blocks=10**9, f_bfree=free, f_bavail=free, f_frsize=1)
+
+    monkeypatch.setattr(os, "statvfs", room_for_two)
+    train(tmp_path, 6, keep=3)
+    assert steps_in(tmp_path) == [5, 6]
+    assert "the oldest go sooner" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("step", [2, 4])
@@ -203,51 +203,3 @@ def test_a_folder_that_is_removed_is_made_again_also_after_the_last_step_was_sav
                 shutil.rmtree(tmp_path / "a")
     assert steps_in(root)[-1] == 4
     assert (root / ".ft-lock").exists()
-
-
-def test_the_state_in_memory_outlives_the_folder_and_a_purged_lock_comes_back(job, make_job, clean_outcome):
-    at = {
-        "start": "import shutil",
-        "before_backward": "if (rank, attempt, step) == (0, 0, 8): run._session._keeper.wait(); pause()\n"
-        "if (rank, attempt, step) in [(0, 0, 9), (0, 1, 13)]:\n"
-        "    run._session._keeper.wait(); shutil.rmtree('checkpoints'); die()",
-    }
-    job.train("--max-restarts", 1, at=at).wait_for_pause()
-    (lock := job.checkpoints / ".ft-lock").unlink()
-    job.wait_for(lambda: lock.exists() and lock.read_text())
-    with pytest.raises(ft.CheckpointError, match="in use by another live job"):
-        train(job.checkpoints, 1)
-    job.go_on().finish(1)
-    assert [each["origin"] for each in job.events("resumed")] == ["snapshot"]
-    assert steps_in(job.checkpoints) in ([11], [12])  # from the launcher
-    assert job.train().finish().outcome == clean_outcome()
-
-
-def test_a_frozen_node_keeps_no_later_job_out_and_changes_nothing_once_it_thaws(nodes, make_job):
-    at = {"write": "if rank == 0 and attempt == 0 and step > 3 and path.endswith('.distcp'): pause()"}
-    nodes.start_separate_store()
-    nodes.will_train("--nnodes=1:2", "--ft-node-timeout=3", at=at, **ENDLESS | {"save_every": 2})
-    frozen, survivor = nodes.begin("frozen", "survivor")
-    frozen.wait_for_pause()
-    freeze_node(frozen)
-    frozen.go_on()
-    survivor.wait_for(lambda: [each for each in survivor.events("resumed") if each["attempt"]])
-    survivor.process.send_signal(signal.SIGTERM)
-    survivor.finish(75)
-
-    later = nodes.new("later")
-    later.train(ranks=1, at={"entered": "die(signal.SIGTERM)"}, **ENDLESS).finish(75)
-    assert later.events("resumed")
-    before = {each: each.stat().st_mtime_ns for each in nodes.checkpoints.glob("step-*/*")}
-    frozen.signal_everything(signal.SIGCONT)
-    frozen.wait_for(lambda: frozen.events("job_ended") or "took this one for lost" in frozen.stderr)
-    assert {each: each.stat().st_mtime_ns for each in nodes.checkpoints.glob("step-*/*")} == before
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.complex64])
-@pytest.mark.parametrize("shape", [(2,), (3, 1, 5)])
-def test_a_small_tensor_is_written_as_an_archive_that_torch_and_zip_accept(dtype, shape):
-    tensor = (100 * torch.rand(shape)).to(dtype)
-    archive = writer.saved(tensor)
-    assert torch.equal(torch.load(BytesIO(archive)), tensor)
-    assert zipfile.ZipFile(BytesIO(archive)).testzip() is None

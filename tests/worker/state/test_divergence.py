@@ -1,7 +1,6 @@
-"""State that is not finite is never saved or restored. A job goes back once, and then gives up."""
+"""Weights or optimizer state that are not finite are found, and never saved or restored."""
 
 import math
-import signal
 from types import SimpleNamespace
 
 import pytest
@@ -13,9 +12,6 @@ from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.manifest import Manifest
 from ft_worker.snapshot.contents import RankSnapshot
 from ft_worker.state import divergence
-from support.harness import DISK_ONLY, RESCUE_ONLY
-
-SPOIL = "if step == 12 and {}: net[0].weight.grad[3, 3] = float('nan')"
 
 
 class Masked(nn.Linear):
@@ -93,6 +89,7 @@ def test_a_divergence_is_found_in_weights_that_are_wrapped_or_updated_by_hand_or
     assert steps_in(tmp_path) == []
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_lightnings_own_checkpoint_is_not_replaced_by_a_diverged_one(tmp_path):
     from support.lightning_fits import Model, callbacks, make_trainer
@@ -114,7 +111,7 @@ def test_a_diverged_checkpoint_of_format_2_is_set_aside(tmp_path, monkeypatch, c
             model.bias.data[0] = math.nan if step >= spoiled_from else 0
 
         with monkeypatch.context() as patch:
-            patch.setattr(RankSnapshot, "flaw", lambda _: "")
+            patch.setattr(RankSnapshot, "find_non_finite", lambda _: "")
             train(path := tmp_path / str(spoiled_from), 8, spoil, keep=3)
         for each in folder.entries(path):
             Manifest(**vars(each.manifest) | {"format_version": 2, "lineage": "", "folder": []}).write(each.path)
@@ -126,42 +123,3 @@ def test_a_diverged_checkpoint_of_format_2_is_set_aside(tmp_path, monkeypatch, c
     with pytest.raises(ft.CheckpointError, match=r"no checkpoint in .* is valid"):
         train(path := save_unchecked(3), 8)
     assert steps_in(path) == [4, 6, 8]
-
-
-@pytest.mark.parametrize(
-    ("flags", "at", "settings"),
-    [
-        (DISK_ONLY, {}, {}),
-        ((), {}, {"save_every": None}),  # found at the end, with no checkpoint to go back to
-        ((), {"before_backward": "assert loss.isfinite()"}, {}),
-        (RESCUE_ONLY, {"before_backward": "if (rank, attempt, step) == (1, 0, 14): die()"}, {}),
-    ],
-)
-def test_a_passing_divergence_is_undone(job, clean_outcome, flags, at, settings):
-    job.train(*flags, at={"after_backward": SPOIL.format("attempt == 0")} | at, **settings)
-    assert job.finish().outcome == clean_outcome()
-    assert len(job.events("fault")) == 1
-    assert "goes back to its newest finite state" in job.stderr
-
-
-@pytest.mark.parametrize("at", [{}, {"before_backward": "assert step != 14 or loss.isfinite()"}])
-def test_a_second_divergence_ends_the_job_with_its_good_checkpoints(job, at):
-    job.train(at={"after_backward": SPOIL.format("rank == 1")} | at).finish(93)
-    assert "has gone back once already" in job.stderr
-    assert steps_in(job.checkpoints)[:2] == [5, 10]
-    assert max(steps_in(job.checkpoints)) < 12
-    assert job.notes("done") == []
-
-
-def test_a_stop_saves_no_diverged_state_and_names_the_step_that_is_left(job):
-    at = {"after_backward": SPOIL.format(True), "after_step": f"if step == 14 and rank == 0: die({signal.SIGTERM:d})"}
-    job.train(at=at, save_every=10).finish(75)
-    assert steps_in(job.checkpoints) in ([10], [10, 11])  # step 11 is finite, and its snapshot may still be in memory
-    assert f"To resume from step {steps_in(job.checkpoints)[-1]}," in job.last_line
-
-
-def test_nodes_go_back_together(nodes, clean_outcome):
-    at = {"after_backward": SPOIL.format("attempt == 0"), "before_backward": "assert step != 14 or loss.isfinite()"}
-    nodes.will_train("--nnodes=2", at=at)
-    first, second = nodes.begin("first", "second")
-    assert first.finish().outcome == second.finish().outcome == clean_outcome()

@@ -30,18 +30,18 @@ def test_a_rescue_and_a_snapshot_on_cuda_end_exact(make_job, clean_outcome, sett
         assert job.outcome == clean_outcome(**settings)
 
 
-def test_the_side_stream_copies_while_the_main_one_is_stuck_and_a_mark_is_not_reached():
+def test_the_side_stream_copies_while_the_main_one_is_stuck_and_an_event_is_not_reached():
     device, source, target = Cuda(torch.device("cuda", 0)), torch.ones(4, device="cuda"), torch.zeros(4)
     source += 0  # loading a kernel waits for the device
     torch.cuda._sleep(1)
-    device.settle()
+    device.synchronize()
     torch.cuda._sleep(5 * 10**9)
-    has_begun = device.mark()
+    has_begun = device.record_event()
     source += 1
-    with device.aside():
+    with device.side_stream():
         target.copy_(source, non_blocking=True)
     assert (target.tolist(), has_begun()) == ([1] * 4, False)
-    device.settle()
+    device.synchronize()
     assert has_begun()
 
 

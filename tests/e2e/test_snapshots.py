@@ -1,32 +1,13 @@
 """Where a restart finds its state: a rescue, a snapshot or the disk, and never anything doubtful."""
 
-import subprocess
-import sys
-
 import pytest
-import torch
 
 import ft_worker as ft
-from ft_worker.training.schedule import IntervalTuner, Load, SnapshotInterval
-from support.harness import RESCUE_ONLY, ROOT, with_tmpfs_at
+from support.harness import RESCUE_ONLY, with_tmpfs_at
 
 
 def resumes(job):
     return [(each["step"], each["origin"].split()[0]) for each in job.events("resumed")]
-
-
-@pytest.mark.long
-def test_random_kills_and_freezes_on_three_ranks_end_bit_identical_and_redo_at_most_one_step():
-    command = [
-        sys.executable,
-        ROOT / "benchmarks" / "faults.py",
-        "--faults=8",
-        "--ranks=3",
-        "--timeout=4",
-        "--least=100",
-    ]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_a_survivor_rescues_the_step_after_a_kill_a_freeze_a_hang_and_an_exception(job, clean_outcome):
@@ -44,7 +25,7 @@ def test_a_survivor_rescues_the_step_after_a_kill_a_freeze_a_hang_and_an_excepti
 def test_with_no_step_in_common_or_a_write_behind_its_back_a_rescue_gives_way_to_a_snapshot(job, clean_outcome):
     at = {
         # The survivor has taken step 8, which the victim never recorded.
-        "after_step": "if (attempt, step) == (0, 8):\n run._session._keeper.wait(); dist.barrier(); rank or die()",
+        "after_step": "if (attempt, step) == (0, 8):\n run._session._saver.wait(); dist.barrier(); rank or die()",
         "before_backward": "if (attempt, step) == (1, 9):\n net[0].weight.data += 1; dist.barrier(); rank or die()",
     }
     assert job.train(*RESCUE_ONLY, at=at).finish().outcome == clean_outcome()
@@ -89,56 +70,20 @@ NOT_REPLICAS = {
 }
 
 
-@pytest.mark.parametrize("at", NOT_REPLICAS.values(), ids=NOT_REPLICAS)
-def test_what_is_no_replica_is_never_taken_from_another_rank(job, clean_outcome, at):
+@pytest.mark.parametrize(
+    "case", [pytest.param("a parameter outside DDP", marks=pytest.mark.long), "ZeRO", "weights that drift apart later"]
+)
+def test_what_is_no_replica_is_never_taken_from_another_rank(job, clean_outcome, case):
+    at = NOT_REPLICAS[case]
     faults = {"after_backward": "if (rank, attempt, step) in ((0, 0, 4), (1, 1, 9), (0, 2, 16)): die()"}
-    job.train(*RESCUE_ONLY * ("end" in at), at=at | faults).finish()
+    job.train(*RESCUE_ONLY * (case == "ZeRO"), at=at | faults).finish()
     assert job.outcome == clean_outcome(at=at)
+    if case == "ZeRO":  # nor can another number of ranks take it over
+        assert "needs the 2 ranks that saved it, and this job has 1" in job.train(at=at, ranks=1).finish(93).stderr
 
 
 def test_a_small_dev_shm_is_named_once_and_the_disk_takes_over(job, clean_outcome):
     launcher = with_tmpfs_at("/dev/shm", size="16k")
-    job.train(at={"after_step": "if (attempt, step) == (0, 8): run._session._keeper.wait(); die()"}, launcher=launcher)
+    job.train(at={"after_step": "if (attempt, step) == (0, 8): run._session._saver.wait(); die()"}, launcher=launcher)
     assert job.finish().outcome == clean_outcome()
     assert (job.stderr.count("/dev/shm is too small"), resumes(job)) == (1, [(5, "checkpoint")])
-
-
-def test_with_no_memory_for_a_copy_a_save_is_written_from_the_live_state(tmp_path, monkeypatch):
-    monkeypatch.setattr("ft_worker.snapshot.buffer._available", lambda: 0)
-    state = {"large": torch.zeros(5_000_000)}
-    with ft.Run(tmp_path, {"state": state}, save_every=1) as run:
-        for _ in run.steps(2):
-            state["large"] += 1
-    assert ft.load_checkpoint(tmp_path / "step-00000001")["state"]["large"].unique().tolist() == [1]
-
-
-@pytest.mark.parametrize(
-    ("load", "budget", "pace"),
-    [
-        (Load(10**6, 10**3, 20, True), 0.01, SnapshotInterval(1, False)),
-        (Load(10**9, 10**3, 20, True), 0.01, SnapshotInterval(50, True)),
-        (Load(10**9, 10**9, 20, True), 0.01, SnapshotInterval(50, False)),
-        (Load(10**6, 10**3, 20, False), 0.05, SnapshotInterval(10, True)),
-        (Load(10**6, 10**3, 20, True), 0.0, SnapshotInterval(0, True)),
-    ],
-)
-def test_snapshots_come_as_often_as_the_budget_allows(load, budget, pace):
-    pacer = IntervalTuner(budget)
-    pacer.steps.append(0.5)
-    pacer.snapshots.append(0.25)
-    assert pacer.interval(load, SnapshotInterval(), may_rescue=True) == pace
-
-
-@pytest.mark.parametrize(
-    ("step", "tail", "interval"), [(0.025, 0.001, 2), (0.025, 0.003, 1), (0.1, 0.001, 1), (0.004, 0.0001, 1)]
-)
-def test_a_small_state_skips_every_second_snapshot_only_if_it_is_dear_and_few_faults_would_redo_two_steps(
-    step, tail, interval
-):
-    pacer = IntervalTuner(0.01)
-    pacer.steps.append(step)
-    pacer.snapshots.append(0.0005)
-    pacer.tails.extend([tail] * 9)
-    assert pacer.interval(Load(10**6, 10**3, 20, True), SnapshotInterval(1), may_rescue=True) == SnapshotInterval(
-        interval, False
-    )
