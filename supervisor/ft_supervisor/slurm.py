@@ -1,4 +1,4 @@
-"""What Slurm knows about the job: its nodes, its time limit, and whether to requeue it."""
+"""The launcher's part in a Slurm job: it stops before the time limit, and requeues the job after a warning."""
 
 import math
 import os
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from ft_supervisor.agent.shutdown import ExitStatus
+from ft_supervisor.events import schema
 from ft_supervisor.node.node import Node
 from ft_supervisor.policy import requeues
 from ft_supervisor.policy.requeues import Decision, SlurmJobState
@@ -17,14 +18,21 @@ from ft_supervisor.processes import spawn
 from ft_supervisor.processes.loop import Loop
 from ft_worker.protocol import exit_codes
 
-# Questions and requests to Slurm's controller, through `squeue` and `scontrol`. None of them blocks the loop.
-
-
 _FIELDS = ("State", "Reason", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt", "BatchFlag", "Requeue")
-_PATIENCE = 30.0
+_COMMAND_TIMEOUT = 30.0
+_LEAST_INTERVAL, _MOST_INTERVAL, _QUERIES_A_JOB = 5.0, 300.0, 50
+_HEAD_START = 30.0  # that the leader has, before the other launchers ask
+_BEYOND_THE_GRACE = 30.0  # for the last save and the requeue
+_TRIES, _BETWEEN_TRIES = 3, 2.0
+_CANNOT_RESUME = (
+    "it may train from the start again and overwrite what it has saved. "
+    "If the script resumes by itself, add --ft-requeue on"
+)
 
 
 class Controller:
+    """Asks Slurm's controller through `squeue` and `scontrol`, without blocking the event loop."""
+
     def __init__(self, environment: Mapping[str, str], loop: Loop) -> None:
         array, task = environment.get("SLURM_ARRAY_JOB_ID"), environment.get("SLURM_ARRAY_TASK_ID")
         # One task of an array has the array's own id, which would stand for all of them.
@@ -42,32 +50,32 @@ class Controller:
     def ask(self, on_answer: Callable[[SlurmJobState | str], None]) -> None:
         """Call back with the job's state, or with why there is none."""
 
-        def hear(lines: list[str], problem: str | None) -> None:
+        def on_output(lines: list[str], problem: str | None) -> None:
             states = filter(None, map(_parse, lines))
             on_answer(problem or next(states, f"squeue does not list job {self.job}"))
 
         fields = ",".join(f"{field}:|" for field in _FIELDS)
-        self._run(["squeue", "--noheader", "--states=all", f"--jobs={self.job}", f"--Format={fields}"], hear)
+        self._run(["squeue", "--noheader", "--states=all", f"--jobs={self.job}", f"--Format={fields}"], on_output)
 
     def requeue(self, on_answer: Callable[[str | None], None]) -> None:
         """Call back with the problem, if any. Slurm then sends SIGTERM to every process of the job."""
         self._run(["scontrol", "requeue", self.job], lambda _, problem: on_answer(problem))
 
-    def _run(self, command: list[str], hear: Callable[[list[str], str | None], None]) -> None:
+    def _run(self, command: list[str], on_output: Callable[[list[str], str | None], None]) -> None:
         def finish(run: spawn.HelperProcess) -> None:
             said = f'says "{run.last_line}"' if run.last_line else "gave no answer"
-            hear(run.lines, f"{command[0]} {said}" if run.status else None)
+            on_output(run.lines, f"{command[0]} {said}" if run.status else None)
 
         try:
             run = spawn.HelperProcess(
                 command, self._loop, environment=self._environment, blocked=spawn.STOP_SIGNALS, on_exit=finish
             )
         except FileNotFoundError:
-            hear([], f"there is no {command[0]} on PATH")
+            on_output([], f"there is no {command[0]} on PATH")
         except OSError as error:
-            hear([], f"{command[0]} cannot be run: {error.strerror}")
+            on_output([], f"{command[0]} cannot be run: {error.strerror}")
         else:
-            self._loop.after(_PATIENCE, run.kill)
+            self._loop.after(_COMMAND_TIMEOUT, run.kill)
 
 
 def _parse(line: str) -> SlurmJobState | None:
@@ -95,18 +103,12 @@ def _seconds(text: str) -> float:
     return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
 
 
-# Notices that the job's time limit is near. The limit can change, and a suspension moves it, so it is asked again.
-
-
-_LEAST_INTERVAL, _MOST_INTERVAL, _QUESTIONS_A_JOB = 5.0, 300.0, 50
-_HEAD_START = 30.0
-_BEYOND_THE_GRACE = 30.0  # for the flush and the requeue
-
-
 class TimeLimit:
+    """Stops the job near its time limit. The limit can change, and a suspension moves it, so it keeps asking."""
+
     def __init__(self, node: Node, controller: Controller, end_time: str, is_leader: bool) -> None:
         """The controller serves a whole cluster, so only the leader keeps asking. The others are its fallback."""
-        margin, meeting = node.spec.settings.time_limit_margin, node.spec.rendezvous
+        margin, rendezvous = node.spec.settings.time_limit_margin, node.spec.rendezvous
         self.margin = node.spec.grace + _BEYOND_THE_GRACE if margin is None else margin
         self._node, self._controller, self._is_leader = node, controller, is_leader
         self._ends_at = int(end_time) if end_time.isdecimal() else math.inf
@@ -114,12 +116,12 @@ class TimeLimit:
         if self.margin and is_leader:
             self._ask()
         elif self.margin:
-            node.loop.after(_HEAD_START + random.uniform(0, meeting.max_nodes / 5 if meeting else 0), self._ask)
+            node.loop.after(_HEAD_START + random.uniform(0, rendezvous.max_nodes / 5 if rendezvous else 0), self._ask)
 
     def _ask(self) -> None:
-        self._controller.ask(self._hear)
+        self._controller.ask(self._on_state)
 
-    def _hear(self, job: SlurmJobState | str) -> None:
+    def _on_state(self, job: SlurmJobState | str) -> None:
         node = self._node
         if node.stop or node.rdzv.job_state.is_ending or node.rdzv.job_state.end:
             return
@@ -134,23 +136,13 @@ class TimeLimit:
             # Otherwise a short job would be requeued again and again without a step.
             self._is_first, self.margin = False, min(self.margin, max(limit, 0) / 2)
         if left <= self.margin:
-            node.log.emit("time_limit", job=self._controller.job, seconds_left=max(left, 0))
+            node.log.emit(schema.TimeLimit(self._controller.job, max(left, 0)))
             node.stop.request(signal.SIGUSR1)
         elif self._is_leader:
-            interval = min(max(limit / _QUESTIONS_A_JOB, _LEAST_INTERVAL), _MOST_INTERVAL)
+            interval = min(max(limit / _QUERIES_A_JOB, _LEAST_INTERVAL), _MOST_INTERVAL)
             node.loop.after(min(left - self.margin, interval), self._ask)
         elif left < math.inf:
             node.loop.after(left - self.margin + _LEAST_INTERVAL, self._ask)
-
-
-# The launcher's part in a Slurm job: to stop before the time limit, and to requeue the job after a warning.
-
-
-_TRIES, _BETWEEN_TRIES = 3, 2.0
-_CANNOT_RESUME = (
-    "it may train from the start again and overwrite what it has saved. "
-    "If the script resumes by itself, add --ft-requeue on"
-)
 
 
 class Allocation:
@@ -162,26 +154,26 @@ class Allocation:
         # Slurm sets the variable from 23.02 on.
         self._limit = TimeLimit(node, self._controller, environment.get("SLURM_JOB_END_TIME", ""), self._is_leader)
 
-    def requeue_if_due(self, ending: ExitStatus) -> ExitStatus:
+    def requeue_if_due(self, status: ExitStatus) -> ExitStatus:
         """Requeue the job, if that is due and this launcher's to do. Call it once the state is on disk."""
         node, number = self._node, self._node.stop.signal
-        if ending.exit_code != exit_codes.STOPPED or number is None or not requeues.may_be_a_warning(number):
-            return ending
+        if status.exit_code != exit_codes.STOPPED or number is None or not requeues.may_be_a_warning(number):
+            return status
         # At a terminal, the batch job is somebody's notebook or shell server.
-        if not node.spec.settings.requeue or os.isatty(0) or not (ending.closes_job or self._stands_in(number)):
-            return ending
+        if not node.spec.settings.requeue or os.isatty(0) or not (status.closes_job or self._acts_for_the_job(number)):
+            return status
         for remaining in reversed(range(_TRIES)):  # a busy controller times requests out
             decision, is_final = self._try(number)
             if is_final or not remaining:
                 break
             node.loop.until(lambda: False, _BETWEEN_TRIES)
-        node.log.emit("requeue", job=self._controller.job, **decision._asdict())
+        node.log.emit(schema.Requeue(self._controller.job, decision.is_requeued, decision.reason))
         if not decision.is_requeued:
-            return ending
-        return ending._replace(summary=f"stopped, and requeued Slurm job {self._controller.job}: {decision.reason}.")
+            return status
+        return status._replace(summary=f"stopped, and requeued Slurm job {self._controller.job}: {decision.reason}.")
 
-    def _stands_in(self, number: int) -> bool:
-        """Nobody closes a job that is stopped before its nodes have met."""
+    def _acts_for_the_job(self, number: int) -> bool:
+        """Say whether this launcher must requeue a job that is stopped before its nodes have met."""
         job_state = self._node.rdzv.job_state
         if job_state.attempt >= 0 or job_state.end:
             return False

@@ -9,9 +9,6 @@ import contextlib
 import math
 import multiprocessing
 import random
-import socket
-import subprocess
-import tempfile
 import threading
 import time
 from collections import Counter
@@ -265,20 +262,6 @@ def c10d_store() -> Iterator[RendezvousSettings]:
         yield RendezvousSettings(1, 1, (("127.0.0.1", server.port),), is_host=False)
     finally:
         del server
-
-
-@contextlib.contextmanager
-def etcd_store() -> Iterator[RendezvousSettings]:
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        port, peer = one.getsockname()[1], f"http://127.0.0.1:{other.getsockname()[1]}"
-    url = f"http://127.0.0.1:{port}"
-    command = ["etcd", f"--listen-client-urls={url}", f"--advertise-client-urls={url}", f"--listen-peer-urls={peer}"]
-    command += [f"--initial-advertise-peer-urls={peer}", f"--initial-cluster=default={peer}"]
-    with tempfile.TemporaryDirectory() as data, subprocess.Popen(command, cwd=data, stderr=subprocess.DEVNULL) as etcd:
-        try:
-            yield RendezvousSettings(1, 1, (("127.0.0.1", port),), backend="etcd", is_host=False)
-        finally:
-            etcd.kill()
 
 
 @contextlib.contextmanager

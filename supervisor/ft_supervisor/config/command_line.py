@@ -3,19 +3,19 @@
 import argparse
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from ft_supervisor.config import flags as nvidia
 from ft_supervisor.config import values
-from ft_supervisor.config.flags import TORCHRUN_FLAGS, Flag
+from ft_supervisor.config.flags import NVIDIA_FLAGS, NVIDIA_SPELLINGS, NVIDIA_VARIABLES, TORCHRUN_FLAGS, Flag
 from ft_supervisor.config.settings import KEYS, help_for, key_for
 from ft_supervisor.errors import BadInput
 
+_T = TypeVar("_T")
 _CFG_PATH = Flag("cfg_path", values.text, None, "FILE", "A YAML file with a fault_tolerance section. Flags win over it")
 _FT_FLAGS = {"cfg_path": _CFG_PATH} | {
     key: Flag(key, about["read"], None, about["metavar"], help_for(key)) for key, about in KEYS.items()
 }
-_ALL_FT_FLAGS = nvidia.NVIDIA_FLAGS | _FT_FLAGS
+_ALL_FT_FLAGS = NVIDIA_FLAGS | _FT_FLAGS
 _BY_NAME = {flag.name: flag for flag in TORCHRUN_FLAGS}
 
 
@@ -56,8 +56,8 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> CommandLine:
     line.given = {name for name in _BY_NAME if name in line.torchrun or environment.get(f"PET_{name.upper()}")}
     for flag in TORCHRUN_FLAGS:
         if flag.name not in line.torchrun:
-            line.torchrun[flag.name] = _unspoken(flag, environment)
-    for variable, key in nvidia.NVIDIA_VARIABLES.items():
+            line.torchrun[flag.name] = _from_variable_or_default(flag, environment)
+    for variable, key in NVIDIA_VARIABLES.items():
         if key not in line.ft and environment.get(variable):
             line.ft[key] = read(_ALL_FT_FLAGS[key].read or values.switch, environment[variable], variable)
     return line
@@ -73,17 +73,17 @@ def with_setting(arguments: list[str], key: str, value: str) -> list[str]:
             kept.append(word)
         elif not equals:
             next(flags)
-    return [_spell(f"ft_{key}"), value, *kept, *arguments[count:]]
+    return [_as_flag(f"ft_{key}"), value, *kept, *arguments[count:]]
 
 
-def read(reader: Callable[[str], Any], value: str, source: str) -> Any:
+def read(reader: Callable[[str], _T], value: str, source: str) -> _T:
     try:
         return reader(value)
     except ValueError as error:
         raise BadInput(f"{source}: {error}") from None
 
 
-def _unspoken(flag: Flag, environment: Mapping[str, str]) -> Any:
+def _from_variable_or_default(flag: Flag, environment: Mapping[str, str]) -> object:
     variable = f"PET_{flag.name.upper()}"
     value = environment.get(variable) or flag.default
     if flag.read is None:
@@ -91,13 +91,13 @@ def _unspoken(flag: Flag, environment: Mapping[str, str]) -> Any:
     return None if value is None else read(flag.read, value, variable)
 
 
-def _find(spelling: str, line: CommandLine) -> tuple[Flag, dict[str, Any]]:
+def _find(spelling: str, line: CommandLine) -> tuple[Flag, dict[str, object]]:
     name = key_for(spelling.lstrip("-"))
-    if spelling.startswith(("--ft-", "--ft_")) or name in nvidia.NVIDIA_SPELLINGS:
-        key = nvidia.NVIDIA_SPELLINGS.get(name) or name.removeprefix("ft_").removeprefix("param_")
+    if spelling.startswith(("--ft-", "--ft_")) or name in NVIDIA_SPELLINGS:
+        key = NVIDIA_SPELLINGS.get(name) or name.removeprefix("ft_").removeprefix("param_")
         if key in _ALL_FT_FLAGS:
             return _ALL_FT_FLAGS[key], line.ft
-        raise BadInput(f"unknown flag {spelling}; did you mean {_spell('ft_' + values.nearest(key, _FT_FLAGS))}?")
+        raise BadInput(f"unknown flag {spelling}; did you mean {_as_flag('ft_' + values.nearest(key, _FT_FLAGS))}?")
     if not spelling.startswith("--"):
         matches = [flag for flag in TORCHRUN_FLAGS if flag.short == spelling]
     elif name in _BY_NAME:
@@ -107,12 +107,12 @@ def _find(spelling: str, line: CommandLine) -> tuple[Flag, dict[str, Any]]:
     if len(matches) == 1:
         return matches[0], line.torchrun
     if matches:
-        raise BadInput(f"{spelling} could be {' or '.join(_spell(flag.name) for flag in matches)}")
+        raise BadInput(f"{spelling} could be {' or '.join(_as_flag(flag.name) for flag in matches)}")
     known = [*_BY_NAME, *(f"ft_{key}" for key in _FT_FLAGS)]
-    raise BadInput(f"unknown flag {spelling}; did you mean {_spell(values.nearest(name, known))}?")
+    raise BadInput(f"unknown flag {spelling}; did you mean {_as_flag(values.nearest(name, known))}?")
 
 
-def _spell(name: str) -> str:
+def _as_flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
@@ -127,7 +127,7 @@ def help_text() -> str:
     for title, (prefix, flags) in groups.items():
         group = parser.add_argument_group(title)
         for flag in flags.values():
-            names = [*filter(None, [flag.short]), _spell(prefix + flag.name)]
+            names = [*filter(None, [flag.short]), _as_flag(prefix + flag.name)]
             if flag.read is None:
                 group.add_argument(*names, action="store_true", help=flag.meaning)
             else:

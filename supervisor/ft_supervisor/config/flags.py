@@ -1,4 +1,4 @@
-"""torchrun's flags. `tests/test_torchrun_parity.py` holds this table to the installed torchrun.
+"""The flags that come from other launchers: torchrun's, and NVIDIA's. A test holds the first table to torchrun's.
 
 torchrun's own parser needs torch, which takes seconds to import: too long to wait for a typo to be reported, and time
 in which the template can already load.
@@ -6,7 +6,6 @@ in which the template can already load.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from ft_supervisor.config import values
 
@@ -14,7 +13,7 @@ from ft_supervisor.config import values
 @dataclass(frozen=True)
 class Flag:
     name: str
-    read: Callable[[str], Any] | None  # None for a switch, which takes no value
+    read: Callable[[str], object] | None  # None for a switch, which takes no value
     default: str | None
     metavar: str
     meaning: str
@@ -78,10 +77,8 @@ TORCHRUN_FLAGS = [
 ]
 
 
-# The keys and flags of nvidia-resiliency-ext, from release 0.2 to 0.7, that are not settings of ours.
-
-
-# These have no effect here. They get a warning, where a misspelling gets an error.
+# These keys of nvidia-resiliency-ext 0.2 to 0.7 have no effect here.
+# They get a warning, where a misspelling gets an error.
 NVIDIA_IGNORED_KEYS = frozenset(
     {
         "attribution_analysis_backend",

@@ -98,19 +98,18 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
     if given.get("restart_policy") == "any-failed":  # which is what this launcher does
         del given["restart_policy"]
     settings = _settings(given)
-    task = slurm.find(line, environment)
-    meeting = rendezvous(task.flags, settings, task.number) if task else rendezvous(flags, settings)
+    filled_in, task = slurm.fill_in(line, environment)
+    rdzv = rendezvous(filled_in, settings, task)
     program = _program(line, environment)
-    named = (
-        settings.run_id or (flags["rdzv_id"] if flags["rdzv_id"] != "none" else "") or environment.get("SLURM_JOB_ID")
-    )
+    rdzv_id = "" if flags["rdzv_id"] == "none" else flags["rdzv_id"]
+    named = settings.run_id or rdzv_id or environment.get("SLURM_JOB_ID")
     run_id = _checked(named or new_run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
     is_run_id_given = run_id in (settings.run_id, flags["rdzv_id"])
     grace = term_timeout if flags["shutdown_timeout"] is None else flags["shutdown_timeout"]
     if grace is None:
         variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
         grace = command_line.read(values.duration_or_zero, environment.get(variable, "30"), variable)
-    store_host, store_port = _store_address(flags)
+    store_host, store_port = _store_address(line)
     ranks = _rank_count(flags["nproc_per_node"])
     if flags["nnodes"][1] == 1 < ranks:  # other nodes may have any number, and a single rank may spawn more
         faults.check_ranks(settings.inject, ranks)
@@ -130,7 +129,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         check_interval=settings.workload_check_interval or flags["monitor_interval"],
         grace=grace,
         passed_on_signals=slurm.signals_to_handle(line, environment),
-        rendezvous=meeting,
+        rendezvous=rdzv,
         store_host=store_host,
         store_port=store_port,
         numa_binding=flags["numa_binding"],
@@ -149,16 +148,15 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         ),
         settings=settings,
         ignored_keys=[key for key in given if key not in KEYS]
-        + (meeting.ignored_keys if meeting else [])
+        + (rdzv.ignored_keys if rdzv else [])
         + (["--exit-barrier-timeout"] if "exit_barrier_timeout" in line.given else []),
     )
 
 
 def _settings(given: dict[str, Any]) -> Settings:
     known = {key: value for key, value in given.items() if key in KEYS}
-    return Settings(
-        **known, given={key: value for key, value in known.items() if not isinstance(value, frozenset | tuple)}
-    )
+    in_json = {key: value for key, value in known.items() if not isinstance(value, frozenset | tuple)}
+    return Settings(**known, given=in_json)
 
 
 def _logs_plug_in(name: str | None) -> str | None:
@@ -168,7 +166,8 @@ def _logs_plug_in(name: str | None) -> str | None:
     return name
 
 
-def _store_address(flags: dict[str, Any]) -> tuple[str, int]:
+def _store_address(line: command_line.CommandLine) -> tuple[str, int]:
+    flags = line.torchrun
     if flags["rdzv_backend"] == "static" and not flags["standalone"]:
         if flags["rdzv_endpoint"]:
             host, port = flags["rdzv_endpoint"][0]
@@ -190,7 +189,7 @@ def _checked(run_id: str) -> str:
 
 def _rank_count(value: str) -> int:
     if not value[:1].isalpha():
-        return int(command_line.read(values.integer(1, 4096), value, "--nproc-per-node"))
+        return command_line.read(values.integer(1, 4096), value, "--nproc-per-node")
     try:
         count = torch_private.device_count(value)
     except ValueError:

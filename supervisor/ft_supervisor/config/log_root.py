@@ -2,24 +2,24 @@
 
 import os
 import tempfile
-import zlib
 
 from ft_supervisor.errors import BadInput
 from ft_supervisor.processes.listener import make_private
+from ft_worker.protocol import files
 
 USUAL = "ft_logs"
 
 
 def find() -> str:
-    """For a reader, who may be looking at logs that others have written."""
+    """Return the folder in which to read logs, which another user may have written."""
     return root if os.path.isdir(root := choose()) else USUAL
 
 
 def choose() -> str:
-    """Where the working directory cannot be written, it is a temporary folder that stands for that directory."""
+    """Return the folder in which to write logs. It is a temporary one if the working directory cannot be written."""
     if os.access(USUAL if os.path.isdir(USUAL) else ".", os.W_OK | os.X_OK):
         return USUAL
-    return os.path.join(tempfile.gettempdir(), f"{USUAL}-{os.geteuid()}-{zlib.crc32(os.fsencode(os.getcwd())):08x}")
+    return os.path.join(tempfile.gettempdir(), f"{USUAL}-{os.geteuid()}-{files.digest(os.fsencode(os.getcwd()))}")
 
 
 def make(root: str) -> None:

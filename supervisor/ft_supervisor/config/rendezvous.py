@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 from ft_supervisor.config import command_line, values
+from ft_supervisor.config.command_line import CommandLine
 from ft_supervisor.config.settings import Settings
 from ft_supervisor.errors import BadInput
 
+_T = TypeVar("_T")
 PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
 _NODE_TIMEOUT = 5.0
 
@@ -30,7 +32,9 @@ class RendezvousSettings:
     key: str = "none"  # tells the jobs on one store apart
     backend: Literal["static", "c10d", "etcd"] = "c10d"
     is_host: bool | None = None  # of the store. None: if the endpoint is this machine's, and nothing listens on it
-    node_rank: int | None = None  # binding with static, and otherwise the order in which nodes are first seated
+    node_rank: int | None = (
+        None  # binding with static, and otherwise the order in which nodes first get their group ranks
+    )
     own_number: int | None = None  # as the user or the scheduler has given it, with any backend
     local_address: str | None = None
     join_timeout: float = 600.0
@@ -52,8 +56,9 @@ class RendezvousSettings:
         return ",".join(f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in self.endpoints)
 
 
-def rendezvous(flags: Mapping[str, Any], settings: Settings, place: int | None = None) -> RendezvousSettings | None:
-    """Return None for a job of one node, which needs none. `place` is the scheduler's number for this node."""
+def rendezvous(line: CommandLine, settings: Settings, task: int | None) -> RendezvousSettings | None:
+    """Return None for a job of one node, which needs none. `task` is the scheduler's number for this node."""
+    flags = line.torchrun
     (min_nodes, max_nodes), backend = flags["nnodes"], flags["rdzv_backend"]
     if flags["standalone"]:
         if min_nodes > 1:
@@ -72,23 +77,23 @@ def rendezvous(flags: Mapping[str, Any], settings: Settings, place: int | None =
     is_static, is_etcd = backend == "static", backend.startswith("etcd")
     if options.take(values.text, "tcp", "store_type") != "tcp":
         raise BadInput("--rdzv-conf store_type: only tcp is supported. `ftctl store` runs a store apart from the nodes")
-    beats = options.take(values.duration, None, "keep_alive_interval")
+    interval = options.take(values.duration, None, "keep_alive_interval")
     attempts = options.take(values.integer(1), None, "keep_alive_max_attempt")
-    torchruns = (beats or 5.0) * (attempts or 3) if beats or attempts else None
+    torchruns_timeout = (interval or 5.0) * (attempts or 3) if interval or attempts else None
     join_timeout = options.take(values.duration, 600.0, "join_timeout", "timeout")
     return RendezvousSettings(
         min_nodes,
         max_nodes,
-        _endpoints(flags, is_etcd),
+        _endpoints(line, is_etcd),
         key=flags["rdzv_id"] if flags["rdzv_id"] != "none" else settings.run_id or "none",
         backend="static" if is_static else "etcd" if is_etcd else "c10d",
         is_host=not is_etcd and options.take(values.switch, flags["node_rank"] == 0 if is_static else None, "is_host"),
-        node_rank=flags["node_rank"] if is_static else place,
-        own_number=flags["node_rank"] if is_static else flags["node_rank"] or place,
+        node_rank=flags["node_rank"] if is_static else task,
+        own_number=flags["node_rank"] if is_static else flags["node_rank"] or task,
         local_address=flags["local_addr"] and flags["local_addr"].strip("[]"),
         join_timeout=join_timeout,
         last_call=options.take(values.duration_or_zero, 30.0, "last_call_timeout"),
-        node_timeout=settings.node_timeout or torchruns or _NODE_TIMEOUT,
+        node_timeout=settings.node_timeout or torchruns_timeout or _NODE_TIMEOUT,
         store_timeout=options.take(values.duration, 60.0, "read_timeout"),
         checks_command=options.take(values.switch, True, "check_command"),
         runs_once=options.take(values.switch, False, "run_once"),
@@ -101,14 +106,14 @@ class _Options:
     def __init__(self, given: Mapping[str, str]) -> None:
         self.left = dict(given)
 
-    def take(self, read: Callable[[str], Any], default: Any, *spellings: str) -> Any:
-        found = [
-            command_line.read(read, self.left.pop(key), f"--rdzv-conf {key}") for key in spellings if key in self.left
-        ]
+    def take(self, read: Callable[[str], _T], default: _T, *spellings: str) -> _T:
+        keys = [key for key in spellings if key in self.left]
+        found = [command_line.read(read, self.left.pop(key), f"--rdzv-conf {key}") for key in keys]
         return found[0] if found else default
 
 
-def _endpoints(flags: Mapping[str, Any], is_etcd: bool) -> tuple[tuple[str, int], ...]:
+def _endpoints(line: CommandLine, is_etcd: bool) -> tuple[tuple[str, int], ...]:
+    flags = line.torchrun
     backend, given = flags["rdzv_backend"], flags["rdzv_endpoint"]
     if not given:
         given = [(flags["master_addr"], flags["master_port"])] if backend == "static" else [("localhost", None)]

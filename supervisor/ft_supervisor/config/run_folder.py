@@ -15,7 +15,6 @@ import os
 import re
 import shlex
 import time
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -36,7 +35,7 @@ _OF_A_CONTROLLER = ("JOB_COMPLETION_INDEX", "PET_RDZV_ID", "PET_NNODES")  # an i
 
 @dataclass(frozen=True)
 class _Launch:
-    """The last one that had a folder. Of its arguments and environment there are only digests."""
+    """The last launch that used a folder, as stored in it. Its arguments and environment are kept only as digests."""
 
     run_id: str = ""
     command: str = ""
@@ -87,8 +86,8 @@ def claim(spec: "JobSpec", environment: Mapping[str, str]) -> tuple["JobSpec", s
             folder.mkdir(parents=True, exist_ok=True)
             _lock(_open(folder), _LIVE)
             if not (job and job.is_live and job.launch):  # a node that comes to join may yet be refused
-                files.write(folder / LAUNCH, json.dumps(asdict(own) | {"run_id": run_id}))
-    except OSError:  # a fit says so if it cannot keep its state
+                files.write_atomically(folder / LAUNCH, json.dumps(asdict(own) | {"run_id": run_id}))
+    except OSError:  # most jobs keep nothing there, and an adapter that cannot keep its state says so itself
         return spec, ""
     return dataclasses.replace(spec, run_folder=str(folder)), "" if job else _about_unfinished(jobs)
 
@@ -105,30 +104,32 @@ def mark_as_finished(folder: str) -> None:
 
 
 def _earlier_job(spec: "JobSpec", own: _Launch, jobs: list[_Job], environment: Mapping[str, str]) -> _Job | None:
-    def is_of_this_team(job: _Job) -> bool:
-        """Another node may have come first."""
+    def is_same_rendezvous(job: _Job) -> bool:
+        """Another node of this job may have claimed the folder first."""
         theirs = job.launch or _Launch()
         is_alike = theirs.script == own.script if job.is_live else theirs.command == own.command
         return bool(own.endpoint) and theirs.endpoint == own.endpoint and is_alike and not job.is_finished
 
     if spec.settings.run_id or (_is_in_a_jobs_pod(environment) and _UID.fullmatch(spec.run_id)):
         return _named(spec, own, jobs)
-    if joined := next((each for each in jobs if each.is_live and is_of_this_team(each)), None):
+    if joined := next((each for each in jobs if each.is_live and is_same_rendezvous(each)), None):
         return joined
     # A sweep may differ only in its variables.
-    idle = sorted((each for each in jobs if not each.is_live), key=lambda each: -_likeness(each.launch, own))
+    idle = sorted((each for each in jobs if not each.is_live), key=lambda each: -_shared_variables(each.launch, own))
     if _is_requeued(environment) and (job := _before_requeue(own, idle)):
         return job
     for job in idle:
         is_same = job.launch is None or job.launch.script == own.script or _is_in_a_jobs_pod(environment)
-        has_state = _has_training(job.folder) or is_of_this_team(job) or (spec.asks_to_resume and _is_used(job.folder))
+        has_state = (
+            _has_training(job.folder) or is_same_rendezvous(job) or (spec.asks_to_resume and _is_used(job.folder))
+        )
         if is_same and has_state and job.may_have_run(own.command) and not job.is_finished:
             return job
     return None
 
 
 def _named(spec: "JobSpec", own: _Launch, jobs: list[_Job]) -> _Job:
-    """It is the id's first job, unless that is over and another command of the same id is meant."""
+    """Return the job that an id names: its first, unless that is over and another command of the id is meant."""
     same = [each for each in jobs if each.may_have_run(own.command)]
     first = next((each for each in jobs if each.folder == Path(spec.run_folder)), None)
     if first is not None and (first in same or (_has_training(first.folder) and not first.is_finished)):
@@ -174,21 +175,21 @@ def _launch_of(spec: "JobSpec", environment: Mapping[str, str]) -> _Launch:
         with contextlib.suppress(OSError):
             script = Path(spec.program.target).read_bytes() if os.path.isfile(spec.program.target) else b""
     return _Launch(
-        command=f"{zlib.crc32(ascii([spec.program.target, *spec.program.args]).encode()):08x}",
-        script=f"{zlib.crc32(script):08x}",
+        command=files.digest([spec.program.target, *spec.program.args]),
+        script=files.digest(script),
         endpoint=spec.rendezvous.name if spec.rendezvous else "",
         slurm_job=environment.get("SLURM_JOB_ID", ""),
         requeues=environment.get("SLURM_RESTART_COUNT", "0"),
-        environment=[zlib.crc32(ascii(each).encode()) for each in environment.items()],
+        environment=[int(files.digest(each), 16) for each in environment.items()],
     )
 
 
-def _likeness(theirs: _Launch | None, own: _Launch) -> int:
+def _shared_variables(theirs: _Launch | None, own: _Launch) -> int:
     return len(set(theirs.environment) & set(own.environment)) if theirs else 0
 
 
 def _run_ids(spec: "JobSpec") -> list[str]:
-    """Return those of the id's jobs, the first first."""
+    """Return the run ids of this id's jobs, the oldest first."""
     named = _named_part(spec)
     found = (each.name for each in named.parent.glob(f"{glob.escape(named.name)}.job*"))
     numbers = sorted(int(number) for each in found if (number := each.rpartition(".job")[2]).isdecimal())
@@ -196,7 +197,7 @@ def _run_ids(spec: "JobSpec") -> list[str]:
 
 
 def _named_part(spec: "JobSpec") -> Path:
-    """Return the run folder, or its parent if it is that which has the id for its name."""
+    """Return the folder that is named after the run id: the run folder itself, or one above it."""
     folder = Path(spec.run_folder)
     folder = folder.parent if folder.name.startswith("command-") and not folder.name.startswith(spec.run_id) else folder
     return folder.parent if folder.name == "state" and folder.parent.parent.name == "ft_logs" else folder

@@ -4,17 +4,20 @@
 with links from that page. After a change, run `python tools/settings_table.py`.
 """
 
+import copy
 import re
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TypeVar
 
 from ft_supervisor.config import faults, values
 from ft_worker.protocol.env_vars import ADAPTERS
 
+_T = TypeVar("_T")
 
-def _spelled(value: Any, metavar: str) -> str:
+
+def _spelled(value: object, metavar: str) -> str:
     """Return it as a user would write it."""
     if isinstance(value, bool):
         return "on" if value else "off"
@@ -27,11 +30,11 @@ def _spelled(value: Any, metavar: str) -> str:
     return f"{value * 1000:g}ms" if value < 1 else f"{value:g}s" if value <= 60 else f"{value / 60:g}m"
 
 
-def _setting(default: Any, read: Callable[[str], Any], metavar: str, meaning: str, shown: str = "") -> Any:
+def _setting(default: _T, read: Callable[[str], object], metavar: str, meaning: str, shown: str = "") -> _T:
     """`shown` describes a default that cannot be written as a value, such as one that is worked out elsewhere."""
     metadata = {"read": read, "metavar": metavar, "meaning": meaning, "default": shown or _spelled(default, metavar)}
     if isinstance(default, dict):
-        return field(default_factory=dict, metadata=metadata)
+        return field(default_factory=lambda: copy.copy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
@@ -257,7 +260,7 @@ class Settings:
         shown="INFO",
     )
     # For a client's `cfg`, which must tell a timeout that was turned off from one that was not mentioned.
-    given: dict[str, Any] = field(default_factory=dict, compare=False)
+    given: dict[str, object] = field(default_factory=dict, compare=False)
 
 
 KEYS = {each.name: each.metadata for each in fields(Settings) if each.metadata}

@@ -5,8 +5,7 @@ import signal
 import socket
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 from ft_supervisor.config import command_line, values
 from ft_supervisor.config.command_line import CommandLine
@@ -15,12 +14,6 @@ from ft_supervisor.text import count
 
 _FIRST_PORT, _PORTS = 20000, 8999  # below torchrun's and the ephemeral ones, and a prime
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, and salloc's shell
-
-
-@dataclass(frozen=True)
-class Task:
-    flags: dict[str, Any]  # torchrun's, as the user would otherwise have to give them
-    number: int
 
 
 def is_in_a_job(environment: Mapping[str, str]) -> bool:
@@ -34,17 +27,17 @@ def signals_to_handle(line: CommandLine, environment: Mapping[str, str]) -> tupl
     return (*line.torchrun["signals_to_handle"], *[signal.SIGUSR2] * is_added)
 
 
-def find(line: CommandLine, environment: Mapping[str, str]) -> Task | None:
-    """Return None outside a step, and where the flags say how nodes meet."""
+def fill_in(line: CommandLine, environment: Mapping[str, str]) -> tuple[CommandLine, int | None]:
+    """Return the line with the step's rendezvous flags, unless the user has given any, and this task's number."""
 
     def number(name: str, default: str = "0") -> int:
-        return int(command_line.read(values.integer(0, 2**32), environment.get(name) or default, name))
+        return command_line.read(values.integer(0, 2**32), environment.get(name) or default, name)
 
     # With --pty, only the first task is the user's shell.
-    if "SLURM_STEP_NODELIST" not in environment or "SLURM_PTY_PORT" in environment or _is_spelt_out(line):
-        return None
+    if "SLURM_STEP_NODELIST" not in environment or "SLURM_PTY_PORT" in environment or _has_rendezvous_flags(line):
+        return line, None
     if (step := number("SLURM_STEP_ID")) >= _FIRST_SPECIAL_STEP:
-        return None
+        return line, None
     flags, tasks, nodes = line.torchrun, number("SLURM_STEP_NUM_TASKS", "1"), number("SLURM_STEP_NUM_NODES", "1")
     least, most = flags["nnodes"] if "nnodes" in line.given else (nodes, nodes)
     if tasks > nodes and most != tasks:
@@ -56,7 +49,7 @@ def find(line: CommandLine, environment: Mapping[str, str]) -> Task | None:
     if least > tasks:
         raise BadInput(f"--nnodes asks for {least} nodes, and this srun step has {tasks}")
     if tasks == 1:
-        return Task(flags | {"nnodes": (1, 1)}, 0)
+        return replace(line, torchrun=flags | {"nnodes": (1, 1)}), 0
     job, restarts = number("SLURM_JOB_ID"), number("SLURM_RESTART_COUNT")
     # Neighbouring steps of a job, and one step before and after a requeue, get different ports.
     port = flags["master_port"] or _FIRST_PORT + (job * 3001 + restarts * 101 + step) % _PORTS
@@ -68,10 +61,10 @@ def find(line: CommandLine, environment: Mapping[str, str]) -> Task | None:
         "rdzv_id": f"slurm-{job}-{restarts}-{step}",
         "rdzv_conf": {"is_host": str(is_host), **flags["rdzv_conf"]},
     }
-    return Task(flags | filled_in, number("SLURM_PROCID"))
+    return replace(line, torchrun=flags | filled_in), number("SLURM_PROCID")
 
 
-def _is_spelt_out(line: CommandLine) -> bool:
+def _has_rendezvous_flags(line: CommandLine) -> bool:
     flags, given = line.torchrun, line.given
     return bool(
         flags["standalone"]

@@ -8,7 +8,6 @@ import functools
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import yaml
 
@@ -29,7 +28,7 @@ _MAX_DEPTH = 100
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
-def read_settings(path: str, *, is_optional: bool = False) -> dict[str, Any]:
+def read_settings(path: str, *, is_optional: bool = False) -> dict[str, object]:
     """Return the section's values by key. A key that has no effect here maps to None.
 
     With `is_optional`, a file that shows no sign of the section gives no values, instead of an error.
@@ -124,12 +123,12 @@ def _find_section(documents: list[yaml.Node]) -> yaml.Node | None:
     return None
 
 
-def _settings_in(section: yaml.Node) -> dict[str, Any]:
+def _settings_in(section: yaml.Node) -> dict[str, object]:
     if isinstance(section, yaml.ScalarNode) and values.is_nothing(section.value):
         return {}
     if not isinstance(section, yaml.MappingNode):
         raise _at(section, f"{SECTION} must hold keys and values")
-    settings: dict[str, Any] = {}
+    settings: dict[str, object] = {}
     for name, node in _entries(section):
         key = key_for(name.value)
         if key == "run_id" and node.tag == _NULL:
@@ -164,7 +163,7 @@ def _entries(mapping: yaml.Node, depth: int = 0) -> Iterator[tuple[yaml.Node, ya
     yield from own.values()
 
 
-def _value(key: str, node: yaml.Node) -> Any:
+def _value(key: str, node: yaml.Node) -> object:
     if key == "rank_section_timeouts" and isinstance(node, yaml.MappingNode):
         return {name.value.strip(): values.timeout(_text(limit)) for name, limit in _entries(node)}
     if key in _LIST_KEYS and isinstance(node, yaml.SequenceNode):

@@ -1,17 +1,23 @@
-"""What a health check is, and what it answers."""
+"""What a health check is, and the built-in ones: the user's command, folders and paths, and RDMA links."""
 
 import errno
 import glob
 import os
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
-from ft_supervisor.processes.loop import Loop
+from ft_supervisor.processes.loop import Loop, in_background
 from ft_supervisor.processes.spawn import HelperProcess
+
+_RETRY_PAUSE = 0.1
+_CANNOT_TELL = 3  # the command's exit code, as with Nagios plug-ins
+_SHELLS_OWN = 126  # and above: not runnable, not found, or ended by a signal
+_LINK_STATES = "/sys/class/infiniband/*/ports/*/state"
+# What a broken mount gives. A full disk or a lack of rights would be the same on any other node.
+_BROKEN = {errno.EIO, errno.EROFS, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN, errno.EHOSTDOWN, errno.ENODEV}
 
 
 class CheckResult(NamedTuple):
@@ -26,96 +32,78 @@ class Check(Protocol):
     name: str
 
     def start(self) -> None:
-        """Never blocks."""
+        """It must not block."""
 
-    def answer(self) -> CheckResult | None:
+    def result(self) -> CheckResult | None:
         """Return None until there is one. Its arrival wakes the event loop."""
 
-    def abandon(self) -> None:
-        """Nobody waits for the answer any more."""
-
-
-# A check that makes system calls, which a file system or a driver may never return from.
-
-
-_BETWEEN_LOOKS = 0.1
+    def cancel(self) -> None:
+        """Nobody waits for the result any more."""
 
 
 class ThreadedCheck:
-    def __init__(self, name: str, look: Callable[[], CheckResult], patience: float, loop: Loop) -> None:
-        """Links flap and file servers fail over, so "unhealthy" counts only once it has lasted for `patience`."""
-        self.name, self._look, self._patience = name, look, patience
-        self._answer: CheckResult | None = None
+    """Calls a function on a thread, since a file system or a driver may never return from a system call."""
+
+    def __init__(self, name: str, probe: Callable[[], CheckResult], retry_for: float, loop: Loop) -> None:
+        """Links flap and file servers fail over, so "unhealthy" counts only once it has lasted for `retry_for`."""
+        self.name, self._probe, self._retry_for, self._loop = name, probe, retry_for, loop
+        self._result: CheckResult | None = None
         self._is_running = False
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC)
-        loop.watch(self._bell, self._hear)
 
     def start(self) -> None:
-        if not self._is_running:  # a thread that still hangs answers for this time too
-            self._answer, self._is_running = None, True
-            threading.Thread(target=self._run, name="ft-health", daemon=True).start()
+        if not self._is_running:  # a thread that still hangs gives the result for this time too
+            self._result, self._is_running = None, True
+            in_background("health", self._run)
 
-    def answer(self) -> CheckResult | None:
-        return None if self._is_running else self._answer
+    def result(self) -> CheckResult | None:
+        return self._result
 
-    def abandon(self) -> None:
+    def cancel(self) -> None:
         """A thread cannot be killed."""
 
     def _run(self) -> None:
-        deadline = time.monotonic() + self._patience
-        while (answer := self._look()).verdict == "unhealthy" and time.monotonic() < deadline:
-            time.sleep(_BETWEEN_LOOKS)
-        self._answer = answer
-        os.eventfd_write(self._bell, 1)
+        deadline = time.monotonic() + self._retry_for
+        try:
+            while (result := self._probe()).verdict == "unhealthy" and time.monotonic() < deadline:
+                time.sleep(_RETRY_PAUSE)
+        except Exception as error:  # a broken check says nothing about the node, and must not end the job
+            result = CheckResult("unknown", f"it raised {error!r}")
+        self._loop.call_soon(lambda: self._finish(result))
 
-    def _hear(self) -> None:
-        os.eventfd_read(self._bell)
-        self._is_running = False
-
-
-# The user's own check: a shell command, whose exit code is the answer.
-
-
-_CANNOT_TELL = 3  # as with Nagios plug-ins
-_SHELLS_OWN = 126  # and above: not runnable, not found, or ended by a signal
+    def _finish(self, result: CheckResult) -> None:
+        self._result, self._is_running = result, False
 
 
 class CommandCheck:
+    """The user's own check: a shell command, whose exit code is the result."""
+
     name = "the command"
 
     def __init__(self, command: str, loop: Loop) -> None:
         self._command, self._loop = command, loop
-        self._run: HelperProcess | OSError | None = None
+        self._process: HelperProcess | OSError | None = None
 
     def start(self) -> None:
         try:
-            self._run = HelperProcess(["/bin/sh", "-c", f"exec </dev/null; {self._command}"], self._loop)
+            self._process = HelperProcess(["/bin/sh", "-c", f"exec </dev/null; {self._command}"], self._loop)
         except OSError as error:
-            self._run = error
+            self._process = error
 
-    def answer(self) -> CheckResult | None:
-        if isinstance(self._run, OSError):
-            return CheckResult("unknown", f"it cannot be started: {self._run.strerror}")
-        if self._run is None or (status := self._run.status) is None:
+    def result(self) -> CheckResult | None:
+        if isinstance(self._process, OSError):
+            return CheckResult("unknown", f"it cannot be started: {self._process.strerror}")
+        if self._process is None or (status := self._process.status) is None:
             return None
         if status == 0:
             return HEALTHY
         how = f"exited with {status}" if status > 0 else f"was ended by signal {-status}"
-        said = f": {line.removesuffix('.')}" if (line := self._run.last_line) else ""
+        said = f": {line.removesuffix('.')}" if (line := self._process.last_line) else ""
         is_clear = 0 < status < _SHELLS_OWN and status != _CANNOT_TELL
         return CheckResult("unhealthy" if is_clear else "unknown", f"--ft-health-command {how}{said}")
 
-    def abandon(self) -> None:
-        if isinstance(self._run, HelperProcess):
-            self._run.kill()
-
-
-# The checks that read or write a file: checkpoint folders, the user's paths, and the state of RDMA links.
-
-
-_LINK_STATES = "/sys/class/infiniband/*/ports/*/state"
-# What a broken mount gives. A full disk or a lack of rights would be the same on any other node.
-_BROKEN = {errno.EIO, errno.EROFS, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN, errno.EHOSTDOWN, errno.ENODEV}
+    def cancel(self) -> None:
+        if isinstance(self._process, HelperProcess):
+            self._process.kill()
 
 
 def try_writing(folder: Path) -> CheckResult:
@@ -154,13 +142,12 @@ class Links:
     def __bool__(self) -> bool:
         return bool(self._paths)
 
-    def look(self) -> CheckResult:
+    def probe(self) -> CheckResult:
         states = {path: _state_in(path) for path in self._paths}
         self._were_active |= {path for path, state in states.items() if state == "ACTIVE"}
         lost = [f"{path} is {states[path]}" for path in sorted(self._were_active) if states[path] != "ACTIVE"]
-        return (
-            CheckResult("unhealthy", f"a link that was active is not any more: {', '.join(lost)}") if lost else HEALTHY
-        )
+        reason = f"a link that was active is not any more: {', '.join(lost)}"
+        return CheckResult("unhealthy", reason) if lost else HEALTHY
 
 
 def _state_in(path: str) -> str:

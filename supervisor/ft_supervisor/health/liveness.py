@@ -1,12 +1,12 @@
-"""torchrun's health-check port. It says whether the launcher's event loop turns, and nothing else.
+"""torchrun's health-check port. It says whether the launcher's event loop is running, and nothing else.
 
-torch defines the variable and the 60 s, and leaves the server to each site. This one speaks enough HTTP for a probe.
+torch defines the variable and the 60 s, and leaves the server to each site.
 """
 
 import contextlib
+import http.server
 import math
 import os
-import selectors
 import socket
 import threading
 import time
@@ -16,64 +16,76 @@ from ft_supervisor import network
 from ft_supervisor.config import command_line, values
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.errors import BadInput
-from ft_supervisor.processes.loop import Loop
+from ft_supervisor.processes.loop import Loop, in_background
 
 VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
-_LONGEST_SILENCE = 60.0
 _MOST_CLIENTS = 32
 
 
-class LivenessServer:
-    def __init__(self, host: str, port: int, longest_silence: float = _LONGEST_SILENCE) -> None:
+class LivenessServer(http.server.ThreadingHTTPServer):
+    def __init__(self, host: str, port: int, longest_silence: float = 60.0) -> None:
         """Raise BadInput if it cannot listen. An empty `host` is every address."""
-        self._longest_silence = longest_silence
-        self._turned_at = math.inf  # start-up takes as long as it takes
-        self._clients: list[socket.socket] = []
+        super().__init__((host, port), _Handler, bind_and_activate=False)
+        self.socket.close()  # it would be IPv4 only, and binding it would look this machine's name up
         try:
-            self._listener = network.listen(host, port)
+            self.socket = network.listen(host, port)
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None) or 0
             cause = os.strerror(number) if number > 0 else "no such address"
             raise BadInput(f"{VARIABLE}: cannot listen on {host or '*'}:{port}: {cause}") from None
-        self._listener.setblocking(False)
+        self._longest_silence = longest_silence
+        self._turned_at = math.inf  # start-up takes as long as it takes
+        self._clients: list[socket.socket] = []
+        self._lock = threading.Lock()
+
+    @property
+    def is_alive(self) -> bool:
+        return time.monotonic() - self._turned_at <= self._longest_silence
 
     def serve(self) -> None:
-        """Answer from a thread, which a stuck loop does not hold up."""
-        threading.Thread(target=self._run, name="ft-health-port", daemon=True).start()
+        """Answer from threads, which a stuck loop does not hold up."""
+        in_background("health-port", lambda: self.serve_forever(poll_interval=3600))
 
     def follow(self, loop: Loop) -> None:
-        def note_turn() -> None:
-            self._turned_at = time.monotonic()
-            loop.after(self._longest_silence / 10, note_turn)
+        self._turned_at = time.monotonic()
+        loop.after(self._longest_silence / 10, lambda: self.follow(loop))
 
-        note_turn()
+    def get_request(self) -> tuple[socket.socket, object]:
+        """Clients that say nothing are dropped, oldest first, so they cannot keep a probe out."""
+        try:
+            client, address = self.socket.accept()
+        except OSError:
+            time.sleep(0.05)  # with no descriptor left, the listener stays readable
+            raise
+        with self._lock:
+            self._clients.append(client)
+            if len(self._clients) > _MOST_CLIENTS:
+                with contextlib.suppress(OSError):
+                    self._clients.pop(0).shutdown(socket.SHUT_RDWR)
+        return client, address
 
-    def _run(self) -> None:
-        selector = selectors.DefaultSelector()
-        selector.register(self._listener, selectors.EVENT_READ)
-        while True:
-            ready = {key.fileobj for key, _ in selector.select()}
-            # Clients that say nothing are dropped, oldest first, so they cannot keep a probe out.
-            for client in [each for each in self._clients if each in ready] or self._clients[:-_MOST_CLIENTS]:
-                self._clients.remove(client)
-                selector.unregister(client)
-                with client, contextlib.suppress(OSError):
-                    client.recv(65536)
-                    client.send(self._response())
-            if self._listener in ready:
-                try:
-                    client, _ = self._listener.accept()
-                except OSError:
-                    time.sleep(0.05)  # with no descriptor left, the listener stays readable
-                    continue
-                client.setblocking(False)
-                self._clients.append(client)
-                selector.register(client, selectors.EVENT_READ)
+    def close_request(self, request: object) -> None:
+        assert isinstance(request, socket.socket)
+        with self._lock, contextlib.suppress(ValueError), request:
+            self._clients.remove(request)
 
-    def _response(self) -> bytes:
-        is_alive = time.monotonic() - self._turned_at <= self._longest_silence
-        status = b"200 OK" if is_alive else b"503 Service Unavailable"
-        return b"HTTP/1.1 %b\r\nContent-Length: 0\r\nConnection: close\r\n\r\n" % status
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    server: LivenessServer
+
+    def handle(self) -> None:
+        with contextlib.suppress(OSError):  # the client has gone
+            super().handle()
+
+    def parse_request(self) -> bool:
+        """Every method and path gets the same answer, so nothing is left to dispatch."""
+        if super().parse_request():
+            self.send_response_only(200 if self.server.is_alive else 503)
+            self.end_headers()
+        return False
+
+    def log_message(self, *_: object) -> None:
+        """A malformed request is not worth a line on the job's console."""
 
 
 def open_for(spec: JobSpec, environment: Mapping[str, str]) -> LivenessServer | None:

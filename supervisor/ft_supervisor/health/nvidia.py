@@ -10,7 +10,7 @@ import json
 import os
 import socket
 import sys
-from typing import Any
+from collections.abc import Mapping
 
 import pynvml
 
@@ -25,7 +25,7 @@ _RDMA_DEVICES = "/sys/class/infiniband"
 
 def checks(settings: Settings, ranks: int, loop: Loop) -> list[Check]:
     """Return none unless NVIDIA's package and a GPU are both there."""
-    if not _has_gpus() or importlib.util.find_spec("nvidia_resiliency_ext") is None:
+    if importlib.util.find_spec("nvidia_resiliency_ext") is None or not _may_have_gpus():
         return []
     found: list[Check] = []
     if settings.enable_gpu_healthcheck:
@@ -36,70 +36,72 @@ def checks(settings: Settings, ranks: int, loop: Loop) -> list[Check]:
     return found
 
 
-def _has_gpus() -> bool:
+def _may_have_gpus() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
         return False
     try:
         pynvml.nvmlInit()
         return bool(pynvml.nvmlDeviceGetCount())
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
         return False
+    except pynvml.NVMLError:
+        return True  # the driver is there and fails, which the check will report
 
 
 class _ChildCheck:
-    def __init__(self, name: str, order: dict[str, Any], loop: Loop) -> None:
-        self.name, self._order, self._loop = name, order, loop
-        self._answer: CheckResult | None = None
+    def __init__(self, name: str, options: Mapping[str, object], loop: Loop) -> None:
+        self.name, self._options, self._loop = name, options, loop
+        self._result: CheckResult | None = None
         self._child: spawn.HelperProcess | None = None
-        self._begin()  # now, so that it loads while the template does
+        self._spawn()  # now, so that it loads while the template does
 
     def start(self) -> None:
-        self._answer = None
+        self._result = None
         if self._child is None:
-            self._begin()
-        with contextlib.suppress(OSError):  # its exit will answer
-            self._line.send(b"?")
+            self._spawn()
+        with contextlib.suppress(OSError):  # its exit will give the result
+            self._socket.send(b"?")
 
-    def answer(self) -> CheckResult | None:
-        return self._answer
+    def result(self) -> CheckResult | None:
+        return self._result
 
-    def abandon(self) -> None:
-        if self._answer is None:
-            self._drop()
+    def cancel(self) -> None:
+        if self._result is None:
+            self._kill()
 
-    def _begin(self) -> None:
-        self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    def _spawn(self) -> None:
+        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         # The launcher's own path, so that a file in the working folder cannot stand in for a library.
         program = f"import sys; sys.path[:] = {sys.path!a}; {_CHILD}"
-        command = [sys.executable, "-c", program, str(theirs.fileno()), json.dumps(self._order)]
+        command = [sys.executable, "-c", program, str(theirs.fileno()), json.dumps(self._options)]
         with theirs:
             try:
                 self._child = spawn.HelperProcess(
-                    command, self._loop, pass_fds=[theirs.fileno()], blocked=spawn.STOP_SIGNALS, on_exit=self._mourn
+                    command, self._loop, pass_fds=[theirs.fileno()], blocked=spawn.STOP_SIGNALS, on_exit=self._on_exit
                 )
             except OSError as error:
-                self._line.close()
-                self._answer = CheckResult("unknown", f"it cannot be started: {error.strerror}")
+                self._socket.close()
+                self._result = CheckResult("unknown", f"it cannot be started: {error.strerror}")
                 return
-        self._loop.watch(self._line, self._hear)
+        self._loop.watch(self._socket, self._on_readable)
 
-    def _hear(self) -> None:
+    def _on_readable(self) -> None:
         with contextlib.suppress(ConnectionError):
-            if data := self._line.recv(65536):
-                self._answer = CheckResult(*json.loads(data))
+            if data := self._socket.recv(65536):
+                self._result = CheckResult(*json.loads(data))
                 return
-        self._loop.forget(self._line)
+        self._loop.forget(self._socket)
 
-    def _mourn(self, child: spawn.HelperProcess) -> None:
+    def _on_exit(self, child: spawn.HelperProcess) -> None:
         if child is self._child:
-            self._drop()
-            self._answer = self._answer or CheckResult(
+            self._kill()
+            self._result = self._result or CheckResult(
                 "unknown", child.last_line or f"it ended with status {child.status}"
             )
 
-    def _drop(self) -> None:
+    def _kill(self) -> None:
         if self._child is not None:
             self._child.kill()
             self._child = None
-            self._loop.forget(self._line)
-            self._line.close()
+            self._loop.forget(self._socket)
+            self._socket.close()

@@ -12,6 +12,7 @@ import re
 import socket
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import pynvml
@@ -23,7 +24,7 @@ _LOST = re.compile(r"GPU is lost|fallen off the bus|GPU requires re", re.IGNOREC
 _FLAPS = 2  # checks in a row, and so faults, that a link must have gone down before
 
 
-class _Complaints(logging.Handler):
+class _LastWarning(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.last = "NVIDIA's check gave no reason"
@@ -33,45 +34,42 @@ class _Complaints(logging.Handler):
 
 
 def main() -> None:
-    line, order = socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2])
+    launcher, options = socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2])
     pynvml.nvmlInit()  # NVML counts its users, so the checks' own set-up is cheap from here on
-    theirs = importlib.import_module("nvidia_resiliency_ext.shared_utils.health_check")
-    complaints = _Complaints()
-    getattr(theirs, "logger", logging.getLogger(theirs.__name__)).addHandler(complaints)
-    look = _gpu_check(theirs, complaints) if order["kind"] == "gpus" else _NicCheck(theirs, order)
-    while line.recv(1):
-        line.send(json.dumps(look()).encode())
+    nvrx = importlib.import_module("nvidia_resiliency_ext.shared_utils.health_check")
+    warnings = _LastWarning()
+    getattr(nvrx, "logger", logging.getLogger(nvrx.__name__)).addHandler(warnings)
+    probe = _gpu_check(nvrx, warnings) if options.pop("kind") == "gpus" else _NicCheck(nvrx, **options)
+    while launcher.recv(1):
+        launcher.send(json.dumps(probe()).encode())
 
 
-def _gpu_check(theirs: Any, complaints: _Complaints) -> Callable[[], CheckResult]:
-    check, own = theirs.GPUHealthCheck(), _own_gpus()
+def _gpu_check(nvrx: ModuleType, warnings: _LastWarning) -> Callable[[], CheckResult]:
+    check, own = nvrx.GPUHealthCheck(), _own_gpus()
     if not check.enabled:
-        return functools.partial(CheckResult, "unknown", complaints.last)
+        return functools.partial(CheckResult, "unknown", warnings.last)
     has_all = len(own) == pynvml.nvmlDeviceGetCount()
 
-    def look() -> CheckResult:
+    def probe() -> CheckResult:
         if check():
             return HEALTHY
         # It goes through all of the node's GPUs, and stops at the first that fails.
-        if found := _NEEDS_RECOVERY.match(reason := complaints.last):
-            is_own = int(found[1]) in own
-            return (
-                CheckResult("unhealthy", reason)
-                if is_own
-                else CheckResult("unknown", f"{reason} (not one of this job's)")
-            )
+        if found := _NEEDS_RECOVERY.match(reason := warnings.last):
+            if int(found[1]) in own:
+                return CheckResult("unhealthy", reason)
+            return CheckResult("unknown", f"{reason} (not one of this job's)")
         return CheckResult("unhealthy" if has_all and _LOST.search(reason) else "unknown", reason)
 
-    return look
+    return probe
 
 
 def _own_gpus() -> list[int]:
     """Return NVML's numbers for the job's GPUs. CUDA's are the same, unless a node mixes models."""
-    everyone = range(pynvml.nvmlDeviceGetCount())
+    gpus = range(pynvml.nvmlDeviceGetCount())
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return list(everyone)
+        return list(gpus)
     names = [name.strip() for name in visible.split(",") if name.strip()]
-    return [gpu for name in names for gpu in everyone if name == str(gpu) or _has_uuid(gpu, name)]
+    return [gpu for name in names for gpu in gpus if name == str(gpu) or _has_uuid(gpu, name)]
 
 
 def _has_uuid(gpu: int, start: str) -> bool:
@@ -84,12 +82,12 @@ def _has_uuid(gpu: int, start: str) -> bool:
 class _NicCheck:
     """Counts how often the link nearest to each of the job's GPUs has gone down."""
 
-    def __init__(self, theirs: Any, order: dict[str, Any]) -> None:
-        gpus = _own_gpus()[: order["ranks"]]
+    def __init__(self, nvrx: ModuleType, ranks: int, topology: str, template: str) -> None:
+        gpus = _own_gpus()[:ranks]
         self._make = functools.partial(
-            theirs.NicHealthCheck,
-            pci_topo_file=order["topology"] or None,
-            link_down_path_template=order["template"] or None,
+            nvrx.NicHealthCheck,
+            pci_topo_file=topology or None,
+            link_down_path_template=template or None,
         )
         self._checks = {gpu: self._watch(gpu) for gpu in gpus}
         self._flaps = dict.fromkeys(gpus, 0)
@@ -99,7 +97,7 @@ class _NicCheck:
             return CheckResult(
                 "unknown", "NVIDIA's check finds no NIC beside this job's GPUs; --ft-pci-topo-file may help"
             )
-        answer = HEALTHY
+        result = HEALTHY
         for gpu, check in self._checks.items():
             self._flaps[gpu] = 0 if check() else self._flaps[gpu] + 1
             if self._flaps[gpu] >= _FLAPS:
@@ -107,9 +105,9 @@ class _NicCheck:
                     "unhealthy", f"the link of {check.nic_name} went down before {_FLAPS} faults in a row"
                 )
             if self._flaps[gpu]:
-                answer = CheckResult("unknown", f"the link of {check.nic_name} has gone down since the last check")
-                self._checks[gpu] = self._watch(gpu)  # theirs never forgives
-        return answer
+                result = CheckResult("unknown", f"the link of {check.nic_name} has gone down since the last check")
+                self._checks[gpu] = self._watch(gpu)  # NVIDIA's check would fail for ever from now on
+        return result
 
     def _watch(self, gpu: int) -> Any:
         check = self._make()

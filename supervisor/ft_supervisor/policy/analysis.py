@@ -1,6 +1,6 @@
 """Decides whether an attempt goes on or ends, from the reports of all its nodes.
 
-Any node can report a failure or a suspected hang, but only the leader decides, since a rank that looks hung may be
+Each node can report a failure or a suspected hang, but only the leader decides, since a rank that looks hung may be
 waiting for a rank on another node.
 """
 

@@ -20,7 +20,7 @@ from ft_worker.protocol.user_code import Frame, place_in
 # A rank whose innermost frame is in one of these waits for others, also where the flight recorder has no entry.
 _TORCH_WAITS = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/server/", "/IPython/terminal/")
-# What a process brings on itself. Any other signal came from outside.
+# What a process brings on itself. Every other signal came from outside.
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
 _LOST_PEER = re.compile(
     r"(closed|reset) by peer|Connection (refused|was likely closed)|Broken pipe|remote process exit"

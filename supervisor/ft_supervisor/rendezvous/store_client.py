@@ -146,7 +146,7 @@ class StoreClient:
         self._loop.call_soon(lambda: callback(*arguments) if self._is_open else None)
 
     def _start(self, name: str, work: _Task) -> None:
-        """Any other exception is a bug, and `in_background` raises it in the event loop, which ends the job."""
+        """Another exception is a bug, and `in_background` raises it in the event loop, which ends the job."""
 
         def run() -> None:
             try:
