@@ -23,18 +23,19 @@ def size_of(root):
 def main():
     from ft_supervisor import launcher
     from ft_supervisor.agent.job import Job
+    from ft_supervisor.events.schema import StandbysReady
 
-    def count_when_ready(node, attempt):
+    def count_when_ready(job, node, attempt):
         if os.path.exists(f"ready-{attempt}"):
-            node.loop.after(_AFTER_TIMERS, lambda: Path(f"counted-{attempt}").write_text(str(size_of(node))))
+            node.loop.after(_AFTER_TIMERS, lambda: Path(f"counted-{attempt}").write_text(str(size_of(job))))
         elif node.log.attempt == attempt:
-            node.loop.after(0.05, lambda: count_when_ready(node, attempt))
+            node.loop.after(0.05, lambda: count_when_ready(job, node, attempt))
 
     class Watched(Job):
         def __init__(self, node, *rest):
             super().__init__(node, *rest)
-            node.log.views.append(
-                lambda each: each["kind"] == "standbys_ready" and count_when_ready(node, each["attempt"])
+            node.log.handlers.append(
+                lambda each: isinstance(each, StandbysReady) and count_when_ready(self, node, each.attempt)
             )
 
     launcher.Job = Watched

@@ -81,12 +81,6 @@ def dies():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def runs_out_of_memory():
-    with open(os.environ["OOM_COUNTER"], "w") as counter:
-        counter.write("oom_kill_disable 0\noom_kill 1\n")
-    dies()
-
-
 def is_terminated():
     print("ready")
     sleeps()

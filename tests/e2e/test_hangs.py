@@ -26,15 +26,19 @@ def test_a_frozen_rank_is_named_and_the_run_ends_exact(job, clean_outcome):
     assert "hung in step 7: frozen for 3.0 s, at " in job.stderr and " in die. Rank 0 waited for it." in job.stderr
 
 
-def test_long_phases_have_their_own_limits_and_a_stalled_step_is_still_caught(job, clean_outcome):
+@pytest.mark.parametrize(
+    "phases", [("entered", "write"), pytest.param(("start", "after_batches"), marks=pytest.mark.long)]
+)
+def test_long_phases_have_their_own_limits_and_a_stalled_step_is_still_caught(job, clean_outcome, phases):
     slow = f"time.sleep({LIMIT + 1})"
     at = {
         "start": f"if attempt == 0: {slow}",
         "entered": f"with run.section('setup', timeout='1m'):\n  if attempt == 0: {slow}",
         "write": f"if (rank, attempt) == (0, 0) and 'slept' not in globals(): slept = {slow}",
         "after_batches": f"if (rank, attempt) == (0, 0):\n  with run.section('validate'): {slow}",
-        "after_backward": "if (rank, attempt, step) == (1, 0, 17): time.sleep(900)",
     }
+    at = {point: at[point] for point in phases}
+    at["after_backward"] = "if (rank, attempt, step) == (1, 0, 17): time.sleep(900)"
     sections = "--ft-rank-section-timeouts", f"validate:1m,checkpoint:1m,step:{LIMIT}"
     job.train(*WATCHED, *sections, "--ft-snapshot-budget", 100, at=at)
     assert job.finish().outcome == clean_outcome()
@@ -42,6 +46,7 @@ def test_long_phases_have_their_own_limits_and_a_stalled_step_is_still_caught(jo
     assert (job.events("fault")[0]["timeout"]["limit"], job.events("resumed")[0]["step"]) == (LIMIT, 16)
 
 
+@pytest.mark.long
 def test_a_rank_that_hangs_after_an_attempts_first_step_is_not_excused_by_the_others_snapshot(job):
     at = {"after_step": "if (rank, attempt) == (1, 0): time.sleep(900)"}
     assert faults(job.train(*WATCHED, at=at).finish()) == [("hang", "heartbeat")]
@@ -50,10 +55,9 @@ def test_a_rank_that_hangs_after_an_attempts_first_step_is_not_excused_by_the_ot
 def test_a_kill_inside_a_save_causes_one_restart_and_its_late_messages_none(job, clean_outcome):
     late = """
 if (rank, attempt, step) == (0, 1, 7):
-    from ft_worker.protocol import client as link
+    from ft_worker.protocol import client
     os.environ["FT_SUPERVISOR_ATTEMPT"] = "0"
-    link.tell("stop", signal=15)
-    link.tell("needs_fresh_import", module="torch", reason="", changes={})
+    client.send({"kind": "stop", "signal": 15})
     os.environ["FT_SUPERVISOR_ATTEMPT"] = "1"
 time.sleep(attempt * 3 * 2 / 19)
 """
@@ -139,7 +143,7 @@ def test_the_yaml_file_reaches_the_ranks_and_flags_win(job):
     assert job.finish().stdout == "5400.0 7.0\n"
 
 
-@pytest.mark.parametrize("how", ["Ctrl-Z", "every process"])
+@pytest.mark.parametrize("how", ["Ctrl-Z", pytest.param("every process", marks=pytest.mark.long)])
 def test_time_in_which_the_whole_job_is_suspended_does_not_count(job, how):
     script = f"{CLIENT}\nclient.init_workload_monitoring()\nos.write(1, b'.')\n"
     script += "while not os.path.exists('go'):\n client.send_heartbeat()\n time.sleep(0.01)"

@@ -4,13 +4,14 @@ import json
 import os
 import random
 import signal
+import sys
 import time
 
 import psutil
 import pytest
 
 from jobs.ports import free_ports
-from support.harness import ask_each
+from support.harness import DISK_ONLY, ask_each
 
 FAILS_TWICE = "import os, sys; sys.exit(int(os.environ['TORCHELASTIC_RESTART_COUNT']) < 2)"
 
@@ -63,6 +64,28 @@ def test_a_hundred_kills_at_random_moments_give_a_hundred_recoveries(job, clean_
     ] == []
     assert sorted(os.listdir(job.checkpoints))[0] == ".ft-lock"
     assert len(os.listdir(job.checkpoints)) == 4
+
+
+@pytest.mark.parametrize("skips_the_first", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_steps_that_are_lost_in_a_later_run_are_counted_in_that_run(job, skips_the_first):
+    script = f"""
+        import os, torch, ft_worker as ft
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        for name, count in [("first", 30), ("second", 9)][attempt and {skips_the_first} :]:
+            net = torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(net.parameters(), 0.1)
+            with ft.Run(name, {{"net": net, "optimizer": optimizer}}, save_every=None) as run:
+                for _ in run.steps(count):
+                    if (attempt, name, run.step) == (0, "second", 3):
+                        run.save(wait=True)
+                    if (attempt, name, run.step) == (0, "second", 5):
+                        os._exit(1)
+                    net(torch.ones(1)).backward()
+                    optimizer.step()
+    """
+    resumed = job.start(*DISK_ONLY, job.write("train.py", script), ranks=1).finish().events("resumed")
+    expected = [(30, 0, False), (3, 2, True)][skips_the_first:]
+    assert [(each["step"], each["steps_lost"], each["after_fault"] is not None) for each in resumed] == expected
 
 
 def test_every_attempt_forms_its_group_at_the_first_try(job, clean_outcome):
@@ -186,3 +209,20 @@ def test_a_log_that_cannot_be_written_and_a_closed_console_do_not_end_the_job(jo
     job.start("--max-restarts", 10, script, stderr=writer).finish()
     os.close(writer)
     assert len(job.events("fault")) == 2
+
+
+def test_an_exception_in_a_thread_of_the_launcher_ends_the_job_and_is_shown(job):
+    breaks_a_thread = """
+        import os, threading
+        from ft_supervisor.processes.listener import Listener
+        def is_intact(_):
+            if os.path.exists("running") and threading.current_thread() is not threading.main_thread():
+                raise OSError("a bug")
+            return True
+        Listener.is_intact = is_intact
+        import ft_supervisor.__main__
+    """
+    launcher = [sys.executable, job.write("broken.py", breaks_a_thread)]
+    job.start("--no-python", "sh", "-c", "touch running; sleep 900", ranks=1, launcher=launcher).finish(70)
+    assert "OSError: a bug" in job.stderr and "the thread ft-file-watchdog raised OSError" in job.stderr
+    assert (job.events("job_ended")[0]["exit_code"], job.processes()) == (70, [])

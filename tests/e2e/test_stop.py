@@ -65,6 +65,7 @@ def test_a_signal_to_one_rank_at_twenty_random_moments_stops_all_at_one_step(job
     assert steps_of(job, 0) == steps_of(job, 1) == list(range(1, 151))
 
 
+@pytest.mark.long
 def test_a_signal_in_backward_in_accumulation_or_in_a_save_waits_for_a_step_boundary(job, clean_outcome):
     settings = {"accumulate": 3, "batches": 15}
     moments = [
@@ -87,13 +88,14 @@ def test_a_signal_to_every_process_saves_although_loader_workers_get_it_too(job,
     assert_stopped_at_one_step(job.go_on().finish(75))
     assert "Traceback" not in job.stderr
     assert job.leftover_files() == []
+    job.has_real_template = False
     assert job.train(workers=2).finish().outcome == clean_outcome()
 
 
 SLOW_SAVE = {
     "after_step": "if step == 7: die(signal.SIGTERM)",
     "write": "if stopping() and rank == 1 and 'slept' not in globals(): slept = time.sleep(35)",
-    "before_backward": "if step == 7: run._session._keeper.wait()",
+    "before_backward": "if step == 7: run._session._saver.wait()",
 }
 
 
@@ -110,6 +112,14 @@ def test_a_save_that_outlasts_the_grace_period_is_cut_off_and_the_earlier_one_lo
     assert job.events("resumed")[0]["step"] == 5
 
 
+def test_a_stop_in_a_long_step_leaves_time_to_save_the_state_in_memory(job):
+    job.train("--shutdown-timeout", 2, at={"before_backward": "if step == 8: pause()"}, save_every=None, ranks=1)
+    job.wait_for_pause()
+    job.process.send_signal(signal.SIGTERM)
+    assert "To resume from step 7," in job.finish(75).last_line
+    assert "the rest of the grace period of 2 s is needed to save" in job.stderr
+
+
 def test_a_rank_that_dies_in_the_stop_does_not_make_the_others_sit_out_the_grace_period(job):
     at = SLOW_SAVE | {"write": "if stopping() and rank == 1: die()"}
     assert "rank 1 failed while stopping" in job.train("--shutdown-timeout", "1h", at=at).finish(75).stderr
@@ -117,7 +127,7 @@ def test_a_rank_that_dies_in_the_stop_does_not_make_the_others_sit_out_the_grace
 
 
 def test_one_command_starts_and_resumes_after_sigterm_and_sigkill_and_says_which(job, clean_outcome):
-    at = {"after_step": "if step == 7: die(signal.SIGTERM)\nif step == 17: run._session._keeper.wait(); pause()"}
+    at = {"after_step": "if step == 7: die(signal.SIGTERM)\nif step == 17: run._session._saver.wait(); pause()"}
     assert "starting from step 0" in job.train(at=at).finish(75).stderr
     stopped_at = job.events("saved")[-1]["step"]
     job.train(at=at).wait_for_pause(2)
@@ -128,8 +138,15 @@ def test_one_command_starts_and_resumes_after_sigterm_and_sigkill_and_says_which
     assert job.outcome == clean_outcome()
 
 
-@pytest.mark.parametrize("target", ["launcher", "every process"])
-@pytest.mark.parametrize("warm", ["on", "off"])
+@pytest.mark.parametrize(
+    ("target", "warm"),
+    [
+        ("launcher", "off"),
+        ("every process", "on"),
+        pytest.param("launcher", "on", marks=pytest.mark.long),
+        pytest.param("every process", "off", marks=pytest.mark.long),
+    ],
+)
 def test_a_script_with_its_own_handler_gets_sigterm_once_and_is_not_called_finished(job, target, warm):
     job.start("--ft-warm-start", warm, job.write("own.py", OWN_HANDLER)).wait_for(
         lambda: job.stdout.count("ready") == 2

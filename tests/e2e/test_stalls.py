@@ -8,9 +8,11 @@ import sys
 import threading
 import time
 
-from support.harness import ROOT
+import pytest
 
-PLAIN = ROOT / "tests" / "jobs" / "plain.py"
+from support.harness import JOBS
+
+PLAIN = JOBS / "plain.py"
 IDLE = 2
 LIMITS = ("--ft-freeze-timeout", 0.5, "--ft-collective-timeout", 1, "--ft-idle-timeout", IDLE, "--ft-stall-warning", 1)
 QUICK = (*LIMITS, "--ft-gap-factor", 1, "--monitor-interval", 0.2)
@@ -21,7 +23,7 @@ def place_of(function):
     return f"{PLAIN}:{line} in {function}"
 
 
-def verdicts(job):
+def diagnoses(job):
     assert all(each["is_certain"] for each in job.events("fault")), job.explain()
     return [
         (each["rank"], each["diagnosis"], each["timeout"] and each["timeout"]["kind"], each["place"])
@@ -29,7 +31,8 @@ def verdicts(job):
     ]
 
 
-def test_each_kind_of_hang_is_blamed_on_its_rank_and_line_and_a_busy_one_is_only_warned_of(job):
+@pytest.mark.parametrize("busy", [["spins"], pytest.param(["spins", "spins_with_the_gil"], marks=pytest.mark.long)])
+def test_each_kind_of_hang_is_traced_to_its_rank_and_line_and_a_busy_one_is_only_warned_of(job, busy):
     hangs = {
         "freezes": ("freeze", "stopped"),
         "mismatches": ("mismatch", "collective"),
@@ -38,15 +41,14 @@ def test_each_kind_of_hang_is_blamed_on_its_rank_and_line_and_a_busy_one_is_only
         "outlives_its_exception": ("exception", "exit"),
         "outsleeps_a_timeout": ("hang", "gave_up"),
     }
-    busy = ["spins", "spins_with_the_gil"]
     job.start("--max-restarts", 10, *QUICK, PLAIN, ",".join([*hangs, *busy]), ranks=3)
     for attempt, name in enumerate(busy, len(hangs)):
         stall = job.wait_for_event("stall", attempt=attempt, rank=1)
         assert (stall["is_idle"], stall["ranks"][1]["place"]) == (False, place_of(name))
         time.sleep(IDLE + 1)  # in which an idle job would be restarted
         job.signal_rank(1)
-    expected = [(1, *verdict, place_of(name)) for name, verdict in hangs.items()]
-    assert verdicts(job.finish()) == [*expected, *[(1, "signal", None, "")] * len(busy)]
+    expected = [(1, *diagnosis, place_of(name)) for name, diagnosis in hangs.items()]
+    assert diagnoses(job.finish()) == [*expected, *[(1, "signal", None, "")] * len(busy)]
     assert all(each["others"] == [0, 2] for each in job.events("fault") if each["timeout"])
 
     asleep = job.events("fault")[2]["ranks"]
@@ -61,6 +63,7 @@ def test_each_kind_of_hang_is_blamed_on_its_rank_and_line_and_a_busy_one_is_only
     assert "Pending: gloo:broadcast on [[3]]" in stacks and "in sleeps_with_the_gil" in stacks
 
 
+@pytest.mark.long
 def test_a_run_with_no_timeout_that_sleeps_freezes_and_holds_the_gil_ends_exact(job, clean_outcome):
     hangs = "time.sleep(900)", "die(signal.SIGSTOP)", "__import__('ctypes').PyDLL(None).sleep(900)"
     code = f"if rank == 1 and attempt < 3 and step == 7 + attempt: exec({hangs}[attempt])"
@@ -81,7 +84,14 @@ def serve(converse):
     return str(listener.getsockname()[1])
 
 
-def test_no_healthy_job_is_killed(job):
+@pytest.mark.parametrize(
+    "phases",
+    [
+        "is_traced+compiles+downloads",
+        pytest.param("evaluates+is_debugged+is_traced+computes+saves", marks=pytest.mark.long),
+    ],
+)
+def test_no_healthy_job_is_killed(job, phases):
     long = IDLE + 1
 
     def trickle(connection):
@@ -95,8 +105,7 @@ def test_no_healthy_job_is_killed(job):
         connection.makefile().read()
 
     job.env |= {"LONG": str(long), "SERVER": serve(trickle), "TERMINAL": serve(think)}
-    phases = "evaluates", "is_debugged", "is_traced", "computes", "compiles", "saves", "downloads"
-    job.start(*QUICK, PLAIN, "+".join(phases))
+    job.start(*QUICK, PLAIN, phases)
     pid = int(job.wait_for(lambda: job.stdout.split()[1:])[0])
     ptrace = ctypes.CDLL(None).ptrace
     if ptrace(16, pid, 0, 0) == 0:  # PTRACE_ATTACH, which stops it as gdb does
@@ -108,6 +117,7 @@ def test_no_healthy_job_is_killed(job):
     assert {each["is_idle"] for each in job.events("stall")} == {False}
 
 
+@pytest.mark.long
 def test_a_job_whose_ranks_are_all_stopped_counts_as_suspended(job):
     script = "import os, time\nos.write(1, b'.')\nwhile not os.path.exists('go'): sum(range(10**4)); time.sleep(0.001)"
     job.start(*QUICK, job.write("busy.py", script)).wait_for(lambda: job.stdout == "..")
@@ -135,16 +145,24 @@ def test_a_program_that_is_not_python_is_watched_from_outside(job):
     assert job.stderr.count("only processes, CPU use and I/O are watched") == 1
 
 
-def test_failures_are_told_apart_and_the_job_ends_with_the_first_cause(job):
+def test_a_kill_is_put_down_to_memory_only_in_the_attempt_in_which_the_kernel_has_counted_one(job):
+    script = """
+        import os
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+            with open("cgroup/memory.events", "w") as counter:
+                counter.write("oom_kill_disable 0\\noom_kill 1\\n")
+        os.kill(os.getpid(), 9)
+    """
     counter = job.folder / job.write("cgroup/memory.events", "oom_kill 0\n")
-    job.env["OOM_COUNTER"] = str(counter)
-    with_counter = f"from ft_supervisor import launcher, node; node.oom.CGROUPS = node.oom.Path('{counter.parent}')"
-    launcher = [sys.executable, "-c", f"{with_counter}; launcher.main()"]
-    failures = "dies,runs_out_of_memory,dies,raises,raises_and_lingers,has_a_cuda_error"
-    job.start("--max-restarts", 5, PLAIN, failures, launcher=launcher).finish(1)
-    assert verdicts(job) == [
-        (1, "signal", None, ""),
-        (1, "out_of_memory", None, ""),
+    with_counter = f"from ft_worker import cgroup; cgroup.ROOT = cgroup.Path('{counter.parent}')"
+    launcher = [sys.executable, "-c", f"{with_counter}; import ft_supervisor.__main__"]
+    job.start("--max-restarts", 2, job.write("dies.py", script), ranks=1, launcher=launcher).finish(1)
+    assert diagnoses(job) == [(0, each, None, "") for each in ("signal", "out_of_memory", "signal")]
+
+
+def test_failures_are_told_apart_and_the_job_ends_with_the_first_cause(job):
+    job.start("--max-restarts", 3, PLAIN, "dies,raises,raises_and_lingers,has_a_cuda_error").finish(1)
+    assert diagnoses(job) == [
         (1, "signal", None, ""),
         (1, "exception", None, place_of("raises")),
         (1, "exception", None, place_of("raises_and_lingers")),
@@ -153,7 +171,7 @@ def test_failures_are_told_apart_and_the_job_ends_with_the_first_cause(job):
     first, last, ending = job.stderr.splitlines()[-3:]
     assert first.startswith("ft: the first fault, in attempt 0: rank 1 (")
     assert first.endswith(") was ended by SIGKILL. Rank 0 was a victim.")
-    assert "the last fault, in attempt 5" in last and "had a CUDA error" in last
+    assert "the last fault, in attempt 3" in last and "had a CUDA error" in last
     assert ending.startswith("ft: the job failed at rank 1") and "ft_supervisor/" not in job.stderr
 
 
@@ -167,15 +185,15 @@ def test_a_cold_rank_reports_its_exception_and_is_ended_if_it_outlives_it(job):
     flags = "--ft-warm-start", "off", "--max-restarts", 1
     job.start(*QUICK, *flags, job.write("cold.py", script), ranks=1).finish(1)
     place = f"{job.folder}/cold.py:5 in <module>"
-    assert verdicts(job) == [(0, "exception", "exit", place), (0, "exception", None, place)]
+    assert diagnoses(job) == [(0, "exception", "exit", place), (0, "exception", None, place)]
 
 
-def test_ranks_that_a_script_spawns_are_watched_blamed_and_ended(job):
+def test_ranks_that_a_script_spawns_are_watched_named_and_ended(job):
     job.start("--max-restarts", 10, *QUICK, PLAIN, "dies,raises,freezes,sleeps,is_terminated", ranks=1).wait_for(
         lambda: job.stdout
     )
     job.process.terminate()
-    assert verdicts(job.finish(75)) == [
+    assert diagnoses(job.finish(75)) == [
         (1, "signal", None, ""),
         (1, "exception", None, place_of("raises")),
         (1, "freeze", "stopped", place_of("freezes")),
@@ -220,6 +238,7 @@ def test_a_helper_or_trial_that_ends_badly_is_no_fault_and_the_next_trial_is_wat
     assert (job.stdout, [each["timeout"]["kind"] for each in faults]) == ("swept\n", ["collective"])
 
 
+@pytest.mark.long
 def test_being_watched_makes_torch_compile_compile_nothing_more(job):
     script = """
     import time, torch

@@ -45,7 +45,9 @@ def test_a_restart_begins_with_all_of_the_old_attempt_gone(job):
     assert (job.processes(), job.leftover_files()) == ([], [])
 
 
-@pytest.mark.parametrize("victim", ["the process that was started", "its group", "its child"])
+@pytest.mark.parametrize(
+    "victim", ["the process that was started", pytest.param("its group", marks=pytest.mark.long), "its child"]
+)
 def test_nothing_outlives_a_launcher_that_is_killed(job, victim):
     _, segments = start_with_helpers(job)
     if victim == "its child":
@@ -57,7 +59,7 @@ def test_nothing_outlives_a_launcher_that_is_killed(job, victim):
     assert (job.leftover_files(), list(filter(os.path.exists, segments))) == ([], [])
 
 
-@pytest.mark.parametrize("warm", ["on", "off"])
+@pytest.mark.parametrize("warm", ["on", pytest.param("off", marks=pytest.mark.long)])
 def test_ranks_die_even_when_both_of_the_launchers_processes_are_killed_at_once(job, warm):
     job.start("--ft-warm-start", warm, job.write("sleeps.py", "import time; time.sleep(900)")).pid_of(0)
     both = [psutil.Process(job.process.pid), *psutil.Process(job.process.pid).children()]
@@ -67,6 +69,7 @@ def test_ranks_die_even_when_both_of_the_launchers_processes_are_killed_at_once(
     assert wait_until(lambda: not job.processes(), job.explain)
 
 
+@pytest.mark.long
 def test_killing_by_the_launchers_name_leaves_one_process_to_end_the_job(job):
     script = "import subprocess; print(subprocess.Popen(['sleep', '900']).pid); subprocess.os.wait()"
     job.start(job.write("spawns.py", script), ranks=1, launcher=[Path(sys.executable).with_name("ft_launcher")])
@@ -77,7 +80,7 @@ def test_killing_by_the_launchers_name_leaves_one_process_to_end_the_job(job):
     wait_until(lambda: not job.processes(), job.explain)
 
 
-@pytest.mark.parametrize("warm", ["on", "off"])
+@pytest.mark.parametrize("warm", ["on", pytest.param("off", marks=pytest.mark.long)])
 def test_a_signal_to_all_that_name_the_script_reaches_its_handler_once(job, warm):
     script = """
         import os, signal
@@ -94,7 +97,7 @@ def test_a_signal_to_all_that_name_the_script_reaches_its_handler_once(job, warm
     assert job.finish(75).stdout.split() == ["ready", "signalled"]
 
 
-@pytest.mark.parametrize("warm", ["on", "off"])
+@pytest.mark.parametrize("warm", ["on", pytest.param("off", marks=pytest.mark.long)])
 def test_the_socket_of_a_worker_that_died_by_itself_goes_with_the_job_and_a_strangers_stays(job, warm):
     script = """
         import os
@@ -124,16 +127,16 @@ def test_a_worker_can_listen_in_the_scripts_tmpdir_and_in_one_that_leaves_no_roo
     assert Path(job.start(job.write("listens.py", script), ranks=1).finish().stdout).parent.parent == folder
 
 
-def test_joblibs_janitor_is_given_time_to_clean_up(job):
-    janitor = "import os, sys\ndef main():\n    print(flush=True)\n    sys.stdin.read()\n    os.unlink('segment')"
-    job.install("joblib/externals/loky/backend/resource_tracker", janitor)
+def test_joblibs_resource_tracker_is_given_time_to_clean_up(job):
+    tracker = "import os, sys\ndef main():\n    print(flush=True)\n    sys.stdin.read()\n    os.unlink('segment')"
+    job.install("joblib/externals/loky/backend/resource_tracker", tracker)
     script = """
         import os, subprocess, sys, time
         open("segment", "w").close()
         command = "from joblib.externals.loky.backend.resource_tracker import main; main()"
-        janitor = subprocess.Popen([sys.executable, "-c", command], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        janitor.stdout.readline()
-        if os.fork() == 0:  # a worker, which holds the janitor's pipe until it is killed
+        tracker = subprocess.Popen([sys.executable, "-c", command], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        tracker.stdout.readline()
+        if os.fork() == 0:  # a worker, which holds the tracker's pipe until it is killed
             time.sleep(900)
         os._exit(0)
     """

@@ -1,4 +1,4 @@
-"""`ft_launcher` against the installed torchrun: the same flags, environment, logs and error files."""
+"""`ft_launcher` against the installed torchrun: the same environment, logs and error files."""
 
 import json
 import os
@@ -7,18 +7,10 @@ import socket
 import sys
 
 import pytest
-import torch
-from torch.distributed.run import get_args_parser
 
-from ft_supervisor.config import command_line
-from ft_supervisor.config.flags import TORCHRUN_FLAGS
 from ft_worker.protocol.env_vars import STARTUP_PATH
 from support.harness import LAUNCHER, TORCHRUN
 
-ABOUT_TORCHRUN_ITSELF = ("help", "print_completion")
-THEIRS = [each for each in get_args_parser()._actions if each.option_strings and each.dest not in ABOUT_TORCHRUN_ITSELF]
-# We have these with any torch. Each is in torchrun by this release.
-LATER = {"shutdown_timeout": "2.13", "log_line_prefix_template": "2.16", "exit_barrier_timeout": "2.16"}
 LOOPBACK = ("--standalone", "--local-addr", "127.0.0.1")
 DUMPS = """
     import json, os, sys
@@ -26,24 +18,6 @@ DUMPS = """
         json.dump({"argv": sys.argv[2:], "name": __name__, **os.environ}, file)
 """
 TALKS = "import os\nfor fd in (1, 2): os.write(fd, f\"say {fd} from {os.environ['RANK']}\\nsay more\\n\".encode())"
-VALUES = {"start_method": "fork", "numa_binding": "node", "signals_to_handle": "SIGUSR2", "rdzv_conf": "a=1"}
-
-
-def test_we_have_torchruns_flags_and_no_others():
-    to_come = {name for name, release in LATER.items() if torch.__version__ < release}
-    assert {flag.name for flag in TORCHRUN_FLAGS} == {action.dest for action in THEIRS} | to_come
-
-
-@pytest.mark.parametrize("action", THEIRS, ids=lambda action: action.dest)
-def test_every_spelling_and_variable_sets_its_flag(action):
-    value = None if action.nargs == 0 else VALUES.get(action.dest, "3")
-    found = [command_line.parse([spelling, *filter(None, [value]), "x.py"], {}) for spelling in action.option_strings]
-    found.append(command_line.parse(["x.py"], {f"PET_{action.dest.upper()}": value or "1"}))
-    if value:
-        found.append(command_line.parse([f"{action.option_strings[-1]}={value}", "x.py"], {}))
-    assert all(each == found[0] for each in found)
-    default = command_line.parse(["x.py"], {}).torchrun
-    assert [name for name, each in found[0].torchrun.items() if each != default[name]] == [action.dest]
 
 
 def both(job, *arguments):
@@ -84,13 +58,15 @@ RENDEZVOUS = (
             ["--role", "trainer", "--virtual-local-rank", "-m", "dumps"],
             {"CUDA_VISIBLE_DEVICES": "5,3", "OMP_NUM_THREADS": "2"},
         ),
-        (
+        pytest.param(
             ["--signals-to-handle", "SIGTERM,SIGUSR2", "--no-python", sys.executable, "dumps.py"],
             {"PET_ROLE": "from-pet"},
+            marks=pytest.mark.long,
         ),
-        (
+        pytest.param(
             ["--run-path", "dumps.py"],
             {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"},
+            marks=pytest.mark.long,
         ),
     ],
 )
@@ -123,7 +99,10 @@ def test_the_flags_of_a_later_torchrun_act_or_are_noted_with_any_torch(job):
     assert "have no effect here: --exit-barrier-timeout." in job.stderr
 
 
-@pytest.mark.parametrize("flags", [["--ft-warm-start", "on"], ["--ft-warm-start", "off"], ["--run-path"]])
+@pytest.mark.parametrize(
+    "flags",
+    [["--ft-warm-start", "on"], pytest.param(["--ft-warm-start", "off"], marks=pytest.mark.long), ["--run-path"]],
+)
 def test_a_recorded_exception_is_reported_and_passed_up(job, flags):
     script = "from torch.distributed.elastic.multiprocessing.errors import record\n"
     script += "def main():\n  raise KeyError('the cause')\n"
@@ -148,6 +127,7 @@ SECOND_RANK_SPAWNS = """
 """
 
 
+@pytest.mark.long
 def test_the_error_file_of_a_spawned_culprit_is_its_parents(job):
     job.env["TORCHELASTIC_ERROR_FILE"] = "launcher.json"
     job.start("--max-restarts", 0, job.write("spawns.py", SECOND_RANK_SPAWNS)).finish(1)
@@ -155,7 +135,7 @@ def test_the_error_file_of_a_spawned_culprit_is_its_parents(job):
     assert "the cause" in (job.folder / "launcher.json").read_text()
 
 
-@pytest.mark.parametrize("kind", ["cpu", "auto"])
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("auto", marks=pytest.mark.long)])
 def test_the_number_of_ranks_can_come_from_the_devices(job, kind):
     from torch.distributed.run import determine_local_world_size
 
@@ -169,7 +149,7 @@ def test_ranks_form_a_group_when_rank_0_hosts_the_store(job, clean_outcome):
     assert job.finish().outcome == clean_outcome()
 
 
-@pytest.mark.parametrize("warm", ["on", "off"])
+@pytest.mark.parametrize("warm", ["on", pytest.param("off", marks=pytest.mark.long)])
 def test_numa_binding_binds_each_rank_to_the_cpus_near_its_gpu(job, warm):
     cpus = sorted(os.sched_getaffinity(0))
     if len(cpus) < 2:

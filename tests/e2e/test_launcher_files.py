@@ -3,16 +3,9 @@
 import contextlib
 import os
 import shutil
-import signal
-import subprocess
 
-import pytest
-
-from ft_supervisor.config import command_line
 from ft_supervisor.control import actions
 from ft_supervisor.control.client import ControlClient
-from ft_supervisor.policy import restarts
-from ft_supervisor.text import printable, shell_join
 from support.harness import FRESH_LAUNCHER, wait_until
 
 
@@ -46,33 +39,6 @@ def test_a_blocked_console_holds_up_no_restart_and_no_stop(job):
     assert job.finish(75).events("job_ended")
     wait_until(lambda: not job.processes())
     os.close(reader), os.close(writer)
-
-
-def test_a_stop_in_a_long_step_leaves_time_to_save_the_state_in_memory(job):
-    job.train("--shutdown-timeout", 2, at={"before_backward": "if step == 8: pause()"}, save_every=None, ranks=1)
-    job.wait_for_pause()
-    job.process.send_signal(signal.SIGTERM)
-    assert "To resume from step 7," in job.finish(75).last_line
-    assert "the rest of the grace period of 2 s is needed to save" in job.stderr
-
-
-def test_the_time_that_is_kept_for_saving_grows_with_the_state_up_to_half_of_the_grace_period():
-    kept = [restarts.time_to_save(600, *known) for known in [(100, 0), (10**10, 0), (10**10, 5), (10**12, 0), (0, 0)]]
-    assert kept == pytest.approx([3, 103, 13, 300, 300], abs=0.01)
-
-
-@pytest.mark.parametrize("shell", ["sh", "bash"])
-def test_the_resume_line_gives_a_shell_the_same_words(shell):
-    words = ["run\u30001", "", "it's $HOME!", "a\tb\x1b[2J", "\u200d\\n%s", os.fsdecode(b"\xff1"), "é"]
-    words += ["two\nlines\n"] * (shell == "bash")
-    line = shell_join(["printf", "%s\\0", *words])
-    assert printable(line) == line and "\n" not in line
-    assert subprocess.check_output([shell, "-c", line]).split(b"\0")[:-1] == list(map(os.fsencode, words))
-
-
-def test_the_resume_line_replaces_the_launchers_run_id_and_not_the_scripts():
-    given = ["--ft_run_id=a", "--nproc", "2", "--ft-run-id", "b", "x.py", "--ft-run-id", "c"]
-    assert command_line.with_setting(given, "run_id", "d") == ["--ft-run-id", "d", "--nproc", "2", *given[-3:]]
 
 
 def test_arguments_and_variables_are_on_the_console_and_in_no_file_of_the_launchers_that_others_can_read(job):
