@@ -21,7 +21,7 @@ from ft_supervisor.config.job_spec import JobSpec, job_spec
 from ft_supervisor.control.server import ControlServer
 from ft_supervisor.errors import BadInput
 from ft_supervisor.events import console, schema, stacks
-from ft_supervisor.events.log import Event, EventLog
+from ft_supervisor.events.log import EventLog
 from ft_supervisor.events.redaction import Redactor
 from ft_supervisor.events.stderr import STDERR
 from ft_supervisor.health import liveness
@@ -125,7 +125,7 @@ def _refuse(reason: str, exit_code: int) -> NoReturn:
 
 def _open_log(spec: JobSpec, inherited: Mapping[str, str]) -> EventLog:
     shows_echoes = "SLURM_STEP_ID" not in inherited
-    handlers: list[Callable[[Event], None]] = [stacks.handler]
+    handlers: list[Callable[[schema.Event], None]] = [stacks.handler]
     if spec.settings.log_level <= logging.INFO:
         handlers.append(summary.handler(spec.logs.folder, shows_echoes))
     if spec.logs.event_handler != "null":

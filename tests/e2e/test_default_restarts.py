@@ -58,7 +58,7 @@ if step == 15 and attempt < 15: raise OSError(5, "Input/output error")
 """
     job.train(at={"before_backward": code}, save_every=None, ranks=1)
     assert job.wait_for_event("backing_off", seconds=4)["attempt"] == 14
-    assert status(ControlClient(job.folder / "logs"))["state"] == "restarting"
+    assert status(ControlClient(job.folder / "logs")).state == "restarting"
     job.process.terminate()
     assert "To resume from step 14," in job.finish(75).last_line
     assert [each["seconds"] for each in job.events("backing_off")] == [1, 2, 4]

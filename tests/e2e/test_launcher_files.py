@@ -17,7 +17,7 @@ def test_removed_logs_and_sockets_are_made_again_with_nothing_lost(job):
         shutil.rmtree(folder.rename(job.folder / "removed"))
     job.go_on().wait_for_event("resumed")
     shutil.rmtree(next(job.temporary.glob("ft-*")))
-    assert "To resume from step" in actions.stop(ControlClient(job.folder / "logs"))["summary"]
+    assert "To resume from step" in actions.stop(ControlClient(job.folder / "logs"))
     assert len(job.finish(75).events("job_started")) == 1
     assert next(job.folder.glob("logs/*/attempt_0/0/stdout.log")).read_text() == "before\nafter\n"
     assert job.leftover_files() == []

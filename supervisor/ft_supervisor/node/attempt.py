@@ -26,7 +26,7 @@ from ft_supervisor.ranks.probe_client import ProbeClient
 from ft_supervisor.ranks.rank import Rank
 from ft_supervisor.ranks.rescue import Rescuers
 from ft_supervisor.ranks.seed import new_seed
-from ft_worker.protocol.messages import Began, MonitorSettings, RankMessage, Resumed
+from ft_worker.protocol.messages import Began, FaultDue, MonitorSettings, RankMessage, Resumed
 
 # In place of a script that must not start. All nodes then end the job as for a rank's own refusal, and save its state.
 _FAIL_AT_ONCE = [sys.executable, "-IS", "-c", "raise SystemExit(1)"]
@@ -37,6 +37,8 @@ class Injector(Protocol):
     """The part of `control.injector.FaultInjector` that ranks talk to."""
 
     def arm(self, rank: Rank) -> None: ...
+
+    def handle_message(self, message: FaultDue, request: Request, rank: Rank) -> None: ...
 
 
 class _RunStarted(msgspec.Struct):
@@ -187,7 +189,7 @@ class Attempt:
             case "warning" | "notice":
                 (node.log.warn_once if message["kind"] == "notice" else node.log.warn)(message["text"])
             case "fault_due":
-                _transitional(self._injector, "hear", (message, request, rank), (rank, request))
+                self._injector.handle_message(message, request, rank)
             case "list_source" | "source_unseen" | "check_source" | "name_process":
                 _transitional(self._startup, "hear", (message, request, started), (request, started))
                 self.refusal = self._startup.refused.get(started, self.refusal)

@@ -25,6 +25,7 @@ from ft_supervisor.events.stderr import STDERR
 from ft_supervisor.policy.attribution import RankError
 from ft_supervisor.processes.loop import in_background
 from ft_worker.protocol.exceptions import quotes_outage
+from ft_worker.protocol.files import open_private
 
 _NOWHERE = ("", os.devnull)
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
@@ -115,7 +116,7 @@ class RankLogs:
             }
         self._tails.callback(TailLog(role, files, console, prefixes).start().stop)
         if filters:
-            copy = open(filtered_path, "w", errors="replace", buffering=1, opener=private_files.opener)  # noqa: SIM115
+            copy = open(filtered_path, "w", errors="replace", buffering=1, opener=open_private)  # noqa: SIM115
             self._tails.enter_context(copy)
             tail = TailLog(
                 role, files, copy, prefixes, log_line_filter=lambda line: any(each in line for each in filters)
@@ -162,7 +163,7 @@ class OutputFile:
         """Raise OSError if it cannot be made."""
         self._path, self._copied = path, 0
         self._copy: int | None = None
-        self._fd = private_files.opener(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+        self._fd = open_private(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
 
     def for_rank(self) -> int:
         return os.dup(self._fd)
@@ -179,7 +180,7 @@ class OutputFile:
         if private_files.is_removed(self._path, self._fd if self._copy is None else self._copy):
             self._close_copy()
             with contextlib.suppress(OSError):
-                self._copy, self._copied = private_files.opener(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 0
+                self._copy, self._copied = open_private(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 0
         if self._copy is not None:
             self._copied = private_files.copy(self._fd, self._copy, self._copied)
 

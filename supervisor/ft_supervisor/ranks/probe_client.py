@@ -82,9 +82,6 @@ class ProbeClient:
         with contextlib.suppress(OSError):  # `_read` will see that the connection has ended
             ipc.send(self._connection, message, fds)
 
-    def update(self, message: ipc.Message) -> None:  # TRANSITIONAL
-        self.send(message)  # type: ignore[arg-type]
-
     def close(self) -> None:
         self._loop.forget(self._connection)
         self._connection.close()
