@@ -47,6 +47,19 @@ def test_a_script_gets_our_client_whether_or_not_their_package_is_installed(job,
 
 
 @pytest.mark.nvrx
+def test_the_names_that_we_do_not_replace_come_from_their_package(job):
+    script = """
+        import nvidia_resiliency_ext.fault_tolerance as ft
+        from nvidia_resiliency_ext.fault_tolerance.data import SectionAction
+
+        print(ft.RankMonitorClient.__module__.partition(".")[0], ft.RankMonitorServer.__name__, SectionAction(1).name)
+    """
+    job.start("--ft-warm-start", "off", job.write("train.py", script), ranks=1).finish()
+    assert job.stdout == "ft_worker RankMonitorServer OPEN\n"
+
+
+@pytest.mark.nvrx
+@pytest.mark.long
 def test_their_lightning_callbacks_and_the_rest_of_their_package_work(job):
     script = """
         import json

@@ -96,9 +96,8 @@ class LoaderPass:
             notice_inexact("the loader has in_order=False")
         self._rewind()
         if info.resumable_sampler is not None:
-            info.resumable_sampler.set_position(
-                state.dealt_samples, (done - state.dealt_batches) * (info.batch_size or 1)
-            )
+            own_samples = (done - state.dealt_batches) * (info.batch_size or 1)
+            info.resumable_sampler.set_position(state.dealt_samples, own_samples)
             batches = self._iterate(lambda sampler: sampler.begin(done))
         elif info.is_index_based:
             batches = self._iterate(lambda sampler: self._seek(sampler, cursor, done, skip))
@@ -178,9 +177,8 @@ class LoaderPass:
         drawn_from = (state.generators or [state.first_rng["torch"]])[0]
         seed = f"{xxhash.xxh3_64_hexdigest(drawn_from.tobytes())}/{distributed.rank()}/{self._name}"
         prefetch = info.workers * (info.loader.prefetch_factor or 0)
-        self._sampler = sampler = SeededBatchSampler(
-            info.indices, info.stateful_sampler, seed if info.workers else None, prefetch
-        )
+        sampler = SeededBatchSampler(info.indices, info.stateful_sampler, seed if info.workers else None, prefetch)
+        self._sampler = sampler
 
         # The loader's iterator keeps this list. It is emptied once used, since a cycle would keep the workers alive.
         to_do = [lambda: position(sampler), *[self._rewind] * undoes_seed]
@@ -236,6 +234,7 @@ class LoaderPass:
             )
 
     def _track(self, batches: Iterator[object], done: int = 0) -> Iterator[object]:
+        """Pass the batches on, while moving a progress bar and noting what a resume will need."""
         progress_bar, stateful_source = self.info.progress_bar, self.info.stateful_source
         if progress_bar is not None:
             progress_bar.update(done)

@@ -5,8 +5,9 @@ import functools
 import os
 import re
 import sys
-import zlib
 from collections.abc import Sequence
+
+from ft_worker.protocol import files
 
 Frame = tuple[str, int, str]  # file, line, function
 
@@ -28,7 +29,7 @@ def is_installed_on_path(file: str) -> bool:
 
 
 def digest_of(source: bytes | None) -> str:
-    return "" if source is None else f"{zlib.crc32(source):08x}"
+    return "" if source is None else files.digest(source)
 
 
 def place_in(frames: Sequence[Frame]) -> str:

@@ -71,11 +71,12 @@ class _StandIn:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        self._name, ours = module.__name__, import_module(f"{__name__}.names")
+        self._name, ours = module.__name__, import_module(f"{__name__}.client")
         if self._name == _TOP:
             vars(module)["__version__"] = "0.0.0"  # so that no check of the release lets code use the missing parts
             return
-        vars(module).update({name: getattr(ours, name) for name in _OURS[self._name]})
+        names = vars(import_module("ft_worker.monitor.client")) | vars(ours)
+        vars(module).update({name: names[name] for name in _OURS[self._name]})
         vars(module).update(__getattr__=self._theirs, __file__=ours.__file__)
 
     def _theirs(self, name: str) -> Any:

@@ -1,25 +1,12 @@
-"""What the stand-ins for NVIDIA's modules hold."""
+"""The client that the stand-ins for NVIDIA's modules give to a script."""
 
 import re
 from dataclasses import replace
 from importlib import metadata
 
 from ft_worker.monitor import client
-from ft_worker.monitor.client import RankInfo, RankMonitorClientError, WorkloadAction, WorkloadControlRequest
 from ft_worker.monitor.config import FaultToleranceConfig
-from ft_worker.monitor.timeouts import HeartbeatTimeouts, SectionTimeouts
 from ft_worker.protocol.messages import MonitorSettings
-
-__all__ = [
-    "FaultToleranceConfig",
-    "HeartbeatTimeouts",
-    "RankInfo",
-    "RankMonitorClient",
-    "RankMonitorClientError",
-    "SectionTimeouts",
-    "WorkloadAction",
-    "WorkloadControlRequest",
-]
 
 _HEARTBEAT_KEYS: tuple[str, ...] = ("initial_rank_heartbeat_timeout", "rank_heartbeat_timeout")
 
