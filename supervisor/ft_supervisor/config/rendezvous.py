@@ -32,9 +32,7 @@ class RendezvousSettings:
     key: str = "none"  # tells the jobs on one store apart
     backend: Literal["static", "c10d", "etcd"] = "c10d"
     is_host: bool | None = None  # of the store. None: if the endpoint is this machine's, and nothing listens on it
-    node_rank: int | None = (
-        None  # binding with static, and otherwise the order in which nodes first get their group ranks
-    )
+    node_rank: int | None = None  # the group rank with static, and otherwise the order of the first assignment
     own_number: int | None = None  # as the user or the scheduler has given it, with any backend
     local_address: str | None = None
     join_timeout: float = 600.0

@@ -37,14 +37,14 @@ moments = st.floats(0, 1.5)
 
 
 def running_job(nodes):
-    cards = [NodeDesc(f"n{number}", f"n{number}", 2) for number in range(nodes)]
-    job_state = JobState(CreateJob(JobTerms(1, "", nodes, nodes), cards[0]), 1)
-    for order in (
-        AdmitNodes(cards[1:], nodes, []),
-        Assignment([each.id for each in cards], 1),
+    descs = [NodeDesc(f"n{number}", f"n{number}", 2) for number in range(nodes)]
+    job_state = JobState(CreateJob(JobTerms(1, "", nodes, nodes), descs[0]), 1)
+    for update in (
+        AdmitNodes(descs[1:], nodes, []),
+        Assignment([each.id for each in descs], 1),
         RequestAnalysis("failure"),
     ):
-        job_state.apply(order)
+        job_state.apply(update)
     return job_state
 
 
@@ -73,7 +73,7 @@ def reports_at(now, noticed_at, ranks):
     return {node: NodeReport(own, states[node], noticed_at, now) for node, own in by_node.items()}
 
 
-def verdict_on(ranks, stop_at=float("inf")):
+def result_of(ranks, stop_at=float("inf")):
     job_state, before = running_job(len(ranks) // 2), None
     now = noticed_at = min(ended_at for status, _, ended_at in ranks if status)
     for _ in range(30):
@@ -84,20 +84,20 @@ def verdict_on(ranks, stop_at=float("inf")):
         if not isinstance(outcome, CollectEvidence):
             return outcome, job_state, now
         now, before = now + outcome.pause + 0.001, outcome
-    raise AssertionError("the review does not end")
+    raise AssertionError("the analysis does not end")
 
 
 @given(fates())
-def test_the_cause_is_blamed_once_in_any_order_of_exits(fate):
+def test_the_cause_is_found_once_in_any_order_of_exits(fate):
     ranks, culprit, cause = fate
-    result, job_state, _ = verdict_on(ranks)
+    result, job_state, _ = result_of(ranks)
     assert (result.fault.culprit.rank, result.fault.cause, result.node) == (culprit, cause, f"n{culprit // 2}")
     assert len(job_state.history) == 1
 
 
 @given(fates(), moments)
-def test_a_stop_that_comes_before_the_verdict_ends_the_job_and_uses_no_restart(fate, stop_at):
-    result, job_state, decided_at = verdict_on(fate[0], stop_at)
+def test_a_stop_that_comes_before_the_result_ends_the_job_and_uses_no_restart(fate, stop_at):
+    result, job_state, decided_at = result_of(fate[0], stop_at)
     is_stop = stop_at <= decided_at
     assert (result.why, job_state.is_ending, len(job_state.history)) == (
         ("stop", True, 0) if is_stop else ("fault", False, 1)
@@ -132,7 +132,7 @@ def test_a_job_within_its_limits_is_never_overdue_however_the_clock_jumps_and_a_
 
 
 @given(st.lists(st.tuples(st.sampled_from(["step", "busy", "suspension"]), st.floats(0, 1)), max_size=40))
-def test_a_job_that_shows_life_is_never_killed_for_a_stall_and_a_dead_one_is(acts):
+def test_a_job_that_shows_activity_is_never_killed_for_a_stall_and_a_dead_one_is(acts):
     now, clock, longest = 1.0, StallClock(StallLimits(10, 60, 600, 60, 10), {}, 1.0), 0.0
     for act, part in acts:
         now += part * (1e6 if act == "suspension" else 59)

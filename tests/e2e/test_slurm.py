@@ -110,6 +110,7 @@ def test_two_nodes_save_requeue_once_and_finish_with_no_step_redone(slurm, job, 
     assert slurm.events("fault") == []
 
 
+@pytest.mark.long
 def test_a_job_that_is_cancelled_while_it_saves_for_a_requeue_stays_cancelled(slurm, job):
     script = "trap '' TERM USR1; echo >>ready-$SLURM_JOB_ID; until [ -e go ]; do sleep 0.1; done"
     slurm.submit("plain", "--no-python", "sh", "-c", script, options=["--time=5"])
@@ -138,6 +139,7 @@ def test_scancel_stays_cancelled(slurm):
     assert [each["exit_code"] for each in slurm.events("job_ended")] == [75, 75]
 
 
+@pytest.mark.long
 def test_a_hopeless_job_is_not_requeued(slurm):
     slurm.submit("plain", "--no-python", "sh", "-c", "exit 93", options=["--nodes=1", "--time=5"])
     assert slurm.wait_for_end() == ("FAILED", 0)
@@ -151,6 +153,7 @@ def test_a_warning_to_one_launcher_before_the_nodes_have_met_requeues_once(slurm
     assert slurm.events("attempt_started") == []
 
 
+@pytest.mark.long
 def test_a_warning_to_the_launcher_alone_during_a_restart_saves_once_and_requeues_once(slurm, job):
     flags = ("--ft-health-command=[ ! -e notes.jsonl ] || { touch restarting; sleep 900; }", "--ft-health-timeout=1h")
     settings = {"at": {"after_step": "step == 4 and die()"}, "save_every": 100}
@@ -172,6 +175,7 @@ def test_only_the_signalled_task_of_an_array_is_requeued(slurm):
     assert slurm.cluster.show(other, "State", "RestartCnt") == ["RUNNING", "0"]
 
 
+@pytest.mark.long
 def test_with_no_scontrol_the_checkpoint_survives_and_the_exit_is_explained(slurm, job):
     slurm.add_program("ft_launcher", f'PATH=/nowhere exec {shlex.join(LAUNCHER)} "$@"')
     slurm.submit("plain", *TRAINS, options=["--nodes=1"])
@@ -183,6 +187,7 @@ def test_with_no_scontrol_the_checkpoint_survives_and_the_exit_is_explained(slur
     assert (job.checkpoints / f"step-{job.notes('step')[-1]['step']:08}").is_dir()
 
 
+@pytest.mark.long
 def test_in_the_elastic_job_the_spare_replaces_a_killed_launcher(slurm, job):
     slurm.submit("elastic", "--no-python", "sh", "-c", f"echo $SLURM_TASK_PID >task-$RANK; {WAITS[-1]}")
     slurm.wait_for_ranks(2)

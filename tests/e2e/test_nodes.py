@@ -50,7 +50,7 @@ def test_static_nodes_that_fail_in_turn_share_attempts_and_budget_and_the_run_en
     assert both[0].outcome == clean_outcome(ranks=4)
 
 
-def test_a_hang_is_judged_and_its_culprit_named_and_rescued_across_nodes(nodes, clean_outcome):
+def test_a_hang_is_found_and_its_culprit_named_and_rescued_across_nodes(nodes, clean_outcome):
     hangs = "{(1, 0, 4): lambda: time.sleep(900), (0, 1, 9): lambda: die(signal.SIGSTOP)}"
     at = {
         "before_backward": f"{hangs}.get((rank, attempt, step), int)()",
@@ -89,6 +89,7 @@ def test_an_unchanged_script_is_restarted_when_a_rank_on_another_node_is_frozen(
         assert "frozen" in node.stderr
 
 
+@pytest.mark.long
 def test_a_spare_sits_out_ten_restarts_and_exits_0(nodes, clean_outcome):
     at = {
         "entered": "attempt or pause()",
@@ -102,6 +103,7 @@ def test_a_spare_sits_out_ten_restarts_and_exits_0(nodes, clean_outcome):
     assert first.outcome == clean_outcome()
 
 
+@pytest.mark.long
 def test_a_rank_that_ignores_sigterm_is_killed_after_the_last_fault_on_another_node(nodes):
     script = (
         "trap '' TERM; [ $RANK = 0 ] && { touch go; exec sleep 900; }; until [ -e go ]; do sleep 0.05; done; exit 3"
@@ -112,7 +114,7 @@ def test_a_rank_that_ignores_sigterm_is_killed_after_the_last_fault_on_another_n
         assert node.processes() == []
 
 
-@pytest.mark.parametrize("slow", [0, 1])
+@pytest.mark.parametrize("slow", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_a_node_that_has_finished_waits_for_anothers_final_write(nodes, slow):
     script = f"""
         import os, time, ft_worker as ft
@@ -140,8 +142,8 @@ def test_sigterm_to_a_node_that_has_finished_does_not_cut_off_anothers_last_work
     nodes.will_run("--nnodes=1:2", *SHELL, f"[ $RANK = 1 ] || {{ {UNTIL_GO}; }}")
     first, second = nodes.begin("first", "second")
     store = C10dStore(nodes.address, 29400)
-    (card,) = json.loads(store.wait(["/ft/'job'/order/2"])[0])["order"]["cards"]
-    second.wait_for(lambda: json.loads(store.wait([f"/ft/'job'/beat/{card['id']}"])[0])["finished"] == 0)
+    (joined,) = json.loads(store.wait(["/ft/'job'/order/2"])[0])["order"]["cards"]
+    second.wait_for(lambda: json.loads(store.wait([f"/ft/'job'/beat/{joined['id']}"])[0])["finished"] == 0)
     second.process.terminate()
     second.finish(75)
     first.wait_for_event("node_left")
@@ -229,6 +231,7 @@ def test_nodes_that_disagree_are_told_so_and_a_running_job_is_left_alone(nodes):
     assert first.stdout == "0\n"
 
 
+@pytest.mark.long
 def test_two_static_nodes_with_one_number_are_told_so(nodes):
     nodes.rendezvous_flags = ["--nnodes=3", f"--master-addr={nodes.address}", "--ft-node-timeout=2"]
     nodes.will_run(*SHELL, UNTIL_GO)
@@ -262,8 +265,8 @@ def test_ports_stay_on_the_jobs_network_and_state_is_lent_only_for_the_secret(no
     assert address in ports
     with contextlib.closing(
         Connection.to(*address, SimpleNamespace(name=name, lock=SimpleNamespace(secret=secret)))
-    ) as line:
-        assert line.holdings()["images"]
+    ) as peer:
+        assert peer.inventory().snapshots
     with socket.create_connection(address) as stranger, stranger.makefile("rb") as answers:
         answers.read(32)
         stranger.sendall(name.encode() + bytes(64))
@@ -281,7 +284,7 @@ SHARDED = {
 def test_shards_come_from_each_nodes_memory_until_a_lost_node_takes_its_own_with_it(nodes, clean_outcome):
     faults = {
         "after_backward": "if (rank, attempt, step) == (1, 0, 4): die()",
-        "before_backward": "if (attempt, step) == (1, 9): run._session._keeper.wait(); pause()",
+        "before_backward": "if (attempt, step) == (1, 9): run._session._saver.wait(); pause()",
     }
     nodes.will_train("--nnodes=2", "--ft-snapshot-budget=100", at=SHARDED | faults)
     first, second, spare = nodes.begin("first", "second", "spare")
@@ -289,5 +292,5 @@ def test_shards_come_from_each_nodes_memory_until_a_lost_node_takes_its_own_with
     second.signal_everything(signal.SIGKILL)
     assert spare.finish().outcome == clean_outcome(at=SHARDED)
     after_kill, after_loss = first.finish().events("resumed")
-    assert after_kill["origin"] == "snapshot"  # of which step depends on when the ranks have agreed on their pace
+    assert after_kill["origin"] == "snapshot"  # of which step depends on when the ranks have agreed on their interval
     assert after_loss["path"].endswith("step-00000005")

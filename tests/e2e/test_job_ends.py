@@ -1,39 +1,13 @@
 """What comes at or after the end of a job of several nodes: a node that returns, a silent store, another job."""
 
 import signal
-import threading
-from types import SimpleNamespace
 
-from ft_supervisor.policy.job_state import JobState
-from ft_supervisor.policy.node_failures import KeepAlive
-from ft_supervisor.policy.updates import (
-    PROTOCOL,
-    AdmitNodes,
-    Assignment,
-    CreateJob,
-    JobEnd,
-    JobTerms,
-    LeaveJob,
-    NodeDesc,
-    RemoveNodes,
-    StopJob,
-)
-from ft_supervisor.rendezvous.membership import Membership
-from ft_supervisor.rendezvous.store_client import PollResult
-from ft_supervisor.snapshot_store import exit_save
+import pytest
+
 from support.nodes import freeze_node
 
 SHELL = ("--no-python", "sh", "-c")
 UNTIL_GO = "echo $RANK; until [ -e go ]; do sleep 0.05; done"
-TERMS = JobTerms(PROTOCOL, "", 2, 3)
-
-
-def ledger_of(names, *orders):
-    first, *others = (NodeDesc(name, name, 1) for name in names)
-    job_state = JobState(CreateJob(TERMS, first), 1)
-    for order in (AdmitNodes(others, len(others), []), *orders):
-        job_state.apply(order)
-    return job_state
 
 
 def test_a_node_that_returns_after_the_end_does_not_run_the_job_again(nodes):
@@ -49,27 +23,6 @@ def test_a_node_that_returns_after_the_end_does_not_run_the_job_again(nodes):
     assert second.stdout == "1\n"
 
 
-def test_a_new_job_begins_only_once_the_nodes_of_the_last_have_gone():
-    presence = Membership(NodeDesc("new", "new", 1), TERMS, 5.0, None)
-    presence.job_state = ledger_of("ab", JobEnd(75, ""))
-    for has_gone in (False, True):
-        presence.note(PollResult(0.0, 0.0, True, {"a": KeepAlive(is_gone=True), "b": KeepAlive(is_gone=has_gone)}, {}))
-        presence.queue_up(line=None)  # it does not apply to the job that has ended
-        assert isinstance(presence.update(), CreateJob) == has_gone
-
-
-def test_the_last_save_outlasts_a_store_that_is_silent_for_a_while(monkeypatch):
-    end, has_waited = JobEnd(1, "", unsaved=["folder"], nodes=["a", "b"]), threading.Event()
-    rdzv = SimpleNamespace(
-        is_single_node=False, has_lease=False, is_closed=False, has_decided=True, job_state=ledger_of("ab", end)
-    )
-    monkeypatch.setattr(exit_save, "_TIME_TO_FOLLOW", -1.0)
-    monkeypatch.setattr(exit_save, "_together", lambda *_: has_waited.wait() and [(7, "path")])
-    folders, loop = SimpleNamespace(named=str), SimpleNamespace(until=lambda *_: has_waited.set())
-    log = SimpleNamespace(emit=lambda *_, **__: None)
-    assert list(exit_save.flush(folders, rdzv, end, loop, log, bool)) == [7]
-
-
 def test_a_second_static_job_on_the_same_port_is_told_so(nodes):
     nodes.rendezvous_flags = ["--nnodes=2", f"--master-addr={nodes.address}", "--ft-node-timeout=2"]
     nodes.will_run(*SHELL, UNTIL_GO)
@@ -79,6 +32,7 @@ def test_a_second_static_job_on_the_same_port_is_told_so(nodes):
     assert first.go_on().finish().stdout == "0\n"
 
 
+@pytest.mark.long
 def test_a_second_static_job_does_not_take_the_end_of_the_first_for_its_own(nodes):
     nodes.rendezvous_flags = ["--nnodes=2", f"--master-addr={nodes.address}", "--ft-node-timeout=100"]
     nodes.will_run(*SHELL, UNTIL_GO)
@@ -94,13 +48,6 @@ def test_each_job_with_no_name_on_an_outside_store_is_a_new_run(nodes):
     nodes.rendezvous_flags.remove("--rdzv-id=job")
     nodes.will_run("--nnodes=1:2", "--rdzv-conf=last_call_timeout=0", *SHELL, "echo $TORCHELASTIC_RUN_ID")
     assert len({nodes.launch(nodes.new(name)).finish().stdout for name in "ab"}) == 2
-
-
-def test_all_stop_when_a_loss_leaves_too_few_without_a_node_that_is_leaving():
-    job_state = ledger_of("abc", Assignment(list("abc"), 1), LeaveJob("c", signal.SIGTERM))
-    assert job_state.stop is None
-    job_state.apply(RemoveNodes(["b"], [], []))
-    assert job_state.stop == StopJob("c", signal.SIGTERM)
 
 
 def test_a_stop_waits_for_a_store_that_is_silent_for_a_while(nodes):

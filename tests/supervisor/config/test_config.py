@@ -53,6 +53,9 @@ def test_what_is_no_duration(text):
         CLEAN + "  log_level:\n  safety_factor: null\n  run_id: ~\n",
         CLEAN.replace("90", '"90"').replace("10", "'10'"),
         CLEAN.replace("90", "1m30s  # caf\xe9").encode("latin-1"),
+        ("# \u201cna\xefve\u201d \u2013 5 \u20ac\n" + CLEAN).replace("\n", "\r\n").encode("cp1252"),
+        ("# \u8d85\u65f6\n" + CLEAN).encode("gbk"),
+        CLEAN.encode("utf-16-le"),
         "---\nmodel: !torch.nn.Linear {bias: no}\ntrainer:\n  plugins:\n  - " + CLEAN.replace("\n", "\n    "),
         "base: &base {rank_heartbeat_timeout: 90}\n"
         "fault_tolerance: {<<: *base, rank_section_timeouts: 'step:10,save:none'}",
@@ -79,6 +82,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         (CLEAN.replace("tolerance", "tolerence"), "is 'fault_tolerence' meant to be it?"),
         (CLEAN.replace("  ", "\t"), "line 2: YAML is indented with spaces"),
         (f"```yaml\n{CLEAN}```", "line 1: nothing can begin with '`'"),
+        ((CLEAN + "  run_id: caf\xe9").encode("latin-1"), "line 6: run_id: 'caf\ufffd' is not UTF-8"),
+        (CLEAN + "  preload: [os, a-b]", "line 6: preload: 'a-b' is not the name of a module"),
         ("", "no fault_tolerance section"),
         ("fault_tolerance: {", "ft.yaml"),
     ],
@@ -91,6 +96,11 @@ def test_bad_yaml_is_refused_with_its_cause(read, content, cause):
     assert "\n" not in str(refusal.value)
 
 
+def test_modules_to_preload_are_a_list_or_between_commas(read):
+    for value in ("[os.path, json]", "os.path, json"):
+        assert read(f"fault_tolerance:\n  preload: {value}") == {"preload": ("os.path", "json")}
+
+
 def test_a_key_of_nvidias_that_has_no_effect_is_noted_and_not_refused(tmp_path):
     (tmp_path / "ft.yaml").write_text(CLEAN + "  numa_bind_strict: true\n")
     assert job_spec(["--ft-cfg-path", str(tmp_path / "ft.yaml"), __file__], {}).ignored_keys == ["numa_bind_strict"]
@@ -101,6 +111,7 @@ def test_the_spellings_of_a_setting(flag):
     assert job_spec([flag, "3", __file__], {}).settings.safety_factor == 3
 
 
+@pytest.mark.slow
 @pytest.mark.nvrx
 def test_every_spelling_of_nvidias_launcher_is_read(monkeypatch):
     from nvidia_resiliency_ext.fault_tolerance import launcher
@@ -122,7 +133,10 @@ def test_every_spelling_of_nvidias_launcher_is_read(monkeypatch):
 
 @pytest.mark.parametrize(
     "module",
-    [pytest.param("nvidia_resiliency_ext.fault_tolerance", marks=pytest.mark.nvrx), "ft_worker.monitor.config"],
+    [
+        pytest.param("nvidia_resiliency_ext.fault_tolerance", marks=[pytest.mark.nvrx, pytest.mark.slow]),
+        "ft_worker.monitor.config",
+    ],
 )
 def test_a_file_with_every_key_of_nvidias_is_read(tmp_path, module):
     kind = importlib.import_module(module).FaultToleranceConfig
@@ -160,6 +174,7 @@ def test_the_run_id_is_the_first_that_is_given():
     assert job_spec([__file__], {}).run_id != job_spec([__file__], {}).run_id
 
 
+@pytest.mark.slow
 @given(st.sampled_from([*(f"ft_{key}" for key in KEYS), *command_line._BY_NAME]), st.text(max_size=12))
 def test_any_value_is_read_or_refused_in_one_line(name, value):
     try:

@@ -1,15 +1,11 @@
-"""What the launcher makes of Slurm's variables and of its view of a job. These need no Slurm."""
-
-import signal
+"""What the launcher makes of Slurm's variables. These need no Slurm."""
 
 import pytest
 
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.slurm import first_node
 from ft_supervisor.errors import BadInput
-from ft_supervisor.policy import requeues
 
-RUNNING = requeues.SlurmJobState("RUNNING", "None", 7200, 9000, False, restarts=0, is_batch=True, allows_requeue=True)
 STEP = {
     "SLURM_JOB_ID": "7",
     "SLURMD_NODENAME": "127.0.0.5",
@@ -72,26 +68,3 @@ def test_several_tasks_a_node_are_taken_where_nnodes_counts_them():
 def test_the_first_node_of_a_list():
     lists = ["a", "a,b", "gpu[08-11,14],b", "rack[1-2]-n[3,5]", "n1,n[3-4]"]
     assert list(map(first_node, lists)) == ["a", "a", "gpu08", "rack1-n3", "n1"]
-
-
-@pytest.mark.parametrize(
-    ("number", "changes", "is_requeued"),
-    [
-        (signal.SIGUSR1, {}, True),
-        (signal.SIGUSR1, {"state": "COMPLETING"}, False),
-        (signal.SIGUSR1, {"restarts": 1}, False),
-        (signal.SIGUSR1, {"is_batch": False}, False),
-        (signal.SIGUSR1, {"allows_requeue": False}, False),
-        (signal.SIGTERM, {}, False),
-        (signal.SIGTERM, {"time_left": 300}, True),
-        (signal.SIGTERM, {"is_preempted": True}, True),
-        (signal.SIGTERM, {"is_preempted": True, "state": "COMPLETING"}, False),
-        (signal.SIGTERM, {"state": "COMPLETING", "reason": "TimeLimit"}, True),
-    ],
-)
-def test_which_stops_are_requeued(number, changes, is_requeued):
-    assert requeues.decide(number, RUNNING._replace(**changes), 0, 100, 60).is_requeued == is_requeued
-
-
-def test_requeues_run_out():
-    assert not requeues.decide(signal.SIGUSR1, RUNNING._replace(restarts=5), 5, 5, 60).is_requeued

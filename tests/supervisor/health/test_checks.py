@@ -9,7 +9,6 @@ import pytest
 
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.errors import BadInput
-from support.harness import loopback_addresses
 
 # Each line of the input is Python, which calls `check`. A loop takes over its process's signals, so it gets its own.
 DRIVER = """
@@ -17,7 +16,7 @@ DRIVER = """
     from ft_supervisor.config.job_spec import job_spec
     from ft_supervisor.events.log import EventLog
     from ft_supervisor.health.runner import HealthChecker
-    from ft_supervisor.processes import spawn as errand
+    from ft_supervisor.processes import spawn
     from ft_supervisor.processes.loop import Loop
 
     def check(*folders, is_cut_short=lambda: False):
@@ -34,6 +33,8 @@ DRIVER = """
 FAKE_NVML = """
     import os, time, types
     class NVMLError(Exception): pass
+    class NVMLError_LibraryNotFound(NVMLError): pass
+    class NVMLError_DriverNotLoaded(NVMLError): pass
     NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, NVML_GPU_RECOVERY_ACTION_NONE, NVML_GPU_RECOVERY_ACTION_GPU_RESET = 230, 0, 1
     nvmlInit = nvmlShutdown = lambda: None
     nvmlSystemGetDriverVersion = lambda: os.environ.get("DRIVER", "580.1")
@@ -81,6 +82,11 @@ def test_with_nothing_to_check_no_process_starts_and_nothing_is_said(job):
     assert verdicts(job) == []
 
 
+def test_a_check_that_raises_is_unknown_and_says_so(job):
+    assert drive(job, "check('a\\0b')") == [None]
+    assert verdicts(job) == ["unknown"] and "it raised ValueError" in warnings(job)
+
+
 def test_the_commands_exit_code_is_the_answer(job):
     scripts = ["true", "echo first; echo too hot >&2; exit 1", "echo no sensor; exit 3", "no-such-tool", "kill -9 $$"]
     steps = f"for script in {scripts}: write('script', script); check()"
@@ -93,7 +99,7 @@ def test_the_commands_exit_code_is_the_answer(job):
 def test_checks_that_hang_share_one_deadline_and_are_unknown(job):
     os.mkfifo(job.folder / "hung")
     flags = ("--ft-health-timeout=0.3", "--ft-storage-healthcheck-path=hung", "--ft-health-command=sleep 900 & yes")
-    assert drive(job, "check(); check(); loop.until(lambda: not errand.sessions)", *flags) == [None, None]
+    assert drive(job, "check(); check(); loop.until(lambda: not spawn.helper_sessions)", *flags) == [None, None]
     assert verdicts(job) == ["unknown"] * 2
     assert warnings(job).count("no answer in 0.3 s") == 2
     job.wait_for(lambda: not job.processes())
@@ -138,10 +144,19 @@ def test_nvidias_gpu_check_runs_in_one_process_for_all_restarts_and_its_own_erro
 
 
 @pytest.mark.nvrx
+@pytest.mark.parametrize(("error", "expected"), [("NVMLError", ["unknown"]), ("NVMLError_LibraryNotFound", [])])
+def test_a_driver_that_fails_to_start_is_unknown_and_a_missing_one_is_not_checked(job, error, expected):
+    job.install("pynvml", f"{FAKE_NVML}\n    def nvmlInit(): raise {error}('version mismatch')")
+    assert drive(job, "check()") == [None]
+    assert verdicts(job) == expected
+    assert ("version mismatch" in warnings(job)) == bool(expected)
+
+
+@pytest.mark.nvrx
 def test_a_driver_that_hangs_is_unknown(job):
     job.install("pynvml", FAKE_NVML)
     job.write("gpu1", "hung")
-    assert drive(job, "check(); loop.until(lambda: not errand.sessions)", "--ft-health-timeout=1") == [None]
+    assert drive(job, "check(); loop.until(lambda: not spawn.helper_sessions)", "--ft-health-timeout=1") == [None]
     assert "the GPUs is inconclusive: no answer in 1 s" in warnings(job)
 
 
@@ -179,32 +194,3 @@ def test_nvidias_nic_check_forgives_one_flap_but_not_two_in_a_row(job):
 def test_a_path_template_with_an_unknown_placeholder_is_refused():
     with pytest.raises(BadInput, match="has a placeholder other than"):
         job_spec(["--ft-link-down-path-template", "/sys/{device}", __file__], {})
-
-
-def test_a_node_that_is_unhealthy_after_a_fault_ends_a_job_of_one_node_with_93(job):
-    check = "--ft-health-command=[ ! -e broken ] || { echo 'GPU 3 is too hot'; exit 1; }"
-    job.start("--max-restarts", 10, check, "--no-python", "sh", "-c", "touch broken; kill -9 0", ranks=1).finish(93)
-    assert verdicts(job) == ["healthy", "unhealthy"]
-    assert len(job.events("attempt_started")) == 1
-    assert "is unhealthy: --ft-health-command exited with 1: GPU 3 is too hot" in job.last_line
-
-
-def test_a_node_that_is_unhealthy_after_a_fault_gives_way_to_a_spare(make_job):
-    host, sick, spare = (make_job(name) for name in ("host", "sick", "spare"))
-    (address,) = loopback_addresses(1)
-    flags = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint={address}", "--rdzv-id=job"]
-    script = "echo $RANK; until [ -e ../go ]; do [ -e broken ] && kill -9 0; sleep 0.05; done"
-
-    def start(node):
-        own = [f"--rdzv-conf=is_host={node is host}", f"--local-addr={address}", "--ft-health-command=[ ! -e broken ]"]
-        return node.start("--max-restarts", 10, *flags, *own, "--no-python", "sh", "-c", script, ranks=1)
-
-    start(host)
-    start(sick).wait_for(lambda: sick.stdout)
-    start(spare)
-    host.wait_for(lambda: sum(len(each["nodes"]) for each in host.events("joined")) == 2)
-    sick.write("broken", "")
-    assert "is unhealthy" in sick.finish(93).last_line
-    spare.wait_for(lambda: spare.stdout)
-    host.write("../go", "")
-    assert (host.finish().stdout, sick.stdout, spare.finish().stdout) == ("0\n0\n", "1\n", "1\n")

@@ -16,20 +16,20 @@ NODES = "--nnodes", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint"
 
 @pytest.fixture(params=["", "logs"], ids=["ft_logs", "--log-dir"])
 def launch(request, tmp_path, monkeypatch):
-    """Return the run id that resumes the launch, and its line. It trains, and then ends as `end` says."""
+    """Return the run id that resumes the launch, and its notice. It trains, and then ends as `end` says."""
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text("pass")
     context, processes = multiprocessing.get_context("fork"), []
 
-    def run(line, flags, argument, end, variables):
+    def run(pipe, flags, argument, end, variables):
         arguments = [*["--log-dir", request.param] * bool(request.param), *flags, "train.py", argument]
         spec, notice = run_folder.claim(job_spec(arguments, variables), variables)
         Path(spec.run_folder, "lightning").mkdir(exist_ok=True)
         if end == "finished":
             run_folder.mark_as_finished(spec.run_folder)
-        line.send((run_folder.run_id_to_resume(spec), notice, spec.run_folder))
+        pipe.send((run_folder.run_id_to_resume(spec), notice, spec.run_folder))
         if end == "live":
-            line.recv()
+            pipe.recv()
         os._exit(0)
 
     def start(*flags, argument="a", end="stopped", **variables):

@@ -73,7 +73,7 @@ def test_sigterm_to_a_node_that_the_job_needs_saves_and_stops_all(nodes, clean_o
 
 
 def test_a_spare_gets_a_lost_nodes_state_from_its_peer_and_the_run_ends_exact(nodes, clean_outcome):
-    """The lost node is the first, whose store is apart."""
+    """The lost node is the first, and the store is a separate process."""
     nodes.start_separate_store()
     at = {"after_backward": "if (attempt, step) == (0, 8): pause()"}
     nodes.will_train("--nnodes=2", "--max-restarts=0", at=at, save_every=None)
@@ -86,7 +86,8 @@ def test_a_spare_gets_a_lost_nodes_state_from_its_peer_and_the_run_ends_exact(no
     assert (step, path) == (7, ""), nodes.explain()
 
 
-def test_a_node_that_is_the_culprit_again_and_again_gives_way_to_a_spare(nodes, clean_outcome):
+@pytest.mark.long
+def test_a_node_that_is_the_culprit_again_and_again_is_replaced_by_a_spare(nodes, clean_outcome):
     at = {"entered": "attempt or pause()", "after_backward": "if os.path.exists('bad') and step == 4 + attempt: die()"}
     nodes.will_train("--nnodes=2", "--ft-max-node-faults=2", at=at, save_every=None)
     first, bad, spare = nodes.begin("first", "bad", "spare")
@@ -98,9 +99,7 @@ def test_a_node_that_is_the_culprit_again_and_again_gives_way_to_a_spare(nodes, 
 
 
 def test_with_the_embedded_store_its_hosts_loss_ends_the_others_with_75_and_the_checkpoint_loads(nodes):
-    nodes.will_train(
-        "--nnodes=1:2", at={"after_step": "if step == 7: run._session._keeper.wait(); pause()"}, samples=96
-    )
+    nodes.will_train("--nnodes=1:2", at={"after_step": "if step == 7: run._session._saver.wait(); pause()"}, samples=96)
     first, second = nodes.begin("first", "second")
     first.wait_for_pause(2)
     first.signal_everything(signal.SIGKILL)
