@@ -76,16 +76,15 @@ def test_the_steps_that_are_lost_in_a_later_run_are_counted_in_that_run(job, ski
             optimizer = torch.optim.SGD(net.parameters(), 0.1)
             with ft.Run(name, {{"net": net, "optimizer": optimizer}}, save_every=None) as run:
                 for _ in run.steps(count):
-                    if (attempt, name, run.step) == (0, "second", 3):
-                        run.save(wait=True)
                     if (attempt, name, run.step) == (0, "second", 5):
                         os._exit(1)
                     net(torch.ones(1)).backward()
                     optimizer.step()
     """
-    resumed = job.start(*DISK_ONLY, job.write("train.py", script), ranks=1).finish().events("resumed")
-    expected = [(30, 0, False), (3, 2, True)][skips_the_first:]
-    assert [(each["step"], each["steps_lost"], each["after_fault"] is not None) for each in resumed] == expected
+    job.start(*DISK_ONLY, job.write("train.py", script), ranks=1).finish()
+    starts = [*job.events("resumed"), *job.events("began", attempt=1)]
+    expected = [(0, False), (5, True)][skips_the_first:]
+    assert [(each["steps_lost"], each["after_fault"] is not None) for each in starts] == expected
 
 
 def test_every_attempt_forms_its_group_at_the_first_try(job, clean_outcome):

@@ -48,7 +48,7 @@ class ProgressMonitor:
         steps.read(self._group.all_ranks, node.rdzv.is_leader)
         stats = self._stragglers.check(self._group.trainers, steps.last.step if steps.last else None)
         if node.log.send_sample and steps.last:
-            at = time.time() - (time.monotonic() - steps.last.at)
+            at = time.time() - _age(steps.last)
             busy = {rank: each.busy for rank, each in stats.items()}
             node.log.send_sample(schema.StepSample(steps.last.step, at, steps.step_time, busy))
 
@@ -105,7 +105,7 @@ class StepLog:
     def _add(self, timings: list[StepTiming]) -> None:
         if self.last is None:
             self._logged = self._first = self.last = timings.pop(0)
-            self._emit(self.last, count=1, seconds=None, median=None, longest=None, paused=0.0)
+            self._log.emit(schema.Steps(self.last.step, self._counted_by, _age(self.last), 1, None, None, None, 0.0))
         pairs = itertools.pairwise([self.last, *timings])
         times = [(b.at - a.at) / (b.step - a.step) for a, b in pairs if b.step > a.step and b.at > a.at]
         self._times += times
@@ -116,23 +116,16 @@ class StepLog:
         if self.last is None or not self._times:
             return
         last, before, times, usual = self.last, self._logged, self._times, self.step_time or 0.0
-        median = statistics.median_low(times)
+        seconds, median = last.at - before.at, statistics.median_low(times)
         paused = sum(each - usual for each in times if each > max(_PAUSE * usual, _LEAST_PAUSE))
         self._logged, self._times = last, []
-        self._emit(last, last.step - before.step, last.at - before.at, median, max(times), paused)
+        seconds, median, longest, paused = (round(each, 6) for each in (seconds, median, max(times), paused))
+        count = last.step - before.step
+        self._log.emit(schema.Steps(last.step, self._counted_by, _age(last), count, seconds, median, longest, paused))
 
-    def _emit(
-        self,
-        last: StepTiming,
-        count: int,
-        seconds: float | None,
-        median: float | None,
-        longest: float | None,
-        paused: float,
-    ) -> None:
-        seconds, median, longest = (each and round(each, 6) for each in (seconds, median, longest))
-        ago, paused = round(time.monotonic() - last.at, 6), round(paused, 6)
-        self._log.emit(schema.Steps(last.step, self._counted_by, ago, count, seconds, median, longest, paused))
+
+def _age(timing: StepTiming) -> float:
+    return round(time.monotonic() - timing.at, 6)
 
 
 def _sources(trainers: Sequence[Rank]) -> tuple[list[StepTimings], bool]:

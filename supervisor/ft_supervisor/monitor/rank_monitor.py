@@ -132,10 +132,8 @@ class RankMonitor:
         self, previous: CollectEvidence | None, reports: Mapping[str, NodeReport]
     ) -> KeepRunning | CollectEvidence | AttemptResult:
         """This runs only on the leader."""
-        self._reports = reports
-        return FaultAnalysis(
-            self._rdzv.job_state, reports, previous, self._rules, self._rdzv.round_started_at
-        ).outcome()
+        rdzv, self._reports = self._rdzv, reports
+        return FaultAnalysis(rdzv.job_state, reports, previous, self._rules, rdzv.round_started_at).outcome()
 
     def _report(self, timers: NodeTimers | None) -> NodeReport:
         attempt, stalls, evidence = self._attempt, self._stalls, self._group.evidence()

@@ -1,17 +1,14 @@
 """One attempt on this node: it starts the ranks, and handles every message that they send."""
 
-import functools
 import gc
 import signal
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import msgspec
 
-from ft_supervisor.config.settings import Settings
 from ft_supervisor.events import schema
 from ft_supervisor.node.kept_source import SourceChanged
 from ft_supervisor.node.node import Node
@@ -26,6 +23,7 @@ from ft_supervisor.ranks.probe_client import ProbeClient
 from ft_supervisor.ranks.rank import Rank
 from ft_supervisor.ranks.rescue import Rescuers
 from ft_supervisor.ranks.seed import new_seed
+from ft_worker.protocol import slot
 from ft_worker.protocol.messages import Began, FaultDue, MonitorSettings, RankMessage, Resumed
 
 # In place of a script that must not start. All nodes then end the job as for a rank's own refusal, and save its state.
@@ -53,10 +51,13 @@ class _RunStarted(msgspec.Struct):
 class _Interruption:
     """Where an earlier attempt was ended. A script may have several Runs, and the steps that it lost are of one."""
 
-    fault_at: float | None
-    step: int
+    fault_at: float | None = None
+    step: int = 0
     run_count: int = 0  # of the Runs that it had started
     folder: str | None = None  # of the last of them
+
+    def since_fault(self) -> float | None:
+        return time.monotonic() - self.fault_at if self.fault_at else None
 
 
 class Attempt:
@@ -74,12 +75,13 @@ class Attempt:
         self.saved_step: int | None = previous.saved_step if previous else None
         self._node, self._injector = node, injector
         self._startup = StartupRequests(node.source, node.loop)
+        self._max_restarts = node.rdzv.job_state.history.most_restarts(node.spec.budget)
         self._run_count = 0
         self._folder: str | None = None  # the checkpoint folder that a rank has locked last
         step = node.rdzv.job_state.last_step
-        self._unreported: _Interruption | None = _Interruption(None, step)
+        self._earlier, self._has_caught_up = _Interruption(None, step), False
         if previous and previous.number == self.number - 1:
-            self._unreported = previous.interruption(step)
+            self._earlier = previous.interruption(step)
 
     @property
     def is_broken(self) -> bool:
@@ -110,9 +112,9 @@ class Attempt:
             first_rank=assignment.first_rank,
             is_warm=warm is not None,
             expects_resume=self.uses_run,
-            after_fault=_time_since_fault(self._unreported),
+            after_fault=self._earlier.since_fault(),
             restart=self.restarts,
-            max_restarts=self._max_restarts(),
+            max_restarts=self._max_restarts,
         )
         node.log.emit(event)
         node.loop.after(0.5, node.stores.prepare_next)
@@ -139,8 +141,8 @@ class Attempt:
 
     def interruption(self, last_step: int) -> _Interruption:
         """Return where it was ended, or an earlier one was if it has not come that far. `last_step` is of all nodes."""
-        earlier, step = self._unreported, max(last_step, self.last_step())
-        if earlier is None:
+        earlier, step = self._earlier, max(last_step, self.last_step())
+        if self._has_caught_up:
             return _Interruption(self.failed_at, step, self._run_count, self._folder)
         step = earlier.step if self._run_count else max(step, earlier.step)
         return replace(earlier, fault_at=self.failed_at or earlier.fault_at, step=step)
@@ -154,8 +156,9 @@ class Attempt:
         rank = sender or started  # a loader worker or another helper speaks for the rank that it comes from
         match message["kind"]:
             case "attach":
-                with open(rank.attach(), "rb", buffering=0) as memory:
-                    request.send_reply(_monitor_settings(node.spec.settings), [memory.fileno()])
+                with open(slot.create_memory(), "rb", buffering=0) as memory:
+                    rank.attach(slot.Slot(memory.fileno()))
+                    request.send_reply(msgspec.convert(vars(node.spec.settings), MonitorSettings), [memory.fileno()])
             case "attach_probe" | "offer_rescue":
                 if message["kind"] == "offer_rescue":
                     self.rescuers.add(rank, request.keep_connection())
@@ -195,7 +198,7 @@ class Attempt:
                 self.refusal = self._startup.refused.get(started, self.refusal)
             case _:
                 self._folder = message["folder"] if message["kind"] == "lock_folder" else self._folder
-                _transitional(node.snapshot_service, "handle", (message, request), (request,))
+                node.snapshot_service.handle_message(message, request)
 
     def _on_stop_signal(self, rank: Rank, number: int) -> None:
         rank.has_stop_signal = True
@@ -222,30 +225,16 @@ class Attempt:
         self.uses_run = True
         self._run_count += 1
         # The Runs before the one that was interrupted have lost nothing. A restarted script may skip them, too.
-        ended = self._unreported
-        if ended and (self._run_count >= ended.run_count or self._folder == ended.folder):
-            self._unreported = None
-        else:
-            ended = None
-        event: Callable[..., schema.Event]
-        if message["kind"] == "began":
-            step, event = 0, functools.partial(schema.Began, message["folder"])
-        else:
-            step = message["step"]
-            event = functools.partial(schema.Resumed, step, message["origin"], message["path"])
-        self._node.log.emit(
-            event(
-                steps_lost=max(ended.step - step, 0) if ended else 0,
-                after_fault=_time_since_fault(ended),
-                restart=self.restarts,
-                max_restarts=self._max_restarts(),
-                is_echo=is_echo,
-            )
-        )
+        ended = _Interruption()
+        if not self._has_caught_up and (
+            self._run_count >= self._earlier.run_count or self._folder == self._earlier.folder
+        ):
+            ended, self._has_caught_up = self._earlier, True
+        lost = max(ended.step - message["step"], 0) if message["kind"] == "resumed" else ended.step
+        cost = {"after_fault": ended.since_fault(), "restart": self.restarts, "max_restarts": self._max_restarts}
+        kind = schema.Began if message["kind"] == "began" else schema.Resumed
+        self._node.log.emit(msgspec.convert({**message, **cost, "steps_lost": lost, "is_echo": is_echo}, kind))
         self._node.environment.seed.keep(self.assignment.seed)
-
-    def _max_restarts(self) -> int:
-        return self._node.rdzv.job_state.history.most_restarts(self._node.spec.budget)
 
 
 def _transitional(
@@ -255,22 +244,6 @@ def _transitional(
         target.handle_message(*new_arguments)
     else:
         getattr(target, old)(*old_arguments)
-
-
-def _time_since_fault(interruption: _Interruption | None) -> float | None:
-    return time.monotonic() - interruption.fault_at if interruption and interruption.fault_at else None
-
-
-def _monitor_settings(settings: Settings) -> MonitorSettings:
-    return {
-        "initial_rank_heartbeat_timeout": settings.initial_rank_heartbeat_timeout,
-        "rank_heartbeat_timeout": settings.rank_heartbeat_timeout,
-        "rank_section_timeouts": settings.rank_section_timeouts,
-        "rank_out_of_section_timeout": settings.rank_out_of_section_timeout,
-        "safety_factor": settings.safety_factor,
-        "num_warmup_iterations": settings.num_warmup_iterations,
-        "given": settings.given,
-    }
 
 
 def _assignment_of_this_node(node: Node, assignment: Assignment) -> NodeAssignment:

@@ -1,17 +1,12 @@
 """A fresh TCPStore for each attempt, so that no rank reads a dead peer's address."""
 
 import contextlib
-from dataclasses import dataclass
 
 from ft_supervisor import network
 from ft_supervisor.errors import BadInput
 from ft_supervisor.rendezvous import store
 
-
-@dataclass
-class _Store:
-    port: int
-    server: object  # None where rank 0 hosts the store
+_Store = tuple[int, object]  # its port, and its server unless rank 0 hosts that
 
 
 class AttemptStores:
@@ -29,7 +24,7 @@ class AttemptStores:
     def next_port(self) -> int:
         """Return the port that `take_fresh` will. Raise OSError if there can be none."""
         self._next = self._next or self._start()
-        return self._next.port
+        return self._next[0]
 
     def take_fresh(self) -> int:
         """Return the port of a store that no rank has used. Raise OSError if there can be none."""
@@ -37,7 +32,7 @@ class AttemptStores:
             self._in_use.clear()
         self._in_use.append(self._next or self._start())
         self._next = None
-        return self._in_use[-1].port
+        return self._in_use[-1][0]
 
     def prepare_next(self) -> None:
         """Close the earlier stores and open the next, at a moment when no restart waits for it."""
@@ -49,4 +44,4 @@ class AttemptStores:
     def _start(self) -> _Store:
         # Bound here, because TCPStore by itself listens on every interface, and it asks for no password.
         with network.listen(self._host, self._port) as listener:
-            return _Store(listener.getsockname()[1], store.serve_tcp_store(listener) if self._is_hosted_here else None)
+            return listener.getsockname()[1], store.serve_tcp_store(listener) if self._is_hosted_here else None

@@ -51,12 +51,11 @@ class ProcessState:
 
 
 def state_of(pid: int) -> ProcessState:
+    fields = _read(pid, "stat").rpartition(")")[2].split()
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            fields = file.read(2048).rpartition(b")")[2].split()
         is_exiting = int(fields[6]) & _PF_EXITING
-        return ProcessState(fields[0].decode(), os.waitstatus_to_exitcode(int(fields[49])) if is_exiting else None)
-    except (OSError, IndexError, ValueError):
+        return ProcessState(fields[0], os.waitstatus_to_exitcode(int(fields[49])) if is_exiting else None)
+    except (IndexError, ValueError):
         return ProcessState()
 
 
@@ -71,22 +70,14 @@ def is_traced(pid: int) -> bool:
 
 def is_in_timed_sleep(pid: int) -> bool:
     """Say whether its main thread is in `time.sleep`, which is a `select` before Python 3.11."""
-    names = (b"nanosleep",) if sys.version_info >= (3, 11) else (b"nanosleep", b"select", b"poll_schedule_timeout")
-    try:
-        with open(f"/proc/{pid}/wchan", "rb", buffering=0) as file:
-            where = file.read(128)
-    except OSError:
-        return False
-    return any(name in where for name in names)
+    names = ("nanosleep",) if sys.version_info >= (3, 11) else ("nanosleep", "select", "poll_schedule_timeout")
+    return any(name in _read(pid, "wchan") for name in names)
 
 
 def time_queued(pid: int) -> float:
     """Return the seconds for which its main thread has been ready to run and had no CPU, or 0 if that is unknown."""
-    try:
-        with open(f"/proc/{pid}/schedstat", "rb", buffering=0) as file:
-            return int(file.read(128).split()[1]) / 1e9
-    except (OSError, IndexError, ValueError):
-        return 0.0
+    fields = _read(pid, "schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0.0
 
 
 def socket_inodes(pid: int) -> Iterator[int]:
@@ -98,8 +89,11 @@ def socket_inodes(pid: int) -> Iterator[int]:
 
 
 def _status_field(pid: int, name: str) -> str:
-    try:
-        with open(f"/proc/{pid}/status", errors="replace") as file:
-            return next((line.split()[1] for line in file if line.startswith(f"{name}:")), "0")
-    except OSError:
-        return "0"
+    return next((line.split()[1] for line in _read(pid, "status").split("\n") if line.startswith(f"{name}:")), "0")
+
+
+def _read(pid: int, name: str) -> str:
+    """Return nothing for a process that has gone, or a file that this kernel does not have."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read().decode(errors="replace")
+    return ""

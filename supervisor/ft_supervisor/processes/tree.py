@@ -48,16 +48,11 @@ def send_to_group(leader: int, number: int) -> bool:
 
 def exited_children() -> Iterator[tuple[int, int]]:
     """Yield each dead child with its exit code, or minus its signal. It keeps its pid until the next is asked for."""
-    while True:
-        try:
-            found = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return
-        if found is None:
-            return
-        yield found.si_pid, found.si_status if found.si_code == os.CLD_EXITED else -found.si_status
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(found.si_pid, 0)
+    with contextlib.suppress(ChildProcessError):  # there is no child left
+        while found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            yield found.si_pid, found.si_status if found.si_code == os.CLD_EXITED else -found.si_status
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(found.si_pid, 0)
 
 
 def sessions() -> dict[psutil.Process, int]:
@@ -69,11 +64,19 @@ def sessions() -> dict[psutil.Process, int]:
     return found
 
 
+def descendants(spared_sessions: Collection[object]) -> list[psutil.Process]:
+    return [process for process, session in sessions().items() if session not in spared_sessions]
+
+
 class Killer:
-    """Kills descendants, and removes the files that they would have removed on a clean exit."""
+    """Kills descendants, and removes the files that they would have removed on a clean exit.
+
+    Those are the listening socket of a loader worker or wandb service, and the batches that a worker has shared.
+    """
 
     def __init__(self, timeout: float = math.inf) -> None:
-        self._leftovers = _Leftovers()
+        self._pids: set[int] = set()
+        self._sockets: set[str] = set()
         self._cleaners_deadline = time.monotonic() + min(_CLEANERS_TIME, timeout * 0.85)
 
     def kill(self, processes: Collection[psutil.Process]) -> list[int]:
@@ -89,19 +92,35 @@ class Killer:
                     targets.append(process)
                     with contextlib.suppress(psutil.AccessDenied):
                         process.suspend()  # so that it makes no file between the search for its files and the kill
-        self._leftovers.note([process.pid for process in targets])
+        self._find_sockets({process.pid for process in targets} - self._pids)
         send_to_each(targets, signal.SIGKILL)
         return awaited
 
     def remove_leftovers(self, others: Collection[int] = ()) -> None:
         """Call it once the processes are dead. `others` are the pids of those that died without `kill`."""
-        self._leftovers.remove(others)
+        for path in self._sockets:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+                if re.fullmatch(_OWN_FOLDER, path):
+                    os.rmdir(os.path.dirname(path))
+        self._pids.update(others)
+        with contextlib.suppress(OSError):
+            for name in os.listdir("/dev/shm"):
+                if (match := _SEGMENT.fullmatch(name)) and int(match[1]) in self._pids:
+                    os.unlink(f"/dev/shm/{name}")
+
+    def _find_sockets(self, pids: set[int]) -> None:
+        self._pids |= pids
+        if pids:
+            with contextlib.suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as table:
+                if paths := {int(inode): path for inode, path in _LISTENER.findall(table.read())}:
+                    self._sockets.update(paths[n] for pid in pids for n in linux.socket_inodes(pid) if n in paths)
 
 
 def end_all(timeout: float, spared_sessions: Collection[int] = ()) -> None:
     """Kill and reap every descendant, for at most `timeout` seconds. For a process that is on its way out."""
     killer, deadline = Killer(timeout), time.monotonic() + timeout
-    while targets := [process for process, session in sessions().items() if session not in spared_sessions]:
+    while targets := descendants(spared_sessions):
         killer.kill(targets)
         if time.monotonic() > deadline:
             break
@@ -116,33 +135,3 @@ def _command_of(process: psutil.Process) -> str:
         return " ".join(process.cmdline())
     except (psutil.AccessDenied, psutil.ZombieProcess):
         return ""
-
-
-class _Leftovers:
-    """The files that a killed loader worker or wandb service leaves: its socket, and a batch that it shared."""
-
-    def __init__(self) -> None:
-        self._pids: set[int] = set()
-        self._paths: set[str] = set()
-
-    def note(self, pids: Collection[int]) -> None:
-        """Find the files of processes that are about to be killed."""
-        new, listeners = set(pids) - self._pids, {}
-        self._pids |= new
-        if new:
-            with contextlib.suppress(OSError), open("/proc/net/unix", errors="surrogateescape") as table:
-                listeners = {int(inode): path for inode, path in _LISTENER.findall(table.read())}
-        for pid in new if listeners else ():
-            self._paths.update(listeners[inode] for inode in linux.socket_inodes(pid) if inode in listeners)
-
-    def remove(self, other_pids: Collection[int]) -> None:
-        for path in self._paths:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-                if re.fullmatch(_OWN_FOLDER, path):
-                    os.rmdir(os.path.dirname(path))
-        pids = {*self._pids, *other_pids}
-        with contextlib.suppress(OSError):
-            for name in os.listdir("/dev/shm"):
-                if (match := _SEGMENT.fullmatch(name)) and int(match[1]) in pids:
-                    os.unlink(f"/dev/shm/{name}")

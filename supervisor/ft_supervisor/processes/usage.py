@@ -18,10 +18,9 @@ _INODE_AT, _ATTRIBUTES_AT, _BYTES_AT = 84, 88, 120  # in an answer, and in its `
 def measure(spared_sessions: Collection[object], probe_threads: Mapping[int, int]) -> dict[int, Usage]:
     """Return each process's totals by its pid, less the time of its probe's thread."""
     carried, found = _bytes_by_socket(), {}
-    for process, session in tree.sessions().items():
-        if session not in spared_sessions:
-            with contextlib.suppress(psutil.Error, OSError):
-                found[process.pid] = _usage(process, carried, probe_threads.get(process.pid))
+    for process in tree.descendants(spared_sessions):
+        with contextlib.suppress(psutil.Error, OSError):
+            found[process.pid] = _usage(process, carried, probe_threads.get(process.pid))
     return found
 
 

@@ -2,6 +2,7 @@
 
 A descendant is a rank once `mp.spawn` has started it, or it has joined a process group. Its failure alone is no fault,
 since its parent may be prepared for it, as in a sweep. It is the culprit when its parent fails or its peers hang.
+Ending the ranks is: ask, wait, kill, confirm.
 """
 
 import contextlib
@@ -87,8 +88,6 @@ class RankGroup:
     def with_pid(self, pid: int) -> Rank | None:
         return next((rank for rank in self.all_ranks if rank.pid == pid), None)
 
-    # Starting
-
     def start(
         self, assignment: NodeAssignment, environment: Environment, starter: RankStarter, refused: Collection[Rank]
     ) -> None:
@@ -110,8 +109,6 @@ class RankGroup:
             killer = tree.Killer()  # of what this rank leaves behind, while the others go on
             killer.kill([process for process, session in tree.sessions().items() if session == rank.pid])
             killer.remove_leftovers()
-
-    # Ranks that the script has spawned
 
     def register(self, started: Rank, pid: int, number: int, process_group: str) -> None:
         """Note that `pid`, which is `started` or a descendant, is rank `number`, of `process_group` if it names one."""
@@ -162,8 +159,6 @@ class RankGroup:
         if callback := self._exit_callbacks.pop(rank, None):
             self._loop.forget_exit(rank.pid, callback)
 
-    # Evidence
-
     def sample_stacks(
         self, *, is_brief: bool = False, is_thorough: bool = False, is_cancelled: Callable[[], object] = bool
     ) -> None:
@@ -187,8 +182,6 @@ class RankGroup:
         self.notice_exits()
         return [rank.evidence(self._node_id) for rank in self.all_ranks]
 
-    # Ending: ask, wait, kill, confirm
-
     def ask_to_exit(self, rank: Rank, number: int) -> None:
         self._is_ending = True
         if not (self.are_wrappers and tree.send_to_group(rank.pid, number)) and rank.is_alive:
@@ -206,7 +199,7 @@ class RankGroup:
         for rank in self.living:
             tree.send(rank.pid, signal.SIGKILL)
         killer, deadline = tree.Killer(), time.monotonic() + timeout
-        while (remaining := killer.kill(self._processes())) and time.monotonic() <= deadline:
+        while (remaining := killer.kill(tree.descendants(self._spared()))) and time.monotonic() <= deadline:
             self._wait_for_next_exit()
         killer.remove_leftovers([rank.pid for rank in self.all_ranks])
         self._is_killed = True
@@ -216,10 +209,7 @@ class RankGroup:
 
     def set_suspended(self, is_suspended: bool) -> None:
         """Stop all the attempt's processes where they are, or let them go on."""
-        tree.send_to_each(self._processes(), signal.SIGSTOP if is_suspended else signal.SIGCONT)
-
-    def _processes(self) -> list[psutil.Process]:
-        return [process for process, session in tree.sessions().items() if session not in self._spared()]
+        tree.send_to_each(tree.descendants(self._spared()), signal.SIGSTOP if is_suspended else signal.SIGCONT)
 
     def _wait_for_next_exit(self) -> None:
         before = self._loop.reaped

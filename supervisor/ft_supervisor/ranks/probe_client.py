@@ -23,7 +23,7 @@ from ft_supervisor.processes.spawn import spawn
 from ft_supervisor.ranks.message_server import MessageParser
 from ft_worker.protocol import ipc, slot
 from ft_worker.protocol.messages import FromProbe, ProbeSample, ToProbe
-from ft_worker.protocol.slot import Cell, Slot, StepTimings
+from ft_worker.protocol.slot import Cell, Slot
 from ft_worker.protocol.user_code import Frame
 
 
@@ -53,16 +53,13 @@ class ProbeClient:
         with open(slot.create_memory(), "rb", buffering=0) as memory:
             self._slot = Slot(memory.fileno())
             self.send({"kind": "slot"}, [memory.fileno()])
+        self.timings = self._slot.timings
         loop.watch(connection, self._read)
 
     @property
     def steps(self) -> int:
         """Optimizer steps in this attempt."""
         return self._slot.count(Cell.STEPS)
-
-    @property
-    def timings(self) -> StepTimings:
-        return self._slot.timings
 
     @property
     def may_train(self) -> bool:

@@ -1,6 +1,5 @@
 """What the launcher knows of one rank of one attempt."""
 
-import os
 import time
 from dataclasses import dataclass, field
 
@@ -10,8 +9,8 @@ from ft_supervisor.policy.restarts import Resumability
 from ft_supervisor.policy.stalls import RankSymptoms
 from ft_supervisor.processes import linux
 from ft_supervisor.ranks.probe_client import ProbeClient
-from ft_worker.protocol import exit_codes, slot
-from ft_worker.protocol.slot import Reading, Slot, StepTimings
+from ft_worker.protocol import exit_codes
+from ft_worker.protocol.slot import Cell, Reading, Slot, StepTimings
 
 _MOST_SLOTS = 16
 
@@ -87,18 +86,12 @@ class Rank:
         latest = self.probe.timings.since(max(self.probe.timings.count - 1, 0))[1] if self.probe else []
         return Resumability.NO if latest and latest[-1].at > last.excused_until else Resumability.EARLIER
 
-    def attach(self) -> int:
-        """Return the descriptor of a new slot, which the caller closes."""
-        fd = slot.create_memory()
+    def attach(self, new: Slot) -> None:
+        """Read the slot of a client that has just started."""
         if len(self._slots) >= _MOST_SLOTS:
             self._slots.remove(min(self._slots, key=lambda each: each.read().attached_at is not None))
-        try:
-            self._slots.append(Slot(fd))
-        except OSError:
-            os.close(fd)
-            raise
+        self._slots.append(new)
         self.error = None  # the script has caught it, and goes on
-        return fd
 
     def note_error(self, error: RankError, is_uncaught: bool) -> None:
         """Keep the first report of one failure: `Run`'s says more than the interpreter's, or than a `sys.exit`."""
@@ -112,7 +105,7 @@ class Rank:
 
     def run_step_timings(self) -> StepTimings | None:
         """Return those of the latest client that counts steps."""
-        return next((each.timings for each in reversed(self._slots) if each.count(slot.Cell.STEPS)), None)
+        return next((each.timings for each in reversed(self._slots) if each.count(Cell.STEPS)), None)
 
     def read_timers(self, now: float) -> MonitoredRank:
         """Return its heartbeats and sections, and note whether it is stopped."""

@@ -57,7 +57,6 @@ class Rescuers:
     def _read(self, pid: int) -> None:
         try:
             raw, _ = ipc.receive(self._connections[pid][1])
-            raw["kind"] = {"begun": "started", "whole": "succeeded"}.get(raw["kind"], raw["kind"])  # TRANSITIONAL
             self._states[pid] = msgspec.convert(raw, RescueStatus)["kind"]
         except (EOFError, OSError, ValueError, msgspec.ValidationError):
             self._drop(pid)
