@@ -1,7 +1,6 @@
 """Takes `ftctl`'s requests on a socket that only the job's owner can open. No request can crash the launcher."""
 
 import contextlib
-import functools
 import os
 import signal
 import socket
@@ -20,7 +19,6 @@ from ft_supervisor.node.node import Node
 from ft_supervisor.processes.listener import Listener
 from ft_worker.protocol import env_vars, ipc
 
-_MAX_SILENT_CLIENTS = 64
 _STORE_TIMEOUT = 10.0  # after which a status is answered with this node's alone
 _NO_PROBE = "--ft-hang-detection off leaves the launcher no line to the ranks"
 
@@ -32,12 +30,11 @@ class ControlServer:
         self.injector = FaultInjector(node)
         self._collector = StatusCollector(node, self.injector.steps)
         self._has_probes = "probe" in node.environment.common[env_vars.FEATURES].split()
-        self._silent: dict[socket.socket, None] = {}  # connections that have sent nothing yet, the oldest first
         node.rdzv.subscribe(protocol.Save, lambda _: self._ask_for_save())
         node.rdzv.subscribe(protocol.Stop, lambda _: self._name_the_stop())
         # Beside the ranks' socket, in a folder that only the owner can enter.
         path = os.path.join(os.path.dirname(node.environment.common[env_vars.SOCKET]), "control")
-        self.listener = Listener(path, node.loop, self._accept)
+        self.listener = Listener(path, node.loop, self._read)
         node.log.emit(schema.Listening(socket=path, host=socket.gethostname()))
 
     def begin(self, attempt: Attempt) -> None:
@@ -45,25 +42,11 @@ class ControlServer:
         self.injector.begin(attempt)
         self._collector.begin(attempt)
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            connection = self.listener.accept()
-            if len(self._silent) >= _MAX_SILENT_CLIENTS:
-                self._forget(oldest := next(iter(self._silent)))
-                oldest.close()
-            self._silent[connection] = None
-            self._node.loop.watch(connection, functools.partial(self._read, connection))
-
-    def _forget(self, connection: socket.socket) -> None:
-        del self._silent[connection]
-        self._node.loop.forget(connection)
-
     def _read(self, connection: socket.socket) -> None:
         def reply(answer: Answer) -> None:
             with connection, contextlib.suppress(OSError):
                 protocol.send_answer(connection, answer)
 
-        self._forget(connection)
         try:
             message, fds = ipc.receive(connection)
             for fd in fds:
@@ -71,6 +54,8 @@ class ControlServer:
             if not protocol.is_own_user(connection):
                 raise BadInput("only the user who started the job can control it")
             self._serve(msgspec.convert(message, protocol.AnyRequest), reply)
+        except BlockingIOError:
+            raise  # nothing has come yet
         except (EOFError, OSError):
             connection.close()
         except msgspec.ValidationError:

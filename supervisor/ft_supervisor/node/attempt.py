@@ -225,15 +225,19 @@ class Attempt:
         self.uses_run = True
         self._run_count += 1
         # The Runs before the one that was interrupted have lost nothing. A restarted script may skip them, too.
-        ended = _Interruption()
-        if not self._has_caught_up and (
-            self._run_count >= self._earlier.run_count or self._folder == self._earlier.folder
-        ):
-            ended, self._has_caught_up = self._earlier, True
-        lost = max(ended.step - message["step"], 0) if message["kind"] == "resumed" else ended.step
-        cost = {"after_fault": ended.since_fault(), "restart": self.restarts, "max_restarts": self._max_restarts}
-        kind = schema.Began if message["kind"] == "began" else schema.Resumed
-        self._node.log.emit(msgspec.convert({**message, **cost, "steps_lost": lost, "is_echo": is_echo}, kind))
+        is_that_run = self._run_count >= self._earlier.run_count or self._folder == self._earlier.folder
+        ended = self._earlier if is_that_run and not self._has_caught_up else _Interruption()
+        self._has_caught_up |= is_that_run
+        after, restart, most = ended.since_fault(), self.restarts, self._max_restarts
+        event: schema.Event
+        if message["kind"] == "began":
+            event = schema.Began(message["folder"], ended.step, after_fault=after, restart=restart, max_restarts=most)
+        else:
+            source = message["step"], message["origin"], message["path"]
+            lost = max(ended.step - message["step"], 0)
+            event = schema.Resumed(*source, lost, after_fault=after, restart=restart, max_restarts=most)
+        event.is_echo = is_echo
+        self._node.log.emit(event)
         self._node.environment.seed.keep(self.assignment.seed)
 
 

@@ -8,17 +8,15 @@ from collections.abc import Callable
 
 from ft_supervisor.processes.loop import Loop
 
+_MAX_SILENT = 256  # connections that have sent nothing yet
+
 
 class Listener:
-    def __init__(self, path: str, loop: Loop, on_connection: Callable[[], None]) -> None:
-        self._path, self._loop, self._on_connection = path, loop, on_connection
+    def __init__(self, path: str, loop: Loop, read: Callable[[socket.socket], None]) -> None:
+        """`read` gets each connection, and closes it. If it raises BlockingIOError, it gets it again when readable."""
+        self._path, self._loop, self._read = path, loop, read
+        self._silent: dict[socket.socket, None] = {}  # the oldest first
         self._socket = self._listen()
-
-    def accept(self) -> socket.socket:
-        """Raise OSError if no connection is waiting."""
-        connection, _ = self._socket.accept()
-        connection.setblocking(False)
-        return connection
 
     def is_intact(self) -> bool:
         return os.path.exists(self._path)
@@ -27,7 +25,7 @@ class Listener:
         if not self.is_intact():
             with contextlib.suppress(OSError):
                 fresh = self._listen()
-                self._on_connection()  # for the connections that wait on the old socket
+                self._accept()  # for the connections that wait on the old socket
                 self._loop.forget(self._socket)
                 self._socket.close()
                 self._socket = fresh
@@ -39,8 +37,31 @@ class Listener:
             fresh.listen(socket.SOMAXCONN)
             kept = fresh.dup()
         kept.setblocking(False)
-        self._loop.watch(kept, self._on_connection)
+        self._loop.watch(kept, self._accept)
         return kept
+
+    def _accept(self) -> None:
+        for _ in range(_MAX_SILENT):  # not for ever, or a flood would keep the loop from everything else
+            try:
+                connection, _ = self._socket.accept()
+            except OSError:
+                return
+            connection.setblocking(False)
+            self._serve(connection)
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            self._read(connection)
+        except BlockingIOError:
+            if len(self._silent) >= _MAX_SILENT:
+                self._forget(next(iter(self._silent))).close()
+            self._silent[connection] = None
+            self._loop.watch(connection, lambda: self._serve(self._forget(connection)))
+
+    def _forget(self, connection: socket.socket) -> socket.socket:
+        del self._silent[connection]
+        self._loop.forget(connection)
+        return connection
 
 
 def make_private(folder: str) -> None:

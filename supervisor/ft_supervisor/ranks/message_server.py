@@ -4,7 +4,6 @@ Nothing that arrives on the socket can end the launcher.
 """
 
 import contextlib
-import functools
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -18,8 +17,6 @@ from ft_supervisor.processes.listener import Listener
 from ft_supervisor.processes.loop import Loop
 from ft_worker.protocol import ipc
 from ft_worker.protocol.messages import RankMessage, Reply, Sender
-
-_MOST_SILENT = 256  # connections that have sent nothing yet
 
 _Message = TypeVar("_Message")
 
@@ -73,22 +70,9 @@ class MessageServer:
     def __init__(self, path: str, loop: Loop, log: EventLog) -> None:
         """`path` must be in a folder that only its owner can enter."""
         self.handler: Callable[[RankMessage, Request], None] = lambda *_: None  # raises ValueError to drop a message
-        self._loop, self._log = loop, log
-        self._silent: dict[socket.socket, None] = {}
+        self._log = log
         self._warned_in: int | None = None
-        self.listener = Listener(path, loop, self._accept)
-
-    def _accept(self) -> None:
-        for _ in range(_MOST_SILENT):  # not for ever, or a flood would keep the loop from everything else
-            try:
-                connection = self.listener.accept()
-            except OSError:
-                return
-            if len(self._silent) >= _MOST_SILENT:
-                self._close(next(iter(self._silent)))
-            self._silent[connection] = None
-            self._loop.watch(connection, functools.partial(self._read, connection))
-            self._read(connection)
+        self.listener = Listener(path, loop, self._read)
 
     def _read(self, connection: socket.socket) -> None:
         try:
@@ -99,16 +83,11 @@ class MessageServer:
             fields = ipc.checked_fields(raw)  # TRANSITIONAL
             self.handler(message, Request(sender["attempt"], sender["rank"], connection, raw["kind"], fields))
         except BlockingIOError:
-            return
+            raise  # nothing has come yet
         except EOFError:
             pass
         except (ValueError, OSError, OverflowError, msgspec.ValidationError) as error:
             if self._warned_in != self._log.attempt:
                 self._warned_in = self._log.attempt
                 self._log.warn(f"dropped a message from a rank: {str(error)[:200]}.")
-        self._close(connection)
-
-    def _close(self, connection: socket.socket) -> None:
-        del self._silent[connection]
-        self._loop.forget(connection)
         connection.close()
