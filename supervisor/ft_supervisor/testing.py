@@ -9,6 +9,7 @@ import pytest
 
 if TYPE_CHECKING:
     from ft_supervisor.control.client import ControlClient
+    from ft_supervisor.drill.launch import Launch
 
 __all__ = ["Job", "ft_job"]
 
@@ -23,16 +24,11 @@ class Job:
         logs: The launcher's log folder, for `ftctl`.
     """
 
-    # Imports are inside the methods, since pytest loads the plug-in for every project in the environment.
+    # Imports are inside the functions, since pytest loads the plug-in for every project in the environment.
 
-    def __init__(
-        self, home: Path, arguments: list[str], flags: list[str], env: Mapping[str, str] | None, timeout: float
-    ) -> None:
-        from ft_supervisor.drill.launch import Launch
-
-        self._began, self._timeout = time.time(), timeout
-        self._launch = Launch(home, arguments, flags, env)
-        self.folder, self.logs = self._launch.files, self._launch.logs
+    def __init__(self, launch: "Launch", timeout: float) -> None:
+        self._launch, self._timeout = launch, timeout
+        self.folder, self.logs = launch.files, launch.logs
 
     @property
     def output(self) -> str:
@@ -44,7 +40,7 @@ class Job:
         from ft_supervisor.events.reader import stream_records, upgrade
 
         wanted = {"kind": kind, **fields}.items()
-        own = (each for each in stream_records(self.logs) if upgrade(each).time >= self._began)
+        own = (each for each in stream_records(self.logs) if upgrade(each).time >= self._launch.started_at)
         return [each for each in own if all(each.get(key) == value for key, value in wanted)]
 
     def status(self) -> dict[str, Any]:
@@ -106,7 +102,9 @@ def ft_job(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., J
     `{dir}` in an argument stands for a new folder, or with `after=job` for that job's. `inject` and `seed` schedule
     faults as `--ft-inject` does, `env` adds variables, and `timeout` bounds each wait.
     """
-    jobs: list[Job] = []
+    from ft_supervisor.drill.launch import Launch
+
+    launches: list[Launch] = []
 
     def start(
         *arguments: object,
@@ -120,9 +118,9 @@ def ft_job(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., J
             f"--ft-{name}={value}" for name, value in (("inject", inject), ("inject-seed", seed)) if value is not None
         ]
         home = after.folder.parent if after else tmp_path_factory.mktemp("ft_job")
-        jobs.append(Job(home, list(map(str, arguments)), flags, env, timeout))
-        return jobs[-1]
+        launches.append(Launch(home, list(map(str, arguments)), flags, env))
+        return Job(launches[-1], timeout)
 
     yield start
-    for each in jobs:
-        each._launch.kill()
+    for each in launches:
+        each.kill()

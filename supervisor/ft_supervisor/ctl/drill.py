@@ -55,7 +55,7 @@ def drill(fault_count: str, seed: str, folder: Path, chdir: bool, arguments: lis
     _say(f"Run with faults: --ft-inject {','.join(map(faults.format_fault, planned))}")
     job = runs.run("with-faults", planned, clean.steps)
     faulty = Trace(job.folder)
-    _show(fault_costs := costs(stream_events(job.logs), faulty, clean.step_time))
+    _show(fault_costs := costs(list(stream_events(job.logs)), faulty, clean.step_time))
     if job.process.returncode:
         return _failed(job, "Different: the job did not survive its faults.", _DIFFERENT)
     if difference := first_difference(clean, faulty):

@@ -1,7 +1,7 @@
 """Compares a drill's runs by their traces: the first step that differs, its likely cause, and each fault's cost."""
 
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -11,6 +11,15 @@ from ft_worker.protocol import traces
 from ft_worker.protocol.traces import Row
 
 Key = tuple[int, int, str]  # step, rank, optimizer
+_UNKNOWN = (
+    "state that the drill does not see, such as a buffer, a GradScaler, an EMA or a generator of the script's own. "
+    "From three ranks up, DDP also sums an attempt's first gradients in another order, unless Run restores it."
+)
+_NOT_DETERMINISTIC = (
+    "a kernel that is not deterministic, or a generator that the drill does not see. "
+    "Try torch.use_deterministic_algorithms(True)."
+)
+_NOT_RESTORED = "After the restart they were those of no earlier step, so they are not saved or loaded exactly."
 
 
 class Trace:
@@ -89,16 +98,6 @@ def first_difference(clean: Trace, other: Trace) -> Difference | None:
     )
 
 
-_UNKNOWN = (
-    "state that the drill does not see, such as a buffer, a GradScaler, an EMA or a generator of the script's own. "
-    "From three ranks up, DDP also sums an attempt's first gradients in another order, unless Run restores it."
-)
-_NOT_DETERMINISTIC = (
-    "a kernel that is not deterministic, or a generator that the drill does not see. "
-    "Try torch.use_deterministic_algorithms(True)."
-)
-
-
 def _differences(clean: Row | None, other: Row | None) -> list[str]:
     if clean is None or other is None:
         return ["steps"]
@@ -123,9 +122,6 @@ def _other_length(clean: Trace, other: Trace, key: Key) -> Difference:
     if resume and resume["restored"] == "nothing":
         cause = f"the parameters. {_NOT_RESTORED}"
     return Difference(key[0], what, [cause] if resume else [], resume["step"] - 1 if resume else None, False)
-
-
-_NOT_RESTORED = "After the restart they were those of no earlier step, so they are not saved or loaded exactly."
 
 
 def _causes(clean: Trace, other: Trace, key: Key) -> Iterator[tuple[int, str, str]]:
@@ -193,9 +189,8 @@ class Cost:
     total: float = 0.0
 
 
-def costs(events: Iterable[Event], trace: Trace, step_time: float) -> list[Cost]:
+def costs(events: list[Event], trace: Trace, step_time: float) -> list[Cost]:
     """Return what each injected fault cost, from the event log and the times of the steps around it."""
-    events = list(events)
     faults = {each.attempt: each for each in events if isinstance(each, Fault)}
     return [_cost(each, faults.get(each.attempt), trace, step_time) for each in events if isinstance(each, Injected)]
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -35,7 +36,7 @@ class Launch:
     ) -> None:
         """`flags` win over those in `arguments`."""
         self.folder, self.files, self.logs = folder, folder / "files", folder / "logs"
-        self.output = folder / "output.txt"
+        self.output, self.started_at = folder / "output.txt", time.time()
         self.files.mkdir(parents=True, exist_ok=True)
         own, script = split([each.replace(PLACEHOLDER, str(self.files)) for each in arguments])
         with open(self.output, "ab", opener=open_private) as output:  # it may quote the arguments

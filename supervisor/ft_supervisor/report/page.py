@@ -19,6 +19,7 @@ _HEAD = """<meta charset="utf-8">
 
 def render(data: ReportData, is_running: bool) -> str:
     report, totals = data.report, data.totals
+    stragglers, changes, warnings = phrases.lists(report)
     style = resources.files("ft_supervisor.report").joinpath("page.css").read_text()
     head = tag("head", Markup(_HEAD), tag("title", f"Run {report.run}"), tag("style", Markup(style)))
     body = tag(
@@ -35,9 +36,9 @@ def render(data: ReportData, is_running: bool) -> str:
             charts.step_times(data),
         ),
         _section(_title("Faults", len(report.faults)), _faults(report, totals)),
-        [_section(_title("Stragglers", len(report.stragglers)), _stragglers(report))] if report.stragglers else [],
-        [_section(_title("Changes of nodes", len(report.changes)), _changes(report))] if report.changes else [],
-        [_warnings(report)] if report.warnings else [],
+        _list(_title("Stragglers", len(report.stragglers)), stragglers, tag("i", class_="straggler")),
+        _list(_title("Changes of nodes", len(report.changes)), changes),
+        _list(phrases.warnings_title(report), warnings),
     )
     return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n"
 
@@ -108,22 +109,6 @@ def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
     )
 
 
-def _stragglers(report: Report) -> Markup:
-    lines = (
-        tag("li", tag("i", class_="straggler"), phrases.straggler(each), tag("span", clock(each.time)))
-        for _, each in report.stragglers.latest(phrases.MAX_LISTED)
-    )
-    return tag("ul", lines, class_="legend whole")
-
-
-def _changes(report: Report) -> Markup:
-    changes = report.changes.latest(phrases.MAX_LISTED)
-    lines = (tag("li", phrases.change(each), tag("span", clock(each.time))) for _, each in changes)
-    return tag("ul", lines, class_="legend whole")
-
-
-def _warnings(report: Report) -> Markup:
-    title, lines = phrases.warnings(report)
-    return _section(
-        title, tag("ul", (tag("li", line, tag("span", when)) for when, line in lines), class_="legend whole")
-    )
+def _list(title: str, lines: list[tuple[float, str]], icon: str = "") -> str:
+    items = [tag("li", icon, line, tag("span", clock(time))) for time, line in lines]
+    return _section(title, tag("ul", items, class_="legend whole")) if items else ""

@@ -58,19 +58,24 @@ def straggler(entry: StragglerEntry) -> str:
     return f"{who} held the others up: outside collectives, {times} a step. It went on for {lasted} once named."
 
 
-def change(entry: ChangeEntry) -> str:
+def _change(entry: ChangeEntry) -> str:
     moves = (f"{name_nodes(nodes)} {verb}" for nodes, verb in ((entry.went, "went"), (entry.came, "came")) if nodes)
     why = "after the fault" if entry.cost is None else f"with no fault, at a cost of {duration(entry.cost)}"
     return f"{' and '.join(moves)} {why}. Attempt {entry.attempt} has {count(entry.ranks, 'rank')}."
 
 
-def warnings(report: Report) -> tuple[str, list[tuple[str, str]]]:
-    """Return a title, and the time and the line of each of the latest."""
-    lines = []
+def lists(report: Report) -> list[list[tuple[float, str]]]:
+    """Return the time and the line of each of the latest stragglers, changes of nodes, and warnings."""
+    warnings = []
     for each in report.warnings[-_MAX_WARNINGS:]:
         where, often = f"{each.node}: " * (len(report.nodes) > 1), f" ({each.count:,} times)" * (each.count > 1)
-        lines.append((clock(each.time), f"{where}{each.text}{often}"))
-    return title(len(report.warnings) + report.earlier_warnings, "warning", _MAX_WARNINGS), lines
+        warnings.append((each.time, f"{where}{each.text}{often}"))
+    stragglers = [(each.time, straggler(each)) for _, each in report.stragglers.latest(MAX_LISTED)]
+    return [stragglers, [(each.time, _change(each)) for _, each in report.changes.latest(MAX_LISTED)], warnings]
+
+
+def warnings_title(report: Report) -> str:
+    return title(len(report.warnings) + report.earlier_warnings, "warning", _MAX_WARNINGS)
 
 
 def title(number: int, noun: str, limit: int = MAX_LISTED) -> str:

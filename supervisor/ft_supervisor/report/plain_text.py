@@ -39,22 +39,17 @@ def show(report: Report, totals: Totals, is_running: bool, console: Console) -> 
             say("\n".join(["  ..."] * (len(lines) > _STACK_LINES) + lines[-_STACK_LINES:]), "dim", 5)
     if culprits := phrases.repeat_culprits(totals):
         say(culprits, "bold red", 2)
-    if report.stragglers:
-        say()
-        say(phrases.title(len(report.stragglers), "straggler"), "bold")
-        for _, each in report.stragglers.latest(phrases.MAX_LISTED):
-            say(f"{clock(each.time)}: {phrases.straggler(each)}", indent=2)
-    if report.changes:
-        say()
-        say(f"{phrases.title(len(report.changes), 'change')} of nodes", "bold")
-        for _, change in report.changes.latest(phrases.MAX_LISTED):
-            say(f"{clock(change.time)}: {phrases.change(change)}", indent=2)
-    if report.warnings:
-        title, warnings = phrases.warnings(report)
-        say()
-        say(title, "bold")
-        for when, line in warnings:
-            say(f"{when}: {line}", indent=2)
+    stragglers, changes, warnings = phrases.lists(report)
+    for title, entries in (
+        (phrases.title(len(report.stragglers), "straggler"), stragglers),
+        (f"{phrases.title(len(report.changes), 'change')} of nodes", changes),
+        (phrases.warnings_title(report), warnings),
+    ):
+        if entries:
+            say()
+            say(title, "bold")
+        for time, line in entries:
+            say(f"{clock(time)}: {line}", indent=2)
     say()
     say(_headline(report), "bold")
     console.print(Padding(_uses(report, "#" if console.options.ascii_only else "█"), (0, 0, 0, 2), expand=False))

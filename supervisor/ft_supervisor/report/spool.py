@@ -1,5 +1,6 @@
 """A list that may grow as long as the log. Once it is long, it is in a temporary file."""
 
+import itertools
 import os
 import pickle
 import tempfile
@@ -21,22 +22,21 @@ class Spool(Generic[_T]):
         return self._batches * _BATCH + len(self._batch)
 
     def __iter__(self) -> Iterator[_T]:
-        return self._from(0)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spool | list) and list(self) == list(other)
-
-    def __getitem__(self, index: int) -> _T:
-        return next(self._from(range(len(self))[index]))
+        position = 0
+        for _ in range(self._batches):
+            assert self._file is not None
+            self._file.seek(position)  # another iterator may have moved it
+            batch, position = pickle.load(self._file), self._file.tell()
+            yield from batch
+        yield from self._batch
 
     def append(self, item: _T) -> None:
         if len(self._batch) == _BATCH:
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
-            data = pickle.dumps(self._batch)
             self._file.seek(0, os.SEEK_END)
-            self._file.write(len(data).to_bytes(8, "little") + data)
+            pickle.dump(self._batch, self._file)
             self._batch, self._batches = [], self._batches + 1
         self._batch.append(item)
 
@@ -46,16 +46,4 @@ class Spool(Generic[_T]):
 
     def latest(self, limit: int) -> Iterator[tuple[int, _T]]:
         """Yield the last items, each after its number. The first of all is number 1."""
-        start = max(len(self) - limit, 0)
-        return enumerate(self._from(start), start + 1)
-
-    def _from(self, start: int) -> Iterator[_T]:
-        position = 0
-        for first in range(0, self._batches * _BATCH, _BATCH):
-            assert self._file is not None
-            self._file.seek(position)
-            size = int.from_bytes(self._file.read(8), "little")
-            position += 8 + size
-            if first + _BATCH > start:
-                yield from pickle.loads(self._file.read(size))[max(start - first, 0) :]
-        yield from self._batch[max(start - self._batches * _BATCH, 0) :]
+        return itertools.islice(enumerate(self, 1), max(len(self) - limit, 0), None)

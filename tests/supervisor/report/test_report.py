@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from ft_supervisor.events.reader import read_events, upgrade
 from ft_supervisor.report import page, phrases, summary
 from ft_supervisor.report.builder import build_report
+from ft_supervisor.report.spool import Spool
 from support.ftctl import ftctl
 from support.harness import DATA
 
@@ -66,6 +67,10 @@ def report_from(events, nodes=None):
     return data_from(events, nodes).report
 
 
+def with_lists(report):
+    return {name: list(each) if isinstance(each, Spool) else each for name, each in vars(report).items()}
+
+
 SLOW = {"rank": 2, "culprit_node": "b", "busy": 0.9, "others_busy": 0.5}
 # Node b is slow, and gives way to the spare c. Then c is told to leave, and b runs ranks again.
 GIVING_WAY = [
@@ -89,7 +94,7 @@ GIVING_WAY = [
 
 def test_a_planned_change_of_nodes_is_no_fault_and_an_echo_counts_once():
     report = report_from(GIVING_WAY)
-    assert (report.faults, report.launches, report.attempts, report.stalls) == ([], 1, 3, 1)
+    assert (list(report.faults), report.launches, report.attempts, report.stalls) == ([], 1, 3, 1)
     assert [(each.node, each.time, each.until) for each in report.stragglers] == [("b", 12, 15)]
     assert [(each.went, each.came, each.cost) for each in report.changes] == [(["b"], ["c"], 3), (["c"], ["b"], 3)]
     assert [(each.node, each.text, each.count) for each in report.warnings] == [
@@ -142,7 +147,7 @@ def test_a_folder_for_each_node_reads_as_one_and_leaves_other_runs_out(tmp_path)
         with open(folder / "events.jsonl", "a") as file:
             print(json.dumps(each), file=file)
     assert len(events := read_events(tmp_path)) == len(GIVING_WAY)
-    assert build_report(events).report == report_from(GIVING_WAY)
+    assert with_lists(build_report(events).report) == with_lists(report_from(GIVING_WAY))
 
 
 @pytest.mark.parametrize(("exit_code", "launches"), [(0, 1), (75, 2)])
