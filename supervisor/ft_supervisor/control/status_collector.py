@@ -126,15 +126,15 @@ class StatusCollector:
     def _rank_status(self, rank: Rank, now: float) -> RankStatus:
         step, history = self._steps.of(rank), self._histories[rank]
         reading = next((each for each in reversed(rank.readings()) if each.attached_at is not None), None)
-        beat = reading.last_heartbeat if reading else None
+        heartbeat = reading.last_heartbeat if reading else None
         # Start-up is no step, so the history begins once the attempt has made one.
-        has_stepped = beat or (rank.probe and rank.probe.steps)
+        has_stepped = heartbeat or (rank.probe and rank.probe.steps)
         if step is not None and has_stepped and (not history or history[-1][1] != step):
-            history.append((beat if beat and reading and reading.step is not None else now, step))
+            history.append((heartbeat if heartbeat and reading and reading.step is not None else now, step))
         (began, first), (ended, last) = (history[0], history[-1]) if history else ((0.0, 0), (0.0, 0))
         section = max(reading.sections, key=lambda each: each.since, default=None) if reading else None
         # Before its first heartbeat a client's silence counts from its start. With no client, a step stands in for one.
-        heard_at = (beat or reading.attached_at) if reading else ended if history else None
+        heard_at = (heartbeat or reading.attached_at) if reading else ended if history else None
         is_stopped = rank.stopped_since is not None
         return RankStatus(
             rank=rank.number,
@@ -146,5 +146,5 @@ class StatusCollector:
             section_age=max(now - section.since, 0.0) if section else None,
             section_limit=section.limit if section else None,
             heartbeat_age=heard_at and max(now - heard_at, 0.0),
-            heartbeat_limit=(reading.heartbeat_limit if beat else reading.initial_limit) if reading else None,
+            heartbeat_limit=(reading.heartbeat_limit if heartbeat else reading.initial_limit) if reading else None,
         )

@@ -137,7 +137,7 @@ def describe_fault(fault: Fault) -> str:
             return _hang(fault, who, when, _overdue(fault.timeout, fault.is_stopped))
         case "signal" if fault.status is not None:
             return f"{who} was ended by {_signal_name(-fault.status)}{when}.{memory}{victims}"
-        case "exit":
+        case "exit" if fault.error or fault.status is not None:
             code = fault.error.exit_code if fault.error else fault.status
             return f"{who} exited with code {code}{when}.{memory}{victims}"
         case _ if error := fault.error:

@@ -150,6 +150,9 @@ def fault_entry(
     steps_redone = cost.steps_redone if stretches else 0  # else an earlier fault has lost what the next attempt redoes
     if not log_has_steps:  # there is only the launcher's own count
         steps_redone = resumed.steps_lost if resumed else None
+    resumed_from = None
+    if isinstance(resumed, schema.Resumed) and resumed.origin:
+        resumed_from = f"step {resumed.step} ({resumed.origin})"
     return FaultEntry(
         time=cost.began,
         launch=launch,
@@ -169,7 +172,7 @@ def fault_entry(
         redone=cost.redone,
         steps_redone=steps_redone,
         recovery=cost.recovery,
-        resumed_from=f"step {resumed.step} ({resumed.origin})" if isinstance(resumed, schema.Resumed) else None,
+        resumed_from=resumed_from,
     )
 
 
