@@ -18,8 +18,8 @@ class Stateful(Protocol):
 class LoaderInfo:
     def __init__(self, source: Iterable[object]) -> None:
         self.progress_bar: Any = source if hasattr(source, "iterable") and hasattr(source, "update") else None  # tqdm's
-        self.loader: Any = source if self.progress_bar is None else self.progress_bar.iterable
-        loader = self.loader
+        loader: Any = source if self.progress_bar is None else self.progress_bar.iterable
+        self.loader = loader
         batching, dataset = getattr(loader, "batch_sampler", None), getattr(loader, "dataset", None)
         self.workers: int = getattr(loader, "num_workers", 0)
         self.is_stream = isinstance(dataset, IterableDataset)

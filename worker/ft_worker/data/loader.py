@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
+import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 
 from ft_worker import distributed, torch_private
 from ft_worker.data.batch_sampler import Cursor, SamplerProxy, SeededBatchSampler
@@ -32,7 +34,7 @@ class PassState:
     order: dict[str, int] | None  # of a resumable sampler
     batch_size: int | None
     reused_workers: bool
-    generators: list[Any] = field(default_factory=list)
+    generators: list[NDArray[np.uint8]] = field(default_factory=list)
     sampler_state: object = None
     length: int | None = None
     world_size: int | None = None
@@ -261,7 +263,7 @@ class LoaderPass:
 class SavedLoader(TypedDict, total=False):
     """What a loader carries from one pass to the next. These keys are in checkpoints."""
 
-    generators: list[object]
+    generators: list[NDArray[np.uint8]]
     length: int | None
     is_steady: bool  # the last two passes had the same loader and length
     is_exhausted: bool

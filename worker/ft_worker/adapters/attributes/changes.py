@@ -21,7 +21,8 @@ _LARGE, _SMALL = 1 << 20, 1024  # elements
 class AttributeTable:
     """One object's attributes, or a module's buffers."""
 
-    is_strict = skips_large = False
+    is_strict = False  # an attribute that cannot be saved is reported
+    skips_large = False  # the object's own `state_dict` is trusted to hold its large tensors
 
     def __init__(
         self,

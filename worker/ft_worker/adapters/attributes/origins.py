@@ -1,7 +1,8 @@
-"""The objects that attributes held before the training, by their paths, and whether they have changed since.
+"""The origins: the objects that attributes held before the training, by their paths, and whether they have changed.
 
 A restarted script makes them all again. So saved state refers to those that are unchanged, and is put into the others
-in place, since the script may hold them under other names too.
+in place, since the script may hold them under other names too. A path that begins with "@" is that of an object
+that is saved elsewhere, and one that begins with "+" of an object that a hook has made.
 """
 
 import copy

@@ -55,15 +55,10 @@ class AttributeTracker:
         With `has_own_state` it is trusted to save what cannot be saved here. `always` are saved even if unchanged.
         `also` are further names to track, and `ignored` are never tracked.
         """
-        kind, used = type(owner), kinds.names_in_own_code(type(owner))
+        kind, used, skipped = type(owner), kinds.names_in_own_code(type(owner)), {*ignored, *_NO_STATE}
 
         def is_tracked(key: Any) -> bool:
-            if (
-                type(key) is not str
-                or key in ignored
-                or key in _NO_STATE
-                or isinstance(getattr(kind, key, 0), _METHODS)
-            ):
+            if type(key) is not str or key in skipped or isinstance(getattr(kind, key, 0), _METHODS):
                 return False
             is_named = key in always or key in also or key in (used or ())
             return is_named or (tracks_public and (key[:1] != "_" or key in _PRIVATE_STATE))
@@ -90,16 +85,16 @@ class AttributeTracker:
                 self._tables[f"{own}:"] = table
 
     def add_held_modules(self) -> None:
-        """Those that only attributes hold, such as a callback's metric, have attributes too."""
+        """Also track the modules that only an attribute holds, such as a callback's metric."""
         while self._origins.modules:
             self.add_model(*self._origins.modules.popitem())
 
     def problem(self) -> str:
-        """Say what, from the start, cannot be saved."""
+        """Say what cannot be saved, as far as that is known before the training."""
         return next((cause for each in self._tables.values() for cause in each.iterators()), "")
 
     def track_hook_results(self, *, is_of_epoch: bool) -> None:
-        """Call it after the hooks that begin the training or an epoch. What they make, a resume has them make again.
+        """Call it after the hooks that begin the training or an epoch. A resume runs them again, to make their objects.
 
         For an epoch's hooks, that holds only of the attributes that they set in the first epoch.
         """
