@@ -1,19 +1,10 @@
-"""Log files that only their owner can read: a script's output or traceback may hold its arguments in any form."""
+"""Finds log files that were removed while they are open, as by a cleaner of old files, and copies them back."""
 
 import contextlib
 import errno
 import os
-import stat
 
 _CHUNK = 1 << 20
-
-
-def opener(path: str, flags: int) -> int:
-    fd = os.open(path, flags, 0o600)
-    with contextlib.suppress(OSError):  # it may be older, and another user's
-        if stat.S_ISREG(mode := os.fstat(fd).st_mode) and mode & 0o077:
-            os.fchmod(fd, 0o600)
-    return fd
 
 
 def is_removed(path: str, fd: int) -> bool:

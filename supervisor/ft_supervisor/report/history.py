@@ -109,8 +109,9 @@ class Attempt:
             # An echo stands in where the original is in a log that is not here.
             case schema.Fault() if self.fault is None or (self.fault.is_echo and not event.is_echo):
                 self.fault = event
-            case schema.Resumed() | schema.Began():
-                self.resumed = self.resumed or event
+            # Of a script's several Runs, the one that the fault interrupted has `after_fault`.
+            case schema.Resumed() | schema.Began() if not self.resumed or event.after_fault is not None:
+                self.resumed = event
             case schema.Stall():
                 self.stalls[event.node] += 1
             case schema.Straggler():

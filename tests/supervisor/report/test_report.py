@@ -141,6 +141,14 @@ def test_steps_are_lost_once_where_a_second_fault_comes_before_the_resume():
     assert [each.steps_redone for each in report_from([*events, steps(12, 3, 1, "a", 2)]).faults] == [3, 0]
 
 
+def test_a_fault_in_a_later_run_is_costed_by_that_runs_resume():
+    events = [started(1, 0), steps(3, 1, 1), steps(52, 50, 49), event(52, "fault"), started(53, 0, "a", 1)]
+    events += [event(54, "resumed", "a", 1, step=10, origin="the first Run's", after_fault=None)]
+    events += [event(55, "resumed", "a", 1, step=48, origin="memory", after_fault=3.0)]
+    (fault,) = report_from(events).faults
+    assert (fault.steps_redone, fault.resumed_from) == (2, "step 48 (memory)")
+
+
 def test_a_folder_for_each_node_reads_as_one_and_leaves_other_runs_out(tmp_path):
     for each in [*GIVING_WAY, event(1, "job_started", "other") | {"run": "another"}]:
         (folder := tmp_path / each["node"]).mkdir(exist_ok=True)
