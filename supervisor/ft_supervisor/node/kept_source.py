@@ -16,19 +16,19 @@ import zipfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
-from itertools import islice
-from typing import Any
+from pathlib import Path
 
 from ft_supervisor.config.job_spec import Program
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.rendezvous.handler import RendezvousHandler
-from ft_worker.protocol import user_code
-from ft_worker.protocol.user_code import digest_of
+from ft_worker.protocol import files, messages, user_code
 
 _MOST_AT_LAUNCH, _MOST_FILES = 2000, 20_000
 _LARGEST_FILE, _MOST_BYTES = 4 << 20, 64 << 20
-_IS_SEEN, _IS_UNSEEN = "a rank has our start-up code", "a rank lacks our start-up code"
+_HAS_STARTUP, _LACKS_STARTUP = "a rank has our start-up code", "a rank lacks our start-up code"
 _BATCH_TIME = 0.2
+# The working directory may be a home, or hold a dataset. What these limits leave out is kept when it is first run.
+_MOST_IN_A_FOLDER, _MOST_ENTRIES, _MOST_SECONDS = 1000, 20_000, 3.0
 
 
 class SourceChanged(Exception):
@@ -51,7 +51,7 @@ class KeptSource:
         self._has_run: set[str] = set()
         self._rewritten: set[str] = set()  # the job has run another version than the launch had
         self._generated: set[str] = set()  # of those, the ones that the launch did not have
-        self._untold: dict[str, str] = {}  # digests, for nodes that join later
+        self._unshared: dict[str, str] = {}  # digests, for nodes that join later
         self._table: bytes | None = None
         self._bytes = 0
         self._is_restart = self._is_first_node = False
@@ -59,17 +59,17 @@ class KeptSource:
         named = [os.path.abspath(script)] if (script := _script_of(program)) else []
         self._links = {each: os.path.realpath(each) for each in named}
         # Python runs these without reading source, or another program does.
-        self._foreign = [each for each in named if _is_foreign(each, program)]
-        self._foreign += named_by(program, (".sh",)) * (program.kind == "executable")
-        self._search = Search()
-        found = self._search.files_in(roots_of(program, python_path))
-        for path in (*named, *self._foreign, *named_by(program, (".py",))):
+        self._not_replaceable = [each for each in named if _is_not_source(each, program)]
+        self._not_replaceable += _named_by(program, (".sh",)) * (program.kind == "executable")
+        self._search = _Search()
+        found = self._search.files_in(_roots_of(program, python_path))
+        for path in (*named, *self._not_replaceable, *_named_by(program, (".py",))):
             self._keep_from_disk(path)
-        for path in islice(found, _MOST_AT_LAUNCH):
+        for path in itertools.islice(found, _MOST_AT_LAUNCH):
             self._keep_from_disk(path)
 
     def begin_attempt(self, is_restart: bool, is_first_node: bool) -> None:
-        """Raise Changed if the ranks would run other source than at launch, with no way to ask for the old."""
+        """Raise SourceChanged if the ranks would run other source than at launch, with no way to ask for the old."""
         self._attempt_began_at, self._is_first_node = time.time(), is_first_node
         if self._has_joined_late is None:
             self._has_joined_late = is_restart
@@ -82,35 +82,36 @@ class KeptSource:
         for path, real in self._links.items():
             if os.path.realpath(path) != real and os.path.exists(path):
                 raise SourceChanged(path, "a link now leads to another file")
-        settled = self._rdzv.job_state.shared_values
-        is_unseen = _IS_UNSEEN in settled or (self._may_be_unseen and _IS_SEEN not in settled)
-        for path in self._digests if is_unseen else self._foreign:
-            if path in self._digests and (is_unseen or path not in self._has_run):
+        shared = self._rdzv.job_state.shared_values
+        cannot_ask = _LACKS_STARTUP in shared or (self._may_lack_startup and _HAS_STARTUP not in shared)
+        for path in self._digests if cannot_ask else self._not_replaceable:
+            if path in self._digests and (cannot_ask or path not in self._has_run):
                 self._check_with_job(path, self._digests[path])
-                if digest_of(_read(path)) != self._digests[path]:
+                if (text := _read(path)) is None or files.digest(text) != self._digests[path]:
                     raise SourceChanged(path, "what runs it cannot be given the old one")
 
     def table(self) -> bytes:
         """Return the kept files, each with the digest with which a rank may run it without asking, if it has one."""
-        if self._may_be_unseen:
-            self._settle(_IS_SEEN)
+        if self._may_lack_startup:
+            self._share_fact(_HAS_STARTUP)
         if self._table is None:
             kept = self._digests.items()
-            files = {path: digest * (path in self._has_run) for path, digest in kept if path not in self._generated}
-            self._table = json.dumps({"is_restart": self._is_restart, "files": files}).encode()
+            table = {path: digest * (path in self._has_run) for path, digest in kept if path not in self._generated}
+            self._table = json.dumps({"is_restart": self._is_restart, "files": table}).encode()
         return self._table
 
     def note_rank_without_startup(self) -> None:
         """A rank runs without `ft_worker.startup`, as when a wrapper replaces PYTHONPATH."""
-        self._settle(_IS_UNSEEN)
+        self._share_fact(_LACKS_STARTUP)
 
-    def text_to_run(self, path: str, digest: str, changed_at: float, is_code: bool, is_own: bool) -> bytes | None:
-        """Return what a rank must take for the file that it has found, or None for that itself. Raise Changed.
+    def text_to_run(self, found: messages.CheckSource) -> bytes | None:
+        """Return what a rank must take for the file that it has found, or None for that itself. Raise SourceChanged.
 
         `is_code` is false if the rank is only opening the file. `is_own` is true if it has written the file.
         """
+        path, digest, changed_at, is_code = found["path"], found["digest"], found["changed_at"], found["is_code"]
         kept, is_just_written = self._digests.get(path), changed_at >= self._attempt_began_at
-        if not self._is_restart or is_own or (is_just_written and (kept is None or path in self._rewritten)):
+        if not self._is_restart or found["is_own"] or (is_just_written and (kept is None or path in self._rewritten)):
             self._note_version(path, digest, changed_at, is_code)
             return None
         if kept is None:
@@ -151,13 +152,13 @@ class KeptSource:
 
     def _keep_from_disk(self, path: str) -> None:
         if path not in self._digests and (text := _read(path)) is not None:
-            self._digests[path] = digest_of(text)
+            self._digests[path] = files.digest(text)
             self._keep_text(path, text)
 
     def _keep(self, path: str, digest: str) -> None:
         self._digests[path], self._table = digest, None
         self._bytes -= len(self._texts.pop(path, b""))
-        if (text := _read(path)) is not None and digest_of(text) == digest:  # the rank may see another file there
+        if (text := _read(path)) is not None and files.digest(text) == digest:  # the rank may see another file there
             self._keep_text(path, text)
         self._share(path)
 
@@ -167,16 +168,16 @@ class KeptSource:
             self._bytes += len(text)
 
     @property
-    def _may_be_unseen(self) -> bool:
+    def _may_lack_startup(self) -> bool:
         return self._program.kind == "executable" or self._program.python != sys.executable
 
-    def _settle(self, fact: str) -> None:
-        if fact not in self._rdzv.job_state.shared_values and (self._is_first_node or fact == _IS_UNSEEN):
-            self._rdzv.broadcast("settle", **{fact: True})
+    def _share_fact(self, fact: str) -> None:
+        if fact not in self._rdzv.job_state.shared_values and (self._is_first_node or fact == _LACKS_STARTUP):
+            self._rdzv.share_values({fact: True})
 
     def _key(self, path: str) -> str:
         """Nodes may have their copies in different folders."""
-        return f"source {digest_of(os.fsencode(path.removeprefix(self._folder)))}"
+        return f"source {files.digest(os.fsencode(path.removeprefix(self._folder)))}"
 
     def _check_with_job(self, path: str, digest: str) -> None:
         is_checked = self._has_joined_late and path not in self._has_run
@@ -184,19 +185,15 @@ class KeptSource:
             raise SourceChanged(path, f"{self._rdzv.this_node.name} has joined since and has only the new one")
 
     def _share(self, path: str) -> None:
-        if (
-            self._is_first_node
-            and not self._rdzv.is_single_node
-            and self._key(path) not in self._rdzv.job_state.shared_values
-        ):
-            if not self._untold:
-                self._loop.after(_BATCH_TIME * bool(self._has_run), self._tell)
-            self._untold[self._key(path)] = self._digests[path]
+        is_shared = self._rdzv.is_single_node or self._key(path) in self._rdzv.job_state.shared_values
+        if self._is_first_node and not is_shared:
+            if not self._unshared:
+                self._loop.after(_BATCH_TIME * bool(self._has_run), self._send_digests)
+            self._unshared[self._key(path)] = self._digests[path]
 
-    def _tell(self) -> None:
-        untold: dict[str, Any] = self._untold
-        self._untold = {}
-        self._rdzv.broadcast("settle", **untold)
+    def _send_digests(self) -> None:
+        unshared, self._unshared = self._unshared, {}
+        self._rdzv.share_values(unshared)
 
 
 def _script_of(program: Program) -> str | None:
@@ -206,35 +203,25 @@ def _script_of(program: Program) -> str | None:
     return path if path and (_read(path) or b"").startswith(b"#!") else None
 
 
-def _is_foreign(path: str, program: Program) -> bool:
+def _is_not_source(path: str, program: Program) -> bool:
     return program.kind == "executable" or path.endswith(".pyc") or zipfile.is_zipfile(path)
 
 
 def _read(path: str) -> bytes | None:
-    try:
+    with contextlib.suppress(OSError):
         if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_FILE:
-            with open(path, "rb") as file:
-                return file.read()
-    except OSError:
-        pass
+            return Path(path).read_bytes()
     return None
 
 
-# Finds the user's Python source at launch, before any rank has said what it imports.
-
-
-# The working directory may be a home, or hold a dataset. What these limits leave out is kept when it is first run.
-_MOST_IN_A_FOLDER, _MOST_ENTRIES, _MOST_SECONDS = 1000, 20_000, 3.0
-
-
-def named_by(program: Program, endings: tuple[str, ...]) -> list[str]:
+def _named_by(program: Program, endings: tuple[str, ...]) -> list[str]:
     """Return the files of these kinds that the arguments name, also as in `--config=small.py`."""
     words = (word.rpartition("=")[2] for each in program.args for word in each.split())
     return [os.path.abspath(each) for each in words if each.endswith(endings) and os.path.isfile(each)]
 
 
-def roots_of(program: Program, python_path: str) -> list[str]:
-    scripts = [program.target] * os.path.exists(program.target) + named_by(program, (".py",))
+def _roots_of(program: Program, python_path: str) -> list[str]:
+    scripts = [program.target] * os.path.exists(program.target) + _named_by(program, (".py",))
     roots = [each if os.path.isdir(each) else os.path.dirname(os.path.realpath(each)) for each in scripts]
     others = [".", *filter(None, python_path.split(os.pathsep)), *sys.path[1:]]  # which has editable installs
     if program.kind == "module" and (spec := PathFinder.find_spec(program.target.partition(".")[0], others)):
@@ -243,9 +230,11 @@ def roots_of(program: Program, python_path: str) -> list[str]:
     return list(dict.fromkeys(map(os.path.abspath, roots)))
 
 
-class Search:
+class _Search:
+    """Finds the user's Python source at launch, before any rank has said what it imports."""
+
     def __init__(self) -> None:
-        self._is_listed: dict[str, bool] = {}  # whole, for each folder that has been seen
+        self._is_listed: dict[str, bool] = {}  # for each folder that has been seen, whether all of it was listed
 
     def files_in(self, roots: Iterable[str]) -> Iterator[str]:
         waiting, entries, deadline = deque(roots), 0, time.monotonic() + _MOST_SECONDS
@@ -254,16 +243,16 @@ class Search:
                 continue
             with contextlib.suppress(OSError), os.scandir(folder) as listing:
                 found = list(itertools.islice(listing, _MOST_IN_A_FOLDER))
-                files = [each.path for each in found if each.name.endswith(".py") and each.is_file()]
+                sources = [each.path for each in found if each.name.endswith(".py") and each.is_file()]
                 folders = [each for each in found if each.is_dir(follow_symlinks=False) or each.is_symlink()]
-                yield from files
+                yield from sources
                 entries += len(found)
                 for each in folders:
                     self._is_listed.setdefault(each.path, False)
                 self._is_listed[folder] = len(found) < _MOST_IN_A_FOLDER
                 is_installed = not user_code.is_user_file(f"{folder}/")
                 inner = [each.path for each in folders if _may_hold_source(each, is_installed)]
-                (waiting.extendleft if files else waiting.extend)(inner)  # source lies near source
+                (waiting.extendleft if sources else waiting.extend)(inner)  # source lies near source
 
     def would_have_found(self, path: str) -> bool:
         while path != "/":

@@ -1,6 +1,5 @@
 """Answers what `ft_worker.startup` asks in an attempt's processes: which source to run, and how each is named."""
 
-import functools
 import signal
 from collections import Counter
 
@@ -9,9 +8,9 @@ from ft_supervisor.processes import tree
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.ranks.message_server import Request
 from ft_supervisor.ranks.rank import Rank
-from ft_worker.protocol import ipc
+from ft_worker.protocol import ipc, messages
 
-_LAST_WORDS = 5.0  # for a rank that has been refused a file
+_EXIT_TIME = 5.0  # for a rank that has been refused a file
 
 
 class StartupRequests:
@@ -20,26 +19,25 @@ class StartupRequests:
         self._source, self._loop = source, loop
         self._programs = Counter[str]()  # how often each rank has started each
 
-    def hear(self, request: Request, started: Rank) -> None:
+    def handle_message(self, message: messages.StartupMessage, request: Request, started: Rank) -> None:
         """`started` is the rank that the sender is, or comes from."""
-        match request.kind:
-            case "list_source":
-                _answer_with(request, self._source.table())
-            case "check_source":
-                self._check_source(request, started)
-            case "source_unseen":
-                self._source.note_rank_without_startup()
-            case "name_process":
-                request.reply(name=self._name(started, request.sender_pid, request.fields["program"]))
+        if message["kind"] == "check_source":
+            self._check_source(message, request, started)
+        elif message["kind"] == "name_process":
+            request.send_reply({"name": self._name(started, request.sender_pid, message["program"])})
+        elif message["kind"] == "list_source":
+            _reply_with_file(request, None, self._source.table())
+        else:
+            self._source.note_rank_without_startup()
 
-    def _check_source(self, request: Request, started: Rank) -> None:
+    def _check_source(self, found: messages.CheckSource, request: Request, started: Rank) -> None:
         try:
-            _answer_with(request, self._source.text_to_run(**request.fields), refusal=None)
+            _reply_with_file(request, {"refusal": None}, self._source.text_to_run(found))
         except SourceChanged as error:
-            request.reply(refusal=str(error))
+            request.send_reply({"refusal": str(error)})
             self.refused[started] = str(error)
             # It may be a child or a thread that asks, and the rank must not go on without it.
-            self._loop.after(_LAST_WORDS, functools.partial(_kill_if_alive, started))
+            self._loop.after(_EXIT_TIME, lambda: tree.send(started.pid, signal.SIGKILL) if started.is_alive else None)
 
     def _name(self, started: Rank, pid: int, program: str) -> str | None:
         """`ft_worker.startup.seeding` says what a name is."""
@@ -51,14 +49,9 @@ class StartupRequests:
         return f"{name} {self._programs[name]}"
 
 
-def _kill_if_alive(rank: Rank) -> None:
-    if rank.is_alive:
-        tree.send(rank.pid, signal.SIGKILL)
-
-
-def _answer_with(request: Request, content: bytes | None, **fields: object) -> None:
+def _reply_with_file(request: Request, reply: messages.Reply | None, content: bytes | None) -> None:
     if content is None:
-        request.reply([], **fields)
+        request.send_reply(reply)
         return
     with open(ipc.file_of(content), "rb", buffering=0) as file:
-        request.reply([file.fileno()], **fields)
+        request.send_reply(reply, [file.fileno()])

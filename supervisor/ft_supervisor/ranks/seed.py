@@ -16,11 +16,11 @@ class Seed:
         self.kept = self._read() if given is None else given
 
     def keep(self, seed: int) -> None:
-        """The file is for a later launch that goes on with this one."""
+        """Use it for all later attempts, and write it down for a later launch that goes on with this one."""
         self.kept = seed
         if self._read() != seed:
             with contextlib.suppress(OSError):  # that launch is then told which --ft-seed to add, if it matters
-                files.write(self._file, f"{seed}\n")
+                files.write_atomically(self._file, f"{seed}\n", make_folder=True)
 
     def _read(self) -> int | None:
         try:
@@ -29,6 +29,6 @@ class Seed:
             return None
 
 
-def new_seed(job_token: str, attempt: int) -> int:
-    """All nodes get the same."""
-    return random.Random(f"{job_token}/{attempt}").getrandbits(40)
+def new_seed(job_id: str, attempt: int) -> int:
+    """Return a seed for an attempt, which is the same on all nodes."""
+    return random.Random(f"{job_id}/{attempt}").getrandbits(40)

@@ -1,1 +1,1 @@
-"""Warm start: a template process that has imported the libraries, and ranks forked from it."""
+"""Warm start: a template process that has imported the libraries, and ranks that are forked from it."""

@@ -1,70 +1,56 @@
-"""The launcher's side of warm start: it keeps a template alive, and a standby ready for each rank."""
+"""The launcher's side of the warm start: it keeps a template alive, and a standby ready for each rank."""
 
 import contextlib
 import functools
+import json
 import os
 import signal
 import socket
 import sys
 import zipfile
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-from ft_supervisor.config.job_spec import JobSpec, Program
+from ft_supervisor.config.job_spec import JobSpec
+from ft_supervisor.events import schema
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.processes import tree
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.processes.spawn import spawn
 from ft_supervisor.warm.libraries import top_of
-from ft_supervisor.warm.plan import Changes, Plan
+from ft_supervisor.warm.plan import make_plan
 from ft_worker.protocol import ipc
-from ft_worker.protocol.ipc import Message
 
 # `-c` puts the working directory on the path, where it could hide a module that the template needs.
 _BOOT = (
     "import sys; known = set(sys.modules); sys.path[:1] = filter(None, sys.path[:1]); "
-    "from ft_supervisor.warm.template import main; main({fd}, known)"
+    "from ft_supervisor.warm.template import main; main({}, {}, known)"
 )
-_FIRST_PATIENCE, _LATER_PATIENCE = 120.0, 10.0
-_QUIET_TIME = 0.5  # before standbys are forked, so that they do not compete with ranks that are starting
-_MOST_DEATHS = 3
-_MOST_GATES = 200  # descriptors in one message
+_FIRST_TIMEOUT, _LATER_TIMEOUT = 120.0, 10.0  # for which an attempt waits for standbys
+_FORK_DELAY = 0.5  # after an attempt's start, so that the forks do not compete with its ranks
+_MOST_FAILURES = 3
+_MOST_SOCKETS = 200  # in one message
 
 
 @dataclass
-class Standby:
+class _Standby:
     pid: int
-    gate: socket.socket
-    has_started: bool = False
+    start_socket: socket.socket
 
-    def start(
-        self,
-        arguments: list[str],
-        environment: Mapping[str, str],
-        streams: dict[int, int],
-        cpus: set[int],
-        source: bytes,
-    ) -> None:
-        """Make it a rank. If it has just died, the caller sees that as the rank's exit."""
-        order = {"kind": "go", "launcher": os.getpid(), "arguments": arguments, "environment": dict(environment)}
-        with contextlib.suppress(ConnectionError), open(ipc.file_of(source), "rb", buffering=0) as table:
-            fds = [table.fileno(), *streams.values()]
-            ipc.send(self.gate, order | {"streams": list(streams), "cpus": sorted(cpus)}, fds)
-            self.has_started = True
-
-    def has_ended_early(self) -> bool:
-        """Say, once it has exited, whether that was in its script's imports, and not for the script's own error."""
-        with self.gate:
-            try:
-                return not self.gate.recv(1, socket.MSG_DONTWAIT)
-            except OSError:  # it had not read its order, or a fork of it still holds the gate
-                return True
+    def is_waiting(self) -> bool:
+        """Say whether it still holds its socket. One that died before its pid was known has been reaped unnoticed."""
+        try:
+            return bool(self.start_socket.recv(1, socket.MSG_DONTWAIT))
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            return False
 
 
 class ForkedStarter:
     """The `RankStarter` that makes ranks of standbys."""
 
-    def __init__(self, standbys: list[Standby], source_table: Callable[[], bytes]) -> None:
+    def __init__(self, standbys: list[_Standby], source_table: Callable[[], bytes]) -> None:
         self._standbys, self._source_table = standbys, source_table
 
     def start(
@@ -76,8 +62,14 @@ class ForkedStarter:
         cpus: Collection[int],
     ) -> int:
         standby = self._standbys[index]
-        with standby.gate:
-            standby.start(list(command[2:]), variables, dict(streams), set(cpus), self._source_table())
+        request = {"kind": "start", "launcher": os.getpid(), "arguments": command[2:], "variables": dict(variables)}
+        request |= {"streams": list(streams), "cpus": sorted(cpus)}
+        with (
+            contextlib.suppress(ConnectionError),  # it has just died, and the caller sees that as the rank's exit
+            standby.start_socket,
+            open(ipc.file_of(self._source_table()), "rb", buffering=0) as table,
+        ):
+            ipc.send(standby.start_socket, request, [table.fileno(), *streams.values()])
         return standby.pid
 
 
@@ -89,250 +81,164 @@ class WarmPool:
         self.session: int | None = None  # the template's pid, and the session of the standbys
         self._spec, self._environment, self._varying = spec, environment, varying
         self._loop, self._log = loop, log
-        self._plan = Plan()
-        self._unsent: list[str] = []  # learned modules that this template has yet to hear of
-        self._named: set[str] = set()  # packages of which the console has said that they are left out
-        self._standbys: list[Standby] = []
-        self._forked: list[Standby] = []  # of a set that is not complete yet
-        self._gates: list[socket.socket] = []  # of the fork under way
-        self._running: int | None = None  # a rank that was forked from this template
-        self._is_wanted = self._is_spoilt = self._is_quiet = self._is_announced = False
-        self._expects_restart = self._is_next_cold = False
-        self._patience, self._deaths, self._early_ends, self._quiet_times = _FIRST_PATIENCE, 0, 0, 0
+        self._left_out: list[str] = []
+        self._standbys: list[_Standby] = []
+        self._sockets: list[socket.socket] = []  # of the fork under way
+        self._is_awaited = self._may_fork = False
+        self._timeout, self._failures, self._attempts = _FIRST_TIMEOUT, 0, 0
         if not spec.settings.warm_start:
             return
-        if reason := _why_cold(spec.program):
-            log.emit("cold_start", reason=reason)
-        else:
-            self._start_template()
+        try:
+            if not (reason := _why_cold(spec, environment)):
+                self._plan = make_plan(spec, environment["PYTHONPATH"])  # once, since the source may be edited
+                self._start_template()
+        except RecursionError:
+            reason = "the script's source is nested too deeply to be read"
+        if reason:
+            log.emit(schema.ColdStart(reason))
 
     def prepare(self, is_cancelled: Callable[[], object]) -> None:
-        """Wait until `take` need not."""
-        if self._is_next_cold:
-            return
-        self._is_wanted = True
-        self._advance()
-        if not self._loop.until(
-            lambda: self._standbys or self._is_spoilt or self.session is None or is_cancelled(), self._patience
-        ):
-            self._log.emit("cold_start", reason=f"the template was not ready after {self._patience:g} s")
-            self._is_spoilt = True
-
-    def take(self, is_cancelled: Callable[[], object]) -> list[Standby] | None:
-        """Return a standby for each rank, waiting for the template if need be. None means that the ranks start cold."""
-        self.prepare(is_cancelled)
-        taken, self._standbys = ([], self._standbys) if self._is_next_cold else (self._standbys, [])
-        self._running = taken[0].pid if taken else None
-        self._is_spoilt, self._is_next_cold, self._patience = False, False, _LATER_PATIENCE
-        self.expect_restart()
-        return taken or None
+        """Wait until there are standbys for the next attempt, or until it is clear that it must start cold."""
+        self._is_awaited = self._may_fork = True
+        self._fork_if_due()
+        has_answer = self._loop.until(lambda: self._is_full or self.session is None or is_cancelled(), self._timeout)
+        if not has_answer and self._timeout:
+            self._log.emit(schema.ColdStart(f"the template was not ready after {self._timeout:g} s"))
+            self._timeout = 0.0  # this attempt has waited enough
+        self._is_awaited = False
 
     def starter(self, source_table: Callable[[], bytes]) -> ForkedStarter | None:
         """Hand the standbys over to an attempt. None means that it starts cold."""
-        standbys = self.take(lambda: True)
-        return ForkedStarter(standbys, source_table) if standbys else None
 
-    def expect_restart(self) -> None:
-        """The job's first attempt has begun, here or on other nodes, so later standbys may have guessed imports."""
-        self._expects_restart, self._is_wanted = True, False
-        self._wait_for_quiet()
-        self._advance()
+        def allow_fork(attempt: int) -> None:
+            self._may_fork |= attempt == self._attempts
+            self._fork_if_due()
 
-    def learn(self, module: str, changes: Changes) -> None:
-        if self.session is not None and self._plan.learn(module, changes):
-            if module not in self._unsent:
-                self._unsent.append(module)
-            self._wait_for_quiet()
+        self._timeout, self._may_fork, self._attempts = _LATER_TIMEOUT, False, self._attempts + 1
+        self._loop.after(_FORK_DELAY, functools.partial(allow_fork, self._attempts))
+        if not self._is_full:
+            return None
+        taken, self._standbys, self._failures = self._standbys, [], 0
+        return ForkedStarter(taken, source_table)
 
-    def correct(self, module: str, reason: str, changes: Changes) -> None:
-        """A rank could not use a preloaded library. The next attempt starts cold, while a better template loads."""
-        self._plan.correct(module, changes)
-        self._log.emit("cold_start", reason=f"{module} cannot be preloaded as it was: {reason}")
-        self._replace_template()
-        self._is_spoilt = True
-
-    def start_cold_once(self, reason: str) -> None:
-        """A warm rank has died in its imports. If that comes too often, no attempt is warm any more."""
-        self._log.emit("cold_start", reason=reason)
-        self._is_next_cold = True
-        self._early_ends += 1
-        if self._early_ends >= _MOST_DEATHS:
-            self._end_template()
+    @property
+    def _is_full(self) -> bool:
+        return len(self._standbys) == self._spec.ranks
 
     def _start_template(self) -> None:
         program = self._spec.program
         arguments = program.command(program.args)[2:]
+        setup = asdict(self._plan) | {"arguments": arguments, "varying": [*self._varying], "left_out": self._left_out}
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs:
+        with theirs, open(ipc.file_of(json.dumps(setup).encode()), "rb", buffering=0) as setup_file:
+            fds = [theirs.fileno(), setup_file.fileno()]
             # The arguments are there for `ps`, where every rank shows this command line.
-            command = [sys.executable, "-u", "-c", _BOOT.format(fd=theirs.fileno()), *arguments]
-            pid = spawn(command, self._environment, pass_fds=[theirs.fileno()], blocked=self._spec.stop_signals)
-        self.session, self._is_busy, self._loading, self._has_grown = pid, True, "", False
-        self._unsent, self._has_guessed = list(self._plan.learned), False
-        self._loop.watch(self._channel, self._hear)
+            command = [sys.executable, "-u", "-c", _BOOT.format(*fds), *arguments]
+            pid = spawn(command, self._environment, pass_fds=fds, blocked=self._spec.stop_signals)
+        self.session, self._is_ready, self._loading = pid, False, ""
+        self._loop.watch(self._channel, self._read_message)
         self._loop.on_exit(pid, functools.partial(self._on_template_exit, pid))
-        self._send(
-            kind="setup",
-            arguments=arguments,
-            module=program.target if program.kind == "module" else None,
-            file=program.target,
-            excluded=self._plan.excluded,
-            corrections=self._plan.corrections,
-            varying=sorted(self._varying),
-        )
 
     def _end_template(self) -> None:
         if self.session is not None:
             tree.send_to_group(self.session, signal.SIGKILL)
             self._loop.forget(self._channel)
-            for each in (self._channel, *self._gates, *(standby.gate for standby in self._standbys + self._forked)):
+            for each in (self._channel, *self._sockets, *(standby.start_socket for standby in self._standbys)):
                 each.close()
-        self.session, self._running, self._standbys, self._forked, self._gates = None, None, [], [], []
+        self.session, self._standbys, self._sockets = None, [], []
 
-    def _replace_template(self) -> None:
-        self._end_template()
-        self._start_template()
-
-    def _advance(self) -> None:
-        """Give the template its next task, if it is idle."""
-        if self.session is None or self._is_busy:
+    def _fork_if_due(self) -> None:
+        if self.session is None or not (self._is_ready and self._may_fork) or self._sockets or self._is_full:
             return
-        if self._expects_restart and not self._has_guessed and not self._forked:
-            self._has_guessed = True
-            self._send(kind="guess")
-        # Standbys come before learned imports, so that a restart need not wait for those.
-        elif self._forked or (not self._standbys and (self._is_wanted or self._is_quiet)):
-            self._fork()
-        elif self._is_wanted or not self._is_quiet:
-            return
-        elif self._unsent:
-            learned = self._plan.learned[self._unsent.pop(0)]
-            self._send(kind="load", module=learned.module, changes=learned.changes, varying=learned.varying)
-        elif self._has_grown:
-            self._fork()
-        elif not self._is_announced:
-            self._is_announced, self._deaths = True, 0
-            self._log.emit("standbys_ready", template=self.session, pids=[each.pid for each in self._standbys])
-
-    def _fork(self) -> None:
-        count = min(self._spec.ranks - len(self._forked), _MOST_GATES)
+        count = min(self._spec.ranks - len(self._standbys), _MOST_SOCKETS)
         pairs = [socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(count)]
-        self._gates, self._has_grown = [ours for ours, _ in pairs], False
-        self._send(
-            [theirs.fileno() for _, theirs in pairs], kind="fork", like=None if self._is_wanted else self._running
-        )
+        self._sockets = [ours for ours, _ in pairs]
+        with contextlib.suppress(ConnectionError):  # the template's exit is on the way
+            ipc.send(self._channel, {"kind": "fork"}, [theirs.fileno() for _, theirs in pairs])
         for _, theirs in pairs:
             theirs.close()
 
-    def _wait_for_quiet(self) -> None:
-        def go_on(number: int) -> None:
-            if number == self._quiet_times:
-                self._is_quiet = True
-                self._advance()
-
-        self._is_quiet = False
-        self._quiet_times += 1
-        self._loop.after(_QUIET_TIME, functools.partial(go_on, self._quiet_times))
-
-    def _send(self, fds: Collection[int] = (), **message: object) -> None:
-        self._is_busy = True
-        with contextlib.suppress(ConnectionError):  # its exit is on the way
-            ipc.send(self._channel, message, list(fds))
-
-    def _hear(self) -> None:
+    def _read_message(self) -> None:
         try:
             message, _ = ipc.receive(self._channel)
         except EOFError:
             self._loop.forget(self._channel)
             return
-        self._loading = message["module"] if message["kind"] == "loading" else ""
-        if message["kind"] == "unfit":
-            self._on_unfit(message["module"], message["reason"])
-        elif message["kind"] == "left_out":
-            self._leave_out(message["module"], message["reason"], is_cold=False)
-        elif message["kind"] != "loading":
-            self._is_busy = False
-            self._has_grown |= message.get("has_grown", False)
-            if message["kind"] == "forked":
-                self._on_forked(message)
-            self._advance()
+        self._loading = ""
+        match message:
+            case {"kind": "loading", "module": str(module)}:
+                self._loading = module
+            case {"kind": "left_out", "module": str(module), "reason": str(reason)}:
+                self._leave_out(module, reason)
+            case {"kind": "spoilt", "module": str(module), "reason": str(reason)}:
+                self._on_spoilt(module, reason)
+            case {"kind": "ready"}:
+                self._is_ready = True
+            case {"kind": "forked", "pids": list(pids)}:
+                self._on_forked(pids)
+        self._fork_if_due()
 
-    def _on_forked(self, message: Message) -> None:
-        gates, self._gates = self._gates, []
-        self._forked += [Standby(pid, gate) for pid, gate in zip(message["pids"], gates, strict=False)]
-        if len(self._forked) < self._spec.ranks and message["pids"]:
+    def _on_forked(self, pids: list[int]) -> None:
+        forked = [_Standby(pid, each) for pid, each in zip(pids, self._sockets, strict=False)]
+        if len(forked) < len(self._sockets) or not all(each.is_waiting() for each in forked):
+            self._on_failure("it could not fork")
             return
-        self._dismiss(self._standbys)
-        self._standbys, self._forked, self._is_announced = self._forked, [], False
-        for standby in self._standbys:
+        self._standbys, self._sockets = self._standbys + forked, []
+        for standby in forked:
             self._loop.on_exit(standby.pid, functools.partial(self._on_standby_exit, standby))
-        if len(self._standbys) < self._spec.ranks or not all(map(_is_waiting, self._standbys)):
-            self._lose_template("it could not fork")
+        if self.session and self._is_full and not self._is_awaited:
+            self._failures = 0
+            self._log.emit(schema.StandbysReady(self.session, [each.pid for each in self._standbys]))
 
-    def _on_standby_exit(self, standby: Standby, _status: int) -> None:
+    def _on_standby_exit(self, standby: _Standby, _status: int) -> None:
         if standby in self._standbys:
-            self._dismiss(self._standbys)
-            self._standbys = []
-            self._advance()
+            self._standbys.remove(standby)
+            standby.start_socket.close()
+            self._fork_if_due()
 
-    def _leave_out(self, module: str, reason: str, is_cold: bool) -> None:
-        self._plan.exclude(module)
-        if is_cold or top_of(module) not in self._named:
-            self._named.add(top_of(module))
-            self._log.emit("not_preloaded", module=module, reason=reason, is_cold=is_cold)
+    def _leave_out(self, module: str, reason: str) -> None:
+        if top_of(module) not in map(top_of, self._left_out):  # one line for a package is enough
+            self._log.emit(schema.NotPreloaded(module, reason, is_cold=False))
+        self._left_out.append(module)
 
-    def _on_unfit(self, module: str, reason: str) -> None:
-        if module and module not in self._plan.excluded:
-            self._leave_out(module, reason, is_cold=self._is_wanted)
-            self._replace_template()
-            self._is_spoilt |= self._is_wanted
+    def _on_spoilt(self, module: str, reason: str) -> None:
+        self._end_template()
+        if module:
+            self._leave_out(module, reason)
+            self._start_template()
         else:
-            self._log.emit("cold_start", reason=reason)
-            self._end_template()
+            self._log.emit(schema.ColdStart(reason))
 
     def _on_template_exit(self, pid: int, status: int) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionError):  # its last words may be seen after its exit
+        with contextlib.suppress(BlockingIOError, ConnectionError):  # its last messages may be seen after its exit
             while pid == self.session and self._channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
-                self._hear()
+                self._read_message()
         if pid != self.session:
             return
         if self._loading and status != -signal.SIGKILL:
-            self._on_unfit(self._loading, f"importing it ends the process with status {status}")
+            self._on_spoilt(self._loading, f"importing it ends the process with status {status}")
         else:
-            self._lose_template(f"it ended with status {status}")
+            self._on_failure(f"it ended with status {status}")
 
-    def _lose_template(self, reason: str) -> None:
-        self._deaths += 1
-        if self._deaths < _MOST_DEATHS:
-            self._replace_template()
+    def _on_failure(self, reason: str) -> None:
+        self._end_template()
+        self._failures += 1
+        if self._failures < _MOST_FAILURES:
+            self._start_template()
         else:
-            self._log.emit("cold_start", reason=f"the template failed {_MOST_DEATHS} times in a row: {reason}")
-            self._end_template()
-
-    @staticmethod
-    def _dismiss(standbys: list[Standby]) -> None:
-        for standby in standbys:
-            standby.gate.close()
+            self._log.emit(schema.ColdStart(f"the template failed {_MOST_FAILURES} times in a row: {reason}"))
 
 
-def _is_waiting(standby: Standby) -> bool:
-    """Say whether it still holds its gate. One that died before its pid was known has been reaped as a stranger."""
-    try:
-        return bool(standby.gate.recv(1, socket.MSG_DONTWAIT))
-    except BlockingIOError:
-        return True
-    except ConnectionError:
-        return False
-
-
-def _why_cold(program: Program) -> str | None:
+def _why_cold(spec: JobSpec, environment: Mapping[str, str]) -> str | None:
+    program, target = spec.program, spec.program.target
     if program.kind == "executable":
         return "--no-python runs a program of its own"
     if program.python != sys.executable:
         return "PYTHON_EXEC names another interpreter"
-    target = program.target
     if program.kind == "script" and (
         not os.path.isfile(target) or target.endswith(".pyc") or zipfile.is_zipfile(target)
     ):
         return f"{target} is not a Python source file"
+    if spec.numa_binding and "OMP_NUM_THREADS" not in environment:
+        return "torch would size its thread pool before --numa-binding takes effect. Set OMP_NUM_THREADS"
     return None

@@ -1,191 +1,197 @@
-"""Imports libraries in the template, and records what each depended on, so that a rank can tell whether it holds."""
+"""Makes the plan's imports in the template, each after its trial if it needs one.
 
-import builtins
+A *trial* is the same import in a throwaway fork. Only there is the import watched for the variables that it reads and
+the temporary files that it makes, so nothing that watches is left in the template or its ranks.
+"""
+
 import contextlib
+import logging
 import os
+import shutil
+import signal
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 
-from ft_supervisor.warm import amendments, hazards, random_streams
-from ft_supervisor.warm.libraries import Libraries, as_import_machinery, spec_of, top_of
-from ft_supervisor.warm.plan import READ_ON_USE, Changes, Import
+from ft_supervisor.processes import linux
+from ft_supervisor.warm import import_safety, libraries
+from ft_supervisor.warm.library_patches import RANK_READERS
+from ft_supervisor.warm.plan import READ_ON_USE
+from ft_supervisor.warm.script_reader import Import
 
-# With this, `torch.cuda.is_available()` asks NVML and leaves the CUDA driver alone.
-_WHILE_LOADING: Changes = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-# What native code reads cannot be traced. In the header any variable may matter, but for those known to be read on
-# first use. Further on, scripts set many, and only those that numerical libraries read when they load are compared.
-_READ_ON_LOAD = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "ATEN_", "TORCH", "PYTORCH_", "DNNL_", "GLOG_")
-
-
-class Unfit(Exception):
-    """The template must be thrown away. `module` is what the next one must leave out, or "" if none can work."""
-
-    def __init__(self, module: str, reason: str) -> None:
-        super().__init__(reason)
-        self.module = module
+_TRIAL_TIMEOUT = 120
+_PASSED = "passed"
+_NOT_CALLERS = {"ft_supervisor", *sys.stdlib_module_names}
+# What native code reads cannot be watched. It is taken to read the variables that begin like these, or with its name.
+_READ_BY_NATIVE_CODE = {"OMP", "GOMP", "KMP", "MKL", "OPENBLAS", "NPY", "ARROW"}
+_READ_BY_NATIVE_CODE |= {"TORCH", "PYTORCH", "C10", "ATEN", "DNNL", "ONEDNN", "GLOG"}
 
 
-@dataclass
-class Preloaded:
-    source: Import
-    unit: str  # what is left out if this import cannot be preloaded: the package, unless part of it was there before
-    modules: dict[str, object] = field(default_factory=dict)
-    reads: set[str] = field(default_factory=set)
-    reads_all: bool = False
-    writes: Changes = field(default_factory=dict)
-    draws: dict[str, int] = field(default_factory=dict)  # words, by the module of a global generator
-    has_native_code: bool = False
-    has_untraced_reads: bool = False
-    excluded_import: str | None = None
-
-    def may_have_read(self, key: str) -> bool:
-        if key in self.reads:
-            return True
-        if not self.has_untraced_reads or key.startswith(READ_ON_USE):
-            return False
-        return self.source.is_in_header or key.startswith((*_READ_ON_LOAD, top_of(self.source.module).upper()))
+class UnsafeImport(Exception):
+    """The process that has made this import cannot be a template. The text follows the words "importing it"."""
 
 
 class Preloader:
-    def __init__(self, libraries: Libraries, corrections: Mapping[str, Changes], varying: Collection[str]) -> None:
-        self.done: list[Preloaded] = []
-        self._libraries, self._corrections, self._varying = libraries, corrections, set(varying)
-        self._corrected_header: Changes = {}
+    def __init__(self, varying: Collection[str], first_folders: Collection[str], left_out: Collection[str]) -> None:
+        """`varying` are the variables that differ between ranks or attempts."""
+        self.left_out = set(left_out)
+        self.draws = Counter[str]()  # by all imports, from each global generator
+        self._varying, self._first_folders = varying, first_folders
+        self._at_first_gap: dict[str, str] | None = None  # the script's variables at the first import that is left out
 
-    def is_new(self, source: Import) -> bool:
-        return self._libraries.holds(source.module) and (source.module not in sys.modules or bool(source.names))
+    def review(self, source: Import) -> None:
+        """Count as unknown the variables that the script sets after an import that is left out.
 
-    def has_overwritten(self, changes: Changes) -> bool:
-        """Say whether a library has set one of these variables too, so that the order decides."""
-        return any(changes.get(key, value) != value for each in self.done for key, value in each.writes.items())
+        In a rank, that import comes before them, and may already load this library.
+        """
+        if source.name in self.left_out:
+            self.leave_out(source)
+        for key, value in (source.defaults | source.variables).items():
+            if self._at_first_gap is not None and self._at_first_gap.get(key) != value:
+                source.unknown[key], source.needs_trial = "the script", True
+
+    def leave_out(self, source: Import) -> None:
+        self.left_out.add(source.name)
+        if self._at_first_gap is None:
+            self._at_first_gap = source.defaults | source.variables
+
+    def is_needed(self, source: Import) -> bool:
+        parent, _, last = source.name.rpartition(".")
+        if source.name in sys.modules or not self.left_out.isdisjoint(libraries.with_parents(source.name)):
+            return False
+        # With no parent, that is an optional module which this release of the library lacks.
+        return not parent or (parent in sys.modules and last not in getattr(sys.modules[parent], "__dict__", ()))
 
     def load(self, source: Import) -> None:
-        """Raise Unfit if the import has spoilt this process as a template. The environment is left as it was."""
-        if not self.is_new(source):
-            for record in self.done:  # a slow rank may report other variables after the import has been made
-                if source.module in record.modules and (problem := self._varying_read(record, source)):
-                    raise Unfit(record.unit, f"importing it {problem}")
-            return
-        record = Preloaded(source, unit_of(source.module))
-        correction = self._corrections.get(record.unit, {})
-        if source.is_in_header:  # a variable that was set before this import is still set at the next
-            correction = self._corrected_header = self._corrected_header | correction
-        source.changes |= correction
-        earlier_writes = {key: value for each in self.done for key, value in each.writes.items()}
-        before, watch, failure = set(sys.modules), hazards.Hazards(), None
-        tempfile.tempdir = None  # or a library that asks for it would not be seen to read TMPDIR
-        with (
-            _environment(earlier_writes | source.changes | _WHILE_LOADING, record),
-            _tracing(record, watch, self._libraries),
-            watch.noting_temporary_files(),
-        ):
+        """Raise UnsafeImport if the import has spoilt this process."""
+        before, (parent, _, last) = set(sys.modules), source.name.rpartition(".")
+        tempfile.tempdir = None  # or a library that asks for it would not read TMPDIR
+        with _set_up_as_by_script(source):
+            effects = import_safety.SideEffects()
             try:
-                module = __import__(source.module, fromlist=source.names)
-                for name in source.names:
-                    getattr(module, name, None)
+                __import__(parent or last, fromlist=[last] if parent else [])
             except BaseException as error:
-                failure = error
-        record.modules = {name: module for name, module in sys.modules.items() if name not in before}
-        if isinstance(failure, ModuleNotFoundError) and f"{source.module}.".startswith(f"{failure.name}."):
-            failure = None  # an optional import, of which nothing has run
-        _note_native_code(record, before)
-        if problem := self._problem(record, failure) or watch.found():
-            watch.remove_temporary_files()
-            raise Unfit(record.unit, f"importing it {problem}")
-        record.draws = {name: words for name, words in watch.draws().items() if words}
-        if record.modules:
-            self.done.append(record)
+                # An optional import that fails before it has loaded anything leaves no trace.
+                if not isinstance(error, ImportError) or sys.modules.keys() != before:
+                    raise UnsafeImport(f"raises {type(error).__name__}") from error
+            if problem := effects.problem():
+                raise UnsafeImport(problem)
+            draws = {name: words for name, words in effects.draws().items() if words}
+        loaded = [name for name in list(sys.modules) if name not in before]
+        for name in loaded:
+            if name in self.left_out or libraries.is_user_code(name):
+                raise UnsafeImport(f"imports {name}, which is never preloaded")
+        if hidden := libraries.shadowed(loaded, self._first_folders):
+            raise UnsafeImport(f"imports {hidden}, of which the script puts another copy on sys.path")
+        if draws and source.seeded_at:
+            raise UnsafeImport(f"draws random numbers, and {source.seeded_at} may seed the generator first")
+        self.draws.update(draws)
 
-    def _varying_read(self, record: Preloaded, source: Import) -> str | None:
-        keys = (record.reads & self._varying).union(filter(record.may_have_read, source.varying))
-        return f"reads {min(keys)}, which differs between ranks or attempts" if keys else None
-
-    def _problem(self, record: Preloaded, failure: BaseException | None) -> str | None:
-        if problem := self._varying_read(record, record.source):
-            return problem
-        if name := record.excluded_import or self._libraries.user_code_among(record.modules):
-            return f"imports {name}, which is never preloaded"
-        return None if failure is None else f"raises {type(failure).__name__}"
-
-
-def unit_of(module: str) -> str:
-    return module if top_of(module) in sys.modules else top_of(module)
+    def trial(self, source: Import) -> str | None:
+        """Return why the import cannot be preloaded, or None if it can."""
+        verdict, status = import_safety.call_in_fork(lambda: _Trial(self, source, self._varying).run())
+        if status == -signal.SIGALRM:
+            return f"importing it takes more than {_TRIAL_TIMEOUT} s"
+        return None if verdict == _PASSED else f"importing it {verdict or f'ends the process with status {status}'}"
 
 
-def _note_native_code(record: Preloaded, before: set[str]) -> None:
-    origins = {name: spec.origin or "" for name in record.modules if (spec := spec_of(name))}
-    native = {top_of(name) for name, path in origins.items() if path.endswith(".so") and "/lib-dynload/" not in path}
-    record.has_native_code = bool(native)
-    top = top_of(record.source.module)
-    if top not in before:
-        record.has_untraced_reads = record.has_native_code or record.reads_all
-    elif top != "torch" and not (top == "ft_worker" and "torch" in before):
-        # A package has read its settings when it was first loaded, but a further module may bring in another.
-        record.has_untraced_reads = bool(native - before)
+class _Trial:
+    def __init__(self, preloader: Preloader, source: Import, varying: Collection[str]) -> None:
+        self._preloader, self._source, self._varying = preloader, source, varying
+        self._temporary: list[str] = []
+        self._problem = ""
+
+    def run(self) -> str:
+        linux.signal_on_parent_death(signal.SIGKILL)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_TRIAL_TIMEOUT)
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        before = set(sys.modules)
+        vars(os)["environ"] = _WatchedEnvironment(os.environ, self._on_read)
+        sys.addaudithook(self._on_audit)
+        try:
+            self._preloader.load(self._source)
+        except UnsafeImport as error:
+            self._problem = self._problem or str(error)
+        for path in filter(os.path.lexists, self._temporary):
+            self._problem = self._problem or "makes a temporary file or folder, which all ranks would share"
+            (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
+        return self._problem or self._read_by_native_code(sys.modules.keys() - before) or _PASSED
+
+    def _on_read(self, key: str, reader: str) -> None:
+        if reader == "__main__":  # the template's own code
+            return
+        if place := self._source.unknown.get(key):
+            self._fail(f"reads {key}, which {place} may change first")
+        if key in self._varying and key not in RANK_READERS.get(reader, ()):
+            self._fail(f"reads {key}, which differs between ranks or attempts")
+
+    def _on_audit(self, event: str, arguments: tuple[object, ...]) -> None:
+        if event == "import" and arguments[0] in self._preloader.left_out:
+            self._fail(f"imports {arguments[0]}, which is never preloaded")
+        # Some versions of torch write a generated module to a temporary folder, and are done with it.
+        if event in ("tempfile.mkdtemp", "tempfile.mkstemp") and libraries.top_of(_caller()) != "torch":
+            self._temporary.append(os.path.abspath(str(arguments[0])))
+
+    def _fail(self, problem: str) -> None:
+        self._problem = self._problem or problem
+        raise SystemExit  # the rest of the import could take seconds
+
+    def _read_by_native_code(self, loaded: Collection[str]) -> str | None:
+        files = {name: spec.origin or "" for name in loaded if (spec := libraries.spec_of(name))}
+        native = [name for name, file in files.items() if file.endswith(".so") and "/lib-dynload/" not in file]
+        prefixes = _READ_BY_NATIVE_CODE | {libraries.top_of(name).upper() for name in native}
+        for key, place in self._source.unknown.items() if native else ():
+            if key.partition("_")[0] in prefixes and not key.startswith(READ_ON_USE):
+                return f"loads native code that may read {key}, which {place} may change first"
+        return None
 
 
-def apply(changes: Mapping[str, str | None]) -> None:
-    for key, value in changes.items():
-        if value is None:
-            os.environ.pop(key, None)
-        else:
-            os.environ[key] = value
+class _WatchedEnvironment(MutableMapping[str, str]):
+    def __init__(self, real: MutableMapping[str, str], on_read: Callable[[str, str], None]) -> None:
+        self._real, self._on_read = real, on_read
+
+    def __getitem__(self, key: str) -> str:
+        self._on_read(key, _caller())
+        return self._real[key]
+
+    def __setitem__(self, key: str, value: str) -> None:
+        self._real[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self._real[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._real)
+
+    def __len__(self) -> int:
+        return len(self._real)
+
+    def copy(self) -> dict[str, str]:
+        return dict(self._real)  # for a child process, so it is no read
 
 
-def changes_since(before: Mapping[str, str]) -> Changes:
-    now = dict(os.environ)
-    return {key: now.get(key) for key in now.keys() | before.keys() if now.get(key) != before.get(key)}
+def _caller() -> str:
+    """Return the module of the innermost frame that is neither ours nor the standard library's."""
+    frame = sys._getframe()
+    while frame.f_back and libraries.top_of(str(frame.f_globals.get("__name__"))) in _NOT_CALLERS:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__"))
 
 
 @contextlib.contextmanager
-def _environment(changes: Changes, record: Preloaded) -> Iterator[None]:
-    original = dict(os.environ)
-    apply(changes)
-    given = dict(os.environ)
+def _set_up_as_by_script(source: Import) -> Iterator[None]:
+    """Undo the set-up afterwards, since the script will make it itself. Variables that the library sets stay."""
+    before, handler = dict(os.environ), logging.NullHandler()
+    given = {key: value for key, value in source.defaults.items() if key not in before} | source.variables
+    os.environ.update(given)
+    if source.is_logging_configured:  # Lightning then adds no handlers of its own
+        logging.root.addHandler(handler)
     yield
-    record.writes |= changes_since(given)
-    apply({key: original.get(key) for key in changes_since(original)})
-
-
-@contextlib.contextmanager
-def _tracing(record: Preloaded, watch: hazards.Hazards, libraries: Libraries) -> Iterator[None]:
-    plain: Any = type(os.environ)
-    plain_import, is_tracing = builtins.__import__, True
-
-    class Traced(plain):  # type: ignore[misc]
-        def __getitem__(self, key: str) -> Any:
-            frame = sys._getframe(1)
-            while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
-                frame = frame.f_back
-            if not amendments.is_redone(frame.f_globals.get("__name__", ""), key):
-                record.reads.add(key)
-            return super().__getitem__(key)
-
-        def __setitem__(self, key: str, value: str) -> None:
-            if key in _WHILE_LOADING:  # where a comparison of before and after would miss it
-                record.writes[key] = value
-            super().__setitem__(key, value)
-
-        def __iter__(self) -> Any:
-            record.reads_all |= top_of(sys._getframe(1).f_globals.get("__name__", "")) not in ("ctypes", "subprocess")
-            return super().__iter__()
-
-    @as_import_machinery
-    def traced_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        if is_tracing and level == 0 and name not in sys.modules and libraries.excludes(name):
-            record.excluded_import = name
-            raise SystemExit  # the verdict is in, and the rest could take seconds
-        absent = [each for each in random_streams.MODULES if each not in sys.modules] if is_tracing else []
-        module = plain_import(name, globals, locals, fromlist, level)
-        for each in absent:
-            watch.note_stream(each)
-        return module
-
-    os.environ.__class__, builtins.__import__ = Traced, traced_import
-    yield
-    os.environ.__class__, is_tracing = plain, False
-    if builtins.__import__ is traced_import:  # a library may have put its own on top
-        builtins.__import__ = plain_import
+    logging.root.removeHandler(handler)
+    for key, value in given.items():
+        if os.environ.pop(key, None) != value:
+            raise UnsafeImport(f"changes {key}, which the script would then set back")
+    os.environ.update({key: before[key] for key in given if key in before})

@@ -1,12 +1,11 @@
 """Runs code when a module has been imported, without importing it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
-from ft_worker.protocol.client import report
+from ft_worker.protocol import client
 
 Callback = Callable[[ModuleType], None]
 
@@ -31,31 +30,35 @@ def _call(callback: Callback, module: ModuleType) -> None:
     try:
         callback(module)
     except Exception as error:
-        report("notice", text=f"this version of {module.__name__} runs without ft_launcher's support: {error!r}.")
+        client.notice(f"this version of {module.__name__} runs without ft_launcher's support: {error!r}.")
 
 
 class _Finder:
     @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        cls, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name not in _waiting:
             return None
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             if spec := hasattr(finder, "find_spec") and finder.find_spec(name, path, target):
-                if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                if spec.loader and hasattr(spec.loader, "exec_module"):
+                    vars(spec).update(loader=_Loader(spec, spec.loader.exec_module))
                 return spec
         return None
 
 
 class _Loader:
-    def __init__(self, real: Any) -> None:
-        self._real = real
+    """Stands in for the spec's loader until the module's code runs."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __init__(self, spec: ModuleSpec, exec_module: Callback) -> None:
+        self._spec, self._real, self._exec_module = spec, spec.loader, exec_module
+
+    def __getattr__(self, name: str) -> object:
         return getattr(self._real, name)
 
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._real
-        self._real.exec_module(module)
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._real
+        self._exec_module(module)
         for callback in _waiting.pop(module.__name__, ()):
             _call(callback, module)

@@ -3,11 +3,10 @@
 import os
 import runpy
 import sys
-from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from types import TracebackType
 
-from ft_worker.protocol import client, ipc
+from ft_worker.protocol import client, exceptions
 from ft_worker.startup import source
 
 
@@ -24,14 +23,14 @@ def first_path_entry(arguments: list[str]) -> list[str]:
 
 
 def run_in_place_of_boot() -> None:
-    """For a cold rank whose script has changed since the launch."""
+    """Run the kept script, in a cold rank whose script has changed since the launch. `source_hooks.BOOT` calls it."""
     arguments = sys.argv[1:]
     first = first_path_entry(arguments)
     sys.path[: len(first)] = first
     run(arguments)
 
 
-def run(arguments: list[str], on_error: Callable[[BaseException], object] = bool, caller: str = "") -> None:
+def run(arguments: list[str], caller: str = "") -> None:
     """Return or raise as the script does, so that the interpreter then shuts down in its usual way.
 
     A traceback leaves out the frames of this package, and of the one that `caller` names.
@@ -48,10 +47,9 @@ def run(arguments: list[str], on_error: Callable[[BaseException], object] = bool
             namespace.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
             exec(compile(source.text_of_script(path), path, "exec", dont_inherit=True), namespace)
     except BaseException as error:
-        on_error(error)
         _drop_frames(error, {__package__, caller or __package__})
-        if os.getpid() == pid and (exit_code := ipc.exit_code_of(error)):
-            client.tell("uncaught", **ipc.error_fields(error, exit_code))
+        if os.getpid() == pid and (exit_code := exceptions.exit_code_of(error)):
+            client.send({"kind": "uncaught", "error": exceptions.describe(error, exit_code)})
         if not isinstance(error, SystemExit):
             _show_with(error.__traceback__)
         raise

@@ -13,7 +13,6 @@ import sys
 from _thread import get_ident
 from collections import Counter
 from types import ModuleType
-from typing import Any
 
 from ft_worker import active_session
 from ft_worker.protocol import client, env_vars
@@ -26,12 +25,13 @@ _starting: dict[int, str | None] = {}  # the name of the child that a thread is 
 
 
 def install() -> None:
-    """For a new interpreter. A child of `multiprocessing` gets its name from its parent."""
+    """Seed a new interpreter. A child of `multiprocessing` gets its name from its parent."""
     program, name = _program(), None
     if not program.startswith("from multiprocessing."):
-        places = ",".join(os.environ.get(key, "") for key in ("RANK", "LOCAL_RANK"))
-        with contextlib.suppress(OSError):
-            name = client.ask("name_process", program=f"{os.path.basename(program)[:200]} {places}")[0]["name"]
+        ranks = ",".join(os.environ.get(key, "") for key in ("RANK", "LOCAL_RANK"))
+        with contextlib.suppress(OSError):  # with no launcher in reach, the generators stay unseeded
+            reply, _ = client.request({"kind": "name_process", "program": f"{os.path.basename(program)[:200]} {ranks}"})
+            name = reply["name"]
     begin(name)
 
 
@@ -49,18 +49,18 @@ def _program() -> str:
 
 
 def _seed_as(name: str | None) -> None:
-    _take(name)
+    _set_name(name)
     when_imported("numpy.random", _seed_numpy)
     when_imported("torch", _seed_torch)
 
 
 def _after_fork() -> None:
     """Without us a fork has its parent's generators, but for Python's and those that are not loaded yet."""
-    _take(_starting.get(get_ident()))
+    _set_name(_starting.get(get_ident()))
     _starting.clear()
 
 
-def _take(name: str | None) -> None:
+def _set_name(name: str | None) -> None:
     global _name
     _name = name
     _started.clear()
@@ -90,11 +90,11 @@ def _seed_torch(torch: ModuleType) -> None:
             torch_private.when_cuda_starts(seed_devices)
 
 
-def _name_children(process: Any) -> None:
+def _name_children(process: ModuleType) -> None:
     plain = process.BaseProcess.start
 
     @functools.wraps(plain)
-    def start(self: Any) -> None:
+    def start(self: object) -> None:
         if _name and active_session.session is None:
             function = getattr(getattr(self, "_target", None), "__qualname__", type(self).__qualname__)
             _started[function] += 1
@@ -107,15 +107,15 @@ def _name_children(process: Any) -> None:
     process.BaseProcess.start = start
 
 
-def _pass_names_on(spawn: Any) -> None:
+def _pass_names_on(spawn: ModuleType) -> None:
     """`prepare` runs in the child before the top of the script does."""
     plain_data, plain_prepare = spawn.get_preparation_data, spawn.prepare
 
-    def get_preparation_data(name: str) -> dict[str, Any]:
+    def get_preparation_data(name: str) -> dict[str, object]:
         return {**plain_data(name), __name__: _starting.get(get_ident())}
 
-    def prepare(data: dict[str, Any]) -> None:
+    def prepare(data: dict[str, str | None]) -> None:
         _seed_as(data.get(__name__))
         plain_prepare(data)
 
-    spawn.get_preparation_data, spawn.prepare = get_preparation_data, prepare
+    vars(spawn).update(get_preparation_data=get_preparation_data, prepare=prepare)

@@ -9,12 +9,12 @@ import re
 import sys
 from importlib.util import decode_source
 
-from ft_worker.protocol import client, user_code
+from ft_worker.protocol import client, files, messages, user_code
 
 # Libraries write these, and import them.
 _CACHES = re.compile(r"/\.cache/|/(transformers|datasets)_modules/|/torchinductor_|/_remote_module_\w+\.py")
 
-_files: dict[str, str] | None = None  # that the launcher keeps, with the digest that needs no question, or ""
+_kept: dict[str, str] | None = None  # files, each with the digest that may run without asking the launcher, or ""
 _is_restart = False
 _own: set[str] = set()  # files that this process has written or reloads, which it must get as they are
 _by_path: dict[str, str] = {}  # digests of what has run
@@ -25,40 +25,43 @@ _scanned: set[str] = set()
 def connect(table_fd: int | None) -> bool:
     """Learn which files the launcher keeps, and return whether this is a restart. Raise OSError if it is away.
 
-    A warm rank has been sent the table with its order to start, and need not wait for an answer.
+    A warm rank has been sent the table with the request to start, and need not wait for an answer.
     """
-    global _files, _is_restart
-    with io.FileIO(client.ask("list_source")[1][0] if table_fd is None else table_fd) as file:
+    global _kept, _is_restart
+    with io.FileIO(client.request({"kind": "list_source"})[1][0] if table_fd is None else table_fd) as file:
         table = json.loads(file.readall())
-    _files, _is_restart = table["files"], bool(table["is_restart"])
+    _kept, _is_restart = table["files"], bool(table["is_restart"])
     return _is_restart
 
 
 def kept_files() -> dict[str, str]:
-    return _files or {}
+    return _kept or {}
 
 
 def is_watched(path: str) -> bool:
     return path in kept_files() or (user_code.is_user_file(path) and not _CACHES.search(path))
 
 
-def take_as_it_is(path: str) -> None:
+def take_from_disk(path: str) -> None:
     _own.add(os.path.abspath(path))
 
 
 def older_text(given: str, *, is_code: bool = True, module: str | None = None) -> bytes | None:
     """Return the text that must stand in for the file, or None if that will do. Exit if neither will."""
     path = os.path.abspath(given)
-    if _files is None or not is_watched(path):
+    if _kept is None or not is_watched(path):
         return None
     found, changed_at, older = None, 0.0, None
     with contextlib.suppress(OSError), io.FileIO(path) as file:
         found, changed_at = file.readall(), os.fstat(file.fileno()).st_ctime
-    digest = user_code.digest_of(found)
-    if not (digest and digest == _files.get(path)):
-        older = _ask(path, digest, changed_at, is_code)
+    digest = "" if found is None else files.digest(found)
+    if not (digest and digest == _kept.get(path)):
+        question = messages.CheckSource(
+            kind="check_source", path=path, digest=digest, changed_at=changed_at, is_code=is_code, is_own=path in _own
+        )
+        older = _ask(path, question)
     if older is not None:
-        digest = user_code.digest_of(older)
+        digest = files.digest(older)
         with contextlib.suppress(SyntaxError, ValueError):
             linecache.cache[given] = len(older), None, decode_source(older).splitlines(keepends=True), given
     if is_code and digest:
@@ -76,17 +79,16 @@ def text_of_script(path: str) -> bytes:
 
 def digests() -> dict[str, str]:
     """Return a digest for the script, and for each module of the user's that has been imported, by module name."""
-    if _files is None:
-        client.tell("source_unseen")
+    if _kept is None:
+        client.send({"kind": "source_unseen"})
         _scan()
     main = _by_path.get(os.path.abspath(getattr(sys.modules.get("__main__"), "__file__", None) or "."))
     return _by_module | ({"__main__": main} if main else {})
 
 
-def _ask(path: str, digest: str, changed_at: float, is_code: bool) -> bytes | None:
+def _ask(path: str, question: messages.CheckSource) -> bytes | None:
     try:
-        found = {"path": path, "digest": digest, "changed_at": changed_at}
-        answer, fds = client.ask("check_source", **found, is_code=is_code, is_own=path in _own)
+        answer, fds = client.request(question)
     except OSError:  # this process has outlived its attempt, or the launcher's socket has just been removed
         if not (_is_restart and kept_files().get(path)) or path in _own:
             return None
@@ -106,4 +108,4 @@ def _scan() -> None:
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         if isinstance(file, str) and file.endswith(".py") and name != "sitecustomize" and is_watched(file):
             with contextlib.suppress(OSError), io.FileIO(file) as opened:
-                _by_module[name] = user_code.digest_of(opened.readall())
+                _by_module[name] = files.digest(opened.readall())

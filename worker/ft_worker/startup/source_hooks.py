@@ -1,4 +1,4 @@
-"""Has each way in which Python comes by source go through `source`.
+"""Routes each way in which Python reads source through the module `source`.
 
 In the first attempt that only notes what is imported. A restart also finds deleted modules, and `open` gives it the
 kept text, for `exec`, `runpy` and tracebacks.
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from types import CodeType, ModuleType
-from typing import Any
+from typing import IO, Any
 
 from ft_worker.protocol import ipc, user_code
 from ft_worker.startup import source
@@ -62,7 +62,7 @@ def _get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
 _get_code.__code__ = _get_code.__code__.replace(co_filename=_plain_get_code.__code__.co_filename)
 
 
-def _open_code(path: str) -> Any:
+def _open_code(path: str) -> IO[bytes]:
     older = source.older_text(path) if isinstance(path, str) and not path.endswith(".pyc") else None
     return _plain_open_code(path) if older is None else io.BytesIO(older)
 
@@ -86,13 +86,13 @@ class _Open:
             raise
 
 
-def _older_text(file: Any, mode: Any) -> bytes | None:
+def _older_text(file: object, mode: object) -> bytes | None:
     if not isinstance(file, str | os.PathLike) or not isinstance(path := os.fspath(file), str):
         return None
     if not path.endswith(".py") or not isinstance(mode, str):
         return None
     if set(mode) & set("wxa+"):
-        source.take_as_it_is(path)
+        source.take_from_disk(path)
         return None
     caller = _caller()
     if os.path.basename(caller) == "tarfile.py":  # it has taken the size from the disk
@@ -112,7 +112,7 @@ def _caller() -> str:
     return ""
 
 
-def _places_of(name: str, path: Sequence[str] | None) -> list[tuple[str, str]]:
+def _folders_searched(name: str, path: Sequence[str] | None) -> list[tuple[str, str]]:
     """Return each folder that is searched, with the module's path in it, less the ending."""
     folders = [each for each in (sys.path if path is None else path) if isinstance(each, str)]
     try:
@@ -125,9 +125,9 @@ class _DeletedModules:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
         if file := getattr(target, "__file__", None):  # `importlib.reload` is meant to take an edit
-            source.take_as_it_is(file)
+            source.take_from_disk(file)
             return None
-        searched = _places_of(name, path)
+        searched = _folders_searched(name, path)
         for index, (_, stem) in enumerate(searched):
             for file in filter(source.kept_files().__contains__, (f"{stem}/__init__.py", f"{stem}.py")):
                 if os.path.exists(file):
@@ -142,7 +142,7 @@ class _DeletedFolders:
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        folders = tuple(f"{stem}/" for _, stem in _places_of(name, path))
+        folders = tuple(f"{stem}/" for _, stem in _folders_searched(name, path))
         files = [each for each in source.kept_files() if each.startswith(folders)]
         if not files:
             return None

@@ -1,15 +1,7 @@
 """Unseeded generators begin alike in each restart of a job whose state we resume, and otherwise as under torchrun."""
 
-import json
 import random
 import sys
-
-import numpy
-import pytest
-import torch
-
-from ft_supervisor.warm import random_streams
-from ft_worker.startup import seeding
 
 DRAWS = """
     import json, os, random, sys, time
@@ -114,34 +106,3 @@ def test_a_spare_that_takes_a_rank_over_draws_as_that_rank_did(nodes):
     a.finish(), c.finish()
     assert all_differ(draws(a, 0)) and draws(a, 1) == draws(a, 0)
     assert len({each["seed"] for each in a.notes("drew")}) == 1
-
-
-def test_cudas_generators_are_seeded_before_what_the_script_sets(monkeypatch):
-    devices = [torch.Generator(), torch.Generator()]
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-    monkeypatch.setattr(torch.cuda, "default_generators", devices)
-    monkeypatch.setattr(torch.cuda, "_queued_calls", queued := [])
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    seeds = []
-    for name in ("7/0", "7/1", "7/0"):
-        monkeypatch.setattr(seeding, "_name", name)
-        with torch.random.fork_rng(devices=[]):
-            seeding._seed_torch(torch)
-        queued.pop()[0]()
-        seeds.append(json.dumps([each.initial_seed() for each in devices]))
-    assert seeds[0] == seeds[2] != seeds[1] and devices[0].initial_seed() != devices[1].initial_seed()
-
-
-@pytest.mark.parametrize("count", [1, 311, 312, 313, 5000])
-@pytest.mark.parametrize(("name", "module"), [("random", random), ("numpy.random", numpy.random)])
-def test_what_an_import_has_drawn_is_drawn_again(name, module, count):
-    module.seed(0)
-    before = random_streams.state_of(name)
-    for _ in range(count):
-        module.random()
-    words, expected = random_streams.words_drawn(name, before), module.random()
-    module.seed(0)
-    random_streams.draw(name, words)
-    assert module.random() == expected
-    module.seed(1)
-    assert random_streams.words_drawn(name, before) is None

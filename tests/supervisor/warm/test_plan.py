@@ -1,0 +1,214 @@
+"""What the template is told to preload, as decided from the script's source."""
+
+import sys
+import textwrap
+
+import pytest
+
+from ft_supervisor.config.job_spec import job_spec
+from ft_supervisor.warm.plan import make_plan
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """Return a function that writes a script, and returns the plan's imports by name."""
+
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(text))
+
+    def make(script, *arguments, files=()):
+        for name, text in {"train.py": script, **dict(files)}.items():
+            write(name, text)
+        spec = job_spec(list(arguments or ["train.py"]), {})
+        return {each.name: each for each in make_plan(spec, site).imports}
+
+    site = str(tmp_path / "site-packages")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(site)
+    for library in ("lib", "lightning", "transformers", "datasets", "peft", "wandb"):
+        write(f"site-packages/{library}/__init__.py", "")
+    write("quiet.py", "name = 1\nif __name__ == '__main__':\n    main()")
+    write("busy.py", "def set_up(): pass\nset_up()")
+    return make
+
+
+def is_plain(source):
+    return not (source.needs_trial or source.why_not or source.unknown or source.seeded_at)
+
+
+@pytest.mark.parametrize(
+    ("between", "is_leading"),
+    [
+        ("'text'\nSIZE: int = 2 * 3\ndef work(a=1): print(a)\nclass Thing:\n    size = 1", True),
+        ("os.environ['A'] = 'b'\nos.environ.setdefault('C', 'd')", True),
+        ("import quiet\nfrom quiet import name", True),
+        ("from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    import busy", True),
+        ("import logging, dataclasses\nlog = logging.getLogger()\n@dataclasses.dataclass\nclass Thing: pass", True),
+        ("try:\n    import csv\nexcept ImportError:\n    csv = None", True),
+        ("import sys\nsys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))", True),
+        ("import busy", False),
+        ("import missing", False),
+        ("set_up()", False),
+        ("os.environ['A'] = SIZE", False),
+        ("if DEBUG:\n    os.environ['A'] = 'b'", False),
+        ("env |= {'A': 'b'}", False),
+        ("if DEBUG:\n    import busy", False),
+        ("for _ in SIZES: pass", False),
+        ("@register\ndef work(): pass", False),
+        ("def work(a=set_up()): pass", False),
+        ("class Thing:\n    set_up()", False),
+        ("quiet.name = 2", False),
+        ("try:\n    import csv\nexcept ImportError:\n    set_up()", False),
+    ],
+)
+def test_any_library_is_tried_but_only_after_statements_that_can_do_nothing(plan, between, is_leading):
+    imports = plan(f"import os\n{between}\nimport lib")
+    assert ("lib" in imports and imports["lib"].needs_trial) == is_leading
+
+
+@pytest.mark.parametrize("library", ["torch", "lightning", "transformers", "datasets", "peft"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "print('hello')\nimport {0}.part as other",
+        "try:\n    from {0} import part\nexcept ImportError:\n    pass",
+        "def main():\n    if wanted():\n        from {0}.part import *\nif __name__ == '__main__':\n    main()",
+        "class Model:\n    def fit(self):\n        import {0}.part\nModel().fit()",
+        "import fire\ndef main():\n    helper()\ndef helper():\n    import {0}.part\nfire.Fire(main)",
+        "import importlib\nimportlib.import_module('{0}.part')",
+        "print('hello')\nfrom mine.models import net",
+    ],
+)
+def test_a_known_library_is_preloaded_however_its_import_is_spelled(plan, library, spelling):
+    files = {"mine/models/net.py": "from . import layers", "mine/models/layers.py": f"import {library}.part"}
+    imports = plan(spelling.format(library), files=files)
+    assert is_plain(imports[library]) and is_plain(imports[f"{library}.part"])
+    assert not any(name.startswith("mine") for name in imports)
+
+
+@pytest.mark.parametrize("module", ["lib.train", "lib"])
+def test_the_package_of_dash_m_is_read_as_the_users_code_even_if_it_is_installed(plan, module):
+    files = {f"site-packages/lib/{name}.py": "print()\nfrom .data import load" for name in ("train", "__main__")}
+    assert list(plan("", "-m", module, files=files | {"site-packages/lib/data.py": "import peft"})) == ["peft"]
+
+
+def test_what_the_script_never_imports_is_not_preloaded(plan):
+    script = """
+        import datasets, typing
+        if typing.TYPE_CHECKING:
+            import torch
+        def unused():
+            import peft
+    """
+    assert list(plan(script, files={"datasets.py": "if __name__ == '__main__':\n    import lightning"})) == ["typing"]
+
+
+def test_lazy_attributes_and_what_a_first_step_needs_are_preloaded(plan):
+    imports = plan("import transformers as hf\ndef main():\n    hf.Trainer()\nmain()")
+    assert {"transformers.Trainer", "torch._dynamo", "ft_worker.Run"} <= imports.keys()
+
+
+def test_an_import_has_the_variables_that_the_leading_part_has_set_by_then(plan, tmp_path):
+    script = """
+        import os
+        from pathlib import Path
+        ROOT = Path(__file__).resolve().parent
+        os.environ["OMP_NUM_THREADS"] = str(2)
+        import torch
+        os.environ.update({"HF_HOME": f"{ROOT / 'cache'}"})
+        os.environ.update(A="b")
+        os.environ.setdefault("C", "d")
+        import peft
+    """
+    imports = plan(script)
+    assert imports["torch"].variables == {"OMP_NUM_THREADS": "2"}
+    assert imports["peft"].variables == {"OMP_NUM_THREADS": "2", "HF_HOME": str(tmp_path / "cache"), "A": "b"}
+    assert imports["peft"].defaults == {"C": "d"}
+    assert all(map(is_plain, imports.values()))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "os.environ['A'] = 'b'",
+        "os.environ['A'] += 'b'",
+        "del environ['A']",
+        "env = os.environ; env['A'] = 'b'",
+        "os.environ.update(A=value)",
+        "os.environ.setdefault('A', 'b')",
+        "os.environ.pop('A', None)",
+        "os.putenv('A', 'b')",
+        "import mine; mine.set_up()",
+    ],
+)
+def test_a_known_library_is_tried_if_a_variable_may_have_changed_before_it(plan, change):
+    script = f"import os, torch\ndef main():\n    import datasets\n    {change}\n    import peft\nmain()"
+    imports = plan(script, files={"mine.py": "from os import environ as e\ndef set_up():\n    e['A'] = 'b'"})
+    assert is_plain(imports["torch"]) and is_plain(imports["datasets"])
+    for name in ("peft", "torch._dynamo"):
+        assert (imports[name].needs_trial, list(imports[name].unknown), imports[name].variables) == (True, ["A"], {})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "os.environ |= more",
+        "os.environ.update(more)",
+        "os.environ.update({**more})",
+        "os.environ[key] = 'b'",
+        "load_dotenv()",
+        "sys.path.insert(0, sys.argv[1])",
+        "sys.path[:0] = folders",
+        "sys.path = folders",
+        "sys.path.append(sys.argv[1]); import unseen",
+    ],
+)
+def test_a_library_is_left_out_after_a_change_that_the_source_does_not_show(plan, change):
+    imports = plan(f"import os, sys, torch\n{change}\nimport peft")
+    assert is_plain(imports["torch"])
+    assert imports["peft"].why_not.startswith("train.py:2 may change")
+
+
+def test_a_change_counts_unless_the_import_is_sure_to_have_run_on_every_way_to_it(plan):
+    script = """
+        import os
+        def set_up():
+            os.environ["A"] = "b"
+        def one():
+            import peft
+            set_up()
+        def other():
+            set_up()
+            import peft
+    """
+    assert is_plain(plan(f"{script}\n        one()")["peft"])
+    assert plan(f"{script}\n        one() if fast else other()")["peft"].unknown == {"A": "train.py:4"}
+
+
+def test_variables_that_torch_reads_only_on_use_cost_it_no_trial(plan):
+    imports = plan("import os\nos.environ['CUDA_VISIBLE_DEVICES'] = os.environ['HF_HOME'] = f()\nimport torch, peft")
+    assert is_plain(imports["torch"]) and is_plain(imports["torch._dynamo"])
+    assert imports["peft"].unknown.keys() == {"CUDA_VISIBLE_DEVICES", "HF_HOME"}
+
+
+def test_the_users_modules_are_found_in_a_folder_that_the_script_adds(plan):
+    script = "import sys, pathlib\nsys.path.append(str(pathlib.Path(__file__).parent / 'src'))\nimport mine, peft"
+    imports = plan(script, files={"src/mine.py": "import os\nos.environ['A'] = 'b'"})
+    assert imports["peft"].variables == {"A": "b"}
+
+
+def test_what_the_user_names_is_preloaded_whatever_comes_before_it(plan):
+    imports = plan("load_dotenv()\nfrom peft import part", "--ft-preload", "peft,lib.part,quiet", "train.py")
+    assert all(is_plain(imports[name]) for name in ("peft", "peft.part", "lib", "lib.part"))
+    assert "not an installed library" in imports["quiet"].why_not
+
+
+def test_wandb_is_a_known_library_only_with_its_adapter(plan):
+    assert "wandb" in plan("print()\nimport wandb")
+    assert "wandb" not in plan("print()\nimport wandb", "--ft-adapters", "none", "train.py")
+
+
+def test_reading_imports_nothing_and_survives_source_that_does_not_compile(plan):
+    assert list(plan("import mine, lib", files={"mine.py": "def ("})) == []
+    assert "mine" not in sys.modules
