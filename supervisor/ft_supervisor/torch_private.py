@@ -1,4 +1,4 @@
-"""Every private torch name that this package uses. `tests/test_torch_private.py` notices when one changes.
+"""Every private torch name that this package uses. A test notices when one changes.
 
 torch is imported inside the functions, because the launcher starts the template before it pays for that import.
 """
@@ -13,33 +13,11 @@ from collections.abc import Callable
 LAZY_MODULES = ("torch._dynamo", "torch.utils.serialization")
 
 
-def hide_from_compiler(*functions: Callable[..., object]) -> bool:
-    """Keep `torch.compile` from taking these or what they call for a part of the model. False: it is not loaded yet."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    if frames is None or not {"FrameExecStrategy", "FrameAction", "set_code_exec_strategy"} <= vars(frames).keys():
-        return False
-    skip_all = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, skip_all)
-    return True
-
-
 def route_nvml_queries(through: Callable[[Callable[[], object]], object]) -> None:
     """Have `torch.cuda`, which has been imported, make its two queries of NVML `through` a function."""
     cuda = sys.modules["torch.cuda"]
     for name in ("_raw_device_count_nvml", "_raw_device_uuid_nvml"):
         setattr(cuda, name, functools.partial(through, getattr(cuda, name)))
-
-
-def has_other_tensor_defaults() -> bool:
-    """Say whether a default dtype or device has been set. `torch.get_default_device` could initialise CUDA."""
-    try:
-        torch = sys.modules["torch"]
-        modes = torch.overrides._get_current_function_mode_stack()
-        has_device = any(type(mode).__name__ == "DeviceContext" for mode in modes)
-        return has_device or torch.get_default_dtype() != torch.float32
-    except (KeyError, AttributeError):  # torch is not loaded, or not all of it
-        return False
 
 
 def serve_file_timers(path: str, run_id: str) -> None:

@@ -1,4 +1,4 @@
-"""Scripts that send no heartbeats: their hangs are found and blamed, and a healthy one is left alone."""
+"""Scripts that send no heartbeats: their hangs are found and traced to a rank, and a healthy one is left alone."""
 
 import ctypes
 import os

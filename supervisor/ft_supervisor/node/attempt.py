@@ -194,7 +194,7 @@ class Attempt:
             case "fault_due":
                 self._injector.handle_message(message, request, rank)
             case "list_source" | "source_unseen" | "check_source" | "name_process":
-                _transitional(self._startup, "hear", (message, request, started), (request, started))
+                self._startup.handle_message(message, request, started)
                 self.refusal = self._startup.refused.get(started, self.refusal)
             case _:
                 self._folder = message["folder"] if message["kind"] == "lock_folder" else self._folder
@@ -217,9 +217,9 @@ class Attempt:
         if not rdzv.is_single_node:
             rdzv.broadcast(_RunStarted(self.number, rdzv.this_node.id, dict(message)))
 
-    def _on_run_started_elsewhere(self, news: _RunStarted) -> None:
-        if news.attempt == self.number and news.node != self._node.rdzv.this_node.id:
-            self._note_run_start(_RUN_STARTS.parse(news.message), is_echo=True)
+    def _on_run_started_elsewhere(self, broadcast: _RunStarted) -> None:
+        if broadcast.attempt == self.number and broadcast.node != self._node.rdzv.this_node.id:
+            self._note_run_start(_RUN_STARTS.parse(broadcast.message), is_echo=True)
 
     def _note_run_start(self, message: Began | Resumed, is_echo: bool) -> None:
         self.uses_run = True
@@ -239,15 +239,6 @@ class Attempt:
         event.is_echo = is_echo
         self._node.log.emit(event)
         self._node.environment.seed.keep(self.assignment.seed)
-
-
-def _transitional(
-    target: object, old: str, new_arguments: tuple[object, ...], old_arguments: tuple[object, ...]
-) -> None:
-    if hasattr(target, "handle_message"):
-        target.handle_message(*new_arguments)
-    else:
-        getattr(target, old)(*old_arguments)
 
 
 def _assignment_of_this_node(node: Node, assignment: Assignment) -> NodeAssignment:

@@ -97,8 +97,8 @@ class Node:
         if self.group is not None:
             self.group.set_suspended(not is_valid)
             self.loop.note_suspension()
-            news = "answers again" if is_valid else "does not answer: the ranks are held until it does"
-            self.log.warn(f"the store {news}.")
+            state = "answers again" if is_valid else "does not answer: the ranks are held until it does"
+            self.log.warn(f"the store {state}.")
 
     def _add_what_needs_torch(self) -> None:
         """This comes last, so that the launcher imports torch while the template does."""

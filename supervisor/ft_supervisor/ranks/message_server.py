@@ -46,8 +46,6 @@ class Request:
     attempt: int
     rank: int  # that the launcher started. The sender may be a descendant of it
     _connection: socket.socket
-    kind: str  # TRANSITIONAL
-    fields: ipc.Message  # TRANSITIONAL
 
     @property
     def sender_pid(self) -> int:
@@ -60,10 +58,6 @@ class Request:
     def send_reply(self, reply: Reply | None = None, fds: Sequence[int] = ()) -> None:
         with contextlib.suppress(ConnectionError):  # the sender has died, and its exit will be seen
             ipc.send_reply(self._connection, reply, fds)
-
-    def reply(self, fds: Sequence[int] = (), **fields: object) -> None:  # TRANSITIONAL
-        with contextlib.suppress(ConnectionError):
-            ipc.send(self._connection, {"kind": self.kind, **fields}, fds)
 
 
 class MessageServer:
@@ -80,8 +74,7 @@ class MessageServer:
             for fd in fds:
                 os.close(fd)
             message, sender = _RANK_MESSAGES.parse(raw), msgspec.convert(raw, Sender)
-            fields = ipc.checked_fields(raw)  # TRANSITIONAL
-            self.handler(message, Request(sender["attempt"], sender["rank"], connection, raw["kind"], fields))
+            self.handler(message, Request(sender["attempt"], sender["rank"], connection))
         except BlockingIOError:
             raise  # nothing has come yet
         except EOFError:
