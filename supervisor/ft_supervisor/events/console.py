@@ -89,8 +89,7 @@ def describe(event: Event) -> tuple[int, str]:
         case schema.ColdStart():
             return WARNING, f"ranks start cold: {event.reason}."
         case schema.NotPreloaded():
-            start = "ranks start cold, and later ones" if event.is_cold else "ranks"
-            return WARNING, f"{start} will import {event.module} themselves: {event.reason}."
+            return WARNING, f"ranks will import {event.module} themselves: {event.reason}."
         case schema.StopRequested():
             source = f" to node {event.source}" * bool(event.source) if event.rank is None else f" to rank {event.rank}"
             again = " Press Ctrl-C again to kill them." * (event.signal == "SIGINT")

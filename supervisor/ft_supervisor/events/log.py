@@ -9,8 +9,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-import msgspec
-
 from ft_supervisor.errors import BadInput
 from ft_supervisor.events import private_files, reader, schema
 from ft_supervisor.events.redaction import Redactor
@@ -45,10 +43,8 @@ class EventLog:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise BadInput(f"cannot write to the log folder {folder}: {cause}. Choose another with --log-dir") from None
 
-    def emit(self, event: Event | str, **fields: object) -> None:
+    def emit(self, event: Event) -> None:
         """Stamp the event with the time, run, node and attempt, write it, and pass it on."""
-        if isinstance(event, str):  # UNTYPED: goes once every caller passes an event
-            event = msgspec.convert(fields, schema.KINDS[event])
         event.time, event.run, event.node, event.attempt = time.time(), self._run_id, self.node, self.attempt
         record = self.redactor.record(schema.to_record(event))
         if "stacks" in record or isinstance(event, schema.JobEnded):

@@ -308,7 +308,7 @@ class NotPreloaded(Event, tag="not_preloaded"):
 
     module: str
     reason: str
-    is_cold: bool  # the next ranks start cold because of it
+    is_cold: bool  # always false. In earlier releases, true if the next ranks started cold because of it
 
 
 class ColdStart(Event, tag="cold_start"):

@@ -135,8 +135,8 @@ class _Builder:
             timeline.add_attempt(attempt, launch.attempts[0].started)
         if attempt := attempt or next(iter(launch.attempts), None):
             self._count(attempt)
-        if timeline.size > 2 * _MAX_SPANS:
-            self._charts.add_spans(timeline.new_spans)
+        if len(timeline.spans) > 2 * _MAX_SPANS:
+            self._charts.add_spans(timeline.new_spans())
             # The last attempt that made steps is charged for any later resume, unless very many have failed since.
             final = set(timeline.final_attempts())
             ready = next((index for index, (_, each) in enumerate(pending) if each not in final), len(pending))
@@ -145,7 +145,7 @@ class _Builder:
 
     def finish(self, warnings: Iterable[WarningEntry]) -> ReportData:
         timeline, totals, end = self._timeline, self._totals, self.launch.end
-        self._charts.add_spans(timeline.new_spans)
+        self._charts.add_spans(timeline.new_spans())
         self._make_entries(len(self._pending))
         unread_nodes = sorted(self._nodes - self._read_nodes)
         totals.add_spans(timeline.spans)

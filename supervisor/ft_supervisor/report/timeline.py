@@ -68,25 +68,16 @@ class Timeline:
         self.costs: dict[Attempt, Cost] = {}
         self.stretches: dict[Attempt, list[Stretch]] = {}
         self.start = self.end = start
-        self._spans: list[Span] = []
+        self.spans: list[Span] = []
         self._carried = 0  # the number of spans that `forget` has kept
         self._kept: list[_Work] = []
         self._worked_last: Attempt | None = None  # which is charged for a resume from an earlier step
         self._unrecovered: list[Cost] = []
         self._last: Attempt | None = None  # of the launch under way
 
-    @property
-    def spans(self) -> list[Span]:
-        return sorted((each for each in self._spans if each.end > each.start), key=lambda each: each.start)
-
-    @property
-    def size(self) -> int:
-        return len(self._spans)
-
-    @property
     def new_spans(self) -> list[Span]:
-        """Those that have come since the last `forget`."""
-        return sorted((each for each in self._spans[self._carried :] if each.seconds > 0), key=lambda each: each.start)
+        """Return those that have come since the last `forget`, in the order of their times."""
+        return sorted((each for each in self.spans[self._carried :] if each.seconds > 0), key=lambda each: each.start)
 
     def begin_launch(self, launch: Launch) -> None:
         self._cover(launch.started, "between_launches", None)
@@ -153,7 +144,7 @@ class Timeline:
         open_spans = [each.span for each in self._kept]
         for span in open_spans:
             span.attempt = None
-        final, self._spans = list(set(self._spans) - set(open_spans)), open_spans
+        final, self.spans = list(set(self.spans) - set(open_spans)), open_spans
         self._carried = len(open_spans)
         return final
 
@@ -184,7 +175,7 @@ class Timeline:
         while self._kept and (work := self._kept[-1]).last > step:
             lost, span = work.last - max(work.after, step), work.span
             seconds = span.seconds * lost / (work.last - work.after)
-            self._spans.append(Span(span.end - seconds, span.end, "redone", span.attempt))
+            self.spans.append(Span(span.end - seconds, span.end, "redone", span.attempt))
             cost.redone, cost.steps_redone = cost.redone + seconds, cost.steps_redone + lost
             span.end, work.last = span.end - seconds, work.last - lost
             if work.last == work.after:
@@ -193,7 +184,7 @@ class Timeline:
     def _cover(self, until: float, use: Use, attempt: Attempt | None) -> Span:
         """Add a span up to `until`. Time never runs backwards here, whatever the nodes' clocks say."""
         span = Span(self.end, max(until, self.end), use, attempt)
-        self._spans.append(span)
+        self.spans.append(span)
         self.end = span.end
         return span
 
