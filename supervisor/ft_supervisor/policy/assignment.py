@@ -58,11 +58,8 @@ def assign_ranks(
         return end(exit_codes.BAD_INPUT, f"the nodes disagree: {job_state.refusal}.")
     problems = {node: each.problem for node, each in answers.items() if each.problem}
     healthy = [node for node in job_state.nodes if node not in problems and node not in job_state.leaving]
-    if (
-        job_state.attempt < 0
-        and timeouts.duplicate_rank is not None
-        and (duplicate := _duplicate_rank(job_state, healthy))
-    ):
+    is_first = job_state.attempt < 0
+    if is_first and timeouts.duplicate_rank is not None and (duplicate := _duplicate_rank(job_state, healthy)):
         return end(exit_codes.BAD_INPUT, duplicate) if since_arrival >= timeouts.duplicate_rank else None
     if len(healthy) < terms.min_nodes:
         if waited < timeouts.join:
@@ -71,7 +68,7 @@ def assign_ranks(
             return end(exit_codes.UNRECOVERABLE, f"the job failed: {next(iter(problems.values()))}.")
         have = f"{len(healthy)} of the {terms.min_nodes} nodes that it needs"
         return end(exit_codes.STOPPED, f"the job has only {have} after {timeouts.join:g} s.")
-    if job_state.attempt < 0 and len(healthy) < terms.max_nodes and since_arrival < timeouts.last_call:
+    if is_first and len(healthy) < terms.max_nodes and since_arrival < timeouts.last_call:
         return None
     members = _members(job_state, healthy, is_static=timeouts.duplicate_rank is not None)
     is_same = members == [each.id for each in job_state.members]
@@ -85,15 +82,12 @@ def _members(job_state: JobState, healthy: list[str], is_static: bool) -> list[s
     def sort_key(node: str) -> tuple[int, bool]:
         return job_state.nodes[node].node_rank or 0, not job_state.nodes[node].hosts_store
 
-    members, is_healthy = [each.id for each in job_state.members], set(healthy)
-    current = set(members)
+    members = [each.id for each in job_state.members]
+    current, staying = set(members), set(healthy)
     spares = [node for node in healthy if node not in current]
     if not members:
         spares.sort(key=sort_key)
-    empty = [index for index, node in enumerate(members) if node not in is_healthy]
-    for index in empty:
-        members[index] = spares.pop(0) if spares else ""
-    members = list(filter(None, members))
+    members = [node if node in staying else spares.pop(0) for node in members if node in staying or spares]
     while spares and len(members) < job_state.terms.max_nodes:
         members.append(spares.pop(0))
     members = [spares.pop(0) if spares and node in job_state.cordoned else node for node in members]

@@ -80,8 +80,6 @@ class StoreConnector:
             if is_stopped_within(0.01):
                 raise RendezvousClosed(exit_codes.STOPPED, "")
 
-    make = connect
-
     def _keep_trying(self, run_id: str) -> None:
         pause = 0.02
         while self.store is None and not self._is_final:

@@ -6,7 +6,7 @@
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -90,8 +90,6 @@ class RendezvousHandler:
     def request_analysis(self, why: updates.AnalysisReason) -> None:
         self._submit(updates.RequestAnalysis(why))
 
-    pending_analysis = request_analysis
-
     def report_finished(self) -> None:
         """Say that this node's ranks have all exited 0. An analysis is requested once every member has."""
         self.request_analysis("other")
@@ -107,26 +105,21 @@ class RendezvousHandler:
         """Add to every node's `job_state.shared_values`."""
         self._submit(updates.Broadcast(updates.SHARE_VALUES, dict(values)))
 
-    def broadcast(self, message: object, /, **fields: Any) -> None:
-        """Send a Struct to its subscriber on every node, this one too. It stays in the store, so it should be rare."""
-        if isinstance(message, str):
-            self._submit(updates.Broadcast(message, fields))
-            return
+    def broadcast(self, message: object) -> None:
+        """Send a Struct or a dataclass to the subscriber of its class on every node, this one too.
+
+        The message stays in the store, so this is for rare things.
+        """
         self._submit(updates.Broadcast(type(message).__name__, msgspec.to_builtins(message)))
 
-    def subscribe(self, kind: type[Message] | str, handler: Callable[[Message], None]) -> None:
-        if isinstance(kind, str):
-            self._subscribers[kind] = handler  # type: ignore[assignment]
-            return
+    def subscribe(self, kind: type[Message], handler: Callable[[Message], None]) -> None:
         self._subscribers[kind.__name__] = lambda fields: handler(msgspec.convert(fields, kind))
 
-    def publish_status(self, status: object, fields: object = None) -> None:
+    def publish_status(self, status: object) -> None:
         """Replace this node's status of that class. It goes out with the next keep-alive."""
-        self._status[status if isinstance(status, str) else type(status).__name__] = (
-            status if fields is None else fields
-        )
+        self._status[type(status).__name__] = status
 
-    def read_statuses(self, kind: type[Message] | str, then: Callable[[dict[str, Message]], None]) -> None:
+    def read_statuses(self, kind: type[Message], then: Callable[[dict[str, Message]], None]) -> None:
         """Call back with each node's status of that class, by the node's name. If the store is away, it may not."""
         then(statuses_of(kind, {self.this_node.name: self._status}))
 
@@ -152,8 +145,6 @@ class RendezvousHandler:
                 subscriber(update.fields)
 
 
-def statuses_of(kind: type[Message] | str, by_node: Mapping[str, Mapping[str, object]]) -> dict[str, Message]:
-    if isinstance(kind, str):
-        return {node: each[kind] for node, each in by_node.items() if kind in each}  # type: ignore[misc]
+def statuses_of(kind: type[Message], by_node: Mapping[str, Mapping[str, object]]) -> dict[str, Message]:
     name = kind.__name__
     return {node: msgspec.convert(each[name], kind) for node, each in by_node.items() if name in each}

@@ -148,12 +148,12 @@ class MultiNodeHandler(handler.RendezvousHandler):
         else:
             super().request_stop(signal)
 
-    def publish_status(self, status: object, fields: object = None) -> None:
-        super().publish_status(status, fields)
+    def publish_status(self, status: object) -> None:
+        super().publish_status(status)
         if self._client is not None:
             self._membership.status = codec.encode(self._status, redactor=self._redactor)
 
-    def read_statuses(self, kind: type[Message] | str, then: Callable[[dict[str, Message]], None]) -> None:
+    def read_statuses(self, kind: type[Message], then: Callable[[dict[str, Message]], None]) -> None:
         nodes = list(self.job_state.nodes.values())
 
         def on_read(values: list[bytes]) -> None:
