@@ -24,10 +24,9 @@ from benchmarks.results import Results
 from benchmarks.tables import Table, markdown, number
 from benchmarks.trial import Trial
 from ft_supervisor.config.rendezvous import RendezvousSettings
-from support import simulated_launchers
 from support.nodes import Etcd
 from support.runner import WaitFailed
-from support.simulated_launchers import RANKS, LauncherGroup, c10d_store, launcher_groups
+from support.simulated_launchers import RANKS, LauncherGroup, analysis_cpu_seconds, c10d_store, launcher_groups
 
 Store = Callable[[], contextlib.AbstractContextManager[RendezvousSettings]]
 
@@ -53,14 +52,16 @@ def scale(start_store: Store, node_timeout: float, options: Options, recorder: R
     try:
         for nodes in options.size(_NODES, smoke=(16, 24)):
             with start_store() as store, launcher_groups(options.size(_PROCESSES, smoke=2)) as groups:
-                _measure(replace(store, least=nodes - 2, most=nodes, node_timeout=node_timeout), groups, recorder)
+                _measure(
+                    replace(store, min_nodes=nodes - 2, max_nodes=nodes, node_timeout=node_timeout), groups, recorder
+                )
         with start_store() as store, launcher_groups(2) as groups, ThreadPoolExecutor(2) as pool:
             for unit in _UNITS:
                 rates = pool.map(lambda group, unit=unit: group.rate(store, unit, 2.0), groups)
                 recorder.add("rates", {unit: sum(rates)})
     finally:
         del os.environ["TORCH_CPP_LOG_LEVEL"]
-    recorder.add("analysis", {"seconds": simulated_launchers.analysis_cpu_seconds(_PROJECTED_NODES)})
+    recorder.add("analysis", {"seconds": analysis_cpu_seconds(_PROJECTED_NODES)})
     restart = recorder.samples[_RESTART]
     for unit in _UNITS:
         growth = _growth(restart["nodes"], restart[f"round {unit}"])
@@ -69,7 +70,7 @@ def scale(start_store: Store, node_timeout: float, options: Options, recorder: R
 
 def _measure(rendezvous: RendezvousSettings, groups: Sequence[LauncherGroup], recorder: Recorder) -> None:
     """Take one job through all the events. Each adds one sample of each measure, `nodes` among them."""
-    nodes = rendezvous.most
+    nodes = rendezvous.max_nodes
 
     def take_counts() -> Counter:
         return sum((each.take_counts() for each in groups), Counter())
