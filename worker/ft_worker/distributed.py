@@ -48,9 +48,13 @@ class Peers:
         self._exchanges = 0
 
     @classmethod
+    def alone(cls) -> "Peers":
+        return cls(dist.HashStore(), 0, 1, "")
+
+    @classmethod
     def of_default_group(cls) -> "Peers":
         if not has_group() or dist.get_world_size() == 1:
-            return cls(dist.HashStore(), 0, 1, "")
+            return cls.alone()
         store, rank, size = torch_private.default_store(), dist.get_rank(), dist.get_world_size()
         peers = cls(store, rank, size, _fresh_prefix(store, rank, size))
         peers.broadcast(None)  # so that no rank asks for its next prefix while rank 0 hands out this one

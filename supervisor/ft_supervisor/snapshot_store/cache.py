@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ft_worker.checkpoint.folder import FolderLock
-from ft_worker.protocol.messages import BUFFERS_PER_RANK
+from ft_worker.protocol import ipc, messages
 from ft_worker.snapshot.header import (
     FIRST_RECORD_SLOT,
     RESCUE,
@@ -37,7 +37,7 @@ class _BufferSet:
 
     def snapshots(self) -> Iterator[tuple[int, int, Header]]:
         """Yield the descriptor, slot and header of each snapshot and record."""
-        for files in self.files.values():
+        for _, files in sorted(self.files.items()):
             for slot, fd in enumerate(files[:RESCUE_SLOT]):
                 if (header := read_header(fd)).sequence:
                     yield fd, slot, header
@@ -82,7 +82,7 @@ class SnapshotCache:
                 self._own.close()
                 self._own = _BufferSet(count, list(range(count)))
             files = self._own.files.setdefault(index, [])
-            while len(files) < BUFFERS_PER_RANK:
+            while len(files) < messages.BUFFERS_PER_RANK:
                 with tempfile.TemporaryFile(prefix="ft-", dir=SHARED_MEMORY) as file:
                     files.append(os.dup(file.fileno()))
             return files
@@ -118,9 +118,7 @@ class SnapshotCache:
                         return os.dup(fd)
             for (_, owner, _), (_, data) in self._mirrored.items():
                 if (owner, parse_header(data).sequence) == (rank, sequence):
-                    with open(os.memfd_create("ft-copy"), "wb") as file:
-                        file.write(data)
-                        return os.dup(file.fileno())
+                    return ipc.file_of(data)
         raise FileNotFoundError("the node no longer has it")
 
     def to_mirror(self, sent: dict[tuple[int, int], int], most_bytes: int) -> list[tuple[int, int, bytes]]:

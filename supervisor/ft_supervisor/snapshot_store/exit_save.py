@@ -39,9 +39,9 @@ def save_on_exit(
         return is_out_of_time() or time.monotonic() > deadline
 
     if rdzv.is_single_node:
-        saves = [(str(each.path), functools.partial(_alone, each)) for each in service.unsaved()]
+        saves = [(str(each.path), functools.partial(_save, each, "", rdzv, end)) for each in service.unsaved()]
     else:
-        saves = [("memory", functools.partial(_together, service.named(name), name, rdzv, end)) for name in end.unsaved]
+        saves = [("memory", functools.partial(_save, service.named(name), name, rdzv, end)) for name in end.unsaved]
     for where, save in saves:
         began, outcome = time.monotonic(), Future[_Saved]()
         if not must_give_up():
@@ -68,14 +68,8 @@ def _run(save: Callable[[], _Saved], outcome: Future[_Saved]) -> None:
         outcome.set_exception(error)
 
 
-def _alone(cache: SnapshotCache) -> _Saved:
-    from ft_worker.checkpoint import from_memory  # only now, since it imports torch's DCP
-
-    return from_memory.save_on_one_node(cache.path, cache.own_files(), cache.lock.renew)
-
-
-def _together(cache: SnapshotCache | None, name: str, rdzv: RendezvousHandler, end: JobEnd) -> _Saved:
-    from ft_worker.checkpoint import from_memory
+def _save(cache: SnapshotCache | None, name: str, rdzv: RendezvousHandler, end: JobEnd) -> _Saved:
+    from ft_worker.checkpoint import from_memory  # only now, since these import torch
     from ft_worker.distributed import Peers
 
     def confirm_lock() -> None:
@@ -88,7 +82,9 @@ def _together(cache: SnapshotCache | None, name: str, rdzv: RendezvousHandler, e
         assert cache is not None
         return cache.open(sequence, rank)
 
-    number = end.nodes.index(rdzv.this_node.id)
-    nodes = Peers(store.connect_tcp_store(end.address, end.port), number, len(end.nodes), name)
+    nodes = Peers.alone()
+    if not rdzv.is_single_node:
+        number = end.nodes.index(rdzv.this_node.id)
+        nodes = Peers(store.connect_tcp_store(end.address, end.port), number, len(end.nodes), name)
     root, inventory = (cache.path, cache.inventory()) if cache else (None, Inventory([], []))
-    return from_memory.save_on_all_nodes(nodes, root, inventory, open_buffer, confirm_lock)
+    return from_memory.save(nodes, root, inventory, open_buffer, confirm_lock)

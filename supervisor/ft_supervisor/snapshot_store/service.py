@@ -91,16 +91,12 @@ class SnapshotService:
         """Raise ValueError for a message that makes no sense."""
         if message["kind"] == "snapshot_settings":
             request.send_reply(self._snapshot_settings(message["world_size"]))
-            return
-        if message["kind"] == "lock_folder":
+        elif message["kind"] == "lock_folder":
             request.send_reply(self._claim(message["folder"], (request.attempt, request.rank)))
-        elif cache := self._find(message["folder"]):
-            self._handle_for(cache, message, request)
-        elif message["kind"] not in ("release_buffers", "prune_snapshots"):
-            raise ValueError("it asks for buffers that this job does not have")
-
-    def _handle_for(self, cache: SnapshotCache, message: messages.FolderMessage, request: Request) -> None:
-        if message["kind"] == "open_buffers" and 0 <= message["index"] < message["count"]:
+        elif (cache := self._find(message["folder"])) is None:
+            if message["kind"] not in ("release_buffers", "prune_snapshots"):
+                raise ValueError("it asks for buffers that this job does not have")
+        elif message["kind"] == "open_buffers" and 0 <= message["index"] < message["count"]:
             request.send_reply(fds=cache.buffers(message["index"], message["count"]))
         elif message["kind"] == "register_ranks" and self._mirror is not None:
             cache.assign(message["world_size"], message["ranks"])

@@ -133,7 +133,7 @@ class Connection:
 
 
 def serve(listener: socket.socket, find: Callable[[str], SnapshotCache | None]) -> None:
-    """Answer on threads, for as long as the launcher lives. `find` takes a depot's name."""
+    """Answer on threads, for as long as the launcher lives. `find` takes a cache's name."""
     unauthenticated = threading.Semaphore(_MOST_UNAUTHENTICATED)
 
     def serve_one(accepted: socket.socket) -> None:
@@ -158,9 +158,6 @@ def serve(listener: socket.socket, find: Callable[[str], SnapshotCache | None]) 
 
 def _proof(cache: SnapshotCache, role: bytes, nonces: bytes) -> bytes:
     return hmac.digest(cache.lock.secret, role + nonces, "sha256")
-
-
-# Copies what only one rank has, such as its random streams, to the next node. A rank rings when it has written.
 
 
 class Mirror:

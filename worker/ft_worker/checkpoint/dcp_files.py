@@ -21,7 +21,7 @@ from ft_worker.checkpoint.manifest import data_file
 from ft_worker.errors import CheckpointError
 from ft_worker.snapshot.contents import Piece, RankSnapshot
 from ft_worker.state import tree
-from ft_worker.state.placement import is_plain
+from ft_worker.state.placement import is_plain, leading_bytes
 
 _DcpPath = tuple[str | int, ...]  # an int is a place in a list, and every key of a dict is a string
 _SMALL_BYTES = 4096
@@ -128,11 +128,6 @@ def compact(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format) if is_view else tensor
 
 
-def bytes_of(contiguous: torch.Tensor) -> memoryview:
-    flat = contiguous.resolve_conj().resolve_neg().as_strided((contiguous.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
-
-
 def small_archive(contiguous: torch.Tensor) -> bytes | None:
     """Return `torch.save`'s bytes for a small tensor in a twentieth of its time, so that a stop can save 50,000.
 
@@ -141,7 +136,7 @@ def small_archive(contiguous: torch.Tensor) -> bytes | None:
     """
     if (template := _archive_template(contiguous.dtype, contiguous.shape)) is None:
         return None
-    values = bytes(bytes_of(contiguous))
+    values = leading_bytes(contiguous, contiguous.numel()).numpy().tobytes()
     return template[0] + values + _crc(values).join(template[1:])
 
 

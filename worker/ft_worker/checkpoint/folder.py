@@ -214,9 +214,6 @@ def _sync(directory: Path) -> None:
         os.close(fd)
 
 
-# One live job per checkpoint folder.
-
-
 class FolderLock:
     """Keeps a second live job out of a folder.
 

@@ -20,7 +20,7 @@ import torch
 import xxhash
 
 from ft_worker.checkpoint import dcp_files, folder
-from ft_worker.checkpoint.dcp_files import bytes_of, compact
+from ft_worker.checkpoint.dcp_files import compact
 from ft_worker.checkpoint.manifest import FileRecord, Manifest, data_file, rank_file, record_of
 from ft_worker.checkpoint.retention import Retention, removable
 from ft_worker.distributed import Peers
@@ -28,7 +28,7 @@ from ft_worker.errors import CheckpointError, SaveFailed
 from ft_worker.protocol import client
 from ft_worker.snapshot.contents import Piece, RankSnapshot
 from ft_worker.state.divergence import NonFinite
-from ft_worker.state.placement import is_plain
+from ft_worker.state.placement import is_plain, leading_bytes
 
 # Rank 0 calls it before it changes the folder. It makes the folder again if that has gone, raises if the job has lost
 # it, and never returns on a node that is cut off from the others.
@@ -199,4 +199,5 @@ def _synced(path: Path) -> Iterator[BinaryIO]:
 
 
 def _digest(tensor: torch.Tensor) -> str:
-    return f"{tensor.dtype}{list(tensor.shape)}{xxhash.xxh3_128_hexdigest(bytes_of(compact(tensor)))}"
+    values = leading_bytes(compact(tensor), tensor.numel()).numpy().data
+    return f"{tensor.dtype}{list(tensor.shape)}{xxhash.xxh3_128_hexdigest(values)}"

@@ -1,7 +1,7 @@
 """Finds complete snapshots: in the buffers of this node's ranks, or by a plan in those of several nodes."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ft_worker.distributed import Peers
@@ -68,12 +68,6 @@ class BufferPool:
             elif self.rescue.reread().sequence == sequence:
                 found.append(Candidate(self.rescue.header, True))
         return found
-
-    def complete_snapshots(self) -> Iterator[tuple[Candidate, GlobalSnapshot]]:
-        """Yield the candidates that can be trusted. No rank may be writing."""
-        for candidate in self.candidates():
-            if (snapshot := self.read(candidate)).is_complete():
-                yield candidate, snapshot
 
     def read(self, candidate: Candidate) -> GlobalSnapshot:
         for rank in range(self._size):

@@ -152,9 +152,9 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and not tensor.is_quantized and not tensor.is_nested
 
 
-def leading_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a view of the first bytes of a tensor's memory, whatever its strides."""
-    flat = tensor.detach().resolve_conj().resolve_neg().as_strided((min(tensor.numel(), _LEADING),), (1,))
+def leading_bytes(tensor: torch.Tensor, elements: int = _LEADING) -> torch.Tensor:
+    """Return a view of the bytes of the first elements in a tensor's memory, whatever its strides."""
+    flat = tensor.detach().resolve_conj().resolve_neg().as_strided((min(tensor.numel(), elements),), (1,))
     return flat.view(torch.uint8)
 
 

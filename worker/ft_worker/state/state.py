@@ -201,10 +201,8 @@ def _is_copy(copy: torch.Tensor, weight: torch.Tensor) -> bool:
     return is_alike and torch.equal(copy.detach().to(weight.device, weight.dtype), weight.detach())
 
 
-# Refuses, when `Run` is entered, the parallel layouts whose state a checkpoint could not hold whole.
-
-
 def _check_owner(name: str, owner: object) -> None:
+    """Refuse the parallel layouts whose state a checkpoint could not hold whole."""
     modules = list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
     partitioned = (hasattr(each, "ds_id") for module in modules for each in module.parameters(recurse=False))
     if any(map(_is_deepspeeds, {type(owner), *map(type, modules)})) or any(partitioned):

@@ -172,7 +172,7 @@ def wrapped_by(owner: object) -> list[torch.nn.Module | torch.optim.Optimizer]:
 
 
 def _unwrapped(owner: object) -> object:
-    while isinstance(owner, _class_if_imported("accelerate.optimizer", "AcceleratedOptimizer")):
+    while _is_instance(owner, "accelerate.optimizer", "AcceleratedOptimizer"):
         owner = vars(owner)["optimizer"]  # this one takes the steps, and has the hooks
     return torch_private.unwrap(owner)
 
@@ -185,7 +185,7 @@ def _part(name: str, owner: object, fsdp1_models: list[torch.nn.Module], named: 
     for model in fsdp1_models:
         if owner is model or (isinstance(owner, torch.optim.Optimizer) and trains(owner, model.parameters())):
             return _Fsdp1(owner, model)
-    if isinstance(owner, _class_if_imported("torch.distributed.optim", "ZeroRedundancyOptimizer")):
+    if _is_instance(owner, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         return _Zero(owner)
     if isinstance(owner, torch.optim.Optimizer):
         return OptimizerStateful(owner)
@@ -240,9 +240,9 @@ def trains(optimizer: torch.optim.Optimizer, parameters: Iterator[torch.Tensor])
 
 
 def _has_fsdp1(owner: object) -> TypeGuard[torch.nn.Module]:
-    kind = _class_if_imported("torch.distributed.fsdp", "FullyShardedDataParallel")
-    return isinstance(owner, torch.nn.Module) and any(isinstance(each, kind) for each in owner.modules())
+    return isinstance(owner, torch.nn.Module) and any(map(torch_private.fsdp1_size, owner.modules()))
 
 
-def _class_if_imported(module: str, name: str) -> type | tuple[()]:
-    return getattr(sys.modules.get(module), name, ())
+def _is_instance(owner: object, module: str, name: str) -> bool:
+    """It does not import the module, since an instance cannot exist unless the script has."""
+    return isinstance(owner, getattr(sys.modules.get(module), name, ()))

@@ -19,7 +19,7 @@ from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import client, env_vars
 from ft_worker.snapshot.contents import GlobalSnapshot
-from ft_worker.snapshot.header import Header, Inventory, LoadPlan, first_sequence_of, load_plans
+from ft_worker.snapshot.header import Inventory, LoadPlan, first_sequence_of, load_plans
 from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import BufferPool, Candidate, gather, is_consistent
 from ft_worker.state import divergence, restore
@@ -128,24 +128,18 @@ def _find_non_finite(peers: Peers, state: State, checkpoint: Path, manifest: Man
 
 
 def _find_snapshot_on_one_node(peers: Peers, pool: BufferPool, is_wanted: IsWanted | None) -> _InMemory:
-    """Rank 0 proposes one complete snapshot after another, and each rank checks its own part."""
-    complete, diverged = pool.complete_snapshots(), None
-    while True:
-        candidate, snapshot, highest, headers = None, None, 0, []
-        if peers.rank == 0:
-            candidate, snapshot = next(complete, (None, None))
-            highest, headers = pool.highest_sequence(), [each.header for each in pool.candidates()]
-        candidate, highest, headers = msgspec.convert(
-            peers.broadcast((candidate, highest, headers)), tuple[Candidate | None, int, list[Header]]
-        )
-        if candidate is None:
-            return _InMemory(highest, diverged)
-        snapshot = snapshot or pool.read(candidate)
-        if is_wanted and not is_wanted(snapshot.ranks[peers.rank].progress):
+    """No rank is writing, so all read the same buffers. Each checks the values of its own part."""
+    listed = (pool.highest_sequence(), pool.candidates()) if peers.rank == 0 else None
+    highest, candidates = msgspec.convert(peers.broadcast(listed), tuple[int, list[Candidate]])
+    diverged = None
+    for candidate in candidates:
+        snapshot = pool.read(candidate)
+        if not snapshot.is_complete() or (is_wanted and not is_wanted(snapshot.ranks[peers.rank].progress)):
             continue
         if not (problem := peers.first_problem(snapshot.ranks[peers.rank].find_non_finite())):
-            return _InMemory(highest, diverged, candidate, snapshot, _unsaved(headers, candidate))
+            return _InMemory(highest, diverged, candidate, snapshot, _unsaved(candidates, candidate))
         diverged = _Diverged(snapshot.metadata["attempt"], candidate.header.step, problem)
+    return _InMemory(highest, diverged)
 
 
 def _find_snapshot_on_all_nodes(
@@ -165,7 +159,7 @@ def _find_snapshot_on_all_nodes(
             diverged = _Diverged(snapshot.metadata["attempt"], plan.header.step, problem)
             continue
         candidate = Candidate(plan.header, plan.sources[0].is_rescue)
-        if unsaved := _unsaved([each.header for each in plans], candidate):
+        if unsaved := _unsaved(plans, candidate):
             # A checkpoint can be written again only if each rank still has the snapshot in a buffer of its own.
             own = {each.reread().sequence for each in pool.of(node.index).snapshots}
             unsaved = peers.decide([each for each in unsaved if each[0] in own], _common)
@@ -203,8 +197,8 @@ def _fetch(
         return None
 
 
-def _unsaved(headers: list[Header], chosen: Candidate) -> list[list[int]]:
-    earlier = (each for each in headers if each.sequence <= chosen.header.sequence)
+def _unsaved(found: list[Candidate] | list[LoadPlan], chosen: Candidate) -> list[list[int]]:
+    earlier = (each.header for each in found if each.header.sequence <= chosen.header.sequence)
     return [[each.sequence, each.step] for each in earlier if each.is_for_disk]
 
 

@@ -89,9 +89,6 @@ def _parse_save_every(save_every: int | str | None) -> tuple[int, float]:
     )
 
 
-# How often a snapshot and a record can be afforded. No clock and no I/O.
-
-
 class SnapshotInterval(NamedTuple):
     boundaries: int = 0  # from one snapshot to the next. Zero is never
     has_records: bool = False
