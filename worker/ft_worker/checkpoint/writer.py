@@ -27,7 +27,6 @@ from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError, SaveFailed
 from ft_worker.protocol import client
 from ft_worker.snapshot.contents import Piece, RankSnapshot
-from ft_worker.state.divergence import NonFinite
 from ft_worker.state.placement import is_plain, leading_bytes
 
 # Rank 0 calls it before it changes the folder. It makes the folder again if that has gone, raises if the job has lost
@@ -72,9 +71,7 @@ class _Problems:
 
 
 def write(peers: Peers, snapshot: RankSnapshot, root: Path, confirm_lock: ConfirmLock) -> Path:
-    """Return the checkpoint's path, or raise SaveFailed or NonFinite."""
-    if problem := peers.first_problem(snapshot.find_non_finite()):
-        raise NonFinite(problem)
+    """Return the checkpoint's path, or raise SaveFailed. The caller has checked that the state is finite."""
     duplicates = _find_duplicates(peers, snapshot)
     while True:
         name, problem, has_made_room = _try_to_write(peers, root, snapshot, duplicates, confirm_lock)

@@ -8,7 +8,7 @@ import fcntl
 import mmap
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import psutil
@@ -18,8 +18,7 @@ from ft_worker import cgroup
 from ft_worker.snapshot.contents import RankSnapshot, pack_opaque
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.header import FORMAT, Header, read_header
-from ft_worker.state.placement import Content, Layout, is_plain, pieces_in
-from ft_worker.state.serialize import serialize
+from ft_worker.state.placement import Layout, pieces_in
 
 _EMPTY = Header()
 _SMALL_GROWTH = 1 << 24  # bytes, up to which the free memory is not looked at
@@ -36,12 +35,6 @@ class Capture(NamedTuple):
     data: bytes
     tensors: list[torch.Tensor]
     unreplicated: list[object]  # the states whose tensors come last, and are never replicas
-
-    def layout(self, replicas: Collection[int], rank: int, size: int, content: Content) -> Layout:
-        """`replicas` has the addresses of the tensors that are the same on all `size` ranks."""
-        candidates = self.tensors[: len(self.tensors) - len(serialize(self.unreplicated)[1])]
-        found = {index for index, each in enumerate(candidates) if is_plain(each) and each.data_ptr() in replicas}
-        return Layout(self.tensors, found, rank, size, content)
 
     def without_copy(self, layout: Layout) -> RankSnapshot:
         opaque = pack_opaque(self.tensors, layout.opaque_indices)

@@ -10,7 +10,8 @@ from ft_worker.snapshot.buffer import Buffer, Capture, NoRoom
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import RankBuffers
-from ft_worker.state.placement import Content, Layout, Replicas
+from ft_worker.state.placement import Content, Layout, Replicas, is_plain
+from ft_worker.state.serialize import serialize
 
 
 class SnapshotWriter:
@@ -28,7 +29,10 @@ class SnapshotWriter:
     def layout(self, capture: Capture, content: Content) -> Layout:
         layout = self._layouts.get(content)
         if layout is None or not layout.fits(capture.tensors):
-            layout = capture.layout(self._replicas.addresses(), self._node.index, len(self._node.ranks), content)
+            tensors, addresses = capture.tensors, self._replicas.addresses()
+            candidates = tensors[: len(tensors) - len(serialize(capture.unreplicated)[1])]
+            replicas = {at for at, each in enumerate(candidates) if is_plain(each) and each.data_ptr() in addresses}
+            layout = Layout(tensors, replicas, self._node.index, len(self._node.ranks), content)
             self._layouts[content] = layout
         return layout
 

@@ -25,10 +25,6 @@ _ADVICE = (
 )
 
 
-class NonFinite(Exception):
-    """A checkpoint was not written, since its state has diverged. All ranks raise it."""
-
-
 class FiniteLimits(NamedTuple):
     """What a state's outline does not say about its weights, by their keys."""
 

@@ -36,8 +36,7 @@ class RankFile(_RankFileOfFormat1, total=False):
 class Source(Protocol):
     """A checkpoint, or a snapshot."""
 
-    @property
-    def world_size(self) -> int: ...
+    world_size: int
 
     def read_rank_file(self, rank: int) -> RankFile: ...
 

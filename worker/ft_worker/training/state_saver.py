@@ -28,7 +28,7 @@ from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import BufferPool
 from ft_worker.snapshot.rescue import Rescue
 from ft_worker.snapshot.writer import SnapshotWriter, notice_disk_only
-from ft_worker.state.divergence import LiveWeights, NonFinite, divergence_error
+from ft_worker.state.divergence import LiveWeights, divergence_error
 from ft_worker.state.placement import Replicas, is_plain
 from ft_worker.state.serialize import cached_state_dict, serialize
 from ft_worker.state.state import State
@@ -324,12 +324,11 @@ class _BackgroundWriter:
         began, snapshot, node = time.monotonic(), read(), self._node
         if node.count > 1:
             snapshot.keep_replicas(lambda key: zlib.crc32(ascii(key).encode()) % node.count == node.number)
-        try:
-            path = writer.write(self._peers, snapshot, self._checkpoints.root, self._checkpoints.confirm_lock)
-        except NonFinite as problem:
+        if problem := self._peers.first_problem(snapshot.find_non_finite()):
             self._diverged_attempt = snapshot.metadata["attempt"]
             count = self._peers.decide(node.report_divergence(self._diverged_attempt)["count"], max)
-            raise divergence_error(count, snapshot.step, str(problem)) from None
+            raise divergence_error(count, snapshot.step, problem)
+        path = writer.write(self._peers, snapshot, self._checkpoints.root, self._checkpoints.confirm_lock)
         if self._peers.rank == 0:
             seconds = time.monotonic() - began
             client.report({"kind": "saved", "step": snapshot.step, "path": str(path), "seconds": seconds})
