@@ -147,7 +147,10 @@ def test_a_program_that_is_not_python_is_watched_from_outside(job):
 
 def test_a_kill_is_put_down_to_memory_only_in_the_attempt_in_which_the_kernel_has_counted_one(job):
     script = """
-        import os
+        import os, ft_worker as ft
+        client = ft.RankMonitorClient()
+        client.init_workload_monitoring()  # returns once the launcher watches this attempt, and so has read the count
+        client.send_heartbeat()
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
             with open("cgroup/memory.events", "w") as counter:
                 counter.write("oom_kill_disable 0\\noom_kill 1\\n")
