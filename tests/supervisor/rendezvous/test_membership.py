@@ -57,7 +57,7 @@ def test_the_last_save_outlasts_a_store_that_is_silent_for_a_while(monkeypatch):
         is_single_node=False, has_lease=False, is_closed=False, has_decided=True, job_state=state_of("ab", end)
     )
     monkeypatch.setattr(exit_save, "_TIME_TO_FOLLOW", -1.0)
-    monkeypatch.setattr(exit_save, "_together", lambda *_: has_waited.wait() and [(7, "path")])
+    monkeypatch.setattr(exit_save, "_save", lambda *_: has_waited.wait() and [(7, "path")])
     folders, loop = SimpleNamespace(named=str), SimpleNamespace(until=lambda *_: has_waited.set())
     log = SimpleNamespace(emit=lambda *_, **__: None)
     assert list(exit_save.save_on_exit(folders, rdzv, end, loop, log, bool)) == [7]
