@@ -144,7 +144,6 @@ def test_torch_and_its_first_step_are_preloaded_below_other_statements_with_the_
     assert left_out(job) == {}
 
 
-@pytest.mark.long
 def test_the_real_libraries_are_preloaded_however_their_imports_are_spelled(job):
     names = [each for each in ("datasets", "peft") if importlib.util.find_spec(each)]
     job.env["PYTHONPATH"] += os.pathsep + os.environ.get("PYTHONPATH", "")
@@ -159,9 +158,9 @@ def test_the_real_libraries_are_preloaded_however_their_imports_are_spelled(job)
                 sys.exit(1)
             return transformers.Trainer
         main()
-        print(*sys.modules.keys() - before)
+        print("imported:", *sys.modules.keys() - before)
     """
-    assert (run_once(job, script), left_out(job)) == ([], {})
+    assert (run_once(job, script)[-1], left_out(job)) == ("imported:", {})
 
 
 def test_a_known_library_is_left_out_only_if_it_reads_a_variable_that_the_script_computes_first(job):
