@@ -43,7 +43,8 @@ class SourceChanged(Exception):
 
 class KeptSource:
     def __init__(self, program: Program, python_path: str, rdzv: RendezvousHandler, loop: Loop) -> None:
-        self._program, self._rdzv, self._loop = program, rdzv, loop
+        self._rdzv, self._loop = rdzv, loop
+        self._may_lack_startup = program.kind == "executable" or program.python != sys.executable
         self._launched_at = self._attempt_began_at = time.time()
         self._folder = os.path.join(os.getcwd(), "")
         self._digests: dict[str, str] = {}
@@ -59,14 +60,15 @@ class KeptSource:
         named = [os.path.abspath(script)] if (script := _script_of(program)) else []
         self._links = {each: os.path.realpath(each) for each in named}
         # Python runs these without reading source, or another program does.
-        self._not_replaceable = [each for each in named if _is_not_source(each, program)]
-        self._not_replaceable += _named_by(program, (".sh",)) * (program.kind == "executable")
+        self._not_replaceable = [each for each in named if each.endswith(".pyc") or zipfile.is_zipfile(each)]
+        if program.kind == "executable":
+            self._not_replaceable = [*named, *_named_by(program, (".sh",))]
         self._search = _Search()
-        found = self._search.files_in(_roots_of(program, python_path))
-        for path in (*named, *self._not_replaceable, *_named_by(program, (".py",))):
-            self._keep_from_disk(path)
-        for path in itertools.islice(found, _MOST_AT_LAUNCH):
-            self._keep_from_disk(path)
+        found = itertools.islice(self._search.files_in(_roots_of(program, python_path)), _MOST_AT_LAUNCH)
+        for path in (*named, *self._not_replaceable, *_named_by(program, (".py",)), *found):
+            if path not in self._digests and (text := _read(path)) is not None:
+                self._digests[path] = files.digest(text)
+                self._keep_text(path, text)
 
     def begin_attempt(self, is_restart: bool, is_first_node: bool) -> None:
         """Raise SourceChanged if the ranks would run other source than at launch, with no way to ask for the old."""
@@ -150,11 +152,6 @@ class KeptSource:
             self._has_run.add(path)
             self._table = None
 
-    def _keep_from_disk(self, path: str) -> None:
-        if path not in self._digests and (text := _read(path)) is not None:
-            self._digests[path] = files.digest(text)
-            self._keep_text(path, text)
-
     def _keep(self, path: str, digest: str) -> None:
         self._digests[path], self._table = digest, None
         self._bytes -= len(self._texts.pop(path, b""))
@@ -166,10 +163,6 @@ class KeptSource:
         if self._bytes + len(text) <= _MOST_BYTES:
             self._texts[path] = text
             self._bytes += len(text)
-
-    @property
-    def _may_lack_startup(self) -> bool:
-        return self._program.kind == "executable" or self._program.python != sys.executable
 
     def _share_fact(self, fact: str) -> None:
         if fact not in self._rdzv.job_state.shared_values and (self._is_first_node or fact == _LACKS_STARTUP):
@@ -201,10 +194,6 @@ def _script_of(program: Program) -> str | None:
         return None if program.kind == "module" else program.target
     path = shutil.which(program.target)
     return path if path and (_read(path) or b"").startswith(b"#!") else None
-
-
-def _is_not_source(path: str, program: Program) -> bool:
-    return program.kind == "executable" or path.endswith(".pyc") or zipfile.is_zipfile(path)
 
 
 def _read(path: str) -> bytes | None:

@@ -6,10 +6,9 @@ import sys
 from collections.abc import Collection, Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 
-from ft_worker.protocol.user_code import is_installed_on_path
+from ft_worker.protocol.user_code import is_user_file
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_LIBRARIES_EVEN_IF_EDITABLE = {"torch", "torchgen", "functorch", "ft_worker", "ft_supervisor"}
+_LIBRARIES_EVEN_IF_EDITABLE = {"torch", "torchgen", "functorch"}
 
 
 def find_spec(name: str, path: list[str]) -> ModuleSpec | None:
@@ -28,7 +27,7 @@ def find_spec(name: str, path: list[str]) -> ModuleSpec | None:
 
 def is_library(spec: ModuleSpec) -> bool:
     paths = [spec.origin] if spec.origin else [f"{each}/" for each in spec.submodule_search_locations or ()]
-    return top_of(spec.name) in _LIBRARIES_EVEN_IF_EDITABLE or any(map(_is_installed, paths))
+    return top_of(spec.name) in _LIBRARIES_EVEN_IF_EDITABLE or not all(map(is_user_file, paths))
 
 
 def is_user_code(loaded: str) -> bool:
@@ -64,8 +63,3 @@ def spec_of(loaded: str) -> ModuleSpec | None:
     except (KeyError, AttributeError):
         return None
     return spec if isinstance(spec, ModuleSpec) else None
-
-
-def _is_installed(path: str) -> bool:
-    in_packages = any(part in path for part in ("/site-packages/", "/dist-packages/", "/lib-dynload/"))
-    return in_packages or path.startswith(_STANDARD_LIBRARY) or is_installed_on_path(path)

@@ -45,7 +45,7 @@ class Preloader:
 
         In a rank, that import comes before them, and may already load this library.
         """
-        if source.name in self.left_out:
+        if source.name in self.left_out:  # by an earlier template
             self.leave_out(source)
         for key, value in (source.defaults | source.variables).items():
             if self._at_first_gap is not None and self._at_first_gap.get(key) != value:

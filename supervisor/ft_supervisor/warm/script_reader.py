@@ -34,8 +34,9 @@ _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Lambda, ast.ExceptHandler, ast.m
 # An expression is worked out if it has only this syntax, with which it can do no more than spell a path.
 _PATH_SYNTAX = (ast.Constant, ast.Name, ast.Load, ast.Call, ast.BinOp, ast.Add, ast.Div, ast.Subscript)
 _PATH_NAMES = {"Path", "path", "join", "dirname", "abspath", "realpath", "normpath", "expanduser", "getcwd", "pardir"}
-_PATH_NAMES |= {"resolve", "absolute", "parent", "parents", "as_posix", "home", "cwd"}
+_PATH_NAMES |= {"resolve", "absolute", "parent", "parents", "as_posix", "home", "cwd", "sep", "fspath"}
 _PATH_OBJECTS = {"os": os, "os.path": os.path, "pathlib": pathlib, "pathlib.Path": pathlib.Path}
+_PATH_OBJECTS |= {f"os.path.{name}": getattr(os.path, name) for name in _PATH_NAMES if hasattr(os.path, name)}
 
 _Sure = frozenset[str]  # the imports that a module or function has certainly made by some point in it
 
@@ -58,7 +59,7 @@ class Import:
 
 @dataclass
 class _Code:
-    """A module of the user's, or all functions and classes of one name. With each fact comes what it is sure of."""
+    """A module of the user's, or all functions and classes of one name."""
 
     unread: list[tuple[list[ast.stmt], "_File"]] = field(default_factory=list)
     uses: set[tuple[str, _Sure]] = field(default_factory=set)  # the names of other code that it may run
@@ -96,11 +97,6 @@ class _File:
     def place_of(self, node: ast.expr | ast.stmt) -> str:
         return f"{os.path.basename(self.path)}:{node.lineno}"
 
-    def add_alias(self, name: str, full_name: str) -> None:
-        self.aliases[name] = full_name
-        if full_name in _PATH_OBJECTS:
-            self.values[name] = _PATH_OBJECTS[full_name]
-
     def value_of(self, node: ast.expr) -> object:
         """Return the value of a constant or of a path, such as `Path(__file__).parent`. None means unknown."""
         for each in ast.walk(node):
@@ -130,6 +126,7 @@ class ScriptReader:
     def read_script(self, path: str, package: str = "") -> None:
         self._read_file(os.path.abspath(path), package, is_main=True)
         self._is_leading, at_start = False, self._sure & {_LOGGING}
+        # Only a function whose name is used is read, and reading it may show further uses.
         while unread := [code for code in self._reached_without("") if code.unread]:
             for self._current in unread:
                 while self._current.unread:
@@ -165,7 +162,7 @@ class ScriptReader:
             self._sure = self._sure.union(with_parents(name))
         else:
             for each in with_parents(name):
-                self._add_users_module(each)
+                self._add_user_module(each)
 
     def find(self, name: str) -> ModuleSpec | None:
         """Find a module as the script would, without importing the packages that it is in."""
@@ -185,7 +182,7 @@ class ScriptReader:
             names |= found
         return reached
 
-    def _add_users_module(self, name: str) -> None:
+    def _add_user_module(self, name: str) -> None:
         if not (spec := self.find(name)) or not spec.origin:
             return
         self._use(key := f"import {name}")
@@ -271,7 +268,10 @@ class ScriptReader:
         for alias in node.names:
             name = (prefix + alias.name).removesuffix(".*")
             self.add_import(name)
-            file.add_alias(alias.asname or top_of(alias.name), name if prefix or alias.asname else top_of(name))
+            bound = alias.asname or top_of(alias.name)
+            file.aliases[bound] = name if prefix or alias.asname else top_of(name)
+            if file.aliases[bound] in _PATH_OBJECTS:
+                file.values[bound] = _PATH_OBJECTS[file.aliases[bound]]
 
     def _read_operation(self, node: ast.AST, file: _File) -> None:
         match node:

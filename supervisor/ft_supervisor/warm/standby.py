@@ -51,18 +51,16 @@ def finalising_at_exit() -> Iterator[None]:
         ctypes.pythonapi.PyObject_GC_Track(ctypes.py_object(each))
     del main, each  # a traceback keeps this frame
     atexit.register(_flush_files)  # now, so that it runs after the script's own handlers
+    has_failed = False
     try:
         yield
-    except BaseException as error:
-        if isinstance(error, KeyboardInterrupt) or exceptions.exit_code_of(error) in (0, exit_codes.STOPPED):
-            _unfreeze()
+    except (Exception, SystemExit) as error:
+        has_failed = exceptions.exit_code_of(error) not in (0, exit_codes.STOPPED)
         raise
-    _unfreeze()
-
-
-def _unfreeze() -> None:
-    atexit.unregister(_flush_files)
-    gc.unfreeze()
+    finally:
+        if not has_failed:
+            atexit.unregister(_flush_files)
+            gc.unfreeze()
 
 
 def _flush_files() -> None:

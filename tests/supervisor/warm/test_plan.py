@@ -47,6 +47,7 @@ def is_plain(source):
         ("import logging, dataclasses\nlog = logging.getLogger()\n@dataclasses.dataclass\nclass Thing: pass", True),
         ("try:\n    import csv\nexcept ImportError:\n    csv = None", True),
         ("import sys\nsys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))", True),
+        ("import sys\nfrom os.path import dirname\nsys.path.insert(0, dirname(__file__) + '/..')", True),
         ("import busy", False),
         ("import missing", False),
         ("set_up()", False),
