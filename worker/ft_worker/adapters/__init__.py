@@ -1,1 +1,1 @@
-"""What other libraries get under `ft_launcher`. Each module has an `install`, which must not import its library."""
+"""What other libraries get under `ft_launcher`. Each adapter has an `install`, which must not import its library."""

@@ -1,134 +1,235 @@
-"""Finds a fit's checkpoint folder, and whether all ranks can have a `Session` there. In one, that would be an error."""
+"""`AutoSession`: a `Session` around one fit of a framework, which falls back to heartbeats where it cannot be had.
+
+An adapter is one `Driver`. It patches its framework, enters an `AutoSession` around the fit, and tells the session's
+loops of each batch. All ranks must do so together.
+"""
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import distributed
-from ft_worker.adapters import fit_records, record_files
-from ft_worker.adapters.fit_records import Record
-from ft_worker.adapters.fit_start import Start
+from ft_worker.adapters.fit_records import LoggerRecord, RecordKeeper
+from ft_worker.adapters.fit_start import FitStart
 from ft_worker.adapters.places import Place
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.distributed import Peers
-from ft_worker.errors import CheckpointError
+from ft_worker.errors import CheckpointError, SaveFailed
 from ft_worker.identity import datasets
 from ft_worker.identity.identity import Identity, IdentityCheck
 from ft_worker.identity.schedules import Schedules
 from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.protocol import client, env_vars, files
-from ft_worker.protocol.client import report
+from ft_worker.protocol import client, env_vars
 from ft_worker.state.state import State
+from ft_worker.training.loops import LoopListener, Loops
+from ft_worker.training.schedule import Schedule
+from ft_worker.training.session import LoopsT, Session
+from ft_worker.training.step_counter import StepCounter
 
-# Of a dataset's attributes, such as a flag that it sets on first use. They stay as they are if a fit returns at once.
+LoopsT_co = TypeVar("LoopsT_co", bound=Loops, covariant=True)
+
+# The names of datasets' attributes that a fit has changed, such as a flag that is set on first use. After a restart
+# that fit may return at once and leave them as they were, so they are left out of the identity of the fits after it.
 _changed_by_fits: set[str] = set()
 
 
-class Claim:
-    """All ranks call each method together. Rank 0 keeps the record."""
+class IdentityInputs(NamedTuple):
+    """What a training is known by, besides its model and optimizers."""
 
-    def __init__(self, place: Place, start: Start, *, is_unasked: bool) -> None:
-        self._place, self._start, self.is_unasked = place, start, is_unasked
-        self._record: Record | None = None
-        self._turn, self._is_confirmed = 0, False
-        self._data: list[tuple[Any, datasets.Fingerprint]] = []
-        self.loggers: list[Any] = []  # as the fit that resumes has noted them
+    schedulers: Sequence[Any]
+    datasets: Sequence[Any]
+    settings: dict[str, Any]
 
-    def check_for(self, state: State, schedulers: list[Any], data: list[Any], settings: Any) -> IdentityCheck:
-        schedules = Schedules(state.optimizers, schedulers)
-        identity = Identity.of(state, schedules, data, settings)
+
+class Driver(Protocol[LoopsT_co]):
+    """What an `AutoSession` needs to know of a framework. It asks in this order, and once."""
+
+    name: str  # of the call that trains, for messages
+
+    def problem(self) -> str:
+        """Say why this fit cannot be resumed exactly, or return "". The ranks need not agree."""
+
+    def state(self) -> State:
+        """Return all that must be saved, or raise CheckpointError to say why that is not possible."""
+
+    def identity_inputs(self) -> IdentityInputs: ...
+
+    def on_fit_found(self, records: list[LoggerRecord]) -> None:
+        """It is now known which earlier fit this is, if any. `records` are those of its loggers."""
+        return
+
+    def loops(self, steps: StepCounter, listener: LoopListener, check: IdentityCheck) -> LoopsT_co: ...
+
+    def ddp_modules(self) -> list[DistributedDataParallel]: ...
+
+    def logger_records(self, *, has_ended: bool) -> list[LoggerRecord]:
+        """Return where the framework logs. It is asked as the fit begins, and again as it ends."""
+        return []
+
+
+class Fit(NamedTuple):
+    """One call of a framework's `fit` or `train`."""
+
+    place: Place
+    start: FitStart
+    schedule: Schedule
+    is_required: bool  # the script has asked for checkpoints, so a folder that cannot be written is an error
+
+
+class AutoSession(Generic[LoopsT]):
+    """Entering it resumes the fit, and leaving it normally saves the last step."""
+
+    def __init__(self, driver: Driver[LoopsT], fit: Fit, monitor: RankMonitorClient) -> None:
+        self.loops: LoopsT | None = None  # None while there are only heartbeats
+        self._driver, self._fit, self._monitor = driver, fit, monitor
+        self._records = RecordKeeper(fit.place, fit.start)
+        self._session: Session[LoopsT] | None = None
+        self._datasets: list[tuple[Any, datasets.Fingerprint]] = []
+
+    def __enter__(self) -> None:
+        driver, training, peers = self._driver, self._inspect(), Peers.of_default_group()
+        problem = peers.first_problem(training if isinstance(training, str) else "")
+        if problem or isinstance(training, str):
+            use_heartbeats_only(self._monitor, driver.name, problem)
+            return
+        state, check = training
+        if isinstance(checkpoints := self._find_checkpoints(peers, check), str):
+            use_heartbeats_only(self._monitor, driver.name, checkpoints)
+            return
+        self._monitor.shutdown_workload_monitoring()  # steps before the fit, such as a tuner's, may have started it
+        session = _FitSession(driver, self._fit, state, check, checkpoints, self._monitor)
+        self._session, self.loops = session, session.loops  # already, since loading runs the script's hooks
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self._forget_session)
+            on_error.enter_context(session)
+            self._records.confirm(check.identity, driver.logger_records(has_ended=False))
+            on_error.pop_all()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._session is not None:
+            try:
+                self._session.__exit__(kind, error, traceback)
+            finally:
+                self._end(is_finished=error is None)
+
+    def give_up(self, message: str) -> None:
+        """Go on with heartbeats only, since a restarted script could not load the state as it is now."""
+        if self._session is not None:
+            self._session.leave()
+            self._end(is_finished=False)
+            _fall_back(self._monitor, message)
+
+    def check_finite(self) -> None:
+        if self._session is not None:
+            self._session.check_finite()
+
+    def _inspect(self) -> tuple[State, IdentityCheck] | str:
+        """Or say why not. A script that has not asked for any of this must run even where it cannot be had."""
+        if problem := self._driver.problem():
+            return problem
+        try:
+            state = self._driver.state()
+            state.inspect()
+            inputs = self._driver.identity_inputs()
+            schedules = Schedules(state.optimizers, inputs.schedulers)
+            identity = Identity.of(state, schedules, inputs.datasets, inputs.settings)
+        except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
+            raise  # a fault, which another attempt may not meet
+        except Exception as error:
+            return str(error) if isinstance(error, CheckpointError | OSError) and str(error) else repr(error)
         for each in identity.data:
             for name in _changed_by_fits.intersection(each):
                 del each[name]
-        self._data = list(zip(data, identity.data, strict=True))
-        anew = "use another --ft-run-id" if self._place.run_folder else "use another folder"
-        return IdentityCheck(identity, schedules, anew)
+        self._datasets = list(zip(inputs.datasets, identity.data, strict=True))
+        how_to_start_anew = "use another --ft-run-id" if self._fit.place.run_folder else "use another folder"
+        return state, IdentityCheck(identity, schedules, how_to_start_anew)
 
-    def make(self, check: IdentityCheck | None, problem: str) -> tuple[str, CheckpointManager]:
-        """Return the first problem that any rank has, or "", and the folder."""
-        peers, folder = Peers.of_default_group(), ""
-        if not (problem := peers.first_problem(problem)):
-            if peers.rank == 0 and check is not None:
-                try:
-                    folder = str(self._find(check.identity))
-                except OSError as error:
-                    problem = f"cannot keep checkpoints in {self._place.folder}: {error.strerror}"
-            problem, folder, self.loggers = peers.broadcast([problem, folder, self.loggers])
-            if problem and not self.is_unasked:
-                raise CheckpointError(problem)
-        checkpoints = CheckpointManager(peers, Path(folder))
-        if self.is_unasked and env_vars.job() and not problem:
+    def _find_checkpoints(self, peers: Peers, check: IdentityCheck) -> CheckpointManager | str:
+        """Or say why there can be none."""
+        problem, folder, loggers = "", "", list[LoggerRecord]()
+        if peers.rank == 0:
             try:
-                checkpoints.claim()
+                path, loggers = self._records.find(check.identity)
+                folder = str(path)
+            except OSError as error:
+                problem = f"cannot keep checkpoints in {self._fit.place.folder}: {error.strerror}"
+        problem, folder, loggers = peers.broadcast((problem, folder, loggers))
+        if problem and self._fit.is_required:
+            raise CheckpointError(problem)
+        if problem:
+            return problem
+        checkpoints = CheckpointManager(peers, Path(folder))
+        if env_vars.job() and not self._fit.is_required:
+            try:
+                checkpoints.claim()  # the nodes may not share the folder, and in the session that would be an error
             except CheckpointError as error:
-                problem = str(error)
-        return problem, checkpoints
+                return str(error)
+        self._driver.on_fit_found(loggers)
+        return checkpoints
 
-    def confirm(self, check: IdentityCheck, loggers: list[Any]) -> None:
-        """Call it once the session has admitted the fit. One that is refused leaves the record as it was."""
-        if (record := self._record) is None:
-            return
-        place, self.loggers, self._is_confirmed = self._place, loggers, True
-        record.identity, record.start, record.launch = check.identity, self._start, place.launch
-        record.turn = record.turn if record.is_finished else self._turn
-        self._note(is_finished=False)
-        if place.run_folder is not None:
-            with contextlib.suppress(OSError):
-                (place.run_folder / files.FINISHED).unlink(missing_ok=True)
-                for each in (*place.run_folder.glob(files.LAUNCH), *place.run_folder.glob("seed")):
-                    record_files.read(each)  # for its copy
+    def _forget_session(self) -> None:
+        self._session = self.loops = None
 
-    def end(self, loggers: list[Any], *, is_finished: bool) -> None:
-        self.loggers = loggers
-        self._note(is_finished=is_finished)
-        for dataset, before in self._data if is_finished else ():
+    def _end(self, *, is_finished: bool) -> None:
+        self._forget_session()
+        self._records.update(self._driver.logger_records(has_ended=True), is_finished=is_finished)
+        for dataset, before in self._datasets if is_finished else ():
             now = datasets.fingerprint(dataset)
             _changed_by_fits.update(name for name in before if now.get(name) != before[name])
 
-    def _note(self, *, is_finished: bool) -> None:
-        if (record := self._record) is not None and self._is_confirmed:
-            record.is_finished, record.loggers = is_finished, self.loggers
-            record_files.mend()
-            with contextlib.suppress(OSError):  # the checkpoints then speak for it
-                fit_records.write(self._place, record)
 
-    def _find(self, identity: Identity) -> Path:
-        place = self._place
-        with fit_records.editing(place) as known:
-            found = fit_records.choose(known, identity, self._start, place)
-            self._turn = max((each.turn for each in known), default=0) + 1
-            number = max((each.number for each in known), default=-1) + 1
-            record = found.record or Record(number, identity, self._start, place.program, place.launch, turn=self._turn)
-            record.attempt, record.program = place.attempt, place.program
-            fit_records.write(place, record)
-            self._record, self.loggers = record, record.loggers
-            (folder := fit_records.folder_of(place, record.number)).mkdir(exist_ok=True)
-        if (other := found.passed_over) is not None:
-            is_ours = place.goes_on or other.launch == place.launch
-            if is_ours or fit_records.has_checkpoint(place, other):
-                text = f"this training is not the one in {fit_records.folder_of(place, other.number)}: {found.cause}."
-                advice = "" if is_ours else f" To resume that one, run its command with {place.flag}."
-                report("warning", text=f"{text} It starts anew, and leaves that state alone.{advice}")
-        return folder
+class _FitSession(Session[LoopsT]):
+    def __init__(
+        self,
+        driver: Driver[LoopsT],
+        fit: Fit,
+        state: State,
+        check: IdentityCheck,
+        checkpoints: CheckpointManager,
+        monitor: RankMonitorClient,
+    ) -> None:
+        super().__init__(state, checkpoints.root, fit.schedule, monitor)
+        self._driver, self._is_required, self._check, self._checkpoints = driver, fit.is_required, check, checkpoints
+        self.loops = driver.loops(self.steps, self, check)
+
+    def _open_folder(self) -> CheckpointManager:
+        return self._checkpoints
+
+    def _describe_training(self) -> tuple[list[DistributedDataParallel], IdentityCheck]:
+        return self._driver.ddp_modules(), self._check
+
+    def _finish(self) -> None:
+        try:
+            super()._finish()
+        except SaveFailed:  # it has been reported, and the script's own saves may yet succeed
+            if self._is_required:
+                raise
 
 
-# Tells the user, and the launcher, that a fit cannot be resumed. By default it is then not restarted.
+def use_heartbeats_only(monitor: RankMonitorClient, name: str, problem: str) -> None:
+    """For a fit that gets no session. By default the launcher then does not restart it."""
+    _fall_back(monitor, f"{name} sends heartbeats, but is not saved or resumed: {problem}.")
 
 
-def go_on_unsaved(monitor: RankMonitorClient, text: str) -> None:
-    """Call it when there is no session, or none any more."""
+def _fall_back(monitor: RankMonitorClient, message: str) -> None:
     if client.is_supervised() or distributed.rank() == 0:
-        report("notice", text=text)
+        client.notice(message)
     if not monitor.is_initialized:
         monitor.init_workload_monitoring()
 
 
-def lose_attribute(monitor: RankMonitorClient, hook: str, cause: str) -> None:
+def report_unsaved_attribute(monitor: RankMonitorClient, hook: str, cause: str) -> None:
     """One rank alone may find this, so the session goes on, and its state says what it lacks."""
-    advice = (
-        f"Make it in {hook} (a submodule in __init__), delete it before the step ends, or keep tensors and plain "
-        "values in its place"
+    client.warn(
+        f"{cause}, which cannot be saved, so the training cannot be resumed exactly. Make it in {hook} (a submodule in "
+        "__init__), delete it before the step ends, or keep tensors and plain values in its place."
     )
-    report("warning", text=f"{cause}, which cannot be saved, so the training cannot be resumed exactly. {advice}.")
     if monitor.is_initialized and not env_vars.resumes_anyway():
         monitor.heartbeat_writer.mark_as_unresumable()

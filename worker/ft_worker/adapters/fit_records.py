@@ -1,4 +1,9 @@
-"""What is known of each fit in a place, beside its checkpoints."""
+"""The record that each fit has beside its checkpoints, and the choice of which earlier fit a new call is.
+
+A restarted script may skip the fits that it has finished, so the order of its calls decides only between equals. A fit
+that is none of the earlier ones is new, unless the job had stopped in another: then it gets that one's folder, where
+the session refuses it if there is state to lose.
+"""
 
 import contextlib
 import json
@@ -13,68 +18,116 @@ from typing import Any
 import msgspec
 
 from ft_worker.adapters import record_files
-from ft_worker.adapters.fit_start import Start
+from ft_worker.adapters.fit_start import FitStart
 from ft_worker.adapters.places import Place
 from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.reader import CheckpointReader
 from ft_worker.errors import CheckpointError
 from ft_worker.identity.identity import Identity
-from ft_worker.protocol import client
+from ft_worker.protocol import client, files
 from ft_worker.state import tree
 
 _RECORDS = ".ft-records"
 
+LoggerRecord = dict[str, Any]  # where one of a fit's loggers writes. Its keys are the adapter's
 
-class Record(msgspec.Struct):
+
+class FitRecord(msgspec.Struct):
     number: int
     identity: Identity | None = None  # older releases kept none
-    start: Start | None = None
+    start: FitStart | None = None
     program: str = ""
-    launch: str = ""  # the last that has had the state
-    attempt: str = ""  # the last that has asked for it
+    launch: str = ""  # the last launch that has had the state
+    attempt: str = ""  # the last attempt that has asked for it
     turn: int = 0  # the highest is the fit that the job had come to
     is_finished: bool = False
-    loggers: list[Any] = []
+    loggers: list[LoggerRecord] = []
     about: dict[str, Any] = {}  # from an older release's state. It has the command line, so it is never written
 
 
-def folder_of(place: Place, number: int) -> Path:
-    return place.folder / f"{place.kind}-{number}"
+class RecordKeeper:
+    """Keeps the record of one fit. Only rank 0 calls `find`, and the other methods do nothing without that."""
+
+    def __init__(self, place: Place, start: FitStart) -> None:
+        self._place, self._start = place, start
+        self._record: FitRecord | None = None
+        self._turn = 0
+
+    def find(self, identity: Identity) -> tuple[Path, list[LoggerRecord]]:
+        """Return the checkpoint folder and the loggers of the earlier fit that this is, or those of a new one."""
+        place = self._place
+        with _editing(place) as known:
+            choice = _choose(known, identity, self._start, place)
+            self._turn = max((each.turn for each in known), default=0) + 1
+            number = max((each.number for each in known), default=-1) + 1
+            new = FitRecord(number, identity, self._start, launch=place.launch, turn=self._turn)
+            self._record = record = choice.record or new
+            record.attempt, record.program = place.attempt, place.program
+            _write(place, record)
+            (path := _folder_of(place, record)).mkdir(exist_ok=True)
+        if (other := choice.passed_over) is not None:
+            is_ours, other_path = place.continues(other.launch), _folder_of(place, other)
+            if is_ours or (other_path.is_dir() and folder.entries(other_path)):
+                text = f"this training is not the one in {other_path}: {choice.cause}."
+                advice = "" if is_ours else f" To resume that one, run its command with {place.flag}."
+                client.warn(f"{text} It starts anew, and leaves that state alone.{advice}")
+        return path, record.loggers
+
+    def confirm(self, identity: Identity, loggers: list[LoggerRecord]) -> None:
+        """Call it once the session has accepted the fit. One that is refused leaves the record as it was."""
+        if (record := self._record) is None:
+            return
+        record.identity, record.start, record.launch = identity, self._start, self._place.launch
+        record.turn = record.turn if record.is_finished else self._turn
+        self.update(loggers, is_finished=False)
+        if (run_folder := self._place.run_folder) is not None:
+            with contextlib.suppress(OSError):
+                (run_folder / files.FINISHED).unlink(missing_ok=True)
+                for each in (*run_folder.glob(files.LAUNCH), *run_folder.glob("seed")):
+                    record_files.read(each)  # so that there is a copy of it
+
+    def update(self, loggers: list[LoggerRecord], *, is_finished: bool) -> None:
+        if (record := self._record) is not None:
+            record.is_finished, record.loggers = is_finished, loggers
+            record_files.restore_missing()
+            with contextlib.suppress(OSError):  # a record can be made again from the checkpoints
+                _write(self._place, record)
 
 
-def read(place: Place) -> list[Record]:
+def _folder_of(place: Place, record: FitRecord) -> Path:
+    return place.folder / f"{place.kind}-{record.number}"
+
+
+def read(place: Place) -> list[FitRecord]:
     found = []
     for path in (place.folder / _RECORDS).glob(f"{place.kind}-*.json"):
-        with contextlib.suppress(msgspec.DecodeError, PermissionError):  # its checkpoints then speak for it
-            found.append(msgspec.json.decode(record_files.read(path), type=Record))
+        with contextlib.suppress(msgspec.DecodeError, PermissionError):  # it is made again from the checkpoints
+            found.append(msgspec.json.decode(record_files.read(path), type=FitRecord))
     return sorted(found, key=lambda each: each.number)
 
 
-def write(place: Place, record: Record) -> None:
+def _write(place: Place, record: FitRecord) -> None:
     text = msgspec.json.encode(msgspec.structs.replace(record, about={})).decode()
     record_files.write(place.folder / _RECORDS / f"{place.kind}-{record.number}.json", text)
 
 
 @contextlib.contextmanager
-def editing(place: Place) -> Iterator[list[Record]]:
+def _editing(place: Place) -> Iterator[list[FitRecord]]:
     """Yield the records in the order of their numbers, with one for each checkpoint folder that has none."""
     with record_files.locked(place.folder / _RECORDS / "lock"):
         known = {each.number: each for each in read(place)}
         for path in place.folder.iterdir():
             if match := re.fullmatch(rf"{place.kind}-(\d+)", path.name):
-                record = known.setdefault(number := int(match[1]), Record(number, program=place.program, turn=number))
+                number = int(match[1])
+                record = known.setdefault(number, FitRecord(number, program=place.program, turn=number))
                 if record.identity is None:
                     _fill_from_checkpoint(record, path)
         yield [known[each] for each in sorted(known)]
 
 
-def has_checkpoint(place: Place, record: Record) -> bool:
-    return (path := folder_of(place, record.number)).is_dir() and bool(folder.entries(path))
-
-
-def _fill_from_checkpoint(record: Record, path: Path) -> None:
+def _fill_from_checkpoint(record: FitRecord, path: Path) -> None:
     for entry in folder.entries(path) if path.is_dir() else ():
-        # A damaged one is the session's to report.
+        # The session reports a damaged one.
         with contextlib.suppress(OSError, CheckpointError, RuntimeError, ValueError, KeyError, EOFError):
             own = CheckpointReader(entry.path, 1).read_rank_file(0)
             progress = tree.join(json.loads(own["progress"]), lambda _: None)
@@ -84,27 +137,19 @@ def _fill_from_checkpoint(record: Record, path: Path) -> None:
             return
 
 
-# Which earlier fit a fit is.
-#
-# A restarted script may skip the fits that it has finished, so the order of its calls decides only between
-# equals. A fit
-# that is none of the earlier ones is new, unless the job had stopped in another: then it gets that one's folder, where
-# the session refuses it if there is state to lose.
-
-
 @dataclass(frozen=True)
-class Choice:
-    record: Record | None = None  # None for a new fit
-    passed_over: Record | None = None  # the user is to hear of it
-    cause: str = ""
+class _Choice:
+    record: FitRecord | None = None  # None for a new fit
+    passed_over: FitRecord | None = None  # a fit that the user may have expected to resume
+    cause: str = ""  # why it does not
 
 
-def choose(records: list[Record], identity: Identity, start: Start, place: Place) -> Choice:
+def _choose(records: list[FitRecord], identity: Identity, start: FitStart, place: Place) -> _Choice:
     free = [each for each in records if each.attempt != place.attempt]
-    ours = [each for each in free if place.goes_on or each.launch == place.launch]
-    others = [each for each in free if not (place.goes_on or each.launch == place.launch)]
+    ours = [each for each in free if place.continues(each.launch)]
+    others = [each for each in free if not place.continues(each.launch)]
 
-    def best(found: list[Record]) -> Record:
+    def best(found: list[FitRecord]) -> FitRecord:
         return max(found, key=lambda each: (*_likeness(each, identity, start), -each.number))
 
     same = [each for each in ours if not _differences(each, identity)]
@@ -115,15 +160,15 @@ def choose(records: list[Record], identity: Identity, start: Start, place: Place
     if same:
         record = best(same)
         if pending or not record.is_finished or not _is_next_after(record, identity, place):
-            return Choice(record)
-        alike = [each for each in same if not _objections(each, identity, start) and _has_labels(each, start, place)]
+            return _Choice(record)
+        alike = [each for each in same if not _objections(each, identity, start) and _labels_match(each, start, place)]
         cause = next(iter(_objections(record, identity, start)), "its folders or names differ")
-        return Choice(best(alike)) if alike else Choice(None, record, cause)
+        return _Choice(best(alike)) if alike else _Choice(None, record, cause)
     if pending and finished and pending.launch == place.launch:
         # With the finished fits the script has skipped their random draws, so it cannot make this one again.
-        return Choice(None, pending, _differences(pending, identity)[0])
+        return _Choice(None, pending, _differences(pending, identity)[0])
     if pending:
-        return Choice(pending)
+        return _Choice(pending)
     may_go_past = place.run_folder is not None or client.is_supervised()
     behind = [
         each
@@ -131,13 +176,13 @@ def choose(records: list[Record], identity: Identity, start: Start, place: Place
         if not (may_go_past and _is_next_after(each, identity, place)) or _has_only_other_shapes(each, identity, start)
     ]
     if behind:
-        return Choice(best(behind))
+        return _Choice(best(behind))
     if left := [each for each in others if not each.is_finished]:
-        return Choice(None, left[-1], _objections(left[-1], identity, start)[0])
-    return Choice()
+        return _Choice(None, left[-1], _objections(left[-1], identity, start)[0])
+    return _Choice()
 
 
-def _is_next_after(record: Record, identity: Identity, place: Place) -> bool:
+def _is_next_after(record: FitRecord, identity: Identity, place: Place) -> bool:
     """Whether the program that made the record may now be at a later fit."""
     is_unchanged = record.identity is not None and not identity.changes(record.identity)
     if record.launch == place.launch:
@@ -145,12 +190,12 @@ def _is_next_after(record: Record, identity: Identity, place: Place) -> bool:
     return is_unchanged and place.is_job_unfinished
 
 
-def _has_labels(record: Record, start: Start, place: Place) -> bool:
+def _labels_match(record: FitRecord, start: FitStart, place: Place) -> bool:
     """In a folder that the script has named they do not count, since they include the limits."""
     return record.start is None or place.run_folder is None or record.start.labels == start.labels
 
 
-def _has_only_other_shapes(record: Record, identity: Identity, start: Start) -> bool:
+def _has_only_other_shapes(record: FitRecord, identity: Identity, start: FitStart) -> bool:
     """A next fold or trial would have a name, a setting or data of its own. This is a changed configuration."""
     if record.identity is None or record.start is None or record.identity.difference_in_data(identity):
         return False
@@ -158,11 +203,11 @@ def _has_only_other_shapes(record: Record, identity: Identity, start: Start) -> 
     return is_named_alike and record.identity.shapes != identity.shapes
 
 
-def _differences(record: Record, identity: Identity) -> list[str]:
+def _differences(record: FitRecord, identity: Identity) -> list[str]:
     return identity.differences(record.identity) if record.identity else []
 
 
-def _objections(record: Record, identity: Identity, start: Start) -> list[str]:
+def _objections(record: FitRecord, identity: Identity, start: FitStart) -> list[str]:
     """Say why this is not the very same fit of the very same program."""
     if record.identity is None:
         is_same = record.about.get("command") == shlex.join(sys.argv)
@@ -174,7 +219,7 @@ def _objections(record: Record, identity: Identity, start: Start) -> list[str]:
     return found
 
 
-def _likeness(record: Record, identity: Identity, start: Start) -> tuple[int, ...]:
+def _likeness(record: FitRecord, identity: Identity, start: FitStart) -> tuple[int, ...]:
     if record.identity is None or record.start is None:
         return not _objections(record, identity, start), 0, 0, 0
     return (

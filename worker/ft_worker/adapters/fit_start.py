@@ -1,4 +1,4 @@
-"""How a fit sets out. It tells apart fits that are the same training, as the runs of several seeds are."""
+"""`FitStart`: digests of what a fit starts from. They tell apart fits of one identity, as of several seeds."""
 
 import dataclasses
 import dis
@@ -19,20 +19,24 @@ from ft_worker.identity import hyperparameters
 from ft_worker.protocol import user_code
 from ft_worker.state.placement import is_plain, leading_bytes
 
+# The names of settings that may differ in each attempt, or once there is something to resume from.
 _OF_THE_ATTEMPT = re.compile(r"attempt|restart|pid|time|(^|_)(rank|port)$|job|host|world|devices|nodes|^training$")
 _OF_A_RESUME = re.compile(rf"resume|ckpt|checkpoint|{_OF_THE_ATTEMPT.pattern}")
+# A part of a path that looks like a time or a random id.
 _MAY_CHANGE = re.compile(r"\d{4}|\d\d[-:_.]\d\d|(?=[a-z]*\d[a-z\d]*[a-z])[a-z\d]{8}|^tmp|^version_")
 _MOST_TENSORS = 64
+_STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")
+_DEEPEST, _MOST_MEMBERS = 3, 32
 
 
-class Start(msgspec.Struct, frozen=True):
+class FitStart(msgspec.Struct, frozen=True):
     weights: str = ""  # and torch's generator
     settings: str = ""
     names: list[str] = []  # digests of paths and names, which may hold the time
     labels: str = ""  # a digest of those parts of them that do not look like a time or a random id, such as "fold2"
 
 
-def start_of(model: torch.nn.Module, settings: Any, owners: Iterable[Any], hints: list[Any], ckpt: Any) -> Start:
+def start_of(model: torch.nn.Module, settings: Any, owners: Iterable[Any], hints: list[Any], ckpt: Any) -> FitStart:
     """Call it before a checkpoint is loaded. The attributes of `owners` are settings too, and `hints` are names."""
     tables = [settings, *({key: value for key, value in _public(each) if _is_setting(value)} for each in owners)]
     fixed, names = [], [_digest([number, str(each)]) for number, each in enumerate([*hints, ckpt])]
@@ -43,12 +47,12 @@ def start_of(model: torch.nn.Module, settings: Any, owners: Iterable[Any], hints
             elif not _OF_THE_ATTEMPT.search(name.lower()) and (_is_amount(value) or not value[:1].isdigit()):
                 fixed.append([number, name, value])
     texts = [value for table in tables[1:] for key, value in table.items() if _is_name(key, value)]
-    turns = {key: value for key, value in loop_variables().items() if not _OF_A_RESUME.search(key.lower())}
-    names += map(_digest, turns.items())
-    texts += [value for value in turns.values() if isinstance(value, str)]
+    variables = {key: value for key, value in _loop_variables().items() if not _OF_A_RESUME.search(key.lower())}
+    names += map(_digest, variables.items())
+    texts += [value for value in variables.values() if isinstance(value, str)]
     labels = [part for each in (*hints, *texts) for part in str(each).split("/") if not _MAY_CHANGE.search(part)]
-    labels += [str(value) for value in turns.values() if not isinstance(value, str) and abs(value) < 1e9]
-    return Start(_digest_of_weights(model), _digest(fixed), names, _digest(labels))
+    labels += [str(value) for value in variables.values() if not isinstance(value, str) and abs(value) < 1e9]
+    return FitStart(_digest_of_weights(model), _digest(fixed), names, _digest(labels))
 
 
 def _is_name(key: str, value: Any) -> bool:
@@ -60,14 +64,14 @@ def _public(owner: Any) -> list[tuple[str, Any]]:
 
 
 def _is_setting(value: Any) -> bool:
-    """A list may be long, or hold outputs. A float with many digits is a clock's."""
+    """Leave out containers, which may be long or hold outputs, and floats with many digits, which are times."""
     if isinstance(value, float):
         return abs(value) < 1 or float(f"{value:.6g}") == value
     return not isinstance(value, list | dict | tuple)
 
 
 def _is_amount(shown: str) -> bool:
-    """A larger number is the time."""
+    """Say whether it is a number, a truth value or None. A number from 1e9 on is taken for a time stamp."""
     try:
         return abs(float(shown)) < 1e9
     except ValueError:
@@ -87,19 +91,15 @@ def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(ascii(value).encode())
 
 
-# Where the script's loops stand. In an ensemble, `for member in range(5)` may be all that tells two fits apart.
+def _loop_variables() -> dict[str, Any]:
+    """Return the numbers, texts and names in the variables of the script's `for` loops around the caller.
 
-
-_STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")
-_DEEPEST, _MOST_MEMBERS = 3, 32
-
-
-def loop_variables() -> dict[str, Any]:
-    """Return the numbers, texts and names in the variables of the `for` loops around the caller."""
+    In an ensemble, `for member in range(5)` may be all that tells two fits apart.
+    """
     found: dict[str, Any] = {}
     frame = inspect.currentframe()
     while frame is not None:
-        if user_code.is_user_file(frame.f_code.co_filename) and (names := list(_targets(frame))):
+        if user_code.is_user_file(frame.f_code.co_filename) and (names := list(_loop_targets(frame))):
             table = frame.f_locals
             for name in names:
                 found.update(_parts(name, table.get(name, frame.f_globals.get(name)), 0))
@@ -123,7 +123,7 @@ def _parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
                 yield from _parts(f"{name}.{key}", member, depth + 1)
 
 
-def _targets(frame: types.FrameType) -> Iterator[str]:
+def _loop_targets(frame: types.FrameType) -> Iterator[str]:
     code = list(dis.get_instructions(frame.f_code))
     for at, each in enumerate(code):
         if each.opname == "FOR_ITER" and each.offset < frame.f_lasti < each.argval:

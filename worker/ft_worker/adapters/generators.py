@@ -1,4 +1,4 @@
-"""The state of any kind of random generator that a script's object may hold, with no tensor in it."""
+"""State that no `state_dict` has: that of a script's own random generators, and the modes of its layers."""
 
 import random
 from typing import Any
@@ -8,6 +8,8 @@ import torch
 
 
 class Generators:
+    """Gets and sets the state of any kind of generator, with no tensor in it."""
+
     KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
     @classmethod
@@ -38,3 +40,24 @@ class Generators:
         else:
             (current := current or torch.Generator(kind)).set_state(torch.from_numpy(state))
         return current
+
+
+class Modes:
+    """Which layers are in training mode, and which parameters are frozen. Hooks change both."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._modules, self.parameters = list(model.modules()), list(model.parameters())
+
+    def state_dict(self) -> dict[str, bytes]:
+        return {
+            "training": bytes([each.training for each in self._modules]),
+            "requires_grad": bytes([each.requires_grad for each in self.parameters]),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["training"]) == len(self._modules):
+            for module, is_training in zip(self._modules, state["training"], strict=True):
+                module.training = bool(is_training)
+        for parameter, requires_grad in zip(self.parameters, state["requires_grad"], strict=False):
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad_(bool(requires_grad))

@@ -1,4 +1,7 @@
-"""Where a fit keeps what a restart needs, and on whose behalf."""
+"""`Place`: the folder in which an adapter keeps its fits' state, and which launch, attempt and program is asking.
+
+A *fit* is one call of a framework's `fit` or `train`. Users' pickles of a `LightningCallback` name this module.
+"""
 
 import contextlib
 import json
@@ -6,12 +9,11 @@ import multiprocessing
 import os
 import secrets
 import sys
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ft_worker.protocol import client, env_vars, files, ipc
+from ft_worker.protocol import client, env_vars, files
 
 _process = secrets.token_hex(8)  # stands for the launch and the attempt outside `ft_launcher`
 _fits_under_way: list[None] = []
@@ -31,13 +33,17 @@ class Place:
         """Whether an earlier launch's state is asked for."""
         return self.run_folder is None or env_vars.goes_on()
 
+    def continues(self, launch: str) -> bool:
+        """Say whether the state that `launch` has made is this launch's to go on with."""
+        return self.goes_on or launch == self.launch
+
     @property
     def is_job_unfinished(self) -> bool:
         return self.run_folder is not None and not (self.run_folder / files.FINISHED).exists()
 
     @property
     def flag(self) -> str:
-        """The one with which a launch goes on with this job."""
+        """The flag with which a later launch goes on with this job."""
         run_id = os.environ.get("TORCHELASTIC_RUN_ID", "")
         with contextlib.suppress(OSError, ValueError, KeyError):
             run_id = json.loads(((self.run_folder or self.folder) / files.LAUNCH).read_text())["run_id"]
@@ -69,23 +75,20 @@ def in_own_folder(folder: Path, kind: str) -> Place:
 
 
 def launch() -> str:
-    return _digest(env_vars.launch() or _process)
+    return files.digest(env_vars.launch() or _process)
 
 
 def attempt() -> str:
-    return f"{launch()}-{os.environ.get(ipc.ATTEMPT_VARIABLE, '')}"
+    return f"{launch()}-{os.environ.get(env_vars.ATTEMPT, '')}"
 
 
 def _program() -> str:
     """A rank that is a shell script, or has a pool of processes, may run several trainings at once."""
     if os.getsid(0) == os.getpid():
         return ""
-    return _digest([os.path.basename(sys.argv[0]), multiprocessing.current_process().name])
+    return files.digest([os.path.basename(sys.argv[0]), multiprocessing.current_process().name])
 
 
 def _older_subfolder() -> str:
-    return f"{os.path.basename(sys.argv[0])}-{_digest([sys.argv[1:], multiprocessing.current_process().name])}"
-
-
-def _digest(value: object) -> str:
-    return f"{zlib.crc32(ascii(value).encode()):08x}"
+    """Where earlier releases kept the fits of such a program."""
+    return f"{os.path.basename(sys.argv[0])}-{files.digest([sys.argv[1:], multiprocessing.current_process().name])}"

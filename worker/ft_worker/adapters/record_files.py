@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import json
 import os
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from ft_worker.protocol import client, env_vars, files
 
 
 def write(path: Path, text: str) -> None:
-    files.write(path, text)
+    files.write_atomically(path, text, make_folder=True)
     _keep_copy(path, text)
 
 
@@ -22,23 +21,23 @@ def read(path: Path) -> str:
     return text
 
 
-def mend() -> None:
-    """Write again what has gone."""
+def restore_missing() -> None:
+    """Write again, from their copies, the files that have been removed."""
     for copy in copies.glob("*.json") if (copies := _copies()) else ():
         with contextlib.suppress(OSError):
             path, text = json.loads(copy.read_text())
             if not os.path.exists(path):
-                files.write(Path(path), text)
+                files.write_atomically(path, text, make_folder=True)
 
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep the rank's other processes out, with the files as they were left."""
+    """Keep the rank's other processes out, and restore any file that has been removed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a") as lock:
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.lockf(lock, fcntl.LOCK_EX)
-        mend()
+        restore_missing()
         yield
 
 
@@ -46,7 +45,7 @@ def _keep_copy(path: Path, text: str) -> None:
     if (copies := _copies()) is not None:
         with contextlib.suppress(OSError):
             copies.mkdir(exist_ok=True)
-            files.write(copies / f"{zlib.crc32(os.fsencode(path)):08x}.json", json.dumps([str(path), text]))
+            files.write_atomically(copies / f"{files.digest(os.fsencode(path))}.json", json.dumps([str(path), text]))
 
 
 def _copies() -> Path | None:

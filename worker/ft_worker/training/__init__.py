@@ -1,1 +1,1 @@
-"""`Run`: the training loop's boundaries, and what happens at them."""
+"""`Run`, and the `Session` beneath it and the adapters: resuming, saving at boundaries, and stopping."""

@@ -1,37 +1,59 @@
-"""Lets any rank have all ranks save, stop or change pace at one boundary. Until one asks, it costs nothing.
+"""Lets any rank have all ranks save, stop or change the snapshot interval at one boundary.
 
-A side thread on each rank waits for a round to be called. It then holds its rank at the next boundary and proposes
-that one. The latest proposal wins, since no rank has passed it, and the ranks behind it run on until they reach it.
+Until a rank asks, it costs nothing. A side thread on each rank waits in the store for a round to be called. It then
+holds its rank at the next boundary and proposes that one. The latest proposal wins, since no rank has passed it, and
+the ranks behind it run on until they reach it. `StopSignals` turns SIGTERM and its like into such a request.
 """
 
 import contextlib
+import functools
 import os
 import signal
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import NamedTuple
+
+import msgspec
 
 from ft_worker import torch_private
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
 from ft_worker.training.schedule import SnapshotInterval
 
+_FIRST_WAIT, _LONGEST_WAIT = 1.0, 8.0  # seconds, for the other ranks at a `run.save()`, before asking where they are
 
-@dataclass(frozen=True)
-class BoundaryRequest:
+
+class BoundaryRequest(NamedTuple):
     save: bool = False
     stop_signal: int = 0
     interval: SnapshotInterval | None = None
 
-    def __or__(self, other: "BoundaryRequest") -> "BoundaryRequest":
+    def merge(self, later: "BoundaryRequest") -> "BoundaryRequest":
         return BoundaryRequest(
-            self.save or other.save, self.stop_signal or other.stop_signal, other.interval or self.interval
+            self.save or later.save, self.stop_signal or later.stop_signal, later.interval or self.interval
         )
 
 
-_NOTHING = BoundaryRequest()
-_FIRST_PATIENCE, _LONGEST_PATIENCE = 1.0, 8.0  # with the other ranks at a save, before asking where they are
+_NO_REQUEST = BoundaryRequest()
+
+
+class _RankStatus(NamedTuple):
+    """What a rank brings to a round."""
+
+    request: BoundaryRequest
+    boundaries: int  # that it has passed
+    saves: int  # its calls of `run.save()`
+    is_in_save: bool
+    has_ended: bool
+    collectives: int  # that it has begun
+
+
+class _Absentee(NamedTuple):
+    """A rank that will not come to the `run.save()` in which another waits."""
+
+    rank: int
+    is_certain: bool
 
 
 class Coordinator:
@@ -42,75 +64,64 @@ class Coordinator:
         self._save = False
         self._stop_signal = 0
         self._interval: SnapshotInterval | None = None
-        self._passed = 0  # boundaries behind this rank
-        self._saves = 0  # calls of `run.save()`
-        self._is_meeting = self._has_ended = False
-        self._absent: list[Any] = []  # as of the last round: a rank that will not come to a save, and whether for sure
-        self._round = 0
-        self._is_holding = False
+        self._boundaries = self._saves = self._round = 0
+        self._is_in_save = self._has_ended = False
+        self._absentee: _Absentee | None = None  # as of the last round
+        self._is_holding = False  # whether a round is under way, during which this rank passes no boundary
         self._is_over = False
+        self._failure: Exception | None = None  # that has ended the side thread
         self._agreed: dict[int, BoundaryRequest] = {}  # by boundary
         self._thread: threading.Thread | None = None
         if peers.size > 1:
             listener = peers.for_another_thread("rounds")
-            self._thread = threading.Thread(target=self._listen, args=[listener], name="ft-agreement", daemon=True)
+            self._thread = threading.Thread(target=self._listen, args=[listener], name="ft-coordinator", daemon=True)
             self._thread.start()
 
     def ask_to_save(self) -> None:
         self._save = True
 
-    def ask_for(self, interval: SnapshotInterval) -> None:
+    def ask_for_interval(self, interval: SnapshotInterval) -> None:
         self._interval = interval
 
     def ask_to_stop(self, signal: int) -> None:
         """Safe in a signal handler. The round is called at once, before the other ranks pass another boundary."""
         self._stop_signal = self._stop_signal or signal
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError):  # the next boundary tries again, where an error can be raised
             self._call_round()
 
     def at_boundary(self) -> BoundaryRequest:
         """Return what all ranks do at this boundary."""
         if self._caller is None:
-            wish, self._save, self._interval = (
-                BoundaryRequest(self._save, self._stop_signal, self._interval),
-                False,
-                None,
-            )
-            return wish
+            return self._grant(self._own_request()) if self._needs_round() else _NO_REQUEST
         with self._changed:
-            while not self._is_over and (self._is_holding or self._has_unheard_wish()):
+            while not self._is_over and (self._is_holding or self._needs_round()):
                 if not self._is_holding:
                     self._call_round()
                 self._changed.wait()
-            self._passed += 1
-            agreed = self._agreed.pop(self._passed, _NOTHING)
-            if agreed is not _NOTHING:
-                self._save, self._interval = self._save and not agreed.save, None if agreed.interval else self._interval
-            return agreed
+            if self._failure and self._needs_round():  # or the job would train on, and never again save by the clock
+                raise RuntimeError(f"the ranks cannot agree on a save or a stop: {self._failure}") from self._failure
+            self._boundaries += 1
+            return self._grant(self._agreed.pop(self._boundaries)) if self._boundaries in self._agreed else _NO_REQUEST
 
     def meet_to_save(self) -> None:
         """Return once all ranks have called it, or raise CheckpointError if one has gone on without."""
         if self._caller is None:
             return
         with self._changed:
-            self._saves, self._is_meeting, self._absent = self._saves + 1, True, []
-        self._caller.arrive(meeting := f"save/{self._saves}")
-        patience, suspected = _FIRST_PATIENCE, list[Any]()
+            self._saves, self._is_in_save, self._absentee = self._saves + 1, True, None
+        self._caller.arrive(barrier := f"save/{self._saves}")
+        wait, suspect = _FIRST_WAIT, None
         try:
-            while not self._caller.have_all_arrived(meeting, patience):
-                with self._changed:
-                    number = self._round
-                    self._call_round()
-                    self._changed.wait_for(lambda: self._round > number or self._is_over)  # noqa: B023
-                    absent = self._absent
-                if absent and (absent[1] or absent == suspected):
+            while not self._caller.have_all_arrived(barrier, wait):
+                absentee = self._look_for_absentee()
+                if absentee and (absentee.is_certain or absentee == suspect):
                     raise CheckpointError(
-                        f"run.save() was called on rank {self._caller.rank}, and not on rank {absent[0]}. Call it on "
-                        "all ranks, outside any `if rank == 0:`. If one rank decides, broadcast its decision first"
+                        f"run.save() was called on rank {self._caller.rank}, and not on rank {absentee.rank}. Call it "
+                        "on all ranks, outside any `if rank == 0:`. If one rank decides, broadcast its decision first"
                     )
-                patience, suspected = _FIRST_PATIENCE if absent else min(2 * patience, _LONGEST_PATIENCE), absent
+                wait, suspect = _FIRST_WAIT if absentee else min(2 * wait, _LONGEST_WAIT), absentee
         finally:
-            self._is_meeting = False
+            self._is_in_save = False
 
     def pass_last_boundary(self) -> None:
         self._has_ended = True
@@ -124,73 +135,87 @@ class Coordinator:
                     self._caller.post(f"call/{number}", True)
             self._thread.join(timeout=1.0)  # it may be in a round with a rank that has died
 
-    def _has_unheard_wish(self) -> bool:
+    def _own_request(self) -> BoundaryRequest:
+        return BoundaryRequest(self._save, self._stop_signal, self._interval)
+
+    def _grant(self, request: BoundaryRequest) -> BoundaryRequest:
+        """Stop asking for what is about to be done."""
+        if request.save:
+            self._save = False
+        if request.interval:
+            self._interval = None
+        return request
+
+    def _needs_round(self) -> bool:
         if self._stop_signal:
-            return not any(wish.stop_signal for wish in self._agreed.values())
+            return not any(each.stop_signal for each in self._agreed.values())
         return bool(self._save or self._interval) and not self._agreed
 
     def _call_round(self) -> None:
         if self._caller is not None:
             self._caller.post(f"call/{self._round}", True)
 
+    def _look_for_absentee(self) -> _Absentee | None:
+        with self._changed:
+            number = self._round
+            self._call_round()
+            self._changed.wait_for(lambda: self._round > number or self._is_over)
+            return self._absentee
+
     def _listen(self, peers: Peers) -> None:
         try:
             while peers.wait_for(f"call/{self._round}") and not peers.is_posted("over"):
-                with self._changed:
-                    self._is_holding = True
-                    proposal = [self._passed + 1, self._save, self._stop_signal, list(self._interval or ())]
-                    where = _Whereabouts(
-                        self._saves, self._is_meeting, self._has_ended, self._passed, torch_private.collectives_begun()
-                    )
-                (boundary, save, stop_signal, interval), absent = peers.decide([proposal, where], _conclude)
-                with self._changed:
-                    self._absent = absent
-                    if save or stop_signal or interval:
-                        wish = BoundaryRequest(save, stop_signal, SnapshotInterval(*interval) if interval else None)
-                        self._agreed[boundary] = self._agreed.get(boundary, _NOTHING) | wish
-                    self._round += 1
-                    self._is_holding = False
-                    self._changed.notify_all()
-        except RuntimeError:
-            pass  # the store is gone, and the rank will learn of it in its own way
+                self._take_part(peers)
+        except Exception as error:  # as a rule, the store is gone
+            self._failure = error
         finally:
             with self._changed:
                 self._is_over = True
                 self._changed.notify_all()
 
+    def _take_part(self, peers: Peers) -> None:
+        with self._changed:
+            self._is_holding = True
+            counts = self._boundaries, self._saves, self._is_in_save, self._has_ended, torch_private.collectives_begun()
+            status = _RankStatus(self._own_request(), *counts)
+        boundary, request, absentee = msgspec.convert(peers.decide(status, _conclude), _Conclusion)
+        with self._changed:
+            self._absentee = absentee
+            if request != _NO_REQUEST:
+                self._agreed[boundary] = self._agreed.get(boundary, _NO_REQUEST).merge(request)
+            self._round += 1
+            self._is_holding = False
+            self._changed.notify_all()
 
-class _Whereabouts(NamedTuple):
-    saves: int
-    is_meeting: bool
-    has_ended: bool
-    boundaries: int
-    collectives: int
+
+_Conclusion = tuple[int, BoundaryRequest, _Absentee | None]  # at which boundary the ranks do what
 
 
-def _conclude(by_rank: list[Any]) -> list[Any]:
-    latest = [max(column) for column in zip(*(proposal for proposal, _ in by_rank), strict=True)]
-    return [latest, _absent([_Whereabouts(*where) for _, where in by_rank])]
+def _conclude(by_rank: object) -> _Conclusion:
+    ranks = msgspec.convert(by_rank, list[_RankStatus])
+    request = functools.reduce(BoundaryRequest.merge, (each.request for each in ranks))
+    request = request._replace(stop_signal=max(each.request.stop_signal for each in ranks))
+    return max(each.boundaries for each in ranks) + 1, request, _find_absentee(ranks)
 
 
-def _absent(ranks: list[_Whereabouts]) -> list[Any]:
+def _find_absentee(ranks: list[_RankStatus]) -> _Absentee | None:
     """One collective ahead, a rank waits for the one that saves. It may also be on its way, since sends count too."""
-    if saver := next((each for each in ranks if each.is_meeting), None):
+    if saver := next((each for each in ranks if each.is_in_save), None):
         for rank, each in enumerate(ranks):
             is_past = each.has_ended or each.boundaries > saver.boundaries
             if each.saves < saver.saves and (is_past or each.collectives == saver.collectives + 1):
-                return [rank, is_past]
-    return []
-
-
-# Turns the signals that mean "stop" into a request, for as long as a `Run` lasts.
+                return _Absentee(rank, is_past)
+    return None
 
 
 class StopSignals:
+    """Handles the signals that mean "stop" in place of the script, until `restore`."""
+
     def __init__(self, on_stop: Callable[[int], None]) -> None:
         self.received = 0
         self._on_stop = on_stop
         self._was_interrupted = False
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals():
                 if signal.getsignal(number) is not signal.SIG_IGN:

@@ -1,14 +1,10 @@
 """Finds out which of the script's datasets it trains on, and refuses a resume in which those differ.
 
-A dataset is looked at when it is first seen: as `Run` is entered, at the first loop, or at a pass. The script has run
-the same code by then in each attempt, whatever it does to the dataset later.
+A dataset's fingerprint is taken when it is first seen: as `Run` is entered, at the first loop, or at a pass over it.
+The script has run the same code by then in each attempt, whatever it does to the dataset later.
 """
 
-import gc
-import itertools
-from collections.abc import Container, Iterable
-from types import FunctionType, ModuleType
-from typing import Any
+from collections.abc import Iterable
 
 import msgspec
 from msgspec.structs import replace
@@ -16,62 +12,77 @@ from msgspec.structs import replace
 from ft_worker.identity import datasets
 from ft_worker.identity.datasets import Fingerprint
 from ft_worker.identity.identity import Identity, IdentityCheck
+from ft_worker.training.heap_scan import nearest_inside
 
-_DEEPEST, _MOST_HELD = 5, 256
 
-
-def fingerprint(dataset: Any) -> Fingerprint:
+def fingerprint_of(dataset: object) -> Fingerprint:
     return datasets.fingerprint(dataset, is_in_use=True)
 
 
-class TrainedData:
-    def __init__(self, check: IdentityCheck, at_entry: Iterable[Any]) -> None:
-        """`check.identity` has the fingerprints of `at_entry`."""
-        self._check = check
-        self._at_entry = dict(zip(map(id, at_entry), check.identity.data, strict=True))
-        self._at_first_loop: dict[int, Fingerprint] = {}
-        self._used: tuple[list[Fingerprint], list[Fingerprint]] = [], []  # of either kind
-        self._of_pass: list[Fingerprint] = []
-        self._saved: tuple[list[Fingerprint], list[Fingerprint]] = [], []  # at the first loop, and of the pass
-        self._passing: int | None = None
+class _Seen:
+    """The datasets that were first seen at one moment."""
+
+    def __init__(self, by_id: dict[int, Fingerprint]) -> None:
+        self.by_id = by_id
+        self.trained_on: list[Fingerprint] = []
+
+    def match(self, saved: list[Fingerprint]) -> None:
+        """Count those as trained on that an earlier attempt had trained on."""
+        for theirs in saved:
+            candidates = datasets.most_similar(list(self.by_id.values()), theirs)
+            self.trained_on += [each for each in candidates if not datasets.difference(each, theirs)][:1]
+
+
+class DatasetCheck:
+    def __init__(self, check: IdentityCheck, at_entry: Iterable[object]) -> None:
+        """`check.identity` has the fingerprints of `at_entry`. Those of later datasets are saved in `text`."""
         self.text = ""
-        self._describe(check.identity.data[:1])  # the likeliest, which stands if no loop names its loader
+        self._check = check
+        self._at_entry = _Seen(dict(zip(map(id, at_entry), check.identity.data, strict=True)))
+        self._at_first_loop = _Seen({})
+        self._of_pass: list[Fingerprint] = []
+        self._saved_at_first_loop: list[Fingerprint] = []
+        self._saved_of_pass: list[Fingerprint] = []
+        self._current: int | None = None  # the id of the dataset that the loop under way reads
+        self._put_in_identity(check.identity.data[:1])  # the likeliest, which stands if no loop names its loader
 
-    def take_up(self, progress: dict[str, Any]) -> None:
+    def resume(self, text: str) -> None:
         if saved := self._check.saved:
-            self.text = progress.get("data", "")
-            self._saved = msgspec.json.decode(self.text) if self.text else ([], [])
-            self._used[0].extend(_matching(self._at_entry.values(), saved.data))
-            self._describe(self._used[0])
+            self.text = text
+            self._saved_at_first_loop, self._saved_of_pass = msgspec.json.decode(text) if text else ([], [])
+            self._at_entry.match(saved.data)
+            self._put_in_identity(self._at_entry.trained_on)
 
-    def on_first_loop(self, found: Iterable[Any]) -> None:
-        self._at_first_loop = {id(each): fingerprint(each) for each in found if id(each) not in self._at_entry}
-        self._compare([*self._at_first_loop.values(), *self._at_entry.values()], self._saved[0])
-        self._used[1].extend(_matching(self._at_first_loop.values(), self._saved[0]))
+    def on_first_loop(self, found: Iterable[object]) -> None:
+        earlier = self._at_entry.by_id
+        new = self._at_first_loop.by_id = {id(each): fingerprint_of(each) for each in found if id(each) not in earlier}
+        self._compare([*new.values(), *earlier.values()], self._saved_at_first_loop)
+        self._at_first_loop.match(self._saved_at_first_loop)
 
-    def on_pass(self, loader: Any, *, is_resumed: bool) -> None:
+    def on_pass(self, loader: object, *, is_resumed: bool) -> None:
         dataset = getattr(loader, "dataset", loader)
-        self._passing, self._of_pass = None if loader is None else id(dataset), []
-        seen = self._at_entry | self._at_first_loop
+        self._current, self._of_pass = None if loader is None else id(dataset), []
+        seen = self._at_entry.by_id | self._at_first_loop.by_id
         if loader is None or id(dataset) in seen:
             return
-        if inside := _nearest_inside(dataset, seen):
-            self._passing = next(each for each in seen if each in inside)  # the likeliest
+        if inside := nearest_inside(dataset, seen):
+            self._current = next(each for each in seen if each in inside)  # the likeliest
         if not hasattr(dataset, "state_dict"):
-            self._of_pass = [fingerprint(dataset)]
+            self._of_pass = [fingerprint_of(dataset)]
             if is_resumed:
-                self._compare(self._of_pass, self._saved[1])
+                self._compare(self._of_pass, self._saved_of_pass)
 
     def on_training(self) -> None:
-        if self._passing is None:  # a loop with no loader
+        if self._current is None:  # a loop with no loader
             return
-        for seen, used in zip((self._at_entry, self._at_first_loop), self._used, strict=True):
-            if self._passing in seen and not any(each is seen[self._passing] for each in used):
-                used.append(seen[self._passing])
-        self._describe(self._used[0])
-        self.text = msgspec.json.encode([self._used[1], self._of_pass]).decode()
+        for seen in self._at_entry, self._at_first_loop:
+            current = seen.by_id.get(self._current)
+            if current is not None and not any(each is current for each in seen.trained_on):
+                seen.trained_on.append(current)
+        self._put_in_identity(self._at_entry.trained_on)
+        self.text = msgspec.json.encode([self._at_first_loop.trained_on, self._of_pass]).decode()
 
-    def _describe(self, data: list[Fingerprint]) -> None:
+    def _put_in_identity(self, data: list[Fingerprint]) -> None:
         self._check.text = replace(self._check.identity, data=data).as_text()
 
     def _compare(self, now: list[Fingerprint], saved: list[Fingerprint]) -> None:
@@ -80,25 +91,3 @@ class TrainedData:
             theirs = Identity(data=saved, world_size=check.saved.world_size)
             if problem := replace(check.identity, data=now).difference_in_data(theirs):
                 check.refuse_or_warn([f"the data differ ({problem})"], is_about_data=True)
-
-
-def _nearest_inside(wrapper: Any, ids: Container[int]) -> set[int]:
-    """Look for known datasets in a prefetcher, a generator, a `zip`, or a subset that is made for one epoch."""
-    level = [wrapper]
-    for _ in range(_DEEPEST):
-        held = (gc.get_referents(each) for each in level if not isinstance(each, type | ModuleType | FunctionType))
-        level = list(itertools.islice(itertools.chain.from_iterable(held), _MOST_HELD))
-        if found := {id(each) for each in level if id(each) in ids}:
-            return found
-    return set()
-
-
-def _matching(now: Iterable[Fingerprint], saved: list[Fingerprint]) -> list[Fingerprint]:
-    candidates = list(now)
-    found = (
-        next(
-            (each for each in datasets.most_similar(candidates, theirs) if not datasets.difference(each, theirs)), None
-        )
-        for theirs in saved
-    )
-    return [each for each in found if each is not None]

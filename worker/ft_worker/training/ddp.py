@@ -1,58 +1,64 @@
-"""Gives a restarted DDP the gradient buckets that it had, which decide the order of its sums.
-
-DDP lays its buckets out anew after its first backward pass, in the order in which the gradients came. A restarted job
-would take one step with the first layout, and from three ranks up that changes bits. So the order is noted, and a
-resumed job makes a pass that produces nothing but that order.
-"""
+"""What DDP means for a resume: which parameters it keeps the same on all ranks, and how it orders its sums."""
 
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
+
+from ft_worker import distributed, torch_private
+from ft_worker.state.state import State
+from ft_worker.training.progress import DdpProgress
 
 
-class _InOrder(torch.nn.Module):
-    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
-        super().__init__()
-        self.in_order = list(parameters)
+def replicated_parameters(state: State, ddp_modules: Sequence[DistributedDataParallel]) -> list[torch.Tensor]:
+    """Return those of the state's parameters that should be the same on all ranks."""
+    if (size := distributed.world_size()) == 1:
+        return state.parameters
+    over_all_ranks = [each for each in ddp_modules if each.process_group.size() == size]
+    synced = {id(parameter) for each in over_all_ranks for parameter in torch_private.ddp_parameters(each)}
+    return [each for each in state.parameters if id(each) in synced]
 
-    def forward(self, _: object) -> Any:
-        # Autograd runs first what was recorded last.
-        return sum(each.sum().real * 0 for each in reversed(self.in_order))
 
+class BucketOrder:
+    """Gives a restarted DDP the gradient buckets that it had, which decide the order of its sums.
 
-class Buckets:
+    DDP lays its buckets out anew after its first backward pass, in the order in which the gradients came. A restarted
+    job would take one step with the first layout, and from three ranks up that changes bits. So the order is recorded,
+    and a resumed job makes a backward pass that produces nothing but that order.
+    """
+
     def __init__(self, model: DistributedDataParallel) -> None:
         self._model = model
         self._parameters = [each for each in model.module.parameters() if each.requires_grad]
         self._order: list[int] = []
-        self._passes = 0  # that all-reduced, counted up to two
-        self._hooks: list[Any] = []
+        self._passes = 0
+        self._hooks: list[RemovableHandle] = []
 
-    def watch(self) -> None:
-        if self._passes == 0 and self._is_reordered():
+    def record(self) -> None:
+        """Record the order of the next backward pass, unless one has been loaded."""
+        if self._passes == 0 and self._order_matters():
             self._hooks = [
-                each.register_post_accumulate_grad_hook(functools.partial(self._note, index))
+                each.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, index))
                 for index, each in enumerate(self._parameters)
             ]
-
-    def state(self) -> dict[str, Any]:
-        return {"order": self._order, "passes": self._passes, "syncs": self._model.require_forward_param_sync}
 
     def count_step(self) -> None:
         if self._order and self._passes < 2:
             self.close()
             self._order, self._passes = list(dict.fromkeys(self._order)), self._passes + 1
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def state_dict(self) -> DdpProgress:
+        return {"order": self._order, "passes": self._passes, "syncs": self._model.require_forward_param_sync}
+
+    def load_state_dict(self, state: DdpProgress) -> None:
         """All ranks call it together."""
         model = self._model
         if all(index < len(self._parameters) for index in state["order"]):
             self._order, self._passes = state["order"], state["passes"]
-        if self._order and self._is_reordered():
+        if self._order and self._order_matters():
             self._replay(self._passes if model.static_graph else 1)
         model.require_forward_param_sync = state["syncs"]
 
@@ -60,12 +66,12 @@ class Buckets:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _is_reordered(self) -> bool:
-        """A sum of two is the same in either order."""
+    def _order_matters(self) -> bool:
+        """A sum of two is the same in either order, and DDP keeps its first layout if parameters may go unused."""
         model = self._model
         return bool(model.process_group.size() > 2 and (model.static_graph or not model.find_unused_parameters))
 
-    def _note(self, index: int, _parameter: torch.Tensor) -> None:
+    def _on_gradient(self, index: int, _parameter: torch.Tensor) -> None:
         if self._model.require_forward_param_sync:  # not in a pass under `no_sync`
             self._order.append(index)
 
@@ -73,9 +79,19 @@ class Buckets:
         model = self._model
         with contextlib.ExitStack() as undo, torch.enable_grad():
             undo.callback(setattr, model, "module", model.module)
-            model.module = _InOrder([self._parameters[index] for index in self._order])
+            model.module = _GradientsInOrder([self._parameters[index] for index in self._order])
             for _ in range(passes):
-                model.require_forward_param_sync = False  # the stand-in has no buffers to broadcast
+                model.require_forward_param_sync = False  # that module has no buffers to broadcast
                 model.forward(torch.zeros(1)).backward()
                 for each in self._parameters:
                     each.grad = None
+
+
+class _GradientsInOrder(torch.nn.Module):
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.in_order = list(parameters)
+
+    def forward(self, _: object) -> torch.Tensor | int:
+        # Autograd runs first what was recorded last.
+        return sum(each.sum().real * 0 for each in reversed(self.in_order))

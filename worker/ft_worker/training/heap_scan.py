@@ -1,110 +1,115 @@
-"""Finds the objects around `Run`'s state that bear on a resume: its DDP wrappers, its data, and what it lacks.
+"""Finds the script's objects that bear on a resume and that `Run` was not given. It looks, and changes nothing.
 
-Scripts often put `model.module` in the state, and a module does not know its wrapper, so this asks the collector.
+Scripts often put `model.module` in the state, and a module does not know its DDP wrapper. Nor does an optimizer know
+its scheduler. So this asks the garbage collector, which knows all objects.
 """
 
 import contextlib
 import gc
+import itertools
 import math
-from dataclasses import dataclass, field
-from typing import Any
+import typing
+import weakref
+from collections.abc import Callable, Container, Sized
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
 
-import torch
-import xxhash
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ft_worker import distributed, torch_private
 from ft_worker.data.introspection import LoaderInfo
 from ft_worker.state.state import State
-from ft_worker.training import missing_state
+from ft_worker.training.missing_state import Updater, missing_among
 
-_TRAINERS = (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
-_KINDS = (DistributedDataParallel, DataLoader, Dataset, *_TRAINERS)
+_KINDS = (DistributedDataParallel, DataLoader, Dataset, *typing.get_args(Updater))
 _MOST_DATASETS = 16
+_DEEPEST, _MOST_REFERENTS = 5, 256
+
+
+def objects_of(is_wanted: Callable[[type], bool]) -> list[object]:
+    """Walk the heap once. It has a million objects and a few thousand types, so only the types are asked about."""
+    everything = gc.get_objects()
+    kinds = set(filter(is_wanted, set(map(type, everything))))
+    return [each for each in everything if type(each) in kinds]
+
+
+def nearest_inside(wrapper: object, ids: Container[int]) -> set[int]:
+    """Look for known objects in a prefetcher, a generator, a `zip`, or a subset that is made for one epoch."""
+    level = [wrapper]
+    for _ in range(_DEEPEST):
+        held = (gc.get_referents(each) for each in level if not isinstance(each, type | ModuleType | FunctionType))
+        level = list(itertools.islice(itertools.chain.from_iterable(held), _MOST_REFERENTS))
+        if found := {id(each) for each in level if id(each) in ids}:
+            return found
+    return set()
 
 
 @dataclass
-class Surroundings:
-    wrappers: list[DistributedDataParallel]  # in the same order on all ranks
-    replicated: list[torch.Tensor]  # the parameters that should be the same on all ranks
-    trainers: list[Any] = field(default_factory=list)  # all optimizers, schedulers and gradient scalers
-    omitted: list[Any] = field(default_factory=list)  # those whose state a restart would lose
-    loaders: list[DataLoader[Any]] = field(default_factory=list)
-    datasets: list[Any] = field(default_factory=list)
+class ScriptObjects:
+    ddp_modules: list[DistributedDataParallel]  # those around the state's parameters, in the same order on all ranks
+    updaters: list[Updater]
+    missing: list[Updater]  # those whose state a restart would lose
+    loaders: list[DataLoader[object]]
+    datasets: list[object]  # the one that is most likely to be trained on comes first
 
     @property
-    def batches(self) -> int:
-        """How many an epoch over the likeliest dataset has, or 0 if that is not plain."""
+    def batches_per_epoch(self) -> int:
+        """Over the first dataset, or 0 if that is not known."""
         with contextlib.suppress(Exception):  # there is none, or it is not set up yet
             return max(LoaderInfo(each).batch_count or 0 for each in self.loaders if each.dataset is self.datasets[0])
         return 0
 
 
-def survey(state: State) -> Surroundings:
-    _detach_seeds((found := look_around(state)).loaders)
-    return found
+class HeapScanner:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._not_garbage = weakref.WeakSet[object]()
+
+    def scan(self) -> ScriptObjects:
+        references = [weakref.ref(each) for each in objects_of(_is_of_interest) if hasattr(each, "__weakref__")]
+        objects = self._sort(references)
+        # What looks wrong may be garbage. A collection is too slow to rule that out every time.
+        if not all(each in self._not_garbage for each in _doubtful(objects)):
+            del objects
+            gc.collect()
+            objects = self._sort(references)
+            self._not_garbage.update(_doubtful(objects))
+        return objects
+
+    def _sort(self, references: list[weakref.ref[object]]) -> ScriptObjects:
+        found = [each() for each in references]
+        places = {id(each): place for place, each in enumerate(self._state.parameters)}
+
+        def first_place(module: DistributedDataParallel) -> int:
+            return min((places[id(each)] for each in module.parameters() if id(each) in places), default=-1)
+
+        ddp_modules = [each for each in found if isinstance(each, DistributedDataParallel) and hasattr(each, "reducer")]
+        ddp_modules = sorted((each for each in ddp_modules if first_place(each) >= 0), key=first_place)
+        updaters = [each for each in found if isinstance(each, Updater)]
+        loaders = [each for each in found if isinstance(each, DataLoader)]
+        datasets = _rank_datasets(loaders, [each for each in found if isinstance(each, Dataset)])
+        return ScriptObjects(ddp_modules, updaters, missing_among(updaters, self._state), loaders, datasets)
 
 
-def look_around(state: State) -> Surroundings:
-    if (found := _survey(state)).omitted or len(found.wrappers) > 1:
-        del found
-        gc.collect()  # they may be garbage, and that is too slow to rule out every time
-        return _survey(state)
-    return found
+def _is_of_interest(kind: type) -> bool:
+    return issubclass(kind, _KINDS)
 
 
-def of_wrappers(state: State, wrappers: list[DistributedDataParallel]) -> Surroundings:
-    """For a framework, which knows its wrappers and leaves nothing out."""
-    return Surroundings(wrappers, _replicated_among(state, wrappers))
+def _doubtful(objects: ScriptObjects) -> list[object]:
+    return [*objects.missing, *(objects.ddp_modules if len(objects.ddp_modules) > 1 else ())]
 
 
-def _survey(state: State) -> Surroundings:
-    everything = gc.get_objects()
-    kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, _KINDS)}
-    found: list[Any] = [each for each in everything if type(each) in kinds]
-    loaders = [each for each in found if isinstance(each, DataLoader)]
-    places = {id(each): place for place, each in enumerate(state.parameters)}
-
-    def first_place(wrapper: DistributedDataParallel) -> int:
-        return min((places[id(each)] for each in wrapper.parameters() if id(each) in places), default=-1)
-
-    wrappers = [each for each in found if isinstance(each, DistributedDataParallel) and hasattr(each, "reducer")]
-    wrappers = sorted((each for each in wrappers if first_place(each) >= 0), key=first_place)
-    trainers = [each for each in found if isinstance(each, _TRAINERS)]
-    omitted, datasets = missing_state.among(trainers, state), _datasets(loaders, found)
-    return Surroundings(wrappers, _replicated_among(state, wrappers), trainers, omitted, loaders, datasets)
-
-
-def _datasets(loaders: list[DataLoader[Any]], found: list[Any]) -> list[Any]:
+def _rank_datasets(loaders: list[DataLoader[object]], others: list[Dataset[object]]) -> list[object]:
     """Those of the loaders come first, the largest first. Others may get one later, or if many are parts of others."""
     loaded = sorted((each.dataset for each in loaders if hasattr(each, "dataset")), key=_length, reverse=True)
-    others = [each for each in found if isinstance(each, Dataset)]
     others = sorted(others, key=_length, reverse=True) if len(others) <= _MOST_DATASETS else []
     return list({id(each): each for each in (*loaded, *others)}.values())
 
 
-def _length(dataset: Any) -> float:
+def _length(dataset: object) -> float:
     if isinstance(dataset, IterableDataset):
         return math.inf
     try:
-        return len(dataset)
-    except Exception:  # it is only a base for others, or is not set up yet
+        return len(dataset) if isinstance(dataset, Sized) else 0
+    except Exception:  # it is not set up yet
         return 0
-
-
-def _replicated_among(state: State, wrappers: list[DistributedDataParallel]) -> list[torch.Tensor]:
-    replicated = state.parameters
-    if (size := distributed.world_size()) > 1:
-        whole = [each for each in wrappers if each.process_group.size() == size]
-        synced = {id(parameter) for each in whole for parameter in torch_private.ddp_parameters(each)}
-        replicated = [each for each in replicated if id(each) in synced]
-    return replicated
-
-
-def _detach_seeds(loaders: list[DataLoader[Any]]) -> None:
-    """Persistent workers draw their seed from torch's stream once in a process, so a restart would draw once more."""
-    for each in loaders:
-        if getattr(each, "persistent_workers", False) and each.generator is None:
-            each.generator = torch.Generator().manual_seed(xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy().data))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, SupportsFloat, TypeVar
+from typing import Literal, SupportsFloat, TypeVar
 
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.monitor.sections import own_timeout
@@ -21,7 +21,7 @@ T = TypeVar("T")
 class Run:
     """Checkpoints, resume, heartbeats and a graceful stop for a training loop. Use it in a `with`, on all ranks.
 
-    Entering loads the newest whole state into `state`: from memory after a restart by `ft_launcher`, else from the
+    Entering loads the newest complete state into `state`: from memory after a restart by `ft_launcher`, else from the
     newest valid checkpoint in `folder`. Leaving normally saves the last step. On SIGTERM or SIGUSR1 all ranks save the
     same step and raise `SystemExit(75)`.
 
@@ -42,7 +42,7 @@ class Run:
     def __init__(
         self,
         folder: str | os.PathLike[str],
-        state: Mapping[str, Any],
+        state: Mapping[str, object],
         *,
         save_every: int | str | None = "10m",
         keep: int = 3,
@@ -77,7 +77,7 @@ class Run:
 
     def enumerate(self, loop: Iterable[T], start: int = 0) -> Iterator[tuple[int, T]]:
         """Like `enumerate` around `run.batches`, `run.steps` or `run.epochs`, with indices that survive a resume."""
-        return self._entered().loops.numbered(loop, start)
+        return self._entered().loops.enumerate(loop, start)
 
     def steps(self, count: int) -> Iterator[int]:
         """Like `range(count)`, from the first turn that was not finished. For loops that have no loader."""
@@ -85,7 +85,7 @@ class Run:
 
     @contextlib.contextmanager
     def section(self, name: str, timeout: float | str | None = None) -> Iterator[None]:
-        """Run code under its own timeout instead of those of a step, which also rest for ranks that wait for it.
+        """Run code under its own timeout instead of those of a step, which are also lifted for ranks that wait for it.
 
         Without `timeout`, the launcher's setting for a section of this name applies. Without that, there is no limit.
         """
@@ -109,29 +109,18 @@ class Run:
         if self._is_entered:
             raise RuntimeError("this Run has been entered already")
         state = copy.copy(self._state)  # it notes its devices, which may be others at the next entry
-        self._session, self._is_entered = RunSession(state, self._given, self._schedule, self.monitor), True
-        try:
-            self._session.open(self._name, self._folder)
-        except BaseException as error:
-            self._leave(error)
-            raise
+        self._session = RunSession(state, self._given, self._folder, self._name, self._schedule, self.monitor)
+        self._session.__enter__()
+        self._is_entered = True
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
-                self._entered().finish()
-        except BaseException as failure:
-            error = failure
-            raise
+            self._entered().__exit__(kind, error, traceback)
         finally:
-            self._leave(error)
-
-    def _leave(self, error: BaseException | None) -> None:
-        session, self._is_entered = self._entered(), False
-        session.leave(error)
+            self._is_entered = False
 
     def _entered(self) -> RunSession:
         if self._session is None or not self._is_entered:

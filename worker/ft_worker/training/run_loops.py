@@ -1,4 +1,4 @@
-"""The loops that `Run` hands to a script: they know their position, skip to a saved one, and find the boundaries."""
+"""The loops that `Run` hands to a script: they keep a position, fast-forward to a saved one, and find boundaries."""
 
 import contextlib
 import functools
@@ -8,18 +8,24 @@ from typing import Any, Protocol, TypeVar
 from ft_worker.data import sampler
 from ft_worker.data.loader import LoaderPass
 from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.protocol.client import report
+from ft_worker.monitor.sections import end_if_open
+from ft_worker.protocol.client import notice
 from ft_worker.state import rng, tree
-from ft_worker.training.loops import Listener, Loops, Position
+from ft_worker.training.loops import LoopListener, Loops, Position
+from ft_worker.training.progress import Progress
 from ft_worker.training.step_counter import StepCounter
 
 T = TypeVar("T")
 
 
-class ScriptListener(Listener, Protocol):
+class RunLoopListener(LoopListener, Protocol):
     def on_first_loop(self) -> None: ...
 
-    def on_pass(self, loader: Any, *, is_resumed: bool) -> None: ...
+    def on_loader_given(self, source: object) -> None:
+        """The script has passed `source` to `run.batches`, which has not touched it yet, and may skip it."""
+
+    def on_pass(self, loader: object, *, is_resumed: bool) -> None:
+        """A loop is about to yield the batches of `loader`, which is None for `run.steps`."""
 
     def on_training(self) -> None:
         """The loop under way has reached its first boundary, so it is no evaluation."""
@@ -27,51 +33,29 @@ class ScriptListener(Listener, Protocol):
     def on_training_loop_end(self) -> None: ...
 
 
-class ScriptLoops(Loops):
-    _listener: ScriptListener
+class RunLoops(Loops):
+    _listener: RunLoopListener
 
-    def __init__(self, steps: StepCounter, monitor: RankMonitorClient, listener: ScriptListener) -> None:
+    def __init__(self, steps: StepCounter, monitor: RankMonitorClient, listener: RunLoopListener) -> None:
         super().__init__(steps, monitor, listener)
-        self.has_broken_late = False  # after the body's work, so that a resumed job would not come to that `break`
+        self.has_broken_at_bottom = False  # after the body's work, so a resumed job would not come to that `break`
         self.skips_everything = False
-        self._feed: LoaderPass | None = None
-        # The random streams at the latest epoch's start and loop's end. What the script drew there, it draws again.
-        self._streams_at: dict[str, tuple[list[int], str]] = {}
-        self._put_off: dict[str, Any] | None = None
+        self._pass: LoaderPass | None = None
+        # The generators at the latest epoch's start and loop's end. What the script drew there, it draws again.
+        self._rng_at: dict[str, tuple[list[int], str]] = {}
+        self._is_rng_postponed = False
         self._on_boundary: Callable[[], None] = listener.on_boundary
-        self._stages = 0  # begun so far
-        self._epochs = 0
-        self._measured = -1  # the last stage whose total of steps has been worked out
+        self._stages_begun = 0
+        self._epoch_count = 0
+        self._estimated_stage = -1  # the last one whose total of steps has been worked out
         self._epoch: Position | None = None  # the start of the epoch under way
         self._loops_in_epoch = 0
         self._is_loop_finished = self._was_evaluation = False
         self._body: object | None = None  # stands for the loop whose body is running
 
-    def resume(self, progress: dict[str, Any], *, is_finished: bool) -> None:
-        super().resume(progress, is_finished=is_finished)
-        self.skips_everything, self._streams_at = is_finished, progress.get("streams_at", {})
-
-    def put_off_streams(self, streams: dict[str, Any]) -> None:
-        """Give the code before the loops the `streams` of the first attempt, so that it splits the data alike."""
-        if self._saved is not None and self.position != Position():
-            self._put_off = self._saved.rng
-            rng.restore(streams)
-
-    def catch_up(self) -> None:
-        if self._put_off is not None:
-            rng.restore(self._put_off)
-            self._put_off = None
-
-    def close(self) -> None:
-        super().close()
-        self._feed = None
-
-    def progress_at(self, position: Position) -> dict[str, Any]:
-        return super().progress_at(position) | {"streams_at": self._streams_at}
-
     @property
     def has_begun(self) -> bool:
-        return self._stages > 0
+        return self._stages_begun > 0
 
     @property
     def is_in_batch(self) -> bool:
@@ -82,10 +66,38 @@ class ScriptLoops(Loops):
         return self._epoch is not None and self._loops_in_epoch > 0 and not self.is_in_batch
 
     @property
-    def is_skipping(self) -> bool:
-        return self._saved is not None and self._stages > 0 and not self.skips_everything
+    def is_fast_forwarding(self) -> bool:
+        return self._saved is not None and self.has_begun and not self.skips_everything
 
-    def numbered(self, items: Iterable[T], start: int) -> Iterator[tuple[int, T]]:
+    def resume(self, progress: Progress) -> None:
+        super().resume(progress)
+        self._rng_at = progress["streams_at"]
+
+    def skip_everything(self) -> None:
+        """The earlier attempt had broken out of its loops, so none of them yields anything."""
+        self.skips_everything = self.has_ended_early = True
+
+    def postpone_saved_rng(self, first_rng: dict[str, Any]) -> None:
+        """Give the code before the loops the generators of the first attempt, so that it splits the data alike."""
+        if self._saved is not None and self.position != Position():
+            self._is_rng_postponed = True
+            rng.restore(first_rng)
+
+    def restore_postponed_rng(self) -> None:
+        if self._is_rng_postponed and self._saved is not None:
+            self._is_rng_postponed = False
+            rng.restore(self._saved["rng"])
+
+    def progress_at(self, position: Position) -> dict[str, object]:
+        progress = super().progress_at(position)
+        progress["streams_at"] = self._rng_at
+        return progress
+
+    def close(self) -> None:
+        super().close()
+        self._pass = None
+
+    def enumerate(self, items: Iterable[T], start: int) -> Iterator[tuple[int, T]]:
         was_in_batch, was_in_epoch, count = self.is_in_batch, self._epoch is not None, 0
         for item in items:
             if self.is_in_batch and not was_in_batch:
@@ -98,98 +110,100 @@ class ScriptLoops(Loops):
     def epochs(self, count: int) -> Iterator[int]:
         if self._epoch is not None or self.is_in_batch:
             raise RuntimeError("run.epochs() cannot be nested in another of Run's loops")
-        stage, self._epochs = self._begin_stage(), count
-        if self.skips_everything or (self._saved and self._saved.position.stage > stage):
+        stage, self._epoch_count = self._begin_stage(), count
+        if self.skips_everything or (self._saved and self.position.stage > stage):
             return
         if self._saved is None:
             self.position = Position(stage)
         elif self.position.loop == self.position.done == 0 or self.position.epoch >= count:
-            self._arrive()
-        self.was_broken = True
+            self._end_fast_forward()
+        self.has_ended_early = True  # unless the loop gets to its end
         try:
             for epoch in range(self.position.epoch, count):
                 self._epoch, self._loops_in_epoch, self._is_loop_finished = Position(stage, epoch), 0, False
                 sampler.set_epoch_of_all(epoch)  # for one that is hidden inside the script's own wrapper
-                self.has_broken_late = False
-                self._come_by("epoch", self._epoch)
+                self.has_broken_at_bottom = False
+                self._record_or_replay_rng("epoch", self._epoch)
                 yield epoch
                 self._leave_body()  # of a loop that was broken out of, and that something still refers to
-                self._steps.settle()
-                self.position, self._saved, self._feed = self._epoch.next_epoch(), None, None
+                self._steps.count_steps_outside_batch()
+                self.position, self._saved, self._pass = self._epoch.next_epoch(), None, None
                 self._epoch = None
                 self._monitor.heartbeat_writer.excuse_silence()
                 if not self._steps.has_waiting_gradients():
                     self._listener.on_boundary()
-            self.was_broken = False
+            self.has_ended_early = False
         finally:
             if self._epoch is not None and self._is_loop_finished:  # a `break` in the epoch's tail, which has run
-                self.position, self.has_broken_late = self._epoch.next_epoch(), True
+                self.position, self.has_broken_at_bottom = self._epoch.next_epoch(), True
             self._epoch = None
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
+        self._listener.on_loader_given(loader)
         if self.is_in_batch:
             yield from self._nested(loader)
             return
         here, start = self._begin_loop()
-        loop, saved = f"{here.stage}/{here.loop}", self._saved
-        was_used = self._feeds.restore(loop, loader, is_under_way=start is not None and start.done > 0)
+        loop, saved, states = f"{here.stage}/{here.loop}", self._saved, self._loader_states
+        was_used = states.restore(loop, loader, is_under_way=start is not None and start.done > 0)
         if start is None:
             return
-        with self._unless_evaluation():
-            self._feed = feed = LoaderPass(loader, start.epoch if self._epoch is not None else None, str(here[:3]))
-            self._listener.on_pass(feed.info.loader, is_resumed=bool(saved and start.done))
-            if saved and saved.bookmark and start.done:
+        with self._undoing_evaluation():
+            self._pass = this = LoaderPass(loader, start.epoch if self._epoch is not None else None, str(here[:3]))
+            self._listener.on_pass(this.info.loader, is_resumed=bool(saved and start.done))
+            if saved and saved["bookmark"] and start.done:
                 excuse = self._monitor.heartbeat_writer.excuse_silence
-                batches = self._feeds.resume_pass(loop, feed, saved.bookmark, saved.cursor, start.done, excuse)
+                batches = states.resume_pass(loop, this, saved["bookmark"], saved["cursor"], start.done, excuse)
             else:
-                self._feeds.begin(loop, feed)
-                self._arrive()
-                batches = feed.start(was_used)
+                states.begin(loop, this)
+                self._end_fast_forward()
+                batches = this.start(was_used)
             try:
-                yield from self._run(batches, start, feed.info.batch_size, feed.info.batch_count)
+                yield from self._run(batches, start, this.info.batch_size, this.info.batch_count)
             finally:
-                self._feeds.end(loop, self.position.done)
+                self._loader_states.end(loop, self.position.done)
 
     def steps(self, count: int) -> Iterator[int]:
         if self.is_in_batch:
             yield from self._nested(range(count))
         elif (start := self._begin_loop()[1]) is not None:
-            with self._unless_evaluation():
-                self._feed = None
+            with self._undoing_evaluation():
+                self._pass = None
                 self._listener.on_pass(None, is_resumed=False)
                 yield from self._run(iter(range(start.done, count)), start, None, count)
 
     @contextlib.contextmanager
-    def _unless_evaluation(self) -> Iterator[None]:
-        """A loop that does not train leaves the position where it was. Only some ranks may run it."""
-        before, self._was_evaluation = (self.position, self.was_broken, self._is_loop_finished, self._feed), False
+    def _undoing_evaluation(self) -> Iterator[None]:
+        """A loop that does not train leaves the position where it was, since only some ranks may run it."""
+        before = self.position, self.has_ended_early, self._is_loop_finished, self._pass
+        self._was_evaluation = False
         try:
             yield
         finally:
             if self._was_evaluation:
-                self.position, self.was_broken, self._is_loop_finished, self._feed = before
+                self.position, self.has_ended_early, self._is_loop_finished, self._pass = before
 
-    def _place_in_pass(self, position: Position) -> tuple[Any, str]:
-        if self._feed is None or not position.done:
+    def _place_in_pass(self, position: Position) -> tuple[str | None, str]:
+        if self._pass is None or not position.done:
             return None, ""
-        return self._feed.state_text, self._feed.cursor(position.done)
+        return self._pass.state_text, self._pass.cursor(position.done)
 
-    def _come_by(self, kind: str, where: Position) -> None:
-        """Note the random streams here, or on the way to a saved position take those that were noted."""
+    def _record_or_replay_rng(self, kind: str, where: Position) -> None:
+        """Record the generators' state here, or during the fast-forward put back the one that was recorded."""
         if self._saved is None:
-            earlier = self._streams_at if kind == "loop" else {}
-            self._streams_at = earlier | {kind: (list(where[:3]), tree.as_text(rng.capture()))}
-        elif kind in self._streams_at and self._streams_at[kind][0] == list(where[:3]) and not self.skips_everything:
-            rng.restore(tree.from_text(self._streams_at[kind][1]))
+            earlier = self._rng_at if kind == "loop" else {}
+            self._rng_at = earlier | {kind: (list(where[:3]), tree.as_text(rng.capture()))}
+        elif kind in self._rng_at and self._rng_at[kind][0] == list(where[:3]) and not self.skips_everything:
+            rng.restore(tree.from_text(self._rng_at[kind][1]))
 
     def _begin_stage(self) -> int:
-        if self._stages == 0:
+        if not self.has_begun:
             self._listener.on_first_loop()
-            self.catch_up()
-        if self._stages == 0 and self._saved and not self.skips_everything:
-            self._listener.on_skipping()
-        self._stages += 1
-        return self._stages - 1
+            self.restore_postponed_rng()
+            if self._saved and not self.skips_everything:
+                self._listener.on_fast_forward()
+        self._stages_begun += 1
+        return self._stages_begun - 1
 
     def _begin_loop(self) -> tuple[Position, Position | None]:
         """Return the loop's beginning, and where it starts now: None if an earlier attempt finished it."""
@@ -198,18 +212,20 @@ class ScriptLoops(Loops):
         else:
             here = self._epoch._replace(loop=self._loops_in_epoch)
             self._loops_in_epoch += 1
-        if self.skips_everything or (self._saved and self._saved.position[:3] > here[:3]):
-            self._come_by("loop", here)
+        saved = self.position if self._saved else here
+        if self.skips_everything or saved[:3] > here[:3]:
+            self._record_or_replay_rng("loop", here)
             return here, None
-        if self._saved and self._saved.position[:3] < here[:3]:
+        if saved[:3] < here[:3]:
             self._saved = None
-        return here, self._saved.position if self._saved else here
+            return here, here
+        return here, saved
 
     def _run(self, items: Iterator[T], start: Position, batch_size: int | None, length: int | None) -> Iterator[T]:
-        self._arrive()
-        self._steps.settle()
-        self.position, self.was_broken, self._is_loop_finished, this = start, True, False, object()
-        before = None if self._steps.has_waiting_gradients() else self._steps.mark()
+        self._end_fast_forward()
+        self._steps.count_steps_outside_batch()
+        self.position, self.has_ended_early, self._is_loop_finished, this = start, True, False, object()
+        before = None if self._steps.has_waiting_gradients() else self._steps.signature()
         self._global_batch.begin_loop(batch_size)
         self._on_boundary = functools.partial(self._on_first_boundary, start, self._steps.total, length)
         try:
@@ -225,41 +241,43 @@ class ScriptLoops(Loops):
         except GeneratorExit:  # a `break`, or an exception on its way out
             if self._body is this and self._leave_body() and self._steps.batch_has_stepped:
                 self._finish_batch()
-                self.has_broken_late = True
+                self.has_broken_at_bottom = True
             raise
         finally:
-            if is_evaluation := self._steps.mark() == before:
+            if is_evaluation := self._steps.signature() == before:
                 self._steps.forget_evaluation()
             self._was_evaluation = is_evaluation and not start.done
-        self.was_broken, self._is_loop_finished = self._epoch is not None, True
+        self.has_ended_early, self._is_loop_finished = self._epoch is not None, True
         if not self._was_evaluation:
-            self._come_by("loop", start)
+            self._record_or_replay_rng("loop", start)
             self._listener.on_training_loop_end()
 
     def _on_first_boundary(self, start: Position, steps_before: int, length: int | None) -> None:
-        """It shows how many batches make a step, and so at which step the stage will end."""
-        self._on_boundary, self.has_broken_late = self._listener.on_boundary, False
+        """A loop's first boundary shows how many batches make a step, and so at which step the stage will end."""
+        self._on_boundary, self.has_broken_at_bottom = self._listener.on_boundary, False
         self._listener.on_training()
-        if self._measured != start.stage:
-            here, steps, total, self._measured = self.position, self._steps.total, 0, start.stage
+        if self._estimated_stage != start.stage:
+            here, steps, total, self._estimated_stage = self.position, self._steps.total, 0, start.stage
             if length is not None:
-                epochs_left = self._epochs - here.epoch - 1 if self._epoch is not None else 0
+                epochs_left = self._epoch_count - here.epoch - 1 if self._epoch is not None else 0
                 batches_left = length * (1 + epochs_left) - here.done
                 total = steps + batches_left * (steps - steps_before) // (here.done - start.done)
             self._monitor.heartbeat_writer.set_total_steps(total)
         self._listener.on_boundary()
 
     def _leave_body(self) -> bool:
-        was_in_body, self._body = self.is_in_batch and self._monitor.is_initialized, None
-        if was_in_body and "step" in self._monitor.heartbeat_writer.open_sections:
-            self._monitor.end_section("step")
+        """Return whether a body was running. A generator may also be closed long after its `Run` has been left."""
+        was_in_body, self._body = self._body is not None and self._monitor.is_initialized, None
+        if was_in_body:
+            end_if_open(self._monitor, "step")
         return was_in_body
 
     def _finish_batch(self) -> bool:
         is_boundary = self._steps.end_batch()
-        self.position = Position(*self.position[:3], self.position.done + 1)
-        self._monitor.heartbeat_writer.end_batch(self._steps.settled)
-        self._global_batch.count(is_boundary)
+        stage, epoch, loop, done = self.position
+        self.position = Position(stage, epoch, loop, done + 1)
+        self._monitor.heartbeat_writer.end_batch(self._steps.finished)
+        self._global_batch.count_batch(is_boundary)
         return is_boundary
 
     def _nested(self, items: Iterable[T]) -> Iterator[T]:
@@ -269,4 +287,4 @@ class ScriptLoops(Loops):
             yield item
             self._monitor.send_heartbeat()
         if self._steps.total != step:
-            report("notice", text="a loop of Run's trains inside another. Only the outer one's position is saved.")
+            notice("a loop of Run's trains inside another. Only the outer one's position is saved.")

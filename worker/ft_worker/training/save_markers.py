@@ -11,9 +11,9 @@ import functools
 import linecache
 import secrets
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from ft_worker.distributed import Peers
 from ft_worker.protocol import user_code
@@ -22,11 +22,13 @@ _PREFIX = ".ft-unfinished-"
 _LOOPS, _SCOPES = ast.For | ast.While, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda
 
 
-class Markers:
+class SaveMarkers:
     def __init__(self, peers: Peers, folder: Path) -> None:
         """All ranks call it."""
         self._peers, self._folder = peers, folder
-        self.found: list[str] = peers.broadcast(self._list() if peers.rank == 0 else None)
+        self.found: list[str] = peers.broadcast(
+            [each.name for each in folder.glob(f"{_PREFIX}*")] if peers.rank == 0 else []
+        )
         self.has_passed_over = False
         self._own: list[str] = []
 
@@ -41,17 +43,15 @@ class Markers:
             self._remove(self._own.pop())
 
     def clear(self) -> None:
+        """The last state has been saved, so the markers of earlier attempts go too."""
         self.confirm()
         for name in self.found if self._peers.rank == 0 else ():
             self._remove(name)
 
-    def is_wanted(self, progress: dict[str, Any]) -> bool:
+    def is_unmarked(self, progress: Mapping[str, object]) -> bool:
         is_marked = progress.get("marker") in self.found
         self.has_passed_over |= is_marked
         return not is_marked
-
-    def _list(self) -> list[str]:
-        return [each.name for each in self._folder.glob(f"{_PREFIX}*")]
 
     def _make(self) -> str:
         self._own.append(name := _PREFIX + secrets.token_hex(6))
@@ -65,15 +65,13 @@ class Markers:
 
 
 def _may_leave_loop() -> bool:
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if user_code.is_user_file(file := frame.f_code.co_filename) and _has_exit_after(file, frame.f_lineno or 0):
-            return True
-    return False
+    places = ((frame.f_code.co_filename, line or 0) for frame, line in traceback.walk_stack(sys._getframe(1)))
+    return any(user_code.is_user_file(file) and _has_exit_after(file, line) for file, line in places)
 
 
 @functools.cache
 def _has_exit_after(file: str, line: int) -> bool:
+    """Say whether a loop around the line has a `break`, a `return` or an exit further down."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):

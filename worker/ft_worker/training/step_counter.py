@@ -1,4 +1,4 @@
-"""Counts optimizer steps, and knows whether gradients are waiting for one."""
+"""Counts optimizer steps through hooks, and knows whether gradients are waiting for one."""
 
 import time
 from collections import Counter
@@ -16,23 +16,23 @@ class StepCounter:
     """With several optimizers, a batch counts the steps of the one that took most. With none, each batch is a step."""
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        self.settled = 0
+        self.finished = 0  # the steps of all batches that have ended, over all attempts
         self.batches = 0  # that have ended in this attempt
         self.began_at = 0.0  # when the latest batch that stepped first called an optimizer, by `perf_counter`
         self._optimizers = optimizers
-        self._fresh = Counter[int]()
+        self._in_batch = Counter[int]()  # the steps of the batch under way, by the optimizer's id
         self._is_accumulating = False
-        self._used: dict[int, tuple[int, object]] = {}  # by optimizer: when it last stepped, and on which gradients
+        self._last_step: dict[int, tuple[int, object]] = {}  # by the optimizer's id: when, and on which gradients
         self._hooks = [each.register_step_post_hook(self._count) for each in optimizers]
         self._hooks += [each.register_step_pre_hook(self._note_start) for each in optimizers]
 
     @property
     def total(self) -> int:
-        return self.settled + max(self._fresh.values(), default=0)
+        return self.finished + max(self._in_batch.values()) if self._in_batch else self.finished
 
     @property
     def batch_has_stepped(self) -> bool:
-        return bool(self._fresh) or not self._optimizers
+        return bool(self._in_batch) or not self._optimizers
 
     @property
     def batch_ends_on_boundary(self) -> bool:
@@ -41,34 +41,34 @@ class StepCounter:
     def end_batch(self) -> bool:
         """Return whether the batch ended on a boundary."""
         is_boundary, self.batches = self.batch_ends_on_boundary, self.batches + 1
-        self.settled = self.total if self._optimizers else self.settled + 1
+        self.finished = self.total_with_this_batch()
         for each in self._optimizers if len(self._optimizers) > 1 else ():
-            if id(each) in self._fresh:
-                self._used[id(each)] = self.settled, _mark(_gradients([each]))
-        self._fresh.clear()
+            if id(each) in self._in_batch:
+                self._last_step[id(each)] = self.finished, _signature_of(_gradients([each]))
+        self._in_batch.clear()
         self._is_accumulating = not is_boundary
         return is_boundary
 
-    def settle(self) -> None:
-        """Take in steps that were made outside a batch."""
-        if self._fresh:
+    def count_steps_outside_batch(self) -> None:
+        if self._in_batch:
             self.end_batch()
 
     def go_back_to(self, step: int) -> None:
-        self.settled = step
-        self._fresh.clear()
+        self.finished = step
+        self._in_batch.clear()
 
     def total_with_this_batch(self) -> int:
-        return self.total if self._optimizers else self.settled + 1
+        return self.total if self._optimizers else self.finished + 1
 
     def has_waiting_gradients(self) -> bool:
-        return self._is_accumulating and not self._fresh and any(True for _ in _gradients(self._optimizers))
+        return self._is_accumulating and not self._in_batch and any(True for _ in _gradients(self._optimizers))
 
-    def mark(self) -> object:
+    def signature(self) -> object:
         """Return a value that stays the same through a loop that does not train."""
-        return self.total, _mark(_gradients(self._optimizers))
+        return self.total, _signature_of(_gradients(self._optimizers))
 
     def forget_evaluation(self) -> None:
+        """The batches that have ended with no step were an evaluation's, so no gradients are waiting."""
         self._is_accumulating = False
 
     def close(self) -> None:
@@ -76,21 +76,21 @@ class StepCounter:
             hook.remove()
 
     def _note_start(self, *_: object) -> None:
-        if not self._fresh and not torch.compiler.is_compiling():
+        if not self._in_batch and not torch.compiler.is_compiling():
             self.began_at = time.perf_counter()
 
     def _count(self, optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
-        self._fresh[id(optimizer)] += 1
+        self._in_batch[id(optimizer)] += 1
 
     def _is_behind(self, optimizer: torch.optim.Optimizer) -> bool:
         """Say whether it has new gradients, on which no optimizer has stepped in this batch."""
-        if id(optimizer) in self._fresh:
+        if id(optimizer) in self._in_batch:
             return False
-        when, used = self._used.setdefault(id(optimizer), (self.settled, []))
-        taken = set(map(id, _gradients([each for each in self._optimizers if id(each) in self._fresh])))
+        when, used = self._last_step.setdefault(id(optimizer), (self.finished, []))
+        taken = set(map(id, _gradients([each for each in self._optimizers if id(each) in self._in_batch])))
         gradients = list(_gradients([optimizer]))
-        is_new = any(id(each) not in taken for each in gradients) and _mark(gradients) != used
-        return is_new and self.settled - when < _LONGEST_ACCUMULATION
+        is_new = any(id(each) not in taken for each in gradients) and _signature_of(gradients) != used
+        return is_new and self.finished - when < _LONGEST_ACCUMULATION
 
 
 def _gradients(optimizers: Collection[torch.optim.Optimizer]) -> Iterator[torch.Tensor]:
@@ -98,5 +98,5 @@ def _gradients(optimizers: Collection[torch.optim.Optimizer]) -> Iterator[torch.
     return (each.grad for group in groups for each in group["params"] if each.grad is not None)
 
 
-def _mark(gradients: Iterable[torch.Tensor]) -> object:
+def _signature_of(gradients: Iterable[torch.Tensor]) -> object:
     return [(id(each), torch_private.write_count(each)) for each in gradients]

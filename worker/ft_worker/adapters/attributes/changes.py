@@ -9,8 +9,9 @@ import torch
 
 from ft_worker import torch_private
 from ft_worker.adapters.attributes import kinds
-from ft_worker.adapters.attributes.codec import KEEP_CURRENT, Decoder, Encoder, MissingObject, Modes, Unsaveable
+from ft_worker.adapters.attributes.codec import KEEP_CURRENT, Decoder, Encoder, MissingObject, Unsaveable
 from ft_worker.adapters.attributes.origins import Contents, Origins, device_of
+from ft_worker.adapters.generators import Modes
 
 _ABSENT = object()
 _DELETED = ("gone",)

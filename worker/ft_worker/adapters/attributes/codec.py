@@ -15,7 +15,7 @@ import torch
 
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.origins import Origins, device_of
-from ft_worker.adapters.generators import Generators
+from ft_worker.adapters.generators import Generators, Modes
 from ft_worker.errors import CheckpointError
 from ft_worker.state.serialize import serialize
 
@@ -23,12 +23,6 @@ KEEP_CURRENT = ("left",)  # it stays as the restarted script has it
 _UNCHANGED = ("first",)  # a member of a dict or an object that is as it was before the training
 _NUMBERS = kinds.SCALARS - {str}
 _MAX_DEPTH = 32
-
-
-def Modes(module: torch.nn.Module) -> Any:  # TRANSITIONAL: until Modes is in a module that does not import this one
-    from ft_worker.adapters import extra_state
-
-    return extra_state.Modes(module)
 
 
 class Unsaveable(Exception):

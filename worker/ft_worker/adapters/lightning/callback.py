@@ -5,20 +5,20 @@ import functools
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils.data import DataLoader
 
 from ft_worker import torch_private
 from ft_worker.adapters import places
-from ft_worker.adapters.fit_start import Start, start_of
+from ft_worker.adapters.fit_start import FitStart, start_of
 from ft_worker.adapters.lightning import PACKAGES
 from ft_worker.monitor.client import AdapterClient, RankMonitorClient
+from ft_worker.monitor.sections import end_if_open
 from ft_worker.protocol import env_vars
 from ft_worker.training.schedule import Schedule
 
-if TYPE_CHECKING:
-    from ft_worker.adapters.fit_start import Start
+_NOT_PICKLED = {"_monitor": None, "_undo": None}
 
 
 class LightningCallback:
@@ -33,6 +33,8 @@ class LightningCallback:
         keep: How many of the newest checkpoints stay.
     """
 
+    is_added_by_launcher = False
+
     def __new__(cls, *_args: Any, **_kwargs: Any) -> "LightningCallback":
         if not (bases := tuple(sys.modules[name].Callback for name in PACKAGES if name in sys.modules)):
             raise RuntimeError("import lightning or pytorch_lightning before making a LightningCallback")
@@ -46,24 +48,27 @@ class LightningCallback:
         self._schedule = functools.partial(Schedule, save_every, keep)
         self._schedule()  # refuses bad arguments now
         self._place = None if folder is None else _checked_place(folder)
-        self._next: tuple[places.Place, Start] | None = None  # from `Trainer.fit`, under `ft_launcher`
-        self._is_unasked = False
+        self._next: tuple[places.Place, FitStart] | None = None  # from `Trainer.fit`, under `ft_launcher`
         self._monitor: RankMonitorClient | None = None
         self._undo: contextlib.ExitStack | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         kind = vars(type(self)).get("_declared", type(self))
-        return _remade, (kind, [name for name in PACKAGES if name in sys.modules]), vars(self) | _AT_REST
+        return _remade, (kind, [name for name in PACKAGES if name in sys.modules]), vars(self) | _NOT_PICKLED
+
+    def prepare_fit(self, place: places.Place, start: FitStart) -> places.Place:
+        """`ft_launcher`'s patch of `Trainer.fit` calls it. Return where the fit will keep its state."""
+        self._next = place, start
+        return self._place or place
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         # Only now, since they bring in DCP.
-        from ft_worker.adapters.auto_session import Claim
+        from ft_worker.adapters.auto_session import Fit
         from ft_worker.adapters.lightning import driver
 
         self._end()
-        if stage != "fit" or self is not next(
-            each for each in trainer.callbacks if isinstance(each, LightningCallback)
-        ):
+        first = next(each for each in trainer.callbacks if isinstance(each, LightningCallback))
+        if stage != "fit" or self is not first:
             return
         (place, start), self._next = self._next or (places.in_run_folder("lightning", "fit"), None), None
         if (place := self._place or place) is None:  # inside another fit
@@ -71,8 +76,8 @@ class LightningCallback:
         start = start or start_of_fit(trainer, module, trainer.datamodule, None)
         self._monitor, self._undo = AdapterClient(), contextlib.ExitStack()
         self._undo.callback(self._monitor.shutdown_workload_monitoring)
-        claim = Claim(place, start, is_unasked=self._is_unasked)
-        self._undo.enter_context(driver.attached(trainer, claim, self._schedule(), self._monitor))
+        fit = Fit(place, start, self._schedule(), is_required=not self.is_added_by_launcher)
+        self._undo.enter_context(driver.attached(trainer, fit, self._monitor))
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._end()
@@ -103,26 +108,19 @@ class LightningCallback:
 
     def _open(self, section: str) -> None:
         if self._monitor is not None:
-            if not self._monitor.is_initialized:  # a fit that cannot be resumed is watched all the same
+            if not self._monitor.is_initialized:  # a fit that cannot be resumed is monitored all the same
                 self._monitor.init_workload_monitoring()
             self._close(section)
             self._monitor.start_section(section)
 
     def _close(self, section: str) -> None:
-        if (
-            self._monitor is not None
-            and self._monitor.is_initialized
-            and section in self._monitor.heartbeat_writer.open_sections
-        ):
-            self._monitor.end_section(section)
+        if self._monitor is not None:
+            end_if_open(self._monitor, section)
 
     def _end(self) -> None:
         undo, self._undo, self._monitor = self._undo, None, None
         if undo is not None:
             undo.close()
-
-
-_AT_REST = {"_monitor": None, "_undo": None}
 
 
 def _checked_place(folder: str | os.PathLike[str]) -> places.Place:
@@ -134,19 +132,18 @@ def _checked_place(folder: str | os.PathLike[str]) -> places.Place:
 
 @functools.cache
 def _joined(kind: type, bases: tuple[type, ...]) -> Any:
+    """Return a subclass that is also a `Callback` of the packages that have been imported."""
     return type(kind.__name__, (kind, *bases), {"__module__": kind.__module__, "_declared": kind})
 
 
 def _remade(kind: type[LightningCallback], packages: list[str]) -> LightningCallback:
+    """Users' pickles name this function."""
     for name in packages:
         __import__(name)
     return kind.__new__(kind)
 
 
-# How a Lightning fit sets out.
-
-
-def start_of_fit(trainer: Any, module: Any, data: Any, ckpt_path: Any) -> Start:
+def start_of_fit(trainer: Any, module: Any, data: Any, ckpt_path: Any) -> FitStart:
     """`data` is the data module or the training loader, where the script has given one."""
     module = torch_private.unwrap(module)
     settings = {

@@ -11,74 +11,71 @@ from ft_worker.errors import CheckpointError
 from ft_worker.state import rng
 from ft_worker.state.rng import RngStateCache
 
+# Where a loader is in its epoch: the passes begun, the batches taken from the last, how that began, and its cursor.
+LoaderPosition = tuple[int, int, str, str] | None
+
 
 class ResumableLoaders:
     def __init__(self, sign_of_life: Callable[[], None]) -> None:
-        self.feeds, self.sign_of_life = LoaderStates(), sign_of_life
-        self.streams_at_position: dict[str, Any] | None = None
-        self.is_parked = False  # a resumed fit is on its way to its position, and Lightning's own passes are empty
-        self._taps: list[_Tap] = []
-        self._marks: list[Any] | None = None  # for the next pass to begin at
+        self.states, self.sign_of_life = LoaderStates(), sign_of_life
+        self.rng_at_position: dict[str, Any] | None = None
+        self.yields_nothing = False  # while Lightning begins passes that must not touch the loaders yet
+        self._wrapped: list[_EpochLoader] = []
+        self._resume_at: list[LoaderPosition] | None = None  # for the next epoch to be iterated
         self._used_before: list[Any] = []
-        self._streams = RngStateCache()
+        self._rng = RngStateCache()
         self._before_fetch: dict[str, Any] = {}
 
     @property
     def batch_size(self) -> int | None:
-        return self._taps[0].info.batch_size if self._taps else None
+        return self._wrapped[0].info.batch_size if self._wrapped else None
 
-    def taps(self, loaders: list[Any], epoch: int) -> list["_Tap"]:
+    def wrap(self, loaders: list[Any], epoch: int) -> list["_EpochLoader"]:
         """Return what an epoch iterates over in the place of `loaders`."""
-        marks, self._marks = self._marks or [None] * len(loaders), None
-        if len(marks) != len(loaders):
-            raise CheckpointError(f"cannot resume: the fit has {len(loaders)} training loaders, and had {len(marks)}")
-        self._taps = [
-            _Tap(self, loader, index, epoch, mark)
-            for index, (loader, mark) in enumerate(zip(loaders, marks, strict=True))
-        ]
-        return self._taps
+        saved, self._resume_at = self._resume_at or [None] * len(loaders), None
+        if len(saved) != len(loaders):
+            raise CheckpointError(f"cannot resume: the fit has {len(loaders)} training loaders, and had {len(saved)}")
+        self._wrapped = [_EpochLoader(self, each, index, epoch, saved[index]) for index, each in enumerate(loaders)]
+        return self._wrapped
 
-    def note_fetch(self) -> None:
+    def before_fetch_ahead(self) -> None:
         """Lightning reads one batch ahead of a loader with no length, so its position is that before the last fetch."""
-        self._before_fetch = {"marks": self._mark(), "rng": self._streams.capture()}
+        self._before_fetch = self.position(is_ahead=False) | {"rng": self._rng.capture()}
 
     def position(self, is_ahead: bool) -> dict[str, Any]:
-        return self._before_fetch if is_ahead else {"marks": self._mark(), "rng": None}
+        return self._before_fetch if is_ahead else {"marks": [each.position() for each in self._wrapped], "rng": None}
 
     def end_epoch(self) -> None:
-        for each in self._taps:
+        for each in self._wrapped:
             each.end_pass()
 
-    def take_up(self, loaders: list[Any], position: dict[str, Any] | None) -> None:
+    def restore(self, loaders: list[Any], position: dict[str, Any] | None) -> None:
         """Put the loaders back as they were. With a `position`, the next epoch to be iterated begins there."""
-        self.is_parked, self._marks = False, position["marks"] if position else None
-        self.streams_at_position = position["rng"] if position else None
+        self.yields_nothing = False
+        self._resume_at, self.rng_at_position = (position["marks"], position["rng"]) if position else (None, None)
         for index, loader in enumerate(loaders):
             if torch_private.has_live_workers(loader) and LoaderInfo(loader).has_persistent_workers:
                 torch_private.end_workers(loader)
-            if self.feeds.restore(_key(index), loader, is_under_way=position is not None):
+            if self.states.restore(_key(index), loader, is_under_way=position is not None):
                 self._used_before.append(loader)
 
-    def take_earlier_use(self, loader: Any) -> bool:
+    def pop_earlier_use(self, loader: Any) -> bool:
         """Say whether an earlier attempt has used the loader. Only its first pass in this attempt is told so."""
         found = any(loader is each for each in self._used_before)
         self._used_before = [each for each in self._used_before if each is not loader]
         return found
 
     def batches_behind(self) -> int:
-        return max(each.batches_behind() for each in self._taps)
-
-    def _mark(self) -> list[Any]:
-        return [each.mark() for each in self._taps]
+        return max(each.batches_behind() for each in self._wrapped)
 
 
-class _Tap:
+class _EpochLoader:
     """One loader in one epoch. Beside a longer loader it makes several passes."""
 
-    def __init__(self, supply: ResumableLoaders, loader: Any, index: int, epoch: int, mark: Any) -> None:
+    def __init__(self, owner: ResumableLoaders, loader: Any, index: int, epoch: int, saved: LoaderPosition) -> None:
         self.info = LoaderInfo(loader)
-        self._supply, self._loader, self._key, self._epoch, self._saved = supply, loader, _key(index), epoch, mark
-        self._feed: LoaderPass | None = None
+        self._owner, self._loader, self._key, self._epoch, self._saved = owner, loader, _key(index), epoch, saved
+        self._pass: LoaderPass | None = None
         self._passes = self._done = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,47 +87,48 @@ class _Tap:
 
     def __iter__(self) -> Iterator[Any]:
         saved, self._saved = self._saved, None
-        if self._supply.is_parked:
+        if self._owner.yields_nothing:
             return iter(())
-        if saved is not None:
-            return _Pass(self._counting(self._resume(*saved)))
+        return _Batches(self._counting(self._start() if saved is None else self._resume(*saved)))
+
+    def position(self) -> LoaderPosition:
+        if self._pass is None or not self._done:
+            return None
+        return self._passes, self._done, self._pass.state_text, self._pass.cursor(self._done)
+
+    def batches_behind(self) -> int:
+        return self._pass.batches_behind(self._done) if self._pass else 0
+
+    def end_pass(self) -> None:
+        if self._pass is not None:
+            self._owner.states.end(self._key, self._done)
+
+    def _new_pass(self) -> LoaderPass:
+        self._pass = LoaderPass(self._loader, None, f"{self._epoch}/{self._key}/{self._passes}")
+        return self._pass
+
+    def _begin_pass(self) -> LoaderPass:
+        self._owner.states.begin(self._key, new := self._new_pass())
+        return new
+
+    def _start(self) -> Iterator[Any]:
         self.end_pass()
-        self._feed, self._passes, self._done = None, self._passes + 1, 0
+        self._pass, self._passes, self._done = None, self._passes + 1, 0
         if self.info.is_index_based and not self.info.workers:
             # Such a loader shuffles when its first batch is asked for, and hooks and other loaders may draw until then.
             torch_private.draw_worker_seed(self._loader)
-            return _Pass(self._counting(self._start_later()))
-        return _Pass(self._counting(self._begin().start(self._supply.take_earlier_use(self._loader))))
+            return self._start_at_first_batch()
+        return self._begin_pass().start(self._owner.pop_earlier_use(self._loader))
 
-    def mark(self) -> Any:
-        if self._feed is None or not self._done:
-            return None
-        return self._passes, self._done, self._feed.state_text, self._feed.cursor(self._done)
+    def _start_at_first_batch(self) -> Iterator[Any]:
+        yield from self._begin_pass().start(False, is_seed_drawn=True)
 
-    def batches_behind(self) -> int:
-        return self._feed.batches_behind(self._done) if self._feed else 0
-
-    def end_pass(self) -> None:
-        if self._feed is not None:
-            self._supply.feeds.end(self._key, self._done)
-
-    def _new_feed(self) -> LoaderPass:
-        self._feed = LoaderPass(self._loader, None, f"{self._epoch}/{self._key}/{self._passes}")
-        return self._feed
-
-    def _begin(self) -> LoaderPass:
-        self._supply.feeds.begin(self._key, feed := self._new_feed())
-        return feed
-
-    def _start_later(self) -> Iterator[Any]:
-        yield from self._begin().start(False, is_seed_drawn=True)
-
-    def _resume(self, passes: int, done: int, bookmark: str, cursor: str) -> Iterator[Any]:
-        supply, self._passes, self._done = self._supply, passes, done
-        supply.take_earlier_use(self._loader)
-        batches = supply.feeds.resume_pass(self._key, self._new_feed(), bookmark, cursor, done, supply.sign_of_life)
-        if supply.streams_at_position:
-            rng.restore(supply.streams_at_position)
+    def _resume(self, passes: int, done: int, pass_state: str, cursor: str) -> Iterator[Any]:
+        owner, self._passes, self._done = self._owner, passes, done
+        owner.pop_earlier_use(self._loader)
+        batches = owner.states.resume_pass(self._key, self._new_pass(), pass_state, cursor, done, owner.sign_of_life)
+        if owner.rng_at_position:
+            rng.restore(owner.rng_at_position)
         return batches
 
     def _counting(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -139,7 +137,7 @@ class _Tap:
             yield batch
 
 
-class _Pass(Iterator[Any]):
+class _Batches(Iterator[Any]):
     """A copy of the Trainer has None in its place, as Lightning arranges for a loader's own iterator."""
 
     def __init__(self, batches: Iterator[Any]) -> None:

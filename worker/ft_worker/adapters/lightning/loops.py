@@ -1,4 +1,4 @@
-"""Where a fit is, and the way back there for a resumed one.
+"""Where a Lightning fit is, and how a resumed one gets back there.
 
 There are three kinds of boundary: after a step whose validation is still to come, after a step and all that follows it,
 and after an epoch. Lightning's own restart is not used. A resumed fit starts like a new one, runs the hooks that begin
@@ -11,41 +11,42 @@ from typing import Any
 
 from ft_worker import torch_private
 from ft_worker.adapters.attributes.tracker import AttributeTracker
-from ft_worker.adapters.lightning import PACKAGES, private, rows
+from ft_worker.adapters.lightning import PACKAGES, loggers, private
 from ft_worker.adapters.lightning.dataloader import ResumableLoaders
 from ft_worker.data.introspection import LoaderInfo
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.state import rng, tree
-from ft_worker.training.loops import Listener, Loops, Position
+from ft_worker.training.loops import LoopListener, Loops, Position
+from ft_worker.training.progress import Progress
 from ft_worker.training.step_counter import StepCounter
 
 _AFTER_BATCH, _BEFORE_VALIDATION = 0, 1  # as `Position.loop`
 
 
-class FitLoops(Loops):
+class LightningLoops(Loops):
     def __init__(
         self,
         trainer: Any,
-        supply: ResumableLoaders,
+        loaders: ResumableLoaders,
         loads: dict[str, str],
         attributes: AttributeTracker,
         steps: StepCounter,
         monitor: RankMonitorClient,
-        listener: Listener,
+        listener: LoopListener,
     ) -> None:
         """`loads` has, for each kind of loader, the conditions in which the script last made it."""
         super().__init__(steps, monitor, listener)
-        self._trainer, self._supply, self._loads, self._feeds = trainer, supply, loads, supply.feeds
-        self._way: dict[str, Any] | None = None  # Lightning's part of the saved progress, until the fit has arrived
+        self._trainer, self._loaders, self._loads, self._loader_states = trainer, loaders, loads, loaders.states
         self._was_final = self._is_on_boundary = self._has_counted = False
         self._attributes = attributes
-        self._started: list[Any] = []
+        self._own: dict[str, Any] = {}  # the part of the saved progress that is this class's
+        self._started: list[Any] = []  # the validation loaders whose workers the fast-forward has started
         self._sums_up_epochs = any(map(_has_own_epoch_end, [trainer.lightning_module, *trainer.callbacks]))
-        steps.settled = trainer.global_step
+        steps.finished = trainer.global_step
 
     @property
     def is_resuming(self) -> bool:
-        return self._way is not None
+        return self._saved is not None
 
     @property
     def is_unfinished(self) -> bool:
@@ -55,20 +56,20 @@ class FitLoops(Loops):
     def is_in_mid_epoch(self) -> bool:
         return self.is_resuming and self.position.done > 0
 
-    def resume(self, progress: dict[str, Any], *, is_finished: bool) -> None:
-        super().resume(progress, is_finished=False)
-        self._way, self._was_final = progress["lightning"], progress["is_final"]
+    def resume(self, progress: Progress) -> None:
+        super().resume(progress)
+        self._own, self._was_final = progress["lightning"], progress["is_final"]
 
-    def progress_at(self, position: Position) -> dict[str, Any]:
+    def progress_at(self, position: Position) -> dict[str, object]:
         trainer, fetcher = self._trainer, private.fetcher_state(self._trainer) if position.done else None
         own = {
             "counters": private.counters(trainer),
             "fetcher": fetcher,
-            "data": self._supply.position(fetcher["is_ahead"]) if fetcher else None,
+            "data": self._loaders.position(fetcher["is_ahead"]) if fetcher else None,
             "batches": trainer.num_training_batches,
             "loads": {kind: (each, private.reload_epoch(trainer, kind)) for kind, each in self._loads.items()},
             "has_workers": list(map(torch_private.has_live_workers, private.loaders_of(trainer, "val"))),
-            "rows": rows.count_rows(trainer.loggers),
+            "rows": loggers.count_rows(trainer.loggers),
         }
         return super().progress_at(position) | {"lightning": own}
 
@@ -77,32 +78,29 @@ class FitLoops(Loops):
         for loader in filter(torch_private.has_live_workers, self._started):  # Lightning ends only those it has used
             torch_private.end_workers(loader)
 
-    def set_out(self) -> None:
-        """Call it before Lightning's loop starts."""
-        if (way := self._way) is None:
-            rows.forget_rows(None, self._trainer.loggers)
-            return
-        trainer, self._supply.is_parked = self._trainer, True
-        self._listener.on_skipping()
+    def begin_fast_forward(self) -> None:
+        """Call it for a fit that resumes, before Lightning's loop starts."""
+        trainer, saved, self._loaders.yields_nothing = self._trainer, self._own, True
+        self._listener.on_fast_forward()
         private.forget_own_restart(trainer)
-        private.set_counters(trainer, way["counters"], has_arrived=False)
-        for kind, (load, reloaded) in way["loads"].items():
+        private.set_counters(trainer, saved["counters"], is_at_position=False)
+        for kind, (load, reloaded) in saved["loads"].items():
             if self._loads.get(kind) != load:
                 _load_again(trainer, kind, load, reloaded)
                 self._loads[kind] = load
         # Persistent workers draw a seed when they start, which they had done.
-        for loader, has_workers in zip(private.loaders_of(trainer, "val"), way["has_workers"], strict=False):
+        for loader, has_workers in zip(private.loaders_of(trainer, "val"), saved["has_workers"], strict=False):
             if has_workers and LoaderInfo(loader).has_persistent_workers:
                 iter(loader)
                 self._started.append(loader)
-        (rows.keep_rows if self._was_final else rows.forget_rows)(way["rows"], trainer.loggers)
+        (loggers.keep_rows if self._was_final else loggers.drop_rows)(saved["rows"], trainer.loggers)
 
     def begin_batches(self) -> None:
-        self._global_batch.begin_loop(self._supply.batch_size)
+        self._global_batch.begin_loop(self._loaders.batch_size)
         if self._trainer.train_dataloader is not None:  # or Lightning would make it, to count its batches
             self._monitor.heartbeat_writer.set_total_steps(self._trainer.estimated_stepping_batches)
         if self.is_resuming:
-            self.arrive()
+            self.restore_position()
             if self.position.loop == _BEFORE_VALIDATION:
                 self._has_counted = True
                 private.end_batch(self._trainer)
@@ -112,62 +110,64 @@ class FitLoops(Loops):
         if not self._has_counted:
             self._count_batch()
             if self._is_on_boundary and private.validates_next(trainer):
-                self._pass(_BEFORE_VALIDATION)
+                self._pass_boundary(_BEFORE_VALIDATION)
         self._has_counted = False
         validate_if_due()
         if self._is_on_boundary:
-            self._pass(_AFTER_BATCH)
+            self._pass_boundary(_AFTER_BATCH)
 
     def end_epoch(self) -> None:
-        self._supply.end_epoch()
-        self._steps.settle()
+        self._loaders.end_epoch()
+        self._steps.count_steps_outside_batch()
         self.position = Position(0, private.epoch_of(self._trainer))
         self._monitor.heartbeat_writer.excuse_silence()
         if self._is_on_boundary:
             self._listener.on_boundary()
 
     def end_training(self) -> None:
-        self.arrive(has_run_hooks=False)  # if there was nothing left to train
-        self.was_broken = not self._was_final  # the position does not show that `on_train_end` has run
+        self.restore_position(has_run_hooks=False)  # if there was nothing left to train
+        self.has_ended_early = not self._was_final  # the position does not show that `on_train_end` has run
 
-    def arrive(self, *, has_run_hooks: bool = True) -> None:
-        if (way := self._way) is None:
+    def restore_position(self, *, has_run_hooks: bool = True) -> None:
+        """End the fast-forward, if there is one: put the counters, loaders and state back as they were saved."""
+        if not self.is_resuming:
             return
+        saved = self._own
         trainer, loaders = self._trainer, private.loaders_of(self._trainer, "train")
         if not self.is_in_mid_epoch:  # the end of the last pass may be played again
             private.set_sampler_epoch(trainer, loaders, max(self.position.epoch - 1, 0))
-        self._supply.take_up(loaders, way["data"])
+        self._loaders.restore(loaders, saved["data"])
         if self.is_in_mid_epoch:
-            private.begin_fetching(trainer, way["fetcher"])
-        private.set_counters(trainer, way["counters"], has_arrived=self.is_in_mid_epoch)
+            private.begin_fetching(trainer, saved["fetcher"])
+        private.set_counters(trainer, saved["counters"], is_at_position=self.is_in_mid_epoch)
         if not self.is_in_mid_epoch:
-            trainer.accumulate_grad_batches = way["counters"]["values"]["accumulate_grad_batches"]
-        elif way["batches"] != (length := trainer.num_training_batches) and not way["fetcher"]["done"]:
-            private.set_batches_done(trainer, min(self._supply.batches_behind(), length - 1))
-        is_in_epoch, self._way, self._is_on_boundary = self.is_in_mid_epoch, None, True
-        self._arrive()
+            trainer.accumulate_grad_batches = saved["counters"]["values"]["accumulate_grad_batches"]
+        elif saved["batches"] != (length := trainer.num_training_batches) and not saved["fetcher"]["done"]:
+            private.set_batches_done(trainer, min(self._loaders.batches_behind(), length - 1))
+        is_in_epoch, self._is_on_boundary = self.is_in_mid_epoch, True
+        self._end_fast_forward()
         if has_run_hooks:
             self._attributes.check_restored(is_in_epoch=is_in_epoch)
 
     def _count_batch(self) -> None:
         trainer, steps = self._trainer, self._steps
-        had_stepped, self._is_on_boundary = steps.settled, steps.end_batch()
+        had_stepped, self._is_on_boundary = steps.finished, steps.end_batch()
         if trainer.lightning_module.automatic_optimization:  # Lightning also counts a step that the scaler has skipped
-            steps.settled = trainer.global_step
-            self._is_on_boundary = steps.settled > had_stepped and not private.is_accumulating(trainer)
-        self._monitor.heartbeat_writer.end_batch(steps.settled)
-        self._global_batch.count(self._is_on_boundary)
+            steps.finished = trainer.global_step
+            self._is_on_boundary = steps.finished > had_stepped and not private.is_accumulating(trainer)
+        self._monitor.heartbeat_writer.end_batch(steps.finished)
+        self._global_batch.count_batch(self._is_on_boundary)
 
-    def _pass(self, kind: int) -> None:
+    def _pass_boundary(self, kind: int) -> None:
         if self._sums_up_epochs and private.has_no_batch_left(self._trainer):
-            return  # resumed here, the hook would find its list of outputs empty, and fail at every attempt
+            return  # resumed here, `on_train_epoch_end` would find its list of outputs empty, and fail at every attempt
         self.position = Position(0, private.epoch_of(self._trainer), kind, private.batches_done(self._trainer))
         self._listener.on_boundary()
 
 
 def conditions_of_load(trainer: Any) -> str:
-    """Return what a hook that makes a loader may go by: the epoch, the random streams, and counts of its own."""
-    tables = _tables_of_makers(trainer)
+    """Return what a hook that makes a loader may go by: the epoch, the random generators, and counts of its own."""
+    tables = _attributes_of_makers(trainer)
     counts = [{key: value for key, value in each.items() if type(value) in (int, float)} for each in tables]
     return tree.as_text([private.epoch_of(trainer), rng.capture_host(), *counts])
 
@@ -176,13 +176,13 @@ def _load_again(trainer: Any, kind: str, conditions: str, reloaded: float) -> No
     epoch, streams, *counts = tree.from_text(conditions)
     rng.restore(streams)
     with contextlib.ExitStack() as undo:
-        for table, then in zip(_tables_of_makers(trainer), counts, strict=False):
+        for table, then in zip(_attributes_of_makers(trainer), counts, strict=False):
             undo.callback(table.update, {key: table[key] for key in then if key in table})
             table.update(then)
         private.load_data_as_in(trainer, kind, epoch, reloaded)
 
 
-def _tables_of_makers(trainer: Any) -> list[dict[str, Any]]:
+def _attributes_of_makers(trainer: Any) -> list[dict[str, Any]]:
     return [getattr(each, "__dict__", {}) for each in (trainer.lightning_module, trainer.datamodule)]
 
 

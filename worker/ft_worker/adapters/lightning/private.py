@@ -37,7 +37,7 @@ _VALUES = (  # from the trainer
     "fit_loop.epoch_loop._batches_that_stepped",
     "fit_loop.epoch_loop.val_loop.batch_progress.is_last_batch",
 )
-# These would mislead the hooks on the way to a saved position, and so are set on arrival.
+# These would mislead the hooks on the way to a saved position, and so are set once it is reached.
 _LATE_VALUES = ("accumulate_grad_batches", "fit_loop._restarting", "_logger_connector._first_loop_iter")
 _SHOWN_METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _OF_A_RESULT = ("has_reset", "_update_count", "_forward_cache")
@@ -56,8 +56,8 @@ def is_supported(package: ModuleType) -> bool:
     return OLDEST <= tuple(map(int, re.findall(r"\d+", getattr(package, "__version__", ""))[:2])) <= NEWEST
 
 
-class Listener(Protocol):
-    """Each method is called in the place of `plain`."""
+class FitListener(Protocol):
+    """Each method is called in the place of `original`."""
 
     @property
     def is_unfinished(self) -> bool:
@@ -67,52 +67,52 @@ class Listener(Protocol):
     def is_in_mid_epoch(self) -> bool:
         """The same for its epoch."""
 
-    def run_stage(self, plain: Callable[[], Any]) -> Any: ...
+    def run_stage(self, original: Callable[[], Any]) -> Any: ...
 
-    def run_loop(self, plain: Callable[[], None]) -> None: ...
+    def run_loop(self, original: Callable[[], None]) -> None: ...
 
-    def check_sanity(self, plain: Callable[[], None]) -> None: ...
+    def check_sanity(self, original: Callable[[], None]) -> None: ...
 
-    def load_data(self, kind: str, plain: Callable[[], None]) -> None: ...
+    def load_data(self, kind: str, original: Callable[[], None]) -> None: ...
 
-    def begin_training(self, plain: Callable[[], None]) -> None: ...
+    def begin_training(self, original: Callable[[], None]) -> None: ...
 
-    def begin_epoch(self, plain: Callable[[], None]) -> None: ...
+    def begin_epoch(self, original: Callable[[], None]) -> None: ...
 
-    def begin_batches(self, plain: Callable[[], None]) -> None: ...
+    def begin_batches(self, original: Callable[[], None]) -> None: ...
 
-    def end_batch(self, plain: Callable[[], None]) -> None: ...
+    def end_batch(self, original: Callable[[], None]) -> None: ...
 
-    def end_epoch(self, plain: Callable[[], None]) -> None: ...
+    def end_epoch(self, original: Callable[[], None]) -> None: ...
 
-    def tap(self, loaders: list[Any]) -> list[Any]: ...
+    def wrap_loaders(self, loaders: list[Any]) -> list[Any]: ...
 
     def before_fetch_ahead(self) -> None: ...
 
 
 @contextlib.contextmanager
-def listening(trainer: Any, listener: Listener) -> Iterator[None]:
+def listening(trainer: Any, listener: FitListener) -> Iterator[None]:
     """Lightning's hooks come before a batch's or an epoch's last effects, so the listener goes into the loops."""
     fit_loop, epoch_loop, val_loop = _loops(trainer)
     with contextlib.ExitStack() as undo:
         wrap = functools.partial(patching.wrap, undo)
 
-        def tap_loader(plain: Callable[[], None]) -> None:
-            plain()
+        def patch_loader(original: Callable[[], None]) -> None:
+            original()
             if not isinstance(fit_loop._combined_loader, _CombinedLoader):
                 patching.mix_in(undo, fit_loop._combined_loader, _CombinedLoader, listener)
 
-        def load_if_due(kind: str, plain: Callable[[], None]) -> None:
+        def load_if_due(kind: str, original: Callable[[], None]) -> None:
             loop = loop_of(trainer, kind)
             if loop._combined_loader is None or getattr(loop, f"_should_reload_{kind}_dl"):
-                listener.load_data(kind, plain)
+                listener.load_data(kind, original)
 
         patching.mix_in(undo, fit_loop, _FitLoop, listener)
         wrap(trainer, "_run_stage", listener.run_stage)
         wrap(trainer, "_run_sanity_check", listener.check_sanity)
         wrap(fit_loop, "setup_data", functools.partial(load_if_due, "train"))
         wrap(val_loop, "setup_data", functools.partial(load_if_due, "val"))
-        wrap(fit_loop, "_load_combined_loader_states", tap_loader)  # the last call before a new loader's first pass
+        wrap(fit_loop, "_load_combined_loader_states", patch_loader)  # the last call before a new loader's first pass
         wrap(fit_loop, "run", listener.run_loop)
         wrap(fit_loop, "on_advance_start", listener.begin_epoch)
         wrap(fit_loop, "on_run_start", listener.begin_training)
@@ -138,7 +138,7 @@ class _CombinedLoader:
     OVERRIDES = ("__iter__", "__next__")
 
     def __iter__(self: Any) -> Any:
-        loaders, self._flattened = self._flattened, self.ft_listener.tap(self._flattened)
+        loaders, self._flattened = self._flattened, self.ft_listener.wrap_loaders(self._flattened)
         try:
             self.ft_plain.__iter__(self)
         finally:
@@ -176,10 +176,10 @@ def counters(trainer: Any) -> dict[str, Any]:
 _all_values = operator.attrgetter(*_VALUES, *_LATE_VALUES)
 
 
-def set_counters(trainer: Any, saved: dict[str, Any], *, has_arrived: bool) -> None:
+def set_counters(trainer: Any, saved: dict[str, Any], *, is_at_position: bool) -> None:
     for name, find in _TRACKERS.items():
         vars(find(trainer.fit_loop)).update(saved["trackers"][name])
-    for name in _VALUES + _LATE_VALUES * has_arrived:
+    for name in _VALUES + _LATE_VALUES * is_at_position:
         path, _, last = name.rpartition(".")
         setattr(operator.attrgetter(path)(trainer) if path else trainer, last, saved["values"][name])
     trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader.update(saved["validated"])
@@ -349,10 +349,10 @@ def unsaved_fields(checkpoint_callback: Any) -> dict[str, Any]:
 def override_detected_environment(package: ModuleType, choose: Callable[[Any, int], Any]) -> None:
     """`choose` gets the environment that Lightning has detected, and the processes that it wants on one node."""
     kind = sys.modules[f"{package.__name__}.trainer.connectors.accelerator_connector"]._AcceleratorConnector
-    plain = kind._choose_and_init_cluster_environment
+    original = kind._choose_and_init_cluster_environment
 
     def chosen(connector: Any) -> Any:
-        detected = plain(connector)
+        detected = original(connector)
         if detected is connector._cluster_environment_flag or connector._num_nodes_flag > 1:
             return detected
         return choose(detected, len(connector._parallel_devices))
@@ -400,5 +400,5 @@ def csv_writers(loggers: list[Any]) -> list[Any]:
 
 def spare_csv_file(writer_kind: Any, take_over: Callable[[Any], bool]) -> None:
     """A new writer deletes the rows that it finds, unless `take_over` returns True."""
-    plain = writer_kind._check_log_dir_exists
-    writer_kind._check_log_dir_exists = lambda writer: take_over(writer) or plain(writer)
+    original = writer_kind._check_log_dir_exists
+    writer_kind._check_log_dir_exists = lambda writer: take_over(writer) or original(writer)

@@ -1,4 +1,4 @@
-"""All that a Trainer's next steps depend on, besides its counters, data and random streams, as a `State`."""
+"""All that a Trainer's next steps depend on, besides its counters, data and random generators, as a `State`."""
 
 import contextlib
 import os
@@ -14,24 +14,28 @@ from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.changes import model_state_members
 from ft_worker.adapters.attributes.kinds import STATE_ERRORS
 from ft_worker.adapters.attributes.tracker import AttributeTracker
-from ft_worker.adapters.extra_state import Modes, StateFilter, describe, without_about
+from ft_worker.adapters.extra_state import StateFilter, describe, without_about
+from ft_worker.adapters.generators import Modes
 from ft_worker.adapters.lightning import PACKAGES, private
-from ft_worker.protocol.client import notice_inexact, report
+from ft_worker.protocol.client import notice, notice_inexact
 from ft_worker.state import tree
 from ft_worker.state.state import State
 from ft_worker.state.stateful import Stateful
 
+_HOOKS = "on_save_checkpoint", "on_load_checkpoint"
+_HAS_RUN = "ft_has_run"
 
-class TrainerState(State):
-    def __init__(self, trainer: Any, on_loss: Callable[[str], None]) -> None:
+
+class LightningState(State):
+    def __init__(self, trainer: Any, on_unsaved: Callable[[str], None]) -> None:
         module, model, optimizers = trainer.lightning_module, trainer.strategy.model, private.real_optimizers(trainer)
-        self._trainer, self.attributes = trainer, _attributes_of(trainer, on_loss)
+        self._trainer, self.attributes = trainer, _attributes_of(trainer, on_unsaved)
         self.state_filter = state_filter = StateFilter(self.attributes)
         is_lenient = torch_private.unwrap(model) is module and not module.strict_loading
         # They are loaded in this order.
         super().__init__(
             {
-                "trainer": _Belongings(trainer, state_filter, self.attributes),
+                "trainer": _TrainerParts(trainer, state_filter, self.attributes),
                 "model": _LenientModule(module) if is_lenient else model,
                 **{f"optimizer{index or ''}": each for index, each in enumerate(optimizers)},
                 "schedulers": _Schedulers(trainer, state_filter, self.attributes),
@@ -42,21 +46,22 @@ class TrainerState(State):
         super().check(without_about(saved, partial(_name_of, self._trainer), self._trainer.lightning_module.hparams))
 
 
-def _attributes_of(trainer: Any, on_loss: Callable[[str], None]) -> AttributeTracker:
+def _attributes_of(trainer: Any, on_unsaved: Callable[[str], None]) -> AttributeTracker:
     module, data, package = trainer.lightning_module, trainer.datamodule, private.package_of(trainer)
     elsewhere = [*model_state_members(module), ("wrapper", trainer.strategy.model)]
     elsewhere += [(f"optimizer {number}", each) for number, each in enumerate(trainer.optimizers)]
     elsewhere += [(f"scheduler {number}", each.scheduler) for number, each in enumerate(trainer.lr_scheduler_configs)]
-    attributes = AttributeTracker(elsewhere, on_loss, f"{trainer.max_epochs} {trainer.max_steps} {trainer.world_size}")
+    limits = f"{trainer.max_epochs} {trainer.max_steps} {trainer.world_size}"
+    attributes = AttributeTracker(elsewhere, on_unsaved, limits)
     is_flat = isinstance(trainer.strategy, package.strategies.FSDPStrategy)
-    attributes.add_model("module", module, has_own_state=has_both(module), is_flat=is_flat)
+    attributes.add_model("module", module, has_own_state=_has_checkpoint_hooks(module), is_flat=is_flat)
     if data is not None:
         attributes.add("data", data, has_own_state=type(data).state_dict is not package.LightningDataModule.state_dict)
     seen = Counter[str]()
     for each in trainer.callbacks:
         seen[name := type(each).__name__] += 1
         bases = {kind.__name__ for kind in type(each).__mro__ if kind.__module__.startswith((*PACKAGES, "ft_worker."))}
-        has_own_state = has_both(each) or type(each).state_dict.__module__ != package.Callback.__module__
+        has_own_state = _has_checkpoint_hooks(each) or type(each).state_dict.__module__ != package.Callback.__module__
         attributes.add(f"{name} {seen[name]}", each, tracks_public=bases == {"Callback"}, has_own_state=has_own_state)
     attributes.add_held_modules()
     return attributes
@@ -71,24 +76,24 @@ def _name_of(trainer: Any) -> str:
 
 
 class _LenientModule(Stateful):
-    """Its `state_dict` may leave out what is frozen."""
+    """A module with `strict_loading=False`, whose `state_dict` may leave out what is frozen."""
 
     def load_state_dict(self, state: Any) -> None:
         self.owner.load_state_dict(state, strict=False)
 
 
 class _Schedulers(Stateful):
-    """Looked up each time, since a hook may swap them."""
+    """The schedulers are looked up each time, since a hook may swap them."""
 
     def __init__(self, trainer: Any, state_filter: StateFilter, attributes: AttributeTracker) -> None:
         super().__init__(trainer)
-        self._sieve, self._attributes = state_filter, attributes
+        self._filter, self._attributes = state_filter, attributes
 
     def state_dict(self) -> Any:
         return [
             (
                 type(each).__name__,
-                self._sieve.capture(each.state_dict, f"scheduler {number}"),
+                self._filter.capture(each.state_dict, f"scheduler {number}"),
                 kinds.name_of(type(each)) or "",
                 list(vars(each)),
             )
@@ -97,38 +102,38 @@ class _Schedulers(Stateful):
 
     def load_state_dict(self, state: Any) -> None:
         configs = self.owner.lr_scheduler_configs
-        for number, (config, (name, saved, *recipe)) in enumerate(zip(configs, state, strict=False)):
+        for number, (config, (name, saved, *how_to_make)) in enumerate(zip(configs, state, strict=False)):
             if type(config.scheduler).__name__ == name:
-                self._sieve.load(config.scheduler, saved, f"scheduler {number}")
-            elif recipe:  # older releases kept none
-                self._swap(config, f"scheduler {number}", saved, *recipe)
+                self._filter.load(config.scheduler, saved, f"scheduler {number}")
+            elif how_to_make:  # older releases kept none
+                self._swap(config, f"scheduler {number}", saved, *how_to_make)
 
     def _swap(self, config: Any, owner: str, saved: Any, class_name: str, keys: list[str]) -> None:
         """The hook that swapped it may never do so again. Most schedulers are their state and their optimizer."""
-        with contextlib.suppress(*kinds.STATE_ERRORS):
+        with contextlib.suppress(*STATE_ERRORS):
             kind = kinds.named(class_name)
             scheduler = object.__new__(kind)
             scheduler.optimizer = config.scheduler.optimizer
-            self._sieve.load(scheduler, saved, owner)
+            self._filter.load(scheduler, saved, owner)
             if vars(scheduler).keys() >= set(keys):
                 config.scheduler = scheduler
                 return
         self._attributes.note_missing(owner)
 
 
-class _Belongings(Stateful):
+class _TrainerParts(Stateful):
     """Callbacks, the data module, the precision plugin, metrics, and what hooks have done to the module's set-up."""
 
     def __init__(self, trainer: Any, state_filter: StateFilter, attributes: AttributeTracker) -> None:
         super().__init__(trainer)
-        self._sieve, self._attributes = state_filter, attributes
+        self._filter, self._attributes = state_filter, attributes
         module, self._package = trainer.lightning_module, private.package_of(trainer)
         self._modes = Modes(module)
-        self._metrics, self._hooks = private.metrics_in(module), CheckpointHooks(trainer)
+        self._metrics, self._hooks = private.metrics_in(module), _CheckpointHooks(trainer)
         self._groups: tuple[list[list[int]], str] = [], ""
 
     def state_dict(self) -> Any:
-        capture = self._sieve.capture
+        capture = self._filter.capture
         checkpointers = {name: private.unsaved_fields(each) for name, each in self._checkpointers().items()}
         return {
             "states": {
@@ -148,16 +153,16 @@ class _Belongings(Stateful):
     def load_state_dict(self, state: Any) -> None:
         if "attributes" in state:
             self._attributes.load_state_dict(state["attributes"])
-        self._hooks.load(self._sieve.restore(self._hooks.save, state["hooks"], "on_save_checkpoint"))
+        self._hooks.load(self._filter.restore(self._hooks.save, state["hooks"], "on_save_checkpoint"))
         for name, each in self._checkpointers().items():
-            _move_back(each, state["states"].get(name, {}).get("dirpath"))
+            _keep_earlier_folder(each, state["states"].get(name, {}).get("dirpath"))
             vars(each).update(state["checkpointers"].get(name, {}))
         for name, each in self._stateful().items():
             if name in state["states"]:
-                self._sieve.load(each, state["states"][name], name)
+                self._filter.load(each, state["states"][name], name)
         for name in self._metrics.keys() & state["metrics"].keys():
-            give = partial(private.metric_state, metric := self._metrics[name])
-            private.set_metric_state(metric, self._sieve.restore(give, state["metrics"][name], name))
+            get_state = partial(private.metric_state, metric := self._metrics[name])
+            private.set_metric_state(metric, self._filter.restore(get_state, state["metrics"][name], name))
         private.set_logged(self.owner, state["logged"])
         self._modes.load_state_dict(state)
         for optimizer, groups in zip(private.real_optimizers(self.owner), tree.from_text(state["groups"]), strict=True):
@@ -188,7 +193,7 @@ class _Belongings(Stateful):
             optimizer.param_groups[:] = [first | {"params": [parameters[at] for at in each]} for each in groups]
 
 
-def _move_back(checkpointer: Any, folder: str | None) -> None:
+def _keep_earlier_folder(checkpointer: Any, folder: str | None) -> None:
     """A `ModelCheckpoint` forgets its best checkpoints in another folder, as one with a new uuid is at each start."""
     if folder is None or (named := checkpointer.dirpath) == folder:
         return
@@ -199,25 +204,20 @@ def _move_back(checkpointer: Any, folder: str | None) -> None:
         with contextlib.suppress(OSError):  # for a script that goes on to read from the folder that it has named
             os.makedirs(os.path.dirname(named), exist_ok=True)
             os.symlink(os.path.abspath(folder), named)
-    report("notice", text=f"the script names a new folder for its checkpoints, which go on in {folder} instead.")
+    notice(f"the script names a new folder for its checkpoints, which go on in {folder} instead.")
 
 
-# State that a module or a callback keeps through `on_save_checkpoint` and `on_load_checkpoint`.
-#
-# Only an object that has both is asked. One that only saves does it for the side effect, such as writing a
-# file, and must
-# not be made to at every snapshot.
+class _CheckpointHooks:
+    """State that a module or a callback keeps through `on_save_checkpoint` and `on_load_checkpoint`.
 
+    Only an object that has both is asked. One that only saves does it for the side effect, such as writing a file, and
+    must not be made to at every snapshot.
+    """
 
-_HOOKS = "on_save_checkpoint", "on_load_checkpoint"
-_HAS_RUN = "ft_has_run"
-
-
-class CheckpointHooks:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._package, module = trainer, private.package_of(trainer), trainer.lightning_module
-        self._owners = [(each, (trainer, module)) for each in trainer.callbacks if has_both(each)]
-        self._owners += [(module, ())] * has_both(module)  # type: ignore[list-item]
+        owners = [*((each, (trainer, module)) for each in trainer.callbacks), (module, ())]
+        self._owners = [(owner, arguments) for owner, arguments in owners if _has_checkpoint_hooks(owner)]
 
     def save(self) -> dict[str, Any]:
         """Return the entries that the hooks add to a checkpoint, replace or extend."""
@@ -229,8 +229,8 @@ class CheckpointHooks:
             owner.on_save_checkpoint(*arguments, checkpoint)
 
         def is_theirs(key: str, value: Any) -> bool:
-            plain, keys = before.get(key, (None, None))
-            return key not in before or value is not plain or (keys is not None and not keys.issuperset(value))
+            original, keys = before.get(key, (None, None))
+            return key not in before or value is not original or (keys is not None and not keys.issuperset(value))
 
         return {_HAS_RUN: True} | {key: value for key, value in checkpoint.items() if is_theirs(key, value)}
 
@@ -259,7 +259,7 @@ class CheckpointHooks:
         }
 
 
-def has_both(owner: Any) -> bool:
+def _has_checkpoint_hooks(owner: Any) -> bool:
     if any(kind.__module__.startswith("nvidia_resiliency_ext.") for kind in type(owner).__mro__):
         return False  # these calculate timeouts there, from a real save
     bases = ("callbacks.callback", "core.hooks")

@@ -13,7 +13,7 @@ from ft_worker import distributed
 from ft_worker.adapters.lightning import private
 from ft_worker.protocol import client, exit_codes
 
-_MARK = "FT_SUPERVISOR_LIGHTNING_SPAWNS"
+_SPAWNS_VARIABLE = "FT_SUPERVISOR_LIGHTNING_SPAWNS"
 # With these, Lightning and its children would take each process for rank 0 of one, and each spawn would find the keys
 # of the one before in the launcher's store.
 _OF_ONE_RANK = (
@@ -28,10 +28,10 @@ def adapt(package: ModuleType) -> None:
 
     def choose(detected: Any, processes: int) -> Any:
         if processes > 1 and os.environ.get("WORLD_SIZE") == "1" and not distributed.has_group():
-            os.environ[_MARK] = "1"
+            os.environ[_SPAWNS_VARIABLE] = "1"
             for name in _OF_ONE_RANK:
                 os.environ.pop(name, None)
-        return environments.LightningEnvironment() if _MARK in os.environ else detected
+        return environments.LightningEnvironment() if _SPAWNS_VARIABLE in os.environ else detected
 
     private.override_detected_environment(package, choose)
     private.override_killing_of_ranks(package, _end_after_child)
@@ -41,7 +41,7 @@ def _end_after_child(children: list[Any]) -> None:
     """Lightning would send SIGKILL to this rank, which would then be blamed, and also in the middle of a stop."""
     ended = [each for each in children if each.returncode]
     for each in ended:
-        client.tell("reaped", child=each.pid, status=each.returncode)
+        client.send({"kind": "child_exited", "pid": each.pid, "status": each.returncode})
     if any(each.returncode not in (exit_codes.STOPPED, exit_codes.INTERRUPTED) for each in ended):
         os._exit(1)  # the main thread may be stuck in a collective. The launcher ends the other children
 

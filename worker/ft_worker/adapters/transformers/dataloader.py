@@ -1,10 +1,10 @@
 """A training's passes over its loader, which can be picked up where an earlier attempt left them.
 
-Unlike a `LoaderPass`, this leaves the workers' seeds alone, so the batches are those that the script gets
-under torchrun.
-Accelerate's loaders read one batch ahead, in the training's own random streams. So a pass notes those streams at its
-start and before its last two fetches. A resumed pass skips up to there, makes both fetches again, and compares the last
-batch with the one that it had. If they differ, it reads the pass from its start, and refuses if they still do.
+Unlike a `LoaderPass`, this leaves the workers' seeds alone, so the batches are those that the script gets under
+torchrun. Accelerate's loaders read one batch ahead, and draw from the training's own random generators to do so. So a
+pass records those generators at its start and before its last two fetches. A resumed pass skips up to there, makes both
+fetches again, and compares the last batch with the one that it had. If they differ, it reads the pass from its start,
+and refuses if they still do.
 """
 
 import contextlib
@@ -31,18 +31,22 @@ from ft_worker.state import rng, tree
 from ft_worker.state.rng import RngStateCache
 from ft_worker.state.serialize import serialize
 
-Mark = dict[str, Any]  # the random streams, and the counters of the loader's parts
+_Point = dict[str, Any]  # the random generators, and the attributes of the loader's parts
 
 _COMPARED = 4096  # elements of each tensor in a batch
 _MOST_PARTS = 16
 _NOTHING = object()
+_NUMBERS = (int, float, bool)
+_OWN_PID = "own pid"  # transformers' collators seed their generator anew unless this process has made it
 
 
 @dataclass
-class Bookmark:
-    start: Mark
-    birth: Mark | None = None  # the start of the earlier pass whose persistent workers this one uses
-    fetches: list[Mark] = field(default_factory=list)  # before the last two
+class _PassState:
+    """The names of the fields are keys in checkpoints."""
+
+    start: _Point
+    birth: _Point | None = None  # the start of the earlier pass whose persistent workers this one uses
+    fetches: list[_Point] = field(default_factory=list)  # before the last two
     done: int = 0
     digest: int = 0  # of the last batch
     is_exhausted: bool = False
@@ -53,113 +57,113 @@ class ResumableLoaders:
     def __init__(self, trainer: Any, check: IdentityCheck, sign_of_life: Callable[[], None]) -> None:
         base = _base_of(trainer.callback_handler.train_dataloader)
         loading = _within([getattr(base, "dataset", None), trainer.data_collator], "dataset", "data_collator")
-        dealing = _within([base], "batch_sampler", "sampler")
-        self.counters = Counters([*loading, *dealing, trainer.eval_dataset])
-        self._loading, self._sign_of_life, self._streams = loading, sign_of_life, RngStateCache()
-        self._bookmark: Bookmark | None = None
-        self._births: dict[int, Mark] = {}  # by loader
-        self._draws, self._check = Draws(), check
+        sampling = _within([base], "batch_sampler", "sampler")
+        self.attributes = LoaderAttributes([*loading, *sampling, trainer.eval_dataset])
+        self._loading, self._sign_of_life, self._rng = loading, sign_of_life, RngStateCache()
+        self._state: _PassState | None = None
+        self._worker_starts: dict[int, _Point] = {}  # by loader
+        self._draws, self._check = _WorkerDraws(), check
         self._has_drawn_from_training = False
 
     def position(self) -> dict[str, Any] | None:
-        if self._bookmark is None:
+        if self._state is None:
             return None
-        has_drawn = self._bookmark.have_workers_drawn or bool(self._draws)
-        return vars(self._bookmark) | {"have_workers_drawn": has_drawn}
+        has_drawn = self._state.have_workers_drawn or bool(self._draws)
+        return vars(self._state) | {"have_workers_drawn": has_drawn}
 
     def start(self, loader: Any) -> Iterator[Any]:
         base = _base_of(loader)
         restart_unshielded_workers(base)
         if torch_private.has_live_workers(base):
-            had_drawn = self._bookmark is not None and self._bookmark.have_workers_drawn
-            self._bookmark = Bookmark(self._mark(), self._births.get(id(base)), have_workers_drawn=had_drawn)
+            had_drawn = self._state is not None and self._state.have_workers_drawn
+            self._state = _PassState(self._point(), self._worker_starts.get(id(base)), have_workers_drawn=had_drawn)
         else:
-            self._bookmark, self._draws = Bookmark(self._mark()), Draws()
-            self._births = {id(base): self._bookmark.start}
+            self._state, self._draws = _PassState(self._point()), _WorkerDraws()
+            self._worker_starts = {id(base): self._state.start}
         with self._starting_workers(base):
             batches = iter(loader)
-        return self._noting(batches, base)
+        return self._recording(batches, base)
 
     def resume(self, loader: Any, saved: dict[str, Any]) -> Iterator[Any]:
-        """All ranks call it together, since a loader may have collectives. The caller restores the streams after it."""
-        base, bookmark, peers = _base_of(loader), Bookmark(**saved), Peers.of_default_group()
+        """All ranks call it, since a loader may have collectives. The caller then restores the generators."""
+        base, state, peers = _base_of(loader), _PassState(**saved), Peers.of_default_group()
         restart_unshielded_workers(base)
-        skip = peers.decide(self._skippable(loader, bookmark), min)
-        batches, digest = self._reach(loader, bookmark, skip)
+        skip = peers.decide(self._skippable(loader, state), min)
+        batches, digest = self._replay(loader, state, skip)
         first = digest
         # Other data give the same batch twice. Random numbers from a source that cannot be seen do not.
         for _ in range(2 if skip else 1):
-            if peers.decide(digest != bookmark.digest, any):
-                first, (batches, digest) = digest, self._reach(loader, bookmark, 0)
+            if peers.decide(digest != state.digest, any):
+                first, (batches, digest) = digest, self._replay(loader, state, 0)
         cause = ""
         if getattr(base, "num_workers", 0) and not getattr(base, "in_order", True):
             cause = "the loader has in_order=False"
-        elif bookmark.birth and self._may_have_drawn(bookmark):
+        elif state.birth and self._may_have_drawn(state):
             cause = "random numbers that persistent workers draw start anew"
-        elif digest != bookmark.digest and (digest != first or self._has_drawn_from_training):
+        elif digest != state.digest and (digest != first or self._has_drawn_from_training):
             cause = (
                 "the loader gave another batch than before, as it does each time, so samples may repeat or be missed"
             )
         if cause:
             notice_inexact(cause)
-        if peers.decide(digest != bookmark.digest and not cause, any):
+        if peers.decide(digest != state.digest and not cause, any):
             self._check.refuse_or_warn(["the loader gives another batch than it did at this step"], is_about_data=True)
-        if bookmark.is_exhausted:
+        if state.is_exhausted:
             next(batches, None)
-        self._bookmark, self._births = bookmark, {id(base): bookmark.birth or bookmark.start}
-        return self._noting(batches, None)
+        self._state, self._worker_starts = state, {id(base): state.birth or state.start}
+        return self._recording(batches, None)
 
-    def _skippable(self, loader: Any, bookmark: Bookmark) -> int:
+    def _skippable(self, loader: Any, state: _PassState) -> int:
         """Return how many batches need not be loaded. Those after them go to the workers that they would have."""
-        parts = LoaderInfo(_base_of(loader))
-        if not parts.is_index_based or hasattr(loader, "slice_fn"):  # Accelerate's dispatcher loads for all ranks
+        info = LoaderInfo(_base_of(loader))
+        if not info.is_index_based or hasattr(loader, "slice_fn"):  # Accelerate's dispatcher loads for all ranks
             return 0
-        if parts.workers and self._may_have_drawn(bookmark):
+        if info.workers and self._may_have_drawn(state):
             return 0
-        return max(bookmark.done - 3, 0) // (parts.workers or 1) * (parts.workers or 1)
+        return max(state.done - 3, 0) // (info.workers or 1) * (info.workers or 1)
 
-    def _may_have_drawn(self, bookmark: Bookmark) -> bool:
+    def _may_have_drawn(self, state: _PassState) -> bool:
         """What a worker draws from its copy of a dataset's or collator's generator cannot be seen."""
         values = (value for each in self._loading for value in getattr(each, "__dict__", {}).values())
-        return bookmark.have_workers_drawn or any(map(Generators.is_generator, values))
+        return state.have_workers_drawn or any(map(Generators.is_generator, values))
 
-    def _reach(self, loader: Any, bookmark: Bookmark, skip: int) -> tuple[Iterator[Any], int]:
+    def _replay(self, loader: Any, state: _PassState, skip: int) -> tuple[Iterator[Any], int]:
         """Return the rest of the pass, and a digest of the batch before it."""
         base, batch = _base_of(loader), _NOTHING
         if torch_private.has_live_workers(base):
             torch_private.end_workers(base)
         with self._starting_workers(base), contextlib.ExitStack() as undo:
-            if bookmark.birth:
-                self._go_back(bookmark.birth)
+            if state.birth:
+                self._go_back(state.birth)
                 start_workers(base)
-            self._go_back(bookmark.start)
+            self._go_back(state.start)
             if skip:
-                stand_in = undo.enter_context(torch_private.replace_sampler(base, SamplerProxy))
-                stand_in.next_pass = _after(skip, stand_in.original)
+                proxy = undo.enter_context(torch_private.replace_sampler(base, SamplerProxy))
+                proxy.next_pass = _after(skip, proxy.original)
             batches, after_first = iter(loader), None
-            for number in range(skip, bookmark.done):
-                if (back := number - bookmark.done) >= -len(bookmark.fetches):
+            for number in range(skip, state.done):
+                if (back := number - state.done) >= -len(state.fetches):
                     if back == -2 and after_first:
-                        self._has_drawn_from_training = _shares_streams(after_first, bookmark.fetches[0]["rng"])
-                    self._go_back(bookmark.fetches[back])
+                        self._has_drawn_from_training = _shares_generators(after_first, state.fetches[0]["rng"])
+                    self._go_back(state.fetches[back])
                 batch = next(batches, _NOTHING)
                 if number == 0 and LoaderInfo(base).is_stream:
                     after_first = rng.capture_host()
                 self._sign_of_life()
         return batches, _digest(batch)
 
-    def _noting(self, batches: Iterator[Any], unstarted: Any) -> Iterator[Any]:
-        bookmark = self._bookmark
-        assert bookmark is not None
+    def _recording(self, batches: Iterator[Any], unstarted: Any) -> Iterator[Any]:
+        state = self._state
+        assert state is not None
         while True:
-            mark = self._mark()
+            point = self._point()
             with self._starting_workers(unstarted):  # Accelerate's loaders do that at the first fetch
                 batch, unstarted = next(batches, _NOTHING), None
             if batch is _NOTHING:
-                bookmark.is_exhausted = True
+                state.is_exhausted = True
                 return
-            bookmark.fetches, bookmark.done = [*bookmark.fetches[-1:], mark], bookmark.done + 1
-            bookmark.digest = _digest(batch)  # now, since `compute_loss` may take things out of it
+            state.fetches, state.done = [*state.fetches[-1:], point], state.done + 1
+            state.digest = _digest(batch)  # now, since `compute_loss` may take things out of it
             yield batch
 
     @contextlib.contextmanager
@@ -170,19 +174,19 @@ class ResumableLoaders:
                 undo.enter_context(shielding_spawned_workers(base))
             yield
 
-    def _mark(self) -> Mark:
-        return {"rng": self._streams.capture(), "counters": self.counters.state_dict()}
+    def _point(self) -> _Point:
+        return {"rng": self._rng.capture(), "counters": self.attributes.state_dict()}
 
-    def _go_back(self, mark: Mark) -> None:
-        rng.restore(mark["rng"])
-        self.counters.load_state_dict(mark["counters"])
+    def _go_back(self, point: _Point) -> None:
+        rng.restore(point["rng"])
+        self.attributes.load_state_dict(point["counters"])
 
 
 def start_workers(loader: Any) -> None:
     """Persistent workers draw a seed when they start, which an earlier attempt's had done."""
     if LoaderInfo(base := _base_of(loader)).is_index_based:
-        with torch_private.replace_sampler(base, SamplerProxy) as stand_in:
-            stand_in.next_pass = iter(())
+        with torch_private.replace_sampler(base, SamplerProxy) as proxy:
+            proxy.next_pass = iter(())
             iter(base)
     else:
         iter(base)
@@ -207,7 +211,7 @@ def _after(count: int, indices: Any) -> Iterator[Any]:
     yield from itertools.islice(indices, count, None)
 
 
-def _shares_streams(after_first: dict[str, Any], expected: dict[str, Any]) -> bool:
+def _shares_generators(after_first: dict[str, Any], expected: dict[str, Any]) -> bool:
     """A shuffle buffer is filled differently if training has drawn from the same stream between the batches."""
     for name, now in rng.capture_host().items():
         if tree.as_text(now) not in (tree.as_text(after_first[name]), tree.as_text(expected[name])):
@@ -234,16 +238,11 @@ def _digest(batch: Any) -> int:
     return digest.intdigest()
 
 
-# State in a loader's parts that have no `state_dict`: its dataset, sampler and collator.
+class LoaderAttributes:
+    """The state of a dataset, sampler or collator: its generators, and those of its numbers that have changed.
 
-
-_NUMBERS = (int, float, bool)
-_ABSENT = object()
-_OWN_PID = "own pid"  # transformers' collators seed their generator anew unless this process has made it
-
-
-class Counters:
-    """The generators of some objects, and their numbers that have changed. It is cheap enough for each batch."""
+    They have no `state_dict`. This is cheap enough for each batch.
+    """
 
     def __init__(self, owners: Iterable[Any]) -> None:
         self._tables = [getattr(each, "__dict__", {}) for each in owners]
@@ -273,17 +272,16 @@ class Counters:
 
 def _changed_numbers(table: dict[str, Any], first: dict[str, Any]) -> dict[str, Any] | None:
     """Return None if something else has changed too: the numbers may describe that, as one of a cached shard does."""
-    changed = {key: value for key, value in table.items() if value is not first.get(key, _ABSENT)}
+    changed = {key: value for key, value in table.items() if value is not first.get(key, _NOTHING)}
     if all(type(value) in _NUMBERS or Generators.is_generator(value) for value in changed.values()):
         numbers = {key: value for key, value in changed.items() if type(value) in _NUMBERS}
         return numbers | {key: _OWN_PID for key in numbers if "pid" in key.lower() and numbers[key] == os.getpid()}
     return None
 
 
-# Notices whether a loader's workers draw random numbers, without changing what they draw.
+class _WorkerDraws:
+    """Notices whether a loader's workers draw random numbers, without changing what they draw."""
 
-
-class Draws:
     def __init__(self) -> None:
         self._flag: Any = None  # in memory that the workers share
 
@@ -295,31 +293,31 @@ class Draws:
         """Watch the workers that a DataLoader starts in this scope."""
         if self._flag is None:
             self._flag = multiprocessing.RawValue("b")
-        spy = _Spy(self._flag, loader.worker_init_fn, loader.collate_fn)
-        loader.worker_init_fn, loader.collate_fn = spy.start, spy.collate
+        hooks = _WorkerHooks(self._flag, loader.worker_init_fn, loader.collate_fn)
+        loader.worker_init_fn, loader.collate_fn = hooks.start, hooks.collate
         try:
             yield
         finally:
-            loader.worker_init_fn, loader.collate_fn = spy.plain_start, spy.plain_collate
+            loader.worker_init_fn, loader.collate_fn = hooks.own_start, hooks.own_collate
 
 
-class _Spy:
+class _WorkerHooks:
     def __init__(self, flag: Any, start: Any, collate: Any) -> None:
-        self._flag, self.plain_start, self.plain_collate = flag, start, collate
-        self._streams: int | None = None
+        self._flag, self.own_start, self.own_collate = flag, start, collate
+        self._rng: int | None = None
 
     def start(self, worker: int) -> None:
-        if self.plain_start is not None:
-            self.plain_start(worker)
-        self._streams = _digest_of_generators()
+        if self.own_start is not None:
+            self.own_start(worker)
+        self._rng = _digest_of_generators()
 
     def collate(self, samples: Any) -> Any:
-        batch = self.plain_collate(samples)
-        if not self._flag.value and _digest_of_generators() != self._streams:
+        batch = self.own_collate(samples)
+        if not self._flag.value and _digest_of_generators() != self._rng:
             self._flag.value = True
         return batch
 
 
 def _digest_of_generators() -> int:
-    """Not of CUDA's streams, which a forked worker cannot read."""
+    """Not of CUDA's generators, which a forked worker cannot read."""
     return hash(serialize(rng.capture_host(), is_canonical=True)[0])

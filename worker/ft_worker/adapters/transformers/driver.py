@@ -1,4 +1,4 @@
-"""One `trainer.train` as a `Session`: it enters and leaves that, and passes on what Trainer's loop does."""
+"""The `Driver` for `Trainer`: it puts one `trainer.train` in an `AutoSession`, and passes on what its loop does."""
 
 import contextlib
 import dataclasses
@@ -12,216 +12,31 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import distributed
 from ft_worker.adapters import auto_session, patching
-from ft_worker.adapters.auto_session import Claim
+from ft_worker.adapters.auto_session import AutoSession, Driver, Fit, IdentityInputs
 from ft_worker.adapters.transformers import private
-from ft_worker.adapters.transformers.loops import TrainingLoops
-from ft_worker.adapters.transformers.own_checkpoints import Saves
-from ft_worker.adapters.transformers.private import Epoch, Figures, Plain
+from ft_worker.adapters.transformers.loops import TrainerLoops
+from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
+from ft_worker.adapters.transformers.private import Call, Epoch, StepMetrics
 from ft_worker.adapters.transformers.state import TrainingState
 from ft_worker.distributed import Peers
-from ft_worker.errors import CheckpointError, SaveFailed
+from ft_worker.errors import CheckpointError
+from ft_worker.identity.identity import IdentityCheck
 from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.state.state import State
-from ft_worker.training.heap_scan import Surroundings, of_wrappers
-from ft_worker.training.schedule import Schedule
-from ft_worker.training.session import Session
+from ft_worker.training.loops import LoopListener
+from ft_worker.training.step_counter import StepCounter
 
-_SAVE_EVERY, _KEEP = "10m", 2
+_DISTRIBUTED_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU")
+# These update the weights during the backward pass, with state that their `state_dict` does not have.
+_UNSAVEABLE_OPTIMIZERS = ("LayerWiseDummyOptimizer", "Lomo", "AdaLomo")
+# The arguments that make a training what it is, and that its optimizer does not show.
 _HYPERPARAMETERS = (
     *("seed", "data_seed", "max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha"),
     *("lr_scheduler_type", "lr_scheduler_kwargs"),
 )
 
 
-class Training:
-    def __init__(self, trainer: Any, claim: Claim, monitor: RankMonitorClient, saves: Saves) -> None:
-        self._trainer, self._claim, self._monitor, self._saves = trainer, claim, monitor, saves
-        self._start = 0, 0  # the epoch and batch of the checkpoint that Trainer has loaded
-        self._epoch = -1  # the last that Trainer has begun
-        self._session: Session | None = None
-        self._loops: TrainingLoops | None = None
-        self._members: list[object] = []
-        self._has_resumed = self._has_checked = self._is_finished = False
-
-    @contextlib.contextmanager
-    def attached(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            patching.wrap(undo, self._trainer.callback_handler, "call_event", self._on_event)
-            undo.enter_context(private.listening(self._trainer, self))
-            try:
-                yield
-            except BaseException as error:
-                self._leave(error)
-                raise
-            self._leave(None)
-
-    def choose_start(self, epoch: int, batches: int) -> None:
-        self._start = epoch, batches
-
-    def run_epoch(self, epoch: Epoch) -> None:
-        if self._is_skipped():
-            if self._loops is not None and self._loops.output is not None:
-                self._trainer.control.should_training_stop = True
-        elif self._loops is None:
-            epoch.run_plain(self._start)
-        else:
-            self._loops.run_epoch(epoch, self._start)
-
-    def follow_step(self, plain: Plain, figures: Figures) -> None:
-        if self._loops is None:
-            plain()
-        else:
-            self._loops.follow_step(plain, figures, self._is_sound)
-
-    def evaluate(self, plain: Plain) -> Any:
-        return {} if self._loops is not None and self._loops.is_resuming else plain()  # as for `eval_on_start`
-
-    def save(self, plain: Plain) -> None:
-        if self._session is not None:
-            self._session.check_finite()
-        self._saves.write(plain)
-
-    def finalize(self, plain: Plain) -> Any:
-        if (loops := self._loops) is not None and loops.output is not None:
-            output = self._finalize_again(plain, loops.output)
-            loops.arrive()
-        else:
-            if loops is not None:
-                loops.arrive()  # if the limits are now below the position
-            if self._has_resumed:
-                self._saves.forget_lost_best()
-            output = plain()
-            if loops is not None:
-                loops.end_training((output.global_step, output.training_loss, _plain_numbers(output.metrics)))
-        if self._session is not None and self._is_sound():
-            self._is_finished = True
-            with contextlib.suppress(SaveFailed):  # it has been reported
-                self._session.finish()
-        return output
-
-    def _finalize_again(self, plain: Plain, saved: tuple[Any, ...]) -> Any:
-        """Run the callbacks and the clean-up, but log nothing, and neither load nor delete a checkpoint."""
-        state = self._trainer.state
-        with contextlib.ExitStack() as undo:
-            patching.wrap(undo, self._trainer, "log", lambda _: None)
-            undo.callback(setattr, state, "best_model_checkpoint", state.best_model_checkpoint)
-            state.best_model_checkpoint = None
-            return type(plain())(*saved)
-
-    def _on_event(self, plain: Any) -> Any:
-        event, loops = plain.args[0], self._loops
-        if event == "on_epoch_begin":
-            self._epoch += 1
-            if self._is_skipped():
-                return self._trainer.control
-            if loops is None:
-                return plain()
-            control = loops.begin_epoch(plain)
-            self._state.attributes.track_hook_results(is_of_epoch=True)
-            return control
-        control = plain()
-        if event == "on_train_begin":
-            self._enter()
-        elif event in ("on_substep_end", "on_step_end") and loops is not None:
-            loops.end_batch(has_stepped=event == "on_step_end")
-        return control
-
-    def _is_skipped(self) -> bool:
-        if self._loops is None or not self._has_resumed:
-            return self._epoch < self._start[0]
-        first = self._loops.epoch_to_resume
-        return self._loops.is_resuming and (first is None or self._epoch < first)
-
-    def _enter(self) -> None:
-        trainer, claim, check = self._trainer, self._claim, None
-        problem = problem_once_prepared(trainer) or ""
-        on_loss = functools.partial(auto_session.lose_attribute, self._monitor, "on_train_begin")
-        try:
-            if not problem:
-                self._state = state = TrainingState(trainer, on_loss)
-                problem = state.attributes.problem()
-            if not problem:
-                state.inspect()
-                check = claim.check_for(state, [trainer.lr_scheduler], [trainer.train_dataset], _settings_of(trainer))
-        except Exception as error:  # a script that has not asked for any of this must run even where it cannot be had
-            problem = str(error) if isinstance(error, CheckpointError) else repr(error)
-        problem, checkpoints = claim.make(check, problem)
-        if problem or check is None:
-            go_on_unsaved(self._monitor, problem)
-            return
-        self._check, self._members = check, self._members_now()
-        schedule = Schedule(_SAVE_EVERY, _KEEP)
-        self._monitor.shutdown_workload_monitoring()
-        self._session = Session(state, schedule, self._monitor, self._make_loops, self._survey)
-        self._session.enter(checkpoints.root, checkpoints, check)
-        claim.confirm(check, [])
-        assert self._loops is not None
-        self._loops.set_out()
-        if self._loops.is_resuming:
-            self._has_resumed, self._start = True, (-1, 0)  # Trainer must not skip or load anything in a later epoch
-
-    def _make_loops(self, *arguments: Any) -> TrainingLoops:
-        self._loops = TrainingLoops(self._trainer, self._check, self._state.attributes, *arguments)
-        return self._loops
-
-    def _survey(self, state: State) -> Surroundings:
-        wrappers = [each for each in self._trainer.model_wrapped.modules() if isinstance(each, DistributedDataParallel)]
-        return of_wrappers(state, wrappers)
-
-    def _members_now(self) -> list[object]:
-        trainer, optimizer = self._trainer, private.real_optimizer(self._trainer)
-        sizes = [len(each["params"]) for each in optimizer.param_groups]
-        return [id(trainer.model), id(optimizer), id(trainer.lr_scheduler), sizes]
-
-    def _is_sound(self) -> bool:
-        """Leave the session if a restarted script could not load the state as it is now."""
-        if self._session is None:
-            return False
-        problem = ""
-        if self._members_now() != self._members:
-            problem = "the script has changed its model, optimizer or scheduler"
-        elif not self._has_checked:  # an optimizer makes its state in its first step
-            self._has_checked = True
-            try:
-                self._state.live_tensors()
-            except CheckpointError as error:
-                problem = str(error)
-            problem = Peers.of_default_group().first_problem(problem)
-        if problem:
-            text = f"nothing is saved from step {self._trainer.state.global_step} on, so a resume goes back before it"
-            self._leave(None)
-            auto_session.go_on_unsaved(self._monitor, f"{text}: {problem}.")
-        return not problem
-
-    def _leave(self, error: BaseException | None) -> None:
-        session, self._session, self._loops = self._session, None, None
-        if session is not None:
-            session.leave(error)
-            self._claim.end([], is_finished=self._is_finished)
-
-
-def _settings_of(trainer: Any) -> dict[str, Any]:
-    """Return those of the arguments that the optimizer does not show, and those that a subclass has added."""
-    arguments = trainer.args
-    stock = next(each for each in type(arguments).__mro__ if each.__module__.startswith("transformers."))
-    added = {each.name for each in dataclasses.fields(arguments)} - {each.name for each in dataclasses.fields(stock)}
-    return {name: getattr(arguments, name, None) for name in (*_HYPERPARAMETERS, *sorted(added))}
-
-
-def _plain_numbers(metrics: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in metrics.items() if type(value) in (int, float, bool, str)}
-
-
-# Which trainings can be resumed exactly. Any other runs as it would under torchrun, with heartbeats.
-
-
-_DISTRIBUTED_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU")
-# These update the weights during the backward pass, with state that their `state_dict` does not have.
-_HOLLOW_OPTIMIZERS = ("LayerWiseDummyOptimizer", "Lomo", "AdaLomo")
-
-
-def problem_with(trainer: Any, *, is_trial: bool) -> str | None:
-    """What is known before `train` is called. It is the same on all ranks, and asks none of them."""
+def why_unsupported(trainer: Any, *, is_trial: bool) -> str:
+    """Return what rules out patching the loop at all, or "". It is the same on all ranks, and asks none of them."""
     if not private.is_supported(version := sys.modules["transformers"].__version__):
         versions = " to ".join(f"{major}.{minor}" for major, minor in (private.OLDEST, private.NEWEST))
         return f"transformers is {version}, and the supported versions are {versions}"
@@ -235,18 +50,163 @@ def problem_with(trainer: Any, *, is_trial: bool) -> str | None:
         return f"{type(trainer).__name__} has a training loop of its own"
     if (used := trainer.args.world_size) != distributed.world_size():
         return f"the Trainer uses {used} of the job's {distributed.world_size()} ranks"
-    return None
+    return ""
 
 
-def problem_once_prepared(trainer: Any) -> str | None:
-    if (name := type(private.real_optimizer(trainer)).__name__) in _HOLLOW_OPTIMIZERS:
-        return f"{name} does not give its state"
-    if getattr(trainer.model, "is_quantized", False):
-        return "the model is quantized"
-    if any(isinstance(each, DTensor) for each in trainer.model.parameters()):
-        return "the model is sharded"
-    return None
+class TrainerDriver(Driver[TrainerLoops]):
+    name = "trainer.train"
 
+    def __init__(self, trainer: Any, fit: Fit, monitor: RankMonitorClient, own_checkpoints: OwnCheckpoints) -> None:
+        self._trainer, self._monitor, self._own_checkpoints = trainer, monitor, own_checkpoints
+        self._session, self._undo = AutoSession(self, fit, monitor), contextlib.ExitStack()
+        self._start = 0, 0  # the epoch and batch of the checkpoint that Trainer has loaded
+        self._epoch = -1  # the last that Trainer has begun
+        self._has_resumed = self._has_checked_state = False
 
-def go_on_unsaved(monitor: RankMonitorClient, problem: str) -> None:
-    auto_session.go_on_unsaved(monitor, f"trainer.train sends heartbeats, but is not saved or resumed: {problem}.")
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        """Call `train` in this scope. The session begins only after `on_train_begin`, and ends with the scope."""
+        with self._undo as undo:
+            patching.wrap(undo, self._trainer.callback_handler, "call_event", self._on_event)
+            undo.enter_context(private.listening(self._trainer, self))
+            yield
+
+    # What the session asks
+
+    def problem(self) -> str:
+        if (name := type(private.real_optimizer(self._trainer)).__name__) in _UNSAVEABLE_OPTIMIZERS:
+            return f"{name} does not give its state"
+        if getattr(self._trainer.model, "is_quantized", False):
+            return "the model is quantized"
+        if any(isinstance(each, DTensor) for each in self._trainer.model.parameters()):
+            return "the model is sharded"
+        return ""
+
+    def state(self) -> TrainingState:
+        on_unsaved = functools.partial(auto_session.report_unsaved_attribute, self._monitor, "on_train_begin")
+        self._state, self._structure = TrainingState(self._trainer, on_unsaved), self._structure_now()
+        if problem := self._state.attributes.problem():
+            raise CheckpointError(problem)
+        return self._state
+
+    def identity_inputs(self) -> IdentityInputs:
+        """Any argument that a subclass of `TrainingArguments` has added counts too."""
+        arguments = self._trainer.args
+        base = next(each for each in type(arguments).__mro__ if each.__module__.startswith("transformers."))
+        added = {each.name for each in dataclasses.fields(arguments)} - {each.name for each in dataclasses.fields(base)}
+        settings = {name: getattr(arguments, name, None) for name in (*_HYPERPARAMETERS, *sorted(added))}
+        return IdentityInputs([self._trainer.lr_scheduler], [self._trainer.train_dataset], settings)
+
+    def loops(self, steps: StepCounter, listener: LoopListener, check: IdentityCheck) -> TrainerLoops:
+        return TrainerLoops(self._trainer, check, self._state.attributes, steps, self._monitor, listener)
+
+    def ddp_modules(self) -> list[DistributedDataParallel]:
+        return [each for each in self._trainer.model_wrapped.modules() if isinstance(each, DistributedDataParallel)]
+
+    # What Trainer's loop calls, as `private.TrainListener`
+
+    def choose_start(self, epoch: int, batches: int) -> None:
+        self._start = epoch, batches
+
+    def run_epoch(self, epoch: Epoch) -> None:
+        loops = self._session.loops
+        if self._is_epoch_skipped():
+            if loops is not None and loops.output is not None:
+                self._trainer.control.should_training_stop = True
+        elif loops is None:
+            epoch.run_original(self._start)
+        else:
+            loops.run_epoch(epoch, self._start)
+
+    def follow_step(self, original: Call, metrics: StepMetrics) -> None:
+        if loops := self._session.loops:
+            loops.follow_step(original, metrics, self._is_still_resumable)
+        else:
+            original()
+
+    def evaluate(self, original: Call) -> Any:
+        """An earlier attempt has made any evaluation that comes during the fast-forward, as `eval_on_start` does."""
+        return {} if (loops := self._session.loops) and loops.is_resuming else original()
+
+    def save(self, original: Call) -> None:
+        self._session.check_finite()
+        self._own_checkpoints.write(original)
+
+    def finalize(self, original: Call) -> Any:
+        if (loops := self._session.loops) and loops.output is not None:
+            output = self._finalize_again(original, loops.output)
+            loops.restore_position()
+        else:
+            if loops:
+                loops.restore_position()  # if the limits are now below the position
+            if self._has_resumed:
+                self._own_checkpoints.forget_lost_best()
+            output = original()
+            if loops:
+                metrics = {key: each for key, each in output.metrics.items() if type(each) in (int, float, bool, str)}
+                loops.end_training((output.global_step, output.training_loss, metrics))
+        self._is_still_resumable()  # or there is no last save
+        return output
+
+    def _finalize_again(self, original: Call, saved: tuple[Any, ...]) -> Any:
+        """Run the callbacks and the clean-up, but log nothing, and neither load nor delete a checkpoint."""
+        state = self._trainer.state
+        with contextlib.ExitStack() as undo:
+            patching.wrap(undo, self._trainer, "log", lambda _: None)
+            undo.callback(setattr, state, "best_model_checkpoint", state.best_model_checkpoint)
+            state.best_model_checkpoint = None
+            return type(original())(*saved)
+
+    def _on_event(self, original: Any) -> Any:
+        event, loops = original.args[0], self._session.loops
+        if event == "on_epoch_begin":
+            self._epoch += 1
+            if self._is_epoch_skipped():
+                return self._trainer.control
+            if loops is None:
+                return original()
+            control = loops.begin_epoch(original)
+            self._state.attributes.track_hook_results(is_of_epoch=True)
+            return control
+        control = original()
+        if event == "on_train_begin":
+            self._begin_session()
+        elif event in ("on_substep_end", "on_step_end") and loops is not None:
+            loops.end_batch(has_stepped=event == "on_step_end")
+        return control
+
+    def _begin_session(self) -> None:
+        self._undo.enter_context(self._session)
+        if loops := self._session.loops:
+            loops.begin_training()
+            if loops.is_resuming:  # Trainer must not skip or load anything in a later epoch
+                self._has_resumed, self._start = True, (-1, 0)
+
+    def _is_epoch_skipped(self) -> bool:
+        if (loops := self._session.loops) is None or not self._has_resumed:
+            return self._epoch < self._start[0]
+        return loops.is_resuming and (loops.epoch_to_resume is None or self._epoch < loops.epoch_to_resume)
+
+    def _structure_now(self) -> list[object]:
+        trainer, optimizer = self._trainer, private.real_optimizer(self._trainer)
+        sizes = [len(each["params"]) for each in optimizer.param_groups]
+        return [id(trainer.model), id(optimizer), id(trainer.lr_scheduler), sizes]
+
+    def _is_still_resumable(self) -> bool:
+        """Give the session up if a restarted script could not load the state as it is now."""
+        if self._session.loops is None:
+            return False
+        problem = ""
+        if self._structure_now() != self._structure:
+            problem = "the script has changed its model, optimizer or scheduler"
+        elif not self._has_checked_state:  # an optimizer makes its state in its first step
+            self._has_checked_state = True
+            try:
+                self._state.live_tensors()
+            except CheckpointError as error:
+                problem = str(error)
+            problem = Peers.of_default_group().first_problem(problem)
+        if problem:
+            step = self._trainer.state.global_step
+            self._session.give_up(f"nothing is saved from step {step} on, so a resume goes back before it: {problem}.")
+        return not problem

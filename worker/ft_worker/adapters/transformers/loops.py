@@ -1,4 +1,4 @@
-"""Where a training is, and the way back there for a resumed one.
+"""Where a `trainer.train` is, and how a resumed one gets back there.
 
 There is a boundary after each step and what follows it, and another before a step's evaluation or Trainer's own save.
 An epoch's end has none: it is redone from the last step. Trainer's own resume is not used, since it loses the sums of
@@ -12,18 +12,19 @@ from typing import Any
 from ft_worker import distributed
 from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.transformers import dataloader, private
-from ft_worker.adapters.transformers.private import Epoch, Figures, Plain
+from ft_worker.adapters.transformers.private import Call, Epoch, StepMetrics
 from ft_worker.identity.identity import IdentityCheck
 from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.protocol.client import notice_inexact, report
-from ft_worker.training.loops import Listener, Loops, Position
+from ft_worker.protocol.client import notice, notice_inexact
+from ft_worker.training.loops import LoopListener, Loops, Position
+from ft_worker.training.progress import Progress
 from ft_worker.training.step_counter import StepCounter
 
 _AFTER_STEP, _BEFORE_EVALUATION = 0, 1  # as `Position.loop`
 _FINISHED = 1  # as `Position.stage`
 
 
-class TrainingLoops(Loops):
+class TrainerLoops(Loops):
     def __init__(
         self,
         trainer: Any,
@@ -31,159 +32,159 @@ class TrainingLoops(Loops):
         attributes: AttributeTracker,
         steps: StepCounter,
         monitor: RankMonitorClient,
-        listener: Listener,
+        listener: LoopListener,
     ) -> None:
         super().__init__(steps, monitor, listener)
         self._check, self._attributes = check, attributes
-        self._trainer, self._supply = (
-            trainer,
-            dataloader.ResumableLoaders(trainer, check, lambda: monitor.heartbeat_writer.excuse_silence()),
-        )
-        self._way: dict[str, Any] | None = None  # Trainer's part of the saved progress, until it has arrived
+        self._trainer = trainer
+        self._loaders = dataloader.ResumableLoaders(trainer, check, lambda: monitor.heartbeat_writer.excuse_silence())
+        self._own: dict[str, Any] = {}  # the part of the saved progress that is this class's
         self._number = self._trained = 0  # of the epoch, and its batches so far
         self._skipped = 0  # by Trainer itself, in the epoch in which it resumed from one of its checkpoints
         self._began: dict[str, Any] = {}  # `trainer.state`'s counters at the epoch's start
-        self._figures, self._has_stepped = Figures(), False
-        self._layout = _layout_of(trainer)
+        self._metrics, self._has_stepped = StepMetrics(), False
+        self._batching = _batching_of(trainer)
         self.output: tuple[Any, ...] | None = None  # of `train`, once it has finished
-        steps.settled = trainer.state.global_step
+        steps.finished = trainer.state.global_step
 
     @property
     def is_resuming(self) -> bool:
-        return self._way is not None
+        return self._saved is not None
 
     @property
     def epoch_to_resume(self) -> int | None:
         """None if the training had finished."""
         return None if self.position.stage == _FINISHED else self.position.epoch
 
-    def resume(self, progress: dict[str, Any], *, is_finished: bool) -> None:
-        super().resume(progress, is_finished=False)
-        self._way = way = progress["transformers"]
-        self.output, layout = way["output"], self._layout
-        if way["layout"]["samples"] != layout["samples"]:
-            lengths = layout["samples"], way["layout"]["samples"]
+    def resume(self, progress: Progress) -> None:
+        super().resume(progress)
+        self._own = saved = progress["transformers"]
+        self.output, layout = saved["output"], self._batching
+        if saved["layout"]["samples"] != layout["samples"]:
+            lengths = layout["samples"], saved["layout"]["samples"]
             self._check.refuse_or_warn(["the dataset's length is {}, and was {}".format(*lengths)], is_about_data=True)
-        if self.output is not None and self._trainer.state.max_steps > progress["step"] >= way["max_steps"]:
-            self._take_further(way, progress["step"])
-        elif self.output is None and way["layout"] != layout:
+        if self.output is not None and self._trainer.state.max_steps > progress["step"] >= saved["max_steps"]:
+            self._extend(saved, progress["step"])
+        elif self.output is None and saved["layout"] != layout:
             notice_inexact(
                 "the ranks or the batches have changed, so the step count decides where in the data it goes on"
             )
-            self._deal_anew(way, progress["step"])
+            self._position_by_step(saved, progress["step"])
 
-    def progress_at(self, position: Position) -> dict[str, Any]:
+    def progress_at(self, position: Position) -> dict[str, object]:
         trainer = self._trainer
         own = {
-            "data": self._supply.position(),
+            "data": self._loaders.position(),
             "last": (self._number, self._trained),
-            "counters": self._supply.counters.state_dict(),
+            "counters": self._loaders.attributes.state_dict(),
             "skipped": self._skipped,
             "began": self._began,
-            "figures": [each.item() if hasattr(each, "item") else each for each in self._figures],
+            "figures": [each.item() if hasattr(each, "item") else each for each in self._metrics],
             "control": trainer.control.state()["args"],
             "kept_loaders": list(private.kept_loaders(trainer)),
-            "layout": self._layout,
+            "layout": self._batching,
             "max_steps": trainer.state.max_steps,
             "output": self.output,
         }
         return super().progress_at(position) | {"transformers": own}
 
-    def set_out(self) -> None:
+    def begin_training(self) -> None:
         self._monitor.heartbeat_writer.set_total_steps(self._trainer.state.max_steps)
         if self.is_resuming:
-            self._listener.on_skipping()
+            self._listener.on_fast_forward()
 
-    def begin_epoch(self, plain: Plain) -> Any:
+    def begin_epoch(self, original: Call) -> Any:
         """A resumed epoch's callbacks see the counters that they saw at its start."""
         state = vars(self._trainer.state)
         now = {name: state[name] for name in ("epoch", "global_step")}
-        if self._way is None:
+        if not self.is_resuming:
             self._began = now
-            return plain()
-        state.update(self._way["began"])
-        control = plain()
+            return original()
+        state.update(self._own["began"])
+        control = original()
         state.update(now)
         return control
 
     def run_epoch(self, epoch: Epoch, start: tuple[int, int]) -> None:
         """`start` is the epoch and batch of the checkpoint that Trainer has loaded."""
-        self._number, self._figures = epoch.number, Figures()
-        if (way := self._way) is None:
+        self._number, self._metrics = epoch.number, StepMetrics()
+        if not self.is_resuming:
             self._trained = self._skipped = start[1] if epoch.number == start[0] else 0
             loader = epoch.loader_after(self._skipped)
-            epoch.run(_Batches(loader, lambda: self._supply.start(loader)), start)
+            epoch.run(_Batches(loader, lambda: self._loaders.start(loader)), start)
             return
-        self._trained, self._skipped, self._began = self.position.done, way["skipped"], way["began"]
+        self._trained, self._skipped, self._began = self.position.done, self._own["skipped"], self._own["began"]
         loader = epoch.loader_after(self._skipped)
-        epoch.resume(lambda begun: _Batches(loader, lambda: self._take_up(epoch, loader, way, begun)), self._trained)
+        epoch.resume(lambda begun: _Batches(loader, lambda: self._resume_epoch(epoch, loader, begun)), self._trained)
 
     def end_batch(self, *, has_stepped: bool) -> None:
         self._trained, self._has_stepped = self._trained + 1, has_stepped
 
-    def follow_step(self, plain: Plain, figures: Figures, is_sound: Callable[[], bool]) -> None:
+    def follow_step(self, original: Call, metrics: StepMetrics, is_resumable: Callable[[], bool]) -> None:
         if not self._has_stepped:
-            private.with_figures(plain, self._figures)()
+            private.with_metrics(original, self._metrics)()
             return
-        self._figures, self._has_stepped = figures, False
+        self._metrics, self._has_stepped = metrics, False
         self._steps.end_batch()
-        self._steps.settled = self._trainer.state.global_step  # which also counts a step that the scaler has skipped
-        self._monitor.heartbeat_writer.end_batch(self._steps.settled)
-        if _takes_long_next(self._trainer) and is_sound():
-            self._pass(_BEFORE_EVALUATION)
-        plain()
-        if is_sound():
-            self._pass(_AFTER_STEP)
+        self._steps.finished = self._trainer.state.global_step  # which also counts a step that the scaler has skipped
+        self._monitor.heartbeat_writer.end_batch(self._steps.finished)
+        if _takes_long_next(self._trainer) and is_resumable():
+            self._pass_boundary(_BEFORE_EVALUATION)
+        original()
+        if is_resumable():
+            self._pass_boundary(_AFTER_STEP)
 
     def end_training(self, output: tuple[Any, ...]) -> None:
         self.position, self.output = Position(_FINISHED), output
 
-    def arrive(self) -> None:
-        if (way := self._way) is None:
+    def restore_position(self) -> None:
+        """End the fast-forward, if there is one: put the loaders and the state back as they were saved."""
+        if not self.is_resuming:
             return
-        for key in way["kept_loaders"]:
+        saved = self._own
+        for key in saved["kept_loaders"]:
             if (loader := private.kept_loader(self._trainer, key)) is not None:
                 dataloader.start_workers(loader)
-        if way["counters"]:
-            self._supply.counters.load_state_dict(way["counters"])
-        self._way, self._figures = None, Figures(*way["figures"])
-        self._arrive()
-        vars(self._trainer.control).update(way["control"])
-        if way.get("is_extended"):
+        if saved["counters"]:
+            self._loaders.attributes.load_state_dict(saved["counters"])
+        self._metrics = StepMetrics(*saved["figures"])
+        self._end_fast_forward()
+        vars(self._trainer.control).update(saved["control"])
+        if saved.get("is_extended"):
             private.undo_final_sum(self._trainer)
 
-    def _take_up(self, epoch: Epoch, loader: Any, way: dict[str, Any], begun: Plain) -> Iterator[Any]:
+    def _resume_epoch(self, epoch: Epoch, loader: Any, begun: Call) -> Iterator[Any]:
         begun()
-        batches = self._supply.resume(loader, way["data"]) if way["data"] else None
-        self.arrive()
+        batches = self._loaders.resume(loader, self._own["data"]) if self._own["data"] else None
+        self.restore_position()
         self._attributes.check_restored(is_in_epoch=True)
         if self.position.loop == _BEFORE_EVALUATION:
-            epoch.follow_step(self._figures)
-            self._pass(_AFTER_STEP)
+            epoch.follow_step(self._metrics)
+            self._pass_boundary(_AFTER_STEP)
         control = self._trainer.control
-        if control.should_training_stop or control.should_epoch_stop or self._trained == self._layout["batches"]:
+        if control.should_training_stop or control.should_epoch_stop or self._trained == self._batching["batches"]:
             return iter(())  # the loop would fetch once more before it ends
-        return self._supply.start(loader) if batches is None else batches
+        return self._loaders.start(loader) if batches is None else batches
 
-    def _take_further(self, way: dict[str, Any], step: int) -> None:
+    def _extend(self, saved: dict[str, Any], step: int) -> None:
         weights = " from the best model, which it had loaded," * bool(self._trainer.args.load_best_model_at_end)
-        report("notice", text=f"the training had finished at step {step}, and goes on{weights} to its higher limit.")
-        self.output, way["control"], way["is_extended"] = None, {}, True
-        epoch, trained = way.get("last", (0, 0))
-        if way["data"] and way["layout"] == self._layout and trained != self._layout["batches"]:
+        notice(f"the training had finished at step {step}, and goes on{weights} to its higher limit.")
+        self.output, saved["control"], saved["is_extended"] = None, {}, True
+        epoch, trained = saved.get("last", (0, 0))
+        if saved["data"] and saved["layout"] == self._batching and trained != self._batching["batches"]:
             self.position = Position(0, epoch, _AFTER_STEP, trained)
         else:
-            self._deal_anew(way, step)
-            way["began"] = {"epoch": self.position.epoch, "global_step": step}
+            self._position_by_step(saved, step)
+            saved["began"] = {"epoch": self.position.epoch, "global_step": step}
 
-    def _deal_anew(self, way: dict[str, Any], step: int) -> None:
+    def _position_by_step(self, saved: dict[str, Any], step: int) -> None:
         """Go on where Trainer would from a checkpoint, so that its limit of steps and its scheduler still fit."""
-        accumulation, batches = self._layout["accumulation"], self._layout["batches"]
+        accumulation, batches = self._batching["accumulation"], self._batching["batches"]
         epoch, steps = divmod(step, -(-batches // accumulation)) if batches else (0, step)
         self.position = Position(0, epoch, self.position.loop, steps * accumulation)
-        way.update(data=None, counters=None, skipped=self.position.done)
+        saved.update(data=None, counters=None, skipped=self.position.done)
 
-    def _pass(self, kind: int) -> None:
+    def _pass_boundary(self, kind: int) -> None:
         self.position = Position(0, self._number, kind, self._trained)
         self._listener.on_boundary()
 
@@ -208,7 +209,7 @@ def _takes_long_next(trainer: Any) -> bool:
     return bool(saves or trainer.control.should_evaluate)
 
 
-def _layout_of(trainer: Any) -> dict[str, Any]:
+def _batching_of(trainer: Any) -> dict[str, Any]:
     loader = trainer.callback_handler.train_dataloader
     return {
         "ranks": distributed.world_size(),

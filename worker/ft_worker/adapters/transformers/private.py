@@ -2,7 +2,7 @@
 
 `train` sets up its counters, calls `on_train_begin`, and then for each epoch `on_epoch_begin` and `_run_epoch`. That
 sets the loader's epoch, iterates over it, and calls `_maybe_log_save_evaluate` after each step and once more after
-`on_epoch_end`. `_finalize_training` ends it. tests/test_huggingface.py notices a change to any of these.
+`on_epoch_end`. `_finalize_training` ends it. A test notices a change to any of these.
 """
 
 import contextlib
@@ -23,26 +23,26 @@ _LOOPS = ("_inner_training_loop", "_run_epoch")
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
 _STARTS = ("_initial_num_input_tokens_seen", "_initial_global_step")  # older versions lack the second
 
-Plain = Callable[[], Any]
+Call = Callable[[], Any]
 
 
-class Listener(Protocol):
+class TrainListener(Protocol):
     def choose_start(self, epoch: int, batches: int) -> None:
         """Trainer would start there. It is made to count its epochs from 0 instead, and the listener skips."""
 
     def run_epoch(self, epoch: "Epoch") -> None: ...
 
-    def follow_step(self, plain: Plain, figures: "Figures") -> None:
-        """`plain` logs, evaluates and saves, as far as those are due after a step or an epoch."""
+    def follow_step(self, original: Call, metrics: "StepMetrics") -> None:
+        """`original` logs, evaluates and saves, as far as those are due after a step or an epoch."""
 
-    def evaluate(self, plain: Plain) -> Any: ...
+    def evaluate(self, original: Call) -> Any: ...
 
-    def save(self, plain: Plain) -> None: ...
+    def save(self, original: Call) -> None: ...
 
-    def finalize(self, plain: Plain) -> Any: ...
+    def finalize(self, original: Call) -> Any: ...
 
 
-class Figures(NamedTuple):
+class StepMetrics(NamedTuple):
     """Of the last step. The loop keeps them in local variables, and logs them again at the epoch's end."""
 
     grad_norm: Any = None
@@ -66,17 +66,17 @@ def savers_of(trainer: Any) -> list[str]:
 
 
 @contextlib.contextmanager
-def listening(trainer: Any, listener: Listener) -> Iterator[None]:
-    def init_training_state(plain: Plain) -> tuple[int, int]:
-        listener.choose_start(*plain())
+def listening(trainer: Any, listener: TrainListener) -> Iterator[None]:
+    def init_training_state(original: Call) -> tuple[int, int]:
+        listener.choose_start(*original())
         return 0, 0
 
-    def follow_step(plain: Any) -> None:
-        listener.follow_step(plain, Figures(plain.args[1], plain.keywords["learning_rate"]))
+    def follow_step(original: Any) -> None:
+        listener.follow_step(original, StepMetrics(original.args[1], original.keywords["learning_rate"]))
 
     with contextlib.ExitStack() as undo:
         patching.wrap(undo, trainer, "_init_training_state", init_training_state)
-        patching.wrap(undo, trainer, "_run_epoch", lambda plain: listener.run_epoch(Epoch(trainer, plain)))
+        patching.wrap(undo, trainer, "_run_epoch", lambda original: listener.run_epoch(Epoch(trainer, original)))
         patching.wrap(undo, trainer, "_maybe_log_save_evaluate", follow_step)
         patching.wrap(undo, trainer, "_evaluate", listener.evaluate)
         patching.wrap(undo, trainer, "_save_checkpoint", listener.save)
@@ -84,17 +84,17 @@ def listening(trainer: Any, listener: Listener) -> Iterator[None]:
         yield
 
 
-def with_figures(plain: Any, figures: Figures) -> Plain:
-    """Return a call of `follow_step`'s that logs these."""
-    keywords = plain.keywords | {"learning_rate": figures.learning_rate}
-    return functools.partial(plain.func, plain.args[0], figures.grad_norm, *plain.args[2:], **keywords)
+def with_metrics(original: Any, metrics: StepMetrics) -> Call:
+    """Return a call of `follow_step`'s that logs these metrics."""
+    keywords = original.keywords | {"learning_rate": metrics.learning_rate}
+    return functools.partial(original.func, original.args[0], metrics.grad_norm, *original.args[2:], **keywords)
 
 
 class Epoch:
     """A call of `_run_epoch` that has yet to be made."""
 
-    def __init__(self, trainer: Any, plain: Any) -> None:
-        self._trainer, self._plain, self._given = trainer, plain, plain.keywords
+    def __init__(self, trainer: Any, original: Any) -> None:
+        self._trainer, self._original, self._given = trainer, original, original.keywords
         self.number: int = self._given["epoch"]
         self.loader: Any = self._given["train_dataloader"]
         # Where Trainer has no method for skipping batches, it calls Accelerate's function.
@@ -102,38 +102,38 @@ class Epoch:
         if not hasattr(*self._skipper):
             self._skipper = (sys.modules["transformers.trainer"], "skip_first_batches")
 
-    def run_plain(self, start: tuple[int, int]) -> None:
-        self._plain(epochs_trained=start[0], steps_trained_in_current_epoch=start[1])
+    def run_original(self, start: tuple[int, int]) -> None:
+        self._original(epochs_trained=start[0], steps_trained_in_current_epoch=start[1])
 
     def run(self, batches: Any, start: tuple[int, int]) -> None:
         """Train on `batches`, from which those that `start` skips have been left out already."""
 
-        def skip(plain: Any) -> Any:
-            return batches if plain.args[0] is batches else plain()
+        def skip(original: Any) -> Any:
+            return batches if original.args[0] is batches else original()
 
         with contextlib.ExitStack() as undo:
             patching.wrap(undo, *self._skipper, skip)
-            self._plain(train_dataloader=batches, epochs_trained=start[0], steps_trained_in_current_epoch=start[1])
+            self._original(train_dataloader=batches, epochs_trained=start[0], steps_trained_in_current_epoch=start[1])
 
-    def resume(self, make_batches: Callable[[Plain], Any], trained: int) -> None:
+    def resume(self, make_batches: Callable[[Call], Any], trained: int) -> None:
         """Go on after `trained` batches. `make_batches` gets what to call once the loop has begun to iterate."""
         trainer = self._trainer
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as until_iteration:
             until_iteration.callback(setattr, trainer.args, "ignore_data_skip", trainer.args.ignore_data_skip)
             trainer.args.ignore_data_skip = False
             patching.wrap(undo, trainer, "_load_rng_state", lambda _: None)
-            self._plain = functools.partial(self._plain, resume_from_checkpoint="")
+            self._original = functools.partial(self._original, resume_from_checkpoint="")
             self.run(make_batches(until_iteration.close), (self.number, trained))
 
     def loader_after(self, count: int) -> Any:
         """Return the loader with which Trainer resumes from one of its own checkpoints."""
         return getattr(*self._skipper)(self.loader, count) if count else self.loader
 
-    def follow_step(self, figures: Figures) -> None:
+    def follow_step(self, metrics: StepMetrics) -> None:
         given, trainer = self._given, self._trainer
         arguments = (given[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time"))
         trainer._maybe_log_save_evaluate(
-            trainer._tr_loss, figures.grad_norm, *arguments, learning_rate=figures.learning_rate
+            trainer._tr_loss, metrics.grad_norm, *arguments, learning_rate=metrics.learning_rate
         )
 
 

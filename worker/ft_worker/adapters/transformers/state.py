@@ -1,4 +1,4 @@
-"""All that a Trainer's next steps and its results depend on, besides its position, data and random streams."""
+"""All that a Trainer's next steps and its results depend on, besides its position, data and random generators."""
 
 import sys
 from collections import Counter
@@ -11,8 +11,8 @@ import torch
 from ft_worker import torch_private
 from ft_worker.adapters.attributes.changes import model_state_members
 from ft_worker.adapters.attributes.tracker import AttributeTracker
-from ft_worker.adapters.extra_state import Modes, StateFilter, describe, without_about
-from ft_worker.adapters.generators import Generators
+from ft_worker.adapters.extra_state import StateFilter, describe, without_about
+from ft_worker.adapters.generators import Generators, Modes
 from ft_worker.adapters.transformers import private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
@@ -30,20 +30,20 @@ _OPEN_ENTRIES = 8  # the last of the log's, to which a callback may still add
 
 
 class TrainingState(State):
-    def __init__(self, trainer: Any, on_loss: Callable[[str], None]) -> None:
+    def __init__(self, trainer: Any, on_unsaved: Callable[[str], None]) -> None:
         """Make it after `on_train_begin`, and before anything is restored."""
         model, optimizer = torch_private.unwrap(trainer.model), private.real_optimizer(trainer)
         self._name, self._settings = partial(describe, model, type(optimizer).__name__), vars(trainer.args)
-        bystanders = _Bystanders(trainer, on_loss)
-        self.attributes = bystanders.owner
+        script_attributes = _ScriptAttributes(trainer, on_unsaved)
+        self.attributes = script_attributes.owner
         # They are loaded in this order.
         super().__init__(
             {
-                "attributes": bystanders,
+                "attributes": script_attributes,
                 "model": model,
                 "optimizer": optimizer,
-                "trainer": _Belongings(trainer, self.attributes),
-                "log": _Log(trainer),
+                "trainer": _TrainerParts(trainer, self.attributes),
+                "log": _LogHistory(trainer),
             }
         )
 
@@ -51,21 +51,21 @@ class TrainingState(State):
         super().check(without_about(saved, self._name, self._settings))
 
 
-class _Belongings(Stateful):
+class _TrainerParts(Stateful):
     """Counters, the sums of the loss, the scheduler, the scaler, and what callbacks have done to the model's set-up."""
 
     def __init__(self, trainer: Any, attributes: AttributeTracker) -> None:
         super().__init__(trainer)
         self._modes = Modes(trainer.model)
-        self._sieve = StateFilter(attributes)
-        self._sieve.is_training = True
+        self._filter = StateFilter(attributes)
+        self._filter.is_training = True
 
     def state_dict(self) -> Any:
         trainer = self.owner
         return {
             "state": {name: getattr(trainer.state, name) for name in _PROGRESS},
             "sums": private.sums(trainer),
-            "states": {name: self._sieve.capture(each.state_dict, name) for name, each in self._stateful().items()},
+            "states": {name: self._filter.capture(each.state_dict, name) for name, each in self._stateful().items()},
             **self._modes.state_dict(),
         }
 
@@ -74,7 +74,7 @@ class _Belongings(Stateful):
         vars(self.owner).update(state["sums"])
         for name, each in self._stateful().items():
             if state["states"].get(name):
-                self._sieve.load(each, state["states"][name], name)
+                self._filter.load(each, state["states"][name], name)
             elif name not in state["states"]:
                 notice_inexact(f"the state that resumes has nothing for {name}")
         self._modes.load_state_dict(state)
@@ -84,7 +84,7 @@ class _Belongings(Stateful):
         return {type(each).__name__: each for each in found if each is not None}
 
 
-class _Log(Stateful):
+class _LogHistory(Stateful):
     """`log_history` grows without end and goes into every snapshot, so its older entries are encoded once."""
 
     def __init__(self, trainer: Any) -> None:
@@ -121,10 +121,10 @@ def _can_encode(key: str, value: Any) -> bool:
     return True
 
 
-class _Bystanders(Stateful):
+class _ScriptAttributes(Stateful):
     """The attributes of the model, of the script's callbacks and those that export a state, and of a subclass."""
 
-    def __init__(self, trainer: Any, on_loss: Callable[[str], None]) -> None:
+    def __init__(self, trainer: Any, on_unsaved: Callable[[str], None]) -> None:
         model = torch_private.unwrap(trainer.model)
         names = "args", "state", "control", "model", "model_wrapped", "optimizer", "lr_scheduler", "callback_handler"
         elsewhere = [
@@ -140,7 +140,8 @@ class _Bystanders(Stateful):
                 seen[name := type(each).__name__] += 1
                 self._owners[f"{name} {seen[name]}"] = each
         elsewhere += [(name, each) for name, each in self._owners.items() if name]
-        super().__init__(attributes := AttributeTracker([each for each in elsewhere if each[1] is not None], on_loss))
+        attributes = AttributeTracker([each for each in elsewhere if each[1] is not None], on_unsaved)
+        super().__init__(attributes)
         attributes.add_model("model", model)
         attributes.add("trainer", trainer, ignored=private.stock_attributes())
         for name, each in list(self._owners.items())[1:]:
@@ -157,13 +158,11 @@ class _Bystanders(Stateful):
             self.owner.load_state_dict(state)
         else:
             self.owner.load_state_dict({"tables": {}, "lost": ""})
-            take_attributes(self._owners, state)
+            _load_older_attributes(self._owners, state)
 
 
-# The attributes of callbacks and of a subclass of Trainer, in the state of older releases.
-
-
-def take_attributes(owners: dict[str, Any], saved: dict[str, Any]) -> None:
+def _load_older_attributes(owners: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Load the attributes of callbacks and of a subclass of Trainer as older releases saved them."""
     for name in owners.keys() & saved.keys():
         table = vars(owners[name])
         for key, (kind, state, places) in (saved[name] or {}).items():
@@ -183,7 +182,7 @@ def take_attributes(owners: dict[str, Any], saved: dict[str, Any]) -> None:
 
 def _into_own_tensors(state: Any, places: list[int | None], own: list[torch.Tensor]) -> Any:
     """A tensor that an attribute has had from the start stays the same object, since it may be one of the model's."""
-    frozen, tensors = serialize(state)
+    data, tensors = serialize(state)
 
     def tensor(number: int) -> torch.Tensor:
         place, saved = places[number], tensors[number]
@@ -192,4 +191,4 @@ def _into_own_tensors(state: Any, places: list[int | None], own: list[torch.Tens
         with torch.no_grad():
             return own[place].copy_(saved)
 
-    return deserialize(frozen, tensor)
+    return deserialize(data, tensor)

@@ -1,4 +1,4 @@
-"""Gives each `trainer.train()` of a script that knows nothing of `ft_launcher` heartbeats, and resume if it can."""
+"""Patches `Trainer.train`, so that each call sends heartbeats, and is saved and resumed where that is possible."""
 
 import contextlib
 import functools
@@ -7,70 +7,67 @@ from collections.abc import Iterator
 from typing import Any
 
 from ft_worker import active_session
-from ft_worker.adapters import patching, places
-from ft_worker.adapters.auto_session import Claim
+from ft_worker.adapters import auto_session, patching, places
+from ft_worker.adapters.auto_session import Fit
 from ft_worker.adapters.fit_start import start_of
-from ft_worker.adapters.transformers import driver, private
-from ft_worker.adapters.transformers.driver import Training
-from ft_worker.adapters.transformers.own_checkpoints import Saves
+from ft_worker.adapters.transformers import private
+from ft_worker.adapters.transformers.driver import TrainerDriver, why_unsupported
+from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
+from ft_worker.monitor import sections
 from ft_worker.monitor.client import AdapterClient, RankMonitorClient
-from ft_worker.monitor.sections import in_checkpoint_section
+from ft_worker.training.schedule import Schedule
 
-
-def adapt(kind: Any) -> None:
-    plain, signature = kind.train, inspect.signature(kind.train)
-
-    @functools.wraps(plain)
-    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if active_session.session is not None or (place := places.in_run_folder("transformers", "train")) is None:
-            return plain(trainer, *args, **kwargs)
-        call = signature.bind(trainer, *args, **kwargs)
-        with places.inside_fit(), watching(trainer) as monitor, contextlib.ExitStack() as undo:
-            if problem := driver.problem_with(trainer, is_trial=call.arguments.get("trial") is not None):
-                driver.go_on_unsaved(monitor, problem)
-            else:
-                saves, given = Saves(trainer, place.folder), call.arguments.get("resume_from_checkpoint")
-                call.arguments["resume_from_checkpoint"] = saves.whole_start(given)
-                start = start_of(trainer.model, {}, [trainer.args, trainer.model, trainer.train_dataset], [], given)
-                undo.enter_context(Training(trainer, Claim(place, start, is_unasked=True), monitor, saves).attached())
-            return plain(*call.args, **call.kwargs)
-
-    kind.train = train
-
-
-# Heartbeats and sections for one `train`, with any version of transformers.
-
-
+_SAVE_EVERY, _KEEP = "10m", 2
 _ENDS_OF_STEP = ("on_step_end", "on_epoch_end")  # a callback can end an epoch between the batches of a step
 _ENDS_OF_BATCH = ("on_step_end", "on_substep_end", "on_prediction_step")
 
 
+def adapt(trainer_class: Any) -> None:
+    original, signature = trainer_class.train, inspect.signature(trainer_class.train)
+
+    @functools.wraps(original)
+    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if active_session.session is not None or (place := places.in_run_folder("transformers", "train")) is None:
+            return original(trainer, *args, **kwargs)
+        call = signature.bind(trainer, *args, **kwargs)
+        with places.inside_fit(), _sending_heartbeats(trainer) as monitor, contextlib.ExitStack() as undo:
+            if problem := why_unsupported(trainer, is_trial=call.arguments.get("trial") is not None):
+                auto_session.use_heartbeats_only(monitor, TrainerDriver.name, problem)
+            else:
+                own, given = OwnCheckpoints(trainer, place.folder), call.arguments.get("resume_from_checkpoint")
+                call.arguments["resume_from_checkpoint"] = own.choose_intact(given)
+                start = start_of(trainer.model, {}, [trainer.args, trainer.model, trainer.train_dataset], [], given)
+                fit = Fit(place, start, Schedule(_SAVE_EVERY, _KEEP), is_required=False)
+                undo.enter_context(TrainerDriver(trainer, fit, monitor, own).attached())
+            return original(*call.args, **call.kwargs)
+
+    trainer_class.train = train
+
+
 @contextlib.contextmanager
-def watching(trainer: Any) -> Iterator[RankMonitorClient]:
-    """It listens at the callback handler, so that the script finds only its own callbacks there."""
+def _sending_heartbeats(trainer: Any) -> Iterator[RankMonitorClient]:
+    """For any version of transformers. It patches the callback handler, so the script finds only its own callbacks."""
     monitor = AdapterClient()
 
-    def is_open(section: str) -> bool:
-        return monitor.is_initialized and section in monitor.heartbeat_writer.open_sections
-
-    def on_event(plain: Any) -> Any:
-        event = plain.args[0]
-        if event == "on_step_begin" and not monitor.is_initialized:  # a training with no session is watched too
+    def on_event(original: Any) -> Any:
+        event = original.args[0]
+        if event == "on_step_begin" and not monitor.is_initialized:  # a training with no session is monitored too
             monitor.init_workload_monitoring()
-        if event == "on_step_begin" and not is_open("step"):
+        if event == "on_step_begin" and not sections.is_open(monitor, "step"):
             monitor.start_section("step")
-        elif event in _ENDS_OF_STEP and is_open("step"):
-            monitor.end_section("step")
+        elif event in _ENDS_OF_STEP:
+            sections.end_if_open(monitor, "step")
         if event in _ENDS_OF_BATCH and monitor.is_initialized:
             monitor.send_heartbeat()
-        return plain()
+        return original()
 
-    def evaluate(plain: Any) -> Any:
-        if not monitor.is_initialized or is_open("validation"):  # it calls itself for each of several datasets
-            return plain()
+    def evaluate(original: Any) -> Any:
+        # It calls itself for each of several datasets.
+        if not monitor.is_initialized or sections.is_open(monitor, "validation"):
+            return original()
         monitor.start_section("validation")
         try:
-            return plain()
+            return original()
         finally:
             monitor.end_section("validation")
 
@@ -79,5 +76,5 @@ def watching(trainer: Any) -> Iterator[RankMonitorClient]:
         patching.wrap(undo, trainer.callback_handler, "call_event", on_event)
         patching.wrap(undo, trainer, "evaluate", evaluate)
         for name in private.savers_of(trainer):
-            patching.wrap(undo, trainer, name, functools.partial(in_checkpoint_section, monitor))
+            patching.wrap(undo, trainer, name, functools.partial(sections.in_checkpoint_section, monitor))
         yield monitor

@@ -62,9 +62,15 @@ def train(folder, *, dies_at=None, accumulate=1, sampler=True, epochs=3, **loade
     return [each.tolist() for each in model.parameters()], counts, scheduler.last_epoch, run.step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{}, {"accumulate": 3}, {"sampler": False}, {"num_workers": 1, "persistent_workers": True, "epochs": 2}],
+    [
+        pytest.param({}, marks=pytest.mark.long),
+        pytest.param({"sampler": False}, marks=pytest.mark.long),
+        {"accumulate": 3},
+        {"num_workers": 1, "persistent_workers": True, "epochs": 2},
+    ],
     ids=str,
 )
 def test_a_kill_at_any_moment_ends_exact_and_runs_each_epochs_tail_once(tmp_path, options):
@@ -86,6 +92,7 @@ def test_a_resume_fetches_no_skipped_sample_and_a_finished_run_trains_no_more(tm
     assert (train(tmp_path, epochs=1), Noisy.fetched) == (result, 4)
 
 
+@pytest.mark.slow
 def test_more_epochs_go_on_from_a_finished_run(tmp_path):
     train(tmp_path / "longer", epochs=1)
     assert train(tmp_path / "longer") == train(tmp_path / "clean")

@@ -19,7 +19,10 @@ DIES_AT_STEP_200 = """
 """
 
 
-@pytest.mark.parametrize("name", ["level1_unchanged", "level2_heartbeats", "level3_run"])
+@pytest.mark.parametrize(
+    "name",
+    [*(pytest.param(each, marks=pytest.mark.long) for each in ("level1_unchanged", "level2_heartbeats")), "level3_run"],
+)
 def test_an_example_recovers_from_a_kill_and_learns(job, name):
     job.customize_ranks(DIES_AT_STEP_200)
     flags = ["--max-restarts", 1] if name == "level1_unchanged" else []
@@ -93,6 +96,7 @@ def test_a_self_spawning_trainer_takes_no_port_that_the_kernel_may_give_away():
     assert int(url.rpartition(":")[2]) < 32768  # where Linux starts its ephemeral ports by default
 
 
+@pytest.mark.long
 def test_a_self_spawning_trainer_ends_on_a_clean_runs_weights(make_job):
     script, clean, job = ROOT / "examples" / "self_spawning.py", make_job("clean"), make_job("broken")
     clean.run_unsupervised("-c", FORKS_INSTEAD, script, ranks=1)

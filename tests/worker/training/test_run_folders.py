@@ -8,28 +8,6 @@ from torch import nn
 
 import ft_worker as ft
 
-FOLDS = """
-    import os, sys, time, torch, ft_worker as ft
-
-    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-    for fold in (1, 2):
-        if {skips} and os.path.exists(f"done-{{fold}}"):
-            continue
-        state = {{"seen": []}}
-        with ft.Run(f"{folder}", {{"state": state}}) as run:
-            print("fold", fold, "begins at", run.step)
-            for step in run.steps(6):
-                if (attempt, fold, step) == (0, 2, 3):
-                    os.kill(os.getpid(), 9)
-                state["seen"].append(fold)
-        assert state["seen"] == [fold] * 6
-        open(f"done-{{fold}}", "w").close()
-"""
-
-
-def folds(job, folder, skips=False):
-    return job.start(job.write("folds.py", FOLDS.format(folder=folder, skips=skips)), ranks=1)
-
 
 def count(folder, steps=3):
     with ft.Run(folder, {"model": nn.Linear(1, 1)}, save_every=1) as run:
@@ -57,25 +35,9 @@ def test_a_checkpoint_as_the_folder_is_refused_with_a_way_back_to_it_that_works(
     assert (count(tmp_path / "earlier"), count(tmp_path / "step-1")) == (2, 0)
 
 
-def test_a_second_run_on_a_finished_folder_is_refused(job):
-    assert "Give each Run a folder of its own" in folds(job, "checkpoints").finish(93).stderr
-
-
 def test_with_no_launcher_a_second_run_may_train_on_but_not_pass_for_trained(tmp_path):
     torch.manual_seed(0)
     count(tmp_path)
     assert count(tmp_path, 5) == 3
     with pytest.raises(ft.CheckpointError, match="Give each Run a folder of its own"):
         count(tmp_path, 5)
-
-
-@pytest.mark.parametrize("skips", [False, True])
-def test_a_folder_that_is_named_after_the_time_goes_on_in_the_first(job, skips):
-    folds(job, "outputs/{time.time_ns()}/fold-{fold}", skips).finish()
-    assert job.stdout.splitlines()[2:] == ["fold 1 begins at 6"] * (not skips) + ["fold 2 begins at 3"]
-    assert len({each.resolve() for each in job.folder.glob("outputs/*/fold-2")}) == 1
-
-
-def test_a_restart_that_names_any_other_folder_is_refused_with_the_state_saved(job):
-    assert "unfinished training in" in folds(job, "version-{attempt}/fold-{fold}", skips=True).finish(93).stderr
-    assert ft.load_checkpoint(job.folder / "version-0" / "fold-2") == {"state": {"seen": [2, 2, 2]}}

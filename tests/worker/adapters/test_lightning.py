@@ -36,6 +36,8 @@ from support.lightning_fits import (
     shuffled,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def quiet(monkeypatch):
@@ -120,7 +122,16 @@ def random_size():
     return 3 + int(torch.randint(2, ()))
 
 
-@pytest.mark.parametrize("name", SETUPS)
+LONG = (
+    "max_steps, and a scaler that skips steps",
+    "early stopping",
+    "stochastic weight averaging",
+    "a stateful loader",
+    "two loaders, made anew each second epoch",
+)
+
+
+@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in SETUPS])
 def test_a_fit_that_stops_at_every_boundary_ends_as_lightning_alone_does(tmp_path, name, capsys):
     alone, _ = fit(tmp_path, SETUPS[name])
     expected = outcome(alone)
@@ -261,7 +272,7 @@ def adapted(tmp_path, monkeypatch):
     monkeypatch.setattr(places.env_vars, "run_folder", lambda: str(tmp_path))
     monkeypatch.setenv(places.env_vars.GOES_ON, "1")
     monkeypatch.setattr(L.Trainer, "fit", L.Trainer.fit)
-    for module in (fit_patch.logs, fit_patch.own_ranks):
+    for module in (fit_patch.loggers, fit_patch.subprocess_ranks):
         monkeypatch.setattr(module, "adapt", lambda _: None)
     fit_patch.adapt(L.pytorch)
 

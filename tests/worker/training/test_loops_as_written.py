@@ -1,6 +1,7 @@
 """The loops that people write are exact after a resume, or are refused at their first start."""
 
 import contextlib
+import gc
 import itertools
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import ft_worker as ft
+from ft_worker.protocol import client
 
 
 class Script:
@@ -119,6 +121,7 @@ def break_after_an_epoch(script, run):
     script.moment("after the break")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loops", [break_after_a_step, break_after_an_epoch])
 def test_a_break_that_follows_a_save_is_not_missed_by_a_restart_or_by_the_same_command(tmp_path, loops):
     outcome = assert_exact(tmp_path, loops, "before the break", "after the break")
@@ -132,6 +135,7 @@ def test_a_save_stands_once_its_body_has_ended(tmp_path):
     assert Script(tmp_path).execute(lambda *_: None)[0] == 4
 
 
+@pytest.mark.slow
 def test_other_arguments_train_on_after_a_break(tmp_path, monkeypatch):
     def loops(script, run):
         for _ in run.steps(100):
@@ -144,21 +148,7 @@ def test_other_arguments_train_on_after_a_break(tmp_path, monkeypatch):
         assert Script(tmp_path).execute(loops)[0] == limit
 
 
-def test_a_break_after_a_save_is_not_missed_by_a_restart_from_memory(job):
-    script = """
-        import os, torch, ft_worker as ft
-        with ft.Run("checkpoints", {}) as run:
-            for _ in run.steps(50):
-                if run.step == 19:
-                    run.save(wait=True)
-                    break
-            if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-                os.kill(os.getpid(), 9)
-            print(run.step)
-    """
-    assert job.start(job.write("early.py", script), ranks=1).finish().stdout == "20\n"
-
-
+@pytest.mark.slow
 def test_early_stopping_that_finished_epochs_would_set_off_again_is_refused(tmp_path):
     def loops(script, run):
         for _ in range(9):
@@ -190,6 +180,7 @@ def test_a_replaced_optimizer_is_refused_and_what_came_before_is_kept(tmp_path, 
     assert ft.load_checkpoint(tmp_path)["optimizer"]["state"][0]["step"] == 4
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_lives_for_one_batch_is_redone_with_it(tmp_path):
     def loops(script, run):
         for _ in run.steps(5):
@@ -201,6 +192,7 @@ def test_an_optimizer_that_lives_for_one_batch_is_redone_with_it(tmp_path):
     assert_exact(tmp_path, loops, 3)
 
 
+@pytest.mark.slow
 def test_a_scheduler_and_a_scaler_that_the_state_lacks_are_saved_all_the_same(tmp_path):
     def make(script):
         return torch.optim.lr_scheduler.StepLR(script.optimizer, 2), torch.amp.GradScaler("cpu", growth_interval=3)
@@ -233,6 +225,7 @@ def test_an_optimizer_that_the_state_lacks_and_a_scheduler_that_comes_too_late_a
         script.execute(lambda script, run: [script.step() for _ in run.steps(1)])
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_fetched_ahead_resumes_exact_from_a_dict_in_the_state(tmp_path):
     def make(script):
         script.state["ahead"] = ahead = {"batch": torch.randn(2)}
@@ -247,15 +240,49 @@ def test_a_batch_that_is_fetched_ahead_resumes_exact_from_a_dict_in_the_state(tm
     assert_exact(tmp_path, loops, 2, 4, before=make)
 
 
-@pytest.mark.parametrize(
-    "at",
-    [
-        {"after_step": "if step == 3 and rank == 0: run.save()"},
-        {"after_step": "if step == 3:\n if rank == 0: run.save()\n dist.barrier()"},
-        {"before_leaving": "if rank == 0: run.save()"},
-    ],
-    ids=["in a step", "before a barrier", "at the end"],
-)
-def test_a_save_on_one_rank_alone_is_refused(job, at):
-    assert "run.save() was called on rank 0, and not on rank 1" in job.train(at=at).finish(93).stderr
-    assert len(job.events("attempt_started")) == 1
+def with_persistent_validation(script):
+    return DataLoader(range(2), num_workers=1, persistent_workers=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [lambda loader: loader, lambda loader: tqdm(loader, disable=True)], ids=["", "tqdm"])
+def test_a_persistent_validation_loader_that_run_is_given_resumes_exact(tmp_path, capsys, wrap):
+    def loops(script, run):
+        for _ in run.epochs(3):
+            for x in run.batches(script.loader):
+                script.step(x)
+            list(run.batches(wrap(script.kept)))
+
+    assert_exact(tmp_path, loops, 6, before=with_persistent_validation)
+    assert "exact" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_persistent_loader_that_run_is_not_given_is_left_alone_and_the_user_is_told_what_to_do(tmp_path, capsys):
+    def loops(script, run):
+        for _ in run.epochs(3):
+            for x in run.batches(script.loader):
+                script.step(x)
+            list(script.kept)
+
+    script = Script(tmp_path / "warned")
+    script.kept = with_persistent_validation(script)
+    script.execute(loops)
+    assert script.kept.generator is None
+    assert "may not be exact: a loader with persistent workers" in capsys.readouterr().err
+
+    def as_advised(script):
+        return DataLoader(range(2), num_workers=1, persistent_workers=True, generator=torch.Generator())
+
+    client._noticed.clear()
+    assert_exact(tmp_path, loops, 6, before=as_advised)
+    assert "exact" not in capsys.readouterr().err
+
+
+def test_the_heap_is_walked_at_the_entry_the_first_loop_and_the_first_boundary_and_not_again(tmp_path, monkeypatch):
+    walks, get_objects = [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: walks.append(None) or get_objects())
+    script = Script(tmp_path, save_every=None)
+    script.kept = torch.optim.lr_scheduler.StepLR(script.optimizer, 2)  # the state lacks it, so it may be garbage
+    script.execute(lambda script, run: [script.step() for _ in run.epochs(3) for _ in run.steps(2)])
+    assert len(walks) == 3

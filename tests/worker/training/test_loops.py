@@ -93,6 +93,7 @@ def execute(folder, script, dies_at=None):
     return marks, [each.tolist() for each in models.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "script",
     [
@@ -149,12 +150,3 @@ def test_a_change_that_torch_does_not_count_is_saved_on_leaving_even_by_sys_exit
         raise SystemExit(0)
     assert ft.load_checkpoint(tmp_path)["model"]["weight"] == 7
     assert ft.load_checkpoint(path)["model"]["weight"] != 7
-
-
-def test_a_validation_that_only_rank_0_runs_and_breaks_off_does_not_part_the_ranks(job):
-    at = {
-        "before_backward": "optimizer.zero_grad()",
-        "after_step": "loss = model(x).sum().backward()\nif step == 15: die(signal.SIGTERM)",
-        "after_batches": "for _ in run.batches(loader) if rank == 0 else (): break",
-    }
-    assert "To resume from step 15," in job.train("--shutdown-timeout", "1h", at=at).finish(75).last_line

@@ -157,3 +157,48 @@ def test_each_fit_of_a_warm_script_has_its_own_state_which_no_other_model_may_lo
     assert [line[:3] for line in lines] == [["0", "first", "8"], ["1", "first", "0"], ["1", "second", "3"]]
     assert len({line[3] for line in lines}) == 1
     assert re.search(r"the model has 59 parameters .* and had 48", job.stderr)
+
+
+FOLDS = """
+    import os, shutil, sys, lightning as L, torch
+    from support.lightning_fits import make_trainer
+
+    class Line(L.LightningModule):
+        def __init__(self, fold, token):
+            super().__init__()
+            self.save_hyperparameters("token")
+            self.line, self.fold, self.best = torch.nn.Linear(2, 1), fold, 9e9
+
+        def training_step(self, batch):
+            if (self.fold, self.global_step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (2, 25, "0"):
+                if "remove" in sys.argv:
+                    shutil.rmtree("logs/state")
+                os.kill(os.getpid(), 9)
+            return (self.line(batch[0]) - batch[1]).square().mean()
+
+        def on_train_epoch_end(self):
+            self.best = min(self.best, [1, 2][self.current_epoch])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.2)
+
+    for fold in 1, 2, 3:
+        if not os.path.exists(f"fold {fold}"):
+            points = torch.randn(160, 2) if "draw" in sys.argv else torch.arange(320.0).view(160, 2).sin()
+            data = torch.utils.data.TensorDataset(points, torch.full((160, 1), float(fold)))
+            make_trainer(".").fit(model := Line(fold, sys.argv[1]), torch.utils.data.DataLoader(data, 8))
+            with open(f"fold {fold}", "w") as file:
+                print(round(model.line.bias.item(), 1), model.best, file=file)
+"""
+
+
+@pytest.mark.parametrize("case", [pytest.param("draw", marks=pytest.mark.long), "remove"])
+def test_under_the_launcher_folds_survive_a_kill_and_no_file_holds_their_token(job, case):
+    job.env |= {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    job.start("--rdzv-id", 1, job.write("folds.py", FOLDS), "--hf-token=FAKE0123", case, ranks=1).finish()
+    assert [(job.folder / f"fold {fold}").read_text() for fold in (1, 2, 3)] == [f"{fold}.0 1\n" for fold in (1, 2, 3)]
+    assert [each["step"] > 20 for each in job.events("resumed")] == [True] * (case == "remove")
+    assert ("It starts anew, and leaves that state alone" in job.stderr) == (case == "draw")
+    assert (job.folder / "logs" / "state" / "1" / "launch.json").exists()
+    stored = [each for each in (job.folder / "logs" / "state").rglob("*") if each.is_file()]
+    assert [each for each in stored if b"FAKE0123" in each.read_bytes()] == []

@@ -1,12 +1,8 @@
-"""Hugging Face's Trainer and Accelerate, unchanged.
-
-Importing transformers is dear, so only the tests that use it do, and most cases run in the test's own process.
-"""
+"""Hugging Face's Trainer, unchanged, in the test's own process. Only the `hf` fixture imports transformers."""
 
 import ast
 import gc
 import inspect
-import json
 import os
 import shutil
 import signal
@@ -24,49 +20,9 @@ from ft_worker.adapters.transformers import private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import client
 from ft_worker.training.coordinator import stop_signals
-from support.harness import RESCUE_ONLY, ROOT
+from support.harness import DATA
 
-
-def test_a_trainer_that_is_killed_frozen_hung_and_stopped_ends_as_one_that_is_left_alone(job):
-    faults = {"1 first update 2": "SIGKILL", "0 first evaluation 4": "SIGSTOP", "1 first step 5": "SIGTERM"}
-    job.env |= {"FAULTS": json.dumps(faults | {"1 second step 5": "hang"}), "CUDA_VISIBLE_DEVICES": ""}
-    command = "--rdzv-id", 1, "--ft-freeze-timeout", 1, ROOT / "tests" / "support" / "hf_trainings.py"
-    job.start("--ft-snapshot-budget", 100, *command).finish(75)
-    assert [(each["rank"], each["is_stopped"]) for each in job.events("fault")] == [(1, False), (0, True)]
-    assert [(each["step"], each["origin"]) for each in job.events("resumed")] == [(1, "snapshot"), (4, "snapshot")]
-    assert [each["is_warm"] for each in job.events("attempt_started")] == [True] * 3
-    assert "preloaded" not in job.stderr
-    assert "exact" not in job.stderr
-
-    job.start(*RESCUE_ONLY, "--ft-rank-section-timeouts", "step:4", *command).finish()
-    assert [(each["rank"], each["timeout"]["section"]) for each in job.events("fault")] == [(1, "step")]
-    assert [(each["step"], each["origin"][:7]) for each in job.events("resumed")][1:] == [
-        (6, "checkpo"),
-        (4, "rescued"),
-    ]
-    assert "preloaded" not in job.stderr
-    assert "exact" not in job.stderr
-    first = outcomes_as_if_alone(job)
-
-    job.env["OTHER_TEXT"] = "7"
-    job.start(*command).finish()
-    assert (outcomes_as_if_alone(job) != first, job.events("resumed")) == (True, [])
-
-
-def outcomes_as_if_alone(job):
-    found = [json.loads((job.folder / f"rank {rank}.json").read_text()) for rank in range(2)]
-    assert [each["outcome"] for each in found] == [each["clean"] for each in found]
-    return found
-
-
-def test_an_accelerate_loop_restarts_warm_and_its_frozen_rank_is_blamed(job):
-    job.env["CUDA_VISIBLE_DEVICES"] = ""
-    flags = "--ft-inject", "freeze:rank=1:step=20", "--ft-freeze-timeout", 1
-    job.start("--max-restarts", 10, *flags, ROOT / "examples" / "accelerate_loop.py").finish()
-    assert [(each["rank"], each["is_stopped"]) for each in job.events("fault")] == [(1, True)]
-    assert [each["is_warm"] for each in job.events("attempt_started")] == [True] * 2
-    assert "preloaded" not in job.stderr
-    assert "sum of the weights" in job.stdout
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -158,7 +114,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+LONG = ("logs and a plateau scheduler by the epoch", "a subclass", "float32 moments for bfloat16 weights")
+
+
+@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in CASES])
 def test_a_training_that_is_stopped_and_resumed_ends_as_one_that_is_left_alone(hf, tmp_path, capsys, name):
     options, stops = CASES[name]
     clean = left_alone(hf, tmp_path, **options(hf))
@@ -196,7 +155,7 @@ def test_resume_from_checkpoint_says_where_the_first_attempt_starts(hf, tmp_path
 
 
 def test_a_checkpoint_that_trainer_had_begun_to_delete_is_passed_over(tmp_path):
-    from ft_worker.adapters.transformers.own_checkpoints import Saves
+    from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
 
     trainer = SimpleNamespace(args=SimpleNamespace(output_dir=tmp_path), state=SimpleNamespace(global_step=3))
     for step in 1, 2:
@@ -210,8 +169,8 @@ def test_a_checkpoint_that_trainer_had_begun_to_delete_is_passed_over(tmp_path):
 
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
-            Saves(trainer, tmp_path / "state").write(die_in_deleting)
-        assert Saves(trainer, tmp_path / "state").whole_start(True) == str(tmp_path / "checkpoint-1")
+            OwnCheckpoints(trainer, tmp_path / "state").write(die_in_deleting)
+        assert OwnCheckpoints(trainer, tmp_path / "state").choose_intact(True) == str(tmp_path / "checkpoint-1")
 
 
 def test_another_model_or_dataset_is_refused_and_other_changes_are_said(hf, tmp_path, capsys):
@@ -323,7 +282,7 @@ def test_trainers_loop_has_the_private_names_and_the_order_that_the_adapter_reli
 
 
 def test_the_state_of_the_last_release_resumes(hf, tmp_path):
-    with tarfile.open(ROOT / "tests" / "data" / "adapters-08153d1.tar.xz") as archive:
+    with tarfile.open(DATA / "adapters-08153d1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     shutil.move(tmp_path / "ft_logs" / "2" / "state" / "transformers", tmp_path)
     found = attempt(hf, tmp_path / "out", ("step", 1), callbacks=[hf.Meddler()])

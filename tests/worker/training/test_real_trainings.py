@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import ft_worker as ft
 from ft_worker.identity import datasets
+from ft_worker.protocol import env_vars
 from ft_worker.training import folder_choice
 
 X = torch.arange(16.0).reshape(8, 2) / 16
@@ -92,6 +93,7 @@ def test_a_schedule_that_counts_batches_keeps_its_place_when_an_epoch_has_fewer(
     assert rates(4) == [6, 7, 8]
 
 
+@pytest.mark.slow
 def test_schedulers_that_earlier_phases_have_left_over_do_no_harm(tmp_path):
     def phases(name, dies_at=None):
         state, kept = make(), []
@@ -164,8 +166,8 @@ def test_the_next_of_a_sweep_does_not_get_the_folder_of_one_that_a_restart_skips
     monkeypatch.setattr(folder_choice, "_home", lambda: tmp_path / "records")
     (tmp_path / "records").mkdir()
     first, second = (tmp_path / each for each in names)
-    folder_choice.note(first, is_finished=True)
-    monkeypatch.setenv(folder_choice.ipc.ATTEMPT_VARIABLE, "1")
+    folder_choice.remember(first, is_finished=True)
+    monkeypatch.setenv(env_vars.ATTEMPT, "1")
     assert folder_choice.choose(second) == (first if is_taken else second)
 
 

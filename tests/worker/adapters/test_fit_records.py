@@ -21,11 +21,13 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from ft_worker import CheckpointError
 from ft_worker.adapters import places
-from ft_worker.adapters.lightning import fit_patch, loggers, rows
-from ft_worker.protocol import client, env_vars, ipc
+from ft_worker.adapters.lightning import fit_patch, loggers
+from ft_worker.protocol import client, env_vars
 from ft_worker.training.coordinator import stop_signals
-from support.harness import ROOT
+from support.harness import DATA
 from support.lightning_fits import Model, Stop, make_trainer, outcome
+
+pytestmark = pytest.mark.slow
 
 STEPS = []
 
@@ -70,9 +72,9 @@ class Launches:
 
     def restart(self, script):
         """Return None if the script is stopped."""
-        self._patch.setenv(ipc.ATTEMPT_VARIABLE, str(int(os.environ.get(ipc.ATTEMPT_VARIABLE, 0)) + 1))
+        self._patch.setenv(env_vars.ATTEMPT, str(int(os.environ.get(env_vars.ATTEMPT, 0)) + 1))
         handlers = {number: signal.getsignal(number) for number in stop_signals()}
-        for each in STEPS, loggers._made, rows._continued, client._noticed:
+        for each in STEPS, loggers._made, loggers._continued, client._noticed:
             each.clear()
         try:
             result = script()
@@ -93,7 +95,7 @@ class Launches:
 def played(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", os.environ | {env_vars.RUN_FOLDER: str(tmp_path / "state")})
-    monkeypatch.setattr(fit_patch.own_ranks, "adapt", lambda _: None)
+    monkeypatch.setattr(fit_patch.subprocess_ranks, "adapt", lambda _: None)
     patched = [(L.Trainer, "fit"), (CSVLogger, "__init__"), (CSVLogger, "experiment"), (TensorBoardLogger, "__init__")]
     for owner, name in (
         *patched,
@@ -120,7 +122,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("skips", [True, False], ids=["skipped", "repeated"])
-@pytest.mark.parametrize("key", ["target", "seed"])
+@pytest.mark.parametrize("key", ["target", pytest.param("seed", marks=pytest.mark.long)])
 def test_each_fold_finds_its_own_state_and_log(played, key, skips):
     done = {}
 
@@ -278,52 +280,8 @@ def test_the_state_of_the_last_release_resumes(played, monkeypatch, goes_on):
         (trainer := make_trainer(".")).fit(model := Model())
         return outcome(trainer) | {"trained": None}, len(model.trained)
 
-    with tarfile.open(ROOT / "tests" / "data" / "adapters-08153d1.tar.xz") as archive:
+    with tarfile.open(DATA / "adapters-08153d1.tar.xz") as archive:
         archive.extractall(filter="data")
     shutil.move("ft_logs/1/state", "state")
     monkeypatch.setattr("sys.argv", ["older.py", "fit", *["--more"] * goes_on])
     assert played.launch(script, goes_on=goes_on) == (played.alone(script)[0], 3)
-
-
-FOLDS = """
-    import os, shutil, sys, lightning as L, torch
-    from support.lightning_fits import make_trainer
-
-    class Line(L.LightningModule):
-        def __init__(self, fold, token):
-            super().__init__()
-            self.save_hyperparameters("token")
-            self.line, self.fold, self.best = torch.nn.Linear(2, 1), fold, 9e9
-
-        def training_step(self, batch):
-            if (self.fold, self.global_step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (2, 25, "0"):
-                if "remove" in sys.argv:
-                    shutil.rmtree("logs/state")
-                os.kill(os.getpid(), 9)
-            return (self.line(batch[0]) - batch[1]).square().mean()
-
-        def on_train_epoch_end(self):
-            self.best = min(self.best, [1, 2][self.current_epoch])
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.2)
-
-    for fold in 1, 2, 3:
-        if not os.path.exists(f"fold {fold}"):
-            points = torch.randn(160, 2) if "draw" in sys.argv else torch.arange(320.0).view(160, 2).sin()
-            data = torch.utils.data.TensorDataset(points, torch.full((160, 1), float(fold)))
-            make_trainer(".").fit(model := Line(fold, sys.argv[1]), torch.utils.data.DataLoader(data, 8))
-            with open(f"fold {fold}", "w") as file:
-                print(round(model.line.bias.item(), 1), model.best, file=file)
-"""
-
-
-@pytest.mark.parametrize("case", ["draw", "remove"])
-def test_under_the_launcher_folds_survive_a_kill_and_no_file_holds_their_token(job, case):
-    job.env |= {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
-    job.start("--rdzv-id", 1, job.write("folds.py", FOLDS), "--hf-token=FAKE0123", case, ranks=1).finish()
-    assert [(job.folder / f"fold {fold}").read_text() for fold in (1, 2, 3)] == [f"{fold}.0 1\n" for fold in (1, 2, 3)]
-    assert [each["step"] > 20 for each in job.events("resumed")] == [True] * (case == "remove")
-    assert ("It starts anew, and leaves that state alone" in job.stderr) == (case == "draw")
-    assert (job.folder / "logs" / "state" / "1" / "launch.json").exists()
-    assert [path for path, content in contents(job.folder / "logs" / "state").items() if b"FAKE0123" in content] == []
