@@ -186,7 +186,7 @@ class RankMonitorClient:
             settings, (fd,) = client.request({"kind": "attach"})
         except OSError as error:
             raise RankMonitorClientError(f"cannot reach the launcher: {error}") from error
-        self.cfg = self._config_from(dict[str, Any](settings).get("settings", settings))  # TRANSITIONAL
+        self.cfg = self._config_from(settings)
         try:
             return HeartbeatWriter(Slot(fd))
         finally:

@@ -9,19 +9,6 @@ SHORTEST_CALCULATED_LIMIT = 1.0
 
 
 @dataclass
-class MonitorSettings:
-    """The launcher's settings that concern a client."""
-
-    initial_rank_heartbeat_timeout: float | None = None
-    rank_heartbeat_timeout: float | None = None
-    rank_section_timeouts: dict[str, float | None] = field(default_factory=dict)
-    rank_out_of_section_timeout: float | None = None
-    safety_factor: float = 5.0
-    num_warmup_iterations: int = 0
-    given: dict[str, Any] = field(default_factory=dict)  # the settings that are not left to their defaults
-
-
-@dataclass
 class HeartbeatTimeouts:
     """Seconds allowed until the first heartbeat, and between later ones. None is no limit."""
 

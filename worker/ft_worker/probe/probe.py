@@ -85,7 +85,6 @@ class _Probe:
         try:
             while True:
                 request, fds = ipc.receive(self.connection)
-                request["kind"] = request["kind"].replace("look", "take_sample")  # TRANSITIONAL
                 with self._is_answering:
                     self._handle(request, fds)
         except (EOFError, ConnectionError):  # the launcher has closed the connection, or this process is exiting

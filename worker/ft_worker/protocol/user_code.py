@@ -7,29 +7,19 @@ import re
 import sys
 from collections.abc import Sequence
 
-from ft_worker.protocol import files
-
 Frame = tuple[str, int, str]  # file, line, function
 
-_NOT_THE_USERS = re.compile(r"-packages/|[/<]ft_(worker|supervisor)[/,]|/lib(64)?/python3\.\d+t?/|^<frozen ")
+_PACKAGES = re.compile(r"/(site|dist)-packages/")
+_NOT_THE_USERS = re.compile(rf"{_PACKAGES.pattern}|[/<]ft_(worker|supervisor)[/,]|/lib(64)?/python3\.\d+t?/|^<frozen ")
 
 
 def is_user_file(file: str) -> bool:
-    return not _NOT_THE_USERS.search(file) and not is_installed_on_path(file)
+    return not _NOT_THE_USERS.search(file) and not file.startswith(_installed_on_path())
 
 
 def is_user_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
     return kind.__module__ == "__main__" or (isinstance(file, str) and is_user_file(file))
-
-
-def is_installed_on_path(file: str) -> bool:
-    """Say whether it is part of a library in a folder on PYTHONPATH, as `pip install --target` leaves one."""
-    return file.startswith(_installed_on_path())
-
-
-def digest_of(source: bytes | None) -> str:
-    return "" if source is None else files.digest(source)
 
 
 def place_in(frames: Sequence[Frame]) -> str:
@@ -40,7 +30,10 @@ def place_in(frames: Sequence[Frame]) -> str:
 
 @functools.cache
 def _installed_on_path() -> tuple[str, ...]:
-    """The user's own code may lie in such a folder too, so only what an installer has recorded counts."""
+    """Return the libraries in the folders on PYTHONPATH, as `pip install --target` leaves them.
+
+    The user's own code may lie in such a folder too, so only what an installer has recorded counts.
+    """
     found = set()
     for entry in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
         with contextlib.suppress(OSError):
@@ -48,7 +41,7 @@ def _installed_on_path() -> tuple[str, ...]:
             for name in os.listdir(folder):
                 if name.endswith(".dist-info"):
                     found |= {os.path.join(folder, top) for top in _recorded_in(os.path.join(folder, name, "RECORD"))}
-                elif os.path.islink(path := os.path.join(folder, name)) and "-packages/" in os.readlink(path):
+                elif os.path.islink(path := os.path.join(folder, name)) and _PACKAGES.search(f"/{os.readlink(path)}"):
                     found.add(path + "/" * os.path.isdir(path))
     return tuple(found)
 
