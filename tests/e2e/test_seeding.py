@@ -14,7 +14,7 @@ DRAWS = """
         with open("notes.jsonl", "a") as file:
             file.write(json.dumps(note) + "\\n")
     def begin():
-        link.tell("began", folder="checkpoints")
+        link.send({"kind": "began", "folder": "checkpoints"})
     def pause_in(*attempts):
         while ATTEMPT in attempts:
             time.sleep(900)

@@ -78,14 +78,11 @@ class LoaderPass:
             notice_inexact(_PERSISTENT_STREAM, if_drawn=True)
         return self._track(self._iterate(SeededBatchSampler.begin))
 
-    def resume(self, state_text: Any, cursor_text: str, done: int, heartbeat: Callable[[], None]) -> Iterator[object]:
+    def resume(self, state_text: str, cursor_text: str, done: int, heartbeat: Callable[[], None]) -> Iterator[object]:
         """Begin the pass after `done` batches. The caller restores the random streams afterwards."""
         info = self.info
         self._set_epoch()
         restart_unshielded_workers(info.loader)
-        if not isinstance(state_text, str):  # TRANSITIONAL: format 1
-            generator = state_text["first_rng"]["loader"]
-            state_text = tree.as_text(state_text | {"generators": [] if generator is None else [generator]})
         self._set_state(state := self._resharded(PassState(**tree.from_text(state_text)), done))
         is_changed = state.dealt_batches == done
         cursor: Cursor = tree.from_text(cursor_text) if cursor_text and not is_changed else {}
@@ -282,12 +279,6 @@ class LoaderStates:
         self._last: dict[str, tuple[LoaderPass, list[torch.Generator], SavedLoader]] = {}  # by loop
         self._pending: dict[str, SavedLoader] = {}  # from an earlier attempt, until the script reaches that loop
         self._restored: list[torch.Generator] = []
-
-    def resume(self, progress: dict[str, Any]) -> None:  # TRANSITIONAL
-        self._pending = dict(progress.get("loaders", {}))
-        if "loaders" not in progress and progress["position"][1] > 0:  # format 1 knew of one loader
-            generator = progress["rng"]["loader"]
-            self._pending[f"{progress['position'][0]}/0"] = {"generators": [] if generator is None else [generator]}
 
     def load_state(self, saved: Mapping[str, SavedLoader]) -> None:
         self._pending = dict(saved)

@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 import time
-from typing import Any, overload
+from typing import overload
 
 from ft_worker.protocol import env_vars, ipc
 from ft_worker.protocol import messages as m
@@ -98,9 +98,7 @@ def shut_down(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def report(message: m.Report | str, **fields: Any) -> None:
-    message = ipc.new_form(message, fields) if isinstance(message, str) else message  # TRANSITIONAL
-    assert not isinstance(message, str)  # TRANSITIONAL
+def report(message: m.Report) -> None:
     if is_supervised():
         send(message)
     elif message["kind"] != "saved" and (line := CONSOLE_LINES[message["kind"]].format(**message)) not in _noticed:
@@ -131,19 +129,3 @@ def how_to_resume_anyway() -> str:
 def print_line(line: str) -> None:
     sys.stderr.write(f"ft: {line}\n")
     sys.stderr.flush()
-
-
-# TRANSITIONAL: all below goes once every caller uses the typed messages.
-def tell(kind: str, **fields: Any) -> None:
-    send(ipc.new_form(kind, fields))
-
-
-def ask(kind: str, **fields: Any) -> tuple[dict[str, Any], list[int]]:
-    return request(ipc.new_form(kind, fields))
-
-
-def open_line(kind: str) -> socket.socket:
-    return open_connection(ipc.new_form(kind, {}))
-
-
-close_line = shut_down

@@ -39,7 +39,3 @@ def write_atomically(
 def digest(value: object) -> str:
     """Return the CRC-32 of bytes, or of `ascii(value)`, in eight hex digits. These are stored: do not change them."""
     return f"{zlib.crc32(value if isinstance(value, bytes) else ascii(value).encode()):08x}"
-
-
-def write(path: os.PathLike[str], text: str) -> None:  # TRANSITIONAL
-    write_atomically(path, text, make_folder=True)
