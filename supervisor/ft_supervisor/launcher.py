@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -125,15 +125,15 @@ def _refuse(reason: str, exit_code: int) -> NoReturn:
 
 def _open_log(spec: JobSpec, inherited: Mapping[str, str]) -> EventLog:
     shows_echoes = "SLURM_STEP_ID" not in inherited
-    handlers: list[Callable[[schema.Event], None]] = [stacks.handler]
-    if spec.settings.log_level <= logging.INFO:
-        handlers.append(summary.handler(spec.logs.folder, shows_echoes))
-    if spec.logs.event_handler != "null":
-        from ft_supervisor.events import elastic
-
-        handlers.append(elastic.handler(spec.logs.event_handler))
     log = EventLog(spec.logs.folder, spec.run_id, has_others=spec.rendezvous is not None)
-    log.handlers, log.console = handlers[::-1], console.handler(spec.settings.log_level, shows_echoes)
+    if spec.logs.event_handler != "null":
+        from ft_supervisor.events import elastic  # it imports torch
+
+        log.handlers.append(elastic.handler(spec.logs.event_handler))
+    if spec.settings.log_level <= logging.INFO:
+        log.handlers.append(summary.handler(spec.logs.folder, shows_echoes))
+    log.handlers.append(stacks.handler)
+    log.console = console.handler(spec.settings.log_level, shows_echoes)
     log.redactor = Redactor.for_job(spec, inherited)
     return log
 

@@ -48,10 +48,9 @@ class RankLogs:
         """Add its error file to each rank's variables. Return what replaces its descriptors 1 and 2, for one use."""
         self._end_attempt()
         self._first_rank = int(own_variables[0]["RANK"])
-        run = {"TORCHELASTIC_RUN_ID": self._spec.run_id}
         streams: list[dict[int, int]] = [{} for _ in own_variables]
         for variables in own_variables:
-            variables.update(run, TORCHELASTIC_ERROR_FILE="")
+            variables.update(TORCHELASTIC_RUN_ID=self._spec.run_id, TORCHELASTIC_ERROR_FILE="")
         try:
             self._files = files = self._layout.reify(dict(enumerate(own_variables)))
             self._folders = [os.path.dirname(each) for each in files.error_files.values() if each not in _NOWHERE]
@@ -59,7 +58,7 @@ class RankLogs:
                 for stream, path in ((1, files.stdouts[rank]), (2, files.stderrs[rank])):
                     if path:
                         self._outputs.append(OutputFile(path))
-                        theirs[stream] = self._outputs[-1].for_rank()
+                        theirs[stream] = os.dup(self._outputs[-1].fd)
             self._start_tails(files.tee_stdouts, sys.stdout, self._spec.logs.stdout_filters, files.filtered_stdout)
             self._start_tails(files.tee_stderrs, self._stderr, self._spec.logs.stderr_filters, files.filtered_stderr)
         except OSError as error:
@@ -163,30 +162,27 @@ class OutputFile:
         """Raise OSError if it cannot be made."""
         self._path, self._copied = path, 0
         self._copy: int | None = None
-        self._fd = open_private(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
-
-    def for_rank(self) -> int:
-        return os.dup(self._fd)
+        self.fd = open_private(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
 
     def is_intact(self) -> bool:
         if (copy := self._copy) is None:
-            return not private_files.is_removed(self._path, self._fd)
+            return not private_files.is_removed(self._path, self.fd)
         with contextlib.suppress(OSError):
-            return os.fstat(self._fd).st_size <= self._copied and not private_files.is_removed(self._path, copy)
+            return os.fstat(self.fd).st_size <= self._copied and not private_files.is_removed(self._path, copy)
         return True
 
     def repair(self) -> None:
         """Bring the copy of a removed file up to date. Its folder must exist."""
-        if private_files.is_removed(self._path, self._fd if self._copy is None else self._copy):
+        if private_files.is_removed(self._path, self.fd if self._copy is None else self._copy):
             self._close_copy()
             with contextlib.suppress(OSError):
                 self._copy, self._copied = open_private(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 0
         if self._copy is not None:
-            self._copied = private_files.copy(self._fd, self._copy, self._copied)
+            self._copied = private_files.copy(self.fd, self._copy, self._copied)
 
     def close(self) -> None:
         self._close_copy()
-        os.close(self._fd)
+        os.close(self.fd)
 
     def _close_copy(self) -> None:
         copy, self._copy = self._copy, None
