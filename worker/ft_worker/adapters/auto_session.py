@@ -5,7 +5,7 @@ loops of each batch. All ranks must do so together.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -14,6 +14,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import distributed
+from ft_worker.adapters.extra_state import FitState
 from ft_worker.adapters.fit_records import LoggerRecord, RecordKeeper
 from ft_worker.adapters.fit_start import FitStart
 from ft_worker.adapters.places import Place
@@ -26,10 +27,9 @@ from ft_worker.identity.schedules import Schedules
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol import client, env_vars
 from ft_worker.state.state import State
-from ft_worker.training.loops import LoopListener, Loops
+from ft_worker.training.loops import Loops
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.session import LoopsT, Session
-from ft_worker.training.step_counter import StepCounter
 
 LoopsT_co = TypeVar("LoopsT_co", bound=Loops, covariant=True)
 
@@ -38,32 +38,26 @@ LoopsT_co = TypeVar("LoopsT_co", bound=Loops, covariant=True)
 _changed_by_fits: set[str] = set()
 
 
-class IdentityInputs(NamedTuple):
-    """What a training is known by, besides its model and optimizers."""
-
-    schedulers: Sequence[Any]
-    datasets: Sequence[Any]
-    settings: dict[str, Any]
-
-
 class Driver(Protocol[LoopsT_co]):
     """What an `AutoSession` needs to know of a framework. It asks in this order, and once."""
 
     name: str  # of the call that trains, for messages
+    first_hook: str  # the one that a training begins with, for messages
 
     def problem(self) -> str:
         """Say why this fit cannot be resumed exactly, or return "". The ranks need not agree."""
 
-    def state(self) -> State:
-        """Return all that must be saved, or raise CheckpointError to say why that is not possible."""
+    def state(self, on_unsaved: Callable[[str], None]) -> FitState:
+        """Return all that must be saved. Its attribute tracker is to call `on_unsaved`."""
 
-    def identity_inputs(self) -> IdentityInputs: ...
+    def identity(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        """Return what the training is known by, besides its state: its schedulers, datasets and settings."""
 
     def on_fit_found(self, records: list[LoggerRecord]) -> None:
         """It is now known which earlier fit this is, if any. `records` are those of its loggers."""
         return
 
-    def loops(self, steps: StepCounter, listener: LoopListener, check: IdentityCheck) -> LoopsT_co: ...
+    def loops(self, session: Session[Any]) -> LoopsT_co: ...
 
     def ddp_modules(self) -> list[DistributedDataParallel]: ...
 
@@ -78,36 +72,28 @@ class Fit(NamedTuple):
     place: Place
     start: FitStart
     schedule: Schedule
+    monitor: RankMonitorClient
     is_required: bool  # the script has asked for checkpoints, so a folder that cannot be written is an error
 
 
 class AutoSession(Generic[LoopsT]):
-    """Entering it resumes the fit, and leaving it normally saves the last step."""
-
-    def __init__(self, driver: Driver[LoopsT], fit: Fit, monitor: RankMonitorClient) -> None:
+    def __init__(self, driver: Driver[LoopsT], fit: Fit) -> None:
         self.loops: LoopsT | None = None  # None while there are only heartbeats
-        self._driver, self._fit, self._monitor = driver, fit, monitor
-        self._records = RecordKeeper(fit.place, fit.start)
+        self._driver, self._fit, self._records = driver, fit, RecordKeeper(fit.place, fit.start)
         self._session: Session[LoopsT] | None = None
         self._datasets: list[tuple[Any, datasets.Fingerprint]] = []
 
     def __enter__(self) -> None:
-        driver, training, peers = self._driver, self._inspect(), Peers.of_default_group()
-        problem = peers.first_problem(training if isinstance(training, str) else "")
-        if problem or isinstance(training, str):
-            use_heartbeats_only(self._monitor, driver.name, problem)
+        """Resume the fit, or say why there are only heartbeats."""
+        if isinstance(session := self._make_session(), str):
+            use_heartbeats_only(self._fit.monitor, self._driver.name, session)
             return
-        state, check = training
-        if isinstance(checkpoints := self._find_checkpoints(peers, check), str):
-            use_heartbeats_only(self._monitor, driver.name, checkpoints)
-            return
-        self._monitor.shutdown_workload_monitoring()  # steps before the fit, such as a tuner's, may have started it
-        session = _FitSession(driver, self._fit, state, check, checkpoints, self._monitor)
+        session.monitor.shutdown_workload_monitoring()  # steps before the fit, such as a tuner's, may have started it
         self._session, self.loops = session, session.loops  # already, since loading runs the script's hooks
         with contextlib.ExitStack() as on_error:
             on_error.callback(self._forget_session)
             on_error.enter_context(session)
-            self._records.confirm(check.identity, driver.logger_records(has_ended=False))
+            self._records.confirm(session.check.identity, self._driver.logger_records(has_ended=False))
             on_error.pop_all()
 
     def __exit__(
@@ -124,22 +110,50 @@ class AutoSession(Generic[LoopsT]):
         if self._session is not None:
             self._session.leave()
             self._end(is_finished=False)
-            _fall_back(self._monitor, message)
+            _fall_back(self._fit.monitor, message)
 
     def check_finite(self) -> None:
         if self._session is not None:
             self._session.check_finite()
+
+    def _make_session(self) -> Session[LoopsT] | str:
+        """Return, on all ranks alike, a session or the reason why there can be none."""
+        fit, training, peers = self._fit, self._inspect(), Peers.of_default_group()
+        problem = peers.first_problem(training if isinstance(training, str) else "")
+        if problem or isinstance(training, str):
+            return problem
+        (state, check), folder, loggers = training, "", list[LoggerRecord]()
+        if peers.rank == 0:
+            try:
+                folder, loggers = self._records.find(check.identity)
+            except OSError as error:
+                problem = f"cannot keep checkpoints in {fit.place.folder}: {error.strerror}"
+        problem, folder, loggers = peers.broadcast((problem, folder, loggers))
+        if problem and fit.is_required:
+            raise CheckpointError(problem)
+        if problem:
+            return problem
+        checkpoints = CheckpointManager(peers, Path(folder))
+        if env_vars.job() and not fit.is_required:
+            try:
+                checkpoints.claim()  # the nodes may not share the folder, and in the session that would be an error
+            except CheckpointError as error:
+                return str(error)
+        self._driver.on_fit_found(loggers)
+        return _FitSession(self._driver, fit, state, check, checkpoints)
 
     def _inspect(self) -> tuple[State, IdentityCheck] | str:
         """Or say why not. A script that has not asked for any of this must run even where it cannot be had."""
         if problem := self._driver.problem():
             return problem
         try:
-            state = self._driver.state()
+            state = self._driver.state(self._on_unsaved_attribute)
+            if problem := state.attributes.problem():
+                return problem
             state.inspect()
-            inputs = self._driver.identity_inputs()
-            schedules = Schedules(state.optimizers, inputs.schedulers)
-            identity = Identity.of(state, schedules, inputs.datasets, inputs.settings)
+            schedulers, data, settings = self._driver.identity()
+            schedules = Schedules(state.optimizers, schedulers)
+            identity = Identity.of(state, schedules, data, settings)
         except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
             raise  # a fault, which another attempt may not meet
         except Exception as error:
@@ -147,32 +161,19 @@ class AutoSession(Generic[LoopsT]):
         for each in identity.data:
             for name in _changed_by_fits.intersection(each):
                 del each[name]
-        self._datasets = list(zip(inputs.datasets, identity.data, strict=True))
+        self._datasets = list(zip(data, identity.data, strict=True))
         how_to_start_anew = "use another --ft-run-id" if self._fit.place.run_folder else "use another folder"
         return state, IdentityCheck(identity, schedules, how_to_start_anew)
 
-    def _find_checkpoints(self, peers: Peers, check: IdentityCheck) -> CheckpointManager | str:
-        """Or say why there can be none."""
-        problem, folder, loggers = "", "", list[LoggerRecord]()
-        if peers.rank == 0:
-            try:
-                path, loggers = self._records.find(check.identity)
-                folder = str(path)
-            except OSError as error:
-                problem = f"cannot keep checkpoints in {self._fit.place.folder}: {error.strerror}"
-        problem, folder, loggers = peers.broadcast((problem, folder, loggers))
-        if problem and self._fit.is_required:
-            raise CheckpointError(problem)
-        if problem:
-            return problem
-        checkpoints = CheckpointManager(peers, Path(folder))
-        if env_vars.job() and not self._fit.is_required:
-            try:
-                checkpoints.claim()  # the nodes may not share the folder, and in the session that would be an error
-            except CheckpointError as error:
-                return str(error)
-        self._driver.on_fit_found(loggers)
-        return checkpoints
+    def _on_unsaved_attribute(self, cause: str) -> None:
+        """One rank alone may find this, so the session goes on, and its state says what it lacks."""
+        client.warn(
+            f"{cause}, which cannot be saved, so the training cannot be resumed exactly. Make it in "
+            f"{self._driver.first_hook} (a submodule in __init__), delete it before the step ends, or keep tensors and "
+            "plain values in its place."
+        )
+        if self._fit.monitor.is_initialized and not env_vars.resumes_anyway():
+            self._fit.monitor.heartbeat_writer.mark_as_unresumable()
 
     def _forget_session(self) -> None:
         self._session = self.loops = None
@@ -187,23 +188,17 @@ class AutoSession(Generic[LoopsT]):
 
 class _FitSession(Session[LoopsT]):
     def __init__(
-        self,
-        driver: Driver[LoopsT],
-        fit: Fit,
-        state: State,
-        check: IdentityCheck,
-        checkpoints: CheckpointManager,
-        monitor: RankMonitorClient,
+        self, driver: Driver[LoopsT], fit: Fit, state: State, check: IdentityCheck, checkpoints: CheckpointManager
     ) -> None:
-        super().__init__(state, checkpoints.root, fit.schedule, monitor)
-        self._driver, self._is_required, self._check, self._checkpoints = driver, fit.is_required, check, checkpoints
-        self.loops = driver.loops(self.steps, self, check)
+        super().__init__(state, checkpoints.root, fit.schedule, fit.monitor)
+        self._driver, self._is_required, self.check, self._checkpoints = driver, fit.is_required, check, checkpoints
+        self.loops = driver.loops(self)
 
     def _open_folder(self) -> CheckpointManager:
         return self._checkpoints
 
     def _describe_training(self) -> tuple[list[DistributedDataParallel], IdentityCheck]:
-        return self._driver.ddp_modules(), self._check
+        return self._driver.ddp_modules(), self.check
 
     def _finish(self) -> None:
         try:
@@ -223,13 +218,3 @@ def _fall_back(monitor: RankMonitorClient, message: str) -> None:
         client.notice(message)
     if not monitor.is_initialized:
         monitor.init_workload_monitoring()
-
-
-def report_unsaved_attribute(monitor: RankMonitorClient, hook: str, cause: str) -> None:
-    """One rank alone may find this, so the session goes on, and its state says what it lacks."""
-    client.warn(
-        f"{cause}, which cannot be saved, so the training cannot be resumed exactly. Make it in {hook} (a submodule in "
-        "__init__), delete it before the step ends, or keep tensors and plain values in its place."
-    )
-    if monitor.is_initialized and not env_vars.resumes_anyway():
-        monitor.heartbeat_writer.mark_as_unresumable()

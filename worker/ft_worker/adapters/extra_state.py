@@ -17,6 +17,7 @@ from ft_worker.protocol import files
 from ft_worker.protocol.client import notice, notice_inexact
 from ft_worker.state import tree
 from ft_worker.state.serialize import serialize
+from ft_worker.state.state import State
 
 _ENCODED, _WHOLE = "ft_encoded", "ft_whole"
 
@@ -83,19 +84,26 @@ def _can_save(value: Any) -> bool:
     return True
 
 
-def without_about(saved: Mapping[str, Any], model: Callable[[], str], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Older releases saved an entry "about" in the place of an identity. Check it, and return the other entries."""
-    if "about" in saved:
-        about = tree.join(saved["about"], lambda _: None)
-        if about["model"] != (ours := model()):
-            raise CheckpointError(
-                f"it is the state of {about['model']}, and this fit trains {ours}. "
-                "To start anew, use another --ft-run-id or folder"
-            )
-        for name, before in about["numbers"].items():
-            if type(now := settings.get(name)) in (int, float, bool) and repr(now) != repr(before):
-                notice(f"{name} is {now}, but the state that resumes was made with {before}.")
-    return {name: each for name, each in saved.items() if name != "about"}
+class FitState(State):
+    """The state of a framework's fit, whose objects also have attributes that no `state_dict` has."""
+
+    attributes: AttributeTracker
+    _settings: Mapping[str, Any]  # the script's hyperparameters
+    _describe: Callable[[], str]  # the model, as `describe` does
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        """Older releases saved an entry "about" in the place of an identity."""
+        if "about" in saved:
+            about = tree.join(saved["about"])
+            if about["model"] != (ours := self._describe()):
+                raise CheckpointError(
+                    f"it is the state of {about['model']}, and this fit trains {ours}. "
+                    "To start anew, use another --ft-run-id or folder"
+                )
+            for name, before in about["numbers"].items():
+                if type(now := self._settings.get(name)) in (int, float, bool) and repr(now) != repr(before):
+                    notice(f"{name} is {now}, but the state that resumes was made with {before}.")
+        super().check({name: each for name, each in saved.items() if name != "about"})
 
 
 def describe(module: torch.nn.Module, optimizers: str) -> str:

@@ -11,9 +11,8 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -25,7 +24,7 @@ from ft_worker.checkpoint.reader import CheckpointReader
 from ft_worker.errors import CheckpointError
 from ft_worker.identity.identity import Identity
 from ft_worker.protocol import client, files
-from ft_worker.state import tree
+from ft_worker.state import restore, tree
 
 _RECORDS = ".ft-records"
 
@@ -53,7 +52,7 @@ class RecordKeeper:
         self._record: FitRecord | None = None
         self._turn = 0
 
-    def find(self, identity: Identity) -> tuple[Path, list[LoggerRecord]]:
+    def find(self, identity: Identity) -> tuple[str, list[LoggerRecord]]:
         """Return the checkpoint folder and the loggers of the earlier fit that this is, or those of a new one."""
         place = self._place
         with _editing(place) as known:
@@ -71,7 +70,7 @@ class RecordKeeper:
                 text = f"this training is not the one in {other_path}: {choice.cause}."
                 advice = "" if is_ours else f" To resume that one, run its command with {place.flag}."
                 client.warn(f"{text} It starts anew, and leaves that state alone.{advice}")
-        return path, record.loggers
+        return str(path), record.loggers
 
     def confirm(self, identity: Identity, loggers: list[LoggerRecord]) -> None:
         """Call it once the session has accepted the fit. One that is refused leaves the record as it was."""
@@ -130,15 +129,14 @@ def _fill_from_checkpoint(record: FitRecord, path: Path) -> None:
         # The session reports a damaged one.
         with contextlib.suppress(OSError, CheckpointError, RuntimeError, ValueError, KeyError, EOFError):
             own = CheckpointReader(entry.path, 1).read_rank_file(0)
-            progress = tree.join(json.loads(own["progress"]), lambda _: None)
+            progress = restore.progress_in(own)
             record.is_finished = progress.get("is_final", False)
             record.identity = Identity.from_text(progress["identity"]) if progress.get("identity") else None
-            record.about = tree.join(dict(json.loads(own["state"])["dict"]).get("about"), lambda _: None) or {}
+            record.about = tree.join(dict(json.loads(own["state"])["dict"]).get("about")) or {}
             return
 
 
-@dataclass(frozen=True)
-class _Choice:
+class _Choice(NamedTuple):
     record: FitRecord | None = None  # None for a new fit
     passed_over: FitRecord | None = None  # a fit that the user may have expected to resume
     cause: str = ""  # why it does not

@@ -3,17 +3,18 @@
 import gc
 import itertools
 import sys
+import traceback
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType, FrameType, GeneratorType
 
 import torch
 import xxhash
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from ft_worker import torch_private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
+from ft_worker.torch_private import has_live_workers, iterator_progress
 from ft_worker.training import heap_scan, missing_state
 from ft_worker.training.step_counter import StepCounter
 
@@ -37,7 +38,7 @@ class IteratorCheck:
 
     def __init__(self) -> None:
         """Call it as `Run` is entered. A generator that is running then holds the whole training."""
-        self._outside = {each.f_code for each in _stack()}
+        self._outside = {frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1))}
         self._checked_places: set[tuple[tuple[CodeType, int], ...]] = set()
         self._loaders_seen_at: int | None = None  # the step
         self._batches_taken = weakref.WeakKeyDictionary[object, int]()  # by then, from each loader's iterator
@@ -47,7 +48,7 @@ class IteratorCheck:
 
     def on_training(self, step: int, *, has_loader: bool) -> None:
         """Call it from inside the loop's generator. It looks once for each place in the script."""
-        frames = list(_stack())[1:]  # with this one among them, they would be a cycle
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]  # this one would make a cycle
         if (place := tuple((each.f_code, each.f_lineno) for each in frames)) in self._checked_places:
             return
         self._checked_places.add(place)
@@ -62,7 +63,7 @@ class IteratorCheck:
         if not has_loader and self._loaders_seen_at is None:
             self._loaders_seen_at = step
             for each in (each for each in found if type(each) not in _COUNTING):
-                indices, count = torch_private.iterator_progress(each)
+                indices, count = iterator_progress(each)
                 if count and type(indices.sampler if type(indices) is BatchSampler else indices) in _STATELESS_SAMPLERS:
                     self._batches_taken[each] = count
 
@@ -70,7 +71,7 @@ class IteratorCheck:
         """A loader's iterator that has moved on by the next step feeds the training, and is not left from a peek."""
         if not self._batches_taken or steps.total == self._loaders_seen_at:
             return
-        has_moved = any(torch_private.iterator_progress(each)[1] > count for each, count in self._batches_taken.items())
+        has_moved = any(iterator_progress(each)[1] > count for each, count in self._batches_taken.items())
         self._batches_taken.clear()
         if has_moved:
             missing_state.refuse(
@@ -104,9 +105,7 @@ class PersistentLoaders:
 
     def watch_unstarted(self) -> None:
         """Call it at the first loop. The code before that makes the same draws in each attempt."""
-        self._unstarted = [
-            weakref.ref(each) for each in self._loaders.values() if not torch_private.has_live_workers(each)
-        ]
+        self._unstarted = [weakref.ref(each) for each in self._loaders.values() if not has_live_workers(each)]
 
     def give_own_generator(self, source: object) -> None:
         """`source` is a loader, or holds one as tqdm and prefetchers do."""
@@ -120,7 +119,7 @@ class PersistentLoaders:
     def check(self) -> None:
         for reference in self._unstarted:
             loader = reference()
-            if loader is not None and loader.generator is None and torch_private.has_live_workers(loader):
+            if loader is not None and loader.generator is None and has_live_workers(loader):
                 self._unstarted = []
                 notice_inexact(
                     "a loader with persistent workers that run.batches was not given draws from torch's generator "
@@ -143,10 +142,3 @@ def _iterators_in(wrapper: object) -> list[object]:
 def _starts_anew(iterator: object) -> bool:
     is_loop = type(iterator) is GeneratorType and iterator.gi_code.co_name == "batches" and not iterator.gi_running
     return is_loop or isinstance(iterator, _STARTING_ANEW) or _is_loader_iterator(type(iterator))
-
-
-def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back

@@ -32,6 +32,9 @@ class Position(NamedTuple):
 class LoopListener(Protocol):
     """The session, as the loops see it."""
 
+    steps: StepCounter
+    monitor: RankMonitorClient
+
     def on_boundary(self) -> None: ...
 
     def on_fast_forward(self) -> None:
@@ -42,12 +45,16 @@ class LoopListener(Protocol):
 
 
 class Loops:
-    def __init__(self, steps: StepCounter, monitor: RankMonitorClient, listener: LoopListener) -> None:
+    def __init__(self, listener: LoopListener) -> None:
         self.position = Position()
         self.has_ended_early = False  # whether the last outermost loop was left before its end
         self._saved: Progress | None = None  # an earlier attempt's, until its position has been reached
         self._loader_states, self._global_batch, self._rng = LoaderStates(), GlobalBatch(), RngStateCache()
-        self._steps, self._monitor, self._listener = steps, monitor, listener
+        self._steps, self._monitor, self._listener = listener.steps, listener.monitor, listener
+
+    @property
+    def is_resuming(self) -> bool:
+        return self._saved is not None
 
     @property
     def is_in_epoch_tail(self) -> bool:

@@ -28,7 +28,7 @@ class Run:
     Args:
         folder: Where the checkpoints are. One live job may use it.
         state: Names for objects that have `state_dict` and `load_state_dict`, for plain dicts and for generators. Each
-            rank's random streams and data position are saved without being named.
+            rank's random generators and data position are saved without being named.
         save_every: An int counts optimizer steps. A string such as "10m" is a duration. None turns periodic saves off.
         keep: How many of the newest checkpoints stay.
         keep_best: How many more stay for the `metric` that `save` was given.

@@ -7,13 +7,11 @@ from typing import Any, Protocol, TypeVar
 
 from ft_worker.data import sampler
 from ft_worker.data.loader import LoaderPass
-from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.monitor.sections import end_if_open
 from ft_worker.protocol.client import notice
 from ft_worker.state import rng, tree
 from ft_worker.training.loops import LoopListener, Loops, Position
 from ft_worker.training.progress import Progress
-from ft_worker.training.step_counter import StepCounter
 
 T = TypeVar("T")
 
@@ -36,8 +34,8 @@ class RunLoopListener(LoopListener, Protocol):
 class RunLoops(Loops):
     _listener: RunLoopListener
 
-    def __init__(self, steps: StepCounter, monitor: RankMonitorClient, listener: RunLoopListener) -> None:
-        super().__init__(steps, monitor, listener)
+    def __init__(self, listener: RunLoopListener) -> None:
+        super().__init__(listener)
         self.has_broken_at_bottom = False  # after the body's work, so a resumed job would not come to that `break`
         self.skips_everything = False
         self._pass: LoaderPass | None = None
@@ -67,7 +65,7 @@ class RunLoops(Loops):
 
     @property
     def is_fast_forwarding(self) -> bool:
-        return self._saved is not None and self.has_begun and not self.skips_everything
+        return self.is_resuming and self.has_begun and not self.skips_everything
 
     def resume(self, progress: Progress) -> None:
         super().resume(progress)

@@ -49,7 +49,7 @@ class RunSession(Session[RunLoops]):
     ) -> None:
         """`given` is the script's own dict of `state`, and `folder_name` is the folder as the script has spelled it."""
         super().__init__(state, folder, schedule, monitor)
-        self.loops = RunLoops(self.steps, monitor, self)
+        self.loops = RunLoops(self)
         self._given, self._folder_name = given, folder_name
         self._scanner, self._iterators = HeapScanner(state), IteratorCheck()
         # The state's fingerprint, and the progress, as the latest training loop of an epoch ended.
@@ -96,7 +96,7 @@ class RunSession(Session[RunLoops]):
         super()._enter()
         self.loops.postpone_saved_rng(first_rng)
         # The same program has run the code before its loops already. An edited one may mean to change the state there.
-        is_same = self._check.is_same_program and not env_vars.resumes_anyway()
+        is_same = self.check.is_same_program and not env_vars.resumes_anyway()
         if self._source is not None and self._peers.decide(is_same, all):
             self._as_loaded = self._fingerprint()
 
@@ -146,7 +146,7 @@ class RunSession(Session[RunLoops]):
         """A `break` at the bottom of a body holds for the next launch too, unless the script may have moved it."""
         if self._was_finished_by != ANY_LAUNCH:
             return self._was_finished_by is not None and self._was_finished_by == env_vars.launch()
-        check, saved = self._check, self._check.saved
+        check, saved = self.check, self.check.saved
         is_launch_new = saved is not None and (saved.launch is None or saved.launch != check.identity.launch)
         if is_launch_new and (not check.is_same_program or env_vars.resumes_anyway()):
             return False
@@ -253,7 +253,7 @@ class RunSession(Session[RunLoops]):
         self._missing.check()
         if self.loops.has_begun and not self._has_trained and self._is_other_than_finished:
             self._refuse_second_run()
-        if self.loops.is_fast_forwarding and self._check.is_same_program and not self._was_final:
+        if self.loops.is_fast_forwarding and self.check.is_same_program and not self._was_final:
             raise CheckpointError(
                 "the script has left its loops before they had reached the saved position, since the code between "
                 "them has run again for each finished epoch. Write `for epoch in run.epochs(count)`, which skips those"

@@ -51,8 +51,8 @@ class Session(abc.ABC, Generic[LoopsT]):
     loops: LoopsT  # a subclass makes them
 
     def __init__(self, state: State, folder: Path, schedule: Schedule, monitor: RankMonitorClient) -> None:
-        self.folder, self.steps = folder, StepCounter(state.optimizers)
-        self._state, self._schedule, self._monitor = state, schedule, monitor
+        self.folder, self.steps, self.monitor = folder, StepCounter(state.optimizers), monitor
+        self._state, self._schedule = state, schedule
         self._section = functools.partial(own_timeout, monitor)
         self._resources = contextlib.ExitStack()
         self._source: restore.Source | None = None  # what has been loaded, for as long as it may be needed again
@@ -109,7 +109,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         """Return the DDP modules, in the same order on all ranks, and what refuses another training's state."""
 
     def _enter(self) -> None:
-        resources, monitor = self._resources, self._monitor
+        resources, monitor = self._resources, self.monitor
         resources.callback(self.steps.close)
         resources.callback(self.loops.close)
         if not distributed.has_group() and distributed.world_size() > 1:
@@ -142,7 +142,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._peers.broadcast(None)  # the folder is tidy, and every rank handles the stop signals
 
     def _begin(self) -> None:
-        ddp_modules, self._check = self._describe_training()
+        ddp_modules, self.check = self._describe_training()
         self._bucket_orders = [BucketOrder(each) for each in ddp_modules]
         replicas = Replicas(replicated_parameters(self._state, ddp_modules), self._state.optimizers)
         self._saver = StateSaver(self._checkpoints, self._state, replicas, self._schedule.retention)
@@ -163,22 +163,22 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._has_begun = True
 
     def _load(self, is_wanted: resume.IsWanted | None = None) -> resume.ResumeResult:
-        saver, verify = self._saver, self._check.verify
+        saver, verify = self._saver, self.check.verify
         return resume.resume(
             self._peers, self._checkpoints, saver.pool, saver.node_client, self._state, verify, is_wanted
         )
 
     def _after_loading(self) -> None:
-        self._check.after_loading()
+        self.check.after_loading()
 
     def _resume_from(self, progress: Progress, saved_ranks: int) -> None:
         """The script's state has been loaded. Put back all that is saved beside it."""
         self._after_loading()
-        self._check.report_changes()
+        self.check.report_changes()
         self.steps.finished, self._was_final = progress["step"], progress["is_final"]
         for optimizer in self._state.optimizers if progress["step"] else ():
             torch_private.mark_as_stepped(optimizer)
-        self._monitor.load_state_dict(progress["monitor"])
+        self.monitor.load_state_dict(progress["monitor"])
         if saved_ranks != self._peers.size:
             notice_inexact(f"it was saved by {saved_ranks} ranks, and this job has {self._peers.size}")
         elif progress["buckets"] is None and saved_ranks > 2 and self._bucket_orders:
@@ -223,7 +223,7 @@ class Session(abc.ABC, Generic[LoopsT]):
                 self._on_disk = self._signature(step, position)  # so that leaving at this step does not save it again
         elif saver.is_slow_next():
             if saver.needs_all_ranks_next():
-                self._peers.broadcast(None)  # before the section opens, so that a rank that never comes is not excused
+                self._peers.broadcast(None)  # before the section opens, so a rank that never comes is not excused
             with self._section("snapshot"):
                 saver.at_boundary(step, progress, self.steps.began_at)
         else:
@@ -244,9 +244,9 @@ class Session(abc.ABC, Generic[LoopsT]):
         """Return the entries of `Progress`."""
         return {
             "step": step,
-            "monitor": self._monitor.state_dict(),
+            "monitor": self.monitor.state_dict(),
             "buckets": [each.state_dict() for each in self._bucket_orders],
-            "identity": self._check.text,
+            "identity": self.check.text,
             "finished_by": finished_by,
             "is_final": self._is_finishing,
             "saved_at": self._schedule.saved_at,
@@ -258,17 +258,17 @@ class Session(abc.ABC, Generic[LoopsT]):
 
     def _signature(self, step: int, position: Position, finished_by: str | None = None) -> object:
         """Return a value that stays the same for as long as a new checkpoint would hold nothing new."""
-        state = fingerprint([self._state.values(), self._monitor.state_dict()])
+        state = fingerprint([self._state.values(), self.monitor.state_dict()])
         return step, position, finished_by, state, rng.digest()
 
     def _save(
         self, step: int, progress: Callable[[], dict[str, object]], metric: float | None = None, is_named: bool = False
     ) -> None:
         """Begin a checkpoint. `is_named` says that the script is told its path."""
-        likeness = self._saver.compare_replicas()  # before the section, so that a rank that never comes is not excused
+        are_alike = self._saver.compare_replicas()  # before the section, so a rank that never comes is not excused
         with self._section("checkpoint"):
             labels = self._schedule.labels_for(step, metric) | {"is_named": is_named}
-            self._saver.save(step, progress, labels, likeness)
+            self._saver.save(step, progress, labels, are_alike)
         self._on_disk = self._source = None
 
     def _wait_for_save(self) -> Path | None:

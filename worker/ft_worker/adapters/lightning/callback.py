@@ -76,8 +76,8 @@ class LightningCallback:
         start = start or start_of_fit(trainer, module, trainer.datamodule, None)
         self._monitor, self._undo = AdapterClient(), contextlib.ExitStack()
         self._undo.callback(self._monitor.shutdown_workload_monitoring)
-        fit = Fit(place, start, self._schedule(), is_required=not self.is_added_by_launcher)
-        self._undo.enter_context(driver.attached(trainer, fit, self._monitor))
+        fit = Fit(place, start, self._schedule(), self._monitor, is_required=not self.is_added_by_launcher)
+        self._undo.enter_context(driver.attached(trainer, fit))
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._end()

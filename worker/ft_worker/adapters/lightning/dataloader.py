@@ -18,6 +18,7 @@ LoaderPosition = tuple[int, int, str, str] | None
 class ResumableLoaders:
     def __init__(self, sign_of_life: Callable[[], None]) -> None:
         self.states, self.sign_of_life = LoaderStates(), sign_of_life
+        self.loads: dict[str, str] = {}  # for "train" and "val": the conditions in which the script last made them
         self.rng_at_position: dict[str, Any] | None = None
         self.yields_nothing = False  # while Lightning begins passes that must not touch the loaders yet
         self._wrapped: list[_EpochLoader] = []

@@ -10,36 +10,32 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import SubsetRandomSampler
 
 from ft_worker import distributed
-from ft_worker.adapters import auto_session, patching
-from ft_worker.adapters.auto_session import AutoSession, Driver, Fit, IdentityInputs
+from ft_worker.adapters import patching
+from ft_worker.adapters.auto_session import AutoSession, Driver, Fit, use_heartbeats_only
 from ft_worker.adapters.fit_records import LoggerRecord
 from ft_worker.adapters.lightning import loggers, private
 from ft_worker.adapters.lightning.dataloader import ResumableLoaders
 from ft_worker.adapters.lightning.loops import LightningLoops, conditions_of_load
 from ft_worker.adapters.lightning.state import LightningState
 from ft_worker.data.workers import shielding_forked_workers
-from ft_worker.errors import CheckpointError
-from ft_worker.identity.identity import IdentityCheck
-from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.monitor.sections import in_checkpoint_section
 from ft_worker.training.coordinator import stop_signals
-from ft_worker.training.loops import LoopListener
-from ft_worker.training.step_counter import StepCounter
+from ft_worker.training.session import Session
 
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
 
 
 @contextlib.contextmanager
-def attached(trainer: Any, fit: Fit, monitor: RankMonitorClient) -> Iterator[None]:
+def attached(trainer: Any, fit: Fit) -> Iterator[None]:
     """Enter it in the `setup` hook, since `configure_optimizers` may already begin the first pass over the data."""
     with contextlib.ExitStack() as undo:
         if problem := _why_unsupported(trainer):
-            auto_session.use_heartbeats_only(monitor, LightningDriver.name, problem)
+            use_heartbeats_only(fit.monitor, LightningDriver.name, problem)
             loggers.drop_rows(None, trainer.loggers)
         elif not trainer.fast_dev_run:
-            undo.enter_context(private.listening(trainer, driver := LightningDriver(trainer, fit, monitor)))
+            undo.enter_context(private.listening(trainer, driver := LightningDriver(trainer, fit)))
             patching.wrap(undo, trainer, "save_checkpoint", driver.save)
-        patching.wrap(undo, trainer, "save_checkpoint", functools.partial(in_checkpoint_section, monitor))
+        patching.wrap(undo, trainer, "save_checkpoint", functools.partial(in_checkpoint_section, fit.monitor))
         yield
 
 
@@ -58,14 +54,12 @@ def _why_unsupported(trainer: Any) -> str:
 
 
 class LightningDriver(Driver[LightningLoops]):
-    name = "trainer.fit"
+    name, first_hook = "trainer.fit", "on_train_start"
 
-    def __init__(self, trainer: Any, fit: Fit, monitor: RankMonitorClient) -> None:
-        self._trainer, self._monitor, self._session = trainer, monitor, AutoSession(self, fit, monitor)
-        self._loaders = ResumableLoaders(lambda: monitor.heartbeat_writer.excuse_silence())
-        self._loads: dict[str, str] = {}
-        self._is_loading = False
-        self._has_put_off_first_pass = False
+    def __init__(self, trainer: Any, fit: Fit) -> None:
+        self._trainer, self._session = trainer, AutoSession(self, fit)
+        self._loaders = ResumableLoaders(lambda: fit.monitor.heartbeat_writer.excuse_silence())
+        self._is_loading = self._has_put_off_first_pass = False
 
     # What the session asks
 
@@ -73,14 +67,11 @@ class LightningDriver(Driver[LightningLoops]):
         is_lazy = any(map(torch.nn.parameter.is_lazy, self._trainer.lightning_module.parameters()))
         return "the module has lazy parameters" if is_lazy else ""
 
-    def state(self) -> LightningState:
-        on_unsaved = functools.partial(auto_session.report_unsaved_attribute, self._monitor, "on_train_start")
+    def state(self, on_unsaved: Callable[[str], None]) -> LightningState:
         self._state, self._optimizers = LightningState(self._trainer, on_unsaved), list(self._trainer.optimizers)
-        if problem := self._state.attributes.problem():
-            raise CheckpointError(problem)
         return self._state
 
-    def identity_inputs(self) -> IdentityInputs:
+    def identity(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
         trainer = self._trainer
         loaders = private.loaders_of(trainer, "train")
         if trainer.ckpt_path and trainer.reload_dataloaders_every_n_epochs:  # they are those of that file's epoch
@@ -93,14 +84,13 @@ class LightningDriver(Driver[LightningLoops]):
             "data": getattr(trainer.datamodule, "hparams", {}),
             "gradient_clip": trainer.gradient_clip_val,
         }
-        return IdentityInputs([each.scheduler for each in trainer.lr_scheduler_configs], data, settings)
+        return [each.scheduler for each in trainer.lr_scheduler_configs], data, settings
 
     def on_fit_found(self, records: list[LoggerRecord]) -> None:
         loggers.undo_wrong_moves(self._trainer, records)
 
-    def loops(self, steps: StepCounter, listener: LoopListener, check: IdentityCheck) -> LightningLoops:
-        attributes = self._state.attributes
-        return LightningLoops(self._trainer, self._loaders, self._loads, attributes, steps, self._monitor, listener)
+    def loops(self, session: Session[Any]) -> LightningLoops:
+        return LightningLoops(session, self._trainer, self._loaders, self._state.attributes)
 
     def ddp_modules(self) -> list[DistributedDataParallel]:
         model = self._trainer.strategy.model
@@ -146,7 +136,7 @@ class LightningDriver(Driver[LightningLoops]):
     def load_data(self, kind: str, original: Callable[[], None]) -> None:
         if self._is_resuming() and private.loaders_of(self._trainer, kind):
             return  # a reload that is due belongs after the fast-forward
-        self._loads[kind] = conditions_of_load(self._trainer)
+        self._loaders.loads[kind] = conditions_of_load(self._trainer)
         self._load(original)
 
     def begin_training(self, original: Callable[[], None]) -> None:

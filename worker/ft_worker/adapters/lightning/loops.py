@@ -14,39 +14,25 @@ from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.lightning import PACKAGES, loggers, private
 from ft_worker.adapters.lightning.dataloader import ResumableLoaders
 from ft_worker.data.introspection import LoaderInfo
-from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.state import rng, tree
 from ft_worker.training.loops import LoopListener, Loops, Position
 from ft_worker.training.progress import Progress
-from ft_worker.training.step_counter import StepCounter
 
 _AFTER_BATCH, _BEFORE_VALIDATION = 0, 1  # as `Position.loop`
 
 
 class LightningLoops(Loops):
     def __init__(
-        self,
-        trainer: Any,
-        loaders: ResumableLoaders,
-        loads: dict[str, str],
-        attributes: AttributeTracker,
-        steps: StepCounter,
-        monitor: RankMonitorClient,
-        listener: LoopListener,
+        self, session: LoopListener, trainer: Any, loaders: ResumableLoaders, attributes: AttributeTracker
     ) -> None:
-        """`loads` has, for each kind of loader, the conditions in which the script last made it."""
-        super().__init__(steps, monitor, listener)
-        self._trainer, self._loaders, self._loads, self._loader_states = trainer, loaders, loads, loaders.states
+        super().__init__(session)
+        self._trainer, self._loaders, self._loads, self._loader_states = trainer, loaders, loaders.loads, loaders.states
         self._was_final = self._is_on_boundary = self._has_counted = False
         self._attributes = attributes
         self._own: dict[str, Any] = {}  # the part of the saved progress that is this class's
         self._started: list[Any] = []  # the validation loaders whose workers the fast-forward has started
         self._sums_up_epochs = any(map(_has_own_epoch_end, [trainer.lightning_module, *trainer.callbacks]))
-        steps.finished = trainer.global_step
-
-    @property
-    def is_resuming(self) -> bool:
-        return self._saved is not None
+        session.steps.finished = trainer.global_step
 
     @property
     def is_unfinished(self) -> bool:
@@ -132,8 +118,7 @@ class LightningLoops(Loops):
         """End the fast-forward, if there is one: put the counters, loaders and state back as they were saved."""
         if not self.is_resuming:
             return
-        saved = self._own
-        trainer, loaders = self._trainer, private.loaders_of(self._trainer, "train")
+        saved, trainer, loaders = self._own, self._trainer, private.loaders_of(self._trainer, "train")
         if not self.is_in_mid_epoch:  # the end of the last pass may be played again
             private.set_sampler_epoch(trainer, loaders, max(self.position.epoch - 1, 0))
         self._loaders.restore(loaders, saved["data"])
@@ -173,8 +158,8 @@ def conditions_of_load(trainer: Any) -> str:
 
 
 def _load_again(trainer: Any, kind: str, conditions: str, reloaded: float) -> None:
-    epoch, streams, *counts = tree.from_text(conditions)
-    rng.restore(streams)
+    epoch, generators, *counts = tree.from_text(conditions)
+    rng.restore(generators)
     with contextlib.ExitStack() as undo:
         for table, then in zip(_attributes_of_makers(trainer), counts, strict=False):
             undo.callback(table.update, {key: table[key] for key in then if key in table})

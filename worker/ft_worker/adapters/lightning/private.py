@@ -45,11 +45,7 @@ _OF_MODEL_CHECKPOINT = ("_last_global_step_saved", "_last_checkpoint_saved", "_d
 
 
 def package_of(trainer: Any) -> ModuleType:
-    return next(sys.modules[each] for each in PACKAGES if each in sys.modules and _is_of(trainer, each))
-
-
-def _is_of(trainer: Any, package: str) -> bool:
-    return isinstance(trainer, sys.modules[package].Trainer)
+    return next(each for each in map(sys.modules.get, PACKAGES) if each and isinstance(trainer, each.Trainer))
 
 
 def is_supported(package: ModuleType) -> bool:

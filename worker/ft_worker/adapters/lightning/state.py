@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,22 +14,22 @@ from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.changes import model_state_members
 from ft_worker.adapters.attributes.kinds import STATE_ERRORS
 from ft_worker.adapters.attributes.tracker import AttributeTracker
-from ft_worker.adapters.extra_state import StateFilter, describe, without_about
+from ft_worker.adapters.extra_state import FitState, StateFilter, describe
 from ft_worker.adapters.generators import Modes
 from ft_worker.adapters.lightning import PACKAGES, private
 from ft_worker.protocol.client import notice, notice_inexact
 from ft_worker.state import tree
-from ft_worker.state.state import State
 from ft_worker.state.stateful import Stateful
 
 _HOOKS = "on_save_checkpoint", "on_load_checkpoint"
 _HAS_RUN = "ft_has_run"
 
 
-class LightningState(State):
+class LightningState(FitState):
     def __init__(self, trainer: Any, on_unsaved: Callable[[str], None]) -> None:
         module, model, optimizers = trainer.lightning_module, trainer.strategy.model, private.real_optimizers(trainer)
-        self._trainer, self.attributes = trainer, _attributes_of(trainer, on_unsaved)
+        self.attributes = _attributes_of(trainer, on_unsaved)
+        self._settings, self._describe = module.hparams, partial(_name_of, trainer)
         self.state_filter = state_filter = StateFilter(self.attributes)
         is_lenient = torch_private.unwrap(model) is module and not module.strict_loading
         # They are loaded in this order.
@@ -41,9 +41,6 @@ class LightningState(State):
                 "schedulers": _Schedulers(trainer, state_filter, self.attributes),
             }
         )
-
-    def check(self, saved: Mapping[str, Any]) -> None:
-        super().check(without_about(saved, partial(_name_of, self._trainer), self._trainer.lightning_module.hparams))
 
 
 def _attributes_of(trainer: Any, on_unsaved: Callable[[str], None]) -> AttributeTracker:
@@ -135,14 +132,12 @@ class _TrainerParts(Stateful):
     def state_dict(self) -> Any:
         capture = self._filter.capture
         checkpointers = {name: private.unsaved_fields(each) for name, each in self._checkpointers().items()}
+        states = {name: state for name, each in self._stateful().items() if (state := capture(each.state_dict, name))}
+        metrics = {name: capture(partial(private.metric_state, each), name) for name, each in self._metrics.items()}
         return {
-            "states": {
-                name: state for name, each in self._stateful().items() if (state := capture(each.state_dict, name))
-            },
+            "states": states,
             "checkpointers": checkpointers,
-            "metrics": {
-                name: capture(partial(private.metric_state, each), name) for name, each in self._metrics.items()
-            },
+            "metrics": metrics,
             "hooks": capture(self._hooks.save, "on_save_checkpoint"),
             "attributes": self._attributes.state_dict(),
             "logged": private.logged(self.owner),

@@ -212,7 +212,7 @@ def _after(count: int, indices: Any) -> Iterator[Any]:
 
 
 def _shares_generators(after_first: dict[str, Any], expected: dict[str, Any]) -> bool:
-    """A shuffle buffer is filled differently if training has drawn from the same stream between the batches."""
+    """A shuffle buffer is filled differently if training has drawn from the same generator between the batches."""
     for name, now in rng.capture_host().items():
         if tree.as_text(now) not in (tree.as_text(after_first[name]), tree.as_text(expected[name])):
             cause = "the loader draws from the training's random streams, so its order may have changed"
@@ -262,10 +262,8 @@ class LoaderAttributes:
             if numbers is not None:
                 table.update({key: first[key] for key in _changed_numbers(table, first) or () if key in first})
                 table.update({key: os.getpid() if value == _OWN_PID else value for key, value in numbers.items()})
-            for key in [
-                key for key, value in table.items() if Generators.is_generator(value) and key not in generators
-            ]:
-                table[key] = None  # its owner makes it on first use
+            made_later = [key for key in table if Generators.is_generator(table[key]) and key not in generators]
+            table.update(dict.fromkeys(made_later))  # their owner makes them on first use
             for key, state in generators.items():
                 table[key] = Generators.load_state_dict(table.get(key), *state)
 
@@ -290,30 +288,24 @@ class _WorkerDraws:
 
     @contextlib.contextmanager
     def watching(self, loader: Any) -> Iterator[None]:
-        """Watch the workers that a DataLoader starts in this scope."""
+        """Watch the workers that a DataLoader starts in this scope. Each gets a copy of this object."""
         if self._flag is None:
             self._flag = multiprocessing.RawValue("b")
-        hooks = _WorkerHooks(self._flag, loader.worker_init_fn, loader.collate_fn)
-        loader.worker_init_fn, loader.collate_fn = hooks.start, hooks.collate
+        self._own_init, self._own_collate = loader.worker_init_fn, loader.collate_fn
+        loader.worker_init_fn, loader.collate_fn = self._init, self._collate
         try:
             yield
         finally:
-            loader.worker_init_fn, loader.collate_fn = hooks.own_start, hooks.own_collate
+            loader.worker_init_fn, loader.collate_fn = self._own_init, self._own_collate
 
+    def _init(self, worker: int) -> None:
+        if self._own_init is not None:
+            self._own_init(worker)
+        self._at_init = _digest_of_generators()
 
-class _WorkerHooks:
-    def __init__(self, flag: Any, start: Any, collate: Any) -> None:
-        self._flag, self.own_start, self.own_collate = flag, start, collate
-        self._rng: int | None = None
-
-    def start(self, worker: int) -> None:
-        if self.own_start is not None:
-            self.own_start(worker)
-        self._rng = _digest_of_generators()
-
-    def collate(self, samples: Any) -> Any:
-        batch = self.own_collate(samples)
-        if not self._flag.value and _digest_of_generators() != self._rng:
+    def _collate(self, samples: Any) -> Any:
+        batch = self._own_collate(samples)
+        if not self._flag.value and _digest_of_generators() != self._at_init:
             self._flag.value = True
         return batch
 

@@ -2,17 +2,16 @@
 
 import contextlib
 import dataclasses
-import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import distributed
-from ft_worker.adapters import auto_session, patching
-from ft_worker.adapters.auto_session import AutoSession, Driver, Fit, IdentityInputs
+from ft_worker.adapters import patching
+from ft_worker.adapters.auto_session import AutoSession, Driver, Fit
 from ft_worker.adapters.transformers import private
 from ft_worker.adapters.transformers.loops import TrainerLoops
 from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
@@ -20,10 +19,7 @@ from ft_worker.adapters.transformers.private import Call, Epoch, StepMetrics
 from ft_worker.adapters.transformers.state import TrainingState
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
-from ft_worker.identity.identity import IdentityCheck
-from ft_worker.monitor.client import RankMonitorClient
-from ft_worker.training.loops import LoopListener
-from ft_worker.training.step_counter import StepCounter
+from ft_worker.training.session import Session
 
 _DISTRIBUTED_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU")
 # These update the weights during the backward pass, with state that their `state_dict` does not have.
@@ -54,11 +50,11 @@ def why_unsupported(trainer: Any, *, is_trial: bool) -> str:
 
 
 class TrainerDriver(Driver[TrainerLoops]):
-    name = "trainer.train"
+    name, first_hook = "trainer.train", "on_train_begin"
 
-    def __init__(self, trainer: Any, fit: Fit, monitor: RankMonitorClient, own_checkpoints: OwnCheckpoints) -> None:
-        self._trainer, self._monitor, self._own_checkpoints = trainer, monitor, own_checkpoints
-        self._session, self._undo = AutoSession(self, fit, monitor), contextlib.ExitStack()
+    def __init__(self, trainer: Any, fit: Fit, own_checkpoints: OwnCheckpoints) -> None:
+        self._trainer, self._own_checkpoints = trainer, own_checkpoints
+        self._session, self._undo = AutoSession(self, fit), contextlib.ExitStack()
         self._start = 0, 0  # the epoch and batch of the checkpoint that Trainer has loaded
         self._epoch = -1  # the last that Trainer has begun
         self._has_resumed = self._has_checked_state = False
@@ -82,23 +78,20 @@ class TrainerDriver(Driver[TrainerLoops]):
             return "the model is sharded"
         return ""
 
-    def state(self) -> TrainingState:
-        on_unsaved = functools.partial(auto_session.report_unsaved_attribute, self._monitor, "on_train_begin")
+    def state(self, on_unsaved: Callable[[str], None]) -> TrainingState:
         self._state, self._structure = TrainingState(self._trainer, on_unsaved), self._structure_now()
-        if problem := self._state.attributes.problem():
-            raise CheckpointError(problem)
         return self._state
 
-    def identity_inputs(self) -> IdentityInputs:
+    def identity(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
         """Any argument that a subclass of `TrainingArguments` has added counts too."""
         arguments = self._trainer.args
         base = next(each for each in type(arguments).__mro__ if each.__module__.startswith("transformers."))
         added = {each.name for each in dataclasses.fields(arguments)} - {each.name for each in dataclasses.fields(base)}
         settings = {name: getattr(arguments, name, None) for name in (*_HYPERPARAMETERS, *sorted(added))}
-        return IdentityInputs([self._trainer.lr_scheduler], [self._trainer.train_dataset], settings)
+        return [self._trainer.lr_scheduler], [self._trainer.train_dataset], settings
 
-    def loops(self, steps: StepCounter, listener: LoopListener, check: IdentityCheck) -> TrainerLoops:
-        return TrainerLoops(self._trainer, check, self._state.attributes, steps, self._monitor, listener)
+    def loops(self, session: Session[Any]) -> TrainerLoops:
+        return TrainerLoops(session, self._trainer, session.check, self._state.attributes)
 
     def ddp_modules(self) -> list[DistributedDataParallel]:
         return [each for each in self._trainer.model_wrapped.modules() if isinstance(each, DistributedDataParallel)]

@@ -11,33 +11,23 @@ from typing import Any
 
 from ft_worker import distributed
 from ft_worker.adapters.attributes.tracker import AttributeTracker
-from ft_worker.adapters.transformers import dataloader, private
+from ft_worker.adapters.transformers import private
+from ft_worker.adapters.transformers.dataloader import ResumableLoaders, start_workers
 from ft_worker.adapters.transformers.private import Call, Epoch, StepMetrics
 from ft_worker.identity.identity import IdentityCheck
-from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol.client import notice, notice_inexact
 from ft_worker.training.loops import LoopListener, Loops, Position
 from ft_worker.training.progress import Progress
-from ft_worker.training.step_counter import StepCounter
 
 _AFTER_STEP, _BEFORE_EVALUATION = 0, 1  # as `Position.loop`
 _FINISHED = 1  # as `Position.stage`
 
 
 class TrainerLoops(Loops):
-    def __init__(
-        self,
-        trainer: Any,
-        check: IdentityCheck,
-        attributes: AttributeTracker,
-        steps: StepCounter,
-        monitor: RankMonitorClient,
-        listener: LoopListener,
-    ) -> None:
-        super().__init__(steps, monitor, listener)
-        self._check, self._attributes = check, attributes
-        self._trainer = trainer
-        self._loaders = dataloader.ResumableLoaders(trainer, check, lambda: monitor.heartbeat_writer.excuse_silence())
+    def __init__(self, session: LoopListener, trainer: Any, check: IdentityCheck, attributes: AttributeTracker) -> None:
+        super().__init__(session)
+        self._trainer, self._check, self._attributes = trainer, check, attributes
+        self._loaders = ResumableLoaders(trainer, check, lambda: session.monitor.heartbeat_writer.excuse_silence())
         self._own: dict[str, Any] = {}  # the part of the saved progress that is this class's
         self._number = self._trained = 0  # of the epoch, and its batches so far
         self._skipped = 0  # by Trainer itself, in the epoch in which it resumed from one of its checkpoints
@@ -45,11 +35,7 @@ class TrainerLoops(Loops):
         self._metrics, self._has_stepped = StepMetrics(), False
         self._batching = _batching_of(trainer)
         self.output: tuple[Any, ...] | None = None  # of `train`, once it has finished
-        steps.finished = trainer.state.global_step
-
-    @property
-    def is_resuming(self) -> bool:
-        return self._saved is not None
+        session.steps.finished = trainer.state.global_step
 
     @property
     def epoch_to_resume(self) -> int | None:
@@ -144,7 +130,7 @@ class TrainerLoops(Loops):
         saved = self._own
         for key in saved["kept_loaders"]:
             if (loader := private.kept_loader(self._trainer, key)) is not None:
-                dataloader.start_workers(loader)
+                start_workers(loader)
         if saved["counters"]:
             self._loaders.attributes.load_state_dict(saved["counters"])
         self._metrics = StepMetrics(*saved["figures"])

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,14 +11,13 @@ import torch
 from ft_worker import torch_private
 from ft_worker.adapters.attributes.changes import model_state_members
 from ft_worker.adapters.attributes.tracker import AttributeTracker
-from ft_worker.adapters.extra_state import StateFilter, describe, without_about
+from ft_worker.adapters.extra_state import FitState, StateFilter, describe
 from ft_worker.adapters.generators import Generators, Modes
 from ft_worker.adapters.transformers import private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
 from ft_worker.state.serialize import deserialize, serialize
-from ft_worker.state.state import State
 from ft_worker.state.stateful import Stateful
 
 # Of `trainer.state`. The rest comes from the arguments, and is as the restarted script has them.
@@ -29,11 +28,11 @@ _PROGRESS = (
 _OPEN_ENTRIES = 8  # the last of the log's, to which a callback may still add
 
 
-class TrainingState(State):
+class TrainingState(FitState):
     def __init__(self, trainer: Any, on_unsaved: Callable[[str], None]) -> None:
         """Make it after `on_train_begin`, and before anything is restored."""
         model, optimizer = torch_private.unwrap(trainer.model), private.real_optimizer(trainer)
-        self._name, self._settings = partial(describe, model, type(optimizer).__name__), vars(trainer.args)
+        self._describe, self._settings = partial(describe, model, type(optimizer).__name__), vars(trainer.args)
         script_attributes = _ScriptAttributes(trainer, on_unsaved)
         self.attributes = script_attributes.owner
         # They are loaded in this order.
@@ -46,9 +45,6 @@ class TrainingState(State):
                 "log": _LogHistory(trainer),
             }
         )
-
-    def check(self, saved: Mapping[str, Any]) -> None:
-        super().check(without_about(saved, self._name, self._settings))
 
 
 class _TrainerParts(Stateful):
@@ -149,9 +145,6 @@ class _ScriptAttributes(Stateful):
             always = each.state().get("attributes", ()) if isinstance(each, exportable) else ()
             attributes.add(name, each, always=[key for key in always if key in vars(each)])
         attributes.add_held_modules()
-
-    def state_dict(self) -> Any:
-        return self.owner.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
         if "tables" in state:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ft_worker import active_session
-from ft_worker.adapters import auto_session, patching, places
-from ft_worker.adapters.auto_session import Fit
+from ft_worker.adapters import patching, places
+from ft_worker.adapters.auto_session import Fit, use_heartbeats_only
 from ft_worker.adapters.fit_start import start_of
 from ft_worker.adapters.transformers import private
 from ft_worker.adapters.transformers.driver import TrainerDriver, why_unsupported
@@ -32,13 +32,13 @@ def adapt(trainer_class: Any) -> None:
         call = signature.bind(trainer, *args, **kwargs)
         with places.inside_fit(), _sending_heartbeats(trainer) as monitor, contextlib.ExitStack() as undo:
             if problem := why_unsupported(trainer, is_trial=call.arguments.get("trial") is not None):
-                auto_session.use_heartbeats_only(monitor, TrainerDriver.name, problem)
+                use_heartbeats_only(monitor, TrainerDriver.name, problem)
             else:
                 own, given = OwnCheckpoints(trainer, place.folder), call.arguments.get("resume_from_checkpoint")
                 call.arguments["resume_from_checkpoint"] = own.choose_intact(given)
                 start = start_of(trainer.model, {}, [trainer.args, trainer.model, trainer.train_dataset], [], given)
-                fit = Fit(place, start, Schedule(_SAVE_EVERY, _KEEP), is_required=False)
-                undo.enter_context(TrainerDriver(trainer, fit, monitor, own).attached())
+                fit = Fit(place, start, Schedule(_SAVE_EVERY, _KEEP), monitor, is_required=False)
+                undo.enter_context(TrainerDriver(trainer, fit, own).attached())
             return original(*call.args, **call.kwargs)
 
     trainer_class.train = train
