@@ -29,10 +29,10 @@ from support.manual import BLOCKS, COMMANDS, INLINE, adapted, block, events, run
 
 # The reason, and the test file that comes closest to running it.
 NOT_RUN = {
-    "pip install .": ("needs a package index", "test_packaging.py"),
-    "docker build -f deploy/Dockerfile -t ft-train .": ("needs a container engine", "test_deploy.py"),
-    "kubectl apply -f deploy/kubernetes/job.yaml": ("needs a cluster", "test_deploy.py"),
-    "sbatch deploy/slurm/plain.sbatch train.py": ("needs a Slurm with GPUs", "test_slurm.py"),
+    "pip install .": ("needs a package index", "e2e/test_wheel.py"),
+    "docker build -f deploy/Dockerfile -t ft-train .": ("needs a container engine", "deploy/test_files.py"),
+    "kubectl apply -f deploy/kubernetes/job.yaml": ("needs a cluster", "e2e/test_deploy.py"),
+    "sbatch deploy/slurm/plain.sbatch train.py": ("needs a Slurm with GPUs", "e2e/test_slurm.py"),
     "ft_launcher --nproc-per-node 2 examples/hf_trainer.py": ("downloads a model", "test_huggingface.py"),
     "ft_launcher --nproc-per-node 2 examples/accelerate_loop.py": ("is run there", "test_huggingface.py"),
 }

@@ -28,7 +28,7 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_readme_lists_each_page():
     contents = (ROOT / "README.md").read_text().partition("## Manual")[2]
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in contents] == []
+    assert [page.name for page in PAGES if f"({page.relative_to(ROOT)})" not in contents] == ["README.md"]
 
 
 def test_each_flag_of_ours_that_is_named_exists():
@@ -64,3 +64,14 @@ def test_the_help_has_the_tables_words_without_their_markup():
     text = " ".join(command_line.help_text().split())
     assert "--ft-node-timeout DURATION Silence after which a node is lost. Default: 5s" in text
     assert not re.search(r"`|\.md", text.partition("fault tolerance:")[2])
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_each_file_and_name_that_the_guides_to_the_code_point_to_exists(page):
+    files = [path for root in ("supervisor", "worker", "tests") for path in (ROOT / root).rglob("*.py")]
+    words = {word for path in files for word in re.findall(r"\w+", path.read_text())}
+    for span in re.findall(r"`([\w./]+)`", (ROOT / page).read_text()):
+        if span.endswith((".py", "/")):
+            assert any(f"/{span}" in str(path) for path in files) or (ROOT / span).exists(), span
+        elif not (ROOT / span).exists():
+            assert set(re.findall(r"\w+", span)) <= words, span
