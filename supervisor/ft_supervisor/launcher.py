@@ -40,7 +40,6 @@ from ft_supervisor.slurm import Allocation
 from ft_worker.protocol import exit_codes
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's path has 107 bytes at most
-_INTERNAL_ERROR = 70
 # Seconds that the exit waits for killed processes, and for the console. A stop may shorten each to the last figure.
 _KILL_TIMEOUT, _OUTPUT_TIMEOUT, _OUTPUT_TIMEOUT_IN_A_STOP, _LEAST_TIMEOUT = 3.5, 5.0, 1.0, 0.2
 
@@ -105,7 +104,7 @@ def main() -> NoReturn:
     except Exception as error:
         traceback.print_exc()
         summary_line = f"the launcher itself failed with {type(error).__name__}, and has ended the job."
-        status = ExitStatus(_INTERNAL_ERROR, summary_line)
+        status = ExitStatus(exit_codes.INTERNAL_ERROR, summary_line)
     _exit(node, log, sidecar, status)
 
 

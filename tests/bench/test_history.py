@@ -1,6 +1,7 @@
 """The audit of a job's history finds each kind of violation."""
 
 import pytest
+
 from benchmarks.history import steps_redone, violations, wrong_epochs_at_any_size
 
 

@@ -1,6 +1,7 @@
 """The benchmark's arithmetic on a job's steps."""
 
 import pytest
+
 from benchmarks.steps import Step, goodput, steps_redone
 
 

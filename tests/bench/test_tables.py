@@ -1,11 +1,11 @@
 """The manual's tables are those of the stored samples."""
 
 import pytest
+
 from benchmarks.bench import STORE
 from benchmarks.pages import filled
 from benchmarks.parts import PARTS, TABLES
 from benchmarks.results import Results
-
 from support.harness import ROOT
 
 

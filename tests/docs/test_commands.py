@@ -108,7 +108,7 @@ def test_no_block_escapes_by_its_language():
         r"^ *(\$|\.venv/\S+|ft_launcher|ftctl|make|pip|python3?|torchrun|s(run|batch)|docker|kubectl) "
     )
     for each in BLOCKS:
-        assert each.language in ("sh", "python", "yaml", ""), each
+        assert each.language in ("sh", "python", "yaml", "json", ""), each
         assert each.language or not any(map(command.match, each.text.splitlines())), f"mark it as sh: {each}"
 
 
@@ -144,6 +144,8 @@ def test_each_python_block_compiles_and_each_yaml_block_is_read(tmp_path):
     for each in BLOCKS:
         if each.language == "python":
             compile(each.text, each.page, "exec")
+        elif each.language == "json":
+            assert json.loads(each.text)
         elif each.language == "yaml":
             (tmp_path / "config.yaml").write_text(each.text)
             settings = read_settings(str(tmp_path / "config.yaml"))

@@ -1,6 +1,7 @@
 """The benchmark of work lost, at a small size: it is a test of exact resume too."""
 
 import pytest
+
 from benchmarks.parts.faults import Case, run_case
 from benchmarks.recorder import Recorder
 

@@ -6,7 +6,8 @@ import shutil
 
 from ft_supervisor.control import actions
 from ft_supervisor.control.client import ControlClient
-from support.harness import FRESH_LAUNCHER, wait_until
+from support.harness import FRESH_LAUNCHER
+from support.runner import wait_until
 
 
 def test_removed_logs_and_sockets_are_made_again_with_nothing_lost(job):

@@ -14,7 +14,8 @@ import urllib.request
 import pytest
 
 from support.ftctl import ftctl
-from support.harness import ROOT, ask_each, wait_until
+from support.harness import ROOT
+from support.runner import ask_each, wait_until
 
 DEPLOY = ROOT / "deploy" / "monitoring"
 RUN = 'a "run\\{'

@@ -14,7 +14,8 @@ import pytest
 
 from ft_supervisor.rendezvous.store import C10dStore
 from ft_supervisor.snapshot_store.transport import Connection
-from support.harness import FTCTL, RESCUE_ONLY, ask_each
+from support.harness import FTCTL, RESCUE_ONLY
+from support.runner import ask_each
 
 SHELL = ("--no-python", "sh", "-c")
 UNTIL_GO = "echo $RANK; until [ -e go ]; do sleep 0.05; done"

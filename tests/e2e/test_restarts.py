@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from jobs.ports import free_ports
-from support.harness import DISK_ONLY, ask_each
+from support.harness import DISK_ONLY, TOY
+from support.runner import ask_each
 
 FAILS_TWICE = "import os, sys; sys.exit(int(os.environ['TORCHELASTIC_RESTART_COUNT']) < 2)"
 
@@ -210,7 +211,7 @@ def test_a_log_that_cannot_be_written_and_a_closed_console_do_not_end_the_job(jo
     assert len(job.events("fault")) == 2
 
 
-def test_an_exception_in_a_thread_of_the_launcher_ends_the_job_and_is_shown(job):
+def test_an_exception_in_a_thread_of_the_launcher_is_shown_and_ends_the_job_with_its_state_saved(job):
     breaks_a_thread = """
         import os, threading
         from ft_supervisor.processes.listener import Listener
@@ -222,6 +223,8 @@ def test_an_exception_in_a_thread_of_the_launcher_ends_the_job_and_is_shown(job)
         import ft_supervisor.__main__
     """
     launcher = [sys.executable, job.write("broken.py", breaks_a_thread)]
-    job.start("--no-python", "sh", "-c", "touch running; sleep 900", ranks=1, launcher=launcher).finish(70)
+    at = {"after_step": "if step == 4: open('running', 'w'); pause()"}
+    job.start(TOY, json.dumps({"at": at, "save_every": None}), ranks=1, launcher=launcher).finish(70)
+    assert [each["step"] for each in job.events("saved")] == [3]
     assert "OSError: a bug" in job.stderr and "the thread ft-file-watchdog raised OSError" in job.stderr
     assert (job.events("job_ended")[0]["exit_code"], job.processes()) == (70, [])

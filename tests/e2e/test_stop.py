@@ -9,7 +9,8 @@ import time
 import psutil
 import pytest
 
-from support.harness import DISK_ONLY, LAUNCHER, TOY, ask_each
+from support.harness import DISK_ONLY, LAUNCHER, TOY
+from support.runner import ask_each
 
 PAUSE_AT_7 = {"after_backward": "if step == 7: pause()"}
 OWN_HANDLER = """

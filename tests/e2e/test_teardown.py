@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.harness import FRESH_LAUNCHER, LAUNCHER, ask_each, wait_until
+from support.harness import FRESH_LAUNCHER, LAUNCHER
+from support.runner import ask_each, wait_until
 
 PTRACE_SEIZE = 0x4206
 

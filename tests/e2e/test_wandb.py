@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from support.harness import ask_each
+from support.runner import ask_each
 
 HEADER = """
 import json, os, sys, uuid, wandb

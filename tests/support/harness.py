@@ -20,7 +20,6 @@ from pathlib import Path
 from ft_supervisor.node.attempt_store import AttemptStores
 from support.fork_server import ForkServer
 from support.runner import NO_WARNINGS, Runner, wait_until
-from support.runner import ask_each as ask_each
 
 ROOT = Path(__file__).parents[2]
 TESTS = ROOT / "tests"  # on a job's PYTHONPATH, it lets the script import `support`

@@ -52,6 +52,11 @@ class Job:
             except RendezvousClosed as error:
                 self._kill_ranks()
                 return self._shutdown.after_leaving(error, has_run=self._attempt is not None)
+            except Exception:  # a bug in the launcher must not cost the state. Other nodes keep it by going on
+                if self._rdzv.is_single_node:
+                    self._kill_ranks()
+                    self._shutdown.after_job_end(JobEnd(exit_codes.INTERNAL_ERROR, "the launcher has failed."))
+                raise
 
     def _run_attempts(self) -> JobEnd:
         rdzv = self._rdzv

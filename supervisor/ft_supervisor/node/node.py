@@ -61,7 +61,9 @@ class Node:
         self.stop.on_local_request = self.rdzv.request_stop
         node_timeout = spec.rendezvous.node_timeout if spec.rendezvous else 0.0
         self.rdzv.listeners.append(MembershipLog(self.rdzv, self.stop, log, node_timeout).on_update)
-        self.snapshot_service = SnapshotService(spec, self.rdzv)
+        self.snapshot_service = SnapshotService(
+            spec, self.rdzv, lambda text: self.loop.call_soon(lambda: log.warn(text))
+        )
         self.health = HealthChecker(spec, self.loop, log)
         self.attempt_ended_at = time.monotonic()
         self._add_what_needs_torch()

@@ -31,9 +31,10 @@ _DISK_TIMEOUT = 0.5  # how long the event loop waits for a disk that may hang
 
 
 class SnapshotService:
-    def __init__(self, spec: JobSpec, rdzv: RendezvousHandler) -> None:
+    def __init__(self, spec: JobSpec, rdzv: RendezvousHandler, warn: Callable[[str], None]) -> None:
+        """`warn` is called from other threads."""
         self.caches: tuple[SnapshotCache, ...] = ()  # replaced and never changed, since threads read it
-        self._spec, self._rdzv = spec, rdzv
+        self._spec, self._rdzv, self._warn = spec, rdzv, warn
         self._job: str | None = None
         self._held_before: tuple[SnapshotCache, ...] = ()
         self._mirror: Mirror | None = None
@@ -57,7 +58,7 @@ class SnapshotService:
         if self._mirror is None or self._mirror.neighbour != neighbour:
             if self._mirror is not None:
                 self._mirror.close()
-            self._mirror = Mirror(neighbour, lambda: self.caches)
+            self._mirror = Mirror(neighbour, lambda: self.caches, self._warn)
 
     def named(self, name: str) -> SnapshotCache | None:
         """Any thread may call it."""

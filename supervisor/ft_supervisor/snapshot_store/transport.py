@@ -30,6 +30,7 @@ _TIMEOUT = 5.0
 _MOST_UNAUTHENTICATED = 256
 _CHUNK = 1 << 20
 _RETRY_PAUSE = 0.2
+_FAILURES_TO_WARN = 50  # in a row, which takes longer than it takes to notice that the neighbour is lost
 
 
 class Connection:
@@ -167,8 +168,10 @@ class Mirror:
     never holds up the copies for the next.
     """
 
-    def __init__(self, neighbour: NodeDesc | None, caches: Callable[[], Iterable[SnapshotCache]]) -> None:
-        self.neighbour = neighbour
+    def __init__(
+        self, neighbour: NodeDesc | None, caches: Callable[[], Iterable[SnapshotCache]], warn: Callable[[str], None]
+    ) -> None:
+        self.neighbour, self._warn, self._failures = neighbour, warn, 0
         self.wakeup_fd = os.eventfd(0, os.EFD_CLOEXEC)
         self._caches, self._is_open = caches, True
         self._connections: dict[SnapshotCache, tuple[Connection, dict[tuple[int, int], int]]] = {}  # with what was sent
@@ -186,7 +189,12 @@ class Mirror:
             for cache in self._caches():
                 try:
                     self._send(cache, neighbour)
-                except (OSError, ValueError):  # the neighbour is lost, or has not claimed the folder yet
+                    self._failures = 0
+                except (OSError, ValueError) as error:  # the neighbour is lost, or has not claimed the folder yet
+                    self._failures += 1
+                    if self._failures == _FAILURES_TO_WARN:
+                        cost = "If this node is lost, the job goes back to its last checkpoint"
+                        self._warn(f"snapshots cannot be copied to node {neighbour.name}: {error}. {cost}.")
                     if cache in self._connections:
                         self._connections.pop(cache)[0].close()
                     time.sleep(_RETRY_PAUSE)
