@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ft_supervisor.config import faults
-from ft_supervisor.events.reader import read_events
+from ft_supervisor.events.reader import read_records
 from ft_supervisor.report.builder import build_report
 from support.harness import TOY
 
@@ -40,7 +40,7 @@ def test_each_kind_comes_once_is_blamed_on_its_rank_and_leaves_the_same_bits(ft_
     expected = [(each.fault.rank, each.steps[0], SCHEDULE[text]) for text in SCHEDULE for each in faults.schedule(text)]
     found = [(each["rank"], each["step"] + 1, each["diagnosis"]) for each in run.events("fault")]
     assert found[:-2] == expected
-    report = build_report(read_events(run.logs)).report
+    report = build_report(read_records(run.logs)).report
     assert [(each.rank, each.step + 1, each.diagnosis) for each in report.faults] == found
     assert sum(report.seconds.values()) == pytest.approx(report.wall_time)
     for words in ("wait for rank 1", "rank 2: [Errno 28]"):  # the busy loop and the failed write

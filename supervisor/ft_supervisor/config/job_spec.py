@@ -114,7 +114,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
     if flags["nnodes"][1] == 1 < ranks:  # other nodes may have any number, and a single rank may spawn more
         faults.check_ranks(settings.inject, ranks)
     log_dir, root = flags["log_dir"], log_root.choose()
-    temporary_root = root if root != log_root.USUAL and log_dir in (None, "", os.devnull) else None
+    temporary_root = root if root != log_root.DEFAULT and log_dir in (None, "", os.devnull) else None
     return JobSpec(
         program=program,
         ranks=ranks,

@@ -7,19 +7,19 @@ from ft_supervisor.errors import BadInput
 from ft_supervisor.processes.listener import make_private
 from ft_worker.protocol import files
 
-USUAL = "ft_logs"
+DEFAULT = "ft_logs"
 
 
 def find() -> str:
     """Return the folder in which to read logs, which another user may have written."""
-    return root if os.path.isdir(root := choose()) else USUAL
+    return root if os.path.isdir(root := choose()) else DEFAULT
 
 
 def choose() -> str:
     """Return the folder in which to write logs. It is a temporary one if the working directory cannot be written."""
-    if os.access(USUAL if os.path.isdir(USUAL) else ".", os.W_OK | os.X_OK):
-        return USUAL
-    return os.path.join(tempfile.gettempdir(), f"{USUAL}-{os.geteuid()}-{files.digest(os.fsencode(os.getcwd()))}")
+    if os.access(DEFAULT if os.path.isdir(DEFAULT) else ".", os.W_OK | os.X_OK):
+        return DEFAULT
+    return os.path.join(tempfile.gettempdir(), f"{DEFAULT}-{os.geteuid()}-{files.digest(os.fsencode(os.getcwd()))}")
 
 
 def make(root: str) -> None:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ft_supervisor.errors import BadInput
-from ft_supervisor.events import private_files, reader, schema
+from ft_supervisor.events import reader, removed_files, schema
 from ft_supervisor.events.redaction import Redactor
 from ft_supervisor.events.schema import Event, Record
 from ft_worker.protocol.files import open_private
@@ -69,7 +69,7 @@ class EventLog:
             self.warn(text)
 
     def is_intact(self) -> bool:
-        return not private_files.is_removed(self._path, self._fd)
+        return not removed_files.is_removed(self._path, self._fd)
 
     def repair(self) -> None:
         """Make a removed log again, with all that it held: `ftctl` finds the launcher through its first lines."""
@@ -78,7 +78,7 @@ class EventLog:
             if not self.is_intact():
                 self._open()
                 if not os.fstat(self._fd).st_size:  # else another job shares it, and has done this
-                    private_files.copy(removed, self._fd)
+                    removed_files.copy(removed, self._fd)
                 os.close(removed)
 
     def _open(self) -> None:

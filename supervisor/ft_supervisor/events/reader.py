@@ -43,7 +43,7 @@ def stream_records(folder: Path | str) -> Iterator[Record]:
     return heapq.merge(*(_read(path, str(path.relative_to(folder))) for path in paths), key=itemgetter("time"))
 
 
-def read_events(folder: Path | str) -> list[Record]:
+def read_records(folder: Path | str) -> list[Record]:
     """Return all lines of a log that is known to be short."""
     return list(stream_records(folder))
 

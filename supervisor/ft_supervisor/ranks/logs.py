@@ -19,7 +19,7 @@ from torch.distributed.elastic.multiprocessing.errors import ErrorHandler
 from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 
 from ft_supervisor.config.job_spec import JobSpec, LogOptions
-from ft_supervisor.events import private_files
+from ft_supervisor.events import removed_files
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.events.stderr import STDERR
 from ft_supervisor.policy.attribution import RankError
@@ -166,19 +166,19 @@ class OutputFile:
 
     def is_intact(self) -> bool:
         if (copy := self._copy) is None:
-            return not private_files.is_removed(self._path, self.fd)
+            return not removed_files.is_removed(self._path, self.fd)
         with contextlib.suppress(OSError):
-            return os.fstat(self.fd).st_size <= self._copied and not private_files.is_removed(self._path, copy)
+            return os.fstat(self.fd).st_size <= self._copied and not removed_files.is_removed(self._path, copy)
         return True
 
     def repair(self) -> None:
         """Bring the copy of a removed file up to date. Its folder must exist."""
-        if private_files.is_removed(self._path, self.fd if self._copy is None else self._copy):
+        if removed_files.is_removed(self._path, self.fd if self._copy is None else self._copy):
             self._close_copy()
             with contextlib.suppress(OSError):
                 self._copy, self._copied = open_private(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 0
         if self._copy is not None:
-            self._copied = private_files.copy(self.fd, self._copy, self._copied)
+            self._copied = removed_files.copy(self.fd, self._copy, self._copied)
 
     def close(self) -> None:
         self._close_copy()

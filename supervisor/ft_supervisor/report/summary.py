@@ -99,6 +99,6 @@ def _whole_run(folder: str, last: Event) -> list[schema.Record]:
     """Return nothing if the logs are long, or this launcher's last event is not in them, as on a full disk."""
     with contextlib.suppress(OSError):
         if sum(each.stat().st_size for each in reader.log_files(folder)) <= _MAX_LOG_BYTES:
-            records = reader.read_events(folder)
+            records = reader.read_records(folder)
             return records if any(each["time"] == last.time for each in reversed(records)) else []
     return []

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ft_supervisor.events import console, schema
-from ft_supervisor.events.reader import read_events, stream_records, upgrade
+from ft_supervisor.events.reader import read_records, stream_records, upgrade
 from support.fuzzing import json_values
 from support.harness import DATA
 
@@ -23,7 +23,7 @@ def folder(tmp_path_factory):
 def test_no_line_of_an_event_log_hides_another(folder, lines):
     sound = [json.dumps({"time": at, "kind": "x", "node": "n", "attempt": 0}).encode() for at in range(len(lines))]
     (folder / "events.jsonl").write_bytes(b"\n".join(each for pair in zip(sound, lines, strict=True) for each in pair))
-    assert [each["time"] for each in read_events(folder)] == list(range(len(lines)))
+    assert [each["time"] for each in read_records(folder)] == list(range(len(lines)))
 
 
 def test_many_files_and_long_lines_are_merged_by_time(tmp_path):
@@ -34,7 +34,7 @@ def test_many_files_and_long_lines_are_merged_by_time(tmp_path):
 
 
 def test_an_earlier_releases_events_keep_their_fields_and_gain_the_newer_ones():
-    records = read_events(DATA / "events-1")
+    records = read_records(DATA / "events-1")
     events = {each["kind"]: upgrade(each) for each in records}
     for record in records:
         written = json.loads(json.dumps(schema.to_record(upgrade(record))))

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ft_supervisor.events.reader import read_events, upgrade
+from ft_supervisor.events.reader import read_records, upgrade
 from ft_supervisor.report import page, phrases, summary
 from ft_supervisor.report.builder import build_report
 from ft_supervisor.report.spool import Spool
@@ -154,7 +154,7 @@ def test_a_folder_for_each_node_reads_as_one_and_leaves_other_runs_out(tmp_path)
         (folder := tmp_path / each["node"]).mkdir(exist_ok=True)
         with open(folder / "events.jsonl", "a") as file:
             print(json.dumps(each), file=file)
-    assert len(events := read_events(tmp_path)) == len(GIVING_WAY)
+    assert len(events := read_records(tmp_path)) == len(GIVING_WAY)
     assert with_lists(build_report(events).report) == with_lists(report_from(GIVING_WAY))
 
 
@@ -213,10 +213,10 @@ def test_a_log_with_any_events_missing_or_damaged_still_adds_up(data):
 def test_an_earlier_releases_log_opens_with_torn_lines_and_unknown_kinds(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = shutil.copytree(DATA / "events-1", tmp_path / "ft_logs" / "old")
-    whole = read_events(folder)
+    whole = read_records(folder)
     with open(folder / "events.jsonl", "ab") as file:
         file.write(json.dumps(whole[-1] | {"kind": "from_the_future"}).encode() + b'\n[]\n\xff\n{"v": 1, "time": 17')
-    assert len(read_events(folder)) == len(whole) + 1
+    assert len(read_records(folder)) == len(whole) + 1
     report = json.loads(ftctl("report", "--json").stdout)
     assert sum(report["seconds"].values()) == pytest.approx(report["wall_time"])
     assert [(each["rank"], each["cause"], each["steps_redone"]) for each in report["faults"]] == [(1, "signal", 2)]
