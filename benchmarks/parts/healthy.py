@@ -106,7 +106,7 @@ def _saves_table(results: Results) -> str:
         [title, *(cell(results, "saves", way, f"{size} {ranks}") for size, ranks in _SAVE_CASES)]
         for way, title in ways.items()
     ]
-    return markdown(["Stall, s", *head], rows)
+    return markdown(["Pause, s", *head], rows)
 
 
 PARTS = {

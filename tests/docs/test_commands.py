@@ -33,8 +33,8 @@ NOT_RUN = {
     "docker build -f deploy/Dockerfile -t ft-train .": ("needs a container engine", "deploy/test_files.py"),
     "kubectl apply -f deploy/kubernetes/job.yaml": ("needs a cluster", "e2e/test_deploy.py"),
     "sbatch deploy/slurm/plain.sbatch train.py": ("needs a Slurm with GPUs", "e2e/test_slurm.py"),
-    "ft_launcher --nproc-per-node 2 examples/hf_trainer.py": ("downloads a model", "test_huggingface.py"),
-    "ft_launcher --nproc-per-node 2 examples/accelerate_loop.py": ("is run there", "test_huggingface.py"),
+    "ft_launcher --nproc-per-node 2 examples/hf_trainer.py": ("downloads a model", "e2e/test_transformers.py"),
+    "ft_launcher --nproc-per-node 2 examples/accelerate_loop.py": ("is run there", "e2e/test_transformers.py"),
 }
 # These take minutes, and `make test` would run this file.
 MAKE = re.compile(r"make ([a-z][\w-]*)")
