@@ -84,6 +84,8 @@ def main() -> NoReturn:
         _refuse(str(error), exit_codes.BAD_INPUT)
     except RendezvousClosed as error:
         _refuse(str(error) or "stopped before the job had begun.", error.exit_code)
+    except Exception as error:
+        _refuse(_report_bug(error), exit_codes.INTERNAL_ERROR)
     environment.place_sockets_in(folder)
 
     sidecar.follow(log)
@@ -102,9 +104,7 @@ def main() -> NoReturn:
             liveness_server.follow(node.loop)
         status = _run_job(node, inherited)
     except Exception as error:
-        traceback.print_exc()
-        summary_line = f"the launcher itself failed with {type(error).__name__}, and has ended the job."
-        status = ExitStatus(exit_codes.INTERNAL_ERROR, summary_line)
+        status = ExitStatus(exit_codes.INTERNAL_ERROR, _report_bug(error))
     _exit(node, log, sidecar, status)
 
 
@@ -114,6 +114,12 @@ def _run_job(node: Node, inherited: Mapping[str, str]) -> ExitStatus:
     allocation = Allocation(node, inherited) if slurm.is_in_a_job(inherited) else None
     status = Job(node, control, progress, files, Shutdown(node, control.injector, _program(), sys.argv[1:])).run()
     return allocation.requeue_if_due(status) if allocation else status
+
+
+def _report_bug(error: Exception) -> str:
+    """Print its traceback, and return the launcher's last line."""
+    traceback.print_exception(error)
+    return f"the launcher itself failed with {type(error).__name__}, and has ended the job."
 
 
 def _refuse(reason: str, exit_code: int) -> NoReturn:

@@ -1,6 +1,6 @@
 """Passes a request to stop on to the ranks, and gives them the grace period to save."""
 
-import contextlib
+import functools
 import importlib
 import os
 import signal
@@ -101,7 +101,9 @@ class StopDeadline:
             size = sum(os.fstat(fd).st_size for fd in files)
             reserve = restarts.time_to_save(node.spec.grace, size, node.save_seconds)
             delay = node.stop.deadline - reserve - _TIME_TO_IMPORT - time.monotonic()  # most stops are over by then
-            node.loop.after(delay, lambda: in_background("import", _import_the_writer))
+            import_writer = functools.partial(importlib.import_module, "ft_worker.checkpoint.from_memory")
+            # If that fails, the save imports it again and reports the error.
+            node.loop.after(delay, lambda: in_background("import", import_writer, catches=(Exception,)))
         for moment in (node.stop.deadline - reserve, node.stop.deadline):
             node.loop.after(moment - time.monotonic(), bool)  # to wake the wait
         return node.stop.deadline - reserve
@@ -111,8 +113,3 @@ class StopDeadline:
         readings = [each for rank in self._attempt.group.living for each in rank.readings()]
         in_run = [each for each in readings if each.attached_at and each.step is not None]
         return any(all(section.name != "checkpoint" for section in each.sections) for each in in_run)
-
-
-def _import_the_writer() -> None:
-    with contextlib.suppress(Exception):  # the save imports it again, and reports the error
-        importlib.import_module("ft_worker.checkpoint.from_memory")

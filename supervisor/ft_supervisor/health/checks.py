@@ -6,6 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
@@ -44,34 +45,29 @@ class Check(Protocol):
 class ThreadedCheck:
     """Calls a function on a thread, since a file system or a driver may never return from a system call."""
 
-    def __init__(self, name: str, probe: Callable[[], CheckResult], retry_for: float, loop: Loop) -> None:
+    def __init__(self, name: str, probe: Callable[[], CheckResult], retry_for: float) -> None:
         """Links flap and file servers fail over, so "unhealthy" counts only once it has lasted for `retry_for`."""
-        self.name, self._probe, self._retry_for, self._loop = name, probe, retry_for, loop
-        self._result: CheckResult | None = None
-        self._is_running = False
+        self.name, self._probe, self._retry_for = name, probe, retry_for
+        self._outcome: Future[CheckResult] | None = None
 
     def start(self) -> None:
-        if not self._is_running:  # a thread that still hangs gives the result for this time too
-            self._result, self._is_running = None, True
-            in_background("health", self._run)
+        if self._outcome is None or self._outcome.done():  # a thread that still hangs gives the result this time too
+            self._outcome = in_background("health", self._run)
 
     def result(self) -> CheckResult | None:
-        return self._result
+        return self._outcome.result() if self._outcome and self._outcome.done() else None
 
     def cancel(self) -> None:
         """A thread cannot be killed."""
 
-    def _run(self) -> None:
+    def _run(self) -> CheckResult:
         deadline = time.monotonic() + self._retry_for
         try:
             while (result := self._probe()).verdict == "unhealthy" and time.monotonic() < deadline:
                 time.sleep(_RETRY_PAUSE)
         except Exception as error:  # a broken check says nothing about the node, and must not end the job
-            result = CheckResult("unknown", f"it raised {error!r}")
-        self._loop.call_soon(lambda: self._finish(result))
-
-    def _finish(self, result: CheckResult) -> None:
-        self._result, self._is_running = result, False
+            return CheckResult("unknown", f"it raised {error!r}")
+        return result
 
 
 class CommandCheck:

@@ -63,4 +63,4 @@ class HealthChecker:
         return results
 
     def _threaded(self, name: str, probe: Callable[[], CheckResult]) -> Check:
-        return ThreadedCheck(name, probe, self._timeout / 2, self._loop)
+        return ThreadedCheck(name, probe, self._timeout / 2)

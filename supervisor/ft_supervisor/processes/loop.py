@@ -16,9 +16,12 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from ft_supervisor.processes import tree
 
+_T = TypeVar("_T")
 _LONGEST_CALLBACK = 120.0  # seconds, after which the loop counts as stuck
 
 
@@ -129,22 +132,26 @@ class Loop:
                 callback(status)
 
 
-def in_background(name: str, work: Callable[[], object]) -> None:
-    """Run `work` on a thread that takes no signal, and does not keep the launcher from exiting.
+def in_background(name: str, work: Callable[[], _T], catches: tuple[type[Exception], ...] = ()) -> Future[_T]:
+    """Run `work` on a thread that takes no signal, and does not keep the launcher from exiting. Its end wakes the loop.
 
-    If it raises, the main thread's loop raises ThreadFailed, even a loop that is made later. That ends the job, so
-    `work` must catch the errors that the job can outlive.
+    The future gets its result, or an exception that is one of `catches`. Any other is a bug: the main thread's loop
+    raises ThreadFailed, even a loop that is made later, and that ends the job.
     """
+    outcome = Future[_T]()
 
     def run() -> None:
         try:
-            work()
+            outcome.set_result(work())
+        except catches as error:
+            outcome.set_exception(error)
         except Exception as error:
             failure = ThreadFailed(f"the thread ft-{name} raised {type(error).__name__}")
             failure.__cause__ = error
             _thread_failures.append(failure)
             if _main_loop is None:
                 raise  # Python prints it, since there may never be a loop
+        if _main_loop is not None:
             _main_loop.call_soon(lambda: None)
 
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -152,3 +159,4 @@ def in_background(name: str, work: Callable[[], object]) -> None:
         threading.Thread(target=run, name=f"ft-{name}", daemon=True).start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return outcome

@@ -6,9 +6,9 @@ import os
 import re
 import socket
 import sys
-import threading
 import time
 from collections.abc import Mapping
+from concurrent import futures
 from importlib import metadata
 from pathlib import Path
 from string import Template
@@ -42,7 +42,7 @@ class RankLogs:
         self._stderr = open(STDERR.fd, "w", errors="backslashreplace", buffering=1, closefd=False)  # noqa: SIM115
         self._outputs: list[OutputFile] = []
         self._folders: list[str] = []  # of this attempt's files
-        self._tails_closed: list[threading.Event] = []  # of earlier attempts
+        self._closing: list[futures.Future[None]] = []  # the tails of earlier attempts
 
     def begin_attempt(self, own_variables: list[dict[str, str]]) -> list[dict[int, int]]:
         """Add its error file to each rank's variables. Return what replaces its descriptors 1 and 2, for one use."""
@@ -101,8 +101,7 @@ class RankLogs:
     def close(self, deadline: float) -> None:
         """Return once all that the ranks wrote has been copied. The console may be a pipe that nobody reads."""
         self._end_attempt()
-        for is_closed in self._tails_closed:
-            is_closed.wait(max(deadline - time.monotonic(), 0.0))
+        futures.wait(self._closing, max(deadline - time.monotonic(), 0.0))
 
     def _start_tails(self, files: dict[int, str], console: TextIO, filters: list[str], filtered_path: str) -> None:
         if not (files := {rank: path for rank, path in files.items() if path != os.devnull}):
@@ -128,15 +127,9 @@ class RankLogs:
         outputs, self._outputs = self._outputs, []
         for each in outputs:
             each.close()
-        tails, is_closed = self._tails.pop_all(), threading.Event()
-        self._tails_closed = [*(each for each in self._tails_closed if not each.is_set()), is_closed]
-
-        def close() -> None:
-            with contextlib.suppress(OSError):  # a full disk may cost the filtered copy, but not the job
-                tails.close()
-            is_closed.set()
-
-        in_background("tails", close)  # a tail takes up to 0.1 s to notice
+        # A tail takes up to 0.1 s to stop. A full disk may cost the filtered copy, but not the job.
+        closing = in_background("tails", self._tails.pop_all().close, catches=(OSError,))
+        self._closing = [*(each for each in self._closing if not each.done()), closing]
 
 
 def _layout(options: LogOptions) -> LogsSpecs:

@@ -35,9 +35,7 @@ class StoreConnector:
         self.admission: Admission | None = None
         self.redactor = Redactor()  # for all that goes into the store
         self._server: TCPStore | None = None
-        self._late: RendezvousClosed | None = None
         self._problem = "it has not answered"
-        self._is_final = False
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or a lost store prints pages of C++ frames
 
     @classmethod
@@ -58,41 +56,40 @@ class StoreConnector:
         `run_id` becomes the job's unless another node was first.
         """
         if self.store is not None:
-            return
+            return None
         settings = self.settings
         # The store's host may start last. etcd should be there already.
         is_etcd = settings.backend == "etcd"
         timeout = min(settings.store_timeout, settings.join_timeout) if is_etcd else settings.join_timeout
-        began, has_said = time.monotonic(), False
-        in_background("connect", lambda: self._keep_trying(run_id))
-        while self.store is None:
-            problem, waited = f"cannot reach the store at {settings.name}", time.monotonic() - began
-            if self._late:
-                raise self._late
-            if self._is_final or waited > timeout:
-                problem += f"{'' if self._is_final else f' in {timeout:g} s'}: {self._problem}."
-                # etcd outlives its jobs, so its silence does not show that a job has finished.
-                late = self.admission and not is_etcd and self.admission.exit_after_waiting(problem, self.hosts_store)
-                raise late or RendezvousClosed(exit_codes.STOPPED, problem)
+        began, has_said, problem = time.monotonic(), False, f"cannot reach the store at {settings.name}"
+        # Even a bug is raised from here, since there may be no event loop yet.
+        trying = in_background("connect", lambda: self._keep_trying(run_id), catches=(Exception,))
+        while not trying.done() and (waited := time.monotonic() - began) <= timeout:
             if waited > _TELL_USER_AFTER and not has_said:
                 has_said = True
                 console.say(f"{problem} yet: {self._problem}. Trying for {timeout:g} s (--rdzv-conf join_timeout).")
             if is_stopped_within(0.01):
                 raise RendezvousClosed(exit_codes.STOPPED, "")
+        if not trying.done():
+            problem += f" in {timeout:g} s: {self._problem}."
+        elif isinstance(error := trying.exception(), StoreLost):
+            problem += f": {error}."
+        else:
+            return trying.result()
+        # etcd outlives its jobs, so its silence does not show that a job has finished.
+        late = self.admission and not is_etcd and self.admission.exit_after_waiting(problem, self.hosts_store)
+        raise late or RendezvousClosed(exit_codes.STOPPED, problem)
 
     def _keep_trying(self, run_id: str) -> None:
         pause = 0.02
-        while self.store is None and not self._is_final:
+        while self.store is None:
             if self.admission and (late := self.admission.exit_if_late()):
-                self._late = late
-                return
+                raise late
             try:
                 self._try(run_id)
             except (OSError, UnicodeError) as error:
                 self._problem = getattr(error, "strerror", None) or str(error)
                 time.sleep(pause := min(1.2 * pause, _LONGEST_PAUSE))
-            except StoreLost as error:
-                self._problem, self._is_final = str(error), True
 
     def _try(self, run_id: str) -> None:
         settings, (host, port) = self.settings, self.settings.endpoints[0]

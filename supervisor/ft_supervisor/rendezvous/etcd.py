@@ -102,7 +102,8 @@ class EtcdStore:
             if self._connection is None or self._turn != cluster.turn:
                 self._turn, self._connection = cluster.turn, self._open()
             self._connection.request("POST", f"/v3/{path}", json.dumps(request).encode())
-            answer = json.load(self._connection.getresponse())
+            if not isinstance(answer := json.load(self._connection.getresponse()), dict):
+                raise ValueError("its answer is no JSON object")
             if answer.get("code") in _FINAL:
                 raise StoreLost(f"it refuses: {answer.get('message') or answer.get('error')}")
             cluster.identity = cluster.identity or answer["header"]["cluster_id"]

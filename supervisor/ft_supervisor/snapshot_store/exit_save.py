@@ -43,9 +43,8 @@ def save_on_exit(
     else:
         saves = [("memory", functools.partial(_save, service.named(name), name, rdzv, end)) for name in end.unsaved]
     for where, save in saves:
-        began, outcome = time.monotonic(), Future[_Saved]()
-        if not must_give_up():
-            in_background("exit-save", functools.partial(_run, save, outcome))
+        began = time.monotonic()
+        outcome = Future[_Saved]() if must_give_up() else in_background("exit-save", save, catches=(Exception,))
         while not outcome.done() and not must_give_up():
             loop.until(lambda: False, 0.01)
         if not outcome.done():
@@ -59,13 +58,6 @@ def save_on_exit(
             seconds = time.monotonic() - began
             log.emit(schema.Saved(step, str(path), seconds, is_from_launcher=True, is_echo=not rdzv.has_decided))
             yield step
-
-
-def _run(save: Callable[[], _Saved], outcome: Future[_Saved]) -> None:
-    try:
-        outcome.set_result(save())
-    except Exception as error:
-        outcome.set_exception(error)
 
 
 def _save(cache: SnapshotCache | None, name: str, rdzv: RendezvousHandler, end: JobEnd) -> _Saved:

@@ -12,7 +12,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from pathlib import Path
+from typing import TypeVar
 
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.policy.updates import LogEntry, NodeDesc, RemoveNodes
@@ -25,6 +27,7 @@ from ft_worker.checkpoint.folder import FolderLock, entries
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import ipc, messages
 
+_T = TypeVar("_T")
 _Reply = tuple[messages.FolderReply | None, list[int]]  # with descriptors, which are closed once they have been sent
 _LOCK_CHECK_INTERVAL = 1.0
 _DISK_TIMEOUT = 0.5  # how long the event loop waits for a disk that may hang
@@ -71,22 +74,22 @@ class SnapshotService:
 
     def step_on_disk(self, step: int | None) -> int | None:
         """Return the `step` that was saved last, or if that has been removed since, the newest that is left."""
-        steps: list[int] = []
 
-        def list_steps() -> None:
-            for each in self.caches:
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    steps.extend(found.step for found in entries(each.path))
+        def steps_in(folder: Path) -> list[int]:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return [found.step for found in entries(folder)]
+            return []
 
-        if step is None or not self.caches or not _is_done_soon(list_steps):
+        if step is None or not self.caches:
             return step
-        return max((each for each in steps if each <= step), default=None)
+        steps = _try_briefly(lambda: [found for each in self.caches for found in steps_in(each.path)])
+        return step if steps is None else max((each for each in steps if each <= step), default=None)
 
     def close(self) -> None:
         """Call it as the launcher ends. A frozen node, such as the store's host, must not keep the next job out."""
         rdzv, self._is_watching = self._rdzv, False
         if not rdzv.is_single_node and (rdzv.is_closed or self._has_lost_node):
-            _is_done_soon(self._replace_locks)
+            _try_briefly(self._replace_locks)
 
     def handle_message(self, message: messages.FolderMessage, request: Request) -> None:
         """Raise ValueError for a message that makes no sense."""
@@ -201,7 +204,7 @@ class SnapshotService:
         if isinstance(entry.update, RemoveNodes) and entry.update.silent:
             self._has_lost_node = True
             if self._rdzv.is_leader:
-                _is_done_soon(self._replace_locks)
+                _try_briefly(self._replace_locks)
 
     def _replace_locks(self) -> None:
         for each in self.caches:
@@ -228,16 +231,11 @@ def _confirm_lock(cache: SnapshotCache) -> _Reply:
         return messages.LockReply(refusal=str(error)), []
 
 
-def _is_done_soon(work: Callable[[], None]) -> bool:
-    is_done = threading.Event()
-
-    def run() -> None:
-        with contextlib.suppress(OSError):  # the caller sees that it is not done
-            work()
-            is_done.set()
-
-    in_background("disk", run)
-    return is_done.wait(_DISK_TIMEOUT)
+def _try_briefly(work: Callable[[], _T]) -> _T | None:
+    """Return None if the disk fails or hangs."""
+    with contextlib.suppress(OSError, futures.TimeoutError):
+        return in_background("disk", work, catches=(OSError,)).result(_DISK_TIMEOUT)
+    return None
 
 
 def _reply_in_background(connection: socket.socket, work: Callable[[], _Reply]) -> None:
