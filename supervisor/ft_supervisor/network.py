@@ -7,14 +7,9 @@ import socket
 
 def listen(host: str, port: int) -> socket.socket:
     """The empty host is every interface."""
-    if not host:
-        if socket.has_dualstack_ipv6():
-            return socket.create_server(
-                ("", port), family=socket.AF_INET6, backlog=socket.SOMAXCONN, dualstack_ipv6=True
-            )
-        return socket.create_server(("", port), backlog=socket.SOMAXCONN)
-    family, address = _resolve(host)
-    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+    is_dual = not host and socket.has_dualstack_ipv6()
+    family, address = _resolve(host) if host else (socket.AF_INET6 if is_dual else socket.AF_INET, "")
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual)
 
 
 def interface_for(address: str) -> str:

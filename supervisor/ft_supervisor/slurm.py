@@ -157,7 +157,7 @@ class Allocation:
     def requeue_if_due(self, status: ExitStatus) -> ExitStatus:
         """Requeue the job, if that is due and this launcher's to do. Call it once the state is on disk."""
         node, number = self._node, self._node.stop.signal
-        if status.exit_code != exit_codes.STOPPED or number is None or not requeues.may_be_a_warning(number):
+        if status.exit_code != exit_codes.STOPPED or number is None or number in requeues.FROM_A_PERSON:
             return status
         # At a terminal, the batch job is somebody's notebook or shell server.
         if not node.spec.settings.requeue or os.isatty(0) or not (status.closes_job or self._acts_for_the_job(number)):

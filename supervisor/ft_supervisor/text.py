@@ -23,15 +23,11 @@ def listed(things: Sequence[object], limit: int) -> str:
 
 
 def name_ranks(numbers: Sequence[int]) -> str:
-    return _name("rank", numbers)
+    return f"{plural(len(numbers), 'rank')} {listed(numbers, _MAX_NAMED)}"
 
 
 def name_nodes(names: Sequence[str]) -> str:
-    return _name("node", names)
-
-
-def _name(noun: str, things: Sequence[object]) -> str:
-    return f"{noun}{'s' * (len(things) > 1)} {listed(things, _MAX_NAMED)}"
+    return f"{plural(len(names), 'node')} {listed(names, _MAX_NAMED)}"
 
 
 def seconds(amount: float) -> str:

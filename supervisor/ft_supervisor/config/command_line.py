@@ -11,7 +11,7 @@ from ft_supervisor.config.settings import KEYS, help_for, key_for
 from ft_supervisor.errors import BadInput
 
 _T = TypeVar("_T")
-_CFG_PATH = Flag("cfg_path", values.text, None, "FILE", "A YAML file with a fault_tolerance section. Flags win over it")
+_CFG_PATH = Flag("cfg_path", str, None, "FILE", "A YAML file with a fault_tolerance section. Flags win over it")
 _FT_FLAGS = {"cfg_path": _CFG_PATH} | {
     key: Flag(key, about["read"], None, about["metavar"], help_for(key)) for key, about in KEYS.items()
 }

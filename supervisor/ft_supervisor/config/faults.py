@@ -38,7 +38,7 @@ def _steps(value: str) -> range:
 
 _FIELDS: dict[str, Callable[[str], Any]] = {
     "rank": values.integer(0),
-    "node": values.text,
+    "node": str,
     "step": _steps,
     "during": lambda value: values.one_of("save")(value.lower()),
     "seconds": values.duration,

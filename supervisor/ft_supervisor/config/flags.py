@@ -25,10 +25,10 @@ _STARTS = ("spawn", "fork", "forkserver")
 
 TORCHRUN_FLAGS = [
     Flag("nnodes", values.node_range, "1:1", "N|MIN:MAX", "Number of nodes. Those beyond MAX wait as spares"),
-    Flag("nproc_per_node", values.text, "1", "N|auto|cpu|gpu|xpu", "Ranks on this node"),
-    Flag("rdzv_backend", values.text, "static", "NAME", "static, c10d or etcd"),
+    Flag("nproc_per_node", str, "1", "N|auto|cpu|gpu|xpu", "Ranks on this node"),
+    Flag("rdzv_backend", str, "static", "NAME", "static, c10d or etcd"),
     Flag("rdzv_endpoint", values.endpoints, "", "HOST:PORT", "Where the nodes meet. With etcd, a list of members"),
-    Flag("rdzv_id", values.text, "none", "ID", "Names the job on the store, and the run unless --ft-run-id does"),
+    Flag("rdzv_id", str, "none", "ID", "Names the job on the store, and the run unless --ft-run-id does"),
     Flag("rdzv_conf", values.pairs, "", "KEY=VALUE,...", "Such as join_timeout, last_call_timeout and is_host"),
     Flag("standalone", None, None, "", "One node, with the ranks' store on a free port"),
     Flag(
@@ -40,20 +40,20 @@ TORCHRUN_FLAGS = [
     ),
     Flag("monitor_interval", values.duration, "0.5", "DURATION", "Longest time between looks at the heartbeats"),
     Flag("start_method", values.one_of(*_STARTS), "spawn", "|".join(_STARTS), "All three act as spawn does"),
-    Flag("event_log_handler", values.text, "null", "NAME", "A torch elastic handler that also gets the events"),
-    Flag("role", values.text, "default", "NAME", "The ranks' ROLE_NAME"),
+    Flag("event_log_handler", str, "null", "NAME", "A torch elastic handler that also gets the events"),
+    Flag("role", str, "default", "NAME", "The ranks' ROLE_NAME"),
     Flag("module", None, None, "", "Run the script as `python -m` does", "-m"),
     Flag("no_python", None, None, "", "Run the script as a program of its own"),
     Flag("run_path", None, None, "", "Run the script with runpy.run_path"),
-    Flag("log_dir", values.text, None, "FOLDER", "For the event log and ranks' output. Default: ft_logs/<run id>"),
+    Flag("log_dir", str, None, "FOLDER", "For the event log and ranks' output. Default: ft_logs/<run id>"),
     Flag("redirects", values.streams, "0", "STREAMS", "Send stdout (1), stderr (2) or both (3) to files", "-r"),
     Flag("tee", values.streams, "0", "STREAMS", "As --redirects, and to the console too", "-t"),
     Flag("local_ranks_filter", values.integers(0), "", "RANK,...", "The local ranks whose output is shown"),
-    Flag("log_line_prefix_template", values.text, "", "TEXT", "For teed lines. May hold ${rank} and ${hostname}"),
+    Flag("log_line_prefix_template", str, "", "TEXT", "For teed lines. May hold ${rank} and ${hostname}"),
     Flag("duplicate_stdout_filters", values.filters, "", "TEXT,...", "Copy teed stdout lines with these to a file"),
     Flag("duplicate_stderr_filters", values.filters, "", "TEXT,...", "Copy teed stderr lines with these to a file"),
     Flag("node_rank", values.integer(0), "0", "N", "With static, this node's number"),
-    Flag("master_addr", values.text, "127.0.0.1", "HOST", "With static, the address of node 0"),
+    Flag("master_addr", str, "127.0.0.1", "HOST", "With static, the address of node 0"),
     Flag(
         "master_port",
         values.integer(0, 65535),
@@ -61,8 +61,8 @@ TORCHRUN_FLAGS = [
         "PORT",
         "With static, its port. Default: 29500, or for one node a free one",
     ),
-    Flag("local_addr", values.text, None, "HOST", "The address by which other nodes reach this one"),
-    Flag("logs_specs", values.text, None, "NAME", "A torchrun.logs_specs plug-in that lays out the logs"),
+    Flag("local_addr", str, None, "HOST", "The address by which other nodes reach this one"),
+    Flag("logs_specs", str, None, "NAME", "A torchrun.logs_specs plug-in that lays out the logs"),
     Flag("numa_binding", values.one_of(*_NUMA), None, "|".join(_NUMA), "Bind each rank to CPUs near its GPU"),
     Flag(
         "signals_to_handle",
@@ -132,7 +132,7 @@ NVIDIA_FLAGS = {
         Flag("restart_policy", values.one_of("any-failed", "min-healthy"), None, "", ""),
         Flag("term_timeout", values.duration_or_zero, None, "", ""),
         Flag("workers_stop_timeout", values.duration_or_zero, None, "", ""),
-        *(Flag(key, values.text, None, "", "") for key in NVIDIA_IGNORED_KEYS),
+        *(Flag(key, str, None, "", "") for key in NVIDIA_IGNORED_KEYS),
     )
 }
 

@@ -60,7 +60,6 @@ class JobSpec:
     ranks: int
     role: str
     run_id: str
-    is_run_id_given: bool
     is_run_id_new: bool
     asks_to_resume: bool  # it asks for the state of an earlier launch
     run_folder: str  # for what ranks keep from one start of the run to the next
@@ -104,7 +103,6 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
     rdzv_id = "" if flags["rdzv_id"] == "none" else flags["rdzv_id"]
     named = settings.run_id or rdzv_id or environment.get("SLURM_JOB_ID")
     run_id = _checked(named or new_run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-    is_run_id_given = run_id in (settings.run_id, flags["rdzv_id"])
     grace = term_timeout if flags["shutdown_timeout"] is None else flags["shutdown_timeout"]
     if grace is None:
         variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -120,7 +118,6 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         ranks=ranks,
         role=flags["role"],
         run_id=run_id,
-        is_run_id_given=is_run_id_given,
         is_run_id_new=not named,
         asks_to_resume=run_folder.asks_to_resume(settings.run_id, environment),
         run_folder=run_folder.of(temporary_root or log_dir, run_id),

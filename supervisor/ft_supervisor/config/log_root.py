@@ -10,11 +10,6 @@ from ft_worker.protocol import files
 DEFAULT = "ft_logs"
 
 
-def find() -> str:
-    """Return the folder in which to read logs, which another user may have written."""
-    return root if os.path.isdir(root := choose()) else DEFAULT
-
-
 def choose() -> str:
     """Return the folder in which to write logs. It is a temporary one if the working directory cannot be written."""
     if os.access(DEFAULT if os.path.isdir(DEFAULT) else ".", os.W_OK | os.X_OK):

@@ -73,7 +73,7 @@ def rendezvous(line: CommandLine, settings: Settings, task: int | None) -> Rende
         raise BadInput(f"--rdzv-backend {backend}: several nodes meet through static, c10d or etcd only")
     options = _Options(flags["rdzv_conf"])
     is_static, is_etcd = backend == "static", backend.startswith("etcd")
-    if options.take(values.text, "tcp", "store_type") != "tcp":
+    if options.take(str, "tcp", "store_type") != "tcp":
         raise BadInput("--rdzv-conf store_type: only tcp is supported. `ftctl store` runs a store apart from the nodes")
     interval = options.take(values.duration, None, "keep_alive_interval")
     attempts = options.take(values.integer(1), None, "keep_alive_max_attempt")
@@ -124,7 +124,7 @@ def _endpoints(line: CommandLine, is_etcd: bool) -> tuple[tuple[str, int], ...]:
 
 def _etcd(options: _Options) -> EtcdSettings:
     return EtcdSettings(
-        prefix=options.take(values.text, "", "etcd_prefix"),
+        prefix=options.take(str, "", "etcd_prefix"),
         is_https=options.take(values.one_of("http", "https"), "http", "protocol") == "https",
         authority=options.take(values.readable_file, None, "ca_cert", "cacert"),
         certificate=options.take(values.readable_file, None, "ssl_cert", "cert"),

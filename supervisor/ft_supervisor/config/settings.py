@@ -160,7 +160,7 @@ class Settings:
     )
     run_id: str = _setting(
         "",
-        values.text,
+        str,
         "ID",
         "[Names the run](from-torchrun.md#differences) and its log folder",
         shown="`--rdzv-id`, else the Slurm job's id, else a new one",
@@ -230,7 +230,7 @@ class Settings:
     )
     health_port_host: str = _setting(
         "",
-        values.text,
+        str,
         "HOST",
         "The address at which [`TORCHELASTIC_HEALTH_CHECK_PORT`](kubernetes.md#the-health-check-port) listens",
         shown="loopback for one node, else `--local-addr` or every address",

@@ -7,7 +7,7 @@ import re
 import signal
 from collections.abc import Callable, Iterable
 
-from ft_worker.protocol.durations import parse_duration
+from ft_worker.protocol.durations import parse_duration as duration
 
 _NOTHING = ("", "none", "null", "~")
 _TRUE, _FALSE = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
@@ -15,10 +15,6 @@ _TRUE, _FALSE = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
 
 def nearest(word: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(word[:200], list(known), n=1, cutoff=0)[0]
-
-
-def text(value: str) -> str:
-    return value
 
 
 def is_nothing(value: str) -> bool:
@@ -39,15 +35,11 @@ def nic_path(value: str) -> str:
 
 def timeout(value: str) -> float | None:
     """A duration, or none for no limit."""
-    return None if is_nothing(value) or value.strip().lower() in ("off", "inf", ".inf") else parse_duration(value)
-
-
-def duration(value: str) -> float:
-    return parse_duration(value)
+    return None if is_nothing(value) or value.strip().lower() in ("off", "inf", ".inf") else duration(value)
 
 
 def duration_or_zero(value: str) -> float:
-    return parse_duration(value, allow_zero=True)
+    return duration(value, allow_zero=True)
 
 
 def number(least: float) -> Callable[[str], float]:

@@ -26,7 +26,6 @@ _NO_PROBE = "--ft-hang-detection off leaves the launcher no line to the ranks"
 class ControlServer:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._attempt: Attempt | None = None
         self.injector = FaultInjector(node)
         self._collector = StatusCollector(node, self.injector.steps)
         self._has_probes = "probe" in node.environment.common[env_vars.FEATURES].split()
@@ -38,7 +37,6 @@ class ControlServer:
         node.log.emit(schema.Listening(socket=path, host=socket.gethostname()))
 
     def begin(self, attempt: Attempt) -> None:
-        self._attempt = attempt
         self.injector.begin(attempt)
         self._collector.begin(attempt)
 
@@ -106,7 +104,7 @@ class ControlServer:
         self._node.loop.after(_STORE_TIMEOUT, lambda: on_statuses({}))
 
     def _ask_for_save(self) -> None:
-        for rank in self._attempt.group.living if self._attempt else ():
+        for rank in self._node.group.living if self._node.group else ():
             if rank.number == 0 and rank.probe:
                 rank.probe.send({"kind": "save"})
 

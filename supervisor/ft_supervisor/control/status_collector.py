@@ -44,8 +44,8 @@ class StepCount:
 
     def of(self, rank: Rank) -> int | None:
         """Return its finished steps."""
-        if steps := [each.step for each in rank.readings() if each.step is not None]:
-            return steps[-1]
+        if (step := rank.step) is not None:
+            return step
         uses_run = self._attempt is not None and self._attempt.uses_run
         return self._before + rank.probe.steps if rank.probe and self.is_known and not uses_run else None
 

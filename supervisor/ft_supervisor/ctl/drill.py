@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.table import Table
 
+from ft_supervisor import text
 from ft_supervisor.config import command_line, faults, values
 from ft_supervisor.drill.comparison import Cost, Difference, Trace, costs, first_difference
 from ft_supervisor.drill.launch import Launch
@@ -15,7 +16,6 @@ from ft_supervisor.errors import BadInput
 from ft_supervisor.events.reader import stream_events
 from ft_supervisor.events.schema import Began
 from ft_supervisor.terminal import console_for, duration, one_line
-from ft_supervisor.text import plural
 from ft_worker.protocol import traces
 
 _IDENTICAL, _DIFFERENT, _NOT_DETERMINISTIC, _NO_VERDICT = 0, 1, 3, 4
@@ -44,7 +44,7 @@ def drill(fault_count: str, seed: str, folder: Path, chdir: bool, arguments: lis
         return _NO_VERDICT
     ranks, settings = list(clean.rows), runs.spec.settings
     took = duration(time.monotonic() - began)
-    _say(f"Clean run: {clean.steps} steps on {len(ranks)} {plural(len(ranks), 'rank')}, in {took}.")
+    _say(f"Clean run: {clean.steps} steps on {text.count(len(ranks), 'rank')}, in {took}.")
     if not (runs.spec.is_max_restarts_given or any(isinstance(each, Began) for each in stream_events(job.logs))):
         _say("Outside a drill, this job is restarted only if it has --max-restarts or sends heartbeats itself.")
     if count > clean.steps:

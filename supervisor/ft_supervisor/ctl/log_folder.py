@@ -12,7 +12,7 @@ _MAX_LISTED = 10
 def find_run(name_or_folder: str | None) -> Path:
     """Take a log folder, a run id under ft_logs/, or None for the run there that wrote last. Raise BadInput."""
     root = Path(log_root.DEFAULT)  # which may be there to read, also where a launcher could not write
-    roots = dict.fromkeys([root, Path(log_root.find())])
+    roots = dict.fromkeys([root, Path(log_root.choose())])
     if name_or_folder:
         for folder in (Path(name_or_folder), *(each / name_or_folder for each in roots)):
             if _last_write(folder):

@@ -71,15 +71,13 @@ class StepLog:
         return statistics.median_low(self._recent) if self._recent else None
 
     def read(self, trainers: Sequence[Rank], is_leader: bool) -> None:
-        self._choose_source(trainers)
-        self._read_source()
+        self._follow(trainers)
         interval = min(max((self._logged.at - self._first.at) * _SHARE, _SHORTEST), _LONGEST)
         if time.monotonic() - self._logged.at >= interval * (1 if is_leader else _FOLLOWERS_FACTOR):
             self._log_stretch()
 
     def flush(self, trainers: Sequence[Rank]) -> None:
-        self._choose_source(trainers)
-        self._read_source()
+        self._follow(trainers)
         # A step counts once any rank has finished it, and the one that was followed may be the culprit.
         latest = [timing for each in _sources(trainers)[0] for timing in each.since(max(each.count - 1, 0))[1]]
         if self.last and (ahead := [each for each in latest if each.step == self.last.step + 1]):
@@ -87,15 +85,15 @@ class StepLog:
             self._add([first._replace(at=max(first.at, self.last.at + _TICK))])
         self._log_stretch()
 
-    def _choose_source(self, trainers: Sequence[Rank]) -> None:
-        """Follow the first rank that has made a step."""
+    def _follow(self, trainers: Sequence[Rank]) -> None:
+        """Read the new steps of the first rank that has made one."""
         sources, is_by_run = _sources(trainers)
-        if self._source in sources or not (source := next((each for each in sources if each.count), None)):
-            return
+        if self._source not in sources and (source := next((each for each in sources if each.count), None)):
+            self._read_source()
+            self._log_stretch()
+            self._source, self._seen, self.last = source, 0, None
+            self._counted_by = "run" if is_by_run else "optimizer" if source.is_absolute else "attempt"
         self._read_source()
-        self._log_stretch()
-        self._source, self._seen, self.last = source, 0, None
-        self._counted_by = "run" if is_by_run else "optimizer" if source.is_absolute else "attempt"
 
     def _read_source(self) -> None:
         self._seen, timings = self._source.since(self._seen) if self._source else (0, [])

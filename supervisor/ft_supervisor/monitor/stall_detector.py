@@ -12,7 +12,7 @@ from ft_supervisor.policy import stalls
 from ft_supervisor.policy.analysis import StallStatus
 from ft_supervisor.policy.attribution import StackSample
 from ft_supervisor.policy.hangs import Deadline
-from ft_supervisor.policy.stalls import ActivitySample, StallClock, StallLimits, Usage
+from ft_supervisor.policy.stalls import StallClock, StallLimits, Usage
 from ft_supervisor.processes import linux, usage
 from ft_supervisor.ranks.group import RankGroup
 
@@ -105,7 +105,7 @@ class StallDetector:
             self._note_progress(now)
         self._counts = counts
         if earlier is None:
-            self.clock.note_sample(now, ActivitySample())
+            self.clock.note_sample(now)
             return
         uses = {pid: each.since(earlier.get(pid, Usage())) for pid, each in self._usage.items()}
         spinning = {rank.pid for rank in ranks if _spins(rank.stack_sample, before.get(rank.pid))}
@@ -114,7 +114,7 @@ class StallDetector:
             stalls.is_active(use, seconds, uses_nccl=pid in on_nccl, spins=pid in spinning) for pid, use in uses.items()
         )
         has_work = any(stalls.is_working(use, seconds, spins=pid in spinning) for pid, use in uses.items())
-        self.clock.note_sample(now, ActivitySample(is_active, is_deadlocked=self._all_wait() and not has_work))
+        self.clock.note_sample(now, is_active=is_active, is_deadlocked=self._all_wait() and not has_work)
 
     def _all_wait(self) -> bool:
         """Say whether all wait in collectives. A group with members outside this job may have some at work."""

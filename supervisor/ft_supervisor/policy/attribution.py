@@ -32,9 +32,7 @@ _CUDA = re.compile(
 _MISMATCH = re.compile(r"mismatch between collectives|DDP expects same model|params\[\d+\] in this process")
 _KILLED_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly)")
 _ABOUT_A_CHILD = ("ProcessExitedException", "ProcessRaisedException", "CalledProcessError", "SystemExit")
-_REACTION_TIME = (
-    1.0  # a parent that raises later than this after its children have ended does so for a reason of its own
-)
+_REACTION_TIME = 1.0  # if a parent raises later than this after its children have ended, they are not the cause
 JOB_WIDE_DEADLINES = ("collective", "idle")  # deadlines that are no one rank's
 
 Diagnosis = Literal["signal", "exception", "exit", "hang", "out_of_memory", "cuda_error", "freeze", "mismatch"]
@@ -123,14 +121,18 @@ class RankError:
 
     @property
     def is_from_a_lost_peer(self) -> bool:
-        return self._is_c10ds and bool(_LOST_PEER.search(self.text))
+        return self._may_be_from_c10d and bool(_LOST_PEER.search(self.text))
 
     @property
     def is_from_waiting(self) -> bool:
-        return self._is_c10ds and bool(_TIMED_OUT.search(self.text))
+        return self._may_be_from_c10d and bool(_TIMED_OUT.search(self.text))
 
     @property
-    def _is_c10ds(self) -> bool:
+    def is_caused_by_a_peer(self) -> bool:
+        return self.is_from_a_lost_peer or self.is_from_waiting
+
+    @property
+    def _may_be_from_c10d(self) -> bool:
         return self.type == "RuntimeError" or self.type.startswith("Dist")
 
 
@@ -215,8 +217,7 @@ def attribute_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], h
         if each.is_host and not has_own_error:
             return _Suspicion.PARENT
         if each.error:
-            is_victim = each.error.is_from_a_lost_peer or each.error.is_from_waiting
-            return _Suspicion.LOST_A_PEER if is_victim else _Suspicion.RAISED
+            return _Suspicion.LOST_A_PEER if each.error.is_caused_by_a_peer else _Suspicion.RAISED
         if each.status == -signal.SIGABRT:
             return _Suspicion.ABORTED
         return _Suspicion.SIGNALLED if (each.status or 0) < 0 else _Suspicion.EXITED
@@ -226,7 +227,8 @@ def attribute_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], h
 
     culprit = min((each for each in ranks if each.status or each.error), key=order)
     is_fatal = _is_fatal(culprit, fatal_codes)
-    was_oom = culprit.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _has_lost_a_worker(culprit)
+    has_lost_a_worker = culprit.error is not None and _KILLED_WORKER.search(culprit.error.text)
+    was_oom = culprit.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or has_lost_a_worker
     finding: Diagnosis | None = "out_of_memory" if has_oom_kill and was_oom else None
     if _was_killed(culprit) or ((culprit.status or 0) < 0 and not culprit.error):
         return Fault("signal", culprit, is_fatal, is_from_outside=_was_killed(culprit), finding=finding)
@@ -285,7 +287,7 @@ def _freeze(rank: Evidence, passed: Deadline) -> Fault:
 
 
 def _waits_for_nobody(rank: Evidence) -> bool:
-    has_given_up = rank.error is not None and (rank.error.is_from_waiting or rank.error.is_from_a_lost_peer)
+    has_given_up = rank.error is not None and rank.error.is_caused_by_a_peer
     return rank.status is None and not rank.is_host and (rank.is_stopped or not (rank.waits or has_given_up))
 
 
@@ -313,10 +315,6 @@ def _attribute_deadlock(ranks: Sequence[Evidence], waiting: Sequence[Evidence], 
 def _is_fatal(rank: Evidence, fatal_codes: Collection[int]) -> bool:
     codes = {rank.status, rank.error and rank.error.exit_code}
     return not codes.isdisjoint({exit_codes.UNRECOVERABLE, *fatal_codes})
-
-
-def _has_lost_a_worker(rank: Evidence) -> bool:
-    return rank.error is not None and bool(_KILLED_WORKER.search(rank.error.text))
 
 
 def _was_killed(each: Evidence) -> bool:

@@ -7,7 +7,7 @@ Only the controller's view of the job tells them apart.
 import signal
 from typing import NamedTuple
 
-_FROM_A_PERSON = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+FROM_A_PERSON = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)  # a job that these stop is never requeued
 _LAST_MINUTES = 15 * 60.0  # in which SIGTERM is taken for the warning of `--signal=TERM@...`
 
 
@@ -25,10 +25,6 @@ class SlurmJobState(NamedTuple):
 class Decision(NamedTuple):
     is_requeued: bool
     reason: str
-
-
-def may_be_a_warning(number: int) -> bool:
-    return number not in _FROM_A_PERSON
 
 
 def decide(number: int, job: SlurmJobState, restarts: int, max_requeues: int, margin: float) -> Decision:

@@ -42,14 +42,6 @@ class RankSymptoms:
     deserted_at: float | None = None  # a spawned rank has failed, and its peers live on
 
 
-@dataclass(frozen=True)
-class ActivitySample:
-    """What the time since the sample before has shown."""
-
-    is_active: bool = True
-    is_deadlocked: bool = False  # every rank waits in a collective, and no process computes or transfers
-
-
 class StallClock:
     def __init__(self, limits: StallLimits, gaps: dict[str, float], now: float) -> None:
         """`gaps` has the longest time without progress in each phase. It is added to, and outlives the attempt."""
@@ -65,9 +57,10 @@ class StallClock:
         self.progress_at = self._active_at = self._no_deadlock_at = now
         self._phases, self._has_warned = phases, False
 
-    def note_sample(self, now: float, sample: ActivitySample) -> None:
-        self._active_at = now if sample.is_active else self._active_at
-        self._no_deadlock_at = self._no_deadlock_at if sample.is_deadlocked else now
+    def note_sample(self, now: float, *, is_active: bool = True, is_deadlocked: bool = False) -> None:
+        """`is_deadlocked`: since the last sample, all ranks have waited in collectives and no process has worked."""
+        self._active_at = now if is_active else self._active_at
+        self._no_deadlock_at = self._no_deadlock_at if is_deadlocked else now
 
     def ignore_time_before(self, then: float) -> None:
         """Let no time count before `then`: the job was suspended, or in a debugger."""
@@ -78,20 +71,17 @@ class StallClock:
     def deadlines(self, ranks: Sequence[RankSymptoms], has_timeout: bool) -> list[Deadline]:
         """Return the limits that are running, the first to pass first. A user's timeout replaces the idle limit."""
         limits, found = self._limits, []
-        for each in ranks if limits.freeze else ():
-            assert limits.freeze
-            if each.stopped_since is not None:
+        for each in ranks:
+            if limits.freeze and each.stopped_since is not None:
                 found.append(Deadline(each.rank, "stopped", max(each.stopped_since, self._counts_from), limits.freeze))
-            if each.raised_at is not None:
+            if limits.freeze and each.raised_at is not None:
                 found.append(Deadline(each.rank, "exit", max(each.raised_at, self._counts_from), limits.freeze))
-            if each.deserted_at is not None:
+            if limits.freeze and each.deserted_at is not None:
                 found.append(Deadline(each.rank, "deserted", max(each.deserted_at, self.progress_at), limits.freeze))
         if ranks and limits.collective:
-            found.append(
-                Deadline(ranks[0].rank, "collective", self._no_deadlock_at, self._stretched(limits.collective))
-            )
+            found.append(Deadline(ranks[0].rank, "collective", self._no_deadlock_at, self._scaled(limits.collective)))
         if ranks and limits.idle and not has_timeout:
-            found.append(Deadline(ranks[0].rank, "idle", self._active_at, self._stretched(limits.idle)))
+            found.append(Deadline(ranks[0].rank, "idle", self._active_at, self._scaled(limits.idle)))
         return sorted(found, key=lambda deadline: deadline.at)
 
     def is_idle(self, now: float) -> bool:
@@ -107,9 +97,9 @@ class StallClock:
     def is_stalled(self, now: float, shows_progress: bool, has_timeout: bool) -> bool:
         """Where progress cannot be seen, or the user has a timeout for it, only idleness is a stall."""
         since = self.progress_at if shows_progress and not has_timeout else self._active_at
-        return self._limits.warning is not None and now - since >= self._stretched(self._limits.warning)
+        return self._limits.warning is not None and now - since >= self._scaled(self._limits.warning)
 
-    def _stretched(self, limit: float) -> float:
+    def _scaled(self, limit: float) -> float:
         return max(limit, *(self._limits.gap_factor * self._gaps.get(phase, 0.0) for phase in self._phases))
 
 

@@ -61,8 +61,7 @@ class Rank:
     @property
     def is_exiting(self) -> bool:
         """Its main thread has ended on an exception of its own, and exit handlers or other threads still run."""
-        is_victim = self.error is not None and (self.error.is_from_a_lost_peer or self.error.is_from_waiting)
-        return self.is_alive and self._raised_at is not None and not is_victim
+        return self.is_alive and self._raised_at is not None and not (self.error and self.error.is_caused_by_a_peer)
 
     @property
     def is_managed(self) -> bool:

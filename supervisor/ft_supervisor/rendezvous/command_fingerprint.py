@@ -4,9 +4,8 @@ Their commands need not be equal, since each may hold what is the node's own. Ti
 flags such as `--node-rank` are left out. For the rest, a node asks whether its command would be the other's if it had
 the other's number and names.
 
-A store has no password, so it gets only a `CommandDigest`. Its hashes are salted, slow and short, each is
-of a whole command,
-and what a flag's name shows to be a secret is in none of them.
+A store has no password, so it gets only a `CommandDigest`. Its hashes are salted, slow and short. Each is of a
+whole command, and none includes a value whose flag's name shows it to be a secret.
 """
 
 import contextlib

@@ -10,6 +10,7 @@ import threading
 
 from ft_supervisor.events.console import say
 from ft_supervisor.events.schema import Record
+from ft_worker.protocol import ipc
 from ft_worker.protocol.files import open_private
 
 _MAX_WAITING = 1000
@@ -57,9 +58,8 @@ class EventCommand:
 
     def _run(self, record: Record) -> str | None:
         """The event goes in through a file, which a command is free not to read."""
-        with open(os.memfd_create("event"), "w+b") as given, open(self._output, "ab", opener=open_private) as output:
-            given.write(f"{json.dumps(record)}\n".encode())
-            given.seek(0)
+        line = f"{json.dumps(record)}\n".encode()
+        with open(ipc.file_of(line), "rb") as given, open(self._output, "ab", opener=open_private) as output:
             with self._is_starting:
                 process = subprocess.Popen(
                     self._command, shell=True, stdin=given, stdout=output, stderr=output, start_new_session=True

@@ -8,6 +8,7 @@ import sys
 import threading
 from typing import NoReturn
 
+from ft_supervisor.processes.spawn import STOP_SIGNALS
 from ft_supervisor.sidecar.command import EventCommand
 
 _NICENESS = 5
@@ -16,7 +17,7 @@ _NICENESS = 5
 def main() -> NoReturn:
     # A scheduler signals every process, and the events of the stop are still to come. Handlers, unlike SIG_IGN, are
     # not inherited by the command.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

@@ -12,7 +12,7 @@ from ft_supervisor.policy.analysis import AnalysisRules, FaultAnalysis, NodeRepo
 from ft_supervisor.policy.attribution import Evidence, Fault, RankError
 from ft_supervisor.policy.job_state import JobState
 from ft_supervisor.policy.restarts import FailedAttempt, RestartBudget, RestartHistory, give_up
-from ft_supervisor.policy.stalls import ActivitySample, RankSymptoms, StallClock, StallLimits
+from ft_supervisor.policy.stalls import RankSymptoms, StallClock, StallLimits
 from ft_supervisor.policy.updates import (
     AdmitNodes,
     Assignment,
@@ -142,7 +142,7 @@ def test_a_job_that_shows_activity_is_never_killed_for_a_stall_and_a_dead_one_is
         if act == "step":
             longest = max(longest, now - clock.progress_at)
             clock.note_progress(now, ["step"])
-        clock.note_sample(now, ActivitySample(is_active=True))
+        clock.note_sample(now, is_active=True)
     assert longest <= 59 * len(acts)  # so no suspension has been learned as a gap
     assert clock.deadlines([RankSymptoms(0)], has_timeout=False)[-1].at <= now + max(600, 10 * longest)
 

@@ -1,7 +1,7 @@
 """When a job with no heartbeats counts as hung, and what counts as activity."""
 
 from ft_supervisor.policy import stalls
-from ft_supervisor.policy.stalls import ActivitySample, RankSymptoms, StallClock, StallLimits, UsageDelta
+from ft_supervisor.policy.stalls import RankSymptoms, StallClock, StallLimits, UsageDelta
 
 DEFAULTS = StallLimits(freeze=10, collective=60, idle=600, warning=60, gap_factor=10)
 
@@ -22,7 +22,7 @@ def test_limits_stretch_with_the_longest_gap_of_their_own_phase_in_any_attempt()
 
 def test_activity_puts_the_idle_limit_off_and_a_users_timeout_replaces_it():
     clock = StallClock(DEFAULTS, {}, 0.0)
-    clock.note_sample(50.0, ActivitySample(is_active=True, is_deadlocked=True))
+    clock.note_sample(50.0, is_active=True, is_deadlocked=True)
     assert (due(clock), due(clock, has_timeout=True)) == ({"collective": 60, "idle": 650}, {"collective": 60})
 
 
@@ -36,7 +36,7 @@ def test_a_suspension_is_neither_counted_nor_learned():
 
 def test_a_stall_is_warned_of_once_and_a_busy_program_that_cannot_show_progress_never():
     clock = StallClock(DEFAULTS, {}, 0.0)
-    clock.note_sample(70.0, ActivitySample())
+    clock.note_sample(70.0)
     assert [clock.take_warning(70.0, shows, False) for shows in (False, True, True)] == [False, True, False]
 
 
