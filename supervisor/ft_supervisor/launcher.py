@@ -40,14 +40,14 @@ from ft_supervisor.slurm import Allocation
 from ft_worker.protocol import exit_codes
 
 _LONGEST_SOCKET_FOLDER = 70  # a socket's path has 107 bytes at most
-# Seconds that the exit waits for killed processes, and for the console. A stop may shorten each to the last figure.
-_KILL_TIMEOUT, _OUTPUT_TIMEOUT, _OUTPUT_TIMEOUT_IN_A_STOP, _LEAST_TIMEOUT = 3.5, 5.0, 1.0, 0.2
+# Seconds that the exit waits for killed processes, and for the console. A stop may shorten each to `_MIN_TIMEOUT`.
+_KILL_TIMEOUT, _OUTPUT_TIMEOUT, _OUTPUT_TIMEOUT_IN_A_STOP, _MIN_TIMEOUT = 3.5, 5.0, 1.0, 0.2
 
 
 def main() -> NoReturn:
     inherited = dict(os.environ)  # before an import adds to it
     _open_standard_streams()
-    # Held back until the guard runs, and for good in any thread that a library starts before then.
+    # Signals are blocked until the guard runs. A thread that a library starts before then keeps them blocked.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         spec = job_spec(sys.argv[1:], inherited)
@@ -72,7 +72,7 @@ def main() -> NoReturn:
     if liveness_server:
         liveness_server.serve()
     try:
-        if isinstance(store_access, StoreConnector) and spec.is_run_id_new:  # all nodes take the first one's
+        if isinstance(store_access, StoreConnector) and spec.is_run_id_new:  # use the first node's run id
             store_access.connect(spec.run_id, my_guard.is_signalled_within)
             spec = job_spec(sys.argv[1:], inherited, store_access.run_id)
         if spec.logs.temporary_root:
@@ -165,7 +165,7 @@ def _exit(node: Node | None, log: EventLog, sidecar: Sidecar, status: ExitStatus
     output_timeout = _OUTPUT_TIMEOUT_IN_A_STOP if node and node.stop else _OUTPUT_TIMEOUT
 
     def at_most(seconds: float) -> float:
-        return min(seconds, max(deadline - time.monotonic(), _LEAST_TIMEOUT))
+        return min(seconds, max(deadline - time.monotonic(), _MIN_TIMEOUT))
 
     tree.end_all(at_most(_KILL_TIMEOUT))
     if node is not None:

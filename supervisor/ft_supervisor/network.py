@@ -6,7 +6,7 @@ import socket
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """The empty host is every interface."""
+    """Return a listening socket. An empty `host` means every interface."""
     is_dual = not host and socket.has_dualstack_ipv6()
     family, address = _resolve(host) if host else (socket.AF_INET6 if is_dual else socket.AF_INET, "")
     return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual)

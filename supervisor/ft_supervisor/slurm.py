@@ -20,9 +20,9 @@ from ft_worker.protocol import exit_codes
 
 _FIELDS = ("State", "Reason", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt", "BatchFlag", "Requeue")
 _COMMAND_TIMEOUT = 30.0
-_LEAST_INTERVAL, _MOST_INTERVAL, _QUERIES_A_JOB = 5.0, 300.0, 50
-_HEAD_START = 30.0  # that the leader has, before the other launchers ask
-_BEYOND_THE_GRACE = 30.0  # for the last save and the requeue
+_MIN_INTERVAL, _MAX_INTERVAL, _QUERIES_A_JOB = 5.0, 300.0, 50
+_HEAD_START = 30.0  # seconds before the launchers other than the leader first ask Slurm
+_BEYOND_THE_GRACE = 30.0  # seconds of the default margin that are for the last save and the requeue
 _TRIES, _BETWEEN_TRIES = 3, 2.0
 _CANNOT_RESUME = (
     "it may train from the start again and overwrite what it has saved. "
@@ -96,7 +96,7 @@ def _parse(line: str) -> SlurmJobState | None:
 
 
 def _seconds(text: str) -> float:
-    """Of `[[days-]hours:]minutes:seconds`, or a word such as UNLIMITED."""
+    """Read `[[days-]hours:]minutes:seconds`. A word such as UNLIMITED gives infinity."""
     if not re.fullmatch(r"((\d+-)?\d+:)?\d+:\d+", text):
         return math.inf
     parts = reversed(re.split("[-:]", text))
@@ -139,10 +139,10 @@ class TimeLimit:
             node.log.emit(schema.TimeLimit(self._controller.job, max(left, 0)))
             node.stop.request(signal.SIGUSR1)
         elif self._is_leader:
-            interval = min(max(limit / _QUERIES_A_JOB, _LEAST_INTERVAL), _MOST_INTERVAL)
+            interval = min(max(limit / _QUERIES_A_JOB, _MIN_INTERVAL), _MAX_INTERVAL)
             node.loop.after(min(left - self.margin, interval), self._ask)
         elif left < math.inf:
-            node.loop.after(left - self.margin + _LEAST_INTERVAL, self._ask)
+            node.loop.after(left - self.margin + _MIN_INTERVAL, self._ask)
 
 
 class Allocation:
@@ -180,7 +180,7 @@ class Allocation:
         return self._is_leader or (number != signal.SIGTERM and not self._node.stop.has_reached_everyone)
 
     def _may_start_again(self) -> bool:
-        """A warning signal is the user's own request. The time limit and preemption are not."""
+        """Say whether to requeue after the time limit or preemption, which the user has not asked for."""
         spec = self._node.spec
         is_asked_for = "requeue" in spec.settings.given or (spec.is_max_restarts_given and spec.max_restarts > 0)
         return is_asked_for or self._node.could_resume or self._node.rdzv.job_state.attempt < 0

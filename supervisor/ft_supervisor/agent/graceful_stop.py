@@ -17,11 +17,11 @@ from ft_supervisor.ranks.rank import Rank
 from ft_supervisor.text import name_ranks
 
 _BROADCAST_TIME = 0.1  # for a signal that is being sent to every process, to reach the sentinel
-_TIME_TO_IMPORT = 5.0  # the checkpoint writer, with torch
+_TIME_TO_IMPORT = 5.0  # seconds to import the checkpoint writer and torch
 
 
 def stop_ranks(attempt: Attempt, node: Node) -> None:
-    """Return when they have exited, or it is time to kill them. A reassignment stops them so too, with no signal."""
+    """Return when they have exited, or it is time to kill them. A change of nodes also stops them this way."""
     stop, grace, group, job_state = node.stop, node.spec.grace, attempt.group, node.rdzv.job_state
     began = stop.since if stop else time.monotonic()
     deadline, stop_deadline = min(began + grace, stop.deadline), StopDeadline(attempt, node)
@@ -90,7 +90,7 @@ class StopDeadline:
         if self._early_at is None:
             self._early_at = self._plan()
         if not self._has_checked and self._early_at <= now < stop.deadline:
-            self._has_checked, self.is_early = True, self._is_short_of_a_boundary()
+            self._has_checked, self.is_early = True, self._is_any_rank_in_a_step()
         return self.is_early or stop.is_urgent or now >= stop.deadline
 
     def _plan(self) -> float:
@@ -108,8 +108,8 @@ class StopDeadline:
             node.loop.after(moment - time.monotonic(), bool)  # to wake the wait
         return node.stop.deadline - reserve
 
-    def _is_short_of_a_boundary(self) -> bool:
-        """Ranks that are saving, or have left `Run`, may have all the time: the launcher would only start over."""
+    def _is_any_rank_in_a_step(self) -> bool:
+        """Say whether a rank is still in a step. Ranks that are saving, or have left `Run`, are not cut short."""
         readings = [each for rank in self._attempt.group.living for each in rank.readings()]
         in_run = [each for each in readings if each.attached_at and each.step is not None]
         return any(all(section.name != "checkpoint" for section in each.sections) for each in in_run)

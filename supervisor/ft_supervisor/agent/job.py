@@ -110,7 +110,7 @@ class Job:
         return not node.loop.until(lambda: node.stop or rdzv.job_state.is_ending or rdzv.is_closed, seconds)
 
     def _get_ready(self) -> str | None:
-        """Return why this node cannot run ranks, if it cannot. It leaves for that, unless the job needs it."""
+        """Return why this node cannot run ranks, or None. If the job can do without it, it leaves instead."""
         node = self._node
         if self._attempt is not None:
             recovery.wait_for_gpu_memory(self._attempt, node)

@@ -46,7 +46,7 @@ class RendezvousSettings:
 
     @property
     def duplicate_rank_timeout(self) -> float | None:
-        """With static: the time for one of two nodes with the same number to turn out dead."""
+        """With static: how long to wait for one of two nodes with the same --node-rank to be lost."""
         return 2 * self.node_timeout if self.backend == "static" else None
 
     @property

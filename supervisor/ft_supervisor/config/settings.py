@@ -41,25 +41,32 @@ def _setting(default: _T, read: Callable[[str], object], metavar: str, meaning: 
 @dataclass(frozen=True)
 class Settings:
     initial_rank_heartbeat_timeout: float | None = _setting(
-        None, values.timeout, "DURATION", "Time from a client's start to its first heartbeat"
+        None,
+        values.timeout,
+        "DURATION",
+        "How long a rank may take to send its first heartbeat, once it has started monitoring",
     )
-    rank_heartbeat_timeout: float | None = _setting(None, values.timeout, "DURATION", "Time between two heartbeats")
+    rank_heartbeat_timeout: float | None = _setting(
+        None, values.timeout, "DURATION", "How long a rank may go without a heartbeat"
+    )
     rank_section_timeouts: dict[str, float | None] = _setting(
         {},
         values.section_timeouts,
         "NAME:DURATION,...",
-        "Time in each named section. As a flag: `name:duration,name:duration`",
+        "How long a rank may stay in each named section. As a flag: `name:duration,name:duration`",
     )
-    rank_out_of_section_timeout: float | None = _setting(None, values.timeout, "DURATION", "Time with no section open")
+    rank_out_of_section_timeout: float | None = _setting(
+        None, values.timeout, "DURATION", "How long a rank may run with no section open"
+    )
     safety_factor: float = _setting(
-        5.0, values.number(1), "NUMBER", "A calculated timeout is the longest gap times this"
+        5.0, values.number(1), "NUMBER", "A calculated timeout is this many times the longest time observed"
     )
     num_warmup_iterations: int = _setting(
         0,
         values.integer(0),
         "COUNT",
-        "An attempt's first steps, which have the timeout of the section `warmup`, if any, and no out-of-section "
-        "timeout",
+        "How many of an attempt's first steps are warm-up. They have the timeout of the section `warmup`, if it has "
+        "one, and no out-of-section timeout",
     )
     workload_check_interval: float | None = _setting(
         None, values.duration, "DURATION", "Another name for `--monitor-interval`", shown="500ms"
@@ -68,22 +75,36 @@ class Settings:
         True,
         values.switch,
         "on|off",
-        "Finds [hangs](hangs.md) with no heartbeats, by the next five settings. `off` leaves only the timeouts above",
+        "Finds [hangs](hangs.md) even in a script that sends no heartbeats. With `off`, only the heartbeat and "
+        "section timeouts apply",
     )
     freeze_timeout: float | None = _setting(
-        10.0, values.timeout, "DURATION", "Time that a rank may be stopped, or outlive its uncaught exception"
+        10.0,
+        values.timeout,
+        "DURATION",
+        "How long a rank may be frozen, as by SIGSTOP, or stay alive after an uncaught exception",
     )
     collective_timeout: float | None = _setting(
-        60.0, values.timeout, "DURATION", "Time that all ranks may wait in collectives"
+        60.0, values.timeout, "DURATION", "How long all ranks may wait in collectives"
     )
     idle_timeout: float | None = _setting(
-        None, values.timeout, "DURATION", "Time with no step, collective, I/O or CPU use, unless all ranks sleep"
+        None,
+        values.timeout,
+        "DURATION",
+        "How long the job may go with no step, collective, I/O or CPU use, unless all ranks are sleeping",
     )
     stall_warning: float | None = _setting(
-        60.0, values.timeout, "DURATION", "Time with no progress until a warning with stacks"
+        60.0,
+        values.timeout,
+        "DURATION",
+        "How long the job may make no progress before a warning with the ranks' stacks",
     )
     gap_factor: float = _setting(
-        10.0, values.number(1), "NUMBER", "The last three are at least the longest gap seen times this"
+        10.0,
+        values.number(1),
+        "NUMBER",
+        "`collective_timeout`, `idle_timeout` and `stall_warning` grow to this many times the job's longest time "
+        "without progress",
     )
     adapters: frozenset[str] = _setting(
         frozenset(ADAPTERS),
@@ -98,20 +119,29 @@ class Settings:
         signal.SIGKILL,
         values.signal_name,
         "SIGNAL",
-        "Ends the ranks before a restart. Any but SIGKILL gives them `--shutdown-timeout` first",
+        "The signal that ends the ranks before a restart. After any but SIGKILL, they have `--shutdown-timeout` to "
+        "exit",
         shown="SIGTERM if the script has a handler for it, else SIGKILL",
     )
     max_no_progress_cycles: int = _setting(
-        3, values.count_or_never, "COUNT", "Futile attempts that end the job with exit code 93. 0 or -1 is never"
+        3,
+        values.count_or_never,
+        "COUNT",
+        "The job exits with 93 after this many attempts in a row without progress, or this many identical faults at "
+        "one step. 0 or -1 turns that off",
     )
     outage_timeout: float = _setting(
         600.0,
         values.duration_or_zero,
         "DURATION",
-        "How long [restarts back off](launcher.md#outages) after OSErrors and timeouts. 0 treats them as other faults",
+        "How long the job [keeps restarting, ever more slowly](launcher.md#outages), after OSErrors and timeouts. 0 "
+        "treats them like other faults",
     )
     fatal_exit_codes: frozenset[int] = _setting(
-        frozenset(), values.integers(1, 255), "CODE,...", "A rank's exit codes that end the job at once, as 93 does"
+        frozenset(),
+        values.integers(1, 255),
+        "CODE,...",
+        "If a rank exits with one of these codes, or with 93, the job is not restarted",
     )
     warm_start: bool = _setting(
         True,
@@ -128,14 +158,17 @@ class Settings:
         "it imports them",
     )
     snapshot_budget: float = _setting(
-        1.0, values.percentage, "PERCENT", "The percent of step time that [snapshots](recovery.md) may take. 0 is none"
+        1.0,
+        values.percentage,
+        "PERCENT",
+        "The percentage of step time that [snapshots](recovery.md) may take. 0 turns them off",
     )
     rescue: str = _setting(
         "auto",
         values.auto_switch,
         "auto|on|off",
-        "Takes [state from a surviving rank](recovery.md#rescue): `on`, `off`, or `auto`, which is on except under "
-        "NCCL",
+        "Whether to take [the state from a surviving rank](recovery.md#rescue) after a fault: `on`, `off`, or `auto`, "
+        "which is on except under NCCL",
     )
     rescue_timeout: float = _setting(30.0, values.duration, "DURATION", "How long a restart waits for a rescue")
     node_timeout: float | None = _setting(
@@ -146,16 +179,22 @@ class Settings:
         shown="5s",
     )
     max_node_faults: int = _setting(
-        3, values.count_or_never, "COUNT", "Faults of a node's ranks after which it gives way to a spare. 0 is never"
+        3,
+        values.count_or_never,
+        "COUNT",
+        "A spare replaces a node whose ranks have caused this many faults. 0 turns that off",
     )
     resume_anyway: bool = _setting(
-        False, values.switch, "on|off", "Takes an earlier launch's state even if another training made it"
+        False,
+        values.switch,
+        "on|off",
+        "Resumes from an earlier launch's state even if it comes from a different training",
     )
     seed: int | None = _setting(
         None,
         values.integer(0, 2**63),
         "NUMBER",
-        "Decides how the ranks' global random generators begin, until the script seeds them",
+        "The seed of the ranks' global random generators, until the script seeds them itself",
         shown="a new one",
     )
     run_id: str = _setting(
@@ -169,19 +208,23 @@ class Settings:
         50.0,
         values.duration_or_zero,
         "DURATION",
-        "How long a restart waits for the old ranks' GPU memory. It then warns, and goes on",
+        "How long a restart waits for the old ranks' GPU memory to be freed. It then warns, and goes on",
     )
     gpu_memory_tolerance_mb: float = _setting(
-        512.0, values.number(0), "MB", "What a GPU may still hold and count as free"
+        512.0, values.number(0), "MB", "How much memory may remain in use on a GPU that counts as freed"
     )
-    gpu_memory_poll_interval: float = _setting(0.02, values.duration, "DURATION", "How often that wait asks the driver")
+    gpu_memory_poll_interval: float = _setting(
+        0.02, values.duration, "DURATION", "How often a restart checks whether the GPU memory has been freed"
+    )
     inject: tuple[faults.ScheduledFault, ...] = _setting(
         (),
         faults.schedule,
         "FAULT,...",
         "[Faults to cause](drills.md#schedule-faults), such as `kill:rank=1:step=20` or `random:count=3:step=1-500`",
     )
-    inject_seed: int = _setting(0, values.integer(0), "SEED", "Draws the steps, ranks and kinds that those leave open")
+    inject_seed: int = _setting(
+        0, values.integer(0), "SEED", "The seed for the steps, ranks and kinds that `inject` leaves to chance"
+    )
     stragglers: str = _setting(
         "warn",
         values.straggler_action,
@@ -190,7 +233,10 @@ class Settings:
         "a spare, or `off`",
     )
     straggler_threshold: float = _setting(
-        10.0, values.percentage, "PERCENT", "The percent of a step by which it must hold them up"
+        10.0,
+        values.percentage,
+        "PERCENT",
+        "A rank is a straggler if it holds the others up by this percentage of a step",
     )
     metrics_port: tuple[str, int] | None = _setting(
         None,
@@ -204,29 +250,45 @@ class Settings:
         "COMMAND",
         "A shell command that [is given each event](monitoring.md#the-event-command), as JSON",
     )
-    event_command_timeout: float = _setting(30.0, values.duration, "DURATION", "How long it may take for one event")
+    event_command_timeout: float = _setting(
+        30.0, values.duration, "DURATION", "How long the event command may take for one event"
+    )
     health_command: str = _setting(
         "", values.text_or_nothing, "COMMAND", "A shell command that fails on an [unhealthy node](health.md)"
     )
-    health_timeout: float = _setting(30.0, values.duration, "DURATION", "The deadline of each health check")
+    health_timeout: float = _setting(30.0, values.duration, "DURATION", "How long each health check may take")
     enable_gpu_healthcheck: bool = _setting(
-        True, values.switch, "on|off", "NVIDIA's GPU check, where the `nvrx` extra is installed"
+        True, values.switch, "on|off", "Runs NVIDIA's GPU check, if the `nvrx` extra is installed"
     )
-    enable_nic_healthcheck: bool = _setting(True, values.switch, "on|off", "An RDMA link that was active must still be")
+    enable_nic_healthcheck: bool = _setting(
+        True, values.switch, "on|off", "Checks that each RDMA link that was active still is"
+    )
     link_state_path_template: str = _setting(
-        "", values.nic_path, "PATH", "Where a link's state is read, with `{nic}` for the device", shown="sysfs"
+        "",
+        values.nic_path,
+        "PATH",
+        "The file that holds an RDMA link's state, with `{nic}` for the device",
+        shown="sysfs",
     )
     enable_nic_monitor: bool = _setting(
-        False, values.switch, "on|off", "NVIDIA's check for a link that keeps going down"
+        False, values.switch, "on|off", "Runs NVIDIA's check for a link that keeps going down"
     )
     link_down_path_template: str = _setting(
-        "", values.nic_path, "PATH", "Where that check reads its counter, with `{nic}` for the device", shown="sysfs"
+        "",
+        values.nic_path,
+        "PATH",
+        "The file that counts how often a link has gone down, with `{nic}` for the device",
+        shown="sysfs",
     )
     pci_topo_file: str = _setting(
-        "", values.text_or_nothing, "FILE", "Tells that check which NIC is beside which GPU", shown="sysfs"
+        "",
+        values.text_or_nothing,
+        "FILE",
+        "A file that tells NVIDIA's link check which NIC is nearest to each GPU",
+        shown="sysfs",
     )
     storage_healthcheck_path: str = _setting(
-        "", values.text_or_nothing, "PATH,...", "Files or folders, between commas, that a healthy node can read"
+        "", values.text_or_nothing, "PATH,...", "Files or folders, separated by commas, that a healthy node can read"
     )
     health_port_host: str = _setting(
         "",
@@ -239,15 +301,16 @@ class Settings:
         None,
         values.duration_or_zero,
         "DURATION",
-        "How long before [Slurm's time limit](slurm.md#time-limits-and-requeues) the job saves and stops. 0 is never",
+        "How long before [Slurm's time limit](slurm.md#time-limits-and-requeues) the job saves and stops. 0 turns "
+        "that off",
         shown="`--shutdown-timeout` + 30s",
     )
     requeue: bool = _setting(
         True,
         values.switch,
         "on|off",
-        "Requeues the Slurm job after a warning signal. After the time limit or preemption, only one that can "
-        "resume, unless `on` is given",
+        "Requeues the Slurm job. By default any job is requeued after a warning signal, but after the time limit or "
+        "preemption only one that can resume. Giving `on` explicitly covers all jobs",
     )
     max_requeues: int = _setting(
         100, values.integer(0), "COUNT", "The launcher does not requeue a job that has been requeued this often"
@@ -256,7 +319,7 @@ class Settings:
         20,
         values.log_level,
         "LEVEL",
-        "The least that the console shows: DEBUG, INFO, WARNING or ERROR. DEBUG adds each save",
+        "The lowest level that the console shows: DEBUG, INFO, WARNING or ERROR. DEBUG adds a line for each save",
         shown="INFO",
     )
     # For a client's `cfg`, which must tell a timeout that was turned off from one that was not mentioned.

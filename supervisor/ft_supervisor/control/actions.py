@@ -11,7 +11,7 @@ from ft_supervisor.text import listed
 from ft_worker.protocol.messages import Injection
 
 _POLL = 0.05
-_LAG = 3.0  # of another node's part of the status
+_LAG = 3.0  # seconds by which another node's status may be out of date
 _MAX_LISTED = 10
 
 
@@ -46,7 +46,7 @@ def save(client: ControlClient, *, wait: bool = True) -> protocol.Checkpoint | N
 
 
 def is_saved(before: JobStatus, now: JobStatus, waited: float) -> bool:
-    """Other nodes' steps come late, so the checkpoint from before counts only once no rank can be beyond it."""
+    """Say whether the requested checkpoint is there. An older one counts only if no rank has stepped since."""
     if not (checkpoint := now.checkpoint) or checkpoint.step < _furthest_step(before):
         return False
     is_new = not before.checkpoint or before.checkpoint.path != checkpoint.path

@@ -25,7 +25,7 @@ _START_TIMEOUT = 120.0  # a launcher listens once it has imported torch
 _ANSWER_TIMEOUT = 20.0
 _REPAIR_TIMEOUT = 3.0  # for a launcher to make its socket again, if that was removed
 _MAX_KEPT_EVENTS = 4096  # of each kind
-_UNHEARD_AFTER = 5.0  # ten of a node's samples. They go out with its keep-alives, which a long node timeout makes rarer
+_STALE_AFTER = 5.0  # ten of a node's statuses. They go out with its keep-alives, so a longer node timeout replaces this
 _STATES = ("stopping", "restarting", "running", "starting")  # the job is in the first that any of its nodes is in
 
 
@@ -202,9 +202,9 @@ def status(client: ControlClient) -> JobStatus:
 def _status_of_nodes(run: str, nodes: dict[str, NodeStatus]) -> JobStatus:
     newest = max(nodes.values(), key=lambda each: (-1 if each.attempt is None else each.attempt, each.time))
     members = {name: each for name, each in nodes.items() if each.attempt == newest.attempt and each.ranks}
-    heard = {name for name, each in nodes.items() if time.time() - each.time < max(_UNHEARD_AFTER, each.node_timeout)}
+    fresh = {name for name, each in nodes.items() if time.time() - each.time < max(_STALE_AFTER, each.node_timeout)}
     ranks = [
-        replace(rank, node=name, state=rank.state if name in heard else "unheard")
+        replace(rank, node=name, state=rank.state if name in fresh else "unheard")
         for name, each in members.items()
         for rank in each.ranks
     ]
@@ -212,7 +212,7 @@ def _status_of_nodes(run: str, nodes: dict[str, NodeStatus]) -> JobStatus:
     total = max((each.total_steps for each in members.values()), default=0) or None
     times = [each.step_time for each in ranks if each.step_time]
     step_time = statistics.median(times) if times else None
-    states = [each.state for name, each in members.items() if name in heard] or [newest.state]
+    states = [each.state for name, each in members.items() if name in fresh] or [newest.state]
     return JobStatus(
         run,
         state=min(states, key=_STATES.index),
@@ -228,5 +228,5 @@ def _status_of_nodes(run: str, nodes: dict[str, NodeStatus]) -> JobStatus:
         checkpoint=max((each.checkpoint for each in nodes.values()), key=lambda latest: latest[0])[1],
         failed_save=max((each.failed_save for each in nodes.values()), key=lambda latest: latest[0])[1],
         ranks=sorted(ranks, key=lambda each: each.rank),
-        idle_nodes=sorted(heard - set(members)) if members else [],
+        idle_nodes=sorted(fresh - set(members)) if members else [],
     )

@@ -83,7 +83,7 @@ class FaultInjector:
             self._send(rank, sorted(own, key=lambda each: each.step or 0)[:_MAX_SENT], is_from_start=True)
 
     def handle_message(self, message: FaultDue, request: Request, rank: Rank) -> None:
-        """Tell a rank that has come to a fault's moment whether to cause it."""
+        """Answer a rank that has reached the step or save of a fault, and asks whether to cause it."""
         name, problem = message["name"], message["problem"]
         fault = self.waiting.get(name) or self._begun.get(name)
         # Once the attempt has failed, a second fault would go unnoticed. The next attempt gets it.

@@ -134,7 +134,7 @@ class StatusCollector:
         (began, first), (ended, last) = (history[0], history[-1]) if history else ((0.0, 0), (0.0, 0))
         section = max(reading.sections, key=lambda each: each.since, default=None) if reading else None
         # Before its first heartbeat a client's silence counts from its start. With no client, a step stands in for one.
-        heard_at = (heartbeat or reading.attached_at) if reading else ended if history else None
+        silent_since = (heartbeat or reading.attached_at) if reading else ended if history else None
         is_stopped = rank.stopped_since is not None
         return RankStatus(
             rank=rank.number,
@@ -145,6 +145,6 @@ class StatusCollector:
             section=section.name if section else None,
             section_age=max(now - section.since, 0.0) if section else None,
             section_limit=section.limit if section else None,
-            heartbeat_age=heard_at and max(now - heard_at, 0.0),
+            heartbeat_age=silent_since and max(now - silent_since, 0.0),
             heartbeat_limit=(reading.heartbeat_limit if heartbeat else reading.initial_limit) if reading else None,
         )

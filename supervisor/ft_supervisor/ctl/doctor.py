@@ -55,8 +55,8 @@ def _launcher(fix: bool) -> Finding:
         return "warn", f"none is on PATH. Add {home.parent} to it, or run `python -m ft_supervisor`"
     if (owner := _owner(Path(found))) == "ours":
         return "ok", f"{found} is ft-supervisor's"
-    cure = "Run `ftctl doctor --fix`" if home.exists() and home.samefile(found) else f"Put {home.parent} first on PATH"
-    return "fail", f"{found} is {owner}. {cure}, or run `python -m ft_supervisor`"
+    hint = "Run `ftctl doctor --fix`" if home.exists() and home.samefile(found) else f"Put {home.parent} first on PATH"
+    return "fail", f"{found} is {owner}. {hint}, or run `python -m ft_supervisor`"
 
 
 def _owner(script: Path) -> str:

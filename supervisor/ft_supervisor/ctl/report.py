@@ -51,5 +51,5 @@ def _is_running(launch: Launch) -> bool:
     if launch.end is not None:
         return False
     here = [each for each in launch.starts if each.node == socket.gethostname()]
-    is_heard_elsewhere = len(here) < len(launch.starts) and time.time() - launch.last_time < _MAX_SILENCE
-    return is_heard_elsewhere or any(map(is_launcher_alive, here))
+    is_active_elsewhere = len(here) < len(launch.starts) and time.time() - launch.last_time < _MAX_SILENCE
+    return is_active_elsewhere or any(map(is_launcher_alive, here))

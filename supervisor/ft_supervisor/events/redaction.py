@@ -26,7 +26,7 @@ _NAMED = re.compile(r"""([\w.-]+)["']?\s*[=:]\s*["']?(?:Bearer |Basic )?([^\s"'&
 _IN_A_URL = re.compile(r"://[^/:@\s]*:([^@\s]+)@")
 _WORD = re.compile(r"[\w+~-]{8,}")
 _MAX_COMMANDS = 64
-_SHORTEST_CUT, _LEAST_PIECE = 200, 6  # characters of a text that may have been cut, and of a value at the cut
+_SHORTEST_CUT, _MIN_PIECE = 200, 6  # characters of a text that may have been cut, and of a value at the cut
 _MAX_SEARCHED = 4096  # characters of a value, for the secrets inside it
 
 
@@ -67,7 +67,7 @@ class Redactor:
             if value in text and (is_secret or not os.path.lexists(value)):
                 text = text.replace(value, HIDDEN)
         for value, is_secret in self._values if len(text) >= _SHORTEST_CUT else ():
-            if len(value) > _LEAST_PIECE and (is_secret or _is_mixed(value)):
+            if len(value) > _MIN_PIECE and (is_secret or _is_mixed(value)):
                 text = _hide_pieces(text, value)
         return text
 
@@ -119,10 +119,10 @@ def _parts(name: str, value: str) -> Iterator[tuple[str, bool]]:
 
 def _hide_pieces(text: str, value: str) -> str:
     """A long message is cut at one end before it gets here, perhaps in the middle of a value."""
-    if (at := text.find(value[-_LEAST_PIECE:], 0, len(value))) >= 0 and value.endswith(text[: at + _LEAST_PIECE]):
-        text = HIDDEN + text[at + _LEAST_PIECE :]
+    if (at := text.find(value[-_MIN_PIECE:], 0, len(value))) >= 0 and value.endswith(text[: at + _MIN_PIECE]):
+        text = HIDDEN + text[at + _MIN_PIECE :]
     body = text.removesuffix(".")
-    if (at := body.rfind(value[:_LEAST_PIECE], -len(value))) >= 0 and value.startswith(body[at:]):
+    if (at := body.rfind(value[:_MIN_PIECE], -len(value))) >= 0 and value.startswith(body[at:]):
         text = body[:at] + HIDDEN + text[len(body) :]
     return text
 

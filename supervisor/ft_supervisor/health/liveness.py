@@ -19,7 +19,7 @@ from ft_supervisor.errors import BadInput
 from ft_supervisor.processes.loop import Loop, in_background
 
 VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
-_MOST_CLIENTS = 32
+_MAX_CLIENTS = 32
 
 
 class LivenessServer(http.server.ThreadingHTTPServer):
@@ -34,20 +34,20 @@ class LivenessServer(http.server.ThreadingHTTPServer):
             cause = os.strerror(number) if number > 0 else "no such address"
             raise BadInput(f"{VARIABLE}: cannot listen on {host or '*'}:{port}: {cause}") from None
         self._longest_silence = longest_silence
-        self._turned_at = math.inf  # start-up takes as long as it takes
+        self._loop_ran_at = math.inf  # start-up takes as long as it takes
         self._clients: list[socket.socket] = []
         self._lock = threading.Lock()
 
     @property
     def is_alive(self) -> bool:
-        return time.monotonic() - self._turned_at <= self._longest_silence
+        return time.monotonic() - self._loop_ran_at <= self._longest_silence
 
     def serve(self) -> None:
         """Answer from threads, which a stuck loop does not hold up."""
         in_background("health-port", lambda: self.serve_forever(poll_interval=3600))
 
     def follow(self, loop: Loop) -> None:
-        self._turned_at = time.monotonic()
+        self._loop_ran_at = time.monotonic()
         loop.after(self._longest_silence / 10, lambda: self.follow(loop))
 
     def get_request(self) -> tuple[socket.socket, object]:
@@ -59,7 +59,7 @@ class LivenessServer(http.server.ThreadingHTTPServer):
             raise
         with self._lock:
             self._clients.append(client)
-            if len(self._clients) > _MOST_CLIENTS:
+            if len(self._clients) > _MAX_CLIENTS:
                 with contextlib.suppress(OSError):
                     self._clients.pop(0).shutdown(socket.SHUT_RDWR)
         return client, address

@@ -1,6 +1,6 @@
 """NVIDIA's checks, as the launcher sees them. Each has a process that stays for the whole job, in `nvidia_child.py`.
 
-A call into a sick driver can hang for good, hence a process. It stays because loading NVIDIA's package and attaching to
+A call into a bad driver can hang for good, hence a process. It stays because loading NVIDIA's package and attaching to
 the GPUs would otherwise be paid at every restart, and because the NIC check compares with its last reading.
 """
 

@@ -21,7 +21,7 @@ from ft_supervisor.health.checks import HEALTHY, CheckResult
 
 _NEEDS_RECOVERY = re.compile(r"GPU (\d+): (?!Unknown)")
 _LOST = re.compile(r"GPU is lost|fallen off the bus|GPU requires re", re.IGNORECASE)
-_FLAPS = 2  # checks in a row, and so faults, that a link must have gone down before
+_FLAPS = 2  # a link is unhealthy once it has gone down before this many checks, and so faults, in a row
 
 
 class _LastWarning(logging.Handler):

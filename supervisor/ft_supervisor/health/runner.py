@@ -28,15 +28,15 @@ class HealthChecker:
         if settings.health_command:
             self._checks.append(CommandCheck(settings.health_command, loop))
 
-    def check(self, folders: Collection[Path], is_cut_short: Callable[[], object]) -> str | None:
+    def check(self, folders: Collection[Path], is_cancelled: Callable[[], object]) -> str | None:
         """Return why the node is unhealthy, or None. `folders` are the checkpoint folders that are in use."""
         for folder in set(folders) - self._folders.keys():
             self._folders[folder] = self._threaded(str(folder), functools.partial(try_writing, folder))
         if not (checks := [*self._checks, *(self._folders[folder] for folder in dict.fromkeys(folders))]):
             return None
         began = time.monotonic()
-        results = self._gather(checks, is_cut_short)
-        if is_cut_short():
+        results = self._gather(checks, is_cancelled)
+        if is_cancelled():
             return None
         failed = {name: each.reason for name, each in results.items() if each.verdict == "unhealthy"}
         unknown = {name: each.reason for name, each in results.items() if each.verdict == "unknown"}
@@ -48,14 +48,14 @@ class HealthChecker:
             self._log.warn_once(f"the health check of {name} is inconclusive: {reason}. The job goes on.")
         return "; ".join(failed.values()) or None
 
-    def _gather(self, checks: list[Check], is_cut_short: Callable[[], object]) -> dict[str, CheckResult]:
+    def _gather(self, checks: list[Check], is_cancelled: Callable[[], object]) -> dict[str, CheckResult]:
         def is_decided() -> bool:
             results = [check.result() for check in checks]
             return None not in results or any(each and each.verdict == "unhealthy" for each in results)
 
         for check in checks:
             check.start()
-        is_in_time = self._loop.until(lambda: is_decided() or is_cut_short(), self._timeout)
+        is_in_time = self._loop.until(lambda: is_decided() or is_cancelled(), self._timeout)
         no_result = "it was not waited for" if is_in_time else f"no answer in {self._timeout:g} s (--ft-health-timeout)"
         results = {check.name: check.result() or CheckResult("unknown", no_result) for check in checks}
         for check in checks:

@@ -18,7 +18,7 @@ _PERIOD = 0.25
 _SHORTEST, _LONGEST = 0.5, 30.0  # seconds between two events
 _SHARE = 1 / 20  # of the attempt's age, between those bounds
 _FOLLOWERS_FACTOR = 10  # all nodes see the same steps, so only the leader logs at the full rate
-_PAUSE, _LEAST_PAUSE = 5, 0.25  # a step that takes this many usual ones, and seconds, contains a pause
+_PAUSE, _MIN_PAUSE = 5, 0.25  # a step that takes this many usual ones, and seconds, contains a pause
 _TICK = 1e-6
 
 
@@ -115,7 +115,7 @@ class StepLog:
             return
         last, before, times, usual = self.last, self._logged, self._times, self.step_time or 0.0
         seconds, median = last.at - before.at, statistics.median_low(times)
-        paused = sum(each - usual for each in times if each > max(_PAUSE * usual, _LEAST_PAUSE))
+        paused = sum(each - usual for each in times if each > max(_PAUSE * usual, _MIN_PAUSE))
         self._logged, self._times = last, []
         seconds, median, longest, paused = (round(each, 6) for each in (seconds, median, max(times), paused))
         count = last.step - before.step

@@ -44,7 +44,7 @@ class RankMonitor:
         self._oom_kills = OomKills()
         self._noticed_at = 0.0  # when something was last noticed, before the evidence was gathered
         self._has_finished = self._has_timeout = False
-        self._cleared_at, self._quiet_for = -math.inf, 0.0  # by the last analysis that found no hang
+        self._cleared_at, self._quiet_for = -math.inf, 0.0  # the last analysis with no hang, and its next deadline
         self._reports: Mapping[str, NodeReport] = {}  # of the last round. Only the node that decided has them all
 
     def watch(self) -> AttemptResult:
@@ -164,7 +164,7 @@ class RankMonitor:
             refusal=attempt.refusal,
             last_step=attempt.last_step(),
             progress_at=stalls.clock.progress_at if stalls else None,
-            clocks=timers,
+            timers=timers,
             stall=stall,
             resume=self._resumability(),
             seconds=time.monotonic() - self._node.attempt_ended_at,

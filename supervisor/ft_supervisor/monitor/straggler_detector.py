@@ -73,7 +73,7 @@ class StragglerDetector:
         attempt = self._log.attempt
         rows = [(node, *row) for node, each in by_node.items() if each.attempt == attempt for row in each.ranks]
         nodes = {rank: node for node, rank, _ in rows}
-        found, recovered = self._tracker.look({rank: stats for _, rank, stats in rows}, time.monotonic())
+        found, recovered = self._tracker.update({rank: stats for _, rank, stats in rows}, time.monotonic())
         for each in found:
             # A rank that is slow on a spare too is slow for what it does, such as logging, and would use up all spares.
             is_replaced = self._settings.stragglers == "replace" and each.rank not in self._replaced

@@ -49,7 +49,7 @@ class _RunStarted(msgspec.Struct):
 
 @dataclass(frozen=True)
 class _Interruption:
-    """Where an earlier attempt was ended. A script may have several Runs, and the steps that it lost are of one."""
+    """Where an earlier attempt ended. A script may have several Runs, and only one of them has lost steps."""
 
     fault_at: float | None = None
     step: int = 0
@@ -118,7 +118,7 @@ class Attempt:
         )
         node.log.emit(event)
         node.loop.after(0.5, node.stores.prepare_next)
-        node.loop.after(0.5, gc.collect)  # the attempts before are cycles, and hold their ranks' slots open
+        node.loop.after(0.5, gc.collect)  # earlier attempts are in reference cycles, and keep their slots mapped
 
     def can_wrap_up(self) -> bool:
         """Say whether a signal would make the ranks save at their next boundary, however far off that is."""
@@ -140,7 +140,7 @@ class Attempt:
         return any(seen) if seen else None
 
     def interruption(self, last_step: int) -> _Interruption:
-        """Return where it was ended, or an earlier one was if it has not come that far. `last_step` is of all nodes."""
+        """Return where this attempt ended, or the earlier one if that got further. `last_step` is the job's."""
         earlier, step = self._earlier, max(last_step, self.last_step())
         if self._has_caught_up:
             return _Interruption(self.failed_at, step, self._run_count, self._folder)

@@ -23,12 +23,12 @@ from ft_supervisor.processes.loop import Loop
 from ft_supervisor.rendezvous.handler import RendezvousHandler
 from ft_worker.protocol import files, messages, user_code
 
-_MOST_AT_LAUNCH, _MOST_FILES = 2000, 20_000
-_LARGEST_FILE, _MOST_BYTES = 4 << 20, 64 << 20
+_MAX_AT_LAUNCH, _MAX_FILES = 2000, 20_000
+_LARGEST_FILE, _MAX_BYTES = 4 << 20, 64 << 20
 _HAS_STARTUP, _LACKS_STARTUP = "a rank has our start-up code", "a rank lacks our start-up code"
 _BATCH_TIME = 0.2
 # The working directory may be a home, or hold a dataset. What these limits leave out is kept when it is first run.
-_MOST_IN_A_FOLDER, _MOST_ENTRIES, _MOST_SECONDS = 1000, 20_000, 3.0
+_MAX_IN_A_FOLDER, _MAX_ENTRIES, _MAX_SECONDS = 1000, 20_000, 3.0
 
 
 class SourceChanged(Exception):
@@ -51,7 +51,7 @@ class KeptSource:
         self._texts: dict[str, bytes] = {}
         self._has_run: set[str] = set()
         self._rewritten: set[str] = set()  # the job has run another version than the launch had
-        self._generated: set[str] = set()  # of those, the ones that the launch did not have
+        self._generated: set[str] = set()  # those of `_rewritten` that did not exist at launch
         self._unshared: dict[str, str] = {}  # digests, for nodes that join later
         self._table: bytes | None = None
         self._bytes = 0
@@ -64,7 +64,7 @@ class KeptSource:
         if program.kind == "executable":
             self._not_replaceable = [*named, *_named_by(program, (".sh",))]
         self._search = _Search()
-        found = itertools.islice(self._search.files_in(_roots_of(program, python_path)), _MOST_AT_LAUNCH)
+        found = itertools.islice(self._search.files_in(_roots_of(program, python_path)), _MAX_AT_LAUNCH)
         for path in (*named, *self._not_replaceable, *_named_by(program, (".py",)), *found):
             if path not in self._digests and (text := _read(path)) is not None:
                 self._digests[path] = files.digest(text)
@@ -138,7 +138,7 @@ class KeptSource:
     def _note_version(self, path: str, digest: str, changed_at: float, is_code: bool) -> None:
         """A rank takes the file as it is on the disk."""
         kept = self._digests.get(path)
-        if not digest or (kept is None and (len(self._digests) >= _MOST_FILES or not is_code)):
+        if not digest or (kept is None and (len(self._digests) >= _MAX_FILES or not is_code)):
             return
         if digest != kept and (kept or changed_at > self._launched_at):
             self._rewritten.add(path)
@@ -160,7 +160,7 @@ class KeptSource:
         self._share(path)
 
     def _keep_text(self, path: str, text: bytes) -> None:
-        if self._bytes + len(text) <= _MOST_BYTES:
+        if self._bytes + len(text) <= _MAX_BYTES:
             self._texts[path] = text
             self._bytes += len(text)
 
@@ -226,19 +226,19 @@ class _Search:
         self._is_listed: dict[str, bool] = {}  # for each folder that has been seen, whether all of it was listed
 
     def files_in(self, roots: Iterable[str]) -> Iterator[str]:
-        waiting, entries, deadline = deque(roots), 0, time.monotonic() + _MOST_SECONDS
-        while waiting and entries < _MOST_ENTRIES and time.monotonic() < deadline:
+        waiting, entries, deadline = deque(roots), 0, time.monotonic() + _MAX_SECONDS
+        while waiting and entries < _MAX_ENTRIES and time.monotonic() < deadline:
             if self._is_listed.get(folder := waiting.popleft()):
                 continue
             with contextlib.suppress(OSError), os.scandir(folder) as listing:
-                found = list(itertools.islice(listing, _MOST_IN_A_FOLDER))
+                found = list(itertools.islice(listing, _MAX_IN_A_FOLDER))
                 sources = [each.path for each in found if each.name.endswith(".py") and each.is_file()]
                 folders = [each for each in found if each.is_dir(follow_symlinks=False) or each.is_symlink()]
                 yield from sources
                 entries += len(found)
                 for each in folders:
                     self._is_listed.setdefault(each.path, False)
-                self._is_listed[folder] = len(found) < _MOST_IN_A_FOLDER
+                self._is_listed[folder] = len(found) < _MAX_IN_A_FOLDER
                 is_installed = not user_code.is_user_file(f"{folder}/")
                 inner = [each.path for each in folders if _may_hold_source(each, is_installed)]
                 (waiting.extendleft if sources else waiting.extend)(inner)  # source lies near source

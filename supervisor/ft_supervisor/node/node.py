@@ -1,4 +1,4 @@
-"""What this node keeps for the whole job, and lends to each attempt."""
+"""The objects that this node keeps for the whole job, and that all its attempts use."""
 
 import gc
 import os
@@ -40,7 +40,7 @@ class Node:
         guard: Guard,
         signals: Collection[int],
     ) -> None:
-        """A job of one node comes with the ranks' stores. In any other, the connector finds where they must listen."""
+        """`store_access` is the ranks' stores for a job of one node, and else the way to the rendezvous store."""
         self.spec, self.environment, self.log, self.guard = spec, environment, log, guard
         self.group: RankGroup | None = None  # of the attempt under way, until its ranks have been killed
         self.longest_gaps: dict[str, float] = {}  # the longest time without progress, by phase

@@ -13,8 +13,8 @@ from ft_supervisor.processes.guard import Guard
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.processes.signal_sentinel import SignalSentinel
 
-_SAME_MOMENT = 1.0
-_LEAST_TIME = 5.0  # for the state in memory to reach the disk, however short the grace period is
+_SAME_MOMENT = 1.0  # seconds by which one signal may reach the sentinel before the launcher
+_MIN_TIME = 5.0  # for the state in memory to reach the disk, however short the grace period is
 _TIME_TO_EXIT, _SHARE_TO_EXIT = 1.0, 0.1
 
 
@@ -55,11 +55,11 @@ class StopRequest:
 
     @property
     def saving_deadline(self) -> float:
-        return self._end_of(max(self._grace, _LEAST_TIME))
+        return self._end_of(max(self._grace, _MIN_TIME))
 
     @property
     def is_out_of_time(self) -> bool:
-        """Not even state is worth waiting for."""
+        """Whether the launcher must exit now, even if state that is only in memory is lost."""
         return self.is_urgent or time.monotonic() >= self.saving_deadline
 
     @property

@@ -1,7 +1,8 @@
 """Decides whether an attempt goes on or ends, from the reports of all its nodes.
 
 Each node can report a failure or a suspected hang, but only the leader decides, since a rank that looks hung may be
-waiting for a rank on another node.
+waiting for a rank on another node. A *thorough* report is one for which the node has first sampled the stacks of all
+its ranks, with py-spy if need be. That can take seconds, so the leader asks for it only when it needs the stacks.
 """
 
 import math
@@ -18,7 +19,7 @@ from ft_supervisor.policy.updates import AttemptResult, CollectEvidence, KeepRun
 from ft_worker.protocol.slot import MonotonicTime
 
 _EXIT_TIME = 2.0  # for a rank that has reported its exception, to print it and run its exit handlers
-_LEAST_PAUSE = 0.025
+_MIN_PAUSE = 0.025
 _SIGNAL_SKEW = 0.25  # between a signal to a node's ranks and to its launcher
 
 
@@ -55,13 +56,13 @@ class NodeReport:
     at: MonotonicTime
     stop: tuple[int, int] | None = None  # a signal, and the rank that got it
     has_trainers: bool = True
-    can_wrap_up: bool = False  # its ranks train under `Run`, and would save at the next boundary
+    can_wrap_up: bool = False  # its ranks train under `Run`, and a signal would make them save at a step boundary
     has_oom_kill: bool = False
     progressed: bool | None = None
     refusal: str | None = None
     last_step: int = 0
     progress_at: MonotonicTime | None = None  # None where hangs are not looked for
-    clocks: NodeTimers | None = None  # when the analysis is about a deadline
+    timers: NodeTimers | None = None  # when the analysis is about a deadline
     stall: StallStatus | None = None  # when it is about a stall
     resume: Resumability = Resumability.UNKNOWN
     seconds: float = 0.0  # since the attempt before ended
@@ -102,7 +103,7 @@ class FaultAnalysis:
             return self._analyze_failure()
         if states == {"finished"}:
             return AttemptResult("finished")
-        if all(each.clocks for each in self._reports):
+        if all(each.timers for each in self._reports):
             return self._analyze_deadlines()
         if all(each.stall for each in self._reports):
             return self._analyze_stall()
@@ -135,9 +136,10 @@ class FaultAnalysis:
         has_trainers = any(each.has_trainers for each in self._reports)
         is_victim = culprit.error is not None and culprit.error.is_from_a_lost_peer
         if left > 0 and is_victim and (has_trainers or culprit.status is None):
-            return CollectEvidence("failure", False, self._was_thorough, min(max(self._waited, _LEAST_PAUSE), left))
+            pause = min(max(self._waited, _MIN_PAUSE), left)
+            return CollectEvidence("failure", has_been_thorough=self._was_thorough, pause=pause)
         if left > 0 and culprit.status is None:
-            return CollectEvidence("failure", False, self._was_thorough, left, only=culprit.node)
+            return CollectEvidence("failure", has_been_thorough=self._was_thorough, pause=left, only=culprit.node)
         return self._end_with(fault)
 
     def _attribute_exits(self) -> Fault:
@@ -154,6 +156,11 @@ class FaultAnalysis:
         return attribution.attribute_timeout(self._ranks, Deadline(victim.rank, "gave_up", 0.0, waited))
 
     def _analyze_deadlines(self) -> KeepRunning | CollectEvidence | AttemptResult:
+        """Decide whether a rank is hung, from the timers of all nodes together.
+
+        If no deadline has passed, the attempt goes on. Otherwise the nodes are asked for thorough reports, and the
+        second call names the culprit from their stacks.
+        """
         running = self._deadlines()
         if not running or running[0].at > self._now:
             return KeepRunning(quiet_for=running[0].at - self._now if running else math.inf)
@@ -169,13 +176,13 @@ class FaultAnalysis:
         return self._end_with(attribution.attribute_hang(self._ranks, first, running, self._rules.fatal_codes))
 
     def _deadlines(self) -> list[Deadline]:
-        clocks = [each.clocks for each in self._reports if each.clocks]
-        watched = [rank for each in clocks for rank in each.watched]
-        found = hangs.deadlines(watched, max(each.awake_since for each in clocks), self._rules.heartbeat_limit)
+        timers = [each.timers for each in self._reports if each.timers]
+        watched = [rank for each in timers for rank in each.watched]
+        found = hangs.deadlines(watched, max(each.awake_since for each in timers), self._rules.heartbeat_limit)
         trainers = [each for each in self._ranks if each.status is None and not each.is_host]
-        if len(clocks) == 1 or not all(each.is_stopped for each in trainers):  # else the job is suspended
-            found += [limit for each in clocks for limit in each.stalls if limit.kind not in JOB_WIDE_DEADLINES]
-            at_work = [each.clocks for each in self._reports if each.clocks and each.has_trainers] or clocks
+        if len(timers) == 1 or not all(each.is_stopped for each in trainers):  # else the job is suspended
+            found += [limit for each in timers for limit in each.stalls if limit.kind not in JOB_WIDE_DEADLINES]
+            at_work = [each.timers for each in self._reports if each.timers and each.has_trainers] or timers
             for kind in JOB_WIDE_DEADLINES:  # it has passed only once it has on every node
                 if kind == "idle" and all(each.is_asleep for each in at_work):
                     continue

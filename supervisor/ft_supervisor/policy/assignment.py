@@ -24,8 +24,8 @@ class NodeReady:
 @dataclass(frozen=True)
 class JoinTimeouts:
     join: float = 0.0
-    last_call: float = 0.0  # for more than the least number of nodes, at the first start only
-    duplicate_rank: float | None = None  # with static: for one of two nodes with the same number to turn out dead
+    last_call: float = 0.0  # the wait for more nodes once the minimum has joined, at the first start only
+    duplicate_rank: float | None = None  # with static: for one of two nodes with the same --node-rank to be lost
 
 
 def assign_ranks(

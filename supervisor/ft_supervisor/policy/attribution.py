@@ -20,7 +20,7 @@ from ft_worker.protocol.user_code import Frame, place_in
 # A rank whose innermost frame is in one of these waits for others, also where the flight recorder has no entry.
 _TORCH_WAITS = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/server/", "/IPython/terminal/")
-# What a process brings on itself. Every other signal came from outside.
+# The signals of a crash. Every other signal came from outside.
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
 _LOST_PEER = re.compile(
     r"(closed|reset) by peer|Connection (refused|was likely closed)|Broken pipe|remote process exit"
@@ -33,7 +33,7 @@ _MISMATCH = re.compile(r"mismatch between collectives|DDP expects same model|par
 _KILLED_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal: Killed|exited unexpectedly)")
 _ABOUT_A_CHILD = ("ProcessExitedException", "ProcessRaisedException", "CalledProcessError", "SystemExit")
 _REACTION_TIME = 1.0  # if a parent raises later than this after its children have ended, they are not the cause
-JOB_WIDE_DEADLINES = ("collective", "idle")  # deadlines that are no one rank's
+JOB_WIDE_DEADLINES = ("collective", "idle")  # deadlines that belong to the whole job, and not to one rank
 
 Diagnosis = Literal["signal", "exception", "exit", "hang", "out_of_memory", "cuda_error", "freeze", "mismatch"]
 
@@ -145,7 +145,7 @@ class Evidence:
     is_stopped: bool = False
     step: int | None = None  # finished steps, where the rank counts them
     is_attached: bool = False
-    stack_sample: StackSample | None = None  # of a dead rank, the last one since any progress
+    stack_sample: StackSample | None = None  # for a dead rank, its last one, unless the job has progressed since
     optimizer_steps: int | None = None  # in this attempt
     is_spawned: bool = False  # by another process of the job
     is_host: bool = False  # it has spawned ranks, and does not train
@@ -174,7 +174,7 @@ class Fault:
 
     @property
     def diagnosis(self) -> Diagnosis:
-        """The cause, more closely where there is evidence."""
+        """The cause, or a more exact one such as `out_of_memory` where there is evidence for it."""
         text = self.culprit.error.text if self.cause == "exception" and self.culprit.error else ""
         return self.finding or (
             "cuda_error" if _CUDA.search(text) else "mismatch" if _MISMATCH.search(text) else self.cause
@@ -210,8 +210,8 @@ def attribute_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], h
         if _is_fatal(each, fatal_codes):
             return _Suspicion.FATAL
         if each.is_spawned and each.status in (-signal.SIGTERM, -signal.SIGINT):
-            has_complaint = host and host.type == "ProcessExitedException"
-            return _Suspicion.ENDED_FROM_OUTSIDE if has_complaint else _Suspicion.ENDED_BY_ITS_PARENT
+            has_parent_raised = host and host.type == "ProcessExitedException"
+            return _Suspicion.ENDED_FROM_OUTSIDE if has_parent_raised else _Suspicion.ENDED_BY_ITS_PARENT
         if _was_killed(each):
             return _Suspicion.SIGNALLED
         if each.is_host and not has_own_error:

@@ -17,7 +17,7 @@ Kind = Literal[
     "section",
     "out_of_section",
     "stopped",
-    # These need no heartbeats. See `stalls`.
+    # These need no heartbeats. See `stalls.py`.
     "exit",  # the process lives on after an uncaught exception
     "deserted",  # a spawned rank has failed, and its peers live on
     "collective",

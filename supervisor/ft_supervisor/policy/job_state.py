@@ -26,11 +26,11 @@ class JobState:
         self.job_id = created.node.id
         self.position = self.round_position = position  # of the last update, and of the one that started the round
         self.round = 0
-        self.tickets = created.tickets
+        self.tickets = created.tickets  # the number of the last join request that has been dealt with
         self.nodes = {created.node.id: created.node}  # with the spares in the order in which they become members
         self.members: list[NodeDesc] = []  # of the last attempt, including those that have gone since
         self.former_members: list[NodeDesc] = []  # of the attempt before, which may still hold state
-        self.lost: list[NodeDesc] = []  # members whose ranks the last attempt has lost
+        self.lost: list[NodeDesc] = []  # members that were removed while they had ranks in the last attempt
         self.leaving: dict[str, int] = {}  # members that stay until their ranks have saved, with their signals
         self.cordoned: set[str] = set()  # members that the next spares replace
         self.unhealthy: list[str] = []
@@ -38,7 +38,7 @@ class JobState:
         self.history = RestartHistory()
         self.shared_values: dict[str, Any] = {}  # they hold for the whole job, so the first for each key stands
         self.refusal: str | None = None
-        self.attempt = self.generation = -1  # the latter leaves out attempts that were redone before they began
+        self.attempt = self.generation = -1  # `generation` leaves out the attempts that ended with "redo"
         self.last_step = 0  # that the attempt before has reached
         self.is_running = False
         self.pending_analysis: AnalysisReason | None = None

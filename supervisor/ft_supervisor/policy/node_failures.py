@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 KEEP_ALIVES_PER_TIMEOUT = 10
-LEASE_SHARE = 0.8  # of the timeout, so that a node that is cut off holds its ranks before any other can call it lost
+LEASE_SHARE = 0.8  # of the timeout, so that a node that is cut off suspends its ranks before it counts as lost
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class KeepAlive:
 
 
 class NodeFailureDetector:
-    """Silence counts only between two close readings, so not while this node or the store was away."""
+    """Adds up each node's silence. A long gap between two readings counts little: this node or the store was away."""
 
     def __init__(self, timeout: float) -> None:
         self.keep_alives: dict[str, KeepAlive] = {}

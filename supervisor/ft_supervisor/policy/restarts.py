@@ -13,9 +13,9 @@ from enum import IntEnum, auto
 from ft_supervisor.policy.attribution import Fault
 from ft_worker.protocol import exit_codes
 
-_MOST_IDENTITIES = 100  # a fault that comes back only after so many others is not what holds the job up
+_MAX_IDENTITIES = 100  # a fault that comes back only after so many others is not what holds the job up
 _LONGEST_DELAY = 60.0
-_LONG_ATTEMPT = 600.0  # it has got further even with a lower step, as in the next of several trainings
+_LONG_ATTEMPT = 600.0  # seconds after which a lower step counts as progress too, as in the next of several trainings
 _SLOW_DISK = 100e6  # bytes a second
 _SAVE_OVERHEAD = 3.0
 
@@ -23,7 +23,7 @@ _Identity = tuple[str, int]
 
 
 class Resumability(IntEnum):
-    """What a rank shows of whether a restart would go on where the job was. Of all ranks', the highest holds."""
+    """Whether a restart would resume, as one rank shows it. The highest value of any rank holds for the job."""
 
     UNKNOWN = auto()
     EARLIER = auto()  # it could before, and nothing has trained since
@@ -80,8 +80,10 @@ class RestartHistory:
     last: FailedAttempt | None = None
     count: int = 0
     without_progress: int = 0  # in a row
-    repeats: Mapping[_Identity, int] = field(default_factory=dict)  # of each fault at each step, the latest last
-    spent: int = 0  # of the budget that refills
+    repeats: Mapping[_Identity, int] = field(
+        default_factory=dict
+    )  # how often each fault came at each step, oldest first
+    spent: int = 0  # restarts since the default budget last refilled
     furthest: int = -1  # the step at which it last refilled
     has_progressed: bool = False
     outage: Outage | None = None  # one that has begun since the budget last refilled
@@ -90,27 +92,31 @@ class RestartHistory:
         return self.count
 
     def after(self, failed: FailedAttempt, is_outage: bool = False) -> "RestartHistory":
-        """Count one more restart."""
+        """Return the history with one more failed attempt, which counts as a restart."""
         is_further = self._is_further(failed)
         spent, outage = (0, None) if is_further else (self.spent, self.outage)
-        is_futile = failed.may_be_futile and not is_outage
-        repeats = dict(self.repeats)
-        if is_futile and (identity := failed.identity):
-            repeats[identity] = repeats.pop(identity, 0) + 1
-        if len(repeats) > _MOST_IDENTITIES:
-            del repeats[next(iter(repeats))]
-        spent += not (is_outage and outage)
+        if not (is_outage and outage):  # all the tries of one outage use up one restart of the budget that refills
+            spent += 1
         if outage:
-            outage = Outage(outage.tries + is_outage, outage.seconds + failed.seconds)
+            outage = Outage(outage.tries + 1 if is_outage else outage.tries, outage.seconds + failed.seconds)
+        elif is_outage:
+            outage = Outage()
+        repeats, without_progress = dict(self.repeats), self.without_progress
+        if failed.may_be_futile and not is_outage:
+            without_progress += 1
+            if identity := failed.identity:
+                repeats[identity] = repeats.pop(identity, 0) + 1
+        if len(repeats) > _MAX_IDENTITIES:
+            del repeats[next(iter(repeats))]
         return RestartHistory(
-            failed,
-            self.count + 1,
-            0 if failed.progressed else self.without_progress + is_futile,
-            repeats,
-            spent,
-            (failed.fault.culprit.step or 0) if is_further else self.furthest,
-            self.has_progressed or bool(failed.progressed),
-            outage or (Outage() if is_outage else None),
+            last=failed,
+            count=self.count + 1,
+            without_progress=0 if failed.progressed else without_progress,
+            repeats=repeats,
+            spent=spent,
+            furthest=(failed.fault.culprit.step or 0) if is_further else self.furthest,
+            has_progressed=self.has_progressed or bool(failed.progressed),
+            outage=outage,
         )
 
     def most_restarts(self, budget: RestartBudget) -> int:

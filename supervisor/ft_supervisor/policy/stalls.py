@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from ft_supervisor.policy.hangs import Deadline
 
 _SAMPLES_IN_A_LIMIT = 30
-_CPU_SHARE, _LEAST_CPU = 0.02, 0.025  # of a core, and in seconds: the kernel counts in hundredths
-_WANTED_SHARE = 0.5  # of the time, on a core or in the queue for one. A loop that polls queues for less
+_CPU_SHARE, _MIN_CPU = 0.02, 0.025  # of a core, and in seconds: the kernel counts in hundredths
+_WANTED_SHARE = 0.5  # of the time, running or waiting for a core. A polling loop stays below this
 _TRICKLE, _NCCLS_TRICKLE, _TRANSFER = 16, 1 << 10, 32 << 10  # bytes a second. NCCL's monitor polls the store
 # These sample the machine for ever, and count only while they upload.
 _TELEMETRY = ("wandb-core", "wandb-service", "wandb-xpu", "gpu_stats")
@@ -19,7 +19,7 @@ _TELEMETRY = ("wandb-core", "wandb-service", "wandb-xpu", "gpu_stats")
 
 @dataclass(frozen=True)
 class StallLimits:
-    """Seconds, or None for no limit."""
+    """The settings of hang detection. A limit is in seconds, or None for no limit."""
 
     freeze: float | None
     collective: float | None
@@ -34,7 +34,7 @@ class StallLimits:
 
 @dataclass(frozen=True)
 class RankSymptoms:
-    """Since when each thing has been wrong with a rank, if it is."""
+    """When a rank entered each state that counts as a hang if it lasts. None if it is not in that state."""
 
     rank: int
     stopped_since: float | None = None
@@ -143,6 +143,6 @@ def is_working(use: UsageDelta, seconds: float, *, spins: bool) -> bool:
 def _exceeds(use: UsageDelta, seconds: float, bytes_a_second: int, spins: bool) -> bool:
     if use.name.startswith(_TELEMETRY):
         return use.net_bytes > _TRANSFER * seconds
-    is_starved = use.cpu + use.queued >= max(_WANTED_SHARE * seconds, _LEAST_CPU)
-    is_busy = use.is_in_kernel_wait or is_starved or use.cpu >= max(_CPU_SHARE * seconds, _LEAST_CPU)
+    is_starved = use.cpu + use.queued >= max(_WANTED_SHARE * seconds, _MIN_CPU)
+    is_busy = use.is_in_kernel_wait or is_starved or use.cpu >= max(_CPU_SHARE * seconds, _MIN_CPU)
     return use.io_bytes + use.net_bytes > bytes_a_second * seconds or (is_busy and not spins)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 WINDOW = 10  # timed steps, which are a third of all
 _OUTLIERS = 1  # steps in a window in which a straggler may keep up
-_LEAST_DELAY = 0.002
+_MIN_DELAY = 0.002
 _LONG, _MANY_STEPS = 120.0, 100
 _RECOVERY = 30.0
 
@@ -42,7 +42,7 @@ def step_stats(count: int, steps: Sequence[tuple[float, float]], queued: float) 
 
 
 class StragglerTracker:
-    """It follows the ranks of one attempt."""
+    """Compares the step times of one attempt's ranks, again and again."""
 
     def __init__(self, threshold: float) -> None:
         """`threshold` is a share of a step."""
@@ -50,7 +50,7 @@ class StragglerTracker:
         self._behind_since: dict[int, tuple[float, int]] = {}  # the time, and the count of steps
         self._reported: dict[int, float] = {}  # when each was last seen behind
 
-    def look(self, stats: Mapping[int, StepStats], now: float) -> tuple[list[Straggler], list[int]]:
+    def update(self, stats: Mapping[int, StepStats], now: float) -> tuple[list[Straggler], list[int]]:
         """Return the ranks that have just become stragglers, and those that have just ceased to be."""
         if len(stats) < 2:
             return [], []
@@ -59,7 +59,7 @@ class StragglerTracker:
         waiting = statistics.median_high(each.waiting for each in stats.values())
         least_waiting = statistics.median_high(each.least_waiting for each in stats.values())
         queued = statistics.median_low(each.queued for each in stats.values())
-        least = max(self._threshold * (busy + min(each.waiting for each in stats.values())), _LEAST_DELAY)
+        least = max(self._threshold * (busy + min(each.waiting for each in stats.values())), _MIN_DELAY)
         found, recovered = [], []
         for rank, own in stats.items():
             # By both measures, since nodes report at different times, and all steps may have grown in between.

@@ -87,7 +87,7 @@ class Broadcast(Struct, frozen=True, tag="Tell"):
 
 class KeepRunning(Struct, frozen=True, tag="CarryOn", rename={"reassignment": "change"}):
     quiet_for: float | None = None  # seconds until the next deadline, if the round was about deadlines
-    reassignment: Literal["wrap_up", "never"] | None = None  # a due one comes at the next step boundary, or is dropped
+    reassignment: Literal["wrap_up", "never"] | None = None  # when a spare may join: at a step boundary, or never
     is_stalled: bool = False
 
 
@@ -102,7 +102,7 @@ class CollectEvidence(Struct, frozen=True, tag="LookAgain"):
 
 
 class AttemptResult(Struct, frozen=True, tag="Verdict", rename={"is_cordoned": "is_shunned"}):
-    """Ends an attempt."""
+    """Ends an attempt. With "change" its nodes are assigned anew, and with "redo" one of them cannot run ranks."""
 
     why: Literal["finished", "fault", "lost", "stop", "change", "redo"]
     fault: Fault | None = None

@@ -47,7 +47,7 @@ def send_to_group(leader: int, number: int) -> bool:
 
 
 def exited_children() -> Iterator[tuple[int, int]]:
-    """Yield each dead child with its exit code, or minus its signal. It keeps its pid until the next is asked for."""
+    """Yield each dead child with its exit code, or minus its signal. Each is reaped when the next is asked for."""
     with contextlib.suppress(ChildProcessError):  # there is no child left
         while found := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             yield found.si_pid, found.si_status if found.si_code == os.CLD_EXITED else -found.si_status
@@ -80,7 +80,7 @@ class Killer:
         self._cleaners_deadline = time.monotonic() + min(_CLEANERS_TIME, timeout * 0.85)
 
     def kill(self, processes: Collection[psutil.Process]) -> list[int]:
-        """Return the pids that a restart must wait for. torch's cleaner lingers for 2 s, and is in nobody's way."""
+        """Return the pids that a restart must wait for. torch_shm_manager stays for 2 s, and holds nothing up."""
         awaited, targets = [], []
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):

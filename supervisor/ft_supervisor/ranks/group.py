@@ -65,7 +65,7 @@ class RankGroup:
     def __init__(
         self, node_id: str, are_wrappers: bool, loop: Loop, logs: "RankLogs", spared: Callable[[], Collection[object]]
     ) -> None:
-        """`are_wrappers`: a rank may be a shell, whose children do the work. `spared` gives the launcher's sessions."""
+        """`are_wrappers`: a rank may be a shell, whose children do the work. `spared`: sessions never to kill."""
         self.started: list[Rank] = []  # by the launcher
         self.are_wrappers = are_wrappers
         self._node_id, self._loop, self._logs, self._spared = node_id, loop, logs, spared

@@ -45,7 +45,7 @@ class RankLogs:
         self._closing: list[futures.Future[None]] = []  # the tails of earlier attempts
 
     def begin_attempt(self, own_variables: list[dict[str, str]]) -> list[dict[int, int]]:
-        """Add its error file to each rank's variables. Return what replaces its descriptors 1 and 2, for one use."""
+        """Add its error file to each rank's variables. Return its stdout and stderr, which the caller closes."""
         self._end_attempt()
         self._first_rank = int(own_variables[0]["RANK"])
         streams: list[dict[int, int]] = [{} for _ in own_variables]

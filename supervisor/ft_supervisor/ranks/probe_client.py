@@ -63,7 +63,7 @@ class ProbeClient:
 
     @property
     def may_train(self) -> bool:
-        """False only where the probe has not seen torch. One that cannot say does not excuse a lack of progress."""
+        """False only if the probe has answered and has not seen torch. Such a rank need not make steps."""
         has_torch = self.stack_sample is not None and self.stack_sample.has_torch
         return self.is_awaited or self._has_failed or self.steps > 0 or has_torch
 

@@ -12,7 +12,7 @@ from ft_supervisor.ranks.probe_client import ProbeClient
 from ft_worker.protocol import exit_codes
 from ft_worker.protocol.slot import Cell, Reading, Slot, StepTimings
 
-_MOST_SLOTS = 16
+_MAX_SLOTS = 16
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class Rank:
 
     @property
     def is_in_run(self) -> bool:
-        """A rank under `Run` stops with all others or not at all, even if it is too blocked to report a signal."""
+        """Whether it trains under `Run`, where ranks stop only together. A blocked one may not report a signal."""
         return self.has_stop_signal or any(each.attached_at and each.step is not None for each in self.readings())
 
     @property
@@ -87,7 +87,7 @@ class Rank:
 
     def attach(self, new: Slot) -> None:
         """Read the slot of a client that has just started."""
-        if len(self._slots) >= _MOST_SLOTS:
+        if len(self._slots) >= _MAX_SLOTS:
             self._slots.remove(min(self._slots, key=lambda each: each.read().attached_at is not None))
         self._slots.append(new)
         self.error = None  # the script has caught it, and goes on

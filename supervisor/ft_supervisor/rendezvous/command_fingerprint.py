@@ -41,7 +41,7 @@ _TIME = re.compile(
 )
 _TOKEN = re.compile(r"""[^\s"',{}\[\]]+""")
 _CODE, _CONFIGURATION = (".py",), (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".sh")
-_MOST_BYTES, _MOST_ENTRIES, _MOST_GUESSES = 1 << 20, 1000, 32
+_MAX_BYTES, _MAX_ENTRIES, _MAX_GUESSES = 1 << 20, 1000, 32
 _SAMPLES, _SAMPLE_BYTES, _DEPTH = 3, 1 << 16, 2  # of the entries in each folder
 
 
@@ -187,7 +187,7 @@ def _path_of(value: str) -> str:
     return _TIME.sub("", os.path.join(value, "").removeprefix(os.path.join(os.getcwd(), "")))
 
 
-def _start_of(path: str, size: int = _MOST_BYTES) -> bytes:
+def _start_of(path: str, size: int = _MAX_BYTES) -> bytes:
     with contextlib.suppress(OSError):
         if os.path.isfile(path):  # a pipe would be the script's to read
             with open(path, "rb") as file:
@@ -199,12 +199,12 @@ def _content(path: str, depth: int = 0) -> str:
     """Return a digest of a file's start, or of a folder's names and its last few entries, or "" if it has none."""
     names: list[str] = []
     with contextlib.suppress(OSError), os.scandir(path) as entries:
-        names = [each.name for each in itertools.islice(entries, _MOST_ENTRIES)]
-    if len(names) == _MOST_ENTRIES:  # which come first is up to the file system
+        names = [each.name for each in itertools.islice(entries, _MAX_ENTRIES)]
+    if len(names) == _MAX_ENTRIES:  # which come first is up to the file system
         return _name_of(path)
     names.sort()
     samples = [_content(os.path.join(path, each), depth + 1) for each in names[-_SAMPLES:] if depth < _DEPTH]
-    data = os.fsencode("/".join(names + samples)) or _start_of(path, _SAMPLE_BYTES if depth else _MOST_BYTES)
+    data = os.fsencode("/".join(names + samples)) or _start_of(path, _SAMPLE_BYTES if depth else _MAX_BYTES)
     return _letter_hash(data) if data else ""
 
 
@@ -228,7 +228,7 @@ def _guesses(text: str, own: Sequence[str], theirs: Sequence[str]) -> Iterator[s
     places = range(1, len(parts), 2)
     sizes = sorted(range(len(places) + 1), key=lambda size: min(size, len(places) - size))
     choices = (each for size in sizes for each in itertools.combinations(places, size))
-    for chosen in itertools.islice(choices, _MOST_GUESSES):
+    for chosen in itertools.islice(choices, _MAX_GUESSES):
         guess = list(parts)
         for place in chosen:
             mine = parts[place]

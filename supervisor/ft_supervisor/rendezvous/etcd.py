@@ -33,7 +33,7 @@ class _Cluster:
 
 
 def connect(endpoints: Sequence[tuple[str, int]], options: EtcdSettings) -> "EtcdStore":
-    """Raise OSError if no member answers. The one that does names the others."""
+    """Raise OSError if no member answers. One that answers lists the other members."""
     context = None
     if options.is_https:
         context = ssl.create_default_context(cafile=options.authority)
@@ -115,7 +115,7 @@ class EtcdStore:
         return answer
 
     def _request(self, path: str, request: Mapping[str, object]) -> Any:
-        """How long the store may be silent is the lease's decision."""
+        """Try until a member answers. `membership.Lease` decides when the store counts as lost."""
         pause = _FIRST_PAUSE
         while True:
             with contextlib.suppress(*_FAILURES):

@@ -120,7 +120,7 @@ class StoreClient:
         self.run(lambda store: store.wait([self._key(_STATUS, node) for node in nodes]), then)
 
     def forget_run(self) -> None:
-        """The next job with no name is a new run, and must not take up what the adapters kept for this one."""
+        """Delete the run id, so that the next job without an id does not resume from this one's run folder."""
         self.run(lambda store: store.delete(self._key("run")))
 
     def poll_now(self) -> None:
@@ -146,7 +146,7 @@ class StoreClient:
         self._loop.call_soon(lambda: callback(*arguments) if self._is_open else None)
 
     def _start(self, name: str, work: _Task) -> None:
-        """Another exception is a bug, and `in_background` raises it in the event loop, which ends the job."""
+        """Start a thread with its own connection. An exception that is not about the store ends the job."""
 
         def run() -> None:
             try:

@@ -111,8 +111,8 @@ class Totals:
     restart: float = 0.0
     redone: float = 0.0
     is_redone_unknown: bool = False  # an attempt has made steps after a fault, and nothing says from which it began
-    blamed_nodes: Counter[str] = field(default_factory=Counter)
-    blamed_ranks: Counter[int] = field(default_factory=Counter)
+    culprit_nodes: Counter[str] = field(default_factory=Counter)
+    culprit_ranks: Counter[int] = field(default_factory=Counter)
 
     @property
     def goodput(self) -> float | None:
@@ -121,8 +121,8 @@ class Totals:
     @property
     def repeat_culprits(self) -> list[tuple[str, int]]:
         """The nodes, or in a job on one node the ranks, that were the culprit more than once."""
-        noun, blamed = ("node", self.blamed_nodes) if self.has_many_nodes else ("rank", self.blamed_ranks)
-        return [(f"{noun} {who}", times) for who, times in blamed.most_common(3) if times > 1]
+        noun, culprits = ("node", self.culprit_nodes) if self.has_many_nodes else ("rank", self.culprit_ranks)
+        return [(f"{noun} {who}", times) for who, times in culprits.most_common(3) if times > 1]
 
     def add_spans(self, spans: Iterable[Span]) -> None:
         for span in spans:
@@ -135,8 +135,8 @@ class Totals:
         self.redone += fault.redone
         self.is_redone_unknown |= fault.steps_redone is None and fault.recovery is not None
         if fault.is_certain:
-            self.blamed_nodes[fault.node] += 1
-            self.blamed_ranks.update([] if fault.rank is None else [fault.rank])
+            self.culprit_nodes[fault.node] += 1
+            self.culprit_ranks.update([] if fault.rank is None else [fault.rank])
 
 
 def fault_entry(

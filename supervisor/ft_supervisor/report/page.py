@@ -89,7 +89,7 @@ def _faults(report: Report, totals: Totals) -> Markup:
 def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
     where = phrases.which_attempt(fault, report)
     resumed = f" · resumed from {fault.resumed_from}" if fault.resumed_from else ""
-    story = tag(
+    details = tag(
         "td",
         tag("b", fault.diagnosis.replace("_", " "), class_="cause"),
         fault.description,
@@ -100,7 +100,7 @@ def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
     return tag(
         "tr",
         tag("td", tag("span", str(number), class_="number")),
-        story,
+        details,
         tag("td", phrases.duration(fault.detection), class_="time"),
         tag("td", phrases.duration(fault.restart), class_="time"),
         tag("td", phrases.duration(fault.redone), tag("small", steps), class_="time"),

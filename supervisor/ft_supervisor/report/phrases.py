@@ -87,8 +87,8 @@ def unread(report: Report) -> str:
 
 
 def repeat_culprits(totals: Totals) -> str:
-    blamed = (f"{who} in {times} of {totals.faults} faults" for who, times in totals.repeat_culprits)
-    return f"The same culprit again: {', '.join(blamed)}." if totals.repeat_culprits else ""
+    culprits = (f"{who} in {times} of {totals.faults} faults" for who, times in totals.repeat_culprits)
+    return f"The same culprit again: {', '.join(culprits)}." if totals.repeat_culprits else ""
 
 
 def caveat(totals: Totals) -> str:

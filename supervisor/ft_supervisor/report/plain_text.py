@@ -62,8 +62,8 @@ def _headline(report: Report) -> str:
     if report.goodput is None:
         return f"Goodput is unknown: no step was seen in {wall_time}."
     step = "" if report.step is None else f" Step {report.step:,}."
-    pace = "" if report.step_time is None else f" A step takes {phrases.duration(report.step_time)}."
-    return f"Goodput {report.goodput:.1%} of {wall_time}.{step}{pace}"
+    step_time = "" if report.step_time is None else f" A step takes {phrases.duration(report.step_time)}."
+    return f"Goodput {report.goodput:.1%} of {wall_time}.{step}{step_time}"
 
 
 def _uses(report: Report, block: str) -> Table:

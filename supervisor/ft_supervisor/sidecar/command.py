@@ -23,7 +23,7 @@ class EventCommand:
         self._waiting = queue.Queue[Record](_MAX_WAITING)
         self._is_starting = threading.Lock()
         self._group: int | None = None
-        self._has_complained = False
+        self._has_warned = False
         threading.Thread(target=self._work, daemon=True).start()
 
     def handle(self, record: Record) -> None:
@@ -33,7 +33,9 @@ class EventCommand:
             return
         if self._waiting.full():
             with contextlib.suppress(queue.Empty):
-                self._complain(self._waiting.get_nowait(), f"was skipped, since {_MAX_WAITING} events were waiting")
+                self._report_failure(
+                    self._waiting.get_nowait(), f"was skipped, since {_MAX_WAITING} events were waiting"
+                )
                 self._waiting.task_done()
         self._waiting.put(record)
 
@@ -42,7 +44,7 @@ class EventCommand:
 
     def abandon(self) -> None:
         """End the command that is running, and start no other."""
-        self._has_complained = True  # the launcher has printed its last line
+        self._has_warned = True  # the launcher has printed its last line
         self._is_starting.acquire()
         self._kill()
 
@@ -51,20 +53,19 @@ class EventCommand:
             record = self._waiting.get()
             try:
                 if problem := self._run(record):
-                    self._complain(record, problem)
+                    self._report_failure(record, problem)
             except Exception as error:  # this thread must outlive any one event
-                self._complain(record, f"could not be started: {error}")
+                self._report_failure(record, f"could not be started: {error}")
             self._waiting.task_done()
 
     def _run(self, record: Record) -> str | None:
         """The event goes in through a file, which a command is free not to read."""
-        line = f"{json.dumps(record)}\n".encode()
-        with open(ipc.file_of(line), "rb") as given, open(self._output, "ab", opener=open_private) as output:
-            with self._is_starting:
-                process = subprocess.Popen(
-                    self._command, shell=True, stdin=given, stdout=output, stderr=output, start_new_session=True
-                )
-                self._group = process.pid
+        given = ipc.file_of(f"{json.dumps(record)}\n".encode())
+        with open(given, "rb"), open(self._output, "ab", opener=open_private) as output, self._is_starting:
+            process = subprocess.Popen(
+                self._command, shell=True, stdin=given, stdout=output, stderr=output, start_new_session=True
+            )
+            self._group = process.pid
         try:
             return f"exited with {code}" if (code := process.wait(self._timeout)) else None
         except subprocess.TimeoutExpired:
@@ -79,10 +80,10 @@ class EventCommand:
                 os.killpg(group, signal.SIGKILL)
         self._group = None
 
-    def _complain(self, record: Record, problem: str) -> None:
+    def _report_failure(self, record: Record, problem: str) -> None:
         line = f"the event command for {record['kind']} {problem}."
         with contextlib.suppress(OSError), open(self._output, "a", opener=open_private) as output:
             print(f"ft: {line}", file=output)
-        if not self._has_complained:
-            self._has_complained = True
+        if not self._has_warned:
+            self._has_warned = True
             say(f"{line} Its output, and any further failures: {self._output}")

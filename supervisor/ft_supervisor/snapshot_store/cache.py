@@ -69,7 +69,7 @@ class SnapshotCache:
         return is_renewed
 
     def assign(self, world_size: int, ranks: list[int]) -> None:
-        """What the node held for other ranks may be the only copy, so it stays."""
+        """Note which ranks this node runs. Buffers of its earlier ranks stay, since they may be the only copy."""
         with self._mutex:
             if (world_size, ranks) != (self._own.world_size, self._own.ranks):
                 self._former.append(self._own)

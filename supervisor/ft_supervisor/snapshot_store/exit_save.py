@@ -18,7 +18,7 @@ from ft_supervisor.snapshot_store.service import SnapshotService
 from ft_worker.snapshot.header import Inventory
 
 _Saved = list[tuple[int, Path]]
-_TIME_TO_FOLLOW = 2.0  # a node may have left only because it is done, and then this one is done soon too
+_TIME_TO_FOLLOW = 2.0  # after another node has left. It may just have finished its part of the save first
 
 
 def save_on_exit(

@@ -86,7 +86,7 @@ class SnapshotService:
         return step if steps is None else max((each for each in steps if each <= step), default=None)
 
     def close(self) -> None:
-        """Call it as the launcher ends. A frozen node, such as the store's host, must not keep the next job out."""
+        """Call it as the launcher ends. A frozen node keeps its locks, so they are replaced for the next job."""
         rdzv, self._is_watching = self._rdzv, False
         if not rdzv.is_single_node and (rdzv.is_closed or self._has_lost_node):
             _try_briefly(self._replace_locks)
@@ -107,8 +107,8 @@ class SnapshotService:
             request.send_reply(fds=[self._mirror.wakeup_fd])
         elif message["kind"] == "list_snapshots":
             job, this_node = self._rdzv.job_state, self._rdzv.this_node
-            retired = tuple(each for each in job.former_members if message["with_retired"] and each.id in job.nodes)
-            _reply_in_background(request.keep_connection(), lambda: _list_snapshots(cache, this_node, retired))
+            former = tuple(each for each in job.former_members if message["with_retired"] and each.id in job.nodes)
+            _reply_in_background(request.keep_connection(), lambda: _list_snapshots(cache, this_node, former))
         elif message["kind"] == "fetch_snapshot":
             _reply_in_background(request.keep_connection(), functools.partial(self._fetch, cache, message))
         elif message["kind"] == "prune_snapshots":
@@ -192,7 +192,7 @@ class SnapshotService:
         return next((each for each in self.caches if each.path == Path(folder)), None) or next(same, None)
 
     def _watch_locks(self) -> None:
-        """A second job could enter a folder whose lock has been purged. A folder that has gone waits for its save."""
+        """Make removed lock files again, or a second job could use the folder. The next save remakes a folder."""
         while self._is_watching:
             time.sleep(_LOCK_CHECK_INTERVAL)
             for each in self.caches:
@@ -212,9 +212,9 @@ class SnapshotService:
                 each.lock.replace()
 
 
-def _list_snapshots(cache: SnapshotCache, this_node: NodeDesc, retired: Sequence[NodeDesc]) -> _Reply:
+def _list_snapshots(cache: SnapshotCache, this_node: NodeDesc, former_members: Sequence[NodeDesc]) -> _Reply:
     found = [(this_node, cache.inventory())]
-    for node in retired:
+    for node in former_members:
         with (
             contextlib.suppress(OSError, ValueError),  # it may have left since, and the job resumes without it
             contextlib.closing(Connection.to(node.address, node.snapshot_port, cache)) as connection,

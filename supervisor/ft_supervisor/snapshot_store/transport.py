@@ -23,11 +23,11 @@ from ft_supervisor.processes.loop import in_background
 from ft_supervisor.snapshot_store.cache import SnapshotCache
 from ft_worker.snapshot.header import Inventory, read_header
 
-_MOST_MIRRORED = 8 << 20  # bytes of one rank's own state
+_MAX_MIRRORED = 8 << 20  # bytes of one rank's own state
 _LENGTH = struct.Struct("!Q")
 _NONCE = _NAME = _PROOF = 32
 _TIMEOUT = 5.0
-_MOST_UNAUTHENTICATED = 256
+_MAX_UNAUTHENTICATED = 256
 _CHUNK = 1 << 20
 _RETRY_PAUSE = 0.2
 _FAILURES_TO_WARN = 50  # in a row, which takes longer than it takes to notice that the neighbour is lost
@@ -120,7 +120,7 @@ class Connection:
 
     def _receive(self) -> bytes:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        if length > 3 * _MOST_MIRRORED:
+        if length > 3 * _MAX_MIRRORED:
             raise ConnectionError("it has sent more than a launcher would")
         return self._read(length)
 
@@ -135,7 +135,7 @@ class Connection:
 
 def serve(listener: socket.socket, find: Callable[[str], SnapshotCache | None]) -> None:
     """Answer on threads, for as long as the launcher lives. `find` takes a cache's name."""
-    unauthenticated = threading.Semaphore(_MOST_UNAUTHENTICATED)
+    unauthenticated = threading.Semaphore(_MAX_UNAUTHENTICATED)
 
     def serve_one(accepted: socket.socket) -> None:
         with accepted, contextlib.suppress(OSError, ValueError, RecursionError):
@@ -206,5 +206,5 @@ class Mirror:
         if cache not in self._connections:
             self._connections[cache] = Connection.to(neighbour.address, neighbour.snapshot_port, cache), {}
         connection, sent = self._connections[cache]
-        for each in cache.to_mirror(sent, _MOST_MIRRORED):
+        for each in cache.to_mirror(sent, _MAX_MIRRORED):
             connection.mirror(*each)

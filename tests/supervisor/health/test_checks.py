@@ -19,8 +19,8 @@ DRIVER = """
     from ft_supervisor.processes import spawn
     from ft_supervisor.processes.loop import Loop
 
-    def check(*folders, is_cut_short=lambda: False):
-        print(json.dumps(health.check([pathlib.Path(each) for each in folders], is_cut_short)), flush=True)
+    def check(*folders, is_cancelled=lambda: False):
+        print(json.dumps(health.check([pathlib.Path(each) for each in folders], is_cancelled)), flush=True)
 
     def write(path, text):
         pathlib.Path(path + "~").write_text(text)
@@ -108,7 +108,7 @@ def test_checks_that_hang_share_one_deadline_and_are_unknown(job):
 def test_a_stop_or_a_clear_answer_does_not_wait_for_a_check_that_hangs(job):
     os.mkfifo(job.folder / "hung")
     flags = ("--ft-health-timeout=1h", "--ft-storage-healthcheck-path=hung", "--ft-health-command=false")
-    assert drive(job, "check(is_cut_short=lambda: True); check()", *flags) == [
+    assert drive(job, "check(is_cancelled=lambda: True); check()", *flags) == [
         None,
         "--ft-health-command exited with 1",
     ]

@@ -184,7 +184,7 @@ def test_all_nodes_draw_on_one_restart_budget():
 
 
 def test_a_hang_is_attributed_to_the_node_that_the_overdue_one_waits_for():
-    log, reports = running("ab", 2, 2), {"a": {"clocks": heartbeat_at(0, 5.0)}, "b": {"clocks": heartbeat_at(1, 6.0)}}
+    log, reports = running("ab", 2, 2), {"a": {"timers": heartbeat_at(0, 5.0)}, "b": {"timers": heartbeat_at(1, 6.0)}}
     again = log.analyze(**reports)
     assert again.is_thorough
     result = log.analyze(again, a={**reports["a"], "stack_sample": WAITING}, b=reports["b"])
@@ -193,14 +193,14 @@ def test_a_hang_is_attributed_to_the_node_that_the_overdue_one_waits_for():
 
 def test_a_long_section_on_one_node_excuses_the_silence_of_another():
     saving = heartbeat_at(1, 5.0, sections=(OpenSection("save", 5.0, 60.0),))
-    assert running("ab", 2, 2).analyze(a={"clocks": heartbeat_at(0, 5.0)}, b={"clocks": saving}) == KeepRunning(
+    assert running("ab", 2, 2).analyze(a={"timers": heartbeat_at(0, 5.0)}, b={"timers": saving}) == KeepRunning(
         quiet_for=55.0
     )
 
 
 def test_a_job_is_idle_only_once_every_node_is():
     a, b = (
-        {"clocks": NodeTimers([], [Deadline(rank, "idle", since, 5.0)], 0)} for rank, since in enumerate([1.0, 9.0])
+        {"timers": NodeTimers([], [Deadline(rank, "idle", since, 5.0)], 0)} for rank, since in enumerate([1.0, 9.0])
     )
     assert running("ab", 2, 2).analyze(a=a, b=b) == KeepRunning(quiet_for=4.0)
 

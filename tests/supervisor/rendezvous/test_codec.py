@@ -22,9 +22,9 @@ from ft_worker.protocol.slot import MonotonicTime
 def test_a_report_arrives_whole_with_its_times_on_the_readers_clock():
     def at(now):
         stack_sample = StackSample((ThreadStack("main", (("caf\udce9.py", 3, "train"),)),))
-        clocks = NodeTimers([], [Deadline(0, "idle", now - 2, math.inf)], 0.0)
+        timers = NodeTimers([], [Deadline(0, "idle", now - 2, math.inf)], 0.0)
         return NodeReport(
-            [Evidence(0, 1, stack_sample=stack_sample, ended_at=now - 1)], "running", now, now + 1, clocks=clocks
+            [Evidence(0, 1, stack_sample=stack_sample, ended_at=now - 1)], "running", now, now + 1, timers=timers
         )
 
     assert codec.decode(codec.encode(at(50.0), 50.0), NodeReport, 9000.0) == at(9000.0)
