@@ -129,12 +129,13 @@ def _refuse(reason: str, exit_code: int) -> NoReturn:
 
 
 def _open_log(spec: JobSpec, inherited: Mapping[str, str]) -> EventLog:
-    shows_echoes = "SLURM_STEP_ID" not in inherited
-    log = EventLog(spec.logs.folder, spec.run_id, has_others=spec.rendezvous is not None)
-    if spec.logs.event_handler != "null":
+    shows_echoes, handlers = "SLURM_STEP_ID" not in inherited, []
+    if spec.logs.event_handler != "null":  # first, since bad input must leave no log folder behind
         from ft_supervisor.events import elastic  # it imports torch
 
-        log.handlers.append(elastic.handler(spec.logs.event_handler))
+        handlers.append(elastic.handler(spec.logs.event_handler))
+    log = EventLog(spec.logs.folder, spec.run_id, has_others=spec.rendezvous is not None)
+    log.handlers += handlers
     if spec.settings.log_level <= logging.INFO:
         log.handlers.append(summary.handler(spec.logs.folder, shows_echoes))
     log.handlers.append(stacks.handler)

@@ -127,11 +127,11 @@ def test_a_spare_takes_the_lost_leaders_group_rank_and_nobody_else_moves():
 
 
 def test_a_node_that_is_the_culprit_again_and_again_is_replaced_by_a_spare():
-    log, seats = running("abc", 2, 2), []
+    log, members = running("abc", 2, 2), []
     for _ in range(3):
         log.analyze(a={"status": -9})
-        seats.append(log.assign_ranks().members)
-    assert (seats, log.job_state.spares) == ([None, None, ["c", "b"]], ["a"])
+        members.append(log.assign_ranks().members)
+    assert (members, log.job_state.spares) == ([None, None, ["c", "b"]], ["a"])
 
 
 @pytest.mark.parametrize(("min_nodes", "why"), [(1, "change"), (2, "stop")])

@@ -66,9 +66,9 @@ def reports_at(now, noticed_at, ranks):
     by_node = {}
     for rank, (status, error, ended_at) in enumerate(ranks):
         has_ended, node = status is not None and ended_at <= now, f"n{rank // 2}"
-        heard = error if error and error.at <= now else None
+        reported = error if error and error.at <= now else None
         ending = {"status": status, "ended_at": ended_at} if has_ended else {}
-        by_node.setdefault(node, []).append(Evidence(rank, 100 + rank, error=heard, node=node, **ending))
+        by_node.setdefault(node, []).append(Evidence(rank, 100 + rank, error=reported, node=node, **ending))
     states = {node: "failed" if any(each.status for each in own) else "running" for node, own in by_node.items()}
     return {node: NodeReport(own, states[node], noticed_at, now) for node, own in by_node.items()}
 
