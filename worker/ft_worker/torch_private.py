@@ -90,7 +90,7 @@ def write_count(tensor: torch.Tensor) -> int:
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Or else a scheduler that steps first after a resume warns that the script has the two in the wrong order."""
+    """Keep a scheduler that steps first after a resume from warning that it was called before the optimizer."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
@@ -148,7 +148,7 @@ def shard_offsets(tensor: Any) -> list[list[int]]:
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """From a GPU, the copies are only queued."""
+    """Copy each source into its target. From a GPU, the copies are only queued."""
     was_enabled = torch.is_grad_enabled()
     try:
         torch._C._set_grad_enabled(False)  # a tenth of the time of `no_grad`, which counts at every step

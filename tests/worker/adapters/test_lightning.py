@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ft_worker as ft
-from ft_worker.adapters import places
+from ft_worker.adapters import patching, places
 from ft_worker.adapters.lightning import fit_patch, private
 from support.lightning_fits import (
     TRAINED,
@@ -344,7 +344,7 @@ def test_the_callback_is_of_both_packages_and_checks_its_arguments(tmp_path):
 def test_lightning_has_no_counter_or_field_that_a_resume_does_not_know(tmp_path):
     """The tests above call the other private names."""
     trainer, _ = fit(tmp_path, lambda: (Model(), {"max_steps": 1, "enable_checkpointing": True}))
-    assert private.is_supported(L.pytorch) and private.is_supported(pytorch_lightning)
+    assert not any(patching.why_version_unsupported(each, *private.VERSIONS) for each in (L.pytorch, pytorch_lightning))
 
     def trackers(path, node):
         if "ready" in node:

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from ft_worker import torch_private
-from ft_worker.adapters import places
+from ft_worker.adapters import patching, places
 from ft_worker.adapters.transformers import private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import client
@@ -256,7 +256,7 @@ def test_trainers_loop_has_the_private_names_and_the_order_that_the_adapter_reli
         called = [ast.unparse(each.func).rpartition(".")[2] for each in sorted(found, key=lambda each: each.lineno)]
         return tuple(each for each in called if each in names)
 
-    assert private.is_supported(sys.modules["transformers"].__version__)
+    assert not patching.why_version_unsupported(sys.modules["transformers"], *private.VERSIONS)
     outer = "_init_training_state", "on_train_begin", "_evaluate", "on_epoch_begin", "_run_epoch", "_finalize_training"
     assert calls(hf.Trainer._inner_training_loop, *outer) == outer
     follow = "_maybe_log_save_evaluate"

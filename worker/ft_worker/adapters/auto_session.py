@@ -143,7 +143,7 @@ class AutoSession(Generic[LoopsT]):
         return _FitSession(self._driver, fit, state, check, checkpoints)
 
     def _inspect(self) -> tuple[State, IdentityCheck] | str:
-        """Or say why not. A script that has not asked for any of this must run even where it cannot be had."""
+        """Return the fit's state and identity, or why it cannot be saved. An unchanged script must run even so."""
         if problem := self._driver.problem():
             return problem
         try:

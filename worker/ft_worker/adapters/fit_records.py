@@ -132,7 +132,7 @@ def _fill_from_checkpoint(record: FitRecord, path: Path) -> None:
             progress = restore.progress_in(own)
             record.is_finished = progress.get("is_final", False)
             record.identity = Identity.from_text(progress["identity"]) if progress.get("identity") else None
-            record.about = tree.join(dict(json.loads(own["state"])["dict"]).get("about")) or {}
+            record.about = tree.join(tree.items_in(json.loads(own["state"])).get("about")) or {}
             return
 
 
@@ -189,12 +189,12 @@ def _is_next_after(record: FitRecord, identity: Identity, place: Place) -> bool:
 
 
 def _labels_match(record: FitRecord, start: FitStart, place: Place) -> bool:
-    """In a folder that the script has named they do not count, since they include the limits."""
+    """Labels include the limits of epochs and steps, so they do not count in a folder that the script has named."""
     return record.start is None or place.run_folder is None or record.start.labels == start.labels
 
 
 def _has_only_other_shapes(record: FitRecord, identity: Identity, start: FitStart) -> bool:
-    """A next fold or trial would have a name, a setting or data of its own. This is a changed configuration."""
+    """Whether only the model's shapes differ, as after an edit. A next fold or trial differs in more than that."""
     if record.identity is None or record.start is None or record.identity.difference_in_data(identity):
         return False
     is_named_alike = record.start.names == start.names and record.start.settings == start.settings

@@ -29,7 +29,7 @@ class CheckpointManager:
         self._damage: dict[Path, str] = {}
 
     def claim(self) -> None:
-        """A second call does nothing."""
+        """Lock the folder, and check that all nodes share it. A second call does nothing."""
         if self._is_claimed:
             return
         with self.failing_together():
@@ -144,7 +144,7 @@ class CheckpointManager:
             time.sleep(60)
 
     def _has_lost_its_manifest(self, entry: Entry) -> bool:
-        """Rank 0's file names the lineage too."""
+        """Say whether it is this training's although its manifest is unreadable. Rank 0's file has the lineage too."""
         if entry.manifest is not None or not entry.has_original_name:
             return False
         try:

@@ -1,6 +1,6 @@
 """Gives a DataLoader its batches of indices for one pass: from any batch on, and each with a seed for its worker.
 
-A worker's random streams would otherwise depend on all the batches that it had made before, which a resumed job could
+A worker's random numbers would otherwise depend on all the batches that it had made before, which a resumed job could
 repeat only by loading them again.
 """
 

@@ -60,9 +60,9 @@ class LoaderInfo:
     def has_persistent_workers(self) -> bool:
         return isinstance(self.loader, DataLoader) and self.loader.persistent_workers
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int | None) -> None:
         for each in self._parts:
-            if hasattr(each, "set_epoch"):
+            if epoch is not None and hasattr(each, "set_epoch"):
                 each.set_epoch(epoch)
 
     def _find_resumable_sampler(self) -> ResumableDistributedSampler | None:
@@ -74,11 +74,8 @@ class LoaderInfo:
             replacement = ResumableDistributedSampler(sampler.dataset, *arguments)
             replacement.set_epoch(sampler.epoch)
             self._parts.append(sampler := replacement)
-            self.indices = (
-                BatchSampler(replacement, self.indices.batch_size, self.indices.drop_last)
-                if is_batched
-                else replacement
-            )
+            old = self.indices
+            self.indices = BatchSampler(replacement, old.batch_size, old.drop_last) if is_batched else replacement
         if not isinstance(sampler, ResumableDistributedSampler):
             return None
         self.batch_size = self.batch_size or 1

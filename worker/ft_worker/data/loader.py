@@ -58,7 +58,7 @@ class LoaderPass:
         `is_seed_drawn` says that the caller has made the random draw with which a DataLoader begins a pass.
         """
         info = self.info
-        self._set_epoch()
+        info.set_epoch(self.epoch)
         had_workers = restart_unshielded_workers(info.loader) or torch_private.has_live_workers(info.loader)
         self._set_state(
             PassState(
@@ -78,10 +78,10 @@ class LoaderPass:
             notice_inexact(_PERSISTENT_STREAM, if_drawn=True)
         return self._track(self._iterate(SeededBatchSampler.begin))
 
-    def resume(self, state_text: str, cursor_text: str, done: int, heartbeat: Callable[[], None]) -> Iterator[object]:
-        """Begin the pass after `done` batches. The caller restores the random streams afterwards."""
+    def resume(self, state_text: str, cursor_text: str, done: int, on_progress: Callable[[], None]) -> Iterator[object]:
+        """Begin the pass after `done` batches. The caller restores the global generators afterwards."""
         info = self.info
-        self._set_epoch()
+        info.set_epoch(self.epoch)
         restart_unshielded_workers(info.loader)
         self._set_state(state := self._resharded(PassState(**tree.from_text(state_text)), done))
         is_changed = state.dealt_batches == done
@@ -107,7 +107,7 @@ class LoaderPass:
             if info.workers:
                 notice_inexact("random numbers that a stateful loader's workers draw start anew", if_drawn=True)
         else:
-            batches = self._replay(skip, heartbeat, is_changed)
+            batches = self._replay(skip, on_progress, is_changed)
         return self._track(batches, done)
 
     def batches_behind(self, done: int) -> int:
@@ -121,10 +121,6 @@ class LoaderPass:
 
     def _samples_per_step(self) -> int:
         return distributed.world_size() * (self.info.batch_size or 1)
-
-    def _set_epoch(self) -> None:
-        if self.epoch is not None:
-            self.info.set_epoch(self.epoch)
 
     def _set_state(self, state: PassState) -> None:
         self._state = state
@@ -188,11 +184,11 @@ class LoaderPass:
         return batches
 
     def _seek(self, sampler: SeededBatchSampler, cursor: Cursor, done: int, skip: int) -> None:
-        streams, generators, stateful = rng.capture_host(), self.info.generators, self.info.stateful_sampler
+        rng_state, generators, stateful = rng.capture_host(), self.info.generators, self.info.stateful_sampler
         states = rng.states_of(generators)
 
         def rewind() -> None:
-            rng.restore(streams)
+            rng.restore(rng_state)
             rng.set_states(generators, states)
             if stateful is not None and self._state.sampler_state is not None:
                 stateful.load_state_dict(copy.deepcopy(self._state.sampler_state))
@@ -203,19 +199,19 @@ class LoaderPass:
                 "Have it draw from torch's, NumPy's or Python's global generator, or give it a state_dict"
             )
 
-    def _replay(self, count: int, heartbeat: Callable[[], None], may_fall_short: bool) -> Iterator[object]:
+    def _replay(self, count: int, on_progress: Callable[[], None], may_fall_short: bool) -> Iterator[object]:
         info = self.info
         if info.workers and self._state.reused_workers:
             notice_inexact(_PERSISTENT_STREAM, if_drawn=True)
-        batches, found, streams = self._iterate(SeededBatchSampler.begin), 0, None
+        batches, found, rng_state = self._iterate(SeededBatchSampler.begin), 0, None
         for found, batch in enumerate(itertools.islice(batches, count), 1):
             if found == 1:
-                streams = rng.digest()
+                rng_state = rng.digest()
                 self._compare_first(batch)
-            heartbeat()
+            on_progress()
         if found < count and not may_fall_short:
             raise CheckpointError(f"the loader has {found} batches, but the checkpoint is at batch {count}")
-        if streams not in (None, rng.digest()):
+        if rng_state not in (None, rng.digest()):
             notice_inexact(
                 "the loader draws from the training's random streams, so its order may have changed", if_drawn=True
             )
@@ -234,19 +230,16 @@ class LoaderPass:
 
     def _track(self, batches: Iterator[object], done: int = 0) -> Iterator[object]:
         """Pass the batches on, while moving a progress bar and noting what a resume will need."""
-        progress_bar, stateful_source = self.info.progress_bar, self.info.stateful_source
+        info = self.info
+        progress_bar, stateful_source = info.progress_bar, info.stateful_source
         if progress_bar is not None:
             progress_bar.update(done)
         # The first batch is noted if a resume would read it again. Persistent workers would draw it differently.
-        is_first = stateful_source is None and not (
-            done or self.info.is_index_based or self.info.has_persistent_workers
-        )
+        is_first = stateful_source is None and not (done or info.is_index_based or info.has_persistent_workers)
         for batch in batches:
             if is_first:
                 is_first = False
-                self._set_state(
-                    replace(self._state, first_batch=datasets.fingerprint(batch), workers=self.info.workers)
-                )
+                self._set_state(replace(self._state, first_batch=datasets.fingerprint(batch), workers=info.workers))
             if stateful_source is not None:  # now, since it may be gone once the pass has ended
                 self._source_state = copy.deepcopy(stateful_source.state_dict())
             yield batch
@@ -299,11 +292,11 @@ class LoaderStates:
             raise CheckpointError(f"cannot resume: the dataset's length is {length}, but it was {saved['length']}")
         if "cursor" in saved and not is_under_way and saved["world_size"] == distributed.world_size():
             # Samplers disagree on what their state means between passes, so the end of the last one is played again.
-            streams = rng.capture_host()
+            rng_state = rng.capture_host()
             rest = last.resume(saved["bookmark"], saved["cursor"], saved["done"], lambda: None)
             for _ in rest if saved["is_exhausted"] else ():
                 pass
-            rng.restore(streams)
+            rng.restore(rng_state)
         generators = last.info.generators
         for generator, state in zip(generators, saved["generators"], strict=False):
             if not any(generator is each for each in self._restored):  # loaders may share one
@@ -313,15 +306,15 @@ class LoaderStates:
         return True
 
     def resume_pass(
-        self, loop: str, current: LoaderPass, state_text: str, cursor: str, done: int, heartbeat: Callable[[], None]
+        self, loop: str, current: LoaderPass, state_text: str, cursor: str, done: int, on_progress: Callable[[], None]
     ) -> Iterator[Any]:
         """Begin a pass of which an earlier attempt had finished `done` batches, and return the rest."""
         was_exhausted = loop in self._last and self._last[loop][2].get("is_exhausted")
         self.begin(loop, current)
         # The pass replays its own draws, and others may have drawn from its generators since it began.
         states = rng.states_of(self._restored)
-        batches = current.resume(state_text, cursor, done, heartbeat)
-        if was_exhausted:  # a sampler may draw as it ends, and the saved streams have that draw
+        batches = current.resume(state_text, cursor, done, on_progress)
+        if was_exhausted:  # a sampler may draw as it ends, and the saved generators have that draw
             batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         rng.set_states(self._restored, states)
         return batches

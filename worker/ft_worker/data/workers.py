@@ -108,9 +108,8 @@ def _before_fork() -> None:
     _forking.mask = None
     if _shielded and _called_by_a_loader(sys._getframe()):
         _forking.rank_pid = os.getpid()
-        _forking.mask = signal.pthread_sigmask(
-            signal.SIG_BLOCK, _shielded
-        )  # so that the child never has them unblocked
+        # Blocked before the fork, so that there is no moment at which the child could die of them.
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _shielded)
 
 
 def _after_fork_in_parent() -> None:

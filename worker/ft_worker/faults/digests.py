@@ -8,6 +8,8 @@ import numpy as np
 import torch
 import xxhash
 
+from ft_worker.state.stateful import parameters_of
+
 
 def of(value: object) -> str:
     digest = xxhash.xxh3_64()
@@ -16,29 +18,28 @@ def of(value: object) -> str:
     return digest.hexdigest()
 
 
-def of_parameters(optimizer: torch.optim.Optimizer) -> str:
-    return of(parameters(optimizer))
+def of_optimizer(optimizer: torch.optim.Optimizer) -> list[str]:
+    """Return a digest of its parameters, and one of its state."""
+    parameters = parameters_of(optimizer)
+    return [of(parameters), of([optimizer.state.get(each, {}) for each in parameters])]
 
 
-def of_state(optimizer: torch.optim.Optimizer) -> str:
-    return of([optimizer.state.get(each, {}) for each in parameters(optimizer)])
-
-
-def of_streams() -> dict[str, str]:
-    streams = {"Python": of(str(random.getstate())), "torch": of(torch.get_rng_state())}
+def of_generators() -> dict[str, str]:
+    generators = {"Python": of(str(random.getstate())), "torch": of(torch.get_rng_state())}
     if numpy := sys.modules.get("numpy.random"):
-        streams["NumPy"] = of(numpy.get_state(legacy=False))
+        generators["NumPy"] = of(numpy.get_state(legacy=False))
     if torch.cuda.is_initialized():
-        streams["CUDA"] = of(torch.cuda.get_rng_state())
-    return streams
+        generators["CUDA"] = of(torch.cuda.get_rng_state())
+    return generators
 
 
-def is_zero(tensor: torch.Tensor) -> bool:
-    return not bytes(_bytes_of(tensor)).strip(b"\0")
+def of_shapes(optimizer: torch.optim.Optimizer) -> str:
+    return of([list(each.shape) for each in parameters_of(optimizer)])
 
 
-def parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+def has_only_zero_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    gradients = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+    return bool(gradients) and not any(bytes(_bytes_of(each)).strip(b"\0") for each in gradients)
 
 
 def _parts(value: object) -> Iterator[bytes | memoryview]:

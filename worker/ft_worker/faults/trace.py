@@ -56,7 +56,7 @@ class _Trace:
 
     def before_step(self, optimizer: "Optimizer", *_: object) -> None:
         if not self._torch.compiler.is_compiling() and not self._only_makes_state(optimizer):
-            row: Row = {"began_at": time.time(), "before": self._state_of(optimizer)}
+            row: Row = {"began_at": time.time(), "before": self._digests.of_optimizer(optimizer)}
             if id(optimizer) not in self._names:
                 row |= self._register(optimizer, row["before"])
             self._open_rows[id(optimizer)] = row
@@ -71,12 +71,12 @@ class _Trace:
             "optimizer": name,
             "step": self.steps[name],
             "attempt": int(os.environ[env_vars.ATTEMPT]),
-            "after": self._state_of(optimizer),
+            "after": self._digests.of_optimizer(optimizer),
             "settings": self._digests.of(settings),
             "lr": float(settings[0].get("lr") or 0),
             "inputs": list(self._inputs),
             "batch": self._batch or self._loaded,
-            "streams": self._digests.of_streams(),
+            "streams": self._digests.of_generators(),
             "has_saved": self._has_saved,
             "time": time.time(),
         }
@@ -94,18 +94,12 @@ class _Trace:
 
     def _only_makes_state(self, optimizer: "Optimizer") -> bool:
         """DCP's `get_state_dict` and `set_state_dict` step an empty optimizer with no gradient and no learning rate."""
-        if optimizer.state or any(each.get("lr") for each in optimizer.param_groups):
-            return False
-        gradients = [each.grad for each in self._digests.parameters(optimizer) if each.grad is not None]
-        return bool(gradients) and all(map(self._digests.is_zero, gradients))
-
-    def _state_of(self, optimizer: "Optimizer") -> list[str]:
-        return [self._digests.of_parameters(optimizer), self._digests.of_state(optimizer)]
+        is_idle = not (optimizer.state or any(each.get("lr") for each in optimizer.param_groups))
+        return is_idle and self._digests.has_only_zero_gradients(optimizer)
 
     def _register(self, optimizer: "Optimizer", state: list[str]) -> Row:
         """Name an optimizer at its first step in this process, and find the step that it goes on from."""
-        shapes = [list(each.shape) for each in self._digests.parameters(optimizer)]
-        kind = f"{type(optimizer).__name__} {self._digests.of(shapes)[:6]}"
+        kind = f"{type(optimizer).__name__} {self._digests.of_shapes(optimizer)[:6]}"
         self._kinds[kind] += 1
         self._names[id(optimizer)] = name = f"{kind} {self._kinds[kind]}"
         self._kept.append(optimizer)

@@ -10,7 +10,6 @@ import math
 import os
 import re
 import stat
-import sys
 import weakref
 from collections.abc import Sequence, Sized
 from pathlib import PurePath
@@ -23,6 +22,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from ft_worker.identity.hyperparameters import format_value, is_option
 from ft_worker.protocol import user_code
+from ft_worker.state.stateful import is_instance
 
 T = TypeVar("T")
 # For each attribute: its size, or its value if it has no size; a digest; and the projection and norm of its floats.
@@ -161,9 +161,8 @@ class _Walk:
             summary.add_text(tuple(value.shape))
             summary.add_array(_sample_of(value, _WINDOW >> (4 if depth else 0)))
         elif isinstance(value, list | tuple) and all(type(each) is int for each in _evenly_spread(value, _ITEMS)):
-            summary.add_text(
-                [each for each in _evenly_spread(value, _SCALARS >> (6 if depth else 0)) if type(each) is int]
-            )
+            sample = _evenly_spread(value, _SCALARS >> (6 if depth else 0))
+            summary.add_text([each for each in sample if type(each) is int])
         else:
             for item in _items(value):
                 self._summarize(item, summary, depth + 1)
@@ -187,14 +186,10 @@ def _members(value: object) -> list[tuple[str, object]] | None:
     return None
 
 
-def _is_a(value: object, module: str, *names: str) -> bool:
-    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in names))
-
-
 def _is_table(value: object) -> bool:
     # The script may have a `datasets.py` of its own, which imports torch's Dataset.
-    is_arrow = _is_a(value, "datasets.arrow_dataset", "Dataset")
-    return is_arrow or _is_a(value, "pandas", "DataFrame", "Series")
+    is_arrow = is_instance(value, "datasets.arrow_dataset", "Dataset")
+    return is_arrow or is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series")
 
 
 def _is_array(value: object) -> TypeGuard[torch.Tensor | np.ndarray]:
@@ -223,9 +218,9 @@ def _items(value: Any) -> list[object]:
     if isinstance(value, dict) or not (length := _length_of(value)):
         return []
     rows = _evenly_spread(range(length), _ITEMS)
-    if _is_a(value, "datasets.arrow_dataset", "Dataset"):  # in this format it runs no transform, and decodes nothing
+    if is_instance(value, "datasets.arrow_dataset", "Dataset"):  # this format runs no transform and no decoding
         return list(value.with_format("arrow")[rows].to_pylist())
-    if _is_a(value, "pandas", "DataFrame", "Series"):
+    if _is_table(value):
         return list(value.iloc[rows].to_numpy().tolist())
     return [value[row] for row in rows]
 
@@ -241,10 +236,8 @@ def _sample_of(array: Any, window: int) -> np.ndarray:
     """Read a few stretches, since the array may be a file's map."""
     array = array.reshape(1) if array.ndim == 0 else array
     rows = max(window // max(math.prod(array.shape[1:]), 1), 1)
-    pieces = [
-        array[start : start + rows].reshape(-1)[:window]
-        for start in _evenly_spread(range(0, len(array), rows), _WINDOWS)
-    ]
+    starts = _evenly_spread(range(0, len(array), rows), _WINDOWS)
+    pieces = [array[start : start + rows].reshape(-1)[:window] for start in starts]
     if not isinstance(array, torch.Tensor):
         return np.asarray(np.concatenate(pieces or [np.empty(0)]))
     sample = torch.cat(pieces or [array.reshape(-1)]).detach().cpu().resolve_conj()

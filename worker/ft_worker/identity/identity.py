@@ -45,11 +45,9 @@ class Identity(msgspec.Struct, frozen=True):
     batches: int = 0  # in an epoch, where that is known
 
     @classmethod
-    def of(
-        cls, state: State, schedules: Schedules, data: Iterable[object], settings: object = None, options: object = None
-    ) -> "Identity":
-        """Call it before state is loaded. `settings` are classified by name, and all of `options` are options."""
-        own, own_options = hyperparameters.sort(settings or {})
+    def of(cls, state: State, schedules: Schedules, data: Iterable[object], settings: object = None) -> "Identity":
+        """Call it before state is loaded. `settings` are sorted into hyperparameters and options by their names."""
+        own, options = hyperparameters.sort(settings or {})
         modules = [part for part in state.parts.values() if isinstance(part.owner, torch.nn.Module)]
         # FSDP1's shapes depend on the number of ranks. Loading checks them.
         shapes = [tuple(each.shape) for part in modules if not part.is_gathered for each in part.owner.parameters()]
@@ -60,7 +58,7 @@ class Identity(msgspec.Struct, frozen=True):
             schedules.hyperparameters | own,
             schedules.rates,
             [datasets.fingerprint(each) for each in data],
-            own_options | {name: value for some in hyperparameters.sort(options or {}) for name, value in some.items()},
+            options,
             schedules.lengths,
             distributed.world_size(),
             files.digest([os.path.basename(sys.argv[0]), *arguments]),
@@ -109,9 +107,8 @@ class Identity(msgspec.Struct, frozen=True):
         return found
 
     def changed_schedule(self, saved: "Identity") -> list[str]:
-        return _describe_changes(self.lengths, saved.lengths) + [self._describe_rates(saved)] * (
-            self.rates != saved.rates
-        )
+        rates = [self._describe_rates(saved)] if self.rates != saved.rates else []
+        return _describe_changes(self.lengths, saved.lengths) + rates
 
     def _describe_rates(self, saved: "Identity") -> str:
         return f"the learning rate is {_format_rates(self.rates)}, and was {_format_rates(saved.rates)}"
@@ -212,7 +209,7 @@ def _describe_changes(now: Settings, saved: Settings, ignored: Sequence[str] = (
 
 
 def _layers(models: list[torch.nn.Module]) -> Settings:
-    """Only torch's own layers, by kind: wrappers come and go, and the script's classes may be renamed."""
+    """Describe only torch's own layers, by class: wrappers may change, and the script's classes may be renamed."""
     counts, settings = Counter[str](), defaultdict[str, Counter[str]](Counter)
     kinds: dict[type, type] = {}
     for layer in (each for model in models for each in model.modules()):

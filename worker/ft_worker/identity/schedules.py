@@ -52,9 +52,8 @@ class Schedules:
                 for each in schedulers:
                     self._replay(each, scale)
                 continue
-            for index, ((group, settings), old, new) in enumerate(
-                zip(groups, before, self.rates[number], strict=False)
-            ):
+            with_rates = zip(groups, before, self.rates[number], strict=False)
+            for index, ((group, settings), old, new) in enumerate(with_rates):
                 rate = group.get("lr")
                 for key, value in settings.items():
                     if _RATE_KEYS.fullmatch(key) or f"{key} of optimizer {number}, group {index}" in changed:

@@ -182,7 +182,7 @@ class NvrxConnection:
 
 
 class NvrxRelay(HeartbeatWriter):
-    """Their monitor judges each rank alone, and its heartbeat timeout runs on inside a section.
+    """NVIDIA's monitor judges each rank alone, and its heartbeat timeout runs on inside a section.
 
     So while any rank is in a section that is within its limit, a thread on every rank restarts their clocks. Ranks tell
     each other through a counter in the process group's store. Past the limit the thread does nothing, and their
@@ -213,9 +213,8 @@ class NvrxRelay(HeartbeatWriter):
     def open(self, name: str, limit: float | None) -> None:
         super().open(name, limit)
         # Their monitor fails on a section that it has no entry for, and would apply its own limit to a longer one.
-        if name in self.connection.section_limits and (limit or math.inf) <= (
-            self.connection.section_limits[name] or math.inf
-        ):
+        theirs = self.connection.section_limits
+        if name in theirs and (limit or math.inf) <= (theirs[name] or math.inf):
             with self.connection.lock:
                 self._relayed_sections.add(name)
                 self.connection.open(name)
@@ -261,9 +260,8 @@ class NvrxRelay(HeartbeatWriter):
         if any(now > each.since + (each.limit or 0) for each in limited if each.name != "step"):
             return
         must_tell_others, self._must_tell_others = self._must_tell_others or is_excused, False
-        is_silent = (
-            now - (reading.last_heartbeat or self._attached_at) > interval
-        )  # otherwise it is waiting for no other rank
+        # A rank that still sends heartbeats is not waiting for another, and need not ask the store.
+        is_silent = now - (reading.last_heartbeat or self._attached_at) > interval
         if ((must_tell_others or is_silent) and self._exchange(must_tell_others)) or is_excused:
             self._restart_clocks()
         elif limited and self._has_beaten and now < limited[0].since + (limited[0].limit or 0):

@@ -42,11 +42,10 @@ class NodeClient:
 
     def fetch(self, address: str, port: int, sequence: int, rank: int) -> int:
         """Return a descriptor of a buffer of the node at `address`, or of this node if that is empty."""
-        reply, fds = client.request(
-            FetchSnapshot(
-                kind="fetch_snapshot", folder=self._folder, address=address, port=port, sequence=sequence, owner=rank
-            )
+        message = FetchSnapshot(
+            kind="fetch_snapshot", folder=self._folder, address=address, port=port, sequence=sequence, owner=rank
         )
+        reply, fds = client.request(message)
         if not fds:
             raise OSError(reply["problem"])
         return fds[0]

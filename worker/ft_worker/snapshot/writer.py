@@ -39,20 +39,20 @@ class SnapshotWriter:
     def forget_layouts(self) -> None:
         self._layouts.clear()
 
-    def write_snapshot(self, capture: Capture, *, has_spare: bool) -> Buffer | None:
+    def write_snapshot(self, capture: Capture, *, may_use_third: bool) -> Buffer | None:
         """Return the buffer with the snapshot, or None if there is no room for one.
 
-        With `has_spare`, a third buffer is used while a checkpoint is being written from one of the other two.
+        With `may_use_third`, a third buffer stands in while a checkpoint is being written from one of the other two.
         """
         layout = self.layout(capture, "share")
         if self._shared is not None:
-            free = [each for each in self._shared.snapshots[: 2 + has_spare] if not each.is_held][:2]
+            free = [each for each in self._shared.snapshots[: 2 + may_use_third] if not each.is_held][:2]
             try:
                 target = self._write(_to_replace(free, capture.header.step), capture, layout)
             except NoRoom as error:
                 self._give_up_shared(error)
             else:
-                if not has_spare:
+                if not may_use_third:
                     self._reserve_in_background(free, target.size)
                 return target
         if capture.header.is_for_disk:
@@ -106,7 +106,10 @@ def notice_disk_only(cause: str) -> None:
 
 
 def _to_replace(buffers: list[Buffer], step: int) -> Buffer:
-    """A step's collectives prove that all ranks have the snapshot before it. Between two of one step there are none."""
+    """Return the buffer to overwrite, so that the other has a snapshot that all ranks are known to have finished.
+
+    A step's collectives prove that of the snapshot before the step. Two snapshots of one step have none between them.
+    """
     older, newer = buffers[0], buffers[-1]
     if older.header.sequence > newer.header.sequence:
         older, newer = newer, older

@@ -7,7 +7,7 @@ the rank's *own*, or *opaque*: sparse, quantized or of a subclass, and so not on
 import json
 import math
 import operator
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal
 
 import torch
@@ -156,6 +156,14 @@ def leading_bytes(tensor: torch.Tensor, elements: int = _LEADING) -> torch.Tenso
     """Return a view of the bytes of the first elements in a tensor's memory, whatever its strides."""
     flat = tensor.detach().resolve_conj().resolve_neg().as_strided((min(tensor.numel(), elements),), (1,))
     return flat.view(torch.uint8)
+
+
+def leading_bytes_by_device(tensors: Iterable[torch.Tensor]) -> list[bytes]:
+    """Return the first bytes of the tensors, with one copy from each device. They show a write through `.data`."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for each in tensors:
+        by_device.setdefault(each.device, []).append(leading_bytes(each))
+    return [torch.cat(some).cpu().numpy().tobytes() for some in by_device.values()]
 
 
 def _kind(tensor: torch.Tensor, is_replica: bool) -> str:

@@ -89,10 +89,8 @@ def restore(source: Source, rank: int, size: int, state: State, check: Check | N
                 )
             return tensor  # they move it to its device themselves. Moving it first would need twice the memory
         if spec["sharding"] is None and spec["device"] != "cpu" and torch.accelerator.is_available():
-            is_on_device = current is not None and current.device.type != "cpu"
-            tensor = tensor.to(
-                current.device if current is not None and is_on_device else accelerator or spec["device"]
-            )
+            device = current.device if current is not None and not current.is_cpu else accelerator
+            tensor = tensor.to(device or spec["device"])
         if current is not None and _can_copy_into(current, tensor, storages):
             with torch.no_grad():  # in place, since the script or an optimizer may hold this very tensor
                 return current.copy_(tensor)

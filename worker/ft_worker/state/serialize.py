@@ -21,7 +21,7 @@ import xxhash
 from ft_worker import torch_private
 from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
-from ft_worker.state.placement import is_plain, leading_bytes
+from ft_worker.state.placement import is_plain, leading_bytes_by_device
 from ft_worker.state.stateful import OptimizerStateful, Stateful
 
 
@@ -102,18 +102,13 @@ def deserialize(data: bytes, tensor: Callable[[int], torch.Tensor]) -> Any:
 def fingerprint(values: object) -> str:
     """Return a text that changes when the state does, without reading more than the start of each tensor.
 
-    It counts the writes to each tensor. The start of its content shows those through `.data`, and a new tensor.
+    torch counts the writes to each tensor. Its first bytes also show a write through `.data`, and a replaced tensor.
     """
     data, tensors = serialize(values, is_canonical=True)
     digest = xxhash.xxh3_128(data)
     digest.update(str([(torch_private.write_count(each), each.shape) for each in tensors]).encode())
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for tensor in tensors:
-        for each in filter(is_plain, torch_private.local_shards(tensor)):
-            if each.numel() and 0 not in each.stride():
-                by_device.setdefault(each.device, []).append(leading_bytes(each))
-    for some in by_device.values():
-        digest.update(torch.cat(some).cpu().numpy().data)
+    shards = (each for tensor in tensors for each in torch_private.local_shards(tensor) if is_plain(each))
+    digest.update(b"".join(leading_bytes_by_device(each for each in shards if each.numel() and 0 not in each.stride())))
     return digest.hexdigest()
 
 

@@ -11,7 +11,7 @@ from ft_worker import distributed, torch_private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
-from ft_worker.state.stateful import OptimizerStateful, parts_of, wrapped_by
+from ft_worker.state.stateful import OptimizerStateful, parameters_of, parts_of, wrapped_by
 
 _INSTEAD = "and run the script without Run: `ft_launcher --max-restarts 10` then restarts it after a fault"
 _WITH_DCP = f"Save and load the state with torch.distributed.checkpoint, {_INSTEAD}"
@@ -52,7 +52,7 @@ def info_of(tensor: torch.Tensor) -> tree.TensorInfo:
 
 
 def sharding_of(tensor: torch.Tensor) -> str | None:
-    """Describe how a DTensor is laid out over ranks. object other tensor gives None."""
+    """Describe how a DTensor is laid out over ranks. Any other tensor gives None."""
     if not isinstance(tensor, DTensor):
         return None
     return f"{list(tensor.device_mesh.shape)} {', '.join(map(str, tensor.placements))}"
@@ -75,8 +75,8 @@ def _memory_of(tensor: torch.Tensor) -> object:
 
 def _parameters_in(owners: Collection[object]) -> list[torch.Tensor]:
     modules = (each for each in owners if isinstance(each, torch.nn.Module))
-    groups = (group for each in owners if isinstance(each, torch.optim.Optimizer) for group in each.param_groups)
-    found = [*(each for module in modules for each in module.parameters()), *(p for g in groups for p in g["params"])]
+    optimizers = (each for each in owners if isinstance(each, torch.optim.Optimizer))
+    found = [*(each for module in modules for each in module.parameters()), *parameters_of(*optimizers)]
     return list({id(each): each for each in found}.values())
 
 
@@ -86,8 +86,8 @@ class State:
         self.owners = [part.owner for part in self.parts.values()]
         self.optimizers = [each for each in self.owners if isinstance(each, torch.optim.Optimizer)]
         self.is_gathered = any(part.is_gathered for part in self.parts.values())
-        self.weights: dict[str, list[torch.Tensor]] = {}  # once inspected: the parameters behind each key that has any
-        self.stepped: set[int] = set()  # once inspected: the ids of the optimizers' parameters
+        self.weights: dict[str, list[torch.Tensor]] = {}  # set by `inspect`: the parameters behind each key
+        self.stepped: set[int] = set()  # set by `inspect`: the ids of the optimizers' parameters
         self._devices: list[torch.device] | None = None
 
     @property
@@ -119,7 +119,7 @@ class State:
                 for key, tensor in describe({name: {part.key: part.extra_parameters()}}).tensors.items():
                     _check_tensor(key, tensor)
                     self.weights[key] = [tensor]
-            self.stepped = {id(p) for each in self.optimizers for group in each.param_groups for p in group["params"]}
+            self.stepped = set(map(id, parameters_of(*self.optimizers)))
             self._devices = list(dict.fromkeys(each.device for each in (*parameters, *found.tensors.values())))
         return self._devices
 

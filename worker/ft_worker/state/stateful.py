@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -34,7 +34,7 @@ class OptimizerStateful(Stateful):
     """Under "parameters" it adds the tensors that it steps on and no other part holds, such as master weights."""
 
     key = "parameters"
-    held: Mapping[int, torch.Tensor] | None = None  # by other parts, by id. None until the state has been inspected
+    held: Mapping[int, torch.Tensor] | None = None  # what other parts save, by id. `State.inspect` sets it
 
     def state_dict(self) -> object:
         state, extra = self._own_state_dict(), self.extra_parameters()
@@ -51,7 +51,7 @@ class OptimizerStateful(Stateful):
         self._load_own(state, may_cast)
 
     def parameters(self) -> list[torch.Tensor]:
-        return [each for group in self.owner.param_groups for each in group["params"]]
+        return parameters_of(self.owner)
 
     def extra_parameters(self) -> dict[int, torch.Tensor]:
         held = self.held
@@ -82,7 +82,7 @@ class _OptimizerWrapper(OptimizerStateful):
         self._in_modules = {id(each) for module in modules for each in module.parameters()}
 
     def parameters(self) -> list[torch.Tensor]:
-        return [each for optimizer in self._optimizers for group in optimizer.param_groups for each in group["params"]]
+        return parameters_of(*self._optimizers)
 
     def extra_parameters(self) -> dict[int, torch.Tensor]:
         return {at: each for at, each in super().extra_parameters().items() if id(each) not in self._in_modules}
@@ -141,10 +141,9 @@ class _Fsdp1(Stateful):
 
     def load_state_dict(self, state: StateDict) -> None:
         with self._state_dict_type("FULL_STATE_DICT") as fsdp:
-            is_model = self.owner is self._model
-            self.owner.load_state_dict(
-                state if is_model else fsdp.optim_state_dict_to_load(self._model, self.owner, state)
-            )
+            if self.owner is not self._model:
+                state = fsdp.optim_state_dict_to_load(self._model, self.owner, state)
+            self.owner.load_state_dict(state)
 
     @contextlib.contextmanager
     def _state_dict_type(self, kind: str) -> Iterator["type[FullyShardedDataParallel]"]:
@@ -159,7 +158,7 @@ class _Fsdp1(Stateful):
 def parts_of(state: Mapping[str, object]) -> dict[str, Stateful]:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict of names to objects, not a {type(state).__name__}")
-    owners = {name: _unwrapped(owner) for name, owner in state.items()}
+    owners = {name: unwrapped(owner) for name, owner in state.items()}
     fsdp1_models, named = list(filter(_has_fsdp1, owners.values())), set(map(id, owners.values()))
     return {name: _part(name, owner, fsdp1_models, named) for name, owner in owners.items()}
 
@@ -171,8 +170,9 @@ def wrapped_by(owner: object) -> list[torch.nn.Module | torch.optim.Optimizer]:
     return [each for each in values if issubclass(type(each), kinds)]
 
 
-def _unwrapped(owner: object) -> object:
-    while _is_instance(owner, "accelerate.optimizer", "AcceleratedOptimizer"):
+def unwrapped(owner: Any) -> Any:
+    """Return the module inside DDP and `torch.compile`, or the optimizer inside Accelerate's wrappers."""
+    while is_instance(owner, "accelerate.optimizer", "AcceleratedOptimizer"):
         owner = vars(owner)["optimizer"]  # this one takes the steps, and has the hooks
     return torch_private.unwrap(owner)
 
@@ -185,7 +185,7 @@ def _part(name: str, owner: object, fsdp1_models: list[torch.nn.Module], named: 
     for model in fsdp1_models:
         if owner is model or (isinstance(owner, torch.optim.Optimizer) and trains(owner, model.parameters())):
             return _Fsdp1(owner, model)
-    if _is_instance(owner, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+    if is_instance(owner, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         return _Zero(owner)
     if isinstance(owner, torch.optim.Optimizer):
         return OptimizerStateful(owner)
@@ -234,15 +234,18 @@ def _uncast(loaded: Any, saved: Any, only_scalars: bool) -> Any:
     return loaded
 
 
-def trains(optimizer: torch.optim.Optimizer, parameters: Iterator[torch.Tensor]) -> bool:
-    own = {id(each) for group in optimizer.param_groups for each in group["params"]}
-    return not own.isdisjoint(map(id, parameters))
+def parameters_of(*optimizers: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+
+
+def trains(optimizer: torch.optim.Optimizer, parameters: Iterable[torch.Tensor]) -> bool:
+    return not set(map(id, parameters_of(optimizer))).isdisjoint(map(id, parameters))
 
 
 def _has_fsdp1(owner: object) -> TypeGuard[torch.nn.Module]:
     return isinstance(owner, torch.nn.Module) and any(map(torch_private.fsdp1_size, owner.modules()))
 
 
-def _is_instance(owner: object, module: str, name: str) -> bool:
-    """It does not import the module, since an instance cannot exist unless the script has."""
-    return isinstance(owner, getattr(sys.modules.get(module), name, ()))
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance` for a library's classes. It imports nothing: no instance exists unless the script has done that."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -58,7 +58,7 @@ class _Absentee(NamedTuple):
 
 class Coordinator:
     def __init__(self, peers: Peers) -> None:
-        self._caller = peers.for_another_thread("rounds") if peers.size > 1 else None
+        self._caller = peers.for_another_thread("rounds") if peers.size > 1 else None  # the main thread's connection
         self._changed = threading.Condition()
         # A signal handler sets these two, and it may interrupt the holder of any lock.
         self._save = False

@@ -109,9 +109,9 @@ def choose(named: Path) -> Path:
 
 def remember(folder: Path, *, is_finished: bool) -> None:
     """Record that this attempt uses the folder."""
-    if (home := _home()) is None:
+    if (records := _records_folder()) is None:
         return
-    path = home / f"{files.digest(os.fsencode(folder))}.json"
+    path = records / f"{files.digest(os.fsencode(folder))}.json"
     began_at = earlier.began_at if (earlier := _read(path)) else time.time()
     with contextlib.suppress(OSError, UnicodeError):  # the launcher says so if the run's folder cannot be written
         record = _Record(str(folder), *_this_attempt(), began_at, is_finished)
@@ -151,7 +151,7 @@ def _may_be_next_in_sweep(record: _Record, named: str) -> bool:
 
 def _records() -> list[_Record]:
     """Return them in the order in which they began."""
-    paths = home.glob("*.json") if (home := _home()) else ()
+    paths = records.glob("*.json") if (records := _records_folder()) else ()
     return sorted(filter(None, map(_read, paths)), key=lambda each: each.began_at)
 
 
@@ -164,7 +164,7 @@ def _read(path: Path) -> _Record | None:
     return record if record.launch == env_vars.launch() or env_vars.goes_on() else None
 
 
-def _home() -> Path | None:
+def _records_folder() -> Path | None:
     """A rank that is a shell script may run several programs, and each has records of its own."""
     program = files.digest([_pattern_of(each) for each in sys.argv])
     return Path(folder, "run-folders", program) if (folder := env_vars.run_folder()) else None

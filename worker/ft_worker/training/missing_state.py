@@ -20,7 +20,7 @@ from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
 from ft_worker.state.serialize import DeferredJson, serialize
 from ft_worker.state.state import State
-from ft_worker.state.stateful import trains
+from ft_worker.state.stateful import parameters_of, trains
 from ft_worker.training.step_counter import StepCounter
 
 Updater = Optimizer | LRScheduler | GradScaler  # what takes part in updating the weights, and has a state of its own
@@ -136,9 +136,8 @@ class MissingState:
         if self._first_batch_of_new.setdefault(optimizer, batch) == batch:
             return  # one that lives for a batch, as in MAML, is redone with that batch
         self._known.add(optimizer)
-        groups = [group for each in self._state.optimizers for group in each.param_groups]
-        matters = trains(optimizer, (each for group in groups for each in group["params"])) or (
-            trains(optimizer, iter(self._state.parameters)) and not _is_stateless(optimizer)
+        matters = trains(optimizer, parameters_of(*self._state.optimizers)) or (
+            trains(optimizer, self._state.parameters) and not _is_stateless(optimizer)
         )
         if matters and id(optimizer) not in _ids_held_by(self._state):
             problem = f"the script has made a new {type(optimizer).__name__}, which Run does not save"
@@ -154,7 +153,7 @@ def missing_among(updaters: Sequence[Updater], state: State) -> list[Updater]:
     def matters(each: Updater) -> bool:
         if isinstance(each, Optimizer):
             is_scheduled = any(getattr(one, "optimizer", None) is each for one in schedulers)
-            return trains(each, iter(state.parameters)) and (is_scheduled or not _is_stateless(each))
+            return trains(each, state.parameters) and (is_scheduled or not _is_stateless(each))
         if isinstance(each, LRScheduler):
             return any(getattr(each, "optimizer", None) is optimizer for optimizer in state.optimizers)
         return each.is_enabled()

@@ -60,7 +60,7 @@ class Run:
     @property
     def step(self) -> int:
         """The number of finished optimizer steps, over all attempts."""
-        return self._session.tell_step() if self._session else 0
+        return self._session.step_for_script() if self._session else 0
 
     @property
     def batch(self) -> int:

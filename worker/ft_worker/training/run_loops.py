@@ -36,7 +36,7 @@ class RunLoops(Loops):
 
     def __init__(self, listener: RunLoopListener) -> None:
         super().__init__(listener)
-        self.has_broken_at_bottom = False  # after the body's work, so a resumed job would not come to that `break`
+        self.has_broken_after_work = False  # by a `break` at a body's end, which a resume would not reach
         self.skips_everything = False
         self._pass: LoaderPass | None = None
         # The generators at the latest epoch's start and loop's end. What the script drew there, it draws again.
@@ -120,7 +120,7 @@ class RunLoops(Loops):
             for epoch in range(self.position.epoch, count):
                 self._epoch, self._loops_in_epoch, self._is_loop_finished = Position(stage, epoch), 0, False
                 sampler.set_epoch_of_all(epoch)  # for one that is hidden inside the script's own wrapper
-                self.has_broken_at_bottom = False
+                self.has_broken_after_work = False
                 self._record_or_replay_rng("epoch", self._epoch)
                 yield epoch
                 self._leave_body()  # of a loop that was broken out of, and that something still refers to
@@ -133,7 +133,7 @@ class RunLoops(Loops):
             self.has_ended_early = False
         finally:
             if self._epoch is not None and self._is_loop_finished:  # a `break` in the epoch's tail, which has run
-                self.position, self.has_broken_at_bottom = self._epoch.next_epoch(), True
+                self.position, self.has_broken_after_work = self._epoch.next_epoch(), True
             self._epoch = None
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
@@ -239,7 +239,7 @@ class RunLoops(Loops):
         except GeneratorExit:  # a `break`, or an exception on its way out
             if self._body is this and self._leave_body() and self._steps.batch_has_stepped:
                 self._finish_batch()
-                self.has_broken_at_bottom = True
+                self.has_broken_after_work = True
             raise
         finally:
             if is_evaluation := self._steps.signature() == before:
@@ -252,7 +252,7 @@ class RunLoops(Loops):
 
     def _on_first_boundary(self, start: Position, steps_before: int, length: int | None) -> None:
         """A loop's first boundary shows how many batches make a step, and so at which step the stage will end."""
-        self._on_boundary, self.has_broken_at_bottom = self._listener.on_boundary, False
+        self._on_boundary, self.has_broken_after_work = self._listener.on_boundary, False
         self._listener.on_training()
         if self._estimated_stage != start.stage:
             here, steps, total, self._estimated_stage = self.position, self._steps.total, 0, start.stage

@@ -61,7 +61,7 @@ class RunSession(Session[RunLoops]):
         self._has_saved_ahead = False  # by `save`, with a position that the script had yet to reach
         self._has_trained = self._has_loader = False
 
-    def tell_step(self) -> int:
+    def step_for_script(self) -> int:
         if not self.loops.has_begun:  # the script may be about to skip that many batches itself
             self._iterators.allow_loader_iterators()
         return self.steps.total
@@ -79,7 +79,7 @@ class RunSession(Session[RunLoops]):
             self._schedule.defer(metric)
             return None
         elif loops.is_in_epoch_tail:
-            # A tail cannot be entered in its middle. A resumed job runs it again if that is harmless, else not at all.
+            # A resume cannot begin amid the code after an epoch's loop. It reruns it if that is harmless, or skips it.
             unchanged, earlier = self._at_loop_end or ("", None)
             if self._peers.decide(self._fingerprint() != unchanged, any):
                 position, earlier = position.next_epoch(), None
@@ -267,5 +267,5 @@ class RunSession(Session[RunLoops]):
 
     def _finished_by(self, stop_signal: int) -> str | None:
         loops = self.loops
-        is_for_good = self._was_finished_by == ANY_LAUNCH if loops.skips_everything else loops.has_broken_at_bottom
+        is_for_good = self._was_finished_by == ANY_LAUNCH if loops.skips_everything else loops.has_broken_after_work
         return ANY_LAUNCH if is_for_good and loops.has_ended_early else super()._finished_by(stop_signal)

@@ -26,16 +26,13 @@ class SaveMarkers:
     def __init__(self, peers: Peers, folder: Path) -> None:
         """All ranks call it."""
         self._peers, self._folder = peers, folder
-        self.found: list[str] = peers.broadcast(
-            [each.name for each in folder.glob(f"{_PREFIX}*")] if peers.rank == 0 else []
-        )
+        self.found = peers.broadcast([each.name for each in folder.glob(f"{_PREFIX}*")] if peers.rank == 0 else [])
         self.has_passed_over = False
         self._own: list[str] = []
 
     def mark_if_needed(self) -> str | None:
         """All ranks call it, inside `run.save()`. Return what goes into the save's progress as "marker"."""
-        name: str | None = self._peers.decide(_may_leave_loop(), lambda all_: self._make() if any(all_) else None)
-        return name
+        return self._peers.decide(_may_leave_loop(), lambda by_rank: self._make() if any(by_rank) else None)
 
     def confirm(self) -> None:
         """The body has ended, or a later state has been saved in its place."""

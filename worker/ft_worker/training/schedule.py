@@ -140,9 +140,8 @@ class IntervalTuner:
         if not (self.budget and self.snapshots and self.step_time):
             return 0
         wanted = math.ceil(statistics.median_low(self.snapshots) / (self.budget * self.step_time))
-        return (
-            current.boundaries if wanted / _HYSTERESIS <= current.boundaries <= wanted * _HYSTERESIS else max(wanted, 1)
-        )
+        is_close = wanted / _HYSTERESIS <= current.boundaries <= wanted * _HYSTERESIS
+        return current.boundaries if is_close else max(wanted, 1)
 
 
 def _estimated_record_time(size: SnapshotSize) -> float:

@@ -7,7 +7,6 @@ import contextlib
 import os
 import threading
 import time
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from ft_worker.checkpoint import writer
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.checkpoint.retention import Retention
 from ft_worker.errors import CheckpointError, SaveFailed
-from ft_worker.protocol import client, env_vars
+from ft_worker.protocol import client, env_vars, files
 from ft_worker.protocol.messages import SnapshotSettings
 from ft_worker.snapshot.buffer import Buffer, Capture
 from ft_worker.snapshot.contents import Labels, Metadata, RankSnapshot
@@ -35,7 +34,7 @@ from ft_worker.state.state import State
 from ft_worker.training.resume import ResumeResult
 from ft_worker.training.schedule import IntervalTuner, SnapshotInterval, SnapshotSize
 
-Progress = Callable[[], dict[str, object]]  # returns what is saved beside the state, such as the loops' position
+GetProgress = Callable[[], dict[str, object]]  # returns the entries of `progress.Progress`
 
 _RETUNE_EVERY = 16  # boundaries
 _PRUNE_AT = 4  # by this boundary all ranks have snapshots of this attempt, and so have their mirrors
@@ -59,8 +58,8 @@ class StateSaver:
         is_allowed = settings["rescue"] == "on" or (settings["rescue"] == "auto" and not distributed.uses_nccl())
         self._may_rescue = is_allowed and bool(replicas) and self.pool is not None
         self._tuner = IntervalTuner(settings["snapshot_budget"] / 100)
-        shared = self.pool.of(self.node_client.index) if self.pool else None
-        self._snapshots = SnapshotWriter(shared, replicas, self._device, self.node_client)
+        self._buffers = self.pool.of(self.node_client.index) if self.pool else None
+        self._snapshots = SnapshotWriter(self._buffers, replicas, self._device, self.node_client)
         self._background = _BackgroundWriter(checkpoints, self.node_client)
         self._attempt = int(os.environ.get(env_vars.ATTEMPT, 0))
         self._weights: LiveWeights | None = None
@@ -76,12 +75,11 @@ class StateSaver:
         self._weights = LiveWeights(self._state, self._replicas.expected, is_trained)
         if self.pool and self._may_rescue:
             self._rescue = Rescue(self.pool, self.node_client, self._replicas, self._device, self._state.optimizers)
-        own = self.pool.of(self.node_client.index) if self.pool else None
-        if own and resumed.unsaved and (buffer := own.with_sequence(resumed.unsaved)):
+        if self._buffers and resumed.unsaved and (buffer := self._buffers.with_sequence(resumed.unsaved)):
             self._write_from(buffer)
 
-    def at_boundary(self, step: int, progress: Progress, stepped_at: float) -> None:
-        """A rank that has run out of room keeps the interval all the same, since FSDP1 gathers its state from all."""
+    def at_boundary(self, step: int, progress: GetProgress, stepped_at: float) -> None:
+        """Write a snapshot or a record if one is due, also with no room left: FSDP1 gathers state from all ranks."""
         self._background.raise_if_diverged()
         if self._left_at:
             now = time.perf_counter()
@@ -123,14 +121,14 @@ class StateSaver:
             return [True, True]
         return self._peers.decide(self._replicas.digests(), _are_alike)
 
-    def save(self, step: int, progress: Progress, labels: Labels, are_alike: list[bool]) -> None:
+    def save(self, step: int, progress: GetProgress, labels: Labels, are_alike: list[bool]) -> None:
         """Copy the state, and start writing it. It waits for the checkpoint before, if that is still being written."""
         if isinstance(self.wait(), SaveFailed) and self._labels.get("is_permanent"):
             labels = labels | {"is_permanent": True}  # in the place of the one that failed
         self._labels = labels
         self._update_replicas(are_alike)
         capture = self._capture(step, progress, labels)
-        if buffer := self._snapshots.write_snapshot(capture, has_spare=self._has_spare):
+        if buffer := self._snapshots.write_snapshot(capture, may_use_third=self._may_use_third):
             self._since_snapshot = 0
             self._write_from(buffer)
         else:  # with no memory for a copy, training must wait until the live state is on disk
@@ -181,7 +179,7 @@ class StateSaver:
                 self.pool.close()
 
     @property
-    def _has_spare(self) -> bool:
+    def _may_use_third(self) -> bool:
         return self.interval is not None and self.interval.is_frequent
 
     def _open_pool(self) -> SnapshotSettings:
@@ -197,7 +195,7 @@ class StateSaver:
             self.pool = BufferPool(len(node.ranks), node.open_buffers)
         return settings
 
-    def _first_boundary(self, step: int, progress: Progress) -> None:
+    def _first_boundary(self, step: int, progress: GetProgress) -> None:
         """The optimizers have made their state by now, and what is no replica has had a step in which to show it."""
         assert self._weights is not None
         self._weights.at_first_boundary()
@@ -217,19 +215,19 @@ class StateSaver:
         may_rescue = self._may_rescue and bool(self._replicas)
         return self._tuner.interval(size, self.interval or SnapshotInterval(), may_rescue)
 
-    def _copy(self, step: int, progress: Progress, is_snapshot: bool) -> None:
+    def _copy(self, step: int, progress: GetProgress, is_snapshot: bool) -> None:
         self._device.synchronize()  # before the clock starts: this wait is the step's own time
         began = time.perf_counter()
         capture = self._capture(step, progress, None)
         overhead = time.perf_counter() - began
         if is_snapshot:
-            self._snapshots.write_snapshot(capture, has_spare=self._has_spare)
+            self._snapshots.write_snapshot(capture, may_use_third=self._may_use_third)
             self._since_snapshot = 0
         else:
             self._snapshots.write_record(capture)
         (self._tuner.snapshots if is_snapshot else self._tuner.records).append(overhead + self._snapshots.copy_time)
 
-    def _capture(self, step: int, progress: Progress, labels: Labels | None) -> Capture:
+    def _capture(self, step: int, progress: GetProgress, labels: Labels | None) -> Capture:
         """`labels` is None unless a checkpoint is to be written from it."""
         assert self._weights is not None
         self._weights.agree(self._peers)
@@ -323,7 +321,7 @@ class _BackgroundWriter:
     def _write(self, read: Callable[[], RankSnapshot]) -> Path:
         began, snapshot, node = time.monotonic(), read(), self._node
         if node.count > 1:
-            snapshot.keep_replicas(lambda key: zlib.crc32(ascii(key).encode()) % node.count == node.number)
+            snapshot.keep_replicas(lambda key: int(files.digest(key), 16) % node.count == node.number)
         if problem := self._peers.first_problem(snapshot.find_non_finite()):
             self._diverged_attempt = snapshot.metadata["attempt"]
             count = self._peers.decide(node.report_divergence(self._diverged_attempt)["count"], max)

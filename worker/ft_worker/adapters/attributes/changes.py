@@ -11,7 +11,7 @@ from ft_worker import torch_private
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.codec import KEEP_CURRENT, Decoder, Encoder, MissingObject, Unsaveable
 from ft_worker.adapters.attributes.origins import Contents, Origins, device_of
-from ft_worker.adapters.generators import Modes
+from ft_worker.adapters.implicit_state import Modes
 
 _ABSENT = object()
 _DELETED = ("gone",)
@@ -37,7 +37,7 @@ class AttributeTable:
         self.changed: set[str] = set()
         self._name, self.owner, self._live, self._is_tracked, self._origins = name, owner, live, is_tracked, origins
         self._ids = self._first_ids = [*map(id, live.values())]
-        self.set_each_epoch: set[str] = set()  # by the hooks that begin it
+        self.set_each_epoch: set[str] = set()  # the attributes that the hooks at an epoch's start set
         self._set_at_start: dict[str, Any] = {}  # as the hooks that begin the training have set them
         self._first = {key: value for key, value in live.items() if is_tracked(key)}
         self._contents: dict[str, Contents] = {}
@@ -72,7 +72,7 @@ class AttributeTable:
                 self._iterators.add(key)
 
     def note_settings(self, keys: Iterable[str] | None = None) -> None:
-        """Without `keys`, take the whole numbers, round numbers and texts that have just been set."""
+        """Note attributes as settings. By default, the integers, round floats and strings that hooks have set."""
         live = self._live
         if keys is None:
             keys = [key for key, value in live.items() if _is_round(value) and value is not self._first.get(key)]
@@ -84,7 +84,7 @@ class AttributeTable:
         return sorted(self._set_at_start)
 
     def plain_attributes(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
-        """Return the live ones and the first, if only an assignment can change them and there has been none."""
+        """Return the live attributes and their first values, if only assignment can change them and none has."""
         return None if self.changed or self._contents or self._iterators else (self._live, self._first)
 
     def iterators(self) -> list[str]:
@@ -225,7 +225,7 @@ def _kinds_in(modules: dict[str, Any]) -> dict[str, str]:
 
 
 def layers_of(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
-    """Leave out torch's wrappers, which come and go, also from the paths."""
+    """Like `named_modules`, without torch's wrappers such as DDP, which a restarted script may apply differently."""
     for path, module in model.named_modules():
         is_torchs = type(module).__module__.startswith(("torch.distributed", "torch._dynamo", "torch.nn.parallel"))
         if not is_torchs or kinds.names_in_own_code(type(module)) is not None:
@@ -233,7 +233,7 @@ def layers_of(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
 
 
 def model_state_members(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    """Name what the model's own state covers."""
+    """Yield the modules and tensors that the model's own `state_dict` covers, each with a name."""
     for path, module in layers_of(model):
         yield f"model.{path}", module
         unsaved = unsaved_buffers(module)

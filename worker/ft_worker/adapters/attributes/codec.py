@@ -15,7 +15,7 @@ import torch
 
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.origins import Origins, device_of
-from ft_worker.adapters.generators import Generators, Modes
+from ft_worker.adapters.implicit_state import Modes, generator_state, is_generator, restore_generator
 from ft_worker.errors import CheckpointError
 from ft_worker.state.serialize import serialize
 
@@ -70,8 +70,8 @@ class Encoder:
         kind = type(value)
         if isinstance(value, tuple | frozenset):
             return "frozen", self._name_of(kind, None), self._members(value)
-        if Generators.is_generator(value):
-            return "generator", self._label(value, path), *Generators.state_dict(value)
+        if is_generator(value):
+            return "generator", self._label(value, path), *generator_state(value)
         if isinstance(value, dict):
             factory = self._encode_factory(getattr(value, "default_factory", None)) if path is None else None
             return "dict", self._label(value, path), self._name_of(kind, path), factory, self._table(value, path)
@@ -181,7 +181,7 @@ class Decoder:
                 Modes(module).load_state_dict(modes)
                 return module
             case ("generator", label, kind, state):
-                self._made[label] = Generators.load_state_dict(self._origins.objects.get(label), kind, state)
+                self._made[label] = restore_generator(self._origins.objects.get(label), kind, state)
                 return self._made[label]
             case ("frozen", name, members):
                 kind = _class_named(name, (tuple, frozenset))

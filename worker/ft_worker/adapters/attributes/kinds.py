@@ -33,7 +33,7 @@ _FRAMEWORKS = {
     *("builtins", "abc", "typing", "torch", "torchmetrics", "ft_worker"),
     *("lightning", "lightning_fabric", "pytorch_lightning", "transformers", "accelerate", "huggingface_hub", "peft"),
 }
-# What these make belongs to the process, which makes it again.
+# Objects of these modules are *handles*, such as locks and loggers. They are not saved: each process makes its own.
 _HANDLE_MODULES = re.compile(
     r"(_?thread(ing)?|multiprocessing|concurrent|queue|subprocess|socket|logging|loguru|weakref|tempfile|_?csv|psutil|tqdm"
     r"|rich|wandb|mlflow|tensorboardX|matplotlib|lightning\w*|pytorch_lightning|accelerate|datasets|ft_worker"
@@ -84,7 +84,7 @@ def is_record(kind: type) -> bool:
 
 
 def is_live_iterator(value: Any) -> bool:
-    """An iterator's position can be neither read nor set."""
+    """Whether it is an iterator that may still advance. Its position can be neither saved nor restored."""
     is_spent = isinstance(value, types.GeneratorType) and value.gi_frame is None
     return isinstance(value, Iterator) and not is_spent and not is_handle(value) and not is_record(type(value))
 
@@ -120,7 +120,7 @@ def name_of(thing: Any) -> str | None:
 
 
 def location_of(function: Any) -> tuple[str, int] | None:
-    """For one with no closure, such as `lambda: 0`, return the function that makes it, and its number there."""
+    """For a function with no closure, such as `lambda: 0`, return the function that defines it and its index there."""
     if not isinstance(function, types.FunctionType) or function.__closure__ or function.__defaults__:
         return None
     maker = f"{function.__module__}:{function.__qualname__.partition('.<locals>')[0]}"

@@ -21,8 +21,8 @@ import xxhash
 
 from ft_worker import torch_private
 from ft_worker.adapters.attributes import kinds
-from ft_worker.adapters.generators import Generators
-from ft_worker.state.placement import is_plain, leading_bytes
+from ft_worker.adapters.implicit_state import is_generator
+from ft_worker.state.placement import is_plain, leading_bytes_by_device
 from ft_worker.state.serialize import fingerprint
 
 _MAX_DEPTH, _MAX_MEMBERS, _SAMPLES = 8, 256, 16
@@ -63,7 +63,7 @@ class Origins:
         self.made_at = time.monotonic()
 
     def add(self, path: str, value: Any, *, is_written: bool = False, is_broadcast: bool = False) -> Contents:
-        """DDP writes to a buffer at each step, with `is_broadcast`, although it stays the same."""
+        """Track `value` and its members. `is_broadcast` is for a buffer that DDP rewrites, unchanged, at each step."""
         contents, seen = Contents(), set[int]()
 
         def visit(path: str, value: Any, depth: int) -> None:
@@ -77,7 +77,7 @@ class Origins:
                 members = self._watch(path, value, contents, is_new)
             elif kinds.is_handle(value):
                 return
-            elif Generators.is_generator(value) or kinds.is_array(value) or kinds.is_stateful(value):
+            elif is_generator(value) or kinds.is_array(value) or kinds.is_stateful(value):
                 contents.writable.add(path)
                 if is_new:
                     self._note(path, value, is_written, is_broadcast)
@@ -95,17 +95,17 @@ class Origins:
         return contents
 
     def find_writes(self) -> None:
-        """Bring `written` up to date. What is in it stays there."""
+        """Add the paths of the objects that have changed to `written`. A path is never taken out again."""
         waiting = {path: self.objects[path] for path in self._signatures.keys() - self.written}
         tensors = {path: waiting.pop(path) for path in sorted(waiting) if _has_leading_bytes(waiting[path])}
         counts = [self._count(path, each) for path, each in tensors.items()]
-        now = counts, _leading_bytes_of(tensors.values())  # with one copy from the device for them all
+        now = counts, leading_bytes_by_device(tensors.values())
         if now != self._of_tensors:
             self._of_tensors, waiting = now, waiting | tensors
         self.written |= {at for at, each in waiting.items() if self._signature(at, each) != self._signatures[at]}
 
     def has_changed_unseen(self, path: str) -> bool:
-        """Whether it is a library's object that pickles otherwise than at the first call. This is slow."""
+        """Say whether it is a library's object whose pickle has changed since the first call. This is slow."""
         value = self.objects[path]
         if path.startswith("@") or callable(value) or kinds.is_array(value) or kinds.is_handle(value):
             return False
@@ -135,7 +135,7 @@ class Origins:
     def _note(self, path: str, value: Any, is_written: bool, is_broadcast: bool) -> None:
         if isinstance(value, torch.nn.Module):
             self.modules[path] = value
-        if is_written or Generators.is_generator(value):
+        if is_written or is_generator(value):
             self.written.add(path)
         else:
             if is_broadcast and isinstance(value, torch.Tensor) and value.numel() > _SMALL:
@@ -163,7 +163,7 @@ class Origins:
 
     def _signature(self, path: str, value: Any) -> object:
         if _has_leading_bytes(value):
-            return self._count(path, value), _leading_bytes_of([value])
+            return self._count(path, value), leading_bytes_by_device([value])
         if isinstance(value, np.ndarray):
             is_small = value.nbytes <= _MAX_HASHED
             sample = value if is_small else value.flat[np.linspace(0, value.size - 1, _SMALL, dtype=np.int64)]
@@ -194,11 +194,3 @@ def _outline(module: torch.nn.Module) -> object:
 def _has_leading_bytes(value: Any) -> bool:
     is_dense = isinstance(value, torch.Tensor) and is_plain(value) and not value.is_meta
     return is_dense and value.numel() > 0 and 0 not in value.stride()
-
-
-def _leading_bytes_of(tensors: Iterable[torch.Tensor]) -> list[bytes]:
-    """A write through `.data` is not counted, and shows only in the content."""
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for each in tensors:
-        by_device.setdefault(each.device, []).append(leading_bytes(each))
-    return [torch.cat(some).cpu().numpy().tobytes() for some in by_device.values()]

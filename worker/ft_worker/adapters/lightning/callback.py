@@ -77,7 +77,7 @@ class LightningCallback:
         self._monitor, self._undo = AdapterClient(), contextlib.ExitStack()
         self._undo.callback(self._monitor.shutdown_workload_monitoring)
         fit = Fit(place, start, self._schedule(), self._monitor, is_required=not self.is_added_by_launcher)
-        self._undo.enter_context(driver.attached(trainer, fit))
+        driver.attach(self._undo, trainer, fit)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._end()
@@ -154,6 +154,5 @@ def start_of_fit(trainer: Any, module: Any, data: Any, ckpt_path: Any) -> FitSta
     hints = [trainer.max_epochs, trainer.max_steps, trainer.default_root_dir]
     hints += [getattr(each, "ft_own", None) for each in trainer.loggers]
     hints += [getattr(each, name, None) for each in trainer.checkpoint_callbacks for name in ("dirpath", "filename")]
-    return start_of(
-        module, settings, [module, data, data.dataset if isinstance(data, DataLoader) else None], hints, ckpt_path
-    )
+    owners = [module, data, data.dataset if isinstance(data, DataLoader) else None]
+    return start_of(module, settings, owners, hints, ckpt_path)

@@ -16,8 +16,9 @@ LoaderPosition = tuple[int, int, str, str] | None
 
 
 class ResumableLoaders:
-    def __init__(self, sign_of_life: Callable[[], None]) -> None:
-        self.states, self.sign_of_life = LoaderStates(), sign_of_life
+    def __init__(self, on_progress: Callable[[], None]) -> None:
+        """`on_progress` is called for each batch that a resume reads again, so that the rank does not look hung."""
+        self.states, self.on_progress = LoaderStates(), on_progress
         self.loads: dict[str, str] = {}  # for "train" and "val": the conditions in which the script last made them
         self.rng_at_position: dict[str, Any] | None = None
         self.yields_nothing = False  # while Lightning begins passes that must not touch the loaders yet
@@ -127,7 +128,7 @@ class _EpochLoader:
     def _resume(self, passes: int, done: int, pass_state: str, cursor: str) -> Iterator[Any]:
         owner, self._passes, self._done = self._owner, passes, done
         owner.pop_earlier_use(self._loader)
-        batches = owner.states.resume_pass(self._key, self._new_pass(), pass_state, cursor, done, owner.sign_of_life)
+        batches = owner.states.resume_pass(self._key, self._new_pass(), pass_state, cursor, done, owner.on_progress)
         if owner.rng_at_position:
             rng.restore(owner.rng_at_position)
         return batches

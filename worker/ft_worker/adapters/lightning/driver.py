@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,26 +25,22 @@ from ft_worker.training.session import Session
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
 
 
-@contextlib.contextmanager
-def attached(trainer: Any, fit: Fit) -> Iterator[None]:
-    """Enter it in the `setup` hook, since `configure_optimizers` may already begin the first pass over the data."""
-    with contextlib.ExitStack() as undo:
-        if problem := _why_unsupported(trainer):
-            use_heartbeats_only(fit.monitor, LightningDriver.name, problem)
-            loggers.drop_rows(None, trainer.loggers)
-        elif not trainer.fast_dev_run:
-            undo.enter_context(private.listening(trainer, driver := LightningDriver(trainer, fit)))
-            patching.wrap(undo, trainer, "save_checkpoint", driver.save)
-        patching.wrap(undo, trainer, "save_checkpoint", functools.partial(in_checkpoint_section, fit.monitor))
-        yield
+def attach(undo: contextlib.ExitStack, trainer: Any, fit: Fit) -> None:
+    """Call it in the `setup` hook, since `configure_optimizers` may already begin the first pass over the data."""
+    if problem := _why_unsupported(trainer):
+        use_heartbeats_only(fit.monitor, LightningDriver.name, problem)
+        loggers.drop_rows(None, trainer.loggers)
+    elif not trainer.fast_dev_run:
+        private.add_listener(undo, trainer, driver := LightningDriver(trainer, fit))
+        patching.wrap(undo, trainer, "save_checkpoint", driver.save)
+    patching.wrap(undo, trainer, "save_checkpoint", functools.partial(in_checkpoint_section, fit.monitor))
 
 
 def _why_unsupported(trainer: Any) -> str:
     """Return what rules out patching the loops at all, or ""."""
     package, strategy = private.package_of(trainer), trainer.strategy
-    if not private.is_supported(package):
-        versions = " to ".join(dict.fromkeys(f"{major}.{minor}" for major, minor in (private.OLDEST, private.NEWEST)))
-        return f"{package.__name__} is {package.__version__}, and the supported versions are {versions}"
+    if problem := patching.why_version_unsupported(package, *private.VERSIONS):
+        return problem
     kinds = tuple(getattr(package.strategies, name, ()) for name in _STRATEGIES)
     if not isinstance(strategy, kinds) or strategy.handles_gradient_accumulation or strategy.root_device.type == "xla":
         return f"{type(strategy).__name__} is not supported"

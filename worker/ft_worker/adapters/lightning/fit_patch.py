@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ft_worker.adapters import places
+from ft_worker.adapters import patching, places
 from ft_worker.adapters.lightning import loggers, private, subprocess_ranks
 from ft_worker.adapters.lightning.callback import LightningCallback, start_of_fit
 
@@ -37,6 +37,6 @@ def adapt(package: ModuleType) -> None:
             trainer.callbacks = [each for each in trainer.callbacks if not getattr(each, "is_added_by_launcher", False)]
 
     package.Trainer.fit = fit
-    if private.is_supported(package):
+    if not patching.why_version_unsupported(package, *private.VERSIONS):
         subprocess_ranks.adapt(package)
         loggers.adapt(package)

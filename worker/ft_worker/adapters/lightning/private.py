@@ -5,9 +5,8 @@ import contextlib
 import dataclasses
 import functools
 import operator
-import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -16,7 +15,7 @@ import torch
 from ft_worker.adapters import patching
 from ft_worker.adapters.lightning import PACKAGES
 
-OLDEST, NEWEST = (2, 4), (2, 6)
+VERSIONS = (2, 4), (2, 6)  # the oldest and the newest that are supported
 
 _TRACKERS = {
     f"{path}.{which}": operator.attrgetter(f"{path}.{which}")
@@ -46,10 +45,6 @@ _OF_MODEL_CHECKPOINT = ("_last_global_step_saved", "_last_checkpoint_saved", "_d
 
 def package_of(trainer: Any) -> ModuleType:
     return next(each for each in map(sys.modules.get, PACKAGES) if each and isinstance(trainer, each.Trainer))
-
-
-def is_supported(package: ModuleType) -> bool:
-    return OLDEST <= tuple(map(int, re.findall(r"\d+", getattr(package, "__version__", ""))[:2])) <= NEWEST
 
 
 class FitListener(Protocol):
@@ -86,36 +81,33 @@ class FitListener(Protocol):
     def before_fetch_ahead(self) -> None: ...
 
 
-@contextlib.contextmanager
-def listening(trainer: Any, listener: FitListener) -> Iterator[None]:
+def add_listener(undo: contextlib.ExitStack, trainer: Any, listener: FitListener) -> None:
     """Lightning's hooks come before a batch's or an epoch's last effects, so the listener goes into the loops."""
     fit_loop, epoch_loop, val_loop = _loops(trainer)
-    with contextlib.ExitStack() as undo:
-        wrap = functools.partial(patching.wrap, undo)
+    wrap = functools.partial(patching.wrap, undo)
 
-        def patch_loader(original: Callable[[], None]) -> None:
-            original()
-            if not isinstance(fit_loop._combined_loader, _CombinedLoader):
-                patching.mix_in(undo, fit_loop._combined_loader, _CombinedLoader, listener)
+    def patch_loader(original: Callable[[], None]) -> None:
+        original()
+        if not isinstance(fit_loop._combined_loader, _CombinedLoader):
+            patching.mix_in(undo, fit_loop._combined_loader, _CombinedLoader, listener)
 
-        def load_if_due(kind: str, original: Callable[[], None]) -> None:
-            loop = loop_of(trainer, kind)
-            if loop._combined_loader is None or getattr(loop, f"_should_reload_{kind}_dl"):
-                listener.load_data(kind, original)
+    def load_if_due(kind: str, original: Callable[[], None]) -> None:
+        loop = loop_of(trainer, kind)
+        if loop._combined_loader is None or getattr(loop, f"_should_reload_{kind}_dl"):
+            listener.load_data(kind, original)
 
-        patching.mix_in(undo, fit_loop, _FitLoop, listener)
-        wrap(trainer, "_run_stage", listener.run_stage)
-        wrap(trainer, "_run_sanity_check", listener.check_sanity)
-        wrap(fit_loop, "setup_data", functools.partial(load_if_due, "train"))
-        wrap(val_loop, "setup_data", functools.partial(load_if_due, "val"))
-        wrap(fit_loop, "_load_combined_loader_states", patch_loader)  # the last call before a new loader's first pass
-        wrap(fit_loop, "run", listener.run_loop)
-        wrap(fit_loop, "on_advance_start", listener.begin_epoch)
-        wrap(fit_loop, "on_run_start", listener.begin_training)
-        wrap(fit_loop, "on_advance_end", listener.end_epoch)
-        wrap(epoch_loop, "on_run_start", listener.begin_batches)
-        wrap(epoch_loop, "on_advance_end", listener.end_batch)
-        yield
+    patching.mix_in(undo, fit_loop, _FitLoop, listener)
+    wrap(trainer, "_run_stage", listener.run_stage)
+    wrap(trainer, "_run_sanity_check", listener.check_sanity)
+    wrap(fit_loop, "setup_data", functools.partial(load_if_due, "train"))
+    wrap(val_loop, "setup_data", functools.partial(load_if_due, "val"))
+    wrap(fit_loop, "_load_combined_loader_states", patch_loader)  # the last call before a new loader's first pass
+    wrap(fit_loop, "run", listener.run_loop)
+    wrap(fit_loop, "on_advance_start", listener.begin_epoch)
+    wrap(fit_loop, "on_run_start", listener.begin_training)
+    wrap(fit_loop, "on_advance_end", listener.end_epoch)
+    wrap(epoch_loop, "on_run_start", listener.begin_batches)
+    wrap(epoch_loop, "on_advance_end", listener.end_batch)
 
 
 class _FitLoop:

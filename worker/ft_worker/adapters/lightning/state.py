@@ -15,7 +15,7 @@ from ft_worker.adapters.attributes.changes import model_state_members
 from ft_worker.adapters.attributes.kinds import STATE_ERRORS
 from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.extra_state import FitState, StateFilter, describe
-from ft_worker.adapters.generators import Modes
+from ft_worker.adapters.implicit_state import Modes
 from ft_worker.adapters.lightning import PACKAGES, private
 from ft_worker.protocol.client import notice, notice_inexact
 from ft_worker.state import tree

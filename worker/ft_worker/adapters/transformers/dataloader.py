@@ -20,7 +20,7 @@ import xxhash
 from torch.utils.data import DataLoader
 
 from ft_worker import torch_private
-from ft_worker.adapters.generators import Generators
+from ft_worker.adapters.implicit_state import generator_state, is_generator, restore_generator
 from ft_worker.data.batch_sampler import SamplerProxy
 from ft_worker.data.introspection import LoaderInfo
 from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
@@ -54,12 +54,12 @@ class _PassState:
 
 
 class ResumableLoaders:
-    def __init__(self, trainer: Any, check: IdentityCheck, sign_of_life: Callable[[], None]) -> None:
+    def __init__(self, trainer: Any, check: IdentityCheck, on_progress: Callable[[], None]) -> None:
         base = _base_of(trainer.callback_handler.train_dataloader)
         loading = _within([getattr(base, "dataset", None), trainer.data_collator], "dataset", "data_collator")
         sampling = _within([base], "batch_sampler", "sampler")
         self.attributes = LoaderAttributes([*loading, *sampling, trainer.eval_dataset])
-        self._loading, self._sign_of_life, self._rng = loading, sign_of_life, RngStateCache()
+        self._loading, self._on_progress, self._rng = loading, on_progress, RngStateCache()
         self._state: _PassState | None = None
         self._worker_starts: dict[int, _Point] = {}  # by loader
         self._draws, self._check = _WorkerDraws(), check
@@ -125,7 +125,7 @@ class ResumableLoaders:
     def _may_have_drawn(self, state: _PassState) -> bool:
         """What a worker draws from its copy of a dataset's or collator's generator cannot be seen."""
         values = (value for each in self._loading for value in getattr(each, "__dict__", {}).values())
-        return state.have_workers_drawn or any(map(Generators.is_generator, values))
+        return state.have_workers_drawn or any(map(is_generator, values))
 
     def _replay(self, loader: Any, state: _PassState, skip: int) -> tuple[Iterator[Any], int]:
         """Return the rest of the pass, and a digest of the batch before it."""
@@ -149,7 +149,7 @@ class ResumableLoaders:
                 batch = next(batches, _NOTHING)
                 if number == 0 and LoaderInfo(base).is_stream:
                     after_first = rng.capture_host()
-                self._sign_of_life()
+                self._on_progress()
         return batches, _digest(batch)
 
     def _recording(self, batches: Iterator[Any], unstarted: Any) -> Iterator[Any]:
@@ -252,7 +252,7 @@ class LoaderAttributes:
         return [
             (
                 _changed_numbers(table, first),
-                {key: Generators.state_dict(value) for key, value in table.items() if Generators.is_generator(value)},
+                {key: generator_state(value) for key, value in table.items() if is_generator(value)},
             )
             for table, first in zip(self._tables, self._first, strict=True)
         ]
@@ -262,16 +262,16 @@ class LoaderAttributes:
             if numbers is not None:
                 table.update({key: first[key] for key in _changed_numbers(table, first) or () if key in first})
                 table.update({key: os.getpid() if value == _OWN_PID else value for key, value in numbers.items()})
-            made_later = [key for key in table if Generators.is_generator(table[key]) and key not in generators]
+            made_later = [key for key in table if is_generator(table[key]) and key not in generators]
             table.update(dict.fromkeys(made_later))  # their owner makes them on first use
             for key, state in generators.items():
-                table[key] = Generators.load_state_dict(table.get(key), *state)
+                table[key] = restore_generator(table.get(key), *state)
 
 
 def _changed_numbers(table: dict[str, Any], first: dict[str, Any]) -> dict[str, Any] | None:
     """Return None if something else has changed too: the numbers may describe that, as one of a cached shard does."""
     changed = {key: value for key, value in table.items() if value is not first.get(key, _NOTHING)}
-    if all(type(value) in _NUMBERS or Generators.is_generator(value) for value in changed.values()):
+    if all(type(value) in _NUMBERS or is_generator(value) for value in changed.values()):
         numbers = {key: value for key, value in changed.items() if type(value) in _NUMBERS}
         return numbers | {key: _OWN_PID for key in numbers if "pid" in key.lower() and numbers[key] == os.getpid()}
     return None

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed.tensor import DTensor
@@ -19,6 +19,7 @@ from ft_worker.adapters.transformers.private import Call, Epoch, StepMetrics
 from ft_worker.adapters.transformers.state import TrainingState
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
+from ft_worker.state.stateful import unwrapped
 from ft_worker.training.session import Session
 
 _DISTRIBUTED_TYPES = ("NO", "MULTI_CPU", "MULTI_GPU")
@@ -33,9 +34,8 @@ _HYPERPARAMETERS = (
 
 def why_unsupported(trainer: Any, *, is_trial: bool) -> str:
     """Return what rules out patching the loop at all, or "". It is the same on all ranks, and asks none of them."""
-    if not private.is_supported(version := sys.modules["transformers"].__version__):
-        versions = " to ".join(f"{major}.{minor}" for major, minor in (private.OLDEST, private.NEWEST))
-        return f"transformers is {version}, and the supported versions are {versions}"
+    if problem := patching.why_version_unsupported(sys.modules["transformers"], *private.VERSIONS):
+        return problem
     if is_trial:
         return "it is a trial of a hyperparameter search"
     if trainer.args.auto_find_batch_size:
@@ -52,25 +52,20 @@ def why_unsupported(trainer: Any, *, is_trial: bool) -> str:
 class TrainerDriver(Driver[TrainerLoops]):
     name, first_hook = "trainer.train", "on_train_begin"
 
-    def __init__(self, trainer: Any, fit: Fit, own_checkpoints: OwnCheckpoints) -> None:
+    def __init__(self, undo: contextlib.ExitStack, trainer: Any, fit: Fit, own_checkpoints: OwnCheckpoints) -> None:
+        """Patch the Trainer until `undo` closes. The session begins after `on_train_begin`, and ends with `undo`."""
         self._trainer, self._own_checkpoints = trainer, own_checkpoints
-        self._session, self._undo = AutoSession(self, fit), contextlib.ExitStack()
+        self._session, self._undo = AutoSession(self, fit), undo
         self._start = 0, 0  # the epoch and batch of the checkpoint that Trainer has loaded
         self._epoch = -1  # the last that Trainer has begun
         self._has_resumed = self._has_checked_state = False
-
-    @contextlib.contextmanager
-    def attached(self) -> Iterator[None]:
-        """Call `train` in this scope. The session begins only after `on_train_begin`, and ends with the scope."""
-        with self._undo as undo:
-            patching.wrap(undo, self._trainer.callback_handler, "call_event", self._on_event)
-            undo.enter_context(private.listening(self._trainer, self))
-            yield
+        patching.wrap(undo, trainer.callback_handler, "call_event", self._on_event)
+        private.add_listener(undo, trainer, self)
 
     # What the session asks
 
     def problem(self) -> str:
-        if (name := type(private.real_optimizer(self._trainer)).__name__) in _UNSAVEABLE_OPTIMIZERS:
+        if (name := type(unwrapped(self._trainer.optimizer)).__name__) in _UNSAVEABLE_OPTIMIZERS:
             return f"{name} does not give its state"
         if getattr(self._trainer.model, "is_quantized", False):
             return "the model is quantized"
@@ -181,7 +176,7 @@ class TrainerDriver(Driver[TrainerLoops]):
         return loops.is_resuming and (loops.epoch_to_resume is None or self._epoch < loops.epoch_to_resume)
 
     def _structure_now(self) -> list[object]:
-        trainer, optimizer = self._trainer, private.real_optimizer(self._trainer)
+        trainer, optimizer = self._trainer, unwrapped(self._trainer.optimizer)
         sizes = [len(each["params"]) for each in optimizer.param_groups]
         return [id(trainer.model), id(optimizer), id(trainer.lr_scheduler), sizes]
 

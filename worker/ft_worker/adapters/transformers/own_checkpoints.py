@@ -37,7 +37,7 @@ class OwnCheckpoints:
         return intact if is_damaged else given
 
     def forget_lost_best(self) -> None:
-        """The steps that were lost may have found a better one, and deleted this."""
+        """Forget the best checkpoint if it is gone. The steps that were lost may have replaced it by a better one."""
         state = self._trainer.state
         best = state.best_model_checkpoint
         if Peers.of_default_group().broadcast(best is not None and not os.path.isdir(best)):

@@ -10,14 +10,13 @@ import dis
 import functools
 import inspect
 import itertools
-import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from ft_worker.adapters import patching
 
-OLDEST, NEWEST = (5, 3), (5, 27)
+VERSIONS = (5, 3), (5, 27)  # the oldest and the newest that are supported
 
 _LOOPS = ("_inner_training_loop", "_run_epoch")
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
@@ -49,10 +48,6 @@ class StepMetrics(NamedTuple):
     learning_rate: Any = None
 
 
-def is_supported(version: str) -> bool:
-    return OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST
-
-
 def has_own_loop(trainer: Any) -> bool:
     """By a subclass, or by a library that patches Trainer."""
     module = sys.modules["transformers.trainer"]
@@ -65,8 +60,7 @@ def savers_of(trainer: Any) -> list[str]:
     return [name for name in ("_save_checkpoint", "_load_best_model") if hasattr(trainer, name)]
 
 
-@contextlib.contextmanager
-def listening(trainer: Any, listener: TrainListener) -> Iterator[None]:
+def add_listener(undo: contextlib.ExitStack, trainer: Any, listener: TrainListener) -> None:
     def init_training_state(original: Call) -> tuple[int, int]:
         listener.choose_start(*original())
         return 0, 0
@@ -74,14 +68,12 @@ def listening(trainer: Any, listener: TrainListener) -> Iterator[None]:
     def follow_step(original: Any) -> None:
         listener.follow_step(original, StepMetrics(original.args[1], original.keywords["learning_rate"]))
 
-    with contextlib.ExitStack() as undo:
-        patching.wrap(undo, trainer, "_init_training_state", init_training_state)
-        patching.wrap(undo, trainer, "_run_epoch", lambda original: listener.run_epoch(Epoch(trainer, original)))
-        patching.wrap(undo, trainer, "_maybe_log_save_evaluate", follow_step)
-        patching.wrap(undo, trainer, "_evaluate", listener.evaluate)
-        patching.wrap(undo, trainer, "_save_checkpoint", listener.save)
-        patching.wrap(undo, trainer, "_finalize_training", listener.finalize)
-        yield
+    patching.wrap(undo, trainer, "_init_training_state", init_training_state)
+    patching.wrap(undo, trainer, "_run_epoch", lambda original: listener.run_epoch(Epoch(trainer, original)))
+    patching.wrap(undo, trainer, "_maybe_log_save_evaluate", follow_step)
+    patching.wrap(undo, trainer, "_evaluate", listener.evaluate)
+    patching.wrap(undo, trainer, "_save_checkpoint", listener.save)
+    patching.wrap(undo, trainer, "_finalize_training", listener.finalize)
 
 
 def with_metrics(original: Any, metrics: StepMetrics) -> Call:
@@ -145,14 +137,6 @@ def sums(trainer: Any) -> dict[str, Any]:
 def undo_final_sum(trainer: Any) -> None:
     """The end of a training adds the loss that has not been logged, which the next log would add again."""
     trainer._total_loss_scalar -= trainer._tr_loss.item()
-
-
-def real_optimizer(trainer: Any) -> Any:
-    """Each `train` puts another of Accelerate's wrappers around it."""
-    optimizer = trainer.optimizer
-    while isinstance(optimizer, sys.modules["accelerate.optimizer"].AcceleratedOptimizer):
-        optimizer = optimizer.optimizer
-    return optimizer
 
 
 def kept_loaders(trainer: Any) -> dict[str, Any]:

@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 
-from ft_worker import torch_private
 from ft_worker.adapters.attributes.changes import model_state_members
 from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.extra_state import FitState, StateFilter, describe
-from ft_worker.adapters.generators import Generators, Modes
+from ft_worker.adapters.implicit_state import Modes, restore_generator
 from ft_worker.adapters.transformers import private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
 from ft_worker.state.serialize import deserialize, serialize
-from ft_worker.state.stateful import Stateful
+from ft_worker.state.stateful import Stateful, unwrapped
 
 # Of `trainer.state`. The rest comes from the arguments, and is as the restarted script has them.
 _PROGRESS = (
@@ -31,7 +30,7 @@ _OPEN_ENTRIES = 8  # the last of the log's, to which a callback may still add
 class TrainingState(FitState):
     def __init__(self, trainer: Any, on_unsaved: Callable[[str], None]) -> None:
         """Make it after `on_train_begin`, and before anything is restored."""
-        model, optimizer = torch_private.unwrap(trainer.model), private.real_optimizer(trainer)
+        model, optimizer = unwrapped(trainer.model), unwrapped(trainer.optimizer)
         self._describe, self._settings = partial(describe, model, type(optimizer).__name__), vars(trainer.args)
         script_attributes = _ScriptAttributes(trainer, on_unsaved)
         self.attributes = script_attributes.owner
@@ -121,12 +120,12 @@ class _ScriptAttributes(Stateful):
     """The attributes of the model, of the script's callbacks and those that export a state, and of a subclass."""
 
     def __init__(self, trainer: Any, on_unsaved: Callable[[str], None]) -> None:
-        model = torch_private.unwrap(trainer.model)
+        model = unwrapped(trainer.model)
         names = "args", "state", "control", "model", "model_wrapped", "optimizer", "lr_scheduler", "callback_handler"
         elsewhere = [
             *model_state_members(model),
             ("trainer", trainer),
-            ("real optimizer", private.real_optimizer(trainer)),
+            ("real optimizer", unwrapped(trainer.optimizer)),
         ]
         elsewhere += [(name, getattr(trainer, name)) for name in (*names, "train_dataset", "eval_dataset")]
         self._owners, seen = {"": trainer}, Counter[str]()
@@ -163,7 +162,7 @@ def _load_older_attributes(owners: dict[str, Any], saved: dict[str, Any]) -> Non
             if kind == "stateful":
                 table[key].load_state_dict(state)
             elif kind == "generator":
-                table[key] = Generators.load_state_dict(current, *state)
+                table[key] = restore_generator(current, *state)
             elif places:
                 table[key] = _into_own_tensors(state, places, serialize(current)[1])
             elif type(current) is type(state) and isinstance(current, list | dict | set):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 from ft_worker import active_session
@@ -30,7 +29,8 @@ def adapt(trainer_class: Any) -> None:
         if active_session.session is not None or (place := places.in_run_folder("transformers", "train")) is None:
             return original(trainer, *args, **kwargs)
         call = signature.bind(trainer, *args, **kwargs)
-        with places.inside_fit(), _sending_heartbeats(trainer) as monitor, contextlib.ExitStack() as undo:
+        with places.inside_fit(), contextlib.ExitStack() as undo:
+            monitor = _add_heartbeats(undo, trainer)
             if problem := why_unsupported(trainer, is_trial=call.arguments.get("trial") is not None):
                 use_heartbeats_only(monitor, TrainerDriver.name, problem)
             else:
@@ -38,14 +38,13 @@ def adapt(trainer_class: Any) -> None:
                 call.arguments["resume_from_checkpoint"] = own.choose_intact(given)
                 start = start_of(trainer.model, {}, [trainer.args, trainer.model, trainer.train_dataset], [], given)
                 fit = Fit(place, start, Schedule(_SAVE_EVERY, _KEEP), monitor, is_required=False)
-                undo.enter_context(TrainerDriver(trainer, fit, own).attached())
+                TrainerDriver(undo, trainer, fit, own)  # it patches the Trainer
             return original(*call.args, **call.kwargs)
 
     trainer_class.train = train
 
 
-@contextlib.contextmanager
-def _sending_heartbeats(trainer: Any) -> Iterator[RankMonitorClient]:
+def _add_heartbeats(undo: contextlib.ExitStack, trainer: Any) -> RankMonitorClient:
     """For any version of transformers. It patches the callback handler, so the script finds only its own callbacks."""
     monitor = AdapterClient()
 
@@ -71,10 +70,9 @@ def _sending_heartbeats(trainer: Any) -> Iterator[RankMonitorClient]:
         finally:
             monitor.end_section("validation")
 
-    with contextlib.ExitStack() as undo:
-        undo.callback(monitor.shutdown_workload_monitoring)
-        patching.wrap(undo, trainer.callback_handler, "call_event", on_event)
-        patching.wrap(undo, trainer, "evaluate", evaluate)
-        for name in private.savers_of(trainer):
-            patching.wrap(undo, trainer, name, functools.partial(sections.in_checkpoint_section, monitor))
-        yield monitor
+    undo.callback(monitor.shutdown_workload_monitoring)
+    patching.wrap(undo, trainer.callback_handler, "call_event", on_event)
+    patching.wrap(undo, trainer, "evaluate", evaluate)
+    for name in private.savers_of(trainer):
+        patching.wrap(undo, trainer, name, functools.partial(sections.in_checkpoint_section, monitor))
+    return monitor
