@@ -152,6 +152,27 @@ def test_a_librarys_object_in_a_state_dict_refuses_the_resume_only_once_it_has_c
     assert len(causes) == 1
 
 
+def test_an_object_whose_state_dict_cannot_be_saved_is_named_once_it_has_changed():
+    class Schedule:
+        steps = 0
+
+        def state_dict(self):
+            return {"steps": self.steps, "shape": lambda step: step}
+
+        def load_state_dict(self, state):
+            self.steps = state["steps"]
+
+    net, causes = Net(), []
+    net.schedule = Schedule()
+    attributes = AttributeTracker(model_state_members(net), causes.append)
+    attributes.add_model("net", net)
+    assert not attributes.state_dict()["lost"]
+
+    net.schedule.steps += 1
+
+    assert [attributes.state_dict()["lost"]] == causes == ["Net.schedule holds a Schedule"]
+
+
 def test_an_iterator_is_a_problem_from_the_start():
     (net := Net()).batches = itertools.cycle([1, 2])
     (attributes := AttributeTracker([], print)).add_model("net", net)

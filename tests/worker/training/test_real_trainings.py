@@ -163,7 +163,7 @@ def test_steps_that_an_iterator_feeds_are_refused_unless_the_script_skips_by_its
 def test_the_next_of_a_sweep_does_not_get_the_folder_of_one_that_a_restart_skips(
     tmp_path, monkeypatch, names, is_taken
 ):
-    monkeypatch.setattr(folder_choice, "_home", lambda: tmp_path / "records")
+    monkeypatch.setattr(folder_choice, "_records_folder", lambda: tmp_path / "records")
     (tmp_path / "records").mkdir()
     first, second = (tmp_path / each for each in names)
     folder_choice.remember(first, is_finished=True)

@@ -38,7 +38,7 @@ class FitRecord(msgspec.Struct):
     program: str = ""
     launch: str = ""  # the last launch that has had the state
     attempt: str = ""  # the last attempt that has asked for it
-    turn: int = 0  # the highest is the fit that the job had come to
+    turn: int = 0  # rises with each fit that begins, so the highest is the one that the job had reached
     is_finished: bool = False
     loggers: list[LoggerRecord] = []
     about: dict[str, Any] = {}  # from an older release's state. It has the command line, so it is never written

@@ -322,5 +322,5 @@ class FolderLock:
         return True
 
     def _write_secret(self) -> None:
-        """It renames, since the file may be another user's, or open somewhere, or another node may be writing it."""
+        """Replace the file whole: it may be another user's, or open somewhere, or being written by another node."""
         files.write_atomically(self._folder / _SECRET_FILE, self.secret or secrets.token_hex(32).encode())

@@ -65,7 +65,7 @@ class _Problems:
             cause: BaseException | None = error
             while cause is not None and not isinstance(cause, OSError | CheckpointError):
                 cause = cause.__context__  # torch.save hides a full disk behind an error about its zip file
-            # This goes by the system's own words, since an injected fault must cost no checkpoint.
+            # By the text and not the errno, so that an injected full disk does not make us remove a checkpoint.
             is_full = getattr(cause, "strerror", "") in map(os.strerror, (errno.ENOSPC, errno.EDQUOT))
             self.found.append((f"rank {self.rank}: {cause or repr(error)}", is_full))
 

@@ -38,7 +38,7 @@ class PassState:
     sampler_state: object = None
     length: int | None = None
     world_size: int | None = None
-    dealt_samples: int = 0  # used by all ranks before their number, or the batch size, last changed in this pass
+    dealt_samples: int = 0  # that all ranks had used when the world size or batch size last changed in this pass
     dealt_batches: int = 0  # by each rank, until then
     first_batch: Fingerprint | None = None
     workers: int = 0  # the number of workers that loaded the first batch
@@ -218,7 +218,7 @@ class LoaderPass:
         return batches
 
     def _compare_first(self, batch: object) -> None:
-        """A pass that is read again must begin with the same batch. An iterator may have drawn its order elsewhere."""
+        """Refuse a replayed pass that begins with another batch, as an iterator that was shuffled beforehand may."""
         saved = self._state.first_batch
         if saved and self._state.workers != self.info.workers:
             notice_inexact("a stream has another number of workers, so this epoch may repeat or miss samples")

@@ -34,10 +34,9 @@ class _Trace:
 
         self._torch, self._digests = torch, digests
         self.steps: dict[str, int] = {}  # finished, by optimizer
-        self._names: dict[int, str] = {}
-        self._kept: list[object] = []  # so that their ids are not used again
+        self._names: dict[Optimizer, str] = {}
         self._kinds = Counter[str]()
-        self._open_rows: dict[int, Row] = {}
+        self._open_rows: dict[Optimizer, Row] = {}
         self._inputs: deque[str] = deque(maxlen=_MAX_INPUTS)
         self._loaded = self._batch = ""
         self._has_saved = False
@@ -57,14 +56,14 @@ class _Trace:
     def before_step(self, optimizer: "Optimizer", *_: object) -> None:
         if not self._torch.compiler.is_compiling() and not self._only_makes_state(optimizer):
             row: Row = {"began_at": time.time(), "before": self._digests.of_optimizer(optimizer)}
-            if id(optimizer) not in self._names:
+            if optimizer not in self._names:
                 row |= self._register(optimizer, row["before"])
-            self._open_rows[id(optimizer)] = row
+            self._open_rows[optimizer] = row
 
     def after_step(self, optimizer: "Optimizer", *_: object) -> None:
-        if self._torch.compiler.is_compiling() or (row := self._open_rows.pop(id(optimizer), None)) is None:
+        if self._torch.compiler.is_compiling() or (row := self._open_rows.pop(optimizer, None)) is None:
             return
-        name = self._names[id(optimizer)]
+        name = self._names[optimizer]
         self.steps[name] += 1
         settings = [{key: each[key] for key in each if key != "params"} for each in optimizer.param_groups]
         row |= {
@@ -101,8 +100,7 @@ class _Trace:
         """Name an optimizer at its first step in this process, and find the step that it goes on from."""
         kind = f"{type(optimizer).__name__} {self._digests.of_shapes(optimizer)[:6]}"
         self._kinds[kind] += 1
-        self._names[id(optimizer)] = name = f"{kind} {self._kinds[kind]}"
-        self._kept.append(optimizer)
+        self._names[optimizer] = name = f"{kind} {self._kinds[kind]}"
         if os.environ[env_vars.ATTEMPT] == "0":
             self.steps[name] = 0
             return {}

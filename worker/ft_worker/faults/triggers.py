@@ -130,5 +130,5 @@ def _needs_file(fault: Injection) -> bool:
 
 
 def _is_in_save(fault: Injection) -> bool:
-    """`Run` takes its checksums from the files, so only what is damaged afterwards counts as damaged."""
+    """Whether it comes during a save. `Run` checksums what it has written, so its files are damaged only later."""
     return _needs_file(fault) and not (fault.kind == "damaged-checkpoint" and active_session.session)

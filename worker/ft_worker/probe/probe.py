@@ -49,7 +49,7 @@ class _Probe:
     def start(self) -> None:
         _allow_reading_by(ipc.peer_credentials(self.connection).pid)
         atexit.register(self._stop)
-        # The script would find a thread that `threading` had made. It inherits this mask, and so takes no signal.
+        # A `_thread` does not show in `threading.enumerate`. It inherits this mask, so it takes none of the signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             threading._register_atexit(self._report_uncaught)  # type: ignore[attr-defined]  # before threads are joined
@@ -138,7 +138,7 @@ class _Probe:
             client.send({"kind": "uncaught", "error": exceptions.describe(error)})
 
     def _stop(self) -> None:
-        """A thread that comes back from torch's native code while Python shuts down aborts the process."""
+        """End the thread at exit: returning from torch's native code while Python shuts down aborts the process."""
         if os.getpid() == self._pid:
             self._is_answering.acquire(timeout=_ANSWER_TIMEOUT)
             client.shut_down(self.connection)
@@ -156,7 +156,7 @@ def install() -> None:
 
 
 def attach() -> None:
-    """The launcher closes the connection of a process that it does not know as a rank, so a spawned one calls again."""
+    """Connect to the launcher. It turns away a process that it does not know as a rank, so a spawned one calls again."""
     global _probe
     if client.is_supervised() and not (_probe and _probe.slot and os.getsid(0) == os.getpid()):
         with contextlib.suppress(OSError):  # the launcher cannot be reached, and so knows that it has no probe here

@@ -102,7 +102,7 @@ class Rescue:
     def _before_step(
         self, _optimizer: object, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[tuple[object, ...], dict[str, object]] | None:
-        """A step with a closure, as each of Lightning's is, has the forward and backward passes still before it."""
+        """Note that the weights are about to change. With a closure, as in Lightning, that is only once it has run."""
         if not callable(closure := kwargs.get("closure")):
             self._note_step()
             return None
@@ -135,7 +135,7 @@ class Rescue:
         with target.locked(), self._step_lock:
             if any(each.header.sequence >= sequence for each in self._pool.candidates()):
                 return True
-            layout = Layout(capture.tensors, boundary.indices, 0, 1, "only replicas")
+            layout = Layout(capture.tensors, boundary.indices, 0, 1, "rescue")
             capture = capture._replace(header=capture.header._replace(sequence=sequence, is_for_disk=0))
             try:
                 return is_valid() and target.write(capture, layout, _Unpinned(self._device), is_valid)
@@ -144,7 +144,7 @@ class Rescue:
 
 
 class _Unpinned(Device):
-    """Pinning memory waits for the device, which may be stuck in a collective."""
+    """Copies as `device` does, but pins no memory: that waits for the device, which may be stuck in a collective."""
 
     def __init__(self, device: Device) -> None:
         self.copy = device.copy  # type: ignore[method-assign]

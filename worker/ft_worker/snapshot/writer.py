@@ -27,6 +27,7 @@ class SnapshotWriter:
         return self._shared is not None
 
     def layout(self, capture: Capture, content: Content) -> Layout:
+        """Return which pieces of the tensors go where in a buffer. It is worked out again only if they change."""
         layout = self._layouts.get(content)
         if layout is None or not layout.fits(capture.tensors):
             tensors, addresses = capture.tensors, self._replicas.addresses()
@@ -39,20 +40,21 @@ class SnapshotWriter:
     def forget_layouts(self) -> None:
         self._layouts.clear()
 
-    def write_snapshot(self, capture: Capture, *, may_use_third: bool) -> Buffer | None:
+    def write_snapshot(self, capture: Capture, *, has_third_buffer: bool) -> Buffer | None:
         """Return the buffer with the snapshot, or None if there is no room for one.
 
-        With `may_use_third`, a third buffer stands in while a checkpoint is being written from one of the other two.
+        With `has_third_buffer`, a third buffer stands in while a checkpoint is being written from one of the other two.
         """
-        layout = self.layout(capture, "share")
+        layout = self.layout(capture, "snapshot")
         if self._shared is not None:
-            free = [each for each in self._shared.snapshots[: 2 + may_use_third] if not each.is_held][:2]
+            usable = self._shared.snapshots[: 3 if has_third_buffer else 2]
+            free = [each for each in usable if not each.is_held][:2]
             try:
                 target = self._write(_to_replace(free, capture.header.step), capture, layout)
             except NoRoom as error:
                 self._give_up_shared(error)
             else:
-                if not may_use_third:
+                if not has_third_buffer:
                     self._reserve_in_background(free, target.size)
                 return target
         if capture.header.is_for_disk:
@@ -66,7 +68,7 @@ class SnapshotWriter:
         if self._shared is not None:
             try:
                 oldest = min(self._shared.records, key=lambda each: each.header.sequence)
-                self._write(oldest, capture, self.layout(capture, "no replicas"))
+                self._write(oldest, capture, self.layout(capture, "record"))
             except NoRoom as error:
                 self._give_up_shared(error)
 
@@ -106,9 +108,10 @@ def notice_disk_only(cause: str) -> None:
 
 
 def _to_replace(buffers: list[Buffer], step: int) -> Buffer:
-    """Return the buffer to overwrite, so that the other has a snapshot that all ranks are known to have finished.
+    """Return the buffer to overwrite. The other one must keep a snapshot that all ranks have finished writing.
 
-    A step's collectives prove that of the snapshot before the step. Two snapshots of one step have none between them.
+    Usually the older one goes: a step's all-reduce proves that every rank has written the snapshot before that step.
+    If the newer one is of this same step, nothing has proved that of it yet, so it goes instead.
     """
     older, newer = buffers[0], buffers[-1]
     if older.header.sequence > newer.header.sequence:

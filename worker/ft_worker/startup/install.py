@@ -15,11 +15,7 @@ from ft_worker.startup.import_callbacks import when_imported
 _FEATURE_MODULES = {
     "probe": "ft_worker.probe.probe",
     "trace": "ft_worker.faults.trace",
-    "lightning": "ft_worker.adapters.lightning",
-    "nvidia": "ft_worker.adapters.nvidia",
-    "spawn": "ft_worker.adapters.spawn",
-    "transformers": "ft_worker.adapters.transformers",
-    "wandb": "ft_worker.adapters.wandb",
+    **{name: f"ft_worker.adapters.{name}" for name in env_vars.ADAPTERS},
 }
 _LONGEST_SOCKET_FOLDER = 107 - len("/pymp-12345678/listener-12345678")  # a socket's path has 107 bytes at most
 
@@ -48,7 +44,7 @@ def become_rank(source_table_fd: int) -> None:
 
 
 def make_way_for_script(loaded: Collection[str]) -> None:
-    """Forget those of the `loaded` modules of which the script has its own, since its folder is not on the path yet."""
+    """Unload the `loaded` modules that would shadow the script's own. Its folder is not on the path yet."""
     script = sys.argv[0] if getattr(sys, "argv", None) else ""
     folder = os.path.dirname(os.path.realpath(script)) if os.path.isfile(script) else "."
     imported.update(loaded)

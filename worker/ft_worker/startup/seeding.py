@@ -55,7 +55,7 @@ def _seed_as(name: str | None) -> None:
 
 
 def _after_fork() -> None:
-    """Without us a fork has its parent's generators, but for Python's and those that are not loaded yet."""
+    """Reseed what Python would have seeded at random: `random`, and libraries imported later. A fork keeps the rest."""
     _set_name(_starting.get(get_ident()))
     _starting.clear()
 

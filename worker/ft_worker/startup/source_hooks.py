@@ -40,7 +40,7 @@ def install(table_fd: int | None = None) -> None:
 
 
 def replace_changed_script() -> None:
-    """Python is about to read the script, in C. Only another start can keep it from that."""
+    """If the script has been edited, exec Python again to run the kept text. No hook sees Python read a script."""
     arguments = getattr(sys, "argv", [""])
     is_file = arguments[0] not in ("", "-", "-c", "-m") and not os.path.isdir(arguments[0])
     try:
@@ -68,7 +68,7 @@ def _open_code(path: str) -> IO[bytes]:
 
 
 class _Open:
-    """An object, since a function would become a method of a class that holds it."""
+    """Replaces `open`. It is no function, since that would become a method of any class that holds it."""
 
     def __init__(self) -> None:
         functools.update_wrapper(self, _plain_open)

@@ -18,7 +18,8 @@ from ft_worker import torch_private
 from ft_worker.state import tree
 from ft_worker.state.state import info_of
 
-Content = Literal["share", "no replicas", "only replicas"]  # of a snapshot, a record and the rescue
+# A snapshot has this rank's share of the replicas and all else, a record no replicas, and the rescue only replicas.
+Content = Literal["snapshot", "record", "rescue"]
 _Cut = slice | int | None  # selects a piece of a tensor: some rows, one of the local shards, or all of it
 
 _traits = operator.attrgetter("__class__", "shape", "dtype")
@@ -101,9 +102,9 @@ class Layout:
             cuts: list[tuple[_Cut, list[int]]] = []
             if kind == "replica":
                 self.replica_indices.append(index)
-                if content != "no replicas":
-                    cuts = self._share(tensor, rank) if content == "share" else [(None, [0] * tensor.dim())]
-            elif content != "only replicas":
+                if content != "record":
+                    cuts = self._share(tensor, rank) if content == "snapshot" else [(None, [0] * tensor.dim())]
+            elif content != "rescue":
                 self.opaque_indices += [index] * (kind == "opaque")
                 cuts = [(None, [0] * tensor.dim())] * (kind == "own")
                 cuts += list(enumerate(torch_private.shard_offsets(tensor))) if kind == "shard" else []

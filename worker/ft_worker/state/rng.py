@@ -28,7 +28,7 @@ def capture() -> dict[str, object]:
 
 
 class RngStateCache:
-    """`capture`, for `serialize` only. Python's state is slow to pickle, and most scripts rarely change it."""
+    """A quicker `capture`, only for `serialize`. Python's state is slow to pickle, and seldom changes."""
 
     def __init__(self) -> None:
         self._python: object = None

@@ -207,7 +207,7 @@ def _part(name: str, owner: object, fsdp1_models: list[torch.nn.Module], named: 
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: StateDict) -> None:
-    """torch casts all state to its parameter's dtype, which rounds the float32 moments of bfloat16 weights."""
+    """Load, and undo torch's cast to each parameter's dtype, which rounds the float32 moments of bfloat16 weights."""
     optimizer.load_state_dict(state)
     # torch's own optimizers keep only scalars in another dtype than the weights. If a moment of theirs differs, the
     # script has changed the weights' dtype.

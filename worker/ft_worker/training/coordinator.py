@@ -199,7 +199,11 @@ def _conclude(by_rank: object) -> _Conclusion:
 
 
 def _find_absentee(ranks: list[_RankStatus]) -> _Absentee | None:
-    """One collective ahead, a rank waits for the one that saves. It may also be on its way, since sends count too."""
+    """Find a rank that has skipped the `run.save()` in which another waits.
+
+    That is certain if it has passed a later boundary. It is only likely if it is one collective ahead, since sends
+    count as collectives too.
+    """
     if saver := next((each for each in ranks if each.is_in_save), None):
         for rank, each in enumerate(ranks):
             is_past = each.has_ended or each.boundaries > saver.boundaries

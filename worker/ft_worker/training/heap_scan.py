@@ -100,7 +100,7 @@ def _doubtful(objects: ScriptObjects) -> list[object]:
 
 
 def _rank_datasets(loaders: list[DataLoader[object]], others: list[Dataset[object]]) -> list[object]:
-    """Those of the loaders come first, the largest first. Others may get one later, or if many are parts of others."""
+    """Put the loaders' datasets first, by size. The rest may get a loader later, but many would be parts of one."""
     loaded = sorted((each.dataset for each in loaders if hasattr(each, "dataset")), key=_length, reverse=True)
     others = sorted(others, key=_length, reverse=True) if len(others) <= _MOST_DATASETS else []
     return list({id(each): each for each in (*loaded, *others)}.values())

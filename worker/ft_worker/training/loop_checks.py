@@ -81,7 +81,7 @@ class IteratorCheck:
             )
 
     def _leads_to_loop(self, iterator: object, frames: list[FrameType]) -> bool:
-        """It may go through other generators, such as tqdm's."""
+        """Whether it reads from the running loop of `Run`'s, directly or through other generators such as tqdm's."""
         if type(iterator) is GeneratorType:
             return iterator.gi_frame in frames and iterator.gi_code not in self._outside
         is_builtin = type(iterator) in (*_COUNTING, map, filter)
@@ -134,7 +134,7 @@ def _is_loader_iterator(kind: type) -> bool:
 
 
 def _iterators_in(wrapper: object) -> list[object]:
-    """`zip` and `map` keep theirs in a tuple. So do `zip` and `enumerate` their last result, which has none."""
+    """Return the iterators that it holds, also inside a tuple, which is where `zip` and `map` keep theirs."""
     held = (each for some in gc.get_referents(wrapper) for each in (some if type(some) is tuple else [some]))
     return [each for each in held if hasattr(type(each), "__next__")]
 

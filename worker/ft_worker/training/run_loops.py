@@ -172,7 +172,7 @@ class RunLoops(Loops):
 
     @contextlib.contextmanager
     def _undoing_evaluation(self) -> Iterator[None]:
-        """A loop that does not train leaves the position where it was, since only some ranks may run it."""
+        """Put the position back after a loop that did not train, since only some ranks may have run that."""
         before = self.position, self.has_ended_early, self._is_loop_finished, self._pass
         self._was_evaluation = False
         try:

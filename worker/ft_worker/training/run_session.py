@@ -143,7 +143,7 @@ class RunSession(Session[RunLoops]):
         super()._after_loading()
 
     def _stays_finished(self) -> bool:
-        """A `break` at the bottom of a body holds for the next launch too, unless the script may have moved it."""
+        """Whether the loops stay left after an earlier `break`. A new launch re-enters them if the program changed."""
         if self._was_finished_by != ANY_LAUNCH:
             return self._was_finished_by is not None and self._was_finished_by == env_vars.launch()
         check, saved = self.check, self.check.saved
@@ -171,7 +171,7 @@ class RunSession(Session[RunLoops]):
         self._is_other_than_finished = is_second and _finished[self.folder] != self._first_state
 
     def _fingerprint_at_entry(self) -> str:
-        """A later phase's weights were trained the first time and loaded the next, so their writes do not count."""
+        """Ignore the write counts of weights that an earlier phase has trained: a second run loads those instead."""
         is_later_phase = any(each.state for each in self._state.optimizers)
         return fingerprint([each.data for each in self._state.parameters]) if is_later_phase else self._fingerprint()
 

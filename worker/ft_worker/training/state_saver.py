@@ -128,11 +128,11 @@ class StateSaver:
         self._labels = labels
         self._update_replicas(are_alike)
         capture = self._capture(step, progress, labels)
-        if buffer := self._snapshots.write_snapshot(capture, may_use_third=self._may_use_third):
+        if buffer := self._snapshots.write_snapshot(capture, has_third_buffer=self._has_third_buffer):
             self._since_snapshot = 0
             self._write_from(buffer)
         else:  # with no memory for a copy, training must wait until the live state is on disk
-            layout = self._snapshots.layout(capture, "share")
+            layout = self._snapshots.layout(capture, "snapshot")
             self._background.start(lambda: capture.without_copy(layout), lambda _: None)
             self.wait()
         self._left_at = 0.0
@@ -179,7 +179,7 @@ class StateSaver:
                 self.pool.close()
 
     @property
-    def _may_use_third(self) -> bool:
+    def _has_third_buffer(self) -> bool:
         return self.interval is not None and self.interval.is_frequent
 
     def _open_pool(self) -> SnapshotSettings:
@@ -205,8 +205,8 @@ class StateSaver:
         self._update_replicas(self.compare_replicas())
         capture = self._capture(step, progress, None)
         is_cheap = not self._device.runs_ahead and all(map(is_plain, capture.tensors))
-        share, own = (self._snapshots.layout(capture, content).nbytes for content in ("share", "no replicas"))
-        self._size = SnapshotSize(share, own, len(capture.tensors), is_cheap)
+        snapshot, record = (self._snapshots.layout(capture, content).nbytes for content in ("snapshot", "record"))
+        self._size = SnapshotSize(snapshot, record, len(capture.tensors), is_cheap)
         self.interval = SnapshotInterval(*self._peers.broadcast(self._interval_for(self._size)))
         if self._tuner.budget or self.interval.has_records:
             self._copy(step, progress, is_snapshot=bool(self._tuner.budget))
@@ -221,7 +221,7 @@ class StateSaver:
         capture = self._capture(step, progress, None)
         overhead = time.perf_counter() - began
         if is_snapshot:
-            self._snapshots.write_snapshot(capture, may_use_third=self._may_use_third)
+            self._snapshots.write_snapshot(capture, has_third_buffer=self._has_third_buffer)
             self._since_snapshot = 0
         else:
             self._snapshots.write_record(capture)
@@ -251,7 +251,7 @@ class StateSaver:
         header = Header(self._sequence, step, int(labels is not None), self._peers.rank)
         capture = Capture(header, data, tensors, [values[name] for name in self._unreplicated])
         if self._rescue and self.interval and self.interval.has_records:
-            self._rescue.at_boundary(capture, self._snapshots.layout(capture, "no replicas"), metadata["quick_digest"])
+            self._rescue.at_boundary(capture, self._snapshots.layout(capture, "record"), metadata["quick_digest"])
         return capture
 
     def _update_replicas(self, are_alike: list[bool]) -> None:

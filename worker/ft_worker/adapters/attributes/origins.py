@@ -11,7 +11,7 @@ import operator
 import pickle
 import time
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,7 @@ import xxhash
 from ft_worker import torch_private
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.implicit_state import is_generator
+from ft_worker.errors import CheckpointError
 from ft_worker.state.placement import is_plain, leading_bytes_by_device
 from ft_worker.state.serialize import fingerprint
 
@@ -169,9 +170,17 @@ class Origins:
             sample = value if is_small else value.flat[np.linspace(0, value.size - 1, _SMALL, dtype=np.int64)]
             return xxhash.xxh3_64_intdigest(np.ascontiguousarray(sample).reshape(-1).view(np.uint8).data)
         try:
-            return fingerprint(value if isinstance(value, torch.Tensor) else value.state_dict())
+            return _fingerprint_of_saveable(value if isinstance(value, torch.Tensor) else value.state_dict())
         except Exception:  # a `state_dict` that the script never calls itself may fail in any way
             return None
+
+
+def _fingerprint_of_saveable(state: object) -> object:
+    """An entry that no checkpoint can hold, such as a function, must not hide the changes of the other entries."""
+    try:
+        return fingerprint(state)
+    except CheckpointError:
+        return [*map(_fingerprint_of_saveable, state.values())] if isinstance(state, Mapping) else None
 
 
 def pickle_digest(value: Any) -> int | None:

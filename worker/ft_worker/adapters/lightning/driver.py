@@ -106,7 +106,7 @@ class LightningDriver(Driver[LightningLoops]):
         return (loops := self._session.loops) is not None and loops.is_in_mid_epoch
 
     def run_stage(self, original: Callable[[], Any]) -> Any:
-        # The data say which fit this is. Their first pass draws random numbers, and so waits for its usual turn.
+        # The session needs the loaders now, to identify the fit. Their first pass draws random numbers, so it waits.
         self._loaders.yields_nothing = True
         self._has_put_off_first_pass = private.make_loaders(self._trainer)
         self._loaders.yields_nothing = False
@@ -181,7 +181,7 @@ class LightningDriver(Driver[LightningLoops]):
         return (loops := self._session.loops) is not None and loops.is_resuming
 
     def _load(self, make_loaders: Callable[[], None]) -> None:
-        """Workers that start before the session does must outlive a stop signal too."""
+        """Make the loaders. Workers that they start before the session has begun must survive a stop signal too."""
         self._is_loading = True
         with shielding_forked_workers(set() if self._session.loops else set(stop_signals())):
             make_loaders()

@@ -107,7 +107,7 @@ def _adapt_logger(kind: Any) -> None:
 
 
 def _move_at_once(logger: Any, place: places.Place) -> None:
-    """The script may ask for the folder before its fit. While it has had only one, it cannot have skipped a logger."""
+    """Move a new logger before the script asks for its folder. That is safe while the job has had only one fit."""
     known = _records(place)
     if len(known) == 1 and not known[0].is_finished and _earlier(place):
         for record in known[0].loggers:
@@ -126,7 +126,7 @@ def _move(logger: Any, record: "LoggerRecord") -> None:
 
 
 def _has_logged_before(logger: Any) -> bool:
-    """This holds in a launch that has not asked for the state too, since the fit may yet resume."""
+    """Whether an earlier attempt has logged in its folder. Other launches count too, since the fit may yet resume."""
     if "ft_name" not in vars(logger) or (place := places.in_run_folder("lightning", "fit", even_in_fit=True)) is None:
         return False
     if logger.ft_has_moved or _of_older_release(logger, place) == private.folder_of(logger):
@@ -188,7 +188,7 @@ def keep_rows(counts: list[int], loggers: list[Any]) -> None:
 
 
 def drop_rows(counts: list[int] | None, loggers: list[Any]) -> None:
-    """What is about to be redone will be logged again: all after `counts`, or without them all of this fit."""
+    """Drop the rows that are about to be logged again: those after `counts`, or with None all of this fit's."""
     for index, writer in enumerate(private.csv_writers(loggers)):
         gone = range(counts[index], writer.ft_rows) if counts and index < len(counts) else writer.ft_doubtful
         writer.ft_doubtful = range(0)

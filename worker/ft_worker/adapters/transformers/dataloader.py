@@ -123,7 +123,7 @@ class ResumableLoaders:
         return max(state.done - 3, 0) // (info.workers or 1) * (info.workers or 1)
 
     def _may_have_drawn(self, state: _PassState) -> bool:
-        """What a worker draws from its copy of a dataset's or collator's generator cannot be seen."""
+        """Whether workers may have drawn random numbers. Draws from a dataset's or collator's generator are unseen."""
         values = (value for each in self._loading for value in getattr(each, "__dict__", {}).values())
         return state.have_workers_drawn or any(map(is_generator, values))
 
@@ -183,7 +183,7 @@ class ResumableLoaders:
 
 
 def start_workers(loader: Any) -> None:
-    """Persistent workers draw a seed when they start, which an earlier attempt's had done."""
+    """Start a loader's persistent workers, so that they do not draw their seed again after the resume."""
     if LoaderInfo(base := _base_of(loader)).is_index_based:
         with torch_private.replace_sampler(base, SamplerProxy) as proxy:
             proxy.next_pass = iter(())

@@ -189,7 +189,7 @@ class _Batches:
 
 
 def _takes_long_next(trainer: Any) -> bool:
-    """All ranks must agree, and a callback may set `should_save` on one alone."""
+    """Whether an evaluation or a save follows. `should_save` is no guide: a callback may set it on one rank only."""
     state = trainer.state
     saves = trainer.args.save_strategy == "steps" and state.save_steps > 0 and state.global_step % state.save_steps == 0
     return bool(saves or trainer.control.should_evaluate)
