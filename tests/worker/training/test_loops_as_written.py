@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,6 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import ft_worker as ft
-from ft_worker.protocol import client
 
 
 class Script:
@@ -257,26 +257,73 @@ def test_a_persistent_validation_loader_that_run_is_given_resumes_exact(tmp_path
     assert "exact" not in capsys.readouterr().err
 
 
+def alone(make_loaders):
+    """A real restart does not have the loaders of earlier starts lying about."""
+    return lambda script: [gc.collect(), make_loaders(script)][1]
+
+
+def validating_by_itself(script, run):
+    for _ in run.epochs(3):
+        for x in run.batches(script.loader):
+            script.step(nn.functional.dropout(x))
+        list(script.kept)
+
+
 @pytest.mark.slow
-def test_a_persistent_loader_that_run_is_not_given_is_left_alone_and_the_user_is_told_what_to_do(tmp_path, capsys):
+@pytest.mark.parametrize("moments", [[2], [4], [6], [2, 5, 6, 9]], ids=str)
+def test_a_persistent_loader_that_the_script_iterates_itself_resumes_exact(tmp_path, capsys, moments):
+    assert_exact(tmp_path, validating_by_itself, *moments, before=alone(with_persistent_validation))
+    assert "exact" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_such_a_loader_draws_as_it_would_without_run_and_keeps_no_generator(tmp_path):
+    def start(name, dies_at=None):
+        script = Script(tmp_path / name, dies_at)
+        script.kept = alone(with_persistent_validation)(script)
+        with contextlib.suppress(InterruptedError):
+            script.execute(validating_by_itself)
+        assert script.kept.generator is None
+        return torch.rand(1)
+
+    start("broken", 5)
+    start("broken", 6)  # it ends before the loader has used the generator that it was lent
+    with_run = start("broken")
+
+    script = Script(tmp_path)
+    script.kept = with_persistent_validation(script)
+    script.run = SimpleNamespace(step=0, epochs=range, batches=iter)
+    validating_by_itself(script, script.run)
+    assert torch.rand(1) == with_run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("are_twins", [False, True])
+def test_a_zip_of_persistent_shuffled_loaders_resumes_exact(tmp_path, capsys, are_twins):
+    def before(script):
+        first, second = torch.randn(2, 4, 2)
+        data = first, first if are_twins else second
+        return [DataLoader(each, shuffle=True, num_workers=1, persistent_workers=True) for each in data]
+
     def loops(script, run):
         for _ in run.epochs(3):
-            for x in run.batches(script.loader):
-                script.step(x)
-            list(script.kept)
+            for x, y in run.batches(zip(*script.kept, strict=True)):
+                script.step(x + 2 * y)
 
-    script = Script(tmp_path / "warned")
-    script.kept = with_persistent_validation(script)
-    script.execute(loops)
-    assert script.kept.generator is None
-    assert "may not be exact: a loader with persistent workers" in capsys.readouterr().err
-
-    def as_advised(script):
-        return DataLoader(range(2), num_workers=1, persistent_workers=True, generator=torch.Generator())
-
-    client._noticed.clear()
-    assert_exact(tmp_path, loops, 6, before=as_advised)
+    assert_exact(tmp_path, loops, 2, 6, before=alone(before))
     assert "exact" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_started_persistent_loader_that_has_changed_by_the_resume_is_reported(tmp_path, capsys):
+    for dies_at, workers in (6, 1), (None, 2):
+        script = Script(tmp_path, dies_at)
+        script.kept = DataLoader(range(2), num_workers=workers, persistent_workers=True)
+        with contextlib.suppress(InterruptedError):
+            script.execute(validating_by_itself)
+        del script
+        gc.collect()
+    assert "may not be exact: a loader with persistent workers is not as it was" in capsys.readouterr().err
 
 
 def test_the_heap_is_walked_at_the_entry_the_first_loop_and_the_first_boundary_and_not_again(tmp_path, monkeypatch):

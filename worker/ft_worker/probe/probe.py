@@ -156,7 +156,7 @@ def install() -> None:
 
 
 def attach() -> None:
-    """Connect to the launcher. It turns away a process that it does not know as a rank, so a spawned one calls again."""
+    """Connect to the launcher. It refuses a process that it does not know as a rank, so a spawned one calls again."""
     global _probe
     if client.is_supervised() and not (_probe and _probe.slot and os.getsid(0) == os.getpid()):
         with contextlib.suppress(OSError):  # the launcher cannot be reached, and so knows that it has no probe here

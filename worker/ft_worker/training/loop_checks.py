@@ -1,4 +1,4 @@
-"""Finds iterators and loaders around `Run`'s loops whose place a resume could not restore."""
+"""Deals with the iterators and loaders around `Run`'s loops that would not resume exactly by themselves."""
 
 import gc
 import itertools
@@ -13,9 +13,11 @@ import xxhash
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from ft_worker.errors import CheckpointError
+from ft_worker.protocol import files
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.torch_private import has_live_workers, iterator_progress
 from ft_worker.training import heap_scan, missing_state
+from ft_worker.training.dataset_check import fingerprint_of
 from ft_worker.training.step_counter import StepCounter
 
 # The iterators that count, with what to write instead.
@@ -93,40 +95,75 @@ class PersistentLoaders:
 
     Such a loader draws its workers' seed from torch's global generator once in a process, so a restarted script would
     draw once more than an uninterrupted one. A loader that the script passes to `run.batches` gets a generator of its
-    own. Any other is not `Run`'s to change, so the user is told when it starts its workers.
+    own. For the others, each saved state of the global generators says which had started their workers. A resume lends
+    those a generator until they have started them again.
     """
 
     def __init__(self, found: Iterable[DataLoader[object]]) -> None:
-        """Call it before anything is loaded, so that the seed is the same in each attempt."""
-        persistent = (each for each in found if getattr(each, "persistent_workers", False) and each.generator is None)
-        self._loaders = weakref.WeakValueDictionary({id(each): each for each in persistent})
+        """Call it before anything is loaded, so that the seed and the keys are the same in each attempt."""
+        persistent = [each for each in found if getattr(each, "persistent_workers", False) and each.generator is None]
         self._seed = xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy().data)
-        self._unstarted: list[weakref.ref[DataLoader[object]]] = []
+        self._not_given = weakref.WeakValueDictionary({id(each): each for each in persistent})
+        self._lent: list[DataLoader[object]] = []
+        keys = list(map(_key_of, persistent))
+        self._by_key = dict(zip(keys, map(weakref.ref, persistent), strict=True))
+        # A resume could not tell which of two equal loaders had started, so neither may draw from the global generator.
+        self._set_started({key for key in keys if keys.count(key) > 1})
+        for key, loader in zip(keys, persistent, strict=True):
+            if key in self._started:
+                loader.generator = self._new_generator()
 
-    def watch_unstarted(self) -> None:
-        """Call it at the first loop. The code before that makes the same draws in each attempt."""
-        self._unstarted = [weakref.ref(each) for each in self._loaders.values() if not has_live_workers(each)]
+    def state(self) -> dict[str, list[str]]:
+        """Return the entry to save beside the state of the global generators, if there are any such loaders."""
+        for key in self._unstarted:
+            if has_live_workers(self._by_key[key]()):
+                self._set_started({*self._started, key})
+        return {"started_loaders": self._started} if self._by_key else {}
+
+    def resume(self, started: list[str] | None) -> None:
+        """`started` is None in the state of older releases, under which no loader drew from the global generator."""
+        self._set_started({*self._started, *(key for key in self._by_key if started is None or key in started)})
+        if not self._by_key.keys() >= set(started or ()):
+            notice_inexact(
+                "a loader with persistent workers is not as it was, and draws from torch's generator again. "
+                "Make it with generator=torch.Generator()",
+                if_drawn=True,
+            )
+
+    def lend_generators(self, started: list[str] | None) -> None:
+        """Call it wherever the global generators are restored, with the entry that was saved beside them."""
+        self.take_back_generators()
+        for key, reference in self._by_key.items():
+            loader, had_started = reference(), started is None or key in started
+            if loader is not None and loader.generator is None and had_started and not has_live_workers(loader):
+                loader.generator = self._new_generator()
+                self._lent.append(loader)
+
+    def take_back_generators(self, *, only_used: bool = False) -> None:
+        for loader in self._lent:
+            if not only_used or has_live_workers(loader):
+                loader.generator, self._lent = None, [each for each in self._lent if each is not loader]
 
     def give_own_generator(self, source: object) -> None:
         """`source` is a loader, or holds one as tqdm and prefetchers do."""
-        if loaders := dict(self._loaders):
-            self.check()
+        if loaders := dict(self._not_given):
             for key in [id(source)] if id(source) in loaders else heap_scan.nearest_inside(source, loaders):
-                if (loader := self._loaders.pop(key)).generator is None:
-                    loader.generator = torch.Generator().manual_seed(self._seed)
-            self._unstarted = [each for each in self._unstarted if id(each()) in self._loaders]
+                if (loader := self._not_given.pop(key)).generator is None or loader in self._lent:
+                    loader.generator = self._new_generator()
+                    self._lent = [each for each in self._lent if each is not loader]
 
-    def check(self) -> None:
-        for reference in self._unstarted:
-            loader = reference()
-            if loader is not None and loader.generator is None and has_live_workers(loader):
-                self._unstarted = []
-                notice_inexact(
-                    "a loader with persistent workers that run.batches was not given draws from torch's generator "
-                    "again after each restart. Make it with generator=torch.Generator()",
-                    if_drawn=True,
-                )
-                return
+    def _set_started(self, keys: set[str]) -> None:
+        """Note the loaders that have started their workers, in this attempt or an earlier one."""
+        self._started, self._unstarted = sorted(keys), [key for key in self._by_key if key not in keys]
+
+    def _new_generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self._seed)
+
+
+def _key_of(loader: DataLoader[object]) -> str:
+    """Return what a restart knows a loader by. Floats count roughly, since their last bits may differ there."""
+    data = [(name, *part[:2], f"{part[3]:.4g}") for name, part in sorted(fingerprint_of(loader.dataset).items())]
+    return files.digest([data, type(loader.sampler).__name__, loader.batch_size, loader.num_workers])
 
 
 def _is_loader_iterator(kind: type) -> bool:

@@ -16,12 +16,13 @@ class DdpProgress(TypedDict):
     syncs: bool  # DDP's `require_forward_param_sync`
 
 
-class _AdapterProgress(TypedDict, total=False):
+class _OptionalProgress(TypedDict, total=False):
+    started_loaders: list[str]  # from `Run`: the keys of the loaders whose persistent workers have drawn their seed
     lightning: dict[str, Any]
     transformers: dict[str, Any]
 
 
-class Progress(_AdapterProgress):
+class Progress(_OptionalProgress):
     # From `Session`:
     step: int
     monitor: dict[str, object]  # the calculated timeouts

@@ -10,6 +10,7 @@ from ft_worker.data.loader import LoaderPass
 from ft_worker.monitor.sections import end_if_open
 from ft_worker.protocol.client import notice
 from ft_worker.state import rng, tree
+from ft_worker.training.loop_checks import PersistentLoaders
 from ft_worker.training.loops import LoopListener, Loops, Position
 from ft_worker.training.progress import Progress
 
@@ -17,10 +18,9 @@ T = TypeVar("T")
 
 
 class RunLoopListener(LoopListener, Protocol):
-    def on_first_loop(self) -> None: ...
+    persistent_loaders: PersistentLoaders
 
-    def on_loader_given(self, source: object) -> None:
-        """The script has passed `source` to `run.batches`, which has not touched it yet, and may skip it."""
+    def on_first_loop(self) -> None: ...
 
     def on_pass(self, loader: object, *, is_resumed: bool) -> None:
         """A loop is about to yield the batches of `loader`, which is None for `run.steps`."""
@@ -70,6 +70,7 @@ class RunLoops(Loops):
     def resume(self, progress: Progress) -> None:
         super().resume(progress)
         self._rng_at = progress["streams_at"]
+        self._listener.persistent_loaders.resume(progress.get("started_loaders"))
 
     def skip_everything(self) -> None:
         """The earlier attempt had broken out of its loops, so none of them yields anything."""
@@ -89,6 +90,7 @@ class RunLoops(Loops):
     def progress_at(self, position: Position) -> dict[str, object]:
         progress = super().progress_at(position)
         progress["streams_at"] = self._rng_at
+        progress.update(self._listener.persistent_loaders.state())
         return progress
 
     def close(self) -> None:
@@ -137,7 +139,7 @@ class RunLoops(Loops):
             self._epoch = None
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
-        self._listener.on_loader_given(loader)
+        self._listener.persistent_loaders.give_own_generator(loader)
         if self.is_in_batch:
             yield from self._nested(loader)
             return
@@ -190,14 +192,25 @@ class RunLoops(Loops):
         """Record the generators' state here, or during the fast-forward put back the one that was recorded."""
         if self._saved is None:
             earlier = self._rng_at if kind == "loop" else {}
-            self._rng_at = earlier | {kind: (list(where[:3]), tree.as_text(rng.capture()))}
+            state = rng.capture() | self._listener.persistent_loaders.state()
+            self._rng_at = earlier | {kind: (list(where[:3]), tree.as_text(state))}
         elif kind in self._rng_at and self._rng_at[kind][0] == list(where[:3]) and not self.skips_everything:
-            rng.restore(tree.from_text(self._rng_at[kind][1]))
+            rng.restore(recorded := tree.from_text(self._rng_at[kind][1]))
+            self._listener.persistent_loaders.lend_generators(recorded.get("started_loaders"))
+
+    def _lend_generators_as_saved(self) -> None:
+        if self._saved:
+            self._listener.persistent_loaders.lend_generators(self._saved.get("started_loaders"))
+
+    def _end_fast_forward(self) -> None:
+        self._lend_generators_as_saved()
+        super()._end_fast_forward()
 
     def _begin_stage(self) -> int:
         if not self.has_begun:
             self._listener.on_first_loop()
             self.restore_postponed_rng()
+            self._lend_generators_as_saved()
             if self._saved and not self.skips_everything:
                 self._listener.on_fast_forward()
         self._stages_begun += 1

@@ -106,7 +106,8 @@ class RunSession(Session[RunLoops]):
 
     def _describe_training(self) -> tuple[list[DistributedDataParallel], IdentityCheck]:
         found = self._scanner.scan()
-        self._loaders = PersistentLoaders(found.loaders)
+        self.persistent_loaders = PersistentLoaders(found.loaders)
+        self._resources.callback(self.persistent_loaders.take_back_generators)
         self._missing = MissingState(self._state, self._given, found.missing, found.updaters)
         self._resources.callback(self._missing.watch_optimizers(self.steps).remove)
         self._check_for_second_run()
@@ -188,10 +189,6 @@ class RunSession(Session[RunLoops]):
         found = self._scanner.scan()
         self._missing.refuse_late_objects(found.missing)
         self._datasets.on_first_loop(found.datasets)
-        self._loaders.watch_unstarted()
-
-    def on_loader_given(self, source: object) -> None:
-        self._loaders.give_own_generator(source)
 
     def on_pass(self, loader: object, *, is_resumed: bool) -> None:
         if type(loader).__module__ == "accelerate.data_loader":
@@ -226,7 +223,7 @@ class RunSession(Session[RunLoops]):
 
     def on_boundary(self) -> None:
         self._iterators.on_boundary(self.steps)
-        self._loaders.check()
+        self.persistent_loaders.take_back_generators(only_used=True)
         self._markers.confirm()
         super().on_boundary()
 
