@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from ft_supervisor.config.settings import KEYS
+from ft_supervisor.config.settings import KEYS, default_of, meanings
 
 PAGE = Path(__file__).parent.parent / "docs" / "configuration.md"
 
 
 def renewed(page: str) -> str:
-    rows = [f"| `{key}` | {about['default']} | {about['meaning']} |\n" for key, about in KEYS.items()]
+    rows = [f"| `{key}` | {default_of(key)} | {meanings()[key]} |\n" for key in KEYS]
     table = "".join(["| Key | Default | Meaning |\n", "|---|---|---|\n", *rows])
     before, after = re.split(r"^\| Key \|.*\n(?:\|.*\n)*", page, flags=re.MULTILINE)
     return before + table + after

@@ -7,7 +7,7 @@ import pytest
 
 from ft_supervisor.config import command_line
 from ft_supervisor.config.job_spec import job_spec
-from ft_supervisor.config.settings import KEYS, Settings
+from ft_supervisor.config.settings import KEYS, Settings, default_of, meanings
 from ft_worker.protocol.env_vars import ADAPTERS
 from support.harness import ROOT
 from support.manual import PAGES
@@ -54,10 +54,10 @@ def test_each_default_that_is_shown_is_the_one_that_applies():
     spec, defaults = job_spec(["--nnodes=2", __file__], {}), vars(Settings())
     defaults |= {"workload_check_interval": spec.check_interval, "node_timeout": spec.rendezvous.node_timeout}
     in_words = {"adapters", "rank_termination_signal", "seed", "run_id", "health_port_host", "time_limit_margin"}
-    for key, about in KEYS.items():
-        if key not in in_words and about["default"] != "sysfs":
-            assert about["read"](about["default"]) == defaults[key], key
-    assert [name for name in ADAPTERS if f"`{name}`" not in KEYS["adapters"]["meaning"]] == []
+    for key, syntax in KEYS.items():
+        if key not in in_words and default_of(key) != "sysfs":
+            assert syntax.read(default_of(key)) == defaults[key], key
+    assert [name for name in ADAPTERS if f"`{name}`" not in meanings()["adapters"]] == []
 
 
 def test_the_help_has_the_tables_words_without_their_markup():

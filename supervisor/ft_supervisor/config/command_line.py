@@ -12,9 +12,7 @@ from ft_supervisor.errors import BadInput
 
 _T = TypeVar("_T")
 _CFG_PATH = Flag("cfg_path", str, None, "FILE", "A YAML file with a fault_tolerance section. Flags win over it")
-_FT_FLAGS = {"cfg_path": _CFG_PATH} | {
-    key: Flag(key, about["read"], None, about["metavar"], help_for(key)) for key, about in KEYS.items()
-}
+_FT_FLAGS = {"cfg_path": _CFG_PATH} | {key: Flag(key, read, None, metavar, "") for key, (read, metavar) in KEYS.items()}
 _ALL_FT_FLAGS = NVIDIA_FLAGS | _FT_FLAGS
 _BY_NAME = {flag.name: flag for flag in TORCHRUN_FLAGS}
 
@@ -132,5 +130,5 @@ def help_text() -> str:
                 group.add_argument(*names, action="store_true", help=flag.meaning)
             else:
                 default = f". Default: {flag.default}" if flag.default else ""
-                group.add_argument(*names, metavar=flag.metavar, help=flag.meaning + default)
+                group.add_argument(*names, metavar=flag.metavar, help=(flag.meaning or help_for(flag.name)) + default)
     return parser.format_help()

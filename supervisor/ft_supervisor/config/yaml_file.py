@@ -167,11 +167,11 @@ def _value(key: str, node: yaml.Node) -> object:
     if key == "rank_section_timeouts" and isinstance(node, yaml.MappingNode):
         return {name.value.strip(): values.timeout(_text(limit)) for name, limit in _entries(node)}
     if key in _LIST_KEYS and isinstance(node, yaml.SequenceNode):
-        return KEYS[key]["read"](",".join(map(_text, node.value)))
+        return KEYS[key].read(",".join(map(_text, node.value)))
     if key == "inject" and not isinstance(node, yaml.ScalarNode):
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         return tuple(each for item in items for each in _faults(item))
-    return KEYS[key]["read"](_text(node))
+    return KEYS[key].read(_text(node))
 
 
 def _faults(node: yaml.Node) -> tuple[faults.ScheduledFault, ...]:
