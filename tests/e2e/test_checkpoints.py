@@ -86,7 +86,7 @@ def test_training_goes_on_beside_a_slow_shard_and_one_commit_follows_it(job, cle
     assert [event["step"] for event in job.events("saved")] == [5, 10, 15, 20, 24]
 
 
-@pytest.mark.parametrize("resumes_under_torchrun", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("resumes_under_torchrun", [pytest.param(False, marks=pytest.mark.long), True])
 def test_the_same_script_stops_and_resumes_without_our_launcher(job, clean_outcome, resumes_under_torchrun):
     flags = "--standalone", "--local-addr", "127.0.0.1"
     job.train(*flags, at={"after_step": "if step == 7: die(signal.SIGTERM)"}, launcher=TORCHRUN).finish(1)

@@ -96,7 +96,6 @@ def check_the_socket(path):
                     assert json.load(answer)["refusal"]
 
 
-@pytest.mark.long
 def test_any_node_steers_the_job_a_slow_node_gives_way_and_the_report_joins_their_logs(make_job, tmp_path):
     flags = *rendezvous_flags(2), "--ft-stragglers", "replace", "--ft-straggler-threshold", 100
     pace = "time.sleep(0.15 if os.getcwd().endswith('slow') else 0.03)"

@@ -86,7 +86,6 @@ def test_a_spare_gets_a_lost_nodes_state_from_its_peer_and_the_run_ends_exact(no
     assert (step, path) == (7, ""), nodes.explain()
 
 
-@pytest.mark.long
 def test_a_node_that_is_the_culprit_again_and_again_is_replaced_by_a_spare(nodes, clean_outcome):
     at = {"entered": "attempt or pause()", "after_backward": "if os.path.exists('bad') and step == 4 + attempt: die()"}
     nodes.will_train("--nnodes=2", "--ft-max-node-faults=2", at=at, save_every=None)

@@ -16,7 +16,7 @@ def tensors_of(folder):
     "variants",
     [
         ["buckets", "no_sync", "find_unused_parameters", "scaler"],
-        pytest.param(["one bucket", "gradient_as_bucket_view", "static_graph", "compile"], marks=pytest.mark.long),
+        ["one bucket", "gradient_as_bucket_view", "static_graph", "compile"],
     ],
     ids="+".join,
 )
@@ -69,7 +69,6 @@ def test_meshes_over_all_ranks_resume_and_sub_meshes_and_a_pipelines_export_are_
     assert [each["origin"] for each in job.events("resumed")][-1] == "snapshot"
 
 
-@pytest.mark.long
 def test_master_weights_come_back_from_memory(job, clean_outcome):
     job.train(at=MASTERS | {"before_backward": "if (rank, attempt, step) == (1, 0, 8): die()"}).finish()
     assert job.outcome == clean_outcome(at=MASTERS)

@@ -19,10 +19,7 @@ DIES_AT_STEP_200 = """
 """
 
 
-@pytest.mark.parametrize(
-    "name",
-    [*(pytest.param(each, marks=pytest.mark.long) for each in ("level1_unchanged", "level2_heartbeats")), "level3_run"],
-)
+@pytest.mark.parametrize("name", ["level1_unchanged", "level2_heartbeats", "level3_run"])
 def test_an_example_recovers_from_a_kill_and_learns(job, name):
     job.customize_ranks(DIES_AT_STEP_200)
     flags = ["--max-restarts", 1] if name == "level1_unchanged" else []
@@ -90,7 +87,6 @@ def test_fsdp_from_yaml_ends_on_a_clean_runs_weights_in_one_wandb_run_unchanged_
             assert [each["origin"] for each in job.events("resumed")] == ["snapshot"] * 2
 
 
-@pytest.mark.long
 def test_a_self_spawning_trainer_takes_no_port_that_the_kernel_may_give_away():
     url = runpy.run_path(str(ROOT / "examples" / "self_spawning.py"))["free_url"]()
     assert int(url.rpartition(":")[2]) < 32768  # where Linux starts its ephemeral ports by default

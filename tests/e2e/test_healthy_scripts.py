@@ -34,7 +34,6 @@ def test_a_busy_exit_handler_has_the_grace_period_and_no_more(job):
     assert job.start(*flags, job.write("saves.py", script), ranks=1).finish(1).stdout == "saved\n"
 
 
-@pytest.mark.long
 def test_an_exit_handler_that_sleeps_between_its_tries_has_the_grace_period(job):
     script = "import atexit, time\natexit.register(lambda: print(time.sleep(4.5)))\nraise ValueError('a bug')"
     assert job.start("--ft-freeze-timeout", 0.2, job.write("waits.py", script), ranks=1).finish(1).stdout == "None\n"

@@ -59,7 +59,6 @@ def test_the_names_that_we_do_not_replace_come_from_their_package(job):
 
 
 @pytest.mark.nvrx
-@pytest.mark.long
 def test_their_lightning_callbacks_and_the_rest_of_their_package_work(job):
     script = """
         import json
@@ -110,7 +109,6 @@ def test_their_lightning_callbacks_and_the_rest_of_their_package_work(job):
 
 
 @pytest.mark.nvrx
-@pytest.mark.long
 def test_under_their_launcher_run_outlasts_the_timeouts_in_a_section_and_a_save_but_not_in_a_hang(job):
     settings = {
         "initial_rank_heartbeat_timeout": 100,

@@ -175,7 +175,6 @@ def test_only_the_signalled_task_of_an_array_is_requeued(slurm):
     assert slurm.cluster.show(other, "State", "RestartCnt") == ["RUNNING", "0"]
 
 
-@pytest.mark.long
 def test_with_no_scontrol_the_checkpoint_survives_and_the_exit_is_explained(slurm, job):
     slurm.add_program("ft_launcher", f'PATH=/nowhere exec {shlex.join(LAUNCHER)} "$@"')
     slurm.submit("plain", *TRAINS, options=["--nodes=1"])

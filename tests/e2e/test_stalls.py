@@ -117,7 +117,6 @@ def test_no_healthy_job_is_killed(job, phases):
     assert {each["is_idle"] for each in job.events("stall")} == {False}
 
 
-@pytest.mark.long
 def test_a_job_whose_ranks_are_all_stopped_counts_as_suspended(job):
     script = "import os, time\nos.write(1, b'.')\nwhile not os.path.exists('go'): sum(range(10**4)); time.sleep(0.001)"
     job.start(*QUICK, job.write("busy.py", script)).wait_for(lambda: job.stdout == "..")
@@ -241,7 +240,6 @@ def test_a_helper_or_trial_that_ends_badly_is_no_fault_and_the_next_trial_is_wat
     assert (job.stdout, [each["timeout"]["kind"] for each in faults]) == ("swept\n", ["collective"])
 
 
-@pytest.mark.long
 def test_being_watched_makes_torch_compile_compile_nothing_more(job):
     script = """
     import time, torch

@@ -66,7 +66,6 @@ def test_a_signal_to_one_rank_at_twenty_random_moments_stops_all_at_one_step(job
     assert steps_of(job, 0) == steps_of(job, 1) == list(range(1, 151))
 
 
-@pytest.mark.long
 def test_a_signal_in_backward_in_accumulation_or_in_a_save_waits_for_a_step_boundary(job, clean_outcome):
     settings = {"accumulate": 3, "batches": 15}
     moments = [

@@ -127,7 +127,6 @@ SECOND_RANK_SPAWNS = """
 """
 
 
-@pytest.mark.long
 def test_the_error_file_of_a_spawned_culprit_is_its_parents(job):
     job.env["TORCHELASTIC_ERROR_FILE"] = "launcher.json"
     job.start("--max-restarts", 0, job.write("spawns.py", SECOND_RANK_SPAWNS)).finish(1)

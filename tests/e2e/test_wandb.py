@@ -104,7 +104,6 @@ def test_a_launch_that_only_reuses_the_run_id_begins_a_run_of_its_own(job):
     assert asked == first != second
 
 
-@pytest.mark.long
 def test_lightnings_logger_continues_its_run(job):
     first, second = ids(job.start("--max-restarts", 1, job.write("train.py", LIGHTNING), ranks=1).finish(), "run")
     assert first == second

@@ -122,13 +122,7 @@ def random_size():
     return 3 + int(torch.randint(2, ()))
 
 
-LONG = (
-    "max_steps, and a scaler that skips steps",
-    "early stopping",
-    "stochastic weight averaging",
-    "a stateful loader",
-    "two loaders, made anew each second epoch",
-)
+LONG = ("max_steps, and a scaler that skips steps", "two loaders, made anew each second epoch")
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in SETUPS])
@@ -339,6 +333,18 @@ def test_the_callback_is_of_both_packages_and_checks_its_arguments(tmp_path):
         ft.LightningCallback()
     with pytest.raises(ValueError, match="save_every"):
         ft.LightningCallback(tmp_path, save_every=0)
+
+
+def test_a_callback_that_an_earlier_release_has_pickled_saves_in_its_folder(tmp_path):
+    make, arguments, state = resumable(tmp_path).__reduce__()
+    earlier = {"_schedule": state["_schedule"], "_folder": tmp_path / "old", "_fits": 0, "_place": None}
+
+    class Pickled:
+        def __reduce__(self):
+            return make, arguments, earlier | {"_is_unasked": False, "_monitor": None, "_undo": None}
+
+    make_trainer(tmp_path, [pickle.loads(pickle.dumps(Pickled()))], max_steps=2).fit(Unscheduled(), Data())
+    assert [each.name for each in (tmp_path / "old" / "fit-0").glob("step-*")][-1].startswith("step-00000002")
 
 
 def test_lightning_has_no_counter_or_field_that_a_resume_does_not_know(tmp_path):

@@ -56,6 +56,11 @@ class LightningCallback:
         kind = vars(type(self)).get("_declared", type(self))
         return _remade, (kind, [name for name in PACKAGES if name in sys.modules]), vars(self) | _NOT_PICKLED
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_folder" in state:  # an earlier release has pickled it
+            state |= {"_place": state["_folder"] and _checked_place(state.pop("_folder")), "_next": None}
+        vars(self).update(state)
+
     def prepare_fit(self, place: places.Place, start: FitStart) -> places.Place:
         """`ft_launcher`'s patch of `Trainer.fit` calls it. Return where the fit will keep its state."""
         self._next = place, start
