@@ -186,11 +186,24 @@ def test_native_code_is_left_out_after_a_computed_number_of_threads(job):
     assert "native code that may read OPENBLAS_NUM_THREADS" in left_out(job)["numpy"]
 
 
+def test_torchs_first_step_is_preloaded_although_the_script_sets_variables_after_it_has_imported_torch(job):
+    script = """
+        import torch
+        def set_up(settings):
+            os.environ["OMP_NUM_THREADS"] = str(len(sys.argv))
+            for key, value in settings.items():
+                os.environ[key] = value
+        set_up({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+        print("torch._dynamo" in sys.modules)
+    """
+    assert (run_once(job, script), left_out(job)) == (["True"], {})
+
+
 def test_a_library_below_the_set_up_is_preloaded_only_if_the_user_names_it(job):
-    job.install("settings", "import os\ndef load_dotenv(): os.environ['MODE'] = 'fast'")
+    job.install("settings", "import os\ndef load_dotenv(file): os.environ['MODE'] = 'fast'")
     for name in ("lib", "named", "peft"):
         job.install(name, f"{SAYS_PID}found = f\"{{os.getenv('MODE')}},{{'RANK' in os.environ}}\"")
-    script = "import settings\nos.mkdir('out')\nsettings.load_dotenv()\nimport lib, named, peft\n"
+    script = "import settings\nos.mkdir('out')\nsettings.load_dotenv(sys.argv)\nimport lib, named, peft\n"
     found = run_once(job, script + "print(lib.found, named.found, peft.found)", "--ft-preload", "named")
     assert found == ["fast,True", "None,False", "fast,True"]
     assert job.stderr.count("will import peft themselves: train.py:4 may change the environment") == 1

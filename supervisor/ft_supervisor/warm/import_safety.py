@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import logging
 import os
 import random
@@ -11,7 +10,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from types import ModuleType
 
 from ft_worker.startup.import_callbacks import when_imported
 
@@ -31,7 +29,7 @@ class SideEffects:
         self._files, self._handlers, self._folder = _open_files(), list(logging.root.handlers), os.getcwd()
         self._states: dict[str, tuple[int, ...]] = {}
         for name in _GENERATORS:
-            when_imported(name, functools.partial(self._note_state, name))
+            when_imported(name, lambda module: self._states.update({module.__name__: _state_of(module.__name__)}))
 
     def draws(self) -> dict[str, int | None]:
         """Return how many 32-bit words were drawn from each global generator. None means that it cannot be repeated."""
@@ -55,9 +53,6 @@ class SideEffects:
         if os.getcwd() != self._folder:
             return "changes the working directory"
         return None
-
-    def _note_state(self, name: str, _module: ModuleType) -> None:
-        self._states[name] = _state_of(name)
 
 
 def draw(generator: str, words: int) -> None:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Collection, Iterable
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 
 from ft_worker.protocol.user_code import is_user_file
 
@@ -45,6 +46,11 @@ def shadowed(loaded: Collection[str], folders: Iterable[str]) -> str | None:
                 if found and found.origin and os.path.realpath(found.origin) != os.path.realpath(spec.origin or ""):
                     return name
     return None
+
+
+def text_of(paths: Iterable[Path]) -> str:
+    readable = [each for each in paths if os.path.isfile(each) and os.access(each, os.R_OK)]
+    return "\n".join(each.read_text("utf-8-sig", "replace") for each in readable)
 
 
 def top_of(name: str) -> str:

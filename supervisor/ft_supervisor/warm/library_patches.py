@@ -12,8 +12,7 @@ from ft_worker.startup.import_callbacks import when_imported
 _LIGHTNINGS_RANK = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
 # When it is imported, each of these modules sets `rank_zero_only.rank` from the first of its variables that is set.
 RANK_READERS = {
-    "lightning.fabric.utilities.rank_zero": _LIGHTNINGS_RANK,
-    "lightning_fabric.utilities.rank_zero": _LIGHTNINGS_RANK,
+    **{f"{package}.utilities.rank_zero": _LIGHTNINGS_RANK for package in ("lightning.fabric", "lightning_fabric")},
     "torchmetrics.utilities.prints": ("LOCAL_RANK",),
 }
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"

@@ -235,9 +235,8 @@ def _why_cold(spec: JobSpec, environment: Mapping[str, str]) -> str | None:
         return "--no-python runs a program of its own"
     if program.python != sys.executable:
         return "PYTHON_EXEC names another interpreter"
-    if program.kind == "script" and (
-        not os.path.isfile(target) or target.endswith(".pyc") or zipfile.is_zipfile(target)
-    ):
+    is_source = os.path.isfile(target) and not target.endswith(".pyc") and not zipfile.is_zipfile(target)
+    if program.kind == "script" and not is_source:
         return f"{target} is not a Python source file"
     if spec.numa_binding and "OMP_NUM_THREADS" not in environment:
         return "torch would size its thread pool before --numa-binding takes effect. Set OMP_NUM_THREADS"

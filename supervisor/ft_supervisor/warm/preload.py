@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, MutableMapping
+from collections.abc import Collection, Iterator
 
 from ft_supervisor.processes import linux
 from ft_supervisor.warm import import_safety, libraries
@@ -100,7 +100,7 @@ class _Trial:
     def __init__(self, preloader: Preloader, source: Import, varying: Collection[str]) -> None:
         self._preloader, self._source, self._varying = preloader, source, varying
         self._temporary: list[str] = []
-        self._problem = ""
+        self._problem, self._get_variable = "", os.environ.__getitem__
 
     def run(self) -> str:
         linux.signal_on_parent_death(signal.SIGKILL)
@@ -109,7 +109,7 @@ class _Trial:
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         before = set(sys.modules)
-        vars(os)["environ"] = _WatchedEnvironment(os.environ, self._on_read)
+        os.environ.__class__ = type("Environ", (type(os.environ),), {"__getitem__": self._read_variable})
         sys.addaudithook(self._on_audit)
         try:
             self._preloader.load(self._source)
@@ -118,15 +118,18 @@ class _Trial:
         for path in filter(os.path.lexists, self._temporary):
             self._problem = self._problem or "makes a temporary file or folder, which all ranks would share"
             (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
-        return self._problem or self._read_by_native_code(sys.modules.keys() - before) or _PASSED
+        # torch's further modules bring no native code that has not read its variables already.
+        is_further = "torch" in before and libraries.top_of(self._source.name) in ("torch", "ft_worker")
+        return self._problem or self._read_by_native_code(() if is_further else sys.modules.keys() - before) or _PASSED
 
-    def _on_read(self, key: str, reader: str) -> None:
-        if reader == "__main__":  # the template's own code
-            return
-        if place := self._source.unknown.get(key):
-            self._fail(f"reads {key}, which {place} may change first")
-        if key in self._varying and key not in RANK_READERS.get(reader, ()):
-            self._fail(f"reads {key}, which differs between ranks or attempts")
+    def _read_variable(self, key: str) -> str:
+        # `__main__` is the template's own code, and a copy of the environment is made for a child process.
+        if (reader := _caller()) != "__main__" and sys._getframe(1).f_code.co_name != "copy":
+            if place := self._source.unknown.get(key):
+                self._fail(f"reads {key}, which {place} may change first")
+            if key in self._varying and key not in RANK_READERS.get(reader, ()):
+                self._fail(f"reads {key}, which differs between ranks or attempts")
+        return self._get_variable(key)
 
     def _on_audit(self, event: str, arguments: tuple[object, ...]) -> None:
         if event == "import" and arguments[0] in self._preloader.left_out:
@@ -147,30 +150,6 @@ class _Trial:
             if key.partition("_")[0] in prefixes and not key.startswith(READ_ON_USE):
                 return f"loads native code that may read {key}, which {place} may change first"
         return None
-
-
-class _WatchedEnvironment(MutableMapping[str, str]):
-    def __init__(self, real: MutableMapping[str, str], on_read: Callable[[str, str], None]) -> None:
-        self._real, self._on_read = real, on_read
-
-    def __getitem__(self, key: str) -> str:
-        self._on_read(key, _caller())
-        return self._real[key]
-
-    def __setitem__(self, key: str, value: str) -> None:
-        self._real[key] = value
-
-    def __delitem__(self, key: str) -> None:
-        del self._real[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._real)
-
-    def __len__(self) -> int:
-        return len(self._real)
-
-    def copy(self) -> dict[str, str]:
-        return dict(self._real)  # for a child process, so it is no read
 
 
 def _caller() -> str:

@@ -10,29 +10,32 @@ import ast
 import importlib.util
 import os
 import pathlib
+import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
 
-from ft_supervisor.warm.libraries import find_spec, is_library, top_of, with_parents
+from ft_supervisor.warm.libraries import find_spec, is_library, text_of, top_of, with_parents
 
 # What a change can be of, besides one environment variable.
 ANYTHING, SEED = "<anything>", "<seed>"
 _LOGGING, _MAIN = "<logging>", "<main>"
 
+_MOST_BYTES = 1_000_000  # of source, after which a module is read in full only if it may change something
+_MAY_CHANGE = re.compile(rb"environ(\[.*\] *\+?=[^=]| *\|=| as |\n|\.(update|setdefault|pop))|putenv|sys\.path|dotenv")
+_IMPORT_LINE = re.compile(rb"\n((?:from [\w.]+ )?import (?:\([^)]*\)|[\w., *]+))")
 _LAZY_PACKAGES = ("transformers", "ft_worker")  # reading an attribute of theirs is an import
-_CHANGED_BY_CALL = {
-    **dict.fromkeys(("load_dotenv", "setup_root", "addsitedir"), ANYTHING),
-    **dict.fromkeys(("seed", "set_seed", "seed_everything"), SEED),
-}
+_CHANGED_BY_CALL = dict.fromkeys(("seed", "set_seed", "seed_everything"), SEED)
+_CHANGED_BY_CALL |= dict.fromkeys(("setup_root", "autosetup", "addsitedir"), ANYTHING)
 _HARMLESS_CALLS = {"getLogger", "filterwarnings", "simplefilter", "getenv", "TypeVar", "namedtuple", "field"}
 _HARMLESS_CALLS |= {"dataclass", "property", "staticmethod", "classmethod", "abstractmethod", "no_grad"}
 _IMPORT_CALLS, _LOGGING_CALLS = ("import_module", "__import__"), ("basicConfig", "dictConfig", "fileConfig")
 _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Lambda, ast.ExceptHandler, ast.match_case, ast.For, ast.While)
 # An expression is worked out if it has only this syntax, with which it can do no more than spell a path.
-_PATH_SYNTAX = (ast.Constant, ast.Name, ast.Load, ast.Call, ast.BinOp, ast.Add, ast.Div, ast.Subscript)
+_PATH_SYNTAX = (ast.Constant, ast.Name, ast.Load, ast.Call, ast.BinOp, ast.Add, ast.Div, ast.Subscript, ast.List)
 _PATH_NAMES = {"Path", "path", "join", "dirname", "abspath", "realpath", "normpath", "expanduser", "getcwd", "pardir"}
 _PATH_NAMES |= {"resolve", "absolute", "parent", "parents", "as_posix", "home", "cwd", "sep", "fspath"}
 _PATH_OBJECTS = {"os": os, "os.path": os.path, "pathlib": pathlib, "pathlib.Path": pathlib.Path}
@@ -72,8 +75,7 @@ class _File:
     path: str
     package: str
     is_main: bool
-    assigned: set[str] = field(default_factory=set)
-    reassigned: set[str] = field(default_factory=set)
+    assignments: Counter[str] = field(default_factory=Counter)
     aliases: dict[str, str] = field(default_factory=dict)  # such as `np` for `numpy`
     values: dict[str, object] = field(default_factory=dict)  # of the names that are assigned only once
 
@@ -91,9 +93,6 @@ class _File:
     def is_environ(self, node: ast.AST) -> bool:
         return self.last_name(node) == "environ"
 
-    def is_path(self, node: ast.AST) -> bool:
-        return self.full_name(node) == "sys.path"
-
     def place_of(self, node: ast.expr | ast.stmt) -> str:
         return f"{os.path.basename(self.path)}:{node.lineno}"
 
@@ -110,11 +109,13 @@ class _File:
 
 
 class ScriptReader:
-    def __init__(self, search_path: Iterable[str], own_package: str = "") -> None:
-        """`own_package` is the user's code, wherever it is installed."""
+    def __init__(self, search_path: Iterable[str], own_package: str, configured: list[str]) -> None:
+        """`own_package` is the user's code, wherever it is installed. A computed import may be any of `configured`."""
         self.imports: dict[str, Import] = {}  # in the order in which the script reaches them
         self.first_folders: list[str] = []  # that the script puts at the front of `sys.path`
-        self._search_path, self._own_package = list(search_path), own_package
+        self.files: dict[pathlib.Path, int] = {}  # that have been read, and their sizes
+        self._search_path, self._own_package, self._configured = list(search_path), own_package, configured
+        self._path_objects = _PATH_OBJECTS | {"sys": SimpleNamespace(path=self._search_path[:1])}
         self._variables: dict[str, str] = {}
         self._defaults: dict[str, str] = {}
         self._is_leading, self._is_conditional = True, False
@@ -132,8 +133,6 @@ class ScriptReader:
                 while self._current.unread:
                     self._sure = at_start
                     self._read(*self._current.unread.pop(0))
-        for code in self._code.values():  # most names are not the user's, and `changes_before` is called often
-            code.uses = {(name, sure) for name, sure in code.uses if name in self._code}
 
     def changes_before(self, name: str) -> dict[str, str]:
         """Return what the script may change, beyond its leading part, before it has imported `name`, and where."""
@@ -155,7 +154,7 @@ class ScriptReader:
         if spec is None and top not in sys.stdlib_module_names:
             self._is_leading = False
             if self._unknown_folder_at:  # it may be the user's code, in that folder
-                self._current.changes.append((ANYTHING, self._unknown_folder_at, self._sure))
+                self._change(ANYTHING, self._unknown_folder_at)
         elif spec is None or (top != self._own_package and is_library(spec)):
             for each in with_parents(name):
                 self._add_library(each)
@@ -204,10 +203,14 @@ class ScriptReader:
 
     def _read_file(self, path: str, package: str, is_main: bool) -> None:
         try:
-            tree = ast.parse(pathlib.Path(path).read_bytes())
+            source = pathlib.Path(path).read_bytes()
+            if sum(self.files.values()) > _MOST_BYTES and not _MAY_CHANGE.search(source):
+                self._is_leading, source = False, b"\n".join(_IMPORT_LINE.findall(b"\n" + source))
+            tree = ast.parse(source)
         except (OSError, SyntaxError, ValueError):  # it is compiled code, or else the rank will report the error
             self._is_leading = False
             return
+        self.files[pathlib.Path(path)] = len(source)
         self._read(tree.body, _File(path, package, is_main, values={"__file__": path}))
 
     def _read(self, nodes: Iterable[ast.AST], file: _File, in_class: str = "") -> None:
@@ -215,11 +218,9 @@ class ScriptReader:
             match node:
                 case ast.Name(name, ast.Store()) | ast.arg(name):
                     file.values.pop(name, None)
-                    (file.reassigned if name in file.assigned else file.assigned).add(name)
+                    file.assignments[name] += 1
                 case ast.Name():
                     self._use(file.last_name(node))
-                case ast.Constant() | ast.Load():
-                    pass
                 case ast.Import() | ast.ImportFrom():
                     self._read_import(node, file)
                 case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]), body, otherwise):
@@ -236,6 +237,11 @@ class ScriptReader:
                 case ast.Try():
                     for block in (node.body, node.handlers, node.orelse, node.finalbody):
                         self._read_branch(block, file, self._is_conditional)
+                case ast.For(target, ast.Tuple(items) | ast.List(items), [ast.Assign() as only], []):
+                    for item in items:
+                        self._read([target, item], file)
+                        file.values.update({ast.unparse(target): item.value} if isinstance(item, ast.Constant) else {})
+                        self._read([only], file)
                 case _ if isinstance(node, _BRANCHES):
                     self._is_leading &= not isinstance(node, ast.For | ast.While)
                     for _, part in ast.iter_fields(node):
@@ -270,28 +276,36 @@ class ScriptReader:
             self.add_import(name)
             bound = alias.asname or top_of(alias.name)
             file.aliases[bound] = name if prefix or alias.asname else top_of(name)
-            if file.aliases[bound] in _PATH_OBJECTS:
-                file.values[bound] = _PATH_OBJECTS[file.aliases[bound]]
+            if file.aliases[bound] in self._path_objects:
+                file.values[bound] = self._path_objects[file.aliases[bound]]
 
     def _read_operation(self, node: ast.AST, file: _File) -> None:
+        called = file.last_name(node.func) if isinstance(node, ast.Call) else ""
         match node:
             case ast.Attribute(_, _, ast.Load()):
                 package, _, name = file.full_name(node).rpartition(".")
                 self._use(name)
                 if package in _LAZY_PACKAGES and package in self.imports:
                     self._add_library(f"{package}.{name}")
-            case ast.Assign([ast.Name(name)], value) if name not in file.reassigned:
+            case ast.Assign([ast.Name(name)], value) if file.assignments[name] == 1:
                 file.aliases.update({name: "os.environ"} if file.is_environ(value) else {})
-                if (known := file.value_of(value)) is not None:
+                if not isinstance(known := file.value_of(value), list | None):  # a list may yet be changed
                     file.values[name] = known
-            case ast.Call(function, [ast.Constant(str(name))]) if file.last_name(function) in _IMPORT_CALLS:
+            case ast.Call(_, [ast.Constant(str(name))]) if called in _IMPORT_CALLS:
                 self.add_import(name)
-            case ast.Call(function) if file.last_name(function) in _LOGGING_CALLS:
+            case ast.Call() if called in (*_IMPORT_CALLS, "instantiate", "LightningCLI"):
+                self._is_leading = False
+                self._read_branch([ast.Import([*map(ast.alias, self._configured)])], _File("", "", False), True)
+            case ast.Call() if called in _LOGGING_CALLS:
                 self._is_leading, self._sure = False, self._sure | {_LOGGING}
-            case ast.Call(function) if file.last_name(function) in _CHANGED_BY_CALL:
-                self._change(_CHANGED_BY_CALL[file.last_name(function)], node, file)
-            case ast.Call(function) if self._is_leading:
-                self._is_leading = file.last_name(function) in _HARMLESS_CALLS or file.value_of(node) is not None
+            case ast.Call() if called in _CHANGED_BY_CALL:
+                self._change(_CHANGED_BY_CALL[called], file.place_of(node))
+            case ast.Call() if called == "load_dotenv":
+                self._is_leading = False
+                for name in _dotenv_names(node, file):
+                    self._change(name, file.place_of(node))
+            case ast.Call() if self._is_leading:
+                self._is_leading = called in _HARMLESS_CALLS or file.value_of(node) is not None
             case ast.Attribute(ctx=context) | ast.Subscript(ctx=context):
                 self._is_leading &= isinstance(context, ast.Load)
             case ast.AugAssign() | ast.Raise() | ast.With():
@@ -299,63 +313,67 @@ class ScriptReader:
 
     def _read_change(self, node: ast.AST, file: _File) -> bool:
         """Read the node and return True if it acts on `os.environ` or `sys.path`."""
+        called = file.full_name(node.func) if isinstance(node, ast.Call) else ""
         match node:
             case ast.Assign([ast.Subscript(owner, key)], value) if file.is_environ(owner):
                 self._set_variable(key, value, file)
             case ast.Subscript(owner, key, ast.Store() | ast.Del()) if file.is_environ(owner):
                 self._set_variable(key, None, file)
-            case ast.Call(function, [key, *_]) if file.last_name(function) in ("putenv", "unsetenv"):
+            case ast.Call(_, [key, *_]) if called.endswith(("putenv", "unsetenv", "environ.pop")):
                 self._set_variable(key, None, file)
-            case ast.Call(ast.Attribute(owner, method)) if file.is_environ(owner):
-                self._read_environ_call(method, node, file)
-            case ast.Call(ast.Attribute(owner, method), [*_, last]) if file.is_path(owner) and method != "remove":
-                self._add_folder(last, method == "insert", file)
-            case ast.Subscript(owner, _, ast.Store()) | ast.Assign([owner]) if file.is_path(owner):
-                self._change(ANYTHING, node, file)
-            case ast.AugAssign(owner) if file.is_path(owner) or file.is_environ(owner):
-                self._change(ANYTHING, node, file)
+            case ast.Call(_, [key, value]) if called.endswith("environ.setdefault"):
+                self._set_variable(key, value, file, is_default=True)
+            case ast.Call(_, [ast.Dict(keys, values) as given], []) if called.endswith("environ.update"):
+                for name, value in zip(keys, values, strict=True):
+                    self._set_variable(name or given, value, file)
+            case ast.Call(_, [], keywords) if called.endswith("environ.update"):
+                for each in keywords:
+                    self._set_variable(ast.copy_location(ast.Constant(each.arg), each), each.value, file)
+            case ast.Call(ast.Attribute(to, "update" | "clear" | "popitem")) | ast.AugAssign(to) if file.is_environ(to):
+                self._change(ANYTHING, file.place_of(node))
+            case ast.Call(ast.Attribute(owner), arguments) if file.is_environ(owner):
+                self._read(arguments, file)
+            case ast.Call(_, [*_, last]) if called in ("sys.path.insert", "sys.path.append", "sys.path.extend"):
+                self._add_folders(last, called.endswith("insert"), file)
+            case ast.Assign([ast.Subscript(to) | to]) | ast.AugAssign(to) if file.full_name(to) == "sys.path":
+                self._add_folders(node.value, isinstance(node, ast.Assign), file)
             case _:
                 return False
         return True
-
-    def _read_environ_call(self, method: str, call: ast.Call, file: _File) -> None:
-        match method, call.args, call.keywords:
-            case "setdefault", [key, value], _:
-                self._set_variable(key, value, file, is_default=True)
-            case "pop", [key, *_], _:
-                self._set_variable(key, None, file)
-            case "update", [ast.Dict(keys, values)], []:
-                for name, value in zip(keys, values, strict=True):
-                    self._set_variable(name or call.args[0], value, file)
-            case "update", [], keywords:
-                for each in keywords:
-                    self._set_variable(ast.copy_location(ast.Constant(each.arg), each), each.value, file)
-            case "update" | "clear" | "popitem", _, _:
-                self._change(ANYTHING, call, file)
-            case _:
-                self._read(call.args, file)
 
     def _set_variable(self, key: ast.expr, value: ast.expr | None, file: _File, is_default: bool = False) -> None:
         self._read(filter(None, (key, value)), file)
         name, text = file.value_of(key), value and file.value_of(value)
         if not (isinstance(name, str) and isinstance(text, str) and self._is_leading and not self._is_conditional):
-            self._change(name if isinstance(name, str) else ANYTHING, key, file)
+            self._change(name if isinstance(name, str) else ANYTHING, file.place_of(key))
         elif is_default:
             self._defaults = {name: text} | self._defaults
         else:
             self._variables = self._variables | {name: text}
 
-    def _add_folder(self, node: ast.expr, is_first: bool, file: _File) -> None:
-        folder, self._specs = file.value_of(node), {}
-        if isinstance(folder, str) and is_first:
-            self.first_folders.insert(0, os.path.abspath(folder))
-        elif isinstance(folder, str):
-            self._search_path.append(os.path.abspath(folder))
+    def _add_folders(self, node: ast.expr, is_first: bool, file: _File) -> None:
+        value, self._specs = file.value_of(node), {}
+        if isinstance(value, str | list):
+            folders = [os.path.abspath(str(each)) for each in ([value] if isinstance(value, str) else value)]
+            self.first_folders[:0] = folders if is_first else []
+            self._search_path += folders
         elif is_first:
-            self._change(ANYTHING, node, file)
+            self._change(ANYTHING, file.place_of(node))
         else:
             self._is_leading, self._unknown_folder_at = False, file.place_of(node)
 
-    def _change(self, of: str, node: ast.expr | ast.stmt, file: _File) -> None:
+    def _change(self, of: str, place: str) -> None:
         self._is_leading = False
-        self._current.changes.append((of, file.place_of(node), self._sure))
+        self._current.changes.append((of, place, self._sure))
+
+
+def _dotenv_names(call: ast.Call, file: _File) -> list[str]:
+    """Return the variables that a call of `load_dotenv` may set."""
+    given = [*call.args, *(each.value for each in call.keywords if each.arg not in ("override", "verbose"))]
+    if not given or ast.unparse(given[0]).endswith(("find_dotenv()", "find_dotenv(usecwd=True)")):
+        paths = [folder / ".env" for each in (file.path, ".env") for folder in pathlib.Path(each).absolute().parents]
+    elif isinstance(path := file.value_of(given[0]), str | pathlib.Path) and os.path.isfile(path):
+        paths = [pathlib.Path(path)]
+    else:
+        return [ANYTHING]
+    return re.findall(r"(?m)^\s*(?:export\s+)?'?(\w+)'?\s*=", text_of(paths))

@@ -47,11 +47,11 @@ def main(channel_fd: int, setup_fd: int, modules_at_start: set[str]) -> None:
 
 def _preload(channel: socket.socket, preloader: Preloader, imports: list[Import]) -> None:
     gc.disable()  # imports make little garbage, and looking for it is a fifth of their time
-    for source in imports:
+    for source in sorted(imports, key=lambda each: bool(each.why_not)):  # those last, since another may load them
         preloader.review(source)
-        if source.why_not or not preloader.is_needed(source):
+        if not preloader.is_needed(source):
             continue
-        if source.needs_trial and (reason := preloader.trial(source)):
+        if reason := source.why_not or (source.needs_trial and preloader.trial(source)):
             preloader.leave_out(source)
             ipc.send(channel, {"kind": "left_out", "module": source.name, "reason": reason})
             continue
@@ -60,9 +60,6 @@ def _preload(channel: socket.socket, preloader: Preloader, imports: list[Import]
             preloader.load(source)
         except UnsafeImport as error:
             _give_up(channel, source.name, f"importing it {error}")
-    for source in imports:
-        if source.why_not and preloader.is_needed(source):  # another import may have loaded it
-            ipc.send(channel, {"kind": "left_out", "module": source.name, "reason": source.why_not})
     # Ranks' garbage collections then skip these objects, which saves the time and leaves their pages shared.
     gc.freeze()
     gc.enable()

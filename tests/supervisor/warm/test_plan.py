@@ -91,7 +91,7 @@ def test_a_known_library_is_preloaded_however_its_import_is_spelled(plan, librar
 @pytest.mark.parametrize("module", ["lib.train", "lib"])
 def test_the_package_of_dash_m_is_read_as_the_users_code_even_if_it_is_installed(plan, module):
     files = {f"site-packages/lib/{name}.py": "print()\nfrom .data import load" for name in ("train", "__main__")}
-    assert list(plan("", "-m", module, files=files | {"site-packages/lib/data.py": "import peft"})) == ["peft"]
+    assert list(plan("", "-m", module, files=files | {"site-packages/lib/data.py": "import wandb"})) == ["wandb"]
 
 
 def test_what_the_script_never_imports_is_not_preloaded(plan):
@@ -158,7 +158,10 @@ def test_a_known_library_is_tried_if_a_variable_may_have_changed_before_it(plan,
         "os.environ.update(more)",
         "os.environ.update({**more})",
         "os.environ[key] = 'b'",
-        "load_dotenv()",
+        "load_dotenv(sys.argv[1])",
+        "for key, value in more.items(): os.environ[key] = value",
+        "for key in ('A', other): os.environ[key] = 'b'",
+        "folders = []; folders.append(one); sys.path[:0] = folders",
         "sys.path.insert(0, sys.argv[1])",
         "sys.path[:0] = folders",
         "sys.path = folders",
@@ -167,8 +170,51 @@ def test_a_known_library_is_tried_if_a_variable_may_have_changed_before_it(plan,
 )
 def test_a_library_is_left_out_after_a_change_that_the_source_does_not_show(plan, change):
     imports = plan(f"import os, sys, torch\n{change}\nimport peft")
-    assert is_plain(imports["torch"])
+    assert is_plain(imports["torch"]) and is_plain(imports["torch._dynamo"])
     assert imports["peft"].why_not.startswith("train.py:2 may change")
+
+
+def test_after_such_a_change_torchs_further_modules_are_tried_for_its_variables_that_the_job_mentions(plan):
+    script = "import lightning, os\nos.environ.update(more | {'TORCH_A': '1'})"
+    files = {"conf/env/debug.yaml": "TORCHDYNAMO_B: 1\nOTHER: 1", "run.json": '{"PYTORCH_C": 1}'}
+    imports = plan(script, "train.py", "--config=run.json", "env.TORCH_D=1", files=files)
+    assert imports["torch._dynamo"].unknown.keys() == {"TORCH_A", "TORCHDYNAMO_B", "PYTORCH_C", "TORCH_D"}
+    assert not any(imports[name].why_not for name in ("torch._dynamo", "ft_worker.Run"))
+    imports = plan("import ft_worker, os\nos.environ.update(more)\nimport lightning")
+    assert all(imports[name].why_not for name in ("lightning", "torch", "ft_worker.Run"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "names"),
+    [("", "AB"), ("override=True", "AB"), ("find_dotenv()", "AB"), ("dotenv_path='keys.env'", "C")],
+)
+def test_load_dotenv_changes_the_variables_that_its_file_names(plan, arguments, names):
+    files = {".env": "# D=1\nA=1\r\nexport B = 'x'", "keys.env": "C=1", "src/train.py": ""}
+    files["src/train.py"] = f"import dotenv\ndotenv.load_dotenv({arguments})\nimport peft"
+    peft = plan("", "src/train.py", files=files)["peft"]
+    assert (peft.why_not, peft.needs_trial, peft.unknown.keys()) == ("", True, set(names))
+
+
+def test_a_loop_over_constants_sets_variables_as_its_lines_would(plan):
+    torch = plan("import os\nfor key in ('A', 'B'):\n    os.environ[key] = '1'\nimport torch")["torch"]
+    assert is_plain(torch) and torch.variables == {"A": "1", "B": "1"}
+
+
+def test_a_computed_import_may_be_of_torch_or_of_a_target_in_the_configuration(plan):
+    files = {"configs/model/a.yaml": "_target_: mine.Net\nopt: {class_path: 'peft.Part'}", "mine.py": "import datasets"}
+    assert {"torch", "peft", "datasets"} <= plan("hydra.utils.instantiate(config)", files=files).keys()
+    assert not plan("print()", files=files)
+
+
+def test_of_a_big_repository_only_the_imports_and_the_modules_that_may_change_something_are_read(plan):
+    files = {
+        "big.py": "#" * 1_000_001,
+        "models.py": "from datasets import (\n    part,\n)\nimport settings\ndef f(): import wandb\nf()",
+        "settings.py": "import os\nos.environ['A'] = 'b'",
+    }
+    imports = plan("import big, models, peft", files=files)
+    assert is_plain(imports["datasets.part"]) and "wandb" not in imports
+    assert list(imports["peft"].unknown) == ["A"]
 
 
 def test_a_change_counts_unless_the_import_is_sure_to_have_run_on_every_way_to_it(plan):
@@ -193,14 +239,25 @@ def test_variables_that_torch_reads_only_on_use_cost_it_no_trial(plan):
     assert imports["peft"].unknown.keys() == {"CUDA_VISIBLE_DEVICES", "HF_HOME"}
 
 
-def test_the_users_modules_are_found_in_a_folder_that_the_script_adds(plan):
-    script = "import sys, pathlib\nsys.path.append(str(pathlib.Path(__file__).parent / 'src'))\nimport mine, peft"
+@pytest.mark.parametrize(
+    "addition",
+    [
+        ".append(str(pathlib.Path(__file__).parent / 'src'))",
+        ".insert(1, sys.path[0] + '/src')",
+        ".extend(['src'])",
+        " += ['src']",
+        "[:0] = ['src']",
+        " = ['src'] + sys.path",
+    ],
+)
+def test_the_users_modules_are_found_in_a_folder_that_the_script_adds(plan, addition):
+    script = f"import sys, pathlib\nsys.path{addition}\nimport mine, peft"
     imports = plan(script, files={"src/mine.py": "import os\nos.environ['A'] = 'b'"})
     assert imports["peft"].variables == {"A": "b"}
 
 
 def test_what_the_user_names_is_preloaded_whatever_comes_before_it(plan):
-    imports = plan("load_dotenv()\nfrom peft import part", "--ft-preload", "peft,lib.part,quiet", "train.py")
+    imports = plan("load_dotenv(file)\nfrom peft import part", "--ft-preload", "peft,lib.part,quiet", "train.py")
     assert all(is_plain(imports[name]) for name in ("peft", "peft.part", "lib", "lib.part"))
     assert "not an installed library" in imports["quiet"].why_not
 
