@@ -6,7 +6,6 @@ import socket
 import stat
 
 import msgspec
-import pytest
 
 from ft_supervisor.control.client import ControlClient, status
 from ft_worker.protocol import ipc

@@ -2,8 +2,6 @@
 
 import subprocess
 
-import pytest
-
 from ft_supervisor.config.job_spec import job_spec
 from support.harness import FTCTL, LAUNCHER, with_tmpfs_at
 

@@ -149,12 +149,8 @@ def shard_offsets(tensor: Any) -> list[list[int]]:
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copy each source into its target. From a GPU, the copies are only queued."""
-    was_enabled = torch.is_grad_enabled()
-    try:
-        torch._C._set_grad_enabled(False)  # a tenth of the time of `no_grad`, which counts at every step
+    with torch.no_grad():
         torch._foreach_copy_(targets, sources, non_blocking=True)
-    finally:
-        torch._C._set_grad_enabled(was_enabled)
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> None:

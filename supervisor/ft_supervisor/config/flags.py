@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ft_supervisor.config import values
+from ft_supervisor.config.settings import KEYS
+from ft_worker.monitor.config import FaultToleranceConfig
 
 
 @dataclass(frozen=True)
@@ -79,51 +81,34 @@ TORCHRUN_FLAGS = [
 
 # These keys of nvidia-resiliency-ext 0.2 to 0.7 have no effect here.
 # They get a warning, where a misspelling gets an error.
-NVIDIA_IGNORED_KEYS = frozenset(
-    {
-        "attribution_analysis_backend",
-        "attribution_compute_timeout",
-        "attribution_endpoint",
-        "attribution_export_url",
-        "attribution_llm_api_key_file",
-        "attribution_llm_base_url",
-        "attribution_llm_model",
-        "attribution_log_level",
-        "attribution_startup_timeout",
-        "attribution_stop_action",
-        "check_remaining_processes",
-        "checkpoint_iteration_file",
-        "cycle_info_dir",
-        "cycle_info_job_id",
-        "enable_dist_storage_healthcheck",
-        "enable_log_server",
-        "install_exception_hook",
-        "log_aggregator_count",
-        "log_leaf_max_queue_chunks",
-        "log_server_graceful_shutdown_timeout",
-        "log_server_log_prefix",
-        "log_server_port",
-        "min_progress_iterations",
-        "no_restart_exit_code",
-        "node_health_check_endpoint",
-        "node_health_check_interval",
-        "numa_bind_strict",
-        "nvrx_logfile",
-        "per_cycle_applog_prefix",
-        "rdzv_impl",
-        "restart_check_interval",
-        "segment",
-        "segment_health_check_dir",
-        "skip_section_response",
-        "use_infra_group_rank",
-        # NeMo keeps its own settings in the same section.
-        "additional_ft_launcher_args",
-        "calculate_timeouts",
-        "max_rank_restarts",
-        "max_subsequent_job_failures",
-        "simulated_fault",
-    }
-)
+NVIDIA_IGNORED_KEYS = (FaultToleranceConfig.__annotations__.keys() - KEYS) | {
+    # Flags that its config class lacks.
+    "attribution_analysis_backend",
+    "attribution_compute_timeout",
+    "attribution_llm_api_key_file",
+    "attribution_llm_base_url",
+    "attribution_llm_model",
+    "attribution_log_level",
+    "attribution_startup_timeout",
+    "cycle_info_job_id",
+    "enable_log_server",
+    "log_aggregator_count",
+    "log_leaf_max_queue_chunks",
+    "log_server_graceful_shutdown_timeout",
+    "log_server_log_prefix",
+    "log_server_port",
+    "no_restart_exit_code",
+    "node_health_check_endpoint",
+    "nvrx_logfile",
+    "per_cycle_applog_prefix",
+    "rdzv_impl",
+    # NeMo keeps its own settings in the same section.
+    "additional_ft_launcher_args",
+    "calculate_timeouts",
+    "max_rank_restarts",
+    "max_subsequent_job_failures",
+    "simulated_fault",
+}
 
 NVIDIA_FLAGS = {
     flag.name: flag

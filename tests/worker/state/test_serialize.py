@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ft_worker.state import rng, tree
-from ft_worker.state.serialize import DeferredJson, cached_state_dict, deserialize, serialize
+from ft_worker.state.serialize import cached_state_dict, deserialize, serialize
 from ft_worker.state.state import State
 
 
@@ -68,8 +68,3 @@ def test_cached_state_dicts_follow_the_module_and_the_optimizer():
         found = as_text({name: each() for name, each in cached.items()})
         assert in_any_order(found) == in_any_order(tree.as_text(state.values()))
     assert set(state.values()["optimizer"]["parameters"]) == {2, 3}
-
-
-def test_deferred_json_comes_back_as_the_text_of_its_value():
-    value = {"rates": (0.1, 0.2), 3: {4}}
-    assert deserialize(serialize([DeferredJson(serialize(value)[0])])[0], None) == [tree.as_text(value)]

@@ -7,7 +7,6 @@ loops of each batch. All ranks must do so together.
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -96,9 +95,7 @@ class AutoSession(Generic[LoopsT]):
             self._records.confirm(session.check.identity, self._driver.logger_records(has_ended=False))
             on_error.pop_all()
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._session is not None:
             try:
                 self._session.__exit__(kind, error, traceback)

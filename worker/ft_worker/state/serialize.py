@@ -11,7 +11,6 @@ import pickle
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import chain
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -37,14 +36,6 @@ class Serialized:
     tensors: list[torch.Tensor]
 
 
-class DeferredJson(bytes):
-    """What `serialize` has made of a value with no tensors. It is deserialized as `tree.as_text` of that value."""
-
-
-# Pickle looks a class up through the import machinery each time, unless it has it in its memo. So each result begins
-# with the instructions that put `_Tagged` there, and takes that memo for granted.
-_PREAMBLE = pickle.dumps(_Tagged, 2).removesuffix(pickle.STOP) + pickle.POP
-_MEMO = {id(_Tagged): (0, _Tagged)}
 _parameters_of = operator.itemgetter("params")
 
 
@@ -57,8 +48,6 @@ class _Pickler(pickle.Pickler):
             return _Tagged, ("nested", value.data, len(self.tensors) - len(value.tensors))
         if type(value) is np.ndarray and value.dtype.kind in "biufc":
             return _Tagged, ("array", value.dtype.str, value.shape, value.tobytes())
-        if type(value) is DeferredJson:
-            return _Tagged, ("json", bytes(value))
         if type(value) is collections.OrderedDict or value is collections.OrderedDict:
             return NotImplemented
         if isinstance(value, torch.Tensor):
@@ -72,11 +61,10 @@ class _Pickler(pickle.Pickler):
 
 def serialize(value: object, *, is_canonical: bool = False) -> tuple[bytes, list[torch.Tensor]]:
     """Return the bytes, and the live tensors that they number. With `is_canonical`, equal values give equal bytes."""
-    chunks = [_PREAMBLE]
-    pickler = _Pickler(SimpleNamespace(write=chunks.append), 4)
-    pickler.tensors, pickler.fast, pickler.memo = [], is_canonical, _MEMO
+    pickler = _Pickler(file := io.BytesIO(), 4)
+    pickler.tensors, pickler.fast = [], is_canonical
     pickler.dump(value)
-    return b"".join(chunks), pickler.tensors
+    return file.getvalue(), pickler.tensors
 
 
 def deserialize(data: bytes, tensor: Callable[[int], torch.Tensor]) -> Any:
@@ -85,7 +73,6 @@ def deserialize(data: bytes, tensor: Callable[[int], torch.Tensor]) -> Any:
         "tensor": tensor,
         "nested": lambda inner, first: deserialize(inner, lambda number: tensor(first + number)),
         "array": lambda dtype, shape, values: np.frombuffer(values, dtype).reshape(shape).copy(),
-        "json": lambda inner: tree.as_text(deserialize(inner, tensor)),
         "outlined": lambda outline: tree.join(outline, tensor),
     }
     classes = {_Tagged.__name__: lambda tag, *rest: makers[tag](*rest), "OrderedDict": collections.OrderedDict}

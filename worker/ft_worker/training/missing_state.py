@@ -18,7 +18,6 @@ from torch.utils.hooks import RemovableHandle
 from ft_worker.identity.identity import refuse_unless_resuming_anyway
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
-from ft_worker.state.serialize import DeferredJson, serialize
 from ft_worker.state.state import State
 from ft_worker.state.stateful import parameters_of, trains
 from ft_worker.training.step_counter import StepCounter
@@ -59,12 +58,8 @@ class MissingState:
     def state_dict(self) -> dict[str, object]:
         return {name: each.state_dict() for name, each in self._saved_anyway.items()}
 
-    def for_progress(self) -> object:
-        """Return what `load` gets as JSON text. Making that takes too long for each step, so the reader does it."""
-        if not self._saved_anyway:
-            return ""
-        data, tensors = serialize(state := self.state_dict())
-        return tree.as_text(state) if tensors else DeferredJson(data)
+    def as_text(self) -> str:
+        return tree.as_text(self.state_dict()) if self._saved_anyway else ""
 
     def load(self, text: str) -> None:
         saved = tree.from_text(text) if text else {}

@@ -5,7 +5,6 @@ import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import TracebackType
 from typing import Literal, SupportsFloat, TypeVar
 
 from ft_worker.monitor.client import RankMonitorClient
@@ -114,9 +113,7 @@ class Run:
         self._is_entered = True
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._entered().__exit__(kind, error, traceback)
         finally:

@@ -236,7 +236,7 @@ class RunSession(Session[RunLoops]):
 
     def _progress(self, step: int, position: Position, finished_by: str | None = None) -> dict[str, object]:
         progress = super()._progress(step, position, finished_by)
-        progress["data"], progress["unnamed"] = self._datasets.text, self._missing.for_progress()
+        progress["data"], progress["unnamed"] = self._datasets.text, self._missing.as_text()
         return progress
 
     def _fingerprint(self) -> str:

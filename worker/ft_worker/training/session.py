@@ -13,7 +13,6 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import TracebackType
 from typing import Generic, TypeVar
 
 from torch.nn.parallel import DistributedDataParallel
@@ -68,9 +67,7 @@ class Session(abc.ABC, Generic[LoopsT]):
             self.leave(error)
             raise
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if self._is_normal_end(error):
                 self._finish()
