@@ -48,7 +48,7 @@ class _Pickler(pickle.Pickler):
             return _Tagged, ("nested", value.data, len(self.tensors) - len(value.tensors))
         if type(value) is np.ndarray and value.dtype.kind in "biufc":
             return _Tagged, ("array", value.dtype.str, value.shape, value.tobytes())
-        if type(value) is collections.OrderedDict or value is collections.OrderedDict:
+        if type(value) is collections.OrderedDict or value is collections.OrderedDict or value is _Tagged:
             return NotImplemented
         if isinstance(value, torch.Tensor):
             return _Tagged, ("tensor", self._number((), value))
