@@ -102,7 +102,7 @@ def join(node: object, tensor: Callable[[Any], object] = lambda _: None) -> Any:
         return {join(key, tensor): join(item, tensor) for key, item in pairs}
 
     if isinstance(node, list):
-        return [join(item, tensor) for item in node]
+        return list(node) if _SCALARS.issuperset(map(type, node)) else [join(item, tensor) for item in node]
     if not isinstance(node, dict):
         return node
     ((tag, content),) = node.items()
