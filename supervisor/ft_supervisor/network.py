@@ -2,7 +2,10 @@
 
 import contextlib
 import ipaddress
+import os
 import socket
+
+from ft_supervisor.errors import BadInput
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -10,6 +13,14 @@ def listen(host: str, port: int) -> socket.socket:
     is_dual = not host and socket.has_dualstack_ipv6()
     family, address = _resolve(host) if host else (socket.AF_INET6 if is_dual else socket.AF_INET, "")
     return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual)
+
+
+def listen_or_refuse(host: str, port: int, refusal: str, advice: str = "") -> socket.socket:
+    try:
+        return listen(host, port)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        raise BadInput(f"{refusal}: {os.strerror(number) if number > 0 else 'no such address'}{advice}") from None
 
 
 def interface_for(address: str) -> str:

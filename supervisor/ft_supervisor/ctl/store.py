@@ -23,10 +23,8 @@ def serve(endpoint: str) -> int:
         raise BadInput(f"{host} is not a name or an address of this machine")
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # before the store's threads, which inherit that
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each lost node prints C++ frames
-    try:
-        listener = network.listen(network.interface_for(address), PORTS["c10d"] if port is None else port)
-    except OSError as error:
-        raise BadInput(f"cannot listen on {endpoint}: {os.strerror(error.errno or 0)}") from None
+    port = PORTS["c10d"] if port is None else port
+    listener = network.listen_or_refuse(network.interface_for(address), port, f"cannot listen on {endpoint}")
     server = store.serve_tcp_store(listener)
     flags = f"--rdzv-backend c10d --rdzv-endpoint {host}:{server.port} --rdzv-id NAME"
     print(f"ftctl: the store is up. Start each node with {flags}", file=sys.stderr, flush=True)

@@ -6,7 +6,6 @@ torch defines the variable and the 60 s, and leaves the server to each site.
 import contextlib
 import http.server
 import math
-import os
 import socket
 import threading
 import time
@@ -15,7 +14,6 @@ from collections.abc import Mapping
 from ft_supervisor import network
 from ft_supervisor.config import command_line, values
 from ft_supervisor.config.job_spec import JobSpec
-from ft_supervisor.errors import BadInput
 from ft_supervisor.processes.loop import Loop, in_background
 
 VARIABLE = "TORCHELASTIC_HEALTH_CHECK_PORT"
@@ -27,12 +25,7 @@ class LivenessServer(http.server.ThreadingHTTPServer):
         """Raise BadInput if it cannot listen. An empty `host` is every address."""
         super().__init__((host, port), _Handler, bind_and_activate=False)
         self.socket.close()  # it would be IPv4 only, and binding it would look this machine's name up
-        try:
-            self.socket = network.listen(host, port)
-        except (OSError, UnicodeError) as error:
-            number = getattr(error, "errno", None) or 0
-            cause = os.strerror(number) if number > 0 else "no such address"
-            raise BadInput(f"{VARIABLE}: cannot listen on {host or '*'}:{port}: {cause}") from None
+        self.socket = network.listen_or_refuse(host, port, f"{VARIABLE}: cannot listen on {host or '*'}:{port}")
         self._longest_silence = longest_silence
         self._loop_ran_at = math.inf  # start-up takes as long as it takes
         self._clients: list[socket.socket] = []

@@ -55,10 +55,8 @@ class ColdStarter:
     def start(
         self, index: int, command: Sequence[str], variables: Mapping[str, str], streams: dict[int, int], cpus: set[int]
     ) -> int:
-        environment = {**self.common_variables, **variables}
-        return spawn(
-            self.other_command or command, environment, stdout=streams.get(1), stderr=streams.get(2), cpus=cpus
-        )
+        command, environment = self.other_command or command, {**self.common_variables, **variables}
+        return spawn(command, environment, stdout=streams.get(1), stderr=streams.get(2), cpus=cpus)
 
 
 class RankGroup:

@@ -15,7 +15,6 @@ import msgspec
 
 from ft_supervisor import network
 from ft_supervisor.config.settings import Settings
-from ft_supervisor.errors import BadInput
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.events.schema import Record
 
@@ -26,12 +25,7 @@ _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import ft_sup
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return network.listen(host, port)
-    except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else "the address is unknown"
-        raise BadInput(f"cannot serve metrics on {host}:{port}: {cause}. See --ft-metrics-port") from None
+    return network.listen_or_refuse(host, port, f"cannot serve metrics on {host}:{port}", ". See --ft-metrics-port")
 
 
 class Sidecar:

@@ -54,12 +54,7 @@ class ForkedStarter:
         self._standbys, self._source_table = standbys, source_table
 
     def start(
-        self,
-        index: int,
-        command: Sequence[str],
-        variables: Mapping[str, str],
-        streams: Mapping[int, int],
-        cpus: Collection[int],
+        self, index: int, command: Sequence[str], variables: Mapping[str, str], streams: dict[int, int], cpus: set[int]
     ) -> int:
         standby = self._standbys[index]
         request = {"kind": "start", "launcher": os.getpid(), "arguments": command[2:], "variables": dict(variables)}

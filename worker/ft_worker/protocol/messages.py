@@ -137,9 +137,12 @@ class NameProcessReply(TypedDict):
 # About a checkpoint folder, and the snapshots that the launcher holds for it.
 
 
-class LockFolder(TypedDict):
-    kind: Literal["lock_folder", "confirm_lock"]  # the second comes before each save
+class _AboutFolder(TypedDict):
     folder: str
+
+
+class LockFolder(_AboutFolder):
+    kind: Literal["lock_folder", "confirm_lock"]  # the second comes before each save
 
 
 class LockReply(TypedDict, total=False):
@@ -163,21 +166,18 @@ class SnapshotSettings(TypedDict):
     node: str | None  # None in a job that can have only one
 
 
-class OpenBuffers(TypedDict):
+class OpenBuffers(_AboutFolder):
     kind: Literal["open_buffers"]
-    folder: str
     index: int  # of the buffers' owner, among the `count` ranks of this node
     count: int
 
 
-class ReleaseBuffers(TypedDict):
+class ReleaseBuffers(_AboutFolder):
     kind: Literal["release_buffers"]
-    folder: str
 
 
-class Diverged(TypedDict):
+class Diverged(_AboutFolder):
     kind: Literal["diverged"]
-    folder: str
     in_attempt: int
     is_raised: bool
 
@@ -187,16 +187,14 @@ class DivergedReply(TypedDict):
     was_raised: bool
 
 
-class RegisterRanks(TypedDict):  # the reply has an eventfd, which wakes the mirror to the next node
+class RegisterRanks(_AboutFolder):  # the reply has an eventfd, which wakes the mirror to the next node
     kind: Literal["register_ranks"]
-    folder: str
     world_size: int
     ranks: list[int]  # of this node
 
 
-class ListSnapshots(TypedDict):
+class ListSnapshots(_AboutFolder):
     kind: Literal["list_snapshots"]
-    folder: str
     with_retired: bool  # also ask the nodes that no longer run ranks
 
 
@@ -204,9 +202,8 @@ class ListSnapshotsReply(TypedDict):
     nodes: list[object]  # what each holds, as the snapshot index reads it
 
 
-class FetchSnapshot(TypedDict):
+class FetchSnapshot(_AboutFolder):
     kind: Literal["fetch_snapshot"]
-    folder: str
     address: str
     port: int
     sequence: int
@@ -217,9 +214,8 @@ class FetchSnapshotReply(TypedDict, total=False):
     problem: str  # in the place of the buffer's descriptor
 
 
-class PruneSnapshots(TypedDict):  # of the snapshots from earlier attempts, only this one is still needed
+class PruneSnapshots(_AboutFolder):  # of the snapshots from earlier attempts, only this one is still needed
     kind: Literal["prune_snapshots"]
-    folder: str
     sequence: int
 
 

@@ -95,10 +95,11 @@ class LightningDriver(Driver[LightningLoops]):
     def logger_records(self, *, has_ended: bool) -> list[LoggerRecord]:
         return loggers.records_of(self._trainer, has_ended=has_ended)
 
-    # What Lightning's loops call, as `private.FitListener`
+    # What Lightning's loops call in the place of `original`, through `private.add_listener`
 
     @property
     def is_unfinished(self) -> bool:
+        """Whether a resumed fit has hooks left to run, even if its counters are at their limits."""
         return (loops := self._session.loops) is not None and loops.is_unfinished
 
     @property

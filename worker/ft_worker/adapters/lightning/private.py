@@ -8,12 +8,15 @@ import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ft_worker.adapters import patching
 from ft_worker.adapters.lightning import PACKAGES
+
+if TYPE_CHECKING:
+    from ft_worker.adapters.lightning.driver import LightningDriver
 
 VERSIONS = (2, 4), (2, 6)  # the oldest and the newest that are supported
 
@@ -47,41 +50,7 @@ def package_of(trainer: Any) -> ModuleType:
     return next(each for each in map(sys.modules.get, PACKAGES) if each and isinstance(trainer, each.Trainer))
 
 
-class FitListener(Protocol):
-    """Each method is called in the place of `original`."""
-
-    @property
-    def is_unfinished(self) -> bool:
-        """Whether a resumed fit has hooks left to run, even if its counters are at their limits."""
-
-    @property
-    def is_in_mid_epoch(self) -> bool:
-        """The same for its epoch."""
-
-    def run_stage(self, original: Callable[[], Any]) -> Any: ...
-
-    def run_loop(self, original: Callable[[], None]) -> None: ...
-
-    def check_sanity(self, original: Callable[[], None]) -> None: ...
-
-    def load_data(self, kind: str, original: Callable[[], None]) -> None: ...
-
-    def begin_training(self, original: Callable[[], None]) -> None: ...
-
-    def begin_epoch(self, original: Callable[[], None]) -> None: ...
-
-    def begin_batches(self, original: Callable[[], None]) -> None: ...
-
-    def end_batch(self, original: Callable[[], None]) -> None: ...
-
-    def end_epoch(self, original: Callable[[], None]) -> None: ...
-
-    def wrap_loaders(self, loaders: list[Any]) -> list[Any]: ...
-
-    def before_fetch_ahead(self) -> None: ...
-
-
-def add_listener(undo: contextlib.ExitStack, trainer: Any, listener: FitListener) -> None:
+def add_listener(undo: contextlib.ExitStack, trainer: Any, listener: "LightningDriver") -> None:
     """Lightning's hooks come before a batch's or an epoch's last effects, so the listener goes into the loops."""
     fit_loop, epoch_loop, val_loop = _loops(trainer)
     wrap = functools.partial(patching.wrap, undo)

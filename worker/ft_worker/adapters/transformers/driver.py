@@ -91,9 +91,10 @@ class TrainerDriver(Driver[TrainerLoops]):
     def ddp_modules(self) -> list[DistributedDataParallel]:
         return [each for each in self._trainer.model_wrapped.modules() if isinstance(each, DistributedDataParallel)]
 
-    # What Trainer's loop calls, as `private.TrainListener`
+    # What Trainer's loop calls in the place of `original`, through `private.add_listener`
 
     def choose_start(self, epoch: int, batches: int) -> None:
+        """Trainer would start there. It is made to count its epochs from 0 instead, and `run_epoch` skips."""
         self._start = epoch, batches
 
     def run_epoch(self, epoch: Epoch) -> None:
@@ -107,6 +108,7 @@ class TrainerDriver(Driver[TrainerLoops]):
             loops.run_epoch(epoch, self._start)
 
     def follow_step(self, original: Call, metrics: StepMetrics) -> None:
+        """`original` logs, evaluates and saves, as far as those are due after a step or an epoch."""
         if loops := self._session.loops:
             loops.follow_step(original, metrics, self._is_still_resumable)
         else:

@@ -12,9 +12,12 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ft_worker.adapters import patching
+
+if TYPE_CHECKING:
+    from ft_worker.adapters.transformers.driver import TrainerDriver
 
 VERSIONS = (5, 3), (5, 27)  # the oldest and the newest that are supported
 
@@ -23,22 +26,6 @@ _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_f
 _STARTS = ("_initial_num_input_tokens_seen", "_initial_global_step")  # older versions lack the second
 
 Call = Callable[[], Any]
-
-
-class TrainListener(Protocol):
-    def choose_start(self, epoch: int, batches: int) -> None:
-        """Trainer would start there. It is made to count its epochs from 0 instead, and the listener skips."""
-
-    def run_epoch(self, epoch: "Epoch") -> None: ...
-
-    def follow_step(self, original: Call, metrics: "StepMetrics") -> None:
-        """`original` logs, evaluates and saves, as far as those are due after a step or an epoch."""
-
-    def evaluate(self, original: Call) -> Any: ...
-
-    def save(self, original: Call) -> None: ...
-
-    def finalize(self, original: Call) -> Any: ...
 
 
 class StepMetrics(NamedTuple):
@@ -60,7 +47,7 @@ def savers_of(trainer: Any) -> list[str]:
     return [name for name in ("_save_checkpoint", "_load_best_model") if hasattr(trainer, name)]
 
 
-def add_listener(undo: contextlib.ExitStack, trainer: Any, listener: TrainListener) -> None:
+def add_listener(undo: contextlib.ExitStack, trainer: Any, listener: "TrainerDriver") -> None:
     def init_training_state(original: Call) -> tuple[int, int]:
         listener.choose_start(*original())
         return 0, 0
