@@ -1,5 +1,5 @@
 # Prometheus alert rules for `ft_launcher --ft-metrics-port`. See docs/monitoring.md.
-# Every node with a seat counts the whole job's faults and steps, so the rules take one value for each run.
+# Every node that runs ranks counts the whole job's faults and steps, so the rules take one value for each run.
 groups:
   - name: ft-supervisor
     rules:
