@@ -73,6 +73,7 @@ def test_a_failed_save_is_reported_and_tried_again_and_only_the_last_fails_the_j
     job.train("--max-restarts", 0, at={"start": "saves = 0", "write": fail}).finish(1)
     assert "step 10 was not saved" in job.stderr
     assert "step 24 was not saved" in job.stderr
+    assert {10, 24} <= {each["step"] for each in job.events("save_failed")}
     saves = [(event["step"], "is_from_launcher" in event) for event in job.events("saved")]
     assert saves == [(5, False), (15, False), (20, False), (24, True)]
 

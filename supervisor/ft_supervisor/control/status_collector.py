@@ -120,7 +120,7 @@ class StatusCollector:
     def _on_event(self, event: schema.Event) -> None:
         if checkpoint := checkpoint_in(event):
             self._checkpoint, self._failed_save = (event.time, checkpoint), (event.time, None)
-        elif isinstance(event, schema.Warning) and " was not saved in " in event.text:
+        elif isinstance(event, schema.SaveFailed):
             self._failed_save = event.time, event.text
 
     def _rank_status(self, rank: Rank, now: float) -> RankStatus:

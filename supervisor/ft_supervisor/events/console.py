@@ -52,6 +52,8 @@ def describe(event: Event) -> tuple[int, str]:
             return INFO, f"{start} in {seconds(event.after_fault)}. {lost}{_restart(event)}"
         case schema.Began() | schema.Resumed() | schema.Saved(is_from_launcher=True):
             return INFO, _rank_line(event)
+        case schema.SaveFailed():
+            return WARNING, event.text
         case schema.Saved():
             return DEBUG, _rank_line(event)
         case Fault():

@@ -130,6 +130,13 @@ class Saved(Event, tag="saved"):
     is_from_launcher: bool = False  # the launcher wrote it as it exited
 
 
+class SaveFailed(Event, tag="save_failed"):
+    """A checkpoint could not be written."""
+
+    step: int | None  # null for the launcher's own save as it exits
+    text: str  # says why
+
+
 class Fault(Event, tag="fault"):
     """A fault has ended the attempt. `rank` to `error` describe [the culprit](hangs.md#the-culprit)."""
 

@@ -189,6 +189,8 @@ class Attempt:
             case "saved":
                 self.saved_step, node.save_seconds = message["step"], message["seconds"]
                 node.log.emit(schema.Saved(message["step"], message["path"], message["seconds"]))
+            case "save_failed":
+                node.log.emit(schema.SaveFailed(message["step"], message["text"]))
             case "warning" | "notice":
                 (node.log.warn_once if message["kind"] == "notice" else node.log.warn)(message["text"])
             case "fault_due":

@@ -106,7 +106,9 @@ def _redacted(events: Iterable[schema.Event]) -> Iterator[schema.Event]:
             event.ranks = [each for each in event.ranks if event.cause == "hang" or each.rank == event.rank]
             for each in event.ranks:
                 each.threads = each.threads if each.rank == event.rank else []
-        has_free_text = isinstance(event, schema.Fault | schema.Warning | schema.Resumed | schema.JobEnded)
+        has_free_text = isinstance(
+            event, schema.Fault | schema.Warning | schema.SaveFailed | schema.Resumed | schema.JobEnded
+        )
         yield upgrade(redactor.record(schema.to_record(event))) if has_free_text else event
 
 

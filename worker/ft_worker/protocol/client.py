@@ -17,6 +17,7 @@ CONSOLE_LINES = {
     "began": "no checkpoint in {folder}: starting from step 0.",
     "resumed": "resumed from step {step} ({origin}).",
     "saved": "saved step {step} to {path} in {seconds:.2f} s.",
+    "save_failed": "{text}",
     "warning": "{text}",
     "notice": "{text}",
 }
@@ -55,6 +56,8 @@ def request(message: m.Diverged) -> tuple[m.DivergedReply, list[int]]: ...
 def request(message: m.ListSnapshots) -> tuple[m.ListSnapshotsReply, list[int]]: ...
 @overload
 def request(message: m.FetchSnapshot) -> tuple[m.FetchSnapshotReply, list[int]]: ...
+@overload
+def request(message: m.AdviseOnSave) -> tuple[m.SaveAdvice, list[int]]: ...
 @overload
 def request(message: m.SourceList | m.OpenBuffers | m.RegisterRanks) -> tuple[object, list[int]]: ...
 def request(message: m.RankMessage) -> tuple[object, list[int]]:

@@ -88,6 +88,34 @@ class Saved(TypedDict):
     seconds: float
 
 
+class SaveFailed(TypedDict):
+    kind: Literal["save_failed"]
+    step: int
+    text: str
+
+
+class Saving(TypedDict):  # from each rank, as its part of a checkpoint begins, makes progress and ends
+    kind: Literal["saving"]
+    state: Literal["writing", "saved", "ended"]
+    step: int
+    seconds: float  # so far
+    done: float  # from 0 to 1
+
+
+class Duration(TypedDict):
+    kind: Literal["longest_step", "earlier_save"]  # the second is what the resumed state remembers
+    seconds: float
+
+
+class AdviseOnSave(TypedDict):  # a stop has found a save of an earlier step under way
+    kind: Literal["advise_on_save"]
+
+
+class SaveAdvice(TypedDict):
+    done: float  # on the node's slowest rank
+    should_abandon: bool
+
+
 class Text(TypedDict):
     kind: Literal["warning", "notice"]  # a notice is a warning that is given once in a job
     text: str
@@ -311,13 +339,14 @@ class ProbeFailed(TypedDict):  # the probe's last message
     reason: str
 
 
-Report = Began | Resumed | Saved | Text  # what the user is told
+Report = Began | Resumed | Saved | SaveFailed | Text  # what the user is told
+SaveMessage = Saving | Duration | AdviseOnSave
 StartupMessage = SourceList | CheckSource | NameProcess
 BufferMessage = OpenBuffers | ReleaseBuffers | RegisterRanks | ListSnapshots | FetchSnapshot | PruneSnapshots
 FolderMessage = LockFolder | GetSnapshotSettings | Diverged | BufferMessage
 ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | GiveUp | FaultDue
-RankMessage = ProcessMessage | Report | StartupMessage | FolderMessage  # all that the message server receives
+RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | FolderMessage  # all that the launcher receives
 FolderReply = LockReply | SnapshotSettings | DivergedReply | ListSnapshotsReply | FetchSnapshotReply
-Reply = MonitorSettings | FaultDueReply | CheckSourceReply | NameProcessReply | FolderReply
+Reply = MonitorSettings | FaultDueReply | SaveAdvice | CheckSourceReply | NameProcessReply | FolderReply
 ToProbe = ProbeCommand | TakeSample | Inject
 FromProbe = ProbeSample | ProbeFailed

@@ -289,7 +289,7 @@ class _BackgroundWriter:
             except BaseException as error:  # `wait` raises it, or returns it
                 self._outcome = error
                 if isinstance(error, SaveFailed) and self._peers.rank == 0:
-                    client.warn(f"{error}.")
+                    client.report({"kind": "save_failed", "step": read().step, "text": f"{error}."})
             finally:
                 when_done(isinstance(self._outcome, Path))
 
