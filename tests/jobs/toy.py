@@ -68,8 +68,12 @@ def digest(*values):
 at("start")
 device = torch.device(settings["device"])
 is_distributed = "RANK" in os.environ
-if is_distributed:
-    dist.init_process_group(settings.get("backend", "gloo"))
+if settings.get("backend") == "nccl":
+    from ft_supervisor.selftest.nccl import take_gpu
+
+    dist.init_process_group("nccl", device_id=(device := take_gpu()))
+elif is_distributed:
+    dist.init_process_group("gloo")
 torch.manual_seed(0)
 size = settings.get("samples") or settings["batches"] * 4 * int(os.environ.get("WORLD_SIZE", 1))
 data = TensorDataset(torch.arange(size), torch.randn(size, 8), torch.randn(size, 1))
