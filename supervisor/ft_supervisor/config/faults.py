@@ -13,7 +13,7 @@ from ft_worker.protocol.messages import FAULT_KINDS, Injection
 # After each of these, a job with the default settings restarts by itself within seconds.
 RANDOM_KINDS = ("kill", "exception", "exit", "segfault", "freeze")
 _MOST = 1000
-_LASTING = ("freeze", "sleep", "busy-loop", "hold-gil", "slowdown")
+_LASTING = ("freeze", "sleep", "busy-loop", "hold-gil", "setup-hang", "slowdown")
 _NOT_IN_A_SAVE = ("skip-collective", "slowdown", "damaged-checkpoint", "cuda-error")
 _ONLY_FOR = {"seconds": _LASTING, "code": ("exit",), "percent": ("slowdown",)}
 
@@ -85,6 +85,8 @@ def entry(kind: str, fields: Mapping[str, str]) -> ScheduledFault:
         raise ValueError(f"{kind} takes a rank or a node, not both")
     if during_save and kind in _NOT_IN_A_SAVE:
         raise ValueError(f"{kind} cannot come during a save")
+    if kind == "setup-hang" and (steps or during_save):
+        raise ValueError("setup-hang comes when the rank next joins its process group, and not in a step or a save")
     if count > len(steps or [1]):
         raise ValueError(f"count={count} needs a range of that many steps, as in step=1-{10 * count}")
     return ScheduledFault(Injection(kind, during_save=during_save, **given), steps, count)

@@ -65,7 +65,7 @@ def perform(fault: Injection) -> None:
         case "sleep":
             while (left := end - time.monotonic()) > 0:
                 time.sleep(min(left, _DAY))
-        case "busy-loop":
+        case "busy-loop" | "setup-hang":
             while time.monotonic() < end:
                 pass
         case "hold-gil":
@@ -124,6 +124,21 @@ def intercept_saves(around: Callable[[SaveTarget, Write], None]) -> None:
             write()
 
     torch.save = save
+
+
+def intercept_setup(before: Callable[[], None]) -> None:
+    """Call `before` inside each `init_process_group`, before the rank has reached out to the others."""
+    import torch
+
+    c10d: Any = torch.distributed.distributed_c10d
+    original = c10d.rendezvous
+
+    @functools.wraps(original)
+    def rendezvous(*arguments: Any, **options: Any) -> Any:
+        before()
+        return original(*arguments, **options)
+
+    c10d.rendezvous = rendezvous
 
 
 def start_of(target: SaveTarget) -> int:

@@ -101,7 +101,7 @@ class _Trace:
         kind = f"{type(optimizer).__name__} {self._digests.of_shapes(optimizer)[:6]}"
         self._kinds[kind] += 1
         self._names[optimizer] = name = f"{kind} {self._kinds[kind]}"
-        if os.environ[env_vars.ATTEMPT] == "0":
+        if os.environ[env_vars.ATTEMPT] == "0" and not env_vars.goes_on():
             self.steps[name] = 0
             return {}
         own, clean = (

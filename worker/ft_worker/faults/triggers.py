@@ -42,6 +42,7 @@ class Triggers:
                 self._is_hooked = True
                 register_optimizer_step_pre_hook(self._before_step)
                 actions.intercept_saves(self._around_save)
+                actions.intercept_setup(self._in_setup)
         # A fault in a later step must wait, since only a step shows where the script has resumed.
         self._watch_forward(any((each.step or 1) == 1 for each in self._step_faults()))
 
@@ -90,6 +91,11 @@ class Triggers:
                     self._slowdowns.append(actions.Slowdown(fault))
                 actions.perform(fault)
 
+    def _in_setup(self) -> None:
+        for fault in list(self._waiting.values()):
+            if fault.kind == "setup-hang" and os.getpid() == self._pid and self._confirm(fault, 0):
+                actions.perform(fault)
+
     def _around_save(self, target: actions.SaveTarget, write: actions.Write) -> None:
         step = self._finished_steps()
         due = [each for each in list(self._waiting.values()) if _is_in_save(each) and (each.step or 0) <= step]
@@ -115,7 +121,7 @@ class Triggers:
         return reply["is_due"]
 
     def _step_faults(self) -> list[Injection]:
-        return [each for each in list(self._waiting.values()) if not _is_in_save(each)]
+        return [each for each in list(self._waiting.values()) if not _is_in_save(each) and each.kind != "setup-hang"]
 
     def _finished_steps(self) -> int:
         if (step := trace.finished_steps()) is not None:

@@ -271,6 +271,7 @@ FAULT_KINDS = {
     "busy-loop": "Spins in Python",
     "hold-gil": "Blocks in native code that holds the GIL",
     "skip-collective": "Leaves out the step's collectives, and waits in a barrier",
+    "setup-hang": "Spins in its next init_process_group",
     "slowdown": "Makes each step longer by `percent`",
     "sigterm": "SIGTERM, as a preemption sends",
     "failed-write": "The disk is full in the next save",
