@@ -6,10 +6,12 @@ import json
 import os
 import signal
 import sys
+import types
 
 import hypothesis
 import pytest
 
+from ft_supervisor.drill import launch
 from ft_worker.protocol import client
 from support.harness import ROOT, TOY, Job
 from support.nodes import Nodes
@@ -55,6 +57,22 @@ def job(make_job):
 @pytest.fixture
 def nodes(make_job, tmp_path):
     return Nodes(make_job, tmp_path)
+
+
+@pytest.fixture
+def forked_launches(job, monkeypatch):
+    """Have `ftctl` and `ft_job` in this process take their launchers from the fork server, which saves 7 s on each."""
+
+    def popen(command, env, **_):
+        added = {key: value for key, value in env.items() - os.environ.items() if not key.startswith("PYTHON")}
+        job.env = plain | added
+        process = job.execute(*command).process
+        process.wait = lambda _timeout=None, wait=process.wait: wait()
+        return process
+
+    plain = job.env
+    monkeypatch.setattr(launch, "subprocess", types.SimpleNamespace(Popen=popen, DEVNULL=None))
+    monkeypatch.chdir(job.folder)
 
 
 @pytest.fixture(scope="session")

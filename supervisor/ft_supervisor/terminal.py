@@ -13,6 +13,10 @@ def console_for(*, stderr: bool = False) -> Console:
     return console
 
 
+def say(line: str, style: str = "") -> None:
+    console_for().print(one_line(line), style=style, soft_wrap=True)
+
+
 def one_line(text: object) -> str:
     """Text from a job must not move the cursor or start a line."""
     return printable(str(text)).replace("\n", "\\n")

@@ -143,7 +143,7 @@ class Job(Runner):
     def _may_fork_template(self, command):
         """Only for a script that imports torch anyway."""
         scripts = [self.folder / each for each in command if each.endswith(".py")]
-        uses_torch = any(
+        uses_torch = "ft_supervisor.selftest.training" in command or any(
             os.path.isfile(each) and _USES_TORCH.search(each.read_text(errors="replace")) for each in scripts
         )
         return uses_torch and not self.has_real_template and not self._has_changed(_READ_BY_A_TEMPLATE)

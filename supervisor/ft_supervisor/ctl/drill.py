@@ -15,7 +15,7 @@ from ft_supervisor.drill.runs import Runs
 from ft_supervisor.errors import BadInput
 from ft_supervisor.events.reader import stream_events
 from ft_supervisor.events.schema import Began
-from ft_supervisor.terminal import console_for, duration, one_line
+from ft_supervisor.terminal import console_for, duration, say
 from ft_worker.protocol import traces
 
 _IDENTICAL, _DIFFERENT, _NOT_DETERMINISTIC, _NO_VERDICT = 0, 1, 3, 4
@@ -35,24 +35,24 @@ def drill(fault_count: str, seed: str, folder: Path, chdir: bool, arguments: lis
     if not given:
         raise BadInput("no job was given. Usage: ftctl drill -- --nproc-per-node 2 train.py --out {dir}")
     runs, began = Runs(given, folder, chdir), time.monotonic()
-    _say(f"Drill in {_short(runs.folder)}, with seed {plan_seed}.")
+    say(f"Drill in {_short(runs.folder)}, with seed {plan_seed}.")
     if (job := runs.run(traces.CLEAN)).process.returncode:
         return _failed(job, "No verdict: the job fails with no fault.", _NO_VERDICT)
     clean = Trace(job.folder)
     if not clean.steps:
-        _say("No verdict: the job made no step of a torch.optim optimizer outside torch.compile.", "bold yellow")
+        say("No verdict: the job made no step of a torch.optim optimizer outside torch.compile.", "bold yellow")
         return _NO_VERDICT
     ranks, settings = list(clean.rows), runs.spec.settings
     took = duration(time.monotonic() - began)
-    _say(f"Clean run: {clean.steps} steps on {text.count(len(ranks), 'rank')}, in {took}.")
+    say(f"Clean run: {clean.steps} steps on {text.count(len(ranks), 'rank')}, in {took}.")
     if not (runs.spec.is_max_restarts_given or any(isinstance(each, Began) for each in stream_events(job.logs))):
-        _say("Outside a drill, this job is restarted only if it has --max-restarts or sends heartbeats itself.")
+        say("Outside a drill, this job is restarted only if it has --max-restarts or sends heartbeats itself.")
     if count > clean.steps:
         raise BadInput(f"--faults {count} needs as many steps, and the job makes {clean.steps}")
     # A job whose only rank is frozen counts as suspended.
     can_freeze = settings.hang_detection and bool(settings.freeze_timeout) and len(ranks) > 1
     planned = plan(count, plan_seed, clean.steps, ranks, clean.saves, can_freeze)
-    _say(f"Run with faults: --ft-inject {','.join(map(faults.format_fault, planned))}")
+    say(f"Run with faults: --ft-inject {','.join(map(faults.format_fault, planned))}")
     job = runs.run("with-faults", planned, clean.steps)
     faulty = Trace(job.folder)
     _show(fault_costs := costs(list(stream_events(job.logs)), faulty, clean.step_time))
@@ -61,14 +61,14 @@ def drill(fault_count: str, seed: str, folder: Path, chdir: bool, arguments: lis
     if difference := first_difference(clean, faulty):
         return _explain(difference, clean, runs)
     if not any(each.detection is not None for each in fault_costs):
-        _say("No verdict: no fault restarted the job.", "bold yellow")
+        say("No verdict: no fault restarted the job.", "bold yellow")
         return _NO_VERDICT
     same = (
         "parameters, optimizer state and sample order" if clean.has_seen_samples else "parameters and optimizer state"
     )
-    _say(f"Identical: the {same} match the clean run's in all {clean.steps} steps.", "bold green")
+    say(f"Identical: the {same} match the clean run's in all {clean.steps} steps.", "bold green")
     if any(each.resumed_from == 0 and each.steps_redone >= clean.steps // 2 > 0 for each in fault_costs):
-        _say("But the job started again from step 0 after half of the run: it had saved nothing, or does not resume.")
+        say("But the job started again from step 0 after half of the run: it had saved nothing, or does not resume.")
     return _IDENTICAL
 
 
@@ -76,17 +76,17 @@ def _explain(difference: Difference, clean: Trace, runs: Runs) -> int:
     """The restart is to blame only if the job makes that step the same way each time."""
     own = difference if difference.resumed_from is None else None
     if not (own or difference.is_from_restart):
-        _say("They differ. Running it clean again, to see whether it differs from itself.")
+        say("They differ. Running it clean again, to see whether it differs from itself.")
         if (job := runs.run("clean-again", steps=clean.steps)).process.returncode:
             return _failed(job, "No verdict: the job fails with no fault.", _NO_VERDICT)
         own = first_difference(clean, Trace(job.folder))
     if own:
-        _say(f"The job differs from itself with no fault, from step {own.step} on: {own.what}.", "bold yellow")
+        say(f"The job differs from itself with no fault, from step {own.step} on: {own.what}.", "bold yellow")
     else:
         after = f"after the resume from step {difference.resumed_from}"
-        _say(f"Different from step {difference.step} on, {after}: {difference.what}.", "bold red")
+        say(f"Different from step {difference.step} on, {after}: {difference.what}.", "bold red")
     for number, cause in enumerate((own or difference).causes):
-        _say(f"{'Also' if number else 'Likely cause'}: {cause}")
+        say(f"{'Also' if number else 'Likely cause'}: {cause}")
     return _NOT_DETERMINISTIC if own else _DIFFERENT
 
 
@@ -105,15 +105,11 @@ def _show(fault_costs: list[Cost]) -> None:
 
 
 def _failed(job: Launch, verdict: str, exit_code: int) -> int:
-    _say(f"{verdict} It exited with {job.process.returncode}. {_short(job.output)} ends:", "bold red")
+    say(f"{verdict} It exited with {job.process.returncode}. {_short(job.output)} ends:", "bold red")
     for line in job.last_lines(8):
-        _say(f"  {line}")
+        say(f"  {line}")
     return exit_code
 
 
 def _short(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
-
-
-def _say(line: str, style: str = "") -> None:
-    console_for().print(one_line(line), style=style, soft_wrap=True)
