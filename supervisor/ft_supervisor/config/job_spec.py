@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import Any, Literal
 
 from ft_supervisor import torch_private
-from ft_supervisor.config import command_line, faults, log_root, run_folder, slurm, values, yaml_file
+from ft_supervisor.config import command_line, faults, kubernetes, log_root, run_folder, slurm, values, yaml_file
 from ft_supervisor.config.rendezvous import RendezvousSettings, rendezvous
 from ft_supervisor.config.settings import KEYS, Settings
 from ft_supervisor.errors import BadInput
@@ -62,6 +62,7 @@ class JobSpec:
     run_id: str
     is_run_id_new: bool
     asks_to_resume: bool  # it asks for the state of an earlier launch
+    is_in_a_jobs_pod: bool  # of Kubernetes, which may replace it
     run_folder: str  # for what ranks keep from one start of the run to the next
     max_restarts: int
     is_max_restarts_given: bool
@@ -102,7 +103,9 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
     program = _program(line, environment)
     rdzv_id = "" if flags["rdzv_id"] == "none" else flags["rdzv_id"]
     named = settings.run_id or rdzv_id or environment.get("SLURM_JOB_ID")
-    run_id = _checked(named or new_run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+    # Unlike a given id, this may be that of a deleted job, so it does not ask for whatever state there is.
+    inferred = None if named else kubernetes.name_of_job(environment, rdzv)
+    run_id = _checked(named or inferred or new_run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
     grace = term_timeout if flags["shutdown_timeout"] is None else flags["shutdown_timeout"]
     if grace is None:
         variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -118,8 +121,9 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         ranks=ranks,
         role=flags["role"],
         run_id=run_id,
-        is_run_id_new=not named,
-        asks_to_resume=run_folder.asks_to_resume(settings.run_id, environment),
+        is_run_id_new=not (named or inferred),
+        asks_to_resume=not inferred and run_folder.asks_to_resume(settings.run_id, environment),
+        is_in_a_jobs_pod=kubernetes.is_in_a_jobs_pod(environment),
         run_folder=run_folder.of(temporary_root or log_dir, run_id),
         max_restarts=flags["max_restarts"],
         is_max_restarts_given="max_restarts" in line.given,

@@ -20,6 +20,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ft_supervisor.config import kubernetes
 from ft_worker.protocol import files
 from ft_worker.protocol.files import FINISHED, LAUNCH
 
@@ -30,7 +31,6 @@ _LOCK = "lock"
 _CHOOSING, _LIVE = 0, 1  # bytes of that file
 _HOLDS_NO_TRAINING = re.compile(rf"({LAUNCH}|{FINISHED}|{_LOCK}|seed|wandb|command-).*")
 _UID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_OF_A_CONTROLLER = ("JOB_COMPLETION_INDEX", "PET_RDZV_ID", "PET_NNODES")  # an indexed Job's, and Kubeflow's
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class _Job:
 
 def asks_to_resume(own_run_id: str, environment: Mapping[str, str]) -> bool:
     """`own_run_id` is that of `--ft-run-id`. People reuse `--rdzv-id` for jobs that have nothing in common."""
-    return bool(own_run_id) or _is_requeued(environment) or _is_in_a_jobs_pod(environment)
+    return bool(own_run_id) or _is_requeued(environment) or kubernetes.is_in_a_jobs_pod(environment)
 
 
 def of(log_dir: str | None, run_id: str) -> str:
@@ -110,7 +110,8 @@ def _earlier_job(spec: "JobSpec", own: _Launch, jobs: list[_Job], environment: M
         is_alike = theirs.script == own.script if job.is_live else theirs.command == own.command
         return bool(own.endpoint) and theirs.endpoint == own.endpoint and is_alike and not job.is_finished
 
-    if spec.settings.run_id or (_is_in_a_jobs_pod(environment) and _UID.fullmatch(spec.run_id)):
+    is_replacement = spec.is_in_a_jobs_pod and spec.asks_to_resume
+    if spec.settings.run_id or (is_replacement and _UID.fullmatch(spec.run_id)):
         return _named(spec, own, jobs)
     if joined := next((each for each in jobs if each.is_live and is_same_rendezvous(each)), None):
         return joined
@@ -119,7 +120,7 @@ def _earlier_job(spec: "JobSpec", own: _Launch, jobs: list[_Job], environment: M
     if _is_requeued(environment) and (job := _before_requeue(own, idle)):
         return job
     for job in idle:
-        is_same = job.launch is None or job.launch.script == own.script or _is_in_a_jobs_pod(environment)
+        is_same = job.launch is None or job.launch.script == own.script or is_replacement
         has_state = (
             _has_training(job.folder) or is_same_rendezvous(job) or (spec.asks_to_resume and _is_used(job.folder))
         )
@@ -161,12 +162,6 @@ def _about_unfinished(jobs: list[_Job]) -> str:
 
 def _is_requeued(environment: Mapping[str, str]) -> bool:
     return environment.get("SLURM_RESTART_COUNT", "0") != "0"
-
-
-def _is_in_a_jobs_pod(environment: Mapping[str, str]) -> bool:
-    """Such a pod may be a replacement. A container's own command is in session 1, and a notebook's terminal is not."""
-    is_a_jobs = any(name in environment for name in _OF_A_CONTROLLER) or os.getsid(0) == 1
-    return "KUBERNETES_SERVICE_HOST" in environment and is_a_jobs
 
 
 def _launch_of(spec: "JobSpec", environment: Mapping[str, str]) -> _Launch:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ft_supervisor.config import run_folder
+from ft_supervisor.config import kubernetes, run_folder
 from ft_supervisor.config.job_spec import job_spec
 
 POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "0"}
@@ -89,6 +89,49 @@ def test_a_replaced_pod_goes_on_with_a_new_image_and_a_new_job_of_the_same_name_
     assert launch("--rdzv-id", "7", **POD) == "7.job3"
     uid = "0b0e5c1e-7d0a-4a39-9f43-2c6a1f0c8e11"
     assert [launch("--rdzv-id", uid, argument=each, end="finished", **POD) for each in "ab"] == [uid] * 2
+
+
+@pytest.fixture
+def etc(tmp_path, monkeypatch):
+    monkeypatch.setattr(kubernetes, "_ETC", tmp_path)
+    (tmp_path / "resolv.conf").write_text("search ml.svc.cluster.local svc.cluster.local\n")
+    return tmp_path
+
+
+def pod(job, index, **variables):
+    return POD | {"HOSTNAME": f"{job}-{index}", "JOB_COMPLETION_INDEX": str(index), **variables}
+
+
+def trainers_pod(job, index, nodes=2):
+    variables = {"PET_NNODES": str(nodes), "PET_NODE_RANK": str(index), "PET_MASTER_ADDR": f"{job}-node-0-0.{job}"}
+    return pod(f"{job}-node-0", index, **variables)
+
+
+def test_with_no_id_the_pods_of_a_job_and_their_replacements_have_a_folder_that_no_other_job_gets(launch, etc):
+    first = "ml.a-node-0-0"
+    assert [launch(**trainers_pod("a", index)) for index in (0, 1)] == [first] * 2
+    assert launch(**trainers_pod("b", 1)) == "ml.b-node-0-0"
+    assert [launch(**trainers_pod("a", index), end="live") for index in (1, 0)] == [first] * 2
+    assert [launch(*NODES, "c-0.c", **pod("c", index)) for index in (0, 1)] == ["ml.c-0"] * 2
+    assert [launch(**pod("sweep", index)) for index in (0, 1, 0)] == ["ml.sweep-0", "ml.sweep-1", "ml.sweep-0"]
+    (etc / "resolv.conf").write_text("search other.svc.cluster.local\n")
+    assert launch(**trainers_pod("a", 0)) == "other.a-node-0-0"
+
+
+def test_a_job_that_is_made_again_under_its_name_goes_on_only_with_the_same_unfinished_training(launch, etc):
+    assert launch(**pod("a", 0)) == "ml.a-0"
+    assert not job_spec(["train.py"], pod("a", 0)).asks_to_resume  # so the ranks compare even the first weights
+    assert launch(argument="b", end="finished", **pod("a", 0)) == "ml.a-0.job2"
+    assert launch(argument="b", **pod("a", 0)) == "ml.a-0.job3"
+    Path("train.py").write_text("edited = True")
+    assert launch(**pod("a", 0)) == "ml.a-0.job4"
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_pod_on_the_hosts_network_does_not_take_the_machines_name_for_its_jobs(launch, etc, nodes):
+    (etc / "hosts").write_text("# Kubernetes-managed hosts file (host network).\n")
+    assert launch(**trainers_pod("a", 0, nodes) | {"HOSTNAME": "gpu-0"}) == "ml.a-node-0-0.a"
+    assert job_spec(["train.py"], pod("gpu", 0)).is_run_id_new
 
 
 def test_an_older_releases_folder_for_a_command_of_a_slurm_job_is_found(launch):
