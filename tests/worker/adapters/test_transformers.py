@@ -13,7 +13,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
+import ft_worker as ft
 from ft_worker import torch_private
 from ft_worker.adapters import patching, places
 from ft_worker.adapters.transformers import private
@@ -281,12 +283,29 @@ def test_trainers_loop_has_the_private_names_and_the_order_that_the_adapter_reli
     assert counters <= {*private._SUMS, *private._STARTS, "control"}, "the loop has state that is not saved"
 
 
-def test_the_state_of_the_last_release_resumes(hf, tmp_path):
+def test_the_state_of_the_last_release_resumes(hf, tmp_path, monkeypatch):
     with tarfile.open(DATA / "adapters-08153d1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     shutil.move(tmp_path / "ft_logs" / "2" / "state" / "transformers", tmp_path)
-    found = attempt(hf, tmp_path / "out", ("step", 1), callbacks=[hf.Meddler()])
-    assert found == left_alone(hf, tmp_path, callbacks=[hf.Meddler()])
+    stored, steps_begun, models = ft.load_checkpoint(tmp_path / "transformers" / "train-0"), [], []
+
+    def train(trainer):
+        models.append(trainer.model)
+        return trainer.train()
+
+    def compare(_callback, _args, state, *_, model, optimizer, **__):
+        steps_begun.append(state.global_step)
+        live = model.state_dict(), optimizer.state_dict()["state"]
+        torch.testing.assert_close(live, (stored["model"], stored["optimizer"]["state"]), rtol=0, atol=0)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(hf.Striker, "on_step_begin", compare)
+        found = attempt(hf, tmp_path / "out", script=train, callbacks=[hf.Meddler()])
+    assert steps_begun == [4]
+    # The CPU that trained the first four steps may have rounded differently from this one.
+    clean = left_alone(hf, tmp_path, script=train, callbacks=[hf.Meddler()])
+    torch.testing.assert_close(*(each.state_dict() for each in models), rtol=0, atol=1e-4)
+    assert tree_leaves(found | {"weights": 0}) == pytest.approx(tree_leaves(clean | {"weights": 0}))
 
 
 def test_the_plain_attributes_of_a_model_and_its_layers_resume(hf, tmp_path):
