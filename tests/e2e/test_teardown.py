@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -213,42 +214,47 @@ def test_another_termination_signal_lets_the_survivors_clean_up(job):
     assert job.finish().stdout.count("cleaned up") == 1
 
 
-FAKE_NVML = """
-    import os, types
-    class NVMLError(Exception): pass
-    nvmlInit = lambda: None
-    nvmlDeviceGetCount = lambda: 1
-    nvmlDeviceGetHandleByIndex = lambda index: index
-    def nvmlDeviceGetComputeRunningProcesses(device):
-        return [types.SimpleNamespace(pid=1, usedGpuMemory=2**33)] if os.path.exists("neighbour") else []
-    def nvmlDeviceGetMemoryInfo(device):
-        with open("asked", "a") as file:
-            file.write(".")
-        return types.SimpleNamespace(used=2**28 + 2**32 * os.path.exists("held") + 2**33 * os.path.exists("neighbour"))
+def test_a_killed_rank_is_awaited_past_the_timeout_while_the_kernel_works_on_it(job):
+    # A rank of the lowest priority, on a CPU that another process fills, takes as long to die as that process lives.
+    script = """
+        import os, subprocess, sys
+        from ft_supervisor.processes.loop import Loop
+        from ft_supervisor.ranks.group import RankGroup
+        holds = "memory = b'x' * 2**29; print(flush=True); import time; time.sleep(900)"
+        rank = subprocess.Popen([sys.executable, "-c", holds], stdout=subprocess.PIPE)
+        rank.stdout.readline()
+        hog = subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
+        for process in (rank, hog):
+            os.sched_setaffinity(process.pid, [min(os.sched_getaffinity(0))])
+        os.sched_setscheduler(rank.pid, os.SCHED_IDLE, os.sched_param(0))
+        loop = Loop()
+        loop.after(1.0, lambda: (hog.kill(), os.sched_setscheduler(rank.pid, os.SCHED_OTHER, os.sched_param(0))))
+        print(RankGroup("node", False, loop, None, lambda: [hog.pid]).kill(0.2, lambda: False))
+        hog.kill()
+    """
+    assert job.execute(sys.executable, job.write("kills.py", script)).finish().stdout == "[]\n"
+
+
+# NCCL makes its segments like this. It removes them when a communicator is destroyed, which a killed rank never does.
+USES_NCCL = """
+    import mmap, os, tempfile, time
+    descriptor, path = tempfile.mkstemp(prefix="nccl-", dir="/dev/shm")
+    os.ftruncate(descriptor, 4096)
+    segment = mmap.mmap(descriptor, 4096)
+    os.write(1, f"{path}\\n".encode())
+    time.sleep(900)
 """
-HOLDS_THE_GPU = """
-    import os, sys
-    if (restarts := int(os.environ["TORCHELASTIC_RESTART_COUNT"])) < 2:
-        open("held" if restarts == 0 else "neighbour", "w").close()
-        sys.exit(1)
-"""
 
 
-def test_a_restart_waits_until_the_gpu_is_freed_but_not_for_another_jobs_memory(job):
-    job.install("pynvml", FAKE_NVML)
-    job.start(
-        "--max-restarts", 10, "--ft-gpu-memory-reclaim-timeout", "1h", job.write("holds.py", HOLDS_THE_GPU), ranks=1
-    )
-    job.wait_for_event("fault")
-    job.wait_for(lambda: (job.folder / "asked").stat().st_size > 20)
-    assert len(job.events("attempt_started")) == 1
-    (job.folder / "held").unlink()
-    assert len(job.finish().events("attempt_started")) == 3
-
-
-def test_gpu_memory_that_is_never_freed_is_named_and_waited_for_once(job):
-    job.install("pynvml", FAKE_NVML)
-    job.start(
-        "--max-restarts", 10, "--ft-gpu-memory-reclaim-timeout", "0.2", job.write("holds.py", HOLDS_THE_GPU), ranks=1
-    ).finish()
-    assert job.stderr.count("4096 MB on GPU 0") == 1
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL])
+def test_nccls_segments_go_with_their_attempt_and_a_strangers_stays(job, end):
+    job.start("--max-restarts=1", "--ft-stall-warning=1", job.write("nccl.py", USES_NCCL))
+    job.wait_for(lambda: job.stdout.count("\n") == 2)
+    with tempfile.NamedTemporaryFile(prefix="nccl-", dir="/dev/shm") as strangers:
+        job.wait_for_event("stall")  # a later timer of the launcher than its look at /dev/shm
+        job.signal_rank(1)
+        job.wait_for(lambda: job.stdout.count("\n") == 4)
+        assert [os.path.exists(path) for path in job.stdout.split()] == [False, False, True, True]
+        job.process.send_signal(end)
+        wait_until(lambda: not job.processes(), job.explain)
+        assert list(filter(os.path.exists, [*job.stdout.split(), strangers.name])) == [strangers.name]

@@ -13,7 +13,8 @@ from ft_supervisor.policy.updates import AttemptResult
 from ft_supervisor.processes import linux, tree, usage
 from ft_supervisor.ranks.rank import Rank
 
-_KILL_TIMEOUT = 5.0  # at least, since a killed process may have gigabytes to give back
+_KILL_TIMEOUT = 5.0  # at least, for a killed process that waits for something
+_LONGEST_EXIT = 300.0  # for one that is busy giving back its memory
 _KILL_TIMEOUT_IN_A_STOP = 0.25  # at least, however late it is
 _USAGE_INTERVAL = 2.0  # between two measurements of a rank's exit handlers
 
@@ -26,7 +27,7 @@ def end_ranks(attempt: Attempt, result: AttemptResult, node: Node) -> str | None
             _rescue(attempt, None, node)
     elif result.why in ("fault", "lost"):
         _recover(attempt, result, node)
-    defect = kill(attempt, node, 0.0 if node.rdzv.job_state.is_ending or node.stop else node.spec.grace)
+    defect = kill(attempt, node)
     if result.give_up and result.fault and result.node == node.rdzv.this_node.id:
         culprit = result.fault.culprit
         rank = attempt.group.with_pid(culprit.pid) or attempt.group.started[0]
@@ -34,24 +35,29 @@ def end_ranks(attempt: Attempt, result: AttemptResult, node: Node) -> str | None
     return defect
 
 
-def kill(attempt: Attempt, node: Node, timeout: float = 0.0) -> str | None:
+def kill(attempt: Attempt, node: Node) -> str | None:
     """Kill the attempt's processes. Return why this node cannot run another attempt, if some are still there."""
-    # In a stop, the state in memory must still be written, and a killed process changes it no more.
-    time_left = node.stop.saving_deadline - time.monotonic()
-    timeout = min(max(timeout, _KILL_TIMEOUT), max(time_left / 3, _KILL_TIMEOUT_IN_A_STOP))
+    began, timeout, longest = time.monotonic(), _KILL_TIMEOUT, _KILL_TIMEOUT
+    if not (node.rdzv.job_state.is_ending or node.rdzv.is_closed or node.stop):
+        timeout, longest = max(timeout, node.spec.grace), max(_LONGEST_EXIT, node.spec.grace)
+
+    def is_out_of_time() -> bool:
+        # In a stop, the state in memory must still be written, and a killed process changes it no more.
+        in_a_stop = max((node.stop.saving_deadline - began) / 3, _KILL_TIMEOUT_IN_A_STOP)
+        return time.monotonic() > began + min(longest, in_a_stop)
+
     numbers = {rank.pid: rank.number for rank in attempt.group.all_ranks}
-    pids, node.group = attempt.group.kill(timeout), None
+    pids, node.group = attempt.group.kill(timeout, is_out_of_time), None
     attempt.rescuers.close()
     if names := ", ".join(f"rank {numbers[pid]} (pid {pid})" if pid in numbers else f"pid {pid}" for pid in pids):
-        node.log.warn(f"still there {round(timeout, 1):g} s after SIGKILL: {names}.")
+        node.log.warn(f"still there {time.monotonic() - began:.1f} s after SIGKILL: {names}.")
         return f"it cannot restart while {names} may hold its devices"
     return None
 
 
 def wait_for_gpu_memory(attempt: Attempt, node: Node) -> None:
-    settings = node.spec.settings
-    began, pids = time.monotonic(), {rank.pid for rank in attempt.group.all_ranks}
-    while (held := node.gpu_memory.held(pids)) and not node.stop:
+    settings, began = node.spec.settings, time.monotonic()
+    while (held := node.gpu_memory.held(settings.health_timeout, lambda: node.stop)) and not node.stop:
         if time.monotonic() - began >= settings.gpu_memory_reclaim_timeout:
             amounts = ", ".join(f"{megabytes} MB on GPU {gpu}" for gpu, megabytes in held.items())
             waited = f"{settings.gpu_memory_reclaim_timeout:g} s"
@@ -59,6 +65,8 @@ def wait_for_gpu_memory(attempt: Attempt, node: Node) -> None:
             node.gpu_memory.reset_baseline()  # or every restart would wait for it
             return
         node.loop.until(lambda: node.stop, settings.gpu_memory_poll_interval)
+    if held is None and not node.stop:
+        node.log.warn_once("the GPU driver does not answer. Restarting without waiting for GPU memory to be freed.")
 
 
 def _recover(attempt: Attempt, result: AttemptResult, node: Node) -> None:

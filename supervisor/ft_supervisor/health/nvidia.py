@@ -12,12 +12,11 @@ import socket
 import sys
 from collections.abc import Mapping
 
-import pynvml
-
 from ft_supervisor.config.settings import Settings
 from ft_supervisor.health.checks import Check, CheckResult
 from ft_supervisor.processes import spawn
 from ft_supervisor.processes.loop import Loop
+from ft_supervisor.ranks import gpus
 
 _CHILD = "from ft_supervisor.health.nvidia_child import main; main()"
 _RDMA_DEVICES = "/sys/class/infiniband"
@@ -25,7 +24,7 @@ _RDMA_DEVICES = "/sys/class/infiniband"
 
 def checks(settings: Settings, ranks: int, loop: Loop) -> list[Check]:
     """Return none unless NVIDIA's package and a GPU are both there."""
-    if importlib.util.find_spec("nvidia_resiliency_ext") is None or not _may_have_gpus():
+    if importlib.util.find_spec("nvidia_resiliency_ext") is None or not gpus.may_exist():
         return []
     found: list[Check] = []
     if settings.enable_gpu_healthcheck:
@@ -34,18 +33,6 @@ def checks(settings: Settings, ranks: int, loop: Loop) -> list[Check]:
         paths = {"topology": settings.pci_topo_file, "template": settings.link_down_path_template}
         found.append(_ChildCheck("the NICs", {"kind": "nics", "ranks": ranks, **paths}, loop))
     return found
-
-
-def _may_have_gpus() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
-        return False
-    try:
-        pynvml.nvmlInit()
-        return bool(pynvml.nvmlDeviceGetCount())
-    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
-        return False
-    except pynvml.NVMLError:
-        return True  # the driver is there and fails, which the check will report
 
 
 class _ChildCheck:

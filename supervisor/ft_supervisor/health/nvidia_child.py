@@ -7,7 +7,6 @@ import functools
 import importlib
 import json
 import logging
-import os
 import re
 import socket
 import sys
@@ -18,6 +17,7 @@ from typing import Any
 import pynvml
 
 from ft_supervisor.health.checks import HEALTHY, CheckResult
+from ft_supervisor.ranks.gpus import visible
 
 _NEEDS_RECOVERY = re.compile(r"GPU (\d+): (?!Unknown)")
 _LOST = re.compile(r"GPU is lost|fallen off the bus|GPU requires re", re.IGNORECASE)
@@ -45,7 +45,7 @@ def main() -> None:
 
 
 def _gpu_check(nvrx: ModuleType, warnings: _LastWarning) -> Callable[[], CheckResult]:
-    check, own = nvrx.GPUHealthCheck(), _own_gpus()
+    check, own = nvrx.GPUHealthCheck(), visible()
     if not check.enabled:
         return functools.partial(CheckResult, "unknown", warnings.last)
     has_all = len(own) == pynvml.nvmlDeviceGetCount()
@@ -63,27 +63,11 @@ def _gpu_check(nvrx: ModuleType, warnings: _LastWarning) -> Callable[[], CheckRe
     return probe
 
 
-def _own_gpus() -> list[int]:
-    """Return NVML's numbers for the job's GPUs. CUDA's are the same, unless a node mixes models."""
-    gpus = range(pynvml.nvmlDeviceGetCount())
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return list(gpus)
-    names = [name.strip() for name in visible.split(",") if name.strip()]
-    return [gpu for name in names for gpu in gpus if name == str(gpu) or _has_uuid(gpu, name)]
-
-
-def _has_uuid(gpu: int, start: str) -> bool:
-    try:
-        return str(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(gpu))).startswith(start)
-    except pynvml.NVMLError:
-        return False
-
-
 class _NicCheck:
     """Counts how often the link nearest to each of the job's GPUs has gone down."""
 
     def __init__(self, nvrx: ModuleType, ranks: int, topology: str, template: str) -> None:
-        gpus = _own_gpus()[:ranks]
+        gpus = visible()[:ranks]
         self._make = functools.partial(
             nvrx.NicHealthCheck,
             pci_topo_file=topology or None,

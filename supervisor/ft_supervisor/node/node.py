@@ -115,6 +115,6 @@ class Node:
         gc.enable()
         variables = self.environment.common
         self.rank_logs = RankLogs(self.spec, variables, self.log)
-        self.gpu_memory = GpuMemory(self.spec.settings.gpu_memory_tolerance_mb)
+        self.gpu_memory = GpuMemory(self.spec.settings.gpu_memory_tolerance_mb, self.loop)
         if variables.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1":
             torch_private.serve_file_timers(variables["TORCHELASTIC_TIMER_FILE"], self.spec.run_id)

@@ -80,12 +80,28 @@ def time_queued(pid: int) -> float:
     return int(fields[1]) / 1e9 if fields else 0.0
 
 
+def is_runnable(pid: int) -> bool:
+    """Say whether any of its threads is on a CPU, or waits for one."""
+    with contextlib.suppress(OSError):
+        return any(state_of(int(thread)).letter == "R" for thread in os.listdir(f"/proc/{pid}/task"))
+    return False
+
+
 def socket_inodes(pid: int) -> Iterator[int]:
+    return (int(target[8:-1]) for target in _open_files(pid) if target.startswith("socket:["))
+
+
+def used_files(pid: int) -> Iterator[str]:
+    """Yield the paths that it has open or mapped. psutil would call `stat` on each, which hangs with a file server."""
+    yield from _open_files(pid)
+    yield from (line.split(maxsplit=5)[-1] for line in _read(pid, "maps").split("\n") if line)
+
+
+def _open_files(pid: int) -> Iterator[str]:
     with contextlib.suppress(OSError):
         for fd in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
-                if (target := os.readlink(f"/proc/{pid}/fd/{fd}")).startswith("socket:["):
-                    yield int(target[8:-1])
+                yield os.readlink(f"/proc/{pid}/fd/{fd}")
 
 
 def _status_field(pid: int, name: str) -> str:

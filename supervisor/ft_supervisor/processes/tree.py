@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterator
 import psutil
 
 from ft_supervisor.processes import linux
+from ft_supervisor.processes.nccl_segments import NcclSegments
 
 # These cleaners exit by themselves once their clients are dead, after removing the shared memory that the clients left.
 _TRACKER = re.compile(r"\b(multiprocessing|multiprocess|loky\.backend)\.resource_tracker\b")  # loky's is joblib's
@@ -119,7 +120,8 @@ class Killer:
 
 def end_all(timeout: float, spared_sessions: Collection[int] = ()) -> None:
     """Kill and reap every descendant, for at most `timeout` seconds. For a process that is on its way out."""
-    killer, deadline = Killer(timeout), time.monotonic() + timeout
+    killer, segments, deadline = Killer(timeout), NcclSegments(), time.monotonic() + timeout
+    segments.note(lambda: descendants(spared_sessions))
     while targets := descendants(spared_sessions):
         killer.kill(targets)
         if time.monotonic() > deadline:
@@ -128,6 +130,7 @@ def end_all(timeout: float, spared_sessions: Collection[int] = ()) -> None:
         for _ in exited_children():
             pass
     killer.remove_leftovers()
+    segments.remove()
 
 
 def _command_of(process: psutil.Process) -> str:

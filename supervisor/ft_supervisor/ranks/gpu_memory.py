@@ -1,41 +1,71 @@
-"""Whether the old ranks have freed the GPUs. The driver may give a dead process's memory back seconds later.
+"""Whether the old ranks have freed the job's GPUs. The driver may give a dead process's memory back seconds later.
 
-It asks NVML, which makes no CUDA context. Memory that belongs to another living process is not counted.
+Memory that belongs to another process is not counted. In a container NVML may report the host's pids, which say nothing
+about whose a process is. So a process counts as another's only if it is alive here, or was there before the ranks.
 """
 
-from collections.abc import Collection
+import concurrent.futures
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 
+import psutil
 import pynvml
+
+from ft_supervisor.processes.loop import Loop, in_background
+from ft_supervisor.ranks import gpus
+
+
+@dataclass(frozen=True)
+class Usage:
+    total: int
+    by_pid: dict[int, int]
+
+    def growth_since(self, before: "Usage") -> int:
+        others = sum(used for pid, used in self.by_pid.items() if pid in before.by_pid or psutil.pid_exists(pid))
+        return (self.total - others) - (before.total - sum(before.by_pid.values()))
 
 
 class GpuMemory:
-    def __init__(self, tolerance_mb: float) -> None:
-        self._tolerance = tolerance_mb * 2**20
-        try:
-            pynvml.nvmlInit()
-            self._devices = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        except pynvml.NVMLError:  # there is no driver
-            self._devices = []
-        self.reset_baseline()
+    def __init__(self, tolerance_mb: float, loop: Loop) -> None:
+        self._tolerance, self._loop = tolerance_mb * 2**20, loop
+        self._baseline = self._latest = in_background("nvml", measure)
+        concurrent.futures.wait([self._baseline], gpus.START_TIMEOUT)
 
     def reset_baseline(self) -> None:
-        """Take what is in use now as not the ranks'."""
-        self._baseline = [_unowned(device, ()) for device in self._devices]
+        """Take what `held` has last seen in use as not the ranks'."""
+        self._baseline = self._latest
 
-    def held(self, old_pids: Collection[int]) -> dict[int, int]:
-        """Return the megabytes that are not free yet, by GPU."""
-        excess = {}
-        for index, (device, baseline) in enumerate(zip(self._devices, self._baseline, strict=True)):
-            now = _unowned(device, old_pids)
-            if now is not None and baseline is not None and now - baseline > self._tolerance:
-                excess[index] = (now - baseline) // 2**20
-        return excess
+    def held(self, timeout: float, is_cancelled: Callable[[], object]) -> dict[int, int] | None:
+        """Return the megabytes that are not free yet, by GPU, or None if the driver does not answer in time."""
+        if not self._latest.done():  # it has had its time
+            return None
+        if not (before := self._baseline.result()):
+            return {}
+        self._latest = latest = in_background("nvml", measure)
+        self._loop.until(lambda: latest.done() or is_cancelled(), timeout)
+        if not latest.done():
+            return None
+        growth = {gpu: now.growth_since(before[gpu]) for gpu, now in latest.result().items() if gpu in before}
+        return {gpu: size // 2**20 for gpu, size in growth.items() if size > self._tolerance}
 
 
-def _unowned(device: object, old_pids: Collection[int]) -> int | None:
+def measure() -> dict[int, Usage]:
+    """Leave out a GPU that cannot be read."""
+    found = {}
+    for gpu in _own_gpus():
+        with contextlib.suppress(pynvml.NVMLError):
+            device = pynvml.nvmlDeviceGetHandleByIndex(gpu)
+            by_pid = {each.pid: each.usedGpuMemory or 0 for each in pynvml.nvmlDeviceGetComputeRunningProcesses(device)}
+            found[gpu] = Usage(pynvml.nvmlDeviceGetMemoryInfo(device).used, by_pid)
+    return found
+
+
+@functools.cache
+def _own_gpus() -> list[int]:
     try:
-        owners = pynvml.nvmlDeviceGetComputeRunningProcesses(device)
-        used = pynvml.nvmlDeviceGetMemoryInfo(device).used
-    except pynvml.NVMLError:
-        return None
-    return int(used - sum(each.usedGpuMemory or 0 for each in owners if each.pid not in old_pids))
+        pynvml.nvmlInit()
+        return gpus.visible()
+    except pynvml.NVMLError:  # there is no driver
+        return []

@@ -19,6 +19,7 @@ import psutil
 from ft_supervisor.policy.attribution import Evidence
 from ft_supervisor.processes import linux, tree
 from ft_supervisor.processes.loop import Loop
+from ft_supervisor.processes.nccl_segments import NcclSegments
 from ft_supervisor.processes.spawn import spawn
 from ft_supervisor.ranks import probe_client
 from ft_supervisor.ranks.environment import Environment, NodeAssignment
@@ -68,6 +69,7 @@ class RankGroup:
         self.are_wrappers = are_wrappers
         self._node_id, self._loop, self._logs, self._spared = node_id, loop, logs, spared
         self._exit_callbacks: dict[Rank, Callable[[int], None]] = {}  # of spawned ranks
+        self._segments = NcclSegments()
         self._is_polling = self._is_ending = self._is_killed = False
 
     @property
@@ -91,12 +93,21 @@ class RankGroup:
     ) -> None:
         """Raise OSError if a rank cannot be started. A rank that is in `refused` when it exits has failed."""
         variables = environment.of_each_rank(assignment)
+        self._loop.after(_POLL_INTERVAL, self._watch_segments)
         for index, streams in enumerate(self._logs.begin_attempt(variables)):
             pid = starter.start(index, environment.command(index), variables[index], streams, environment.cpus[index])
             self.started.append(rank := Rank(assignment.first_rank + index, pid))
             self._loop.on_exit(pid, functools.partial(self._on_exit, rank, refused))
             for fd in streams.values():
                 os.close(fd)
+
+    def _watch_segments(self) -> None:
+        if not self._is_killed:
+            self._segments.note(self._processes)
+            self._loop.after(_POLL_INTERVAL, self._watch_segments)
+
+    def _processes(self) -> list[psutil.Process]:
+        return tree.descendants(self._spared())
 
     def _on_exit(self, rank: Rank, refused: Collection[Rank], status: int) -> None:
         status = status or int(rank in refused)  # a wrapper may hide the failure
@@ -190,16 +201,22 @@ class RankGroup:
         self._is_ending = True
         self._loop.until(lambda: not self._is_worth_waiting(is_broken) or is_cancelled(), deadline - time.monotonic())
 
-    def kill(self, timeout: float) -> list[int]:
-        """Kill the ranks and all their descendants. Return the pids of those that are still there after `timeout`."""
+    def kill(self, timeout: float, is_cancelled: Callable[[], object]) -> list[int]:
+        """Kill the ranks and all their descendants. Return the pids of those that are stuck for `timeout` seconds.
+
+        One that the kernel is still working on, as when it unpins tens of gigabytes, is not stuck.
+        """
         self._is_ending = True
         self.notice_exits()
+        self._segments.note(self._processes)
         for rank in self.living:
             tree.send(rank.pid, signal.SIGKILL)
         killer, deadline = tree.Killer(), time.monotonic() + timeout
-        while (remaining := killer.kill(tree.descendants(self._spared()))) and time.monotonic() <= deadline:
-            self._wait_for_next_exit()
+        while (remaining := killer.kill(self._processes())) and time.monotonic() <= deadline and not is_cancelled():
+            if not self._wait_for_next_exit() and any(map(linux.is_runnable, remaining)):
+                deadline = time.monotonic() + timeout
         killer.remove_leftovers([rank.pid for rank in self.all_ranks])
+        self._segments.remove()
         self._is_killed = True
         for rank in self.all_ranks:
             self._release(rank)
@@ -207,11 +224,11 @@ class RankGroup:
 
     def set_suspended(self, is_suspended: bool) -> None:
         """Stop all the attempt's processes where they are, or let them go on."""
-        tree.send_to_each(tree.descendants(self._spared()), signal.SIGSTOP if is_suspended else signal.SIGCONT)
+        tree.send_to_each(self._processes(), signal.SIGSTOP if is_suspended else signal.SIGCONT)
 
-    def _wait_for_next_exit(self) -> None:
+    def _wait_for_next_exit(self) -> bool:
         before = self._loop.reaped
-        self._loop.until(lambda: self._loop.reaped > before, 0.05)
+        return self._loop.until(lambda: self._loop.reaped > before, 0.05)
 
     def _is_worth_waiting(self, is_broken: bool) -> bool:
         # Ranks that stop together wait for each other, so once one has died the others will never save.
