@@ -15,6 +15,7 @@ import pytest
 from ft_supervisor.rendezvous.store import C10dStore
 from ft_supervisor.snapshot_store.transport import Connection
 from support.harness import FTCTL, RESCUE_ONLY
+from support.nodes import SHARDED
 from support.runner import ask_each
 
 SHELL = ("--no-python", "sh", "-c")
@@ -273,13 +274,6 @@ def test_ports_stay_on_the_jobs_network_and_state_is_lent_only_for_the_secret(no
         stranger.sendall(name.encode() + bytes(64))
         assert answers.read() == b""
     assert faults(first.go_on().finish()) == []
-
-
-SHARDED = {
-    "net": "from torch.distributed.fsdp import fully_shard\n"
-    "DistributedDataParallel = lambda net: fully_shard(net, mesh=dist.device_mesh.init_device_mesh('cpu', (2,)))",
-    "end": "plain = digest; digest = lambda *all: plain(*(getattr(each, 'to_local', each.clone)() for each in all))",
-}
 
 
 def test_shards_come_from_each_nodes_memory_until_a_lost_node_takes_its_own_with_it(nodes, clean_outcome):

@@ -4,12 +4,14 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 
 import pytest
 
 from support import slurm_cluster
+from support.ftctl import ftctl
 from support.harness import LAUNCHER, ROOT, TOY, read_lines
 
 pytestmark = pytest.mark.skipif(bool(slurm_cluster.why_unavailable()), reason=str(slurm_cluster.why_unavailable()))
@@ -156,6 +158,7 @@ def test_a_warning_to_one_launcher_before_the_nodes_have_met_requeues_once(slurm
 @pytest.mark.long
 def test_a_warning_to_the_launcher_alone_during_a_restart_saves_once_and_requeues_once(slurm, job):
     flags = ("--ft-health-command=[ ! -e notes.jsonl ] || { touch restarting; sleep 900; }", "--ft-health-timeout=1h")
+    flags += ("--ft-health-interval=none",)
     settings = {"at": {"after_step": "step == 4 and die()"}, "save_every": 100}
     slurm.submit("plain", *flags, "--ft-snapshot-budget=100", TOY, json.dumps(settings), options=["--nodes=1"])
     slurm.wait_for((job.folder / "restarting").exists)
@@ -193,6 +196,20 @@ def test_in_the_elastic_job_the_spare_replaces_a_killed_launcher(slurm, job):
     slurm.wait_for(lambda: slurm.events("waiting"))
     os.kill(int((job.folder / "task-1").read_text()), signal.SIGKILL)
     assert sorted(slurm.wait_for_ranks(4)[2:]) == ["0 of 2", "1 of 2"]
+
+
+@pytest.mark.long
+def test_a_drained_task_neither_ends_the_step_nor_spoils_the_requeue(slurm, job):
+    slurm.add_program("srun", f'shift 3; exec {shutil.which("srun")} --kill-on-bad-exit=1 "$@"')
+    slurm.submit("elastic", "--max-restarts=0", *TRAINS)
+    slurm.wait_for(lambda: job.notes("step", step=3))
+    assert "Training goes on from step" in ftctl("drain", 1, job.folder / "logs").stdout
+    assert [each["exit_code"] for each in slurm.wait_for(lambda: slurm.events("job_ended"))] == [0]
+    slurm.wait_for(lambda: job.notes("step", attempt=1))
+    slurm.cluster.run("scancel", "--signal=USR1", slurm.id)
+    assert slurm.wait_for_end() == ("COMPLETED", 1), job.explain()
+    steps = [note["step"] for note in job.notes("step", rank=0)]
+    assert (steps, slurm.events("fault")) == (list(range(1, len(steps) + 1)), [])
 
 
 def test_the_container_job_learns_its_time_limit_and_is_requeued_by_its_batch_script(slurm, job):

@@ -19,6 +19,11 @@ SAMPLES = 48
 # A toy job that trains until it is stopped, on the same data at any world size.
 ENDLESS = {"epochs": 10**6, "samples": SAMPLES, "save_every": None}
 NOTING = {"after_backward": "note('batch', ids=some_ids.tolist(), epoch=epoch); time.sleep(0.05)"}
+SHARDED = {
+    "net": "from torch.distributed.fsdp import fully_shard\n"
+    "DistributedDataParallel = lambda net: fully_shard(net, mesh=dist.device_mesh.init_device_mesh('cpu', (2,)))",
+    "end": "plain = digest; digest = lambda *all: plain(*(getattr(each, 'to_local', each.clone)() for each in all))",
+}
 
 
 class Nodes:

@@ -17,6 +17,7 @@ from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.file_watchdog import FileWatchdog
 from ft_supervisor.node.node import Node
 from ft_supervisor.policy.assignment import JoinTimeouts, NodeReady, assign_ranks
+from ft_supervisor.policy.drains import Drain
 from ft_supervisor.policy.updates import Assignment, JobEnd
 from ft_supervisor.rendezvous.handler import NodeEvicted, RendezvousClosed
 from ft_worker.protocol import exit_codes
@@ -46,6 +47,8 @@ class Job:
                         return self._shutdown.after_job_end(self._run_attempts())
                     except NodeEvicted:
                         self._kill_ranks()
+                        if drain := self._drain():
+                            return self._status_after(drain)
                         if node.stop:
                             return self._shutdown.after_leaving(None, has_run=self._attempt is not None)
                         node.log.warn("the other nodes took this one for lost, and went on. It joins again.")
@@ -87,7 +90,7 @@ class Job:
         except OSError as error:
             attempt.defect = f"its ranks cannot be started: {error}"
         result = RankMonitor(node, attempt).watch()
-        self._defect = recovery.end_ranks(attempt, result, node) or attempt.defect or self._defect
+        self._defect = recovery.end_ranks(attempt, result, node) or attempt.defect or attempt.exclusion or self._defect
         self._progress.end()
 
     def _kill_ranks(self) -> None:
@@ -112,10 +115,13 @@ class Job:
     def _get_ready(self) -> str | None:
         """Return why this node cannot run ranks, or None. If the job can do without it, it leaves instead."""
         node = self._node
+        if drain := self._drain():  # it stays for the sake of its state or the store, and no check may hold up the rest
+            problem = self._defect or (self._unhealthy(drain.reason) if drain.is_unhealthy else None)
+            return problem if drain.stage == "draining" else None
         if self._attempt is not None:
             recovery.wait_for_gpu_memory(self._attempt, node)
         if problem := self._defect or self._check_health():
-            if not self._rdzv.is_essential:
+            if not (self._rdzv.is_essential or self._drain()):
                 raise RendezvousClosed(exit_codes.UNRECOVERABLE, f"this node leaves the job: {problem}.")
             return problem
         node.pool.prepare(lambda: node.stop)
@@ -130,7 +136,18 @@ class Job:
             node.log.warn_once(f"{reason}. Waiting for it to come back (--ft-outage-timeout).")
             if not self._wait(min(_BETWEEN_CHECKS, left)):
                 return None
-        return reason and f"node {self._rdzv.this_node.name} is unhealthy: {reason}"
+        return reason and self._unhealthy(reason)
+
+    def _unhealthy(self, reason: str) -> str:
+        return f"node {self._rdzv.this_node.name} is unhealthy: {reason}"
+
+    def _drain(self) -> Drain | None:
+        return self._rdzv.job_state.drain_of(self._rdzv.this_node.id)
+
+    def _status_after(self, drain: Drain) -> ExitStatus:
+        """`srun` exits with the highest code of its tasks, and may be set to end them all when one is not 0."""
+        exit_code = 0 if "SLURM_STEP_ID" in self._node.environment.common else exit_codes.DRAINED
+        return ExitStatus(exit_code, f"this node was drained, and the job goes on without it: {drain.reason}.")
 
     def _end_of_outage(self) -> float:
         """Return until when to wait for storage. The server that has failed the ranks may hold the checked folders."""

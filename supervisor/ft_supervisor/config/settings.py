@@ -123,6 +123,9 @@ class Settings:
     """How long the event command may take for one event."""
     health_command: _Command = ""
     """A shell command that fails on an [unhealthy node](health.md)."""
+    health_interval: _Timeout = 5.0
+    """The pause between two runs of the health command [during training](health.md#during-training). With `none`, it
+    runs only before each attempt."""
     health_timeout: _Duration = 30.0
     """How long each health check may take."""
     enable_gpu_healthcheck: _Switch = True

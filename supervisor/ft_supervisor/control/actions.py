@@ -1,4 +1,4 @@
-"""Asks a running job to save, to stop or to have a fault, and waits for the result."""
+"""Asks a running job to save, to stop, to drain a node or to have a fault, and waits for the result."""
 
 import time
 from collections.abc import Mapping
@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from ft_supervisor.control import protocol
 from ft_supervisor.control.client import ControlClient, JobStatus, Unreachable, status
 from ft_supervisor.errors import BadInput
-from ft_supervisor.events.schema import Injected
+from ft_supervisor.events.console import describe_drain
+from ft_supervisor.events.schema import Drained, Injected
 from ft_supervisor.text import listed
 from ft_worker.protocol.messages import Injection
 
@@ -67,12 +68,35 @@ def stop(client: ControlClient, *, wait: bool = True) -> str | None:
     return None
 
 
+def drain(client: ControlClient, node: str, *, wait: bool = True) -> Drained | None:
+    """Return how it has ended, once the job goes on without the node."""
+    _wait_until_started(client)
+    answer = client.ask(protocol.Drain(node))
+    request = protocol.Drain(answer.name)  # by its id from now on, since node ranks move
+    while (end := answer.drain_end) is None:
+        if answer.is_waiting and not wait:
+            return None
+        time.sleep(_POLL)
+        try:
+            answer = client.ask(request)
+        except Unreachable as error:  # it may have been this machine's launcher
+            ends = [each for each in client.events if isinstance(each, Drained) and each.target_id == request.node]
+            if not ends:
+                raise Failed(f"the drain was not seen to its end: {error}") from None
+            answer.drain_end = ends[-1]
+        except BadInput as error:
+            raise Failed(str(error)) from None
+    if not end.is_complete:
+        raise Failed(describe_drain(end))
+    return end
+
+
 def inject(client: ControlClient, kind: str, fields: Mapping[str, str], timeout: float) -> protocol.Outcome | None:
     """Return the outcome, or None if the fault is for later, or has not come after `timeout` seconds."""
     fault = (request := protocol.Inject(kind, dict(fields))).read()
     _check_target(fault, _wait_until_started(client))
     name = client.ask(request).name
-    is_for_later = fault.step is not None or fault.during_save or fault.kind == "failed-write"
+    is_for_later = fault.step is not None or fault.during_save or fault.kind in ("failed-write", "setup-hang")
     deadline = time.monotonic() + (0 if is_for_later else timeout)
     while True:
         try:

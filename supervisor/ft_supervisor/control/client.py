@@ -18,7 +18,7 @@ from ft_supervisor.control import protocol
 from ft_supervisor.control.protocol import Answer, Checkpoint, NodeStatus, RankStatus, Request, checkpoint_in
 from ft_supervisor.errors import BadInput
 from ft_supervisor.events.reader import log_files, stream_events, stream_records
-from ft_supervisor.events.schema import Event, Injected, JobEnded, JobStarted, Listening
+from ft_supervisor.events.schema import Drained, Event, Injected, JobEnded, JobStarted, Listening
 from ft_worker.protocol import ipc
 
 _START_TIMEOUT = 120.0  # a launcher listens once it has imported torch
@@ -53,6 +53,8 @@ class JobStatus(msgspec.Struct):
     summary: str | None = None  # None exactly while a launcher answers
     ranks: list[RankStatus] = []
     idle_nodes: list[str] = []
+    draining_nodes: list[str] = []
+    drained_nodes: list[str] = []
 
 
 class ControlClient:
@@ -168,24 +170,24 @@ def _events_of_last_run(folder: Path) -> list[Event]:
     for record in stream_records(folder):
         if record["kind"] == "job_started" or not has_started:
             run, has_started = record.get("run", ""), record["kind"] == "job_started"
-    launchers, injected = deque[Event](maxlen=_MAX_KEPT_EVENTS), deque[Event](maxlen=_MAX_KEPT_EVENTS)
+    launchers, outcomes = deque[Event](maxlen=_MAX_KEPT_EVENTS), deque[Event](maxlen=_MAX_KEPT_EVENTS)
     checkpoint = last = None
     for event in stream_events(folder):
         if event.run == run:
             last = event
             if isinstance(event, JobStarted | Listening | JobEnded):
                 launchers.append(event)
-            elif isinstance(event, Injected):
-                injected.append(event)
+            elif isinstance(event, Injected | Drained):
+                outcomes.append(event)
             elif checkpoint_in(event):
                 checkpoint = event
-    kept = [*injected, *filter(None, [checkpoint]), *launchers]
+    kept = [*outcomes, *filter(None, [checkpoint]), *launchers]
     return [each for each in kept if each is not last] + ([last] if last else [])
 
 
 def status(client: ControlClient) -> JobStatus:
     try:
-        nodes = client.ask(protocol.GetStatus()).nodes
+        answer = client.ask(protocol.GetStatus())
     except Unreachable as error:
         end = client.end
         return JobStatus(
@@ -196,7 +198,8 @@ def status(client: ControlClient) -> JobStatus:
             exit_code=end.exit_code if end else None,
             summary=end.summary if end else f"{error}.",
         )
-    return _status_of_nodes(client.run, nodes)
+    now = _status_of_nodes(client.run, answer.nodes)
+    return replace(now, draining_nodes=answer.draining, drained_nodes=answer.drained)
 
 
 def _status_of_nodes(run: str, nodes: dict[str, NodeStatus]) -> JobStatus:

@@ -31,7 +31,11 @@ class Save(Request, tag="save"):
 
 
 class Stop(Request, tag="stop"):
-    pass
+    command: str = "ftctl stop"  # as the nodes name it
+
+
+class Drain(Request, tag="drain"):
+    node: str  # as the user has named it, or its id
 
 
 class Inject(Request, tag="inject"):
@@ -51,7 +55,7 @@ class GetOutcome(Request, tag="outcome"):
     name: str
 
 
-AnyRequest = GetStatus | Save | Stop | Inject | GetOutcome
+AnyRequest = GetStatus | Save | Stop | Drain | Inject | GetOutcome
 
 
 class Checkpoint(Struct):
@@ -104,8 +108,11 @@ class Answer(Struct, omit_defaults=True):
     refusal: str = ""
     is_cut_off: bool = False  # ask another launcher
     nodes: dict[str, NodeStatus] = {}  # for `GetStatus`, by name
-    name: str = ""  # for `Inject`: the new fault's
-    is_waiting: bool = False  # for `GetOutcome`
+    draining: list[str] = []  # for `GetStatus`: the names of nodes
+    drained: list[str] = []
+    name: str = ""  # for `Inject`: the new fault's. For `Drain`: the node's id
+    is_waiting: bool = False  # for `GetOutcome` and `Drain`
+    drain_end: schema.Drained | None = None
     outcome: Outcome | None = None
 
 

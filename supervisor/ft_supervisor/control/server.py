@@ -9,6 +9,7 @@ from collections.abc import Callable
 import msgspec
 
 from ft_supervisor.control import protocol
+from ft_supervisor.control.drainer import Drainer
 from ft_supervisor.control.injector import FaultInjector, FaultRequested, comes_from_outside
 from ft_supervisor.control.protocol import Answer, NodeStatus
 from ft_supervisor.control.status_collector import StatusCollector
@@ -28,9 +29,10 @@ class ControlServer:
         self._node = node
         self.injector = FaultInjector(node)
         self._collector = StatusCollector(node, self.injector.steps)
+        self._drainer = Drainer(node)
         self._has_probes = "probe" in node.environment.common[env_vars.FEATURES].split()
         node.rdzv.subscribe(protocol.Save, lambda _: self._ask_for_save())
-        node.rdzv.subscribe(protocol.Stop, lambda _: self._name_the_stop())
+        node.rdzv.subscribe(protocol.Stop, self._name_the_stop)
         # Beside the ranks' socket, in a folder that only the owner can enter.
         path = os.path.join(os.path.dirname(node.environment.common[env_vars.SOCKET]), "control")
         self.listener = Listener(path, node.loop, self._read)
@@ -69,7 +71,7 @@ class ControlServer:
                 reply(Answer(is_cut_off=True))
             case protocol.GetStatus():
                 self._reply_with_status(reply)
-            case protocol.Save() | protocol.Inject() if not rdzv.has_lease:
+            case protocol.Save() | protocol.Drain() | protocol.Inject() if not rdzv.has_lease:
                 raise BadInput("this machine's launcher is not in touch with the job's other nodes")
             case protocol.Save() if not self._has_probes:
                 raise BadInput(f"this job cannot be asked to save: {_NO_PROBE}")
@@ -77,10 +79,12 @@ class ControlServer:
                 rdzv.broadcast(request)
                 reply(Answer())
             case protocol.Stop():
-                self._name_the_stop()
+                self._name_the_stop(request)
                 rdzv.broadcast(request)  # before the stop itself, so that every node knows where that comes from
                 self._node.stop.request(signal.SIGUSR1)
                 reply(Answer())
+            case protocol.Drain():
+                reply(self._drainer.serve(request))
             case protocol.Inject():
                 fault = request.read()
                 if not (self._has_probes or comes_from_outside(fault)):
@@ -98,7 +102,9 @@ class ControlServer:
             nonlocal is_answered
             if not is_answered:
                 is_answered = True
-                reply(Answer(nodes=nodes | {rdzv.this_node.name: self._collector.sample()}))
+                nodes = nodes | {rdzv.this_node.name: self._collector.sample()}
+                names = self._drainer.names_at
+                reply(Answer(nodes=nodes, draining=names("draining"), drained=names("drained")))
 
         rdzv.read_statuses(NodeStatus, on_statuses)
         self._node.loop.after(_STORE_TIMEOUT, lambda: on_statuses({}))
@@ -108,6 +114,6 @@ class ControlServer:
             if rank.number == 0 and rank.probe:
                 rank.probe.send({"kind": "save"})
 
-    def _name_the_stop(self) -> None:
+    def _name_the_stop(self, request: protocol.Stop) -> None:
         if not self._node.stop:
-            self._node.stop.command = "ftctl stop"
+            self._node.stop.command = request.command

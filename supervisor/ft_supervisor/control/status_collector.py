@@ -10,6 +10,7 @@ from ft_supervisor.control.protocol import Checkpoint, NodeStatus, RankStatus, c
 from ft_supervisor.events import schema
 from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node
+from ft_supervisor.policy import restarts
 from ft_supervisor.policy.updates import Assignment, LogEntry
 from ft_supervisor.ranks.rank import Rank
 from ft_supervisor.rendezvous.handler import RendezvousHandler
@@ -123,6 +124,10 @@ class StatusCollector:
         elif isinstance(event, schema.SaveFailed):
             self._failed_save = event.time, event.text
 
+    def _was_asked_to_exit(self, status: int) -> bool:
+        has_failed = self._attempt is None or self._attempt.failed_at is not None
+        return bool(status) and not has_failed and restarts.has_stopped_as_asked(status, self._node.spec.stop_signals)
+
     def _rank_status(self, rank: Rank, now: float) -> RankStatus:
         step, history = self._steps.of(rank), self._histories[rank]
         reading = next((each for each in reversed(rank.readings()) if each.attached_at is not None), None)
@@ -135,11 +140,13 @@ class StatusCollector:
         section = max(reading.sections, key=lambda each: each.since, default=None) if reading else None
         # Before its first heartbeat a client's silence counts from its start. With no client, a step stands in for one.
         silent_since = (heartbeat or reading.attached_at) if reading else ended if history else None
-        is_stopped = rank.stopped_since is not None
+        state = "frozen" if rank.stopped_since is not None else "running"
+        if rank.status is not None:
+            state = "stopped" if self._was_asked_to_exit(rank.status) else "failed" if rank.status else "done"
         return RankStatus(
             rank=rank.number,
             pid=rank.pid,
-            state=("frozen" if is_stopped else "running") if rank.is_alive else "failed" if rank.status else "done",
+            state=state,
             step=step,
             step_time=(ended - began) / (last - first) if last > first else None,
             section=section.name if section else None,

@@ -1,4 +1,4 @@
-"""The commands for a running job: `ftctl status`, `save`, `stop` and `inject`."""
+"""The commands for a running job: `ftctl status`, `save`, `stop`, `drain` and `inject`."""
 
 import json
 import time
@@ -17,6 +17,7 @@ from ft_supervisor.control.client import ControlClient, JobStatus, status
 from ft_supervisor.control.protocol import Checkpoint, RankStatus
 from ft_supervisor.ctl.log_folder import find_run
 from ft_supervisor.errors import BadInput
+from ft_supervisor.events.console import describe_drain
 from ft_supervisor.terminal import console_for, duration, one_line
 
 _INJECT_TIMEOUT = 10.0  # for a rank to reach its next step
@@ -36,6 +37,12 @@ def stop(run: str | None, no_wait: bool) -> int:
     return 0
 
 
+def drain(node: str, run: str | None, no_wait: bool) -> int:
+    end = actions.drain(ControlClient(find_run(run)), node, wait=not no_wait)
+    print(one_line(describe_drain(end) if end else "the node is being drained."))
+    return 0
+
+
 def inject(kind: str, run: str | None, **options: str | None) -> int:
     fields = {name: value for name, value in options.items() if value is not None}
     try:
@@ -47,6 +54,8 @@ def inject(kind: str, run: str | None, **options: str | None) -> int:
     if outcome := actions.inject(ControlClient(find_run(run)), kind, fields, _INJECT_TIMEOUT):
         where = "" if node else f" ({outcome.node}, pid {outcome.pid})"
         line = f"injected {kind} into {who}{where}" + f" in step {outcome.step}" * bool(outcome.step)
+    elif kind == "setup-hang":
+        line = f"{kind} waits for {who} to join its process group after the next restart"
     elif "during" in fields or kind in ("failed-write", "damaged-checkpoint"):
         line = f"{kind} waits for a save of {who}" + f" from step {step} on" * bool(step)
     else:
@@ -92,8 +101,8 @@ def _page(now: JobStatus, max_ranks: int | None = None) -> RenderableType:
         lines.append(Text(one_line(f"newest checkpoint: {_checkpoint(now.checkpoint)}")))
     if now.ranks:
         lines += ["", _table(now.ranks, max_ranks)]
-    if now.idle_nodes:
-        lines.append(Text(one_line(f"nodes with no ranks: {', '.join(now.idle_nodes)}")))
+    groups = {"nodes with no ranks": now.idle_nodes, "being drained": now.draining_nodes, "drained": now.drained_nodes}
+    lines += [Text(one_line(f"{title}: {', '.join(names)}")) for title, names in groups.items() if names]
     return Group(*lines)
 
 
@@ -123,7 +132,7 @@ def _table(ranks: list[RankStatus], max_ranks: int | None) -> Table:
         table.add_column(name, justify="left" if name in ("node", "state", "section") else "right", overflow="fold")
     shown = sorted(ranks, key=lambda each: (each.state == "running", each.step or 0))[:max_ranks]
     for rank in sorted(shown, key=lambda each: each.rank):
-        is_alive, section = rank.state not in ("done", "failed"), "-"
+        is_alive, section = rank.state not in ("done", "stopped", "failed"), "-"
         if rank.section is not None and is_alive:
             of_limit = f" of {duration(rank.section_limit)}" if rank.section_limit else ""
             section = f"{one_line(rank.section)} ({duration(rank.section_age or 0)}{of_limit})"

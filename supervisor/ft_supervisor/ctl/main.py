@@ -59,7 +59,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--watch", action="store_true", help="show it anew each second, until the job ends")
     _add_json(parser, "print a JSON object; with --watch, one on each line")
 
+    draining = add("drain", live.drain, "have a spare take over a node's ranks, or the job shrink, and wait for that")
+    draining.add_argument("node", help="its name in `ftctl status`, its host or address, or its node rank")
     for parser in (
+        draining,
         add("save", live.save, "have the job write a checkpoint at its next step, and wait for that"),
         add("stop", live.stop, "have the job save and stop on all nodes, and wait for that"),
     ):

@@ -72,6 +72,10 @@ def describe(event: Event) -> tuple[int, str]:
             return WARNING, f"lost {name_nodes(event.nodes)}: silent for {seconds(event.limit)}."
         case schema.NodeLeft():
             return INFO, f"{name_nodes(event.nodes)} left."
+        case schema.Draining():
+            return INFO, f"draining node {event.target}: {event.reason}."
+        case schema.Drained():
+            return INFO if event.is_complete and not event.hosts_store else WARNING, describe_drain(event)
         case schema.Membership():
             spares = f" Spare: {name_nodes(event.spares)}." * bool(event.spares)
             return INFO, f"{count(event.ranks, 'rank')} on {name_nodes(event.members)}.{spares}"
@@ -147,6 +151,20 @@ def describe_fault(fault: Fault) -> str:
             stuck = f" It had not exited {seconds(fault.timeout.limit)} later." if fault.timeout else ""
             return f"{who} {what}{when}{_at(error.place)}{': ' * bool(text)}{text}.{memory}{stuck}{victims}"
     return f"a fault on {fault.node}: {fault.cause or 'unknown'}."  # in a damaged log, or one of a later release
+
+
+def describe_drain(drain: schema.Drained) -> str:
+    if not drain.is_complete:
+        return f"node {drain.target} went before its drain was complete."
+    what = "which had no ranks"
+    if drain.had_ranks:
+        who = f"node {drain.successor} has its ranks" if drain.successor else "the job has shrunk"
+        start = "whatever the script itself has saved" if drain.step is None else f"step {drain.step}"
+        what = f"and {who}. Training goes on from {start}"
+    machine = "The machine can go."
+    if drain.hosts_store:
+        machine = "The machine cannot go until the job ends, since it hosts the store. `ftctl store` runs one apart."
+    return f"drained node {drain.target}, {what}. {machine}"
 
 
 def describe_stall(stall: schema.Stall) -> str:

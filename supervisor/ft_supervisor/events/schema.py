@@ -183,7 +183,7 @@ class StopRequested(Event, tag="stop_requested"):
     signal: str
     rank: int | None  # that got the signal, or null for a launcher
     grace: Seconds
-    command: str | None  # `ftctl stop`, if that made the request
+    command: str | None  # `ftctl stop` or the health command, if one of them made the request
     source: str = ""  # the node that got the request, if it is another one
 
 
@@ -232,6 +232,25 @@ class NodeLost(Event, tag="node_lost"):
 
     nodes: list[str]
     limit: Seconds
+
+
+class Draining(Event, tag="draining"):
+    """A node is about to be [drained](ftctl.md#drain)."""
+
+    target: str  # the node
+    reason: str
+
+
+class Drained(Event, tag="drained"):
+    """A drain is over, and the job goes on without the node."""
+
+    target: str
+    target_id: str  # unlike its name, no later node has the same
+    is_complete: bool  # false if the node left, or was lost, before the end
+    had_ranks: bool
+    successor: str  # the node that has its ranks. It is empty if the job has shrunk
+    step: int | None  # from which the job has resumed, or null where the script resumes by itself
+    hosts_store: bool  # if so, its launcher stays
 
 
 class Membership(Event, tag="membership"):

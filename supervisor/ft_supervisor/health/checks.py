@@ -16,6 +16,7 @@ from ft_supervisor.processes.spawn import HelperProcess
 _RETRY_PAUSE = 0.1
 _CANNOT_TELL = 3  # the command's exit code, as with Nagios plug-ins
 _SHELLS_OWN = 126  # and above: not runnable, not found, or ended by a signal
+_PHASE = "FT_HEALTH_PHASE"  # tells the command whether the job's ranks may be using the GPUs
 _LINK_STATES = "/sys/class/infiniband/*/ports/*/state"
 # What a broken mount gives. A full disk or a lack of rights would be the same on any other node.
 _BROKEN = {errno.EIO, errno.EROFS, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN, errno.EHOSTDOWN, errno.ENODEV}
@@ -27,6 +28,14 @@ class CheckResult(NamedTuple):
 
 
 HEALTHY = CheckResult("healthy")
+
+
+def no_answer(timeout: float) -> CheckResult:
+    return CheckResult("unknown", f"no answer in {timeout:g} s (--ft-health-timeout)")
+
+
+def inconclusive(name: str, reason: str) -> str:
+    return f"the health check of {name} is inconclusive: {reason}. The job goes on."
 
 
 class Check(Protocol):
@@ -75,15 +84,24 @@ class CommandCheck:
 
     name = "the command"
 
-    def __init__(self, command: str, loop: Loop) -> None:
-        self._command, self._loop = command, loop
+    def __init__(
+        self,
+        command: str,
+        loop: Loop,
+        phase: Literal["idle", "training"] = "idle",
+        on_exit: Callable[[CheckResult], None] = lambda _: None,
+    ) -> None:
+        self._command, self._loop, self._on_exit = command, loop, on_exit
+        self._environment = os.environ | {_PHASE: phase}
         self._process: HelperProcess | OSError | None = None
 
     def start(self) -> None:
+        command = ["/bin/sh", "-c", f"exec </dev/null; {self._command}"]
         try:
-            self._process = HelperProcess(["/bin/sh", "-c", f"exec </dev/null; {self._command}"], self._loop)
+            self._process = HelperProcess(command, self._loop, environment=self._environment, on_exit=self._finish)
         except OSError as error:
             self._process = error
+            self._finish(error)
 
     def result(self) -> CheckResult | None:
         if isinstance(self._process, OSError):
@@ -100,6 +118,10 @@ class CommandCheck:
     def cancel(self) -> None:
         if isinstance(self._process, HelperProcess):
             self._process.kill()
+
+    def _finish(self, _: object) -> None:
+        if result := self.result():
+            self._on_exit(result)
 
 
 def try_writing(folder: Path) -> CheckResult:

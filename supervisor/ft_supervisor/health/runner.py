@@ -9,7 +9,18 @@ from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.events import schema
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.health import nvidia
-from ft_supervisor.health.checks import Check, CheckResult, CommandCheck, Links, ThreadedCheck, try_reading, try_writing
+from ft_supervisor.health.checks import (
+    Check,
+    CheckResult,
+    CommandCheck,
+    Links,
+    ThreadedCheck,
+    inconclusive,
+    no_answer,
+    try_reading,
+    try_writing,
+)
+from ft_supervisor.health.periodic import PeriodicCheck
 from ft_supervisor.processes.loop import Loop
 
 
@@ -27,9 +38,11 @@ class HealthChecker:
             self._checks.append(self._threaded(path, functools.partial(try_reading, path)))
         if settings.health_command:
             self._checks.append(CommandCheck(settings.health_command, loop))
+        self.periodic = PeriodicCheck(settings, loop, log)
 
     def check(self, folders: Collection[Path], is_cancelled: Callable[[], object]) -> str | None:
         """Return why the node is unhealthy, or None. `folders` are the checkpoint folders that are in use."""
+        self.periodic.reset()
         for folder in set(folders) - self._folders.keys():
             self._folders[folder] = self._threaded(str(folder), functools.partial(try_writing, folder))
         if not (checks := [*self._checks, *(self._folders[folder] for folder in dict.fromkeys(folders))]):
@@ -45,7 +58,7 @@ class HealthChecker:
         rows = [schema.HealthCheck(name, each.verdict, each.reason) for name, each in results.items()]
         self._log.emit(schema.Health(verdict, time.monotonic() - began, rows))
         for name, reason in () if failed else unknown.items():
-            self._log.warn_once(f"the health check of {name} is inconclusive: {reason}. The job goes on.")
+            self._log.warn_once(inconclusive(name, reason))
         return "; ".join(failed.values()) or None
 
     def _gather(self, checks: list[Check], is_cancelled: Callable[[], object]) -> dict[str, CheckResult]:
@@ -56,8 +69,8 @@ class HealthChecker:
         for check in checks:
             check.start()
         is_in_time = self._loop.until(lambda: is_decided() or is_cancelled(), self._timeout)
-        no_result = "it was not waited for" if is_in_time else f"no answer in {self._timeout:g} s (--ft-health-timeout)"
-        results = {check.name: check.result() or CheckResult("unknown", no_result) for check in checks}
+        no_result = CheckResult("unknown", "it was not waited for") if is_in_time else no_answer(self._timeout)
+        results = {check.name: check.result() or no_result for check in checks}
         for check in checks:
             check.cancel()
         return results

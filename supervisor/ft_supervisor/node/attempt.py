@@ -14,7 +14,7 @@ from ft_supervisor.node.kept_source import SourceChanged
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.startup_requests import StartupRequests
 from ft_supervisor.policy.attribution import RankError
-from ft_supervisor.policy.updates import Assignment
+from ft_supervisor.policy.updates import Assignment, RunStarted
 from ft_supervisor.processes import linux, tree
 from ft_supervisor.ranks.environment import NodeAssignment
 from ft_supervisor.ranks.group import ColdStarter, RankGroup
@@ -24,7 +24,7 @@ from ft_supervisor.ranks.rank import Rank
 from ft_supervisor.ranks.rescue import Rescuers
 from ft_supervisor.ranks.seed import new_seed
 from ft_worker.protocol import slot
-from ft_worker.protocol.messages import Began, FaultDue, MonitorSettings, RankMessage, Resumed
+from ft_worker.protocol.messages import Began, FaultDue, GiveUp, MonitorSettings, RankMessage, Resumed
 
 # In place of a script that must not start. All nodes then end the job as for a rank's own refusal, and save its state.
 _FAIL_AT_ONCE = [sys.executable, "-IS", "-c", "raise SystemExit(1)"]
@@ -37,14 +37,6 @@ class Injector(Protocol):
     def arm(self, rank: Rank) -> None: ...
 
     def handle_message(self, message: FaultDue, request: Request, rank: Rank) -> None: ...
-
-
-class _RunStarted(msgspec.Struct):
-    """Only one rank reports the start of a Run, so its node passes the message on to the others."""
-
-    attempt: int
-    node: str
-    message: dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -69,6 +61,7 @@ class Attempt:
         self.rescuers = Rescuers(node.loop)
         self.refusal: str | None = None  # why the job must not be restarted
         self.defect: str | None = None  # why this node cannot run the job's ranks
+        self.exclusion: str | None = None  # why a rank has asked that this node run no further attempt
         self.failed_at: float | None = None
         self.stop_signal: tuple[int, int] | None = None  # a signal that has come to a rank, and that rank
         self.uses_run: bool = assignment.uses_run
@@ -95,7 +88,7 @@ class Attempt:
         """Start the ranks, warm if the pool has standbys. Raise OSError if they, or their store, cannot be started."""
         node, assignment = self._node, self.assignment
         node.log.attempt, node.message_server.handler, node.group = self.number, self._handle_message, self.group
-        node.rdzv.subscribe(_RunStarted, self._on_run_started_elsewhere)
+        node.rdzv.subscribe(RunStarted, self._on_run_started_elsewhere)
         node.snapshot_service.begin_attempt()
         is_first_node = assignment.group_rank == 0
         if is_first_node:
@@ -179,11 +172,8 @@ class Attempt:
                 self.group.note_exit(message["pid"], message["status"])
             case "stop":
                 self._on_stop_signal(rank, message["signal"])
-            case "no_restart" | "node_unhealthy":
-                if message["kind"] == "no_restart":
-                    self.refusal = message["reason"]
-                elif not node.rdzv.is_single_node:
-                    self.defect = message["reason"]
+            case "no_restart" | "node_unhealthy" | "exclude_node":
+                self._on_give_up(message)
             case "began" | "resumed":
                 self._on_run_started(message)
             case "saved":
@@ -202,6 +192,16 @@ class Attempt:
                 self._folder = message["folder"] if message["kind"] == "lock_folder" else self._folder
                 node.snapshot_service.handle_message(message, request)
 
+    def _on_give_up(self, message: GiveUp) -> None:
+        rdzv, kind, reason = self._node.rdzv, message["kind"], message["reason"]
+        if kind == "node_unhealthy":
+            self.defect = self.defect if rdzv.is_single_node else reason
+        elif kind == "no_restart" or rdzv.is_single_node:
+            self.refusal = reason
+        else:
+            self.exclusion = f"a rank has asked for {reason}"
+            rdzv.drain(rdzv.this_node.id, self.exclusion, is_unhealthy=True)
+
     def _on_stop_signal(self, rank: Rank, number: int) -> None:
         rank.has_stop_signal = True
         # It is no request to stop if the launcher has sent it, or a parent that ends the peers of a failed child.
@@ -217,9 +217,10 @@ class Attempt:
         if "seed" not in rdzv.job_state.shared_values:
             rdzv.share_values({"seed": self.assignment.seed})  # for the spares
         if not rdzv.is_single_node:
-            rdzv.broadcast(_RunStarted(self.number, rdzv.this_node.id, dict(message)))
+            step = message["step"] if message["kind"] == "resumed" else 0
+            rdzv.broadcast(RunStarted(self.number, rdzv.this_node.id, step, dict(message)))
 
-    def _on_run_started_elsewhere(self, broadcast: _RunStarted) -> None:
+    def _on_run_started_elsewhere(self, broadcast: RunStarted) -> None:
         if broadcast.attempt == self.number and broadcast.node != self._node.rdzv.this_node.id:
             self._note_run_start(_RUN_STARTS.parse(broadcast.message), is_echo=True)
 

@@ -1,4 +1,4 @@
-"""Logs the nodes that join and leave the job, and passes a stop of the whole job on to this node."""
+"""Logs the nodes that join the job, leave it or are drained, and passes a stop of the whole job on to this node."""
 
 from collections.abc import Mapping
 
@@ -6,6 +6,7 @@ from ft_supervisor.events import schema
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.node.stop_request import StopRequest
 from ft_supervisor.policy import updates
+from ft_supervisor.policy.drains import Drain
 from ft_supervisor.rendezvous.handler import RendezvousHandler
 
 
@@ -48,3 +49,20 @@ class MembershipLog:
                     members, spares = [each.name for each in state.members], list(map(state.name_of, state.spares))
                     ranks = sum(each.ranks for each in state.members)
                     log.emit(schema.Membership(members, spares, ranks, is_echo=is_echo))
+        for drain in state.drains.values():
+            if drain.position == state.position:
+                self._log_drain(drain, isinstance(update, updates.DrainNode), is_echo)
+
+    def _log_drain(self, drain: Drain, is_new: bool, is_echo: bool) -> None:
+        """That of a spare is new and over at once."""
+        if is_new:
+            self._log.emit(schema.Draining(drain.node.name, drain.reason, is_echo=is_echo))
+        if drain.stage == "called_off":
+            self._log.warn(f"node {drain.node.name} is not drained after all: no other is left to replace it.", is_echo)
+        elif drain.stage != "draining":
+            self._log.emit(drain_event(drain, is_echo))
+
+
+def drain_event(drain: Drain, is_echo: bool = False) -> schema.Drained:
+    node, outcome = drain.node, (drain.had_ranks, drain.successor, drain.step)
+    return schema.Drained(node.name, node.id, drain.stage == "drained", *outcome, node.hosts_store, is_echo=is_echo)

@@ -210,7 +210,8 @@ class FaultAnalysis:
         failed = FailedAttempt(fault, self._progressed, refusal, can_resume, seconds)
         is_outage = restarts.is_outage(job.history, failed, rules.budget)
         history = job.history.after(failed, is_outage)
-        give_up = restarts.give_up(history, rules.budget, is_outage)
+        is_free = job.is_handing_over and not (fault.is_fatal or refusal)
+        give_up = None if is_free else restarts.give_up(history, rules.budget, is_outage)
         others = [each.rank for each in self._ranks if each is not culprit and each.status != 0 and not each.is_host]
         return AttemptResult(
             "fault",

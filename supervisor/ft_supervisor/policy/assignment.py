@@ -57,7 +57,11 @@ def assign_ranks(
     if job_state.refusal:
         return end(exit_codes.BAD_INPUT, f"the nodes disagree: {job_state.refusal}.")
     problems = {node: each.problem for node, each in answers.items() if each.problem}
-    healthy = [node for node in job_state.nodes if node not in problems and node not in job_state.leaving]
+    going = {*problems, *job_state.leaving, *job_state.drained_or_draining}
+    healthy = [node for node in job_state.nodes if node not in going]
+    # If a spare has gone since a drain began, the job goes on without that drain rather than not at all.
+    able = [node for node in job_state.draining if node not in problems and node not in job_state.leaving]
+    healthy += able[: max(terms.min_nodes - len(healthy), 0)]
     is_first = job_state.attempt < 0
     if is_first and timeouts.duplicate_rank is not None and (duplicate := _duplicate_rank(job_state, healthy)):
         return end(exit_codes.BAD_INPUT, duplicate) if since_arrival >= timeouts.duplicate_rank else None

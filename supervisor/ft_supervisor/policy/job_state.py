@@ -14,8 +14,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from ft_supervisor.policy import updates
+from ft_supervisor.policy.drains import Drain, Stage
 from ft_supervisor.policy.restarts import FailedAttempt, RestartHistory
 from ft_supervisor.policy.updates import AnalysisReason, AttemptResult, JobTerms, NodeDesc, StopJob, Update
+from ft_supervisor.text import count
 
 LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -33,6 +35,7 @@ class JobState:
         self.lost: list[NodeDesc] = []  # members that were removed while they had ranks in the last attempt
         self.leaving: dict[str, int] = {}  # members that stay until their ranks have saved, with their signals
         self.cordoned: set[str] = set()  # members that the next spares replace
+        self.drains: dict[str, Drain] = {}  # the last of each node, including those that have gone since
         self.unhealthy: list[str] = []
         self.fault_counts = Counter[str]()
         self.history = RestartHistory()
@@ -41,6 +44,7 @@ class JobState:
         self.attempt = self.generation = -1  # `generation` leaves out the attempts that ended with "redo"
         self.last_step = 0  # that the attempt before has reached
         self.is_running = False
+        self.is_resuming = False  # the last attempt's ranks may yet ask the former members for state
         self.pending_analysis: AnalysisReason | None = None
         self.reassignment: str | None = None
         self.last_result: AttemptResult | None = None
@@ -58,8 +62,21 @@ class JobState:
 
     @property
     def spares(self) -> list[str]:
-        taken = {*(each.id for each in self.members), *self.unhealthy}
+        taken = {*(each.id for each in self.members), *self.unhealthy, *self.drained_or_draining}
         return [each for each in self.nodes if each not in taken]
+
+    @property
+    def draining(self) -> list[str]:
+        return [node for node, each in self.drains.items() if each.stage == "draining"]
+
+    @property
+    def drained_or_draining(self) -> set[str]:
+        return {node for node, each in self.drains.items() if each.stage != "called_off"}
+
+    @property
+    def is_handing_over(self) -> bool:
+        """Say whether the attempt is about to end for a drain. A fault that comes first then uses up no restart."""
+        return self.reassignment != "never" and any(self.group_rank_of(each) is not None for each in self.draining)
 
     @property
     def is_ending(self) -> bool:
@@ -68,9 +85,9 @@ class JobState:
 
     @property
     def is_reassignment_due(self) -> bool:
-        """Say whether a spare should become a member now."""
+        """Say whether a spare should become a member now, or a member should give up its ranks."""
         has_room = len(self.members) < self.terms.max_nodes or bool(self.cordoned)
-        return self.reassignment is None and has_room and bool(self.spares)
+        return self.reassignment is None and (self.is_handing_over or (has_room and bool(self.spares)))
 
     def group_rank_of(self, node: str) -> int | None:
         return next((group_rank for group_rank, each in enumerate(self.members) if each.id == node), None)
@@ -78,12 +95,27 @@ class JobState:
     def name_of(self, node: str) -> str:
         return next((each.name for each in (*self.nodes.values(), *self.members) if each.id == node), node)
 
+    def drain_of(self, node: str) -> Drain | None:
+        return self.drains[node] if node in self.drained_or_draining else None
+
+    def drain_refusal(self, node: str) -> str | None:
+        """Return why a drain of this node would have no effect."""
+        if self.is_ending or self.end:
+            return "the job is ending"
+        if node not in self.nodes or node in self.leaving or node in self.drained_or_draining:
+            return "it is leaving already"
+        if self._is_too_small_without(node):
+            return f"the job needs {count(self.terms.min_nodes, 'node')} (--nnodes), and has no spare"
+        return None
+
     def is_obsolete(self, update: Update) -> bool:
         match update:
             case updates.RequestAnalysis():
                 return self.pending_analysis is not None or not self.is_running
             case updates.LeaveJob() | StopJob():
                 return bool(self.stop or self.end) or update.node not in self.nodes
+            case updates.DrainNode():
+                return self.drain_refusal(update.node) is not None
         return False
 
     def apply(self, update: Update) -> None:
@@ -101,8 +133,14 @@ class JobState:
                 self.stop = update
             case updates.CordonNode() if self.group_rank_of(update.node) is not None:
                 self.cordoned.add(update.node)
+            case updates.DrainNode(node, reason, is_unhealthy) if not self.is_obsolete(update):
+                self.drains[node] = Drain(self.nodes[node], reason, is_unhealthy, self.position)
+                self._finish_drains()
             case updates.Broadcast(updates.SHARE_VALUES, values):
                 self.shared_values = values | self.shared_values
+            case updates.Broadcast(updates.RunStarted.__name__, {"attempt": self.attempt, "step": int(step)}):
+                self.is_resuming = False
+                self._finish_drains(step)
             case updates.RequestAnalysis() | updates.CollectEvidence():
                 self._start_analysis(update.why)
             case updates.KeepRunning():
@@ -126,9 +164,9 @@ class JobState:
             self.refusal = update.refusals[0]
         names = {each.name for each in self.nodes.values()}
         for node in update.nodes:
-            name, count = node.name, 1
+            name, number = node.name, 1
             while name in names:
-                name = f"{node.name}#{(count := count + 1)}"
+                name = f"{node.name}#{(number := number + 1)}"
             names.add(name)
             self.nodes.setdefault(node.id, replace(node, name=name))
 
@@ -151,9 +189,36 @@ class JobState:
             self._remove(update.node)
 
     def _is_too_small_without(self, *nodes: str) -> bool:
-        return len(self.nodes.keys() - {*nodes, *self.leaving, *self.unhealthy}) < self.terms.min_nodes
+        going = {*nodes, *self.leaving, *self.unhealthy, *self.drained_or_draining}
+        return len(self.nodes.keys() - going) < self.terms.min_nodes
+
+    def _set_stage(self, node: str, stage: Stage, step: int | None = None) -> None:
+        self.drains[node] = dataclasses.replace(self.drains[node], stage=stage, position=self.position, step=step)
+
+    def _finish_drains(self, step: int | None = None) -> None:
+        """Let those nodes go that have no ranks, and no state that new ranks may need."""
+        needed = {each.id for each in (*self.members, *(self.former_members if self.is_resuming else ()))}
+        for node in self.draining:
+            if node not in needed and not self.end:
+                self._set_stage(node, "drained", step)
+                if not self.nodes[node].hosts_store:
+                    self._remove(node)
+
+    def _hand_over(self, before: list[NodeDesc]) -> None:
+        """Note what has become of the ranks of the draining nodes, now that the members are no longer `before`."""
+        for node in self.draining:
+            drain = self.drains[node]
+            if drain.node in self.members:
+                self._set_stage(node, "called_off")
+            elif drain.node in before:
+                at = before.index(drain.node)
+                successor = "".join(each.name for each in self.members[at : at + 1] if each not in before)
+                self.drains[node] = dataclasses.replace(drain, had_ranks=True, successor=successor)
+        self._finish_drains()
 
     def _remove(self, node: str) -> None:
+        if node in self.draining:
+            self._set_stage(node, "gone")
         self.nodes.pop(node, None)
         self.leaving.pop(node, None)
         self.fault_counts.pop(node, None)
@@ -165,7 +230,7 @@ class JobState:
             self.stop = StopJob(result.node, result.stop[0])
         if result.progressed and not self.history.has_progressed:
             self.history = dataclasses.replace(self.history, has_progressed=True)
-        if result.why == "fault" and result.fault:  # only a fault counts as a restart
+        if result.why == "fault" and result.fault and not self.is_handing_over:  # only a fault counts as a restart
             failed = FailedAttempt(result.fault, result.progressed, result.refusal, seconds=result.seconds)
             self.history = self.history.after(failed, result.is_outage)
             self.fault_counts[result.node] += result.fault.is_certain
@@ -174,13 +239,16 @@ class JobState:
     def _begin_attempt(self, assignment: updates.Assignment) -> None:
         for node in list(self.leaving):
             self._remove(node)
+        before, self.is_resuming = self.members, assignment.uses_run
         if assignment.members is not None:
-            before, self.members = self.members, [self.nodes[each] for each in assignment.members]
-            self.former_members = [each for each in before if each.id in self.nodes and each not in self.members]
+            self.members = [self.nodes[each] for each in assignment.members]
+            former = [*before, *(each for each in self.former_members if each.id in self.draining)]
+            self.former_members = [each for each in former if each.id in self.nodes and each not in self.members]
             for each in self.former_members:  # they become the last of the spares, and their faults are forgotten
                 self.nodes[each.id] = self.nodes.pop(each.id)
                 self.fault_counts[each.id] = 0
                 self.cordoned.discard(each.id)
+        self._hand_over(before)
         self.generation += not (self.last_result and self.last_result.why == "redo")
         self.attempt, self.is_running, self.unhealthy = self.attempt + 1, True, assignment.unhealthy
         self.lost, self.reassignment, self.last_result = [], None, None

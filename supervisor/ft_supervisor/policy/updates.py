@@ -11,7 +11,7 @@ from msgspec import Struct
 from ft_supervisor.policy.attribution import Fault
 from ft_supervisor.policy.restarts import GiveUp
 
-PROTOCOL = 3  # raise it whenever anything changes in what nodes tell each other
+PROTOCOL = 4  # raise it whenever anything changes in what nodes tell each other
 SHARE_VALUES = "settle"  # the kind of broadcast that adds to `JobState.shared_values`
 
 AnalysisReason = Literal["failure", "overdue", "stall", "other"]
@@ -74,6 +74,14 @@ class CordonNode(Struct, frozen=True, tag="GiveWay"):
     reason: str
 
 
+class DrainNode(Struct, frozen=True, tag="Drain"):
+    """Takes a node out of the job at the next step boundary. It has no effect if the job cannot do without the node."""
+
+    node: str
+    reason: str
+    is_unhealthy: bool = False
+
+
 class RequestAnalysis(Struct, frozen=True, tag="Call"):
     """Starts a round in which the members report on the attempt."""
 
@@ -83,6 +91,15 @@ class RequestAnalysis(Struct, frozen=True, tag="Call"):
 class Broadcast(Struct, frozen=True, tag="Tell"):
     kind: str
     fields: dict[str, object]
+
+
+class RunStarted(Struct, frozen=True):
+    """The fields of a broadcast. Only one rank reports the start of a Run, so its node passes the message on."""
+
+    attempt: int
+    node: str
+    step: int
+    message: dict[str, object]
 
 
 class KeepRunning(Struct, frozen=True, tag="CarryOn", rename={"reassignment": "change"}):
@@ -141,7 +158,7 @@ class JobEnd(Struct, frozen=True, tag="End"):
 
 
 RoundResult = KeepRunning | CollectEvidence | AttemptResult | Assignment | JobEnd
-_Request = LeaveJob | StopJob | CordonNode | RequestAnalysis | Broadcast
+_Request = LeaveJob | StopJob | CordonNode | DrainNode | RequestAnalysis | Broadcast
 Update = CreateJob | AdmitNodes | RemoveNodes | _Request | RoundResult
 
 

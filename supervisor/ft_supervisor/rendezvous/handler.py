@@ -101,6 +101,10 @@ class RendezvousHandler:
         """Have a spare replace this node at a step boundary, as soon as there is one."""
         self._submit(updates.CordonNode(self.this_node.id, reason))
 
+    def drain(self, node: str, reason: str, is_unhealthy: bool = False) -> None:
+        """Have the job go on without that node from the next step boundary, if it can."""
+        self._submit(updates.DrainNode(node, reason, is_unhealthy))
+
     def share_values(self, values: Mapping[str, object]) -> None:
         """Add to every node's `job_state.shared_values`."""
         self._submit(updates.Broadcast(updates.SHARE_VALUES, dict(values)))

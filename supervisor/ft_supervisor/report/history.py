@@ -87,6 +87,7 @@ class Attempt:
     fault: schema.Fault | None = None
     resumed: schema.Began | schema.Resumed | None = None
     silences: dict[str, float] = field(default_factory=dict)  # after which these nodes were taken for lost
+    draining: set[str] = field(default_factory=set)
     by_node: dict[tuple[str, bool], StepSeries] = field(default_factory=dict)  # and by whether `Run` has counted them
     stalls: Counter[str] = field(default_factory=Counter)  # by node, since every member logs each
     stragglers: dict[int, schema.Straggler] = field(default_factory=dict)  # by rank
@@ -118,6 +119,8 @@ class Attempt:
                 self.stragglers.setdefault(event.rank, event)
             case schema.StragglerRecovered() if straggler := self.stragglers.pop(event.rank, None):
                 self.former_stragglers.append((straggler, event.time))
+            case schema.Draining():
+                self.draining.add(event.target)
             case schema.NodeLost():
                 self.silences |= dict.fromkeys(event.nodes, event.limit)
 
@@ -194,6 +197,9 @@ class _Grouper:
                 for other in filter(None, map(self._by_name.get(launcher.launch, {}).get, event.nodes)):
                     if not (isinstance(event, schema.Joined) and other.end):
                         other.is_out = not isinstance(event, schema.Joined)
+            case schema.Drained(hosts_store=False):
+                if drained := self._by_name.get(launcher.launch, {}).get(event.target):
+                    drained.is_out = True
         launch = launcher.launch
         launch.last_time, launch.last_attempt, launch.position = event.time, event.attempt, position
         if attempt := self._attempts.get((launch, event.attempt)):

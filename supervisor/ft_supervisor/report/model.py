@@ -62,6 +62,7 @@ class ChangeEntry:
     went: list[str]
     ranks: int
     cost: float | None  # None after a fault, whose cost it is
+    drained: list[str]  # of those that went
 
 
 @dataclass
@@ -198,12 +199,13 @@ def change_entry(before: Attempt, attempt: Attempt, timeline: Timeline, launch: 
         return None
     who, ranks = (sorted(new - old), sorted(old - new)), attempt.size or len(attempt.ranks)
     seconds = None if before.fault else cost.restart + cost.redone
-    return ChangeEntry(attempt.started, launch, attempt.number, *who, ranks, seconds)
+    drained = (old - new) & before.draining.difference(before.fault.lost_nodes if before.fault else ())
+    return ChangeEntry(attempt.started, launch, attempt.number, *who, ranks, seconds, sorted(drained))
 
 
 def warning_entry(event: schema.Event) -> WarningEntry | None:
     match event:
-        case schema.Warning(is_echo=False) if event.text:
+        case schema.Warning(is_echo=False) | schema.SaveFailed(is_echo=False) if event.text:
             return WarningEntry(event.time, event.node, event.text)
         case schema.Stall(is_echo=False) if event.seconds:
             return WarningEntry(event.time, event.node, describe_stall(event))

@@ -59,7 +59,9 @@ def straggler(entry: StragglerEntry) -> str:
 
 
 def _change(entry: ChangeEntry) -> str:
-    moves = (f"{name_nodes(nodes)} {verb}" for nodes, verb in ((entry.went, "went"), (entry.came, "came")) if nodes)
+    went, was = [each for each in entry.went if each not in entry.drained], "were" if entry.drained[1:] else "was"
+    groups = {f"{was} drained": entry.drained, "went": went, "came": entry.came}
+    moves = (f"{name_nodes(nodes)} {verb}" for verb, nodes in groups.items() if nodes)
     why = "after the fault" if entry.cost is None else f"with no fault, at a cost of {duration(entry.cost)}"
     return f"{' and '.join(moves)} {why}. Attempt {entry.attempt} has {count(entry.ranks, 'rank')}."
 

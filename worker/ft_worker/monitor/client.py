@@ -44,7 +44,7 @@ class WorkloadAction(enum.Enum):
 
 @dataclass
 class WorkloadControlRequest:
-    """What the launcher should do after the next fault, and why."""
+    """What the launcher should do with this node or the job, and why."""
 
     action: WorkloadAction
     description: str = "no reason given"
@@ -277,10 +277,12 @@ class RankMonitorClient:
         self._use_loaded_timeouts()
 
     def send_workload_control_request(self, req: WorkloadControlRequest) -> None:
-        """Ask the launcher not to restart after the next fault. On one node, excluding it ends the job too."""
+        """Have this node drained, or the job ended at its next fault. A job of one node takes both for the latter."""
         action, description = req.action.name, str(req.description)[:500]  # by name, since it may be NVIDIA's class
         if isinstance(self._attached, NvrxRelay):
             self._attached.connection.request(action, description)
+        elif action == WorkloadAction.ExcludeThisNode.name:
+            client.send({"kind": "exclude_node", "reason": f"{action} ({description})"})
         elif action != WorkloadAction.Continue.name:
             client.send({"kind": "no_restart", "reason": f"{action} ({description})"})
 

@@ -3,6 +3,7 @@
 FINISHED = 0
 OUT_OF_RESTARTS = 1
 BAD_INPUT = 2
+DRAINED = 69  # the job goes on without this node
 INTERNAL_ERROR = 70
 STOPPED = 75
 UNRECOVERABLE = 93

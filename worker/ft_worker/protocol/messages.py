@@ -65,7 +65,8 @@ class StopSignal(TypedDict):
 
 
 class GiveUp(TypedDict):
-    kind: Literal["no_restart", "node_unhealthy"]  # the job must not be restarted, or this node must leave it
+    # The job must not be restarted, this node must leave it at once, or it must be drained.
+    kind: Literal["no_restart", "node_unhealthy", "exclude_node"]
     reason: str
 
 
