@@ -68,9 +68,9 @@ def test_a_second_live_job_is_refused_and_a_dead_jobs_lock_is_no_obstacle(job, m
 
 
 def test_a_failed_save_is_reported_and_tried_again_and_only_the_last_fails_the_job(job):
-    fail = "saves += path.endswith('.distcp')\n"
-    fail += "if rank == 1 and saves in (2, 5) and 'distcp' in path: raise OSError(5, 'Input/output error')"
-    job.train("--max-restarts", 0, at={"start": "saves = 0", "write": fail}).finish(1)
+    fail = "if path.endswith('.distcp'): saves.add(path)\n"
+    fail += "if rank == 1 and len(saves) in (2, 5) and 'distcp' in path: raise OSError(5, 'Input/output error')"
+    job.train("--max-restarts", 0, at={"start": "saves = set()", "write": fail}).finish(1)
     assert "step 10 was not saved" in job.stderr
     assert "step 24 was not saved" in job.stderr
     assert {10, 24} <= {each["step"] for each in job.events("save_failed")}

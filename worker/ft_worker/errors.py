@@ -11,3 +11,18 @@ class DamagedCheckpoint(CheckpointError):
 
 class SaveFailed(OSError):
     """A checkpoint was not written. All ranks raise it, and the folder is as it was."""
+
+
+class SharedError(Exception):
+    """One rank has failed between two exchanges, and all ranks raise this in the second."""
+
+
+class StoreUnreachable(ConnectionError):
+    """This rank can no longer tell the others anything."""
+
+
+class DiskError(OSError):
+    """The disk has kept failing on `filename`. The file may well be whole, and a later try may work."""
+
+    def __str__(self) -> str:
+        return f"the disk keeps failing on {self.filename}: {self.strerror}"

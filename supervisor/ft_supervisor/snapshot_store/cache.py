@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ft_worker.checkpoint.folder import FolderLock
+from ft_worker.checkpoint.lock import FolderLock
 from ft_worker.protocol import ipc, messages
 from ft_worker.snapshot.header import (
     FIRST_RECORD_SLOT,

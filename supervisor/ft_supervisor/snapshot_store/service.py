@@ -23,7 +23,8 @@ from ft_supervisor.ranks.message_server import Request
 from ft_supervisor.rendezvous.handler import RendezvousHandler
 from ft_supervisor.snapshot_store.cache import SHARED_MEMORY, SnapshotCache
 from ft_supervisor.snapshot_store.transport import Connection, Mirror
-from ft_worker.checkpoint.folder import FolderLock, entries
+from ft_worker.checkpoint.folder import entries
+from ft_worker.checkpoint.lock import FolderLock
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import ipc, messages
 
@@ -137,10 +138,8 @@ class SnapshotService:
                 if self._has_lost_node and self._rdzv.is_leader:
                     cache.lock.replace()
             cache.renew()
-        except CheckpointError as error:
-            return {"refusal": str(error)}
-        except OSError as error:
-            return {"refusal": f"cannot keep checkpoints in {folder}: {error.strerror}"}
+        except (CheckpointError, OSError) as error:
+            return _refusal(error)
         if cache.was_removed and claim in cache.claims:  # the script has removed it between two Runs, to start again
             cache.release()
         cache.claims = frozenset({claim, *(each for each in cache.claims if each[0] == claim[0])})
@@ -149,7 +148,7 @@ class SnapshotService:
             self._is_watching = True
             in_background("locks", self._watch_locks)
         node, was_held = self._rdzv.this_node.name, cache in self._held_before
-        return {"refusal": None, "is_held": cache.lock.is_held, "was_held": was_held, "name": cache.name, "node": node}
+        return {"refusal": None, "was_held": was_held, "name": cache.name, "node": node}
 
     def _snapshot_settings(self, world_size: int) -> messages.SnapshotSettings:
         settings, rdzv, problem = self._spec.settings, self._rdzv, None
@@ -228,7 +227,14 @@ def _confirm_lock(cache: SnapshotCache) -> _Reply:
     try:
         return messages.LockReply(refusal=None, is_renewed=cache.renew()), []
     except (CheckpointError, OSError) as error:
-        return messages.LockReply(refusal=str(error)), []
+        return _refusal(error), []
+
+
+def _refusal(error: Exception) -> messages.LockReply:
+    """The rank asks again if the disk has only failed."""
+    if isinstance(error, OSError):
+        return {"refusal": error.strerror or repr(error), "errno": error.errno}
+    return {"refusal": str(error)}
 
 
 def _try_briefly(work: Callable[[], _T]) -> _T | None:

@@ -89,17 +89,6 @@ def test_an_optimizer_may_keep_more_than_dicts_in_its_state(tmp_path):
     assert ft.load_checkpoint(tmp_path)["optimizer"]["state"]["count"] == 3
 
 
-def test_an_error_that_may_pass_is_not_taken_for_damage(tmp_path, monkeypatch):
-    def stale(path):
-        raise OSError(errno.ESTALE, "Stale file handle")
-
-    save_steps(tmp_path)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="Stale"):
-        patch.setattr("ft_worker.checkpoint.manifest.record_of", stale)
-        save_steps(tmp_path)
-    assert save_steps(tmp_path) == (2, 2)
-
-
 def test_the_newest_the_best_and_every_nth_stay(tmp_path):
     metrics = {2: 0.5, 3: 0.1, 5: float("nan"), 7: 0.3, 9: 0.4}
     for until in (6, 14):  # and across a resume

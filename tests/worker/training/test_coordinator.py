@@ -34,3 +34,19 @@ def test_a_request_that_the_ranks_can_no_longer_agree_on_is_an_error(store):
     coordinator.ask_to_save()
     with pytest.raises(RuntimeError, match="cannot agree on a save or a stop"):
         coordinator.at_boundary()
+
+
+def test_rounds_and_saves_leave_no_keys_to_pile_up(store):
+    def keys_after(rounds):
+        for _ in range(rounds):
+            ranks[0].ask_to_save()
+            ranks[1].ask_to_save()
+            list(threads.map(Coordinator.at_boundary, ranks))
+            list(threads.map(Coordinator.meet_to_save, ranks))
+        return store.num_keys()
+
+    ranks = [Coordinator(Peers(store.clone(), rank, 2, "test")) for rank in range(2)]
+    with ThreadPoolExecutor() as threads:
+        assert keys_after(30) < 12
+    for each in ranks:
+        each.close()

@@ -17,9 +17,11 @@ from ft_worker.adapters.extra_state import FitState
 from ft_worker.adapters.fit_records import LoggerRecord, RecordKeeper
 from ft_worker.adapters.fit_start import FitStart
 from ft_worker.adapters.places import Place
+from ft_worker.checkpoint import file_system
+from ft_worker.checkpoint.failures import failing_together
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.distributed import Peers
-from ft_worker.errors import CheckpointError, SaveFailed
+from ft_worker.errors import CheckpointError, DiskError, SaveFailed
 from ft_worker.identity import datasets
 from ft_worker.identity.identity import Identity, IdentityCheck
 from ft_worker.identity.schedules import Schedules
@@ -120,11 +122,17 @@ class AutoSession(Generic[LoopsT]):
         if problem or isinstance(training, str):
             return problem
         (state, check), folder, loggers = training, "", list[LoggerRecord]()
-        if peers.rank == 0:
+        with failing_together(peers, fit.place.folder):
             try:
-                folder, loggers = self._records.find(check.identity)
+                if peers.rank == 0:
+                    folder, loggers = self._records.find(check.identity)
+                    file_system.check(Path(folder))
+            except DiskError:
+                raise  # a fault. To go on with heartbeats only would train from step 0
             except OSError as error:
                 problem = f"cannot keep checkpoints in {fit.place.folder}: {error.strerror}"
+            except CheckpointError as error:
+                problem = str(error)
         problem, folder, loggers = peers.broadcast((problem, folder, loggers))
         if problem and fit.is_required:
             raise CheckpointError(problem)

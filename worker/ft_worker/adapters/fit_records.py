@@ -19,12 +19,13 @@ import msgspec
 from ft_worker.adapters import record_files
 from ft_worker.adapters.fit_start import FitStart
 from ft_worker.adapters.places import Place
-from ft_worker.checkpoint import folder
+from ft_worker.checkpoint import disk, folder
 from ft_worker.checkpoint.reader import CheckpointReader
 from ft_worker.errors import CheckpointError
 from ft_worker.identity.identity import Identity
 from ft_worker.protocol import client, files
 from ft_worker.state import restore, tree
+from ft_worker.training.folder_choice import has_checkpoints
 
 _RECORDS = ".ft-records"
 
@@ -63,10 +64,10 @@ class RecordKeeper:
             self._record = record = choice.record or new
             record.attempt, record.program = place.attempt, place.program
             _write(place, record)
-            (path := _folder_of(place, record)).mkdir(exist_ok=True)
+            disk.retry(path := _folder_of(place, record), lambda: path.mkdir(exist_ok=True))
         if (other := choice.passed_over) is not None:
             is_ours, other_path = place.continues(other.launch), _folder_of(place, other)
-            if is_ours or (other_path.is_dir() and folder.entries(other_path)):
+            if is_ours or has_checkpoints(other_path):
                 text = f"this training is not the one in {other_path}: {choice.cause}."
                 advice = "" if is_ours else f" To resume that one, run its command with {place.flag}."
                 client.warn(f"{text} It starts anew, and leaves that state alone.{advice}")
@@ -99,7 +100,7 @@ def _folder_of(place: Place, record: FitRecord) -> Path:
 
 def read(place: Place) -> list[FitRecord]:
     found = []
-    for path in (place.folder / _RECORDS).glob(f"{place.kind}-*.json"):
+    for path in disk.glob(place.folder / _RECORDS, f"{place.kind}-*.json"):
         with contextlib.suppress(msgspec.DecodeError, PermissionError):  # it is made again from the checkpoints
             found.append(msgspec.json.decode(record_files.read(path), type=FitRecord))
     return sorted(found, key=lambda each: each.number)
@@ -115,7 +116,7 @@ def _editing(place: Place) -> Iterator[list[FitRecord]]:
     """Yield the records in the order of their numbers, with one for each checkpoint folder that has none."""
     with record_files.locked(place.folder / _RECORDS / "lock"):
         known = {each.number: each for each in read(place)}
-        for path in place.folder.iterdir():
+        for path in disk.glob(place.folder, "*"):
             if match := re.fullmatch(rf"{place.kind}-(\d+)", path.name):
                 number = int(match[1])
                 record = known.setdefault(number, FitRecord(number, program=place.program, turn=number))
@@ -125,9 +126,9 @@ def _editing(place: Place) -> Iterator[list[FitRecord]]:
 
 
 def _fill_from_checkpoint(record: FitRecord, path: Path) -> None:
-    for entry in folder.entries(path) if path.is_dir() else ():
+    for entry in folder.entries(path) if has_checkpoints(path) else ():
         # The session reports a damaged one.
-        with contextlib.suppress(OSError, CheckpointError, RuntimeError, ValueError, KeyError, EOFError):
+        with disk.suppress_answers(CheckpointError, RuntimeError, ValueError, KeyError, EOFError):
             own = CheckpointReader(entry.path, 1).read_rank_file(0)
             progress = restore.progress_in(own)
             record.is_finished = progress.get("is_final", False)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ft_worker.checkpoint import disk
 from ft_worker.protocol import client, env_vars, files
 
 _process = secrets.token_hex(8)  # stands for the launch and the attempt outside `ft_launcher`
@@ -39,7 +40,7 @@ class Place:
 
     @property
     def is_job_unfinished(self) -> bool:
-        return self.run_folder is not None and not (self.run_folder / files.FINISHED).exists()
+        return self.run_folder is not None and not disk.exists(self.run_folder / files.FINISHED)
 
     @property
     def flag(self) -> str:
@@ -64,7 +65,7 @@ def in_run_folder(framework: str, kind: str, *, even_in_fit: bool = False) -> Pl
     if (_fits_under_way and not even_in_fit) or (run_folder := env_vars.run_folder()) is None:
         return None
     folder = Path(run_folder, framework)
-    if _program() and (older := folder / _older_subfolder()).is_dir():
+    if _program() and disk.exists(older := folder / _older_subfolder()):
         folder = older
     return Place(folder, kind, launch(), attempt(), _program(), Path(run_folder))
 

@@ -7,16 +7,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from ft_worker.checkpoint import disk
 from ft_worker.protocol import client, env_vars, files
 
 
 def write(path: Path, text: str) -> None:
-    files.write_atomically(path, text, make_folder=True)
+    disk.retry(path, lambda: files.write_atomically(path, text, make_folder=True))
     _keep_copy(path, text)
 
 
 def read(path: Path) -> str:
-    text = path.read_text()
+    text = disk.retry(path, path.read_text)
     _keep_copy(path, text)
     return text
 
@@ -26,15 +27,15 @@ def restore_missing() -> None:
     for copy in copies.glob("*.json") if (copies := _copies()) else ():
         with contextlib.suppress(OSError):
             path, text = json.loads(copy.read_text())
-            if not os.path.exists(path):
+            if not disk.exists(path):
                 files.write_atomically(path, text, make_folder=True)
 
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keep the rank's other processes out, and restore any file that has been removed."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "a") as lock:
+    disk.retry(path.parent, lambda: path.parent.mkdir(parents=True, exist_ok=True))
+    with disk.retry(path, lambda: open(path, "a")) as lock:
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.lockf(lock, fcntl.LOCK_EX)
         restore_missing()

@@ -7,91 +7,45 @@ import math
 import pickle
 import random
 import zlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.storage import WriteResult
 
 from ft_worker import torch_private
-from ft_worker.checkpoint.manifest import data_file
+from ft_worker.checkpoint.dcp_metadata import DcpPath, MetadataPart
+from ft_worker.checkpoint.division import Division, compact
 from ft_worker.errors import CheckpointError
-from ft_worker.snapshot.contents import Piece, RankSnapshot
+from ft_worker.snapshot.contents import RankSnapshot
 from ft_worker.state import tree
-from ft_worker.state.placement import is_plain, leading_bytes
+from ft_worker.state.placement import leading_bytes
 
-_DcpPath = tuple[str | int, ...]  # an int is a place in a list, and every key of a dict is a string
 _SMALL_BYTES = 4096
 
 
-class _Chunk(NamedTuple):
-    dtype: str
-    shape: list[int]  # of the whole tensor
-    offsets: tuple[int, ...]
-    sizes: list[int]
-
-
-class Item(NamedTuple):
-    """An entry of a rank's data file."""
-
-    key: str
-    path: _DcpPath
-    start: int
-    end: int
-    chunk: _Chunk | None  # None for a value that is no tensor
-
-
-def write_pieces(
-    file: BinaryIO, snapshot: RankSnapshot, pieces: dict[str, list[Piece]], skipped: Container[object]
-) -> Iterator[Item]:
-    """`skipped` has the keys and offsets of the pieces that another rank writes."""
-    for key, some in pieces.items():
-        info, path = snapshot.infos[key], _as_dcp_path(snapshot.values, snapshot.paths[key])
-        for offsets, tensor in some:
-            if (key, offsets) not in skipped and (tensor.numel() or 0 in info["shape"]):
-                start = file.tell()
-                if tensor.nbytes <= _SMALL_BYTES and (archive := small_archive(tensor.detach().cpu().contiguous())):
-                    file.write(archive)
-                else:
-                    torch.save(compact(tensor), file)
-                chunk = _Chunk(info["dtype"], info["shape"], offsets, list(tensor.shape))
-                yield Item(key, path, start, file.tell(), chunk)
-
-
-def write_leaves(file: BinaryIO, snapshot: RankSnapshot) -> Iterator[Item]:
-    """Write the values that are no tensors. They are only for torch's tools: our reader takes them from the outline."""
-    for path, value in _leaves(snapshot.values):
+def write_data(file: BinaryIO, snapshot: RankSnapshot, rank: int, division: Division) -> int:
+    """Write a rank's data file, and return where its part of `.metadata` begins, with which it ends."""
+    metadata = MetadataPart(division.key_count, rank)
+    for key, number in division.first_keys.items():
+        metadata.add_tensor(key, number, _as_dcp_path(snapshot.values, snapshot.paths[key]), snapshot.infos[key])
+    for key, number, (offsets, tensor) in division.pieces:
+        start = file.tell()
+        if tensor.nbytes <= _SMALL_BYTES and (archive := small_archive(tensor.detach().cpu().contiguous())):
+            file.write(archive)
+        else:
+            torch.save(compact(tensor), file)
+        metadata.add_piece(key, number, offsets, tensor.shape, range(start, file.tell()))
+    # The values that are no tensors are only for torch's tools: our reader takes them from the outline.
+    for path, value in _leaves(snapshot.values) if rank == 0 else ():
         if (key := tree.key_of(path)) not in snapshot.infos:
             start = file.tell()
             file.write(_leaf_archive(json.dumps(tree.outline(value))))
-            yield Item(key, path, start, file.tell(), None)
-
-
-def write_metadata(checkpoint: Path, items_by_rank: list[list[Item]], needed: Iterable[str]) -> None:
-    """Raise OSError unless the items cover each of their tensors, and the `needed` keys."""
-    tensors: dict[str, dcp.TensorStorageMetadata] = {}
-    entries: dict[str, dcp.TensorStorageMetadata | dcp.BytesStorageMetadata] = {}
-    results, paths = [], {}
-    for rank, items in enumerate(items_by_rank):
-        for key, paths[key], start, end, chunk in items:
-            if chunk is None:
-                entries[key] = dcp.BytesStorageMetadata()
-            else:
-                if key not in tensors:
-                    properties = TensorProperties(tree.dtype_named(chunk.dtype))
-                    entries[key] = tensors[key] = dcp.TensorStorageMetadata(properties, torch.Size(chunk.shape), [])
-                tensors[key].chunks.append(dcp.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes)))
-            place = torch_private.dcp_place(data_file(rank), start, end - start)
-            results.append(WriteResult(MetadataIndex(key, chunk.offsets if chunk else None), end - start, place))
-    for key in {*needed, *tensors}:
-        if key not in tensors or sum(each.sizes.numel() for each in tensors[key].chunks) != tensors[key].size.numel():
-            raise OSError(f"the ranks' pieces of {key!r} do not make a whole, since their states differ in structure")
-    storage = dcp.FileSystemWriter(checkpoint)
-    storage.set_up_storage_writer(is_coordinator=True)
-    storage.finish(dcp.Metadata(entries, planner_data=paths), [results])
+            metadata.add_value(key, path, range(start, file.tell()))
+    start = file.tell()
+    file.write(metadata.compressed())
+    return start
 
 
 def read_tensors(checkpoint: Path, targets: dict[str, torch.Tensor]) -> None:
@@ -119,13 +73,6 @@ class _MetadataUnpickler(pickle.Unpickler):
         if is_dtype or name in torch_private.DCP_METADATA_NAMES.get(module, ()):
             return super().find_class(module, name)
         raise CheckpointError(f"the checkpoint's .metadata asks for {module}.{name}, which is not part of DCP's format")
-
-
-def compact(tensor: torch.Tensor) -> torch.Tensor:
-    """torch.save would write all of a view's base. A snapshot's tensors have none, and are not copied."""
-    tensor = tensor.detach().cpu()
-    is_view = is_plain(tensor) and (tensor.untyped_storage().nbytes() != tensor.nbytes or not tensor.is_contiguous())
-    return tensor.clone(memory_format=torch.contiguous_format) if is_view else tensor
 
 
 def small_archive(contiguous: torch.Tensor) -> bytes | None:
@@ -162,7 +109,7 @@ def _leaf_archive(outline: str) -> bytes:
     return file.getvalue()
 
 
-def _leaves(value: object, path: _DcpPath = ()) -> Iterator[tuple[_DcpPath, object]]:
+def _leaves(value: object, path: DcpPath = ()) -> Iterator[tuple[DcpPath, object]]:
     """Walk state as DCP does, into dicts and into lists that hold dicts or tensors, and yield what holds no tensor."""
     if isinstance(value, dict):
         for key, item in value.items():
@@ -177,7 +124,7 @@ def _leaves(value: object, path: _DcpPath = ()) -> Iterator[tuple[_DcpPath, obje
             yield path, value
 
 
-def _as_dcp_path(value: object, path: tree.Path) -> _DcpPath:
+def _as_dcp_path(value: object, path: tree.Path) -> DcpPath:
     steps: list[str | int] = []
     for step in path:
         if isinstance(value, dict):

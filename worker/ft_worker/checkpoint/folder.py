@@ -1,4 +1,4 @@
-"""A folder of checkpoints: their names, the renames by which they appear and disappear whole, and its lock.
+"""A folder of checkpoints: their names, and the renames by which they appear and disappear whole.
 
 The script may keep its own files there under any name, also inside a checkpoint. So nothing here removes a tree: it
 removes files by the names that the writer gives them, and then a directory if that has left it empty.
@@ -6,38 +6,32 @@ removes files by the names that the writer gives them, and then a directory if t
 
 import contextlib
 import errno
-import fcntl
 import functools
 import os
 import re
 import secrets
-import socket
-import threading
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
+from ft_worker.checkpoint import disk
 from ft_worker.checkpoint.manifest import MANIFEST, Manifest, data_file, rank_file, record_of
-from ft_worker.errors import CheckpointError
-from ft_worker.protocol import files
+from ft_worker.errors import CheckpointError, DiskError
 
 # A step is saved again when the state changed without an optimizer step. The serial number keeps both until the
 # second is whole, since a directory cannot be replaced in one rename.
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _WRITTEN = re.compile(r"manifest\.json|\.metadata(\.tmp)?|__\d+_0\.distcp|rank-\d{5,}\.pt")
 _SET_ASIDE = ".damaged-"
-_LOCK_FILE, _SECRET_FILE = ".ft-lock", ".ft-secret"
-_HOLDER_BYTES = 200
-_TRIES, _PAUSE = 20, 0.05  # another node of the job may be making the lock file at the same moment
 
 
 class Entry(NamedTuple):
     step: int
     serial: int
     path: Path
-    manifest: Manifest | None  # None if it is damaged, or of a later format
+    manifest: Manifest | None  # None if it is damaged, or of a later format, or the disk has failed
+    failure: OSError | None = None  # of the disk. Only `scan` returns such entries
 
     @property
     def has_original_name(self) -> bool:
@@ -46,28 +40,51 @@ class Entry(NamedTuple):
 
 
 def entries(folder: Path) -> list[Entry]:
-    """Return the folder's checkpoints, of any job, the newest first. A directory of the script's is none."""
+    """Return the folder's checkpoints, of any job, the newest first, or raise DiskError rather than overlook one."""
+    found = (_patiently(each.path, each.step, each.serial) if each.failure else each for each in scan(folder))
+    return sorted(filter(None, found), key=lambda each: each[:3], reverse=True)
+
+
+def scan(folder: Path) -> list[Entry]:
+    """As `entries`, but it does not wait for a checkpoint that the disk fails on."""
     found = []
-    for match in filter(None, map(_NAME.fullmatch, os.listdir(folder))):
-        path = folder / match[0]
-        if (manifest := _manifest(path)) or _was_checkpoint(path):
-            found.append(Entry(manifest.step if manifest else int(match[1]), int(match[2] or 0), path, manifest))
-    return sorted(found, key=lambda each: each[:3], reverse=True)
+    for match in filter(None, map(_NAME.fullmatch, disk.retry(folder, lambda: os.listdir(folder)))):
+        path, step, serial = folder / match[0], int(match[1]), int(match[2] or 0)
+        try:
+            found.append(_entry(path, step, serial))
+        except OSError as error:
+            found.append(Entry(step, serial, path, None, error))
+    return sorted(filter(None, found), key=lambda each: each[:3], reverse=True)
 
 
 def is_checkpoint(path: Path) -> bool:
     """A damaged checkpoint counts too."""
-    return _manifest(path) is not None or _was_checkpoint(path)
+    return _patiently(path) is not None
 
 
 def locate(path: Path) -> list[Entry]:
     """Return the checkpoint at `path`, or those in the folder at `path`, the newest first."""
     try:
-        if is_checkpoint(path):
-            return [Entry(0, 0, path, _manifest(path))]
-        return entries(path)
+        return [entry] if (entry := _patiently(path)) else entries(path)
+    except DiskError:
+        raise
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+
+
+def has_checkpoint_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def _patiently(path: Path, step: int = 0, serial: int = 0) -> Entry | None:
+    return disk.retry(path, lambda: _entry(path, step, serial))
+
+
+def _entry(path: Path, step: int, serial: int) -> Entry | None:
+    """Return None for a directory of the script's."""
+    if manifest := _manifest(path):
+        return Entry(manifest.step, serial, path, manifest)
+    return Entry(step, serial, path, None) if _was_checkpoint(path) else None
 
 
 def _name_of(step: int, serial: int) -> str:
@@ -76,7 +93,8 @@ def _name_of(step: int, serial: int) -> str:
 
 def ids_of(folder: Path) -> list[str]:
     """Return what tells the folder from a copy: its path, and its inode, which outlasts a rename or another mount."""
-    return [xxhash.xxh3_64_hexdigest(os.fsencode(os.path.realpath(folder))), str(folder.stat().st_ino)]
+    path, status = disk.retry(folder, lambda: (os.path.realpath(folder, strict=True), folder.stat()))
+    return [xxhash.xxh3_64_hexdigest(os.fsencode(path)), str(status.st_ino)]
 
 
 def create(folder: Path) -> None:
@@ -84,17 +102,24 @@ def create(folder: Path) -> None:
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for each in missing:
-        _sync(each.parent)
+        sync(each.parent)
 
 
-def scratch_path(folder: Path) -> Path:
-    return folder / f"{_scratch_prefix(folder)}{secrets.token_hex(6)}"
+def scratch_path(folder: Path, step: int | None = None) -> Path:
+    return folder / f"{_scratch_prefix(folder, step)}{secrets.token_hex(6)}"
+
+
+def partial_of(folder: Path, step: int) -> str:
+    """Return the name of a scratch directory that a save of `step` has left, or ""."""
+    with contextlib.suppress(OSError):
+        return next((each.name for each in folder.glob(f"{_scratch_prefix(folder, step)}*")), "")
+    return ""
 
 
 def commit(scratch: Path, step: int) -> Path:
     """Make a finished scratch directory the newest checkpoint of `step`."""
     folder = scratch.parent
-    _sync(scratch)
+    sync(scratch)
     while True:
         taken = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
         serials = [int(each[2] or 0) for each in taken if each[0].partition(".")[0] == _name_of(step, 0)]
@@ -105,7 +130,7 @@ def commit(scratch: Path, step: int) -> Path:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR) or not os.path.lexists(path):
                 raise  # else the script has just taken the name
         else:
-            _sync(folder)
+            sync(folder)
             return path
 
 
@@ -115,10 +140,10 @@ def remove(entry: Entry) -> None:
     if set(os.listdir(entry.path)) <= set(names):
         # A half-deleted checkpoint must not have a checkpoint's name.
         scratch = entry.path.rename(scratch_path(entry.path.parent))
-        if not _remove_files(scratch, names) and not set(os.listdir(scratch)) <= set(names):
+        if not remove_files(scratch, names) and not set(os.listdir(scratch)) <= set(names):
             scratch.rename(entry.path)  # the script has just written there
     else:
-        _remove_files(entry.path, names)
+        remove_files(entry.path, names)
 
 
 def clear_scratch(folder: Path) -> None:
@@ -126,7 +151,7 @@ def clear_scratch(folder: Path) -> None:
     with contextlib.suppress(OSError):
         for path in folder.glob(f"{_scratch_prefix(folder)}*"):
             if path.is_dir() and not path.is_symlink():
-                _remove_files(path, list(filter(_WRITTEN.fullmatch, os.listdir(path))))
+                remove_files(path, list(filter(_WRITTEN.fullmatch, os.listdir(path))))
 
 
 def set_aside(entry: Entry) -> Path:
@@ -145,8 +170,8 @@ def set_aside_in(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"step-*{_SET_ASIDE}*"))
 
 
-def _scratch_prefix(folder: Path) -> str:
-    return f".ft-partial-{ids_of(folder)[0]}-"
+def _scratch_prefix(folder: Path, step: int | None = None) -> str:
+    return f".ft-partial-{ids_of(folder)[0]}-" + ("" if step is None else f"{step}-")
 
 
 def _files_of(entry: Entry) -> list[str]:
@@ -165,7 +190,7 @@ def _is_as_written(entry: Entry, name: str) -> bool:
     return status.st_size == expected.size and (is_older or record_of(entry.path / name) == expected)
 
 
-def _remove_files(directory: Path, names: list[str]) -> bool:
+def remove_files(directory: Path, names: list[str]) -> bool:
     """Return whether the directory has gone with these files."""
     try:
         for name in names:
@@ -180,17 +205,16 @@ def _manifest(checkpoint: Path) -> Manifest | None:
     try:
         status = (checkpoint / MANIFEST).stat()
         return _read(checkpoint, status.st_ino, status.st_size, status.st_ctime_ns)
-    except (CheckpointError, FileNotFoundError, NotADirectoryError, PermissionError):
+    except CheckpointError:
         return None
     except OSError as error:
-        if error.errno in (errno.ELOOP, errno.EIO, errno.EBADMSG):
-            return None
-        raise  # it may pass, and the checkpoint must not be overlooked meanwhile
+        _raise_unless_about_path(error)
+        return None
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def _read(checkpoint: Path, *_identity: int) -> Manifest:
-    return Manifest.read(checkpoint)
+    return Manifest.parse((checkpoint / MANIFEST).read_bytes(), checkpoint)
 
 
 def _was_checkpoint(path: Path) -> bool:
@@ -202,125 +226,19 @@ def _was_checkpoint(path: Path) -> bool:
             return b'"xxh3_128"' in file.read(1 << 16)
     except PermissionError:  # if it were passed over, the job might start from step 0
         return (match := _NAME.fullmatch(path.name)) is not None and len(match[1]) >= 8
-    except OSError:
+    except OSError as error:
+        _raise_unless_about_path(error)
         return False
 
 
-def _sync(directory: Path) -> None:
+def _raise_unless_about_path(error: OSError) -> None:
+    if not isinstance(error, PermissionError) and error.errno not in disk.ABOUT_THE_PATH:
+        raise error
+
+
+def sync(directory: Path) -> None:
     fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)
     finally:
         os.close(fd)
-
-
-class FolderLock:
-    """Keeps a second live job out of a folder.
-
-    It is a POSIX lock, so the kernel drops it when its process dies, and forked workers do not inherit it. The nodes
-    of one `job` share it, so that a frozen one is in nobody's way. They also get one `secret`, which only those can
-    learn who can read the folder as its owner.
-
-    Raises CheckpointError if another job holds it. `is_held` is False on a file system that has no locks.
-    """
-
-    def __init__(self, folder: Path, job: str | None = None) -> None:
-        self.is_held, self.secret = True, b""
-        self._folder, self._job = folder, job
-        self._mutex = threading.Lock()
-        self._fd: int | None = self._open()
-
-    def guards(self, folder: Path) -> bool:
-        try:
-            return self._fd is not None and os.path.samestat(os.fstat(self._fd), os.stat(folder / _LOCK_FILE))
-        except OSError as error:
-            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE, errno.EBADF):
-                return False
-            raise
-
-    def renew(self) -> bool:
-        """Make the folder and the lock again if they have been removed, and return whether they had been.
-
-        Raises CheckpointError if another job has taken the folder meanwhile.
-        """
-        with self._mutex:
-            if self._fd is None:
-                raise CheckpointError(f"this job has let go of {self._folder}")
-            if is_lost := not self.guards(self._folder):
-                create(self._folder)
-                self._reopen()
-            elif self.secret and not (self._folder / _SECRET_FILE).exists():
-                self._write_secret()
-            return is_lost
-
-    def replace(self) -> None:
-        """Move to a new file, so that a frozen node's share of the old one keeps nobody out. Live nodes `renew`."""
-        with self._mutex:
-            if self.guards(self._folder):
-                (self._folder / _LOCK_FILE).unlink()
-                self._reopen()
-
-    def release(self) -> None:
-        with self._mutex:
-            if self._fd is not None:
-                os.close(self._fd)
-                self._fd = None
-
-    def _reopen(self) -> None:
-        assert self._fd is not None
-        for left in reversed(range(_TRIES if self._job else 1)):
-            try:
-                former, self._fd = self._fd, self._open()
-            except CheckpointError:
-                if not left:
-                    raise
-                time.sleep(_PAUSE)
-            else:
-                with contextlib.suppress(OSError):  # on NFS it is stale
-                    os.close(former)
-                return
-
-    def _open(self) -> int:
-        fd = os.open(self._folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            self._take(fd)
-        except BaseException:
-            os.close(fd)
-            raise
-        return fd
-
-    def _take(self, fd: int) -> None:
-        job = self._job
-        is_alone = self._lock(fd, fcntl.LOCK_EX)
-        is_shared = not is_alone and job is not None and self._lock(fd, fcntl.LOCK_SH)
-        holder = os.pread(fd, _HOLDER_BYTES, 0).decode(errors="replace").strip()
-        is_ours = job is not None and holder.endswith(f", job {job}")
-        if not (is_alone or (is_shared and is_ours)):
-            raise CheckpointError(
-                f"{self._folder} is in use by another live job ({holder or 'another process'}). "
-                "Stop that job, or give this one its own folder"
-            )
-        text = f"pid {os.getpid()} on {socket.gethostname()}"
-        if job is None:
-            with contextlib.suppress(OSError):  # a full disk costs only the holder's name
-                os.pwrite(fd, text.ljust(_HOLDER_BYTES).encode(), 0)
-            return
-        if not is_ours:
-            self._write_secret()
-            os.pwrite(fd, f"{text}, job {job}".ljust(_HOLDER_BYTES).encode(), 0)
-            os.fsync(fd)
-        self._lock(fd, fcntl.LOCK_SH)
-        self.secret = self.secret or (self._folder / _SECRET_FILE).read_bytes()
-
-    def _lock(self, fd: int, kind: int) -> bool:
-        try:
-            fcntl.lockf(fd, kind | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                return False
-            self.is_held = False
-        return True
-
-    def _write_secret(self) -> None:
-        """Replace the file whole: it may be another user's, or open somewhere, or being written by another node."""
-        files.write_atomically(self._folder / _SECRET_FILE, self.secret or secrets.token_hex(32).encode())

@@ -1,19 +1,22 @@
 """A job's hold on its checkpoint folder: claim it, and find the newest valid checkpoint. All ranks call each method."""
 
 import contextlib
+import errno
 import os
-import time
+import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal
 
-from ft_worker.checkpoint import folder, retention
-from ft_worker.checkpoint.folder import Entry, FolderLock
+from ft_worker.checkpoint import disk, failures, file_system, folder, retention
+from ft_worker.checkpoint.folder import Entry
+from ft_worker.checkpoint.lock import LOCK_FILE, FolderLock, token_in
 from ft_worker.checkpoint.manifest import Manifest
 from ft_worker.checkpoint.reader import CheckpointReader
 from ft_worker.distributed import Peers
-from ft_worker.errors import CheckpointError, DamagedCheckpoint
+from ft_worker.errors import CheckpointError, DamagedCheckpoint, DiskError
 from ft_worker.protocol import client, env_vars
+from ft_worker.protocol.messages import LockReply
 
 
 class CheckpointManager:
@@ -29,23 +32,29 @@ class CheckpointManager:
         self._damage: dict[Path, str] = {}
 
     def claim(self) -> None:
-        """Lock the folder, and check that all nodes share it. A second call does nothing."""
+        """Try the folder out, lock it, and check that all nodes share it. A second call does nothing."""
         if self._is_claimed:
             return
         with self.failing_together():
             if self.peers.rank == 0:
                 self._take_lock()
+                self._found = self._list()
         name = self.peers.broadcast(self._name)
+        with self.failing_together():
+            if self.peers.rank != 0 and env_vars.job():
+                self._take_lock()
+            elif self.peers.rank != 0 and name:
+                self._name = disk.retry(self.root, self._read_name)
         if env_vars.job():
-            with self.failing_together():
-                if self.peers.rank != 0:
-                    self._take_lock()
-            if late_nodes := self.peers.decide((self._name, self._was_held, self._node), _late_nodes_without_folder):
-                self._wait_for_restart(self._node in late_nodes)
-            if node := self.peers.first_problem("" if self._name == name else self._node):
-                raise CheckpointError(
-                    f"the nodes do not share {self.root}: {node} does not see what the first node has written there"
-                )
+            late_nodes = self.peers.decide((self._name, self._was_held, self._node), _late_nodes_without_folder)
+            if late_nodes:
+                reason = f"it does not see what the others have written to {self.root}"
+                failures.wait_for_restart(reason if self._node in late_nodes else "")
+        node = self._node or f"rank {self.peers.rank} on {socket.gethostname()}"
+        if node := self.peers.first_problem("" if self._name == name else node):
+            raise CheckpointError(
+                f"the nodes do not share {self.root}: {node} does not see what the first node has written there"
+            )
         self._is_claimed = True
 
     def valid(
@@ -56,7 +65,8 @@ class CheckpointManager:
         With nothing in memory, it is an error if all are damaged. `check` says, on all ranks, why an intact checkpoint
         cannot be used. `in_memory` is the lineage of the state in memory, and when its attempt began.
         """
-        chosen = retention.choose_lineage(self.root, self._found, *in_memory) if self.peers.rank == 0 else ""
+        with self.failing_together():
+            chosen = retention.choose_lineage(self.root, self._found, *in_memory) if self.peers.rank == 0 else ""
         names = [(each.step, each.path.name) for each in retention.resumable(chosen, self._found)]
         self.lineage, names = self.peers.broadcast((chosen, names))
         for step, name in names:
@@ -97,26 +107,14 @@ class CheckpointManager:
 
         Raises CheckpointError if another job has taken the folder. It never returns on a node that is cut off.
         """
-        if self._lock is not None:
-            is_renewed = self._lock.renew()
-        else:
-            try:
-                reply, _ = client.request({"kind": "confirm_lock", "folder": str(self.root)})
-            except OSError:
-                if env_vars.job():
-                    raise
-                folder.create(self.root)  # the launcher holds the lock, whether or not it can be reached
-                return
-            if reply["refusal"]:
-                raise CheckpointError(reply["refusal"])
-            is_renewed = reply["is_renewed"]
-        if is_renewed:
+        if disk.retry(self.root, self._renew_lock):
             client.notice(f"{self.root} or its lock had been removed, and has been made again.")
 
     def has_step(self, step: int) -> bool:
         """Say whether the training has a checkpoint of this step there now. Any one rank may call it."""
         try:
-            return any(each.step == step for each in retention.resumable(self.lineage, folder.entries(self.root)))
+            found = retention.resumable(self.lineage, folder.scan(self.root))
+            return any(each.step == step and not each.failure for each in found)
         except OSError:
             return False
 
@@ -124,24 +122,8 @@ class CheckpointManager:
         if self._lock is not None:
             self._lock.release()
 
-    @contextlib.contextmanager
-    def failing_together(self, prefix: str = "") -> Iterator[None]:
-        """Raise a CheckpointError on all ranks if any rank met one in this scope."""
-        cause = None
-        try:
-            yield
-        except CheckpointError as error:
-            cause = error
-        if problem := self.peers.first_problem(str(cause or "")):
-            raise CheckpointError(prefix + problem) from cause
-
-    def _wait_for_restart(self, must_leave: bool) -> NoReturn:
-        """The launchers restart the job without the nodes that have come late and cannot see its folder."""
-        if must_leave:
-            reason = f"it does not see what the others have written to {self.root}"
-            client.send({"kind": "node_unhealthy", "reason": reason})
-        while True:
-            time.sleep(60)
+    def failing_together(self, prefix: str = "") -> contextlib.AbstractContextManager[None]:
+        return failures.failing_together(self.peers, self.root, prefix)
 
     def _has_lost_its_manifest(self, entry: Entry) -> bool:
         """Say whether it is this training's although its manifest is unreadable. Rank 0's file has the lineage too."""
@@ -154,33 +136,87 @@ class CheckpointManager:
 
     def _take_lock(self) -> None:
         try:
-            folder.create(self.root)
-            os.listdir(self.root)  # this makes NFS forget that a file was not there
-            if client.is_supervised():  # the launcher holds the lock, so that it has no gap between attempts
-                reply, _ = client.request({"kind": "lock_folder", "folder": str(self.root)})
-                if reply["refusal"]:
-                    raise CheckpointError(reply["refusal"])
-                is_held, self._was_held = reply["is_held"], reply["was_held"]
-                self._name, self._node = reply["name"], reply["node"]
-            else:
-                self._lock = FolderLock(self.root)
-                is_held = self._lock.is_held
-            if not is_held:
-                client.notice(f"{self.root} is on a file system without locks: a second job would go unnoticed.")
-            self._found = folder.entries(self.root) if self.peers.rank == 0 else []
-        except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
-            raise CheckpointError(f"cannot keep checkpoints in {self.root}: {error.strerror}") from error
+            if self.peers.rank == 0:
+                file_system.check(self.root)
+            disk.retry(self.root / LOCK_FILE, self._try_lock)
+        except DiskError as error:
+            if error.errno != errno.EAGAIN:
+                raise
+            raise CheckpointError(error.strerror) from None  # the lock has stayed fresh, so its holder is alive
+        except OSError as error:
+            raise CheckpointError(f"cannot keep checkpoints in {self.root}: {error.strerror or error}") from error
+
+    def _try_lock(self) -> None:
+        self._look_anew()
+        if client.is_supervised():  # the launcher holds the lock, so that it has no gap between attempts
+            reply = self._ask_launcher("lock_folder")
+            self._was_held, self._name, self._node = reply["was_held"], reply["name"], reply["node"]
+            self._name = self._name if env_vars.job() else token_in(self.root)
+        else:
+            self._lock = FolderLock(self.root)
+            self._name = self._lock.token
+
+    def _read_name(self) -> str:
+        """Under a launcher that knows of no other nodes, the folder is known by what rank 0 has put in its lock."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, FileExistsError, PermissionError):
+            self._look_anew()
+            return token_in(self.root)
+        return ""
+
+    def _look_anew(self) -> None:
+        folder.create(self.root)
+        os.listdir(self.root)  # this makes NFS forget that a file was not there
+
+    def _renew_lock(self) -> bool:
+        if self._lock is not None:
+            return self._lock.renew()
+        try:
+            return self._ask_launcher("confirm_lock")["is_renewed"]
+        except (ConnectionError, FileNotFoundError):
+            if env_vars.job():
+                raise
+            folder.create(self.root)  # the launcher holds the lock, whether or not it can be reached
+            return False
+
+    def _ask_launcher(self, kind: Literal["lock_folder", "confirm_lock"]) -> LockReply:
+        reply, _ = client.request({"kind": kind, "folder": str(self.root)})
+        if refusal := reply["refusal"]:
+            raise OSError(reply["errno"], refusal) if reply.get("errno") else CheckpointError(refusal)
+        return reply
+
+    def _list(self) -> list[Entry]:
+        """An old checkpoint on a bad part of the disk does not keep the job from a newer one."""
+        try:
+            return folder.entries(self.root)
+        except DiskError as error:
+            found = folder.scan(self.root)
+            if not (found and found[0].manifest):
+                raise
+            client.notice(f"{error}. That checkpoint is not the newest, and is left as it is.")
+            return found
 
     def _verify(self, checkpoint: Path) -> tuple[Manifest | None, str]:
-        manifest, problem = None, ""
+        """Each rank reads a share of the files. Damage counts once a rank far from its finder has seen it too."""
+        rank, size = self.peers.rank, self.peers.size
         with self.failing_together():
-            try:
-                manifest = Manifest.read(checkpoint)
-                manifest.verify(checkpoint, self.peers.rank, self.peers.size)
-            except DamagedCheckpoint as error:
-                problem = str(error)
-        problem = self.peers.first_problem(problem)
-        return (None if problem else manifest), problem
+            manifest, problem = _verify_share(checkpoint, rank, size)
+        found = self.peers.decide(problem, lambda by_rank: next((each for each in enumerate(by_rank) if each[1]), None))
+        if found is None:
+            return manifest, ""
+        finder, problem = found
+        with self.failing_together():
+            if rank == (finder + size // 2) % size and not _verify_share(checkpoint, finder, size)[1]:
+                doubt = f"rank {finder} has found that in {checkpoint.name} {problem}, and rank {rank} finds it whole"
+                raise DiskError(errno.EIO, doubt, str(self.root))
+        return None, problem
+
+
+def _verify_share(checkpoint: Path, share: int, shares: int) -> tuple[Manifest | None, str]:
+    try:
+        (manifest := Manifest.read(checkpoint)).verify(checkpoint, share, shares)
+    except DamagedCheckpoint as error:
+        return None, str(error)
+    return manifest, ""
 
 
 def _late_nodes_without_folder(by_rank: list[tuple[str, bool, str]]) -> list[str]:

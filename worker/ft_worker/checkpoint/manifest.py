@@ -1,6 +1,5 @@
 """The manifest of a checkpoint: its format version, its step, and a checksum for each file."""
 
-import errno
 import json
 import os
 from dataclasses import asdict, dataclass, field
@@ -9,10 +8,12 @@ from pathlib import Path
 import msgspec
 import xxhash
 
+from ft_worker.checkpoint import disk
 from ft_worker.errors import CheckpointError, DamagedCheckpoint
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
+_MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,16 @@ class Manifest:
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Manifest":
+        """Raise DamagedCheckpoint, or DiskError, which says nothing against the checkpoint."""
         try:
-            content = json.loads((checkpoint / MANIFEST).read_bytes())
+            return cls.parse(disk.retry(checkpoint / MANIFEST, (checkpoint / MANIFEST).read_bytes), checkpoint)
+        except _MISSING as error:
+            raise DamagedCheckpoint(f"{MANIFEST} cannot be read: {error.strerror}") from error
+
+    @classmethod
+    def parse(cls, data: bytes, checkpoint: Path) -> "Manifest":
+        try:
+            content = json.loads(data)
             # Every format version keeps this checksum, so that a flipped bit cannot pass for a newer version.
             if content.pop("checksum") != _checksum(content):
                 raise DamagedCheckpoint(f"{MANIFEST} does not match its checksum")
@@ -54,9 +63,6 @@ class Manifest:
                     f"ft-supervisor reads up to {FORMAT_VERSION}. Upgrade it to resume"
                 )
             return msgspec.convert(content, cls)
-        except OSError as error:
-            _raise_if_transient(error)
-            raise DamagedCheckpoint(f"{MANIFEST} cannot be read: {error.strerror}") from error
         except (msgspec.ValidationError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DamagedCheckpoint(f"{MANIFEST} is not a manifest") from error
 
@@ -65,8 +71,7 @@ class Manifest:
         for name in sorted(self.files)[share::shares]:
             try:
                 found, expected = record_of(checkpoint / name), self.files[name]
-            except OSError as error:
-                _raise_if_transient(error)
+            except _MISSING as error:
                 raise DamagedCheckpoint(f"{name} cannot be read: {error.strerror}") from error
             if found.size != expected.size:
                 raise DamagedCheckpoint(f"{name} has {found.size} bytes instead of {expected.size}")
@@ -74,13 +79,11 @@ class Manifest:
                 raise DamagedCheckpoint(f"{name} does not match its checksum")
 
 
-def _raise_if_transient(error: OSError) -> None:
-    """Raise an error that may pass, such as a stale NFS handle. It says nothing against the checkpoint."""
-    if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO, errno.EBADMSG):
-        raise error
-
-
 def record_of(path: Path) -> FileRecord:
+    return disk.retry(path, lambda: _read_record(path))
+
+
+def _read_record(path: Path) -> FileRecord:
     digest, size = xxhash.xxh3_128(), 0
     with open(path, "rb", buffering=0) as file:
         while chunk := file.read(1 << 18):

@@ -5,6 +5,7 @@ Formats 1 and 2 have none. A training that resumes from them takes a list of tho
 """
 
 import contextlib
+import io
 import json
 import secrets
 from collections.abc import Sequence
@@ -13,10 +14,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ft_worker.checkpoint import folder
+from ft_worker.checkpoint import disk, folder
 from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.manifest import Manifest, rank_file
-from ft_worker.errors import DamagedCheckpoint
+from ft_worker.errors import DamagedCheckpoint, DiskError
 from ft_worker.state import tree
 
 _MOST_LISTED = 100  # in such a lineage, since each snapshot carries it. Any older checkpoints are left alone
@@ -89,9 +90,12 @@ def resumable(lineage: str, entries: Sequence[Entry]) -> list[Entry]:
 
 
 def removable(root: Path, lineage: str) -> list[Entry]:
-    """Return what the training has written in this very folder, the newest first. A link or a copy is the user's."""
+    """Return what the training has written in this very folder, the newest first. A link or a copy is the user's.
+
+    One that the disk fails on is left out, so it is neither removed nor counted among those that are kept.
+    """
     ids = folder.ids_of(root)
-    own = (each for each in resumable(lineage, folder.entries(root)) if each.has_original_name)
+    own = (each for each in resumable(lineage, folder.scan(root)) if each.has_original_name)
     return [each for each in own if each.manifest and _was_written_in(each.manifest, ids)]
 
 
@@ -111,10 +115,13 @@ def _lineage_of_old_formats(entries: Sequence[Entry]) -> str:
 
 def _model_in(checkpoint: Path) -> object:
     """Return the names in the state and the shapes in its modules, or None if the checkpoint is damaged."""
+    path = checkpoint / rank_file(0)
     try:
-        own = torch.load(checkpoint / rank_file(0), map_location="cpu", weights_only=True, mmap=True)
+        own = torch.load(io.BytesIO(disk.retry(path, path.read_bytes)), map_location="cpu", weights_only=True)
         outline = json.loads(own["state"])
         names = sorted(tree.items_in(outline))
+    except DiskError:
+        raise
     except Exception:  # torch has many errors for a damaged file
         return None
     return names, sorted((spec["key"], spec["shape"]) for spec in tree.specs_in_modules(outline))

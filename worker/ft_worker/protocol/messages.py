@@ -176,11 +176,11 @@ class LockFolder(_AboutFolder):
 
 class LockReply(TypedDict, total=False):
     refusal: str | None  # with a refusal, the other fields are left out
-    is_held: bool  # false on a file system that has no locks
+    errno: int | None  # but this one, if the refusal is the text of an OSError
     was_held: bool  # in an earlier attempt
     name: str
     node: str
-    is_renewed: bool  # for "confirm_lock", in the place of those four
+    is_renewed: bool  # for "confirm_lock", in the place of those three
 
 
 class GetSnapshotSettings(TypedDict):

@@ -58,7 +58,7 @@ class _Absentee(NamedTuple):
 
 class Coordinator:
     def __init__(self, peers: Peers) -> None:
-        self._caller = peers.for_another_thread("rounds") if peers.size > 1 else None  # the main thread's connection
+        self._caller = peers.with_own_keys("rounds") if peers.size > 1 else None  # for the main thread
         self._changed = threading.Condition()
         # A signal handler sets these two, and it may interrupt the holder of any lock.
         self._save = False
@@ -122,6 +122,8 @@ class Coordinator:
                 wait, suspect = _FIRST_WAIT if absentee else min(2 * wait, _LONGEST_WAIT), absentee
         finally:
             self._is_in_save = False
+        if self._caller.rank == 0:
+            self._caller.delete_barrier(f"save/{self._saves - 1}")
 
     def pass_last_boundary(self) -> None:
         self._has_ended = True
@@ -186,6 +188,8 @@ class Coordinator:
             self._round += 1
             self._is_holding = False
             self._changed.notify_all()
+        if peers.rank == 0:
+            peers.delete(f"call/{self._round - 2}")  # a slower rank may yet call the round that has just ended
 
 
 _Conclusion = tuple[int, BoundaryRequest, _Absentee | None]  # at which boundary the ranks do what

@@ -14,7 +14,9 @@ from pathlib import Path
 
 import msgspec
 
+from ft_worker.checkpoint import disk
 from ft_worker.checkpoint import folder as checkpoint_folder
+from ft_worker.checkpoint.failures import failing_together
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
 from ft_worker.identity.identity import refuse_unless_resuming_anyway
@@ -49,16 +51,12 @@ _named_again: set[str] = set()  # the patterns of folders whose names have prove
 
 def agree_on(peers: Peers, name: str, named: Path) -> Path:
     """All ranks call it. `name` is the folder `named` as the script has spelled it."""
-    chosen, problem = str(named), ""
-    if peers.rank == 0:
-        try:
+    chosen = str(named)
+    with failing_together(peers, named):
+        if peers.rank == 0:
             check(name, named)
             chosen = str(choose(named))
-        except CheckpointError as error:
-            problem = str(error)
-    chosen, problem, first = peers.broadcast((chosen, problem, str(named)))
-    if problem:
-        raise CheckpointError(problem)
+    chosen, first = peers.broadcast((chosen, str(named)))
     # Ranks read the clock at different times. Nodes may also know one folder by different paths.
     return Path(chosen) if _pattern_of(first) == _pattern_of(str(named)) else named
 
@@ -83,8 +81,8 @@ def check(name: str, path: Path | None = None) -> None:
 
 
 def has_checkpoints(path: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return bool(checkpoint_folder.entries(path))
+    with disk.suppress_answers():
+        return bool(checkpoint_folder.scan(path))
     return False
 
 
@@ -151,17 +149,16 @@ def _may_be_next_in_sweep(record: _Record, named: str) -> bool:
 
 def _records() -> list[_Record]:
     """Return them in the order in which they began."""
-    paths = records.glob("*.json") if (records := _records_folder()) else ()
+    paths = disk.glob(records, "*.json") if (records := _records_folder()) else ()
     return sorted(filter(None, map(_read, paths)), key=lambda each: each.began_at)
 
 
 def _read(path: Path) -> _Record | None:
     """Another launch's record counts only if this launch goes on with it."""
-    try:
-        record = msgspec.json.decode(path.read_bytes(), type=_Record)
-    except (OSError, msgspec.DecodeError):
-        return None
-    return record if record.launch == env_vars.launch() or env_vars.goes_on() else None
+    with disk.suppress_answers(msgspec.DecodeError):
+        record = msgspec.json.decode(disk.retry(path, path.read_bytes), type=_Record)
+        return record if record.launch == env_vars.launch() or env_vars.goes_on() else None
+    return None
 
 
 def _records_folder() -> Path | None:

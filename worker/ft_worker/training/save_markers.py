@@ -15,6 +15,8 @@ import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ft_worker.checkpoint import disk
+from ft_worker.checkpoint.failures import failing_together
 from ft_worker.distributed import Peers
 from ft_worker.protocol import user_code
 
@@ -26,7 +28,9 @@ class SaveMarkers:
     def __init__(self, peers: Peers, folder: Path) -> None:
         """All ranks call it."""
         self._peers, self._folder = peers, folder
-        self.found = peers.broadcast([each.name for each in folder.glob(f"{_PREFIX}*")] if peers.rank == 0 else [])
+        with failing_together(peers, folder):
+            paths = disk.glob(folder, f"{_PREFIX}*") if peers.rank == 0 else []
+        self.found = peers.broadcast([each.name for each in paths])
         self.has_passed_over = False
         self._own: list[str] = []
 

@@ -17,6 +17,7 @@ from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.extra_state import FitState, StateFilter, describe
 from ft_worker.adapters.implicit_state import Modes
 from ft_worker.adapters.lightning import PACKAGES, private
+from ft_worker.checkpoint import disk
 from ft_worker.protocol.client import notice, notice_inexact
 from ft_worker.state import tree
 from ft_worker.state.stateful import Stateful
@@ -192,7 +193,7 @@ def _keep_earlier_folder(checkpointer: Any, folder: str | None) -> None:
     """A `ModelCheckpoint` forgets its best checkpoints in another folder, as one with a new uuid is at each start."""
     if folder is None or (named := checkpointer.dirpath) == folder:
         return
-    if "://" not in folder and not os.path.isdir(folder):  # it has none yet, or the job has been moved
+    if "://" not in folder and not disk.exists(folder):  # it has none yet, or the job has been moved
         return
     checkpointer.dirpath = folder
     if "://" not in f"{named}{folder}" and os.path.realpath(named) != os.path.realpath(folder):

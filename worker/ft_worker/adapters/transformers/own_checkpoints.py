@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ft_worker import distributed
+from ft_worker.checkpoint import disk
 from ft_worker.distributed import Peers
 from ft_worker.protocol import files
 from ft_worker.protocol.client import notice
@@ -18,7 +19,7 @@ class OwnCheckpoints:
         """`folder` has a marker for each rank and checkpoint that is under way, or was when its attempt ended."""
         self._trainer = trainer
         self._markers = folder / f"saves-{files.digest(os.fsencode(os.path.abspath(trainer.args.output_dir)))}"
-        if not self._markers.is_dir() and len(older := list(folder.glob("train-*-saves"))) == 1:  # an older release's
+        if not disk.exists(self._markers) and len(older := disk.glob(folder, "train-*-saves")) == 1:  # an old release's
             self._markers = older[0]
 
     def write(self, original: Callable[[], Any]) -> None:
@@ -40,22 +41,22 @@ class OwnCheckpoints:
         """Forget the best checkpoint if it is gone. The steps that were lost may have replaced it by a better one."""
         state = self._trainer.state
         best = state.best_model_checkpoint
-        if Peers.of_default_group().broadcast(best is not None and not os.path.isdir(best)):
+        if Peers.of_default_group().broadcast(best is not None and not disk.exists(best)):
             notice(f"the best checkpoint, {best}, is gone, so the weights stay those of the last step.")
             state.best_model_checkpoint = None
 
     def _replacement(self, given: Any) -> tuple[bool, str | None]:
-        if not given or distributed.rank() != 0 or not self._markers.is_dir():
+        if not given or distributed.rank() != 0 or not disk.exists(self._markers):
             return False, None
         output = Path(self._trainer.args.output_dir)
-        found = [each for each in output.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", each.name)]
+        found = [each for each in disk.glob(output, "checkpoint-*") if re.fullmatch(r"checkpoint-\d+", each.name)]
         found.sort(key=lambda each: int(each.name.partition("-")[2]))
         intact = [each for each in found if self._is_intact(each)]
         if given is True:
             named = found[-1] if found else None
         else:
             named = Path(given) if Path(given).parent.resolve() == output.resolve() else None
-        if named is None or (named.is_dir() and self._is_intact(named)):
+        if named is None or self._is_intact(named):
             return False, None
         instead = f"Trainer loads {intact[-1]} instead" if intact else "Trainer does not load it"
         notice(f"an earlier attempt has deleted {named} or left it unfinished, so {instead}.")
@@ -63,11 +64,12 @@ class OwnCheckpoints:
 
     def _is_intact(self, checkpoint: Path) -> bool:
         # Rank 0 writes this file last, and may not have begun when another rank has made the folder.
-        if not (checkpoint / "trainer_state.json").exists() or any(self._markers.glob(f"{checkpoint.name}.*")):
+        if not disk.exists(checkpoint / "trainer_state.json") or disk.glob(self._markers, f"{checkpoint.name}.*"):
             return False
-        known = [Path(line) for marker in self._markers.glob("*.0") for line in marker.read_text().splitlines()]
+        texts = (disk.retry(marker, marker.read_text) for marker in disk.glob(self._markers, "*.0"))
+        known = [Path(line) for text in texts for line in text.splitlines()]
         own = [each for each in known if each.parts[:1] == (checkpoint.name,)]
-        return all((checkpoint.parent / each).exists() for each in own)
+        return all(disk.exists(checkpoint.parent / each) for each in own)
 
     def _files(self) -> list[Path]:
         """Return those of the checkpoints before this step's, as paths inside the output folder."""
