@@ -49,6 +49,7 @@ def test_the_leader_and_then_a_preempted_node_hand_their_shards_to_spares_and_th
     said = f"drained node {name(first)}, and node {name(third)} has its ranks. Training goes on from step 7."
     assert drain(0, asked_on=first) == drain(name(first), asked_on=second) == f"{said} The machine can go.\n"
     assert first.finish(69).last_line == "ft: this node was drained, and the job goes on without it: ftctl drain."
+    assert f"node {name(first)} has been drained from run" in drain(name(first), asked_on=first, exit_code=2)
     second.wait_for_pause(4)
     second.write("notice", "")
     assert second.finish(69).last_line.endswith("--ft-health-command exited with 1: preempted.")
@@ -74,6 +75,30 @@ def test_without_the_checkpoint_the_shards_come_from_the_drained_nodes_memory(no
     assert origin == "snapshot" and (resumed_at == step or trouble == "a killed rank"), nodes.explain()
     assert (len(first.finish().events("fault")), first.last_line) == (1, "ft: finished.")
     assert first.outcome == clean_outcome(at=SHARDED)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("moment", ["before the first step", "in a save", "in a recovery"])
+def test_a_drain_at_an_awkward_moment_ends_exact(nodes, clean_outcome, moment):
+    at = {
+        "before the first step": {"start": "attempt or pause()"},
+        "in a save": {"write": "attempt or pause()"},
+        "in a recovery": {"after_backward": "if (attempt, rank, step) == (0, 1, 7): open('slow', 'w'); pause(); die()"},
+    }[moment]
+    slow = "[ $FT_HEALTH_PHASE = idle -a -e slow ] || exit 0; touch checking; while [ -e slow ]; do sleep 0.05; done"
+    nodes.will_train("--nnodes=2", "--max-restarts=1", f"--ft-health-command={slow}", at=SHARDED | at)
+    first, second, spare = nodes.begin("first", "second", "spare")
+    first.wait_for_pause()
+    if moment == "in a recovery":
+        second.go_on().wait_for((second.folder / "checking").exists)
+    drain(1, first, "--no-wait")
+    (second.go_on().folder / "slow").unlink(missing_ok=True)
+    second.finish(69)
+    assert spare.finish().outcome == clean_outcome(at=SHARDED)
+    assert len(first.finish().events("attempt_started")) == 2
+    if moment != "in a recovery":
+        assert first.events("fault") == []
+        assert_no_step_is_redone(first)
 
 
 def test_a_spare_the_stores_host_and_a_member_are_drained_until_no_node_can_be_spared(nodes):

@@ -147,6 +147,9 @@ class ControlClient:
 
     def _why_unreachable(self) -> str:
         if end := self.end:
+            drained = [each.target for each in self.events if isinstance(each, Drained) and not each.hosts_store]
+            if end.node in drained and not end.closes_job:
+                return f"node {end.node} has been drained from run {self.run}. Run this on one of its other nodes"
             return f"run {self.run} has ended, with exit code {end.exit_code}"
         if hosts := self.other_hosts:
             return f"run {self.run} has no launcher on this machine. Run this on {' or '.join(hosts[:3])}"

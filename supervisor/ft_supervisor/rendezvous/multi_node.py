@@ -198,7 +198,8 @@ class MultiNodeHandler(handler.RendezvousHandler):
     def _duplicate_rank_refusal(self, verb: str) -> RendezvousClosed | None:
         """With static, a spare whose --node-rank a living member has must have come for another job."""
         state, own = self.job_state, self.this_node
-        if self._settings.backend != "static" or self.is_essential or state.group_rank_of(own.id) is not None:
+        is_spare = state.group_rank_of(own.id) is None and not state.drain_of(own.id)
+        if self._settings.backend != "static" or self.is_essential or not is_spare:
             return None
         for member in state.members:
             if member.id in state.nodes and member.node_rank == own.node_rank:
