@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 Mark = Callable[[], None]
+Marks = tuple[Mark, Mark]
 
 # The classes in a DCP `.metadata` file, which is a pickle.
 DCP_METADATA_NAMES = {
@@ -169,12 +170,31 @@ def ddp_parameters(model: DistributedDataParallel) -> list[torch.Tensor]:
     return list(model._module_parameters)
 
 
-def has_nccl_failed() -> bool:
+def _backends() -> list[tuple[Any, Any]]:
+    """Return each process group with each of its backends. Another thread may be making or ending groups."""
+    found = []
     for group in list(dist.distributed_c10d._world.pg_map):
-        with contextlib.suppress(RuntimeError, AttributeError):  # a group of another backend
-            if group._get_backend(torch.device("cuda")).get_error().name != "SUCCESS":
-                return True
-    return False
+        with contextlib.suppress(RuntimeError, AttributeError):
+            found += [(group, group._get_backend(device)) for device in group._device_types]
+    return found
+
+
+def nccl_error() -> str | None:
+    """Return the name of the error that NCCL's watchdog has found in any group, some time before it acts on that."""
+    found = set()
+    for _, backend in _backends():
+        with contextlib.suppress(RuntimeError, AttributeError):  # a backend that keeps no error
+            found.add(backend.get_error().name)
+    return next((each for each in ("COMM_ERROR", "TIMEOUT", "REMOTE_ERROR") if each in found), None)
+
+
+def has_nccl_failed() -> bool:
+    return nccl_error() is not None
+
+
+def has_captured_cuda_graph() -> bool:
+    has_stream = getattr(torch.cuda.graph, "default_capture_stream", None) is not None
+    return has_stream or "torch._inductor.cudagraph_trees" in sys.modules
 
 
 def group_size() -> int:
@@ -185,20 +205,42 @@ def group_size() -> int:
 
 def collectives_begun() -> int:
     """Count the default group's collectives that this rank has called. Any thread may ask."""
-    group: Any = torch.distributed.group.WORLD
-    try:
-        return int(group._get_sequence_number_for_group()) if group is not None else 0
-    except RuntimeError:  # a backend that keeps no count
-        return 0
+    return _count_of(torch.distributed.group.WORLD)
 
 
 def flight_records(with_entries: bool) -> dict[str, dict[str, Any]]:
-    dumps = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
-    return {
-        backend: json.loads(dump(includeCollectives=with_entries, onlyActive=True))
-        for backend, name in dumps.items()
-        if (dump := getattr(torch._C._distributed_c10d, name, None))
-    }
+    """Return each backend's flight recorder. "begun" is added: how many collectives each of its groups has counted."""
+    begun: dict[str, dict[str, int]] = {"gloo": {}}
+    for group, backend in _backends():
+        begun.setdefault(backend.name(), {})[group.group_name] = _count_of(backend)
+    return {name: json.loads(_flight_record(name, with_entries)) | {"begun": counts} for name, counts in begun.items()}
+
+
+def _flight_record(backend: str, with_entries: bool) -> Any:
+    native: Any = torch._C
+    c10d = native._distributed_c10d
+    options = {"includeCollectives": with_entries, "onlyActive": False}
+    blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
+    if backend == "gloo":
+        return c10d._dump_fr_trace_json(**options)
+    if "nccl" in backend and blocking.lower() in ("1", "y", "yes", "t", "true"):
+        return "{}"  # with no watchdog nothing is counted as finished, and every rank would seem to wait
+    if backend == "nccl":
+        # Reading entries queries their CUDA events, and a thread that has set no device would make a context on GPU 0.
+        if with_entries and torch.cuda.is_initialized():
+            torch.cuda.set_device(next(filter(native._cuda_hasPrimaryContext, range(torch.cuda.device_count())), -1))
+        return c10d._dump_nccl_trace_json(**options)
+    try:
+        return c10d._dump_fr_trace_json(backend=backend, **options)
+    except TypeError:  # nccl2 and all other backends have a recorder only from torch 2.15
+        return "{}"
+
+
+def _count_of(group_or_backend: Any) -> int:
+    try:
+        return int(group_or_backend._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):  # a backend that keeps no count
+        return 0
 
 
 def on_default_group(callback: Callable[[int, str], None]) -> None:
@@ -282,18 +324,21 @@ def on_batch(callback: Callable[[object], None]) -> None:
     iterator.__next__ = next_batch  # type: ignore[method-assign]
 
 
-def around_ddps_waits(switch: Switch, marks_for: Callable[[str], tuple[Mark, Mark]]) -> None:
-    """Call two functions, chosen by the type of device, before and after each time that a DDP waits for other ranks."""
+def around_ddps_waits(switch: Switch, marks_for: Callable[[dist.ProcessGroup, torch.device], Marks | None]) -> None:
+    """Call two functions, chosen by group and device, before and after each time that a DDP waits for other ranks."""
     ddp: Any = DistributedDataParallel
     original_init, original_sync = ddp._lazy_init, ddp._sync_buffers
     enqueue, is_compiling = torch.autograd.Variable._execution_engine.queue_callback, torch.compiler.is_compiling
 
+    def marks_of(model: Any) -> Marks | None:
+        return marks_for(model.process_group, model.device)
+
     def init(model: Any) -> None:
         original_init(model)
         trained = [each for each in model._module_parameters if each.requires_grad]
-        if not trained or model.process_group.size() < 2 or model._use_python_reducer:
+        if not trained or model.process_group.size() < 2 or model._use_python_reducer or not (marks := marks_of(model)):
             return
-        begin, end = marks_for(model.device_type)
+        begin, end = marks
 
         # DDP waits in a callback that it queues with its last gradient. Ours come just before and just after it.
         def before_ddps() -> None:
@@ -309,10 +354,10 @@ def around_ddps_waits(switch: Switch, marks_for: Callable[[str], tuple[Mark, Mar
             torch.autograd.graph.get_gradient_edge(trained[0]).node.register_prehook(on_gradient)
 
     def sync(model: Any) -> None:
-        if is_compiling() or not switch.is_on:
+        if is_compiling() or not switch.is_on or not (marks := marks_of(model)):
             original_sync(model)
             return
-        begin, end = marks_for(model.device_type)
+        begin, end = marks
         begin()
         original_sync(model)
         end()

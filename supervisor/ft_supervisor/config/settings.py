@@ -54,7 +54,8 @@ class Settings:
     freeze_timeout: _Timeout = 10.0
     """How long a rank may be frozen, as by SIGSTOP, or stay alive after an uncaught exception."""
     collective_timeout: _Timeout = 60.0
-    """How long all ranks may wait in collectives."""
+    """How long all ranks may wait in collectives. [A group's set-up](hangs.md#hangs-under-nccl) may take three times as
+    long, or more."""
     idle_timeout: _Timeout = None
     """How long the job may go with no step, collective, I/O or CPU use, unless all ranks are sleeping."""
     stall_warning: _Timeout = 60.0
@@ -115,6 +116,8 @@ class Settings:
     spare, or `off`."""
     straggler_threshold: _Percentage = 10.0
     """A rank is a straggler if it holds the others up by this percentage of a step."""
+    time_nccl_waits: _Switch = False
+    """Looks for stragglers under NCCL too. That patches DDP and `Work.wait`, and has never run under NCCL."""
     metrics_port: Annotated[tuple[str, int] | None, values.listener, "[ADDRESS:]PORT"] = None
     """Serves [Prometheus metrics](monitoring.md#metrics) on `PORT` of loopback, or on `ADDRESS:PORT`."""
     event_command: _Command = ""

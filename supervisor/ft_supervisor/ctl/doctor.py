@@ -13,12 +13,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+from ft_supervisor.ranks import py_spy
 from ft_supervisor.terminal import console_for
 
 Finding = tuple[Literal["ok", "warn", "fail"], str]
 
 _OUR_SCRIPT = f"#!{sys.executable}\nfrom ft_supervisor.launcher import main\n\nmain()\n"
 _FAILS_ONCE = "import os, sys\nsys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')\n"
+_WAITS = (
+    "import os, sys, ft_worker.probe.probe as p; p.allow_reading_by(os.getppid()); print(flush=True); sys.stdin.read()"
+)
 _OLDEST_TORCH = (2, 11)
 _SMALL_SHM = 1 << 30
 _STYLES = {"warn": "yellow", "fail": "red"}
@@ -31,6 +35,7 @@ def examine(fix: bool) -> int:
         "CUDA": _cuda,
         "/dev/shm": _shared_memory,
         "host name": _host_name,
+        "py-spy": _py_spy,
         "restart": _restart,
     }
     console, is_healthy = console_for(), True
@@ -104,6 +109,22 @@ def _host_name() -> Finding:
         return "ok", f"{name} is {socket.gethostbyname(name)}"
     except OSError:
         return "warn", f"{name} does not resolve, and gloo looks it up at each start. Add it to /etc/hosts"
+
+
+def _py_spy() -> Finding:
+    """As in a job, py-spy and the process that it reads are both children of this one."""
+    with subprocess.Popen([sys.executable, "-c", _WAITS], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
+        assert rank.stdout
+        rank.stdout.readline()
+        try:
+            spy = subprocess.run(py_spy.command(rank.pid, is_native=True), capture_output=True, timeout=60)
+            problem = py_spy.refusal(spy.stderr) if spy.returncode else None
+        except (OSError, subprocess.TimeoutExpired) as error:
+            problem = str(error)
+    if problem is None:
+        return "ok", "it reads a process's native frames"
+    advice = "It needs kernel.yama.ptrace_scope at 0 or 1, and in some containers the capability SYS_PTRACE"
+    return "warn", f"it cannot read a process ({problem}), so the reports of hangs will say less. {advice}"
 
 
 def _restart() -> Finding:

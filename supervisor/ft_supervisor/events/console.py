@@ -14,6 +14,7 @@ from ft_worker.protocol import exit_codes
 from ft_worker.protocol.client import CONSOLE_LINES
 
 _GIVING_UP = (exit_codes.OUT_OF_RESTARTS, exit_codes.UNRECOVERABLE)
+_SHOWN_NATIVE = 4  # frames. stacks.txt has more
 
 
 def say(line: str) -> None:
@@ -34,6 +35,8 @@ def handler(least_level: int, shows_echoes: bool = True) -> Callable[[Event], No
         level, line = describe(event)
         if (level >= least_level and (shows_echoes or not event.is_echo)) or isinstance(event, schema.JobEnded):
             say(line)
+            if isinstance(event, Fault | schema.Stall) and (native := _native_frames(event)):
+                say(native)
 
     return show
 
@@ -57,7 +60,7 @@ def describe(event: Event) -> tuple[int, str]:
         case schema.Saved():
             return DEBUG, _rank_line(event)
         case Fault():
-            return ERROR, describe_fault(event) + _stacks(event) * (event.cause == "hang")
+            return ERROR, describe_fault(event) + _stacks(event) * (event.cause in ("hang", "nccl_error"))
         case schema.Stall():
             return WARNING, describe_stall(event) + _stacks(event)
         case schema.BackingOff():
@@ -134,12 +137,15 @@ def describe_fault(fault: Fault) -> str:
     when = "" if fault.step is None else f" in step {fault.step + 1}"
     were = "was a victim" if len(fault.others) == 1 else "were victims"
     victims = f" {name_ranks(fault.others).capitalize()} {were}." * bool(fault.others)
+    victims = victims if fault.is_certain else " It may be a victim of another rank, or of the network."
     memory = " Out of memory: its cgroup counts an OOM kill." * (fault.diagnosis == "out_of_memory")
     match fault.cause:
         case "node_lost" if fault.lost_nodes:
             return f"{name_nodes(fault.lost_nodes)} took {name_ranks(fault.lost_ranks)} out of the attempt."
         case "hang" if fault.timeout:
             return _hang(fault, who, when, _overdue(fault.timeout, fault.is_stopped))
+        case "nccl_error":
+            return f"NCCL reports an error on {who}{when}{_at(fault.place)}.{victims}"
         case "signal" if fault.status is not None:
             return f"{who} was ended by {_signal_name(-fault.status)}{when}.{memory}{victims}"
         case "exit" if fault.error or fault.status is not None:
@@ -178,6 +184,20 @@ def describe_stall(stall: schema.Stall) -> str:
     return f"{start} {who} for rank {stall.rank}{_at(place)}."
 
 
+def native_lines(thread: schema.Thread) -> list[str]:
+    """Return the lines that continue a thread's traceback."""
+    return [f"In {library}: {function}" for library, function in thread.native]
+
+
+def _native_frames(event: Fault | schema.Stall) -> str:
+    """Say where in native code the culprit is, or the first rank where there is none."""
+    ranks = [each for each in event.ranks if event.rank in (None, each.rank) and each.threads and not each.is_host]
+    if not (ranks and (frames := ranks[0].threads[0].native[::-1][:_SHOWN_NATIVE])):
+        return ""
+    calls = ", from ".join(f"{function} ({library})" for library, function in frames)
+    return f"rank {ranks[0].rank} is in native code: {calls}."
+
+
 def _hang(fault: Fault, who: str, when: str, overdue: str) -> str:
     if fault.diagnosis == "mismatch":
         culprit = f"{who} is the odd one out" if fault.is_certain else "any may be the culprit"
@@ -212,6 +232,7 @@ def _overdue(timeout: Timeout, is_stopped: bool) -> str:
         "stopped": "frozen for",
         "collective": "no collective was finished in",
         "idle": "no progress, CPU use or I/O for",
+        "setup": "idle while a group's set-up waited for",
         "gave_up": "a collective timed out after",
     }.get("stopped" if is_stopped and timeout.kind != "gave_up" else timeout.kind, "stuck for")
     return f"{what} {seconds(timeout.limit)}"

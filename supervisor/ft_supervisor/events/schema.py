@@ -56,6 +56,7 @@ class Collective(Struct):
 class Thread(Struct):
     name: str
     frames: list[tuple[str, int, str]]  # file, line and function, the outermost first
+    native: list[tuple[str, str]] = []  # library and function of what the innermost frame has called, in that order
 
 
 class RankEvidence(Struct):
@@ -140,7 +141,7 @@ class SaveFailed(Event, tag="save_failed"):
 class Fault(Event, tag="fault"):
     """A fault has ended the attempt. `rank` to `error` describe [the culprit](hangs.md#the-culprit)."""
 
-    cause: str  # `signal`, `exception`, `exit`, `hang` or `node_lost`
+    cause: str  # `signal`, `exception`, `exit`, `hang`, `nccl_error` or `node_lost`
     diagnosis: str  # the cause, or a more exact one such as `out_of_memory`
     rank: int | None
     culprit_node: str

@@ -40,3 +40,4 @@ def _lines(rank: schema.RankEvidence) -> Iterator[str]:
     for thread in rank.threads:
         yield f"  Thread {thread.name}"
         yield from ('    File "{}", line {}, in {}'.format(*frame) for frame in thread.frames)
+        yield from (f"    {line}" for line in console.native_lines(thread))

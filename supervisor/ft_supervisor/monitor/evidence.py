@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ft_supervisor.events import schema, stacks
 from ft_supervisor.node.node import Node
-from ft_supervisor.policy.attribution import Evidence, RankError, StackSample
+from ft_supervisor.policy.attribution import Evidence, RankError
+from ft_supervisor.policy.samples import StackSample
 from ft_supervisor.policy.updates import AttemptResult
 from ft_worker import cgroup
 
@@ -94,7 +95,7 @@ def _logged_rank(rank: Evidence, sample: StackSample) -> schema.RankEvidence:
         error=_logged_error(rank.error),
         waits_in=sample.waits_in,
         pending=[schema.Collective(each.name, each.group, each.number, each.shapes) for each in sample.pending],
-        threads=[schema.Thread(each.name, list(each.frames)) for each in sample.threads],
+        threads=[schema.Thread(each.name, list(each.frames), list(each.native)) for each in sample.threads],
     )
 
 

@@ -106,8 +106,10 @@ class RankMonitor:
         set_by_user = hangs.deadlines(watched, awake_since, self._rules.heartbeat_limit)
         self._has_timeout = any(math.isfinite(each.limit) for each in set_by_user)
         is_overdue = bool(set_by_user) and self._time_to_report(set_by_user[0]) <= now
-        stalls = [] if self._stalls is None or is_overdue else self._stalls.check(now, self._has_timeout)
-        return NodeTimers(watched, stalls, awake_since, self._stalls is not None and self._stalls.is_asleep(now))
+        if self._stalls is None:
+            return NodeTimers(watched, [], awake_since)
+        stalls = [] if is_overdue else self._stalls.check(now, self._has_timeout)
+        return NodeTimers(watched, stalls, awake_since, self._stalls.is_asleep(now), self._stalls.clock.active_at)
 
     def _analyze(self) -> AttemptResult | None:
         """Report to the leader, in as many rounds as it asks for. Return None if the attempt goes on."""

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from ft_supervisor.node.node import Node
 from ft_supervisor.policy import stalls
 from ft_supervisor.policy.analysis import StallStatus
-from ft_supervisor.policy.attribution import StackSample
 from ft_supervisor.policy.hangs import Deadline
-from ft_supervisor.policy.stalls import StallClock, StallLimits, Usage
+from ft_supervisor.policy.samples import StackSample
+from ft_supervisor.policy.stalls import StallClock, StallLimits, Usage, Waiting
 from ft_supervisor.processes import linux, usage
 from ft_supervisor.ranks.group import RankGroup
 
@@ -28,6 +28,7 @@ class StallDetector:
             settings.idle_timeout,
             settings.stall_warning,
             settings.gap_factor,
+            world_size,
         )
         self._node, self._group, self._is_cancelled = node, group, is_cancelled
         self._ranks_elsewhere = world_size - node.spec.ranks
@@ -52,7 +53,8 @@ class StallDetector:
 
     def stall(self, now: float, has_timeout: bool) -> StallStatus:
         self._read_markers(now)
-        return StallStatus(self.clock.is_stalled(now, self._shows_progress(), has_timeout), self.clock.is_idle(now))
+        is_idle = self.clock.is_idle(self._sampled_at)  # py-spy may have taken seconds since
+        return StallStatus(self.clock.is_stalled(now, self._shows_progress(), has_timeout), is_idle)
 
     def is_asleep(self, now: float) -> bool:
         """A rank that polls is awake now and then, so one sample is not enough."""
@@ -104,24 +106,34 @@ class StallDetector:
         if any(each != self._counts.get(pid, (0, 0)) for pid, each in counts.items()):
             self._note_progress(now)
         self._counts = counts
+        current = {rank: rank.stack_sample for rank in ranks if rank.stack_sample}
+        failed = next((rank.number for rank, sample in current.items() if sample.nccl_error), None)
         if earlier is None:
-            self.clock.note_sample(now)
+            self.clock.note_sample(now, waiting=Waiting(failed=failed))
             return
         uses = {pid: each.since(earlier.get(pid, Usage())) for pid, each in self._usage.items()}
-        spinning = {rank.pid for rank in ranks if _spins(rank.stack_sample, before.get(rank.pid))}
+        spinning = {
+            rank.pid for rank, each in current.items() if each.spins_since(before.get(rank.pid) or StackSample())
+        }
         on_nccl = {pid for pid, sample in samples.items() if sample.uses_nccl}
         is_active = uses.keys() != earlier.keys() or any(
             stalls.is_active(use, seconds, uses_nccl=pid in on_nccl, spins=pid in spinning) for pid, use in uses.items()
         )
         has_work = any(stalls.is_working(use, seconds, spins=pid in spinning) for pid, use in uses.items())
-        self.clock.note_sample(now, is_active=is_active, is_deadlocked=self._all_wait() and not has_work)
+        in_setup = [rank for rank, sample in current.items() if sample.is_in_setup]
+        burning = {pid for pid in spinning & uses.keys() if stalls.is_working(uses[pid], seconds, spins=False)}
+        waiting = Waiting(bool(in_setup), next((rank.number for rank in in_setup if rank.pid in burning), None), failed)
+        is_deadlocked = self._all_wait() and not has_work
+        self.clock.note_sample(now, is_active=is_active, is_deadlocked=is_deadlocked, waiting=waiting)
 
     def _all_wait(self) -> bool:
         """Say whether all wait in collectives. A group with members outside this job may have some at work."""
         here = sum(not rank.is_host for rank in self._group.all_ranks)
         known = here + here * self._ranks_elsewhere // self._node.spec.ranks
         samples = [rank.stack_sample for rank in self._group.trainers]
-        return all(each and each.waits_in and 0 < each.group_size <= known for each in samples)
+        return all(
+            each and each.waits_in and (each.is_from_outside or 0 < each.group_size <= known) for each in samples
+        )
 
     def _warn(self, now: float, has_timeout: bool) -> None:
         ranks, log = self._group.all_ranks, self._node.log
@@ -130,9 +142,3 @@ class StallDetector:
         if are_opaque and now - self._began >= time_to_attach / 2:
             log.warn_once("no rank reports steps or collectives, so only processes, CPU use and I/O are watched.")
         self.is_warning_due |= self.clock.take_warning(now, self._shows_progress(), has_timeout)
-
-
-def _spins(now: StackSample | None, before: StackSample | None) -> bool:
-    """A rank that waits for a collective on a GPU takes a whole core, which is no sign of work."""
-    is_on_gpu = now is not None and any(each.name.startswith("nccl") for each in now.pending)
-    return is_on_gpu and before is not None and now is not None and now.main == before.main

@@ -40,6 +40,7 @@ class NodeTimers:
     stalls: Sequence[Deadline]
     awake_since: MonotonicTime
     is_asleep: bool = False  # its ranks only sleep or poll
+    active_at: MonotonicTime = 0.0  # when any of its processes last used the CPU or did I/O
 
 
 @dataclass(frozen=True)
@@ -152,8 +153,11 @@ class FaultAnalysis:
         return attribution.has_timed_out(rank) and any(each.has_trainers and each.progress_at for each in self._reports)
 
     def _attribute_timeout(self, victim: Evidence) -> Fault | None:
+        return attribution.attribute_timeout(self._ranks, self._timeout_of(victim.rank))
+
+    def _timeout_of(self, rank: int) -> Deadline:
         waited = self._noticed_at - max(each.progress_at or -math.inf for each in self._reports)
-        return attribution.attribute_timeout(self._ranks, Deadline(victim.rank, "gave_up", 0.0, waited))
+        return Deadline(rank, "gave_up", 0.0, waited)
 
     def _analyze_deadlines(self) -> KeepRunning | CollectEvidence | AttemptResult:
         """Decide whether a rank is hung, from the timers of all nodes together.
@@ -173,7 +177,8 @@ class FaultAnalysis:
             return self._end_with(fault if fault.deadline or fault.culprit.status else replace(fault, deadline=first))
         if not any(each.rank == first.rank and each.status is None for each in self._ranks):
             return KeepRunning()
-        return self._end_with(attribution.attribute_hang(self._ranks, first, running, self._rules.fatal_codes))
+        passed = self._timeout_of(first.rank) if first.kind == "nccl_error" else first
+        return self._end_with(attribution.attribute_hang(self._ranks, passed, running, self._rules.fatal_codes))
 
     def _deadlines(self) -> list[Deadline]:
         timers = [each.timers for each in self._reports if each.timers]
@@ -181,7 +186,9 @@ class FaultAnalysis:
         found = hangs.deadlines(watched, max(each.awake_since for each in timers), self._rules.heartbeat_limit)
         trainers = [each for each in self._ranks if each.status is None and not each.is_host]
         if len(timers) == 1 or not all(each.is_stopped for each in trainers):  # else the job is suspended
-            found += [limit for each in timers for limit in each.stalls if limit.kind not in JOB_WIDE_DEADLINES]
+            own = [limit for each in timers for limit in each.stalls if limit.kind not in JOB_WIDE_DEADLINES]
+            active_at = max(each.active_at for each in timers)  # a set-up may wait for work on any node
+            found += [replace(each, since=active_at) if each.kind == "setup" else each for each in own]
             at_work = [each.timers for each in self._reports if each.timers and each.has_trainers] or timers
             for kind in JOB_WIDE_DEADLINES:  # it has passed only once it has on every node
                 if kind == "idle" and all(each.is_asleep for each in at_work):

@@ -6,26 +6,28 @@ When one rank fails the others soon do too, so the first that is seen to fail ma
 import math
 import re
 import signal
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import Literal
 
+from ft_supervisor.policy import waits
 from ft_supervisor.policy.hangs import Deadline
+from ft_supervisor.policy.samples import Collective, StackSample, ThreadStack  # noqa: F401
 from ft_worker.protocol import exit_codes
 from ft_worker.protocol.slot import MonotonicTime
-from ft_worker.protocol.user_code import Frame, place_in
 
-# A rank whose innermost frame is in one of these waits for others, also where the flight recorder has no entry.
-_TORCH_WAITS = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
-_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/server/", "/IPython/terminal/")
 # The signals of a crash. Every other signal came from outside.
 _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS}
 _LOST_PEER = re.compile(
-    r"(closed|reset) by peer|Connection (refused|was likely closed)|Broken pipe|remote process exit"
+    r"(closed|reset) by (remote )?peer|Connection (refused|was likely closed)|Broken pipe|remote process exit"
+    r"|watchdog detected operation error"
 )
-_TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout|failed to pass monitoredBarrier")
+_TIMED_OUT = re.compile(
+    r"Timed out waiting|operation (timeout|timed out)|wait timeout|NCCL timeout in|failed to pass monitoredBarrier"
+)
+# These follow a timeout, or an error of the network. The second is the snapshot's own.
+_ABORTED = re.compile(r"NCCL communicator was aborted|a communicator has failed")
 _CUDA = re.compile(
     r"CUDA (driver )?error|CUDA out of memory|CU(BLAS|DNN|SPARSE|SOLVER|FFT)_STATUS_|unhandled cuda error"
 )
@@ -35,61 +37,8 @@ _ABOUT_A_CHILD = ("ProcessExitedException", "ProcessRaisedException", "CalledPro
 _REACTION_TIME = 1.0  # if a parent raises later than this after its children have ended, they are not the cause
 JOB_WIDE_DEADLINES = ("collective", "idle")  # deadlines that belong to the whole job, and not to one rank
 
-Diagnosis = Literal["signal", "exception", "exit", "hang", "out_of_memory", "cuda_error", "freeze", "mismatch"]
-
-
-@dataclass(frozen=True)
-class ThreadStack:
-    name: str
-    frames: tuple[Frame, ...]  # outermost first
-
-
-@dataclass(frozen=True)
-class Collective:
-    name: str  # such as "gloo:all_reduce", or only "gloo:" where there was no time to look it up
-    group: str
-    number: int
-    shapes: str
-
-    @property
-    def operation(self) -> str:
-        return self.name.partition(":")[2] or "a collective"
-
-
-@dataclass(frozen=True)
-class StackSample:
-    """What a rank was doing when it was last sampled."""
-
-    threads: tuple[ThreadStack, ...] = ()  # the main one first
-    pending: tuple[Collective, ...] = ()
-    collectives: int = 0  # rises when one is finished
-    forwards: int = 0  # rises when the rank is found in another forward pass
-    group_size: int = 0
-    has_torch: bool = False
-    uses_nccl: bool = False
-    is_from_outside: bool = False  # the rank did not answer, so only its stacks are known
-    is_in_store_wait: bool = False  # its innermost frame is in the worker's own code that waits for other ranks
-
-    @property
-    def main(self) -> tuple[Frame, ...]:
-        return self.threads[0].frames if self.threads else ()
-
-    @property
-    def place(self) -> str:
-        return place_in(self.main)
-
-    @property
-    def waits_in(self) -> str | None:
-        """The operation in which it waits for other ranks."""
-        if self.pending:
-            return self.pending[0].operation
-        if self.main and (self.is_in_store_wait or self.main[-1][0].endswith(_TORCH_WAITS)):
-            return self.main[-1][2]
-        return None
-
-    @property
-    def is_in_debugger(self) -> bool:
-        return any(debugger in file for file, _, _ in self.main for debugger in _DEBUGGERS)
+Cause = Literal["signal", "exception", "exit", "hang", "nccl_error"]
+Diagnosis = Literal[Cause, "out_of_memory", "cuda_error", "freeze", "mismatch"]
 
 
 class _Suspicion(IntEnum):
@@ -125,7 +74,7 @@ class RankError:
 
     @property
     def is_from_waiting(self) -> bool:
-        return self._may_be_from_c10d and bool(_TIMED_OUT.search(self.text))
+        return self._may_be_from_c10d and bool(_TIMED_OUT.search(self.text) or _ABORTED.search(self.text))
 
     @property
     def is_caused_by_a_peer(self) -> bool:
@@ -161,15 +110,19 @@ class Evidence:
     def waits(self) -> bool:
         return self.stack_sample is not None and self.stack_sample.waits_in is not None
 
+    @property
+    def has_network_error(self) -> bool:
+        return self.stack_sample is not None and self.stack_sample.nccl_error == "COMM_ERROR"
+
 
 @dataclass(frozen=True)
 class Fault:
-    cause: Literal["signal", "exception", "exit", "hang"]
+    cause: Cause
     culprit: Evidence
     is_fatal: bool = False
     is_from_outside: bool = False
     deadline: Deadline | None = None
-    is_certain: bool = True  # False where the ranks are all silent, and nothing tells which waits for which
+    is_certain: bool = True  # False where the culprit may as well be a victim
     finding: Diagnosis | None = None
 
     @property
@@ -183,8 +136,8 @@ class Fault:
     @property
     def may_be_outage(self) -> bool:
         """A file server that is away makes reads fail, or on a hard mount, block."""
-        if self.cause == "hang":
-            return self.diagnosis == "hang" and self.culprit.status is None
+        if self.cause in ("hang", "nccl_error"):
+            return self.diagnosis == self.cause and self.culprit.status is None
         error = self.culprit.error  # also of a script that catches it and calls `sys.exit`
         return self.cause != "signal" and error is not None and error.is_outage
 
@@ -230,10 +183,15 @@ def attribute_failure(ranks: Sequence[Evidence], fatal_codes: Collection[int], h
     has_lost_a_worker = culprit.error is not None and _KILLED_WORKER.search(culprit.error.text)
     was_oom = culprit.status in (-signal.SIGKILL, 128 + signal.SIGKILL) or has_lost_a_worker
     finding: Diagnosis | None = "out_of_memory" if has_oom_kill and was_oom else None
+    # NCCL's watchdog aborts a rank for its own CUDA error, and also for what its peers or the network have done.
+    aborted = [each for each in ranks if each.status == -signal.SIGABRT and not each.error]
+    may_be_a_victim = suspicion(culprit) == _Suspicion.LOST_A_PEER or (
+        suspicion(culprit) == _Suspicion.ABORTED and (culprit.waits or len(aborted) > 1)
+    )
+    fault = Fault("signal", culprit, is_fatal, _was_killed(culprit), is_certain=not may_be_a_victim, finding=finding)
     if _was_killed(culprit) or ((culprit.status or 0) < 0 and not culprit.error):
-        return Fault("signal", culprit, is_fatal, is_from_outside=_was_killed(culprit), finding=finding)
-    is_exception = culprit.error is not None and culprit.error.type != "SystemExit"
-    return Fault("exception" if is_exception else "exit", culprit, is_fatal, finding=finding)
+        return fault
+    return replace(fault, cause="exception" if culprit.error and culprit.error.type != "SystemExit" else "exit")
 
 
 def attribute_hang(
@@ -245,6 +203,8 @@ def attribute_hang(
         return _freeze(stopped[0], passed)
     if raised := [each for each in living if each.error and not each.error.is_from_waiting]:
         return replace(attribute_failure(raised, fatal_codes), deadline=passed)
+    if cut_off := [each for each in living if each.has_network_error]:
+        return Fault("nccl_error", cut_off[0], is_certain=False)  # it is only one end of what has broken
     late = next(each for each in living if each.rank == passed.rank)
     trainers = [each for each in living if not each.is_host]
     if suspects := awaited(ranks):
@@ -267,19 +227,37 @@ def has_timed_out(rank: Evidence) -> bool:
 
 
 def attribute_timeout(ranks: Sequence[Evidence], passed: Deadline) -> Fault | None:
-    """Find the living rank for which another has waited until its process group timed out, if there is one."""
+    """Find the living rank for which another has waited until its process group timed out, if there is one.
+
+    `passed` has the rank that failed, and how long the job had made no progress.
+    """
     suspects = [each for each in ranks if _waits_for_nobody(each)]
-    if not suspects:
-        return None
     if stopped := [each for each in suspects if each.is_stopped]:
         return _freeze(stopped[0], passed)
-    return Fault("hang", suspects[0], deadline=passed, is_certain=len(suspects) == 1)
+    if not suspects or any(each.has_network_error for each in ranks):
+        return None
+    errors = [each.error for each in ranks if each.error and each.error.is_from_waiting]
+    is_timeout = any(_TIMED_OUT.search(each.text) for each in errors) or any(
+        each.stack_sample and each.stack_sample.may_have_timed_out(passed.limit) for each in ranks
+    )
+    if not (is_timeout or errors):  # an abort that came too early for a timeout, while a peer was still at work
+        return None
+    return Fault("hang", suspects[0], deadline=passed, is_certain=is_timeout and len(suspects) == 1)
 
 
 def awaited(ranks: Sequence[Evidence]) -> list[Evidence]:
-    """Return the living ranks that wait for nobody, provided that others wait."""
-    has_waiters = any(each.status is None and not _waits_for_nobody(each) and not each.is_host for each in ranks)
-    return [each for each in ranks if has_waiters and _waits_for_nobody(each)]
+    """Return the living ranks that wait for nobody, provided that others wait for one of them. Those come first."""
+    trainers = [each for each in ranks if each.status is None and not each.is_host]
+    free = [each for each in trainers if _waits_for_nobody(each)]
+    if any(not each.waits and not _waits_for_nobody(each) for each in trainers):  # it has given up, on an unknown rank
+        return free
+    absent = set[int]().union(*(each.absent for each in waits.find(_samples(trainers))))
+    is_awaited = any(each.rank in absent or each.is_stopped for each in free) and len(free) < len(trainers)
+    return sorted(free, key=lambda each: each.rank not in absent) if is_awaited else []
+
+
+def _samples(ranks: Sequence[Evidence]) -> dict[int, StackSample]:
+    return {each.rank: each.stack_sample or StackSample() for each in ranks}
 
 
 def _freeze(rank: Evidence, passed: Deadline) -> Fault:
@@ -292,24 +270,14 @@ def _waits_for_nobody(rank: Evidence) -> bool:
 
 
 def _attribute_deadlock(ranks: Sequence[Evidence], waiting: Sequence[Evidence], passed: Deadline) -> Fault:
-    """All wait. The culprit is the one that waits for something else than the others, or one that has left."""
-
-    def operation(each: Evidence) -> object:
-        assert each.stack_sample is not None
-        return each.stack_sample.pending[0] if each.stack_sample.pending else each.stack_sample.waits_in
-
-    counts = Counter(map(operation, waiting))
-    # In a tie, a rank in a barrier has most likely skipped what the others are in.
-    odd = min(
-        waiting,
-        key=lambda each: (counts[operation(each)], not (each.stack_sample and each.stack_sample.waits_in == "barrier")),
-    )
-    if len(counts) > 1:
-        is_certain = counts[operation(odd)] == 1 and sorted(counts.values())[1] > 1
-        return Fault("hang", odd, deadline=passed, is_certain=is_certain, finding="mismatch")
-    if gone := [each for each in ranks if each.status == 0 and not each.is_host and not each.is_spawned]:
+    """All wait. The culprit is where their waits begin, or a rank that has left."""
+    origin = waits.origin(_samples(waiting))
+    gone = [each for each in ranks if each.status == 0 and not each.is_host and not each.is_spawned]
+    if gone and not origin.is_mismatch:
         return Fault("hang", gone[0], deadline=passed, is_certain=len(gone) == 1)
-    return Fault("hang", odd, deadline=passed, is_certain=len(waiting) == 1)
+    culprit = next(each for each in waiting if each.rank == origin.rank)
+    finding: Diagnosis | None = "mismatch" if origin.is_mismatch else None
+    return Fault("hang", culprit, deadline=passed, is_certain=origin.is_certain, finding=finding)
 
 
 def _is_fatal(rank: Evidence, fatal_codes: Collection[int]) -> bool:

@@ -22,6 +22,8 @@ Kind = Literal[
     "deserted",  # a spawned rank has failed, and its peers live on
     "collective",
     "idle",
+    "setup",  # a rank spins in a group's set-up, and the job is otherwise idle
+    "nccl_error",  # NCCL has failed, and its watchdog has yet to end the rank
     "gave_up",  # the timeout of the script's own process group
 ]
 

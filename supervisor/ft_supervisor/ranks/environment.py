@@ -98,7 +98,8 @@ def _startup(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     has_faults = bool(spec.settings.inject)
     features = [*sorted(spec.settings.adapters), *["trace"] * (env_vars.DRILL_FOLDER in inherited)]
     features += ["probe"] * (spec.settings.hang_detection or has_faults)
-    features += ["waits"] * (spec.settings.hang_detection and spec.settings.stragglers != "off")
+    if spec.settings.hang_detection and spec.settings.stragglers != "off":
+        features += ["waits", *["nccl-waits"] * spec.settings.time_nccl_waits]
     path = os.pathsep.join(filter(None, [env_vars.STARTUP_PATH, inherited.get("PYTHONPATH")]))
     common = {env_vars.FEATURES: " ".join(features), env_vars.RUN_FOLDER: spec.run_folder}
     common |= {env_vars.GOES_ON: "1"} if spec.asks_to_resume else {}

@@ -21,7 +21,7 @@ from ft_supervisor.processes import linux, tree
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.processes.nccl_segments import NcclSegments
 from ft_supervisor.processes.spawn import spawn
-from ft_supervisor.ranks import probe_client
+from ft_supervisor.ranks import py_spy
 from ft_supervisor.ranks.environment import Environment, NodeAssignment
 from ft_supervisor.ranks.rank import Rank
 from ft_worker.protocol import exit_codes
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _POLL_INTERVAL = 0.1  # spawned ranks are not the launcher's children, so their exits send it no signal
 _KEPT_AFTER_EXIT = 60.0  # `mp.spawn` gives the peers of a failed child 30 s to end
-_PROBE_TIMEOUT, _PY_SPY_TIMEOUT = 0.5, 3.0
+_PROBE_TIMEOUT = 0.5
 _BRIEF_PROBE_TIMEOUT = 0.025  # after a crash the restart waits for the stacks, which rarely decide on the culprit
 _NOT_FAILED = (None, exit_codes.FINISHED, exit_codes.STOPPED, exit_codes.INTERRUPTED)
 
@@ -114,6 +114,8 @@ class RankGroup:
         rank.status, rank.ended_at = status, time.monotonic()
         if status > 0 and rank.error is None:
             rank.error = self._logs.recorded_error(rank.number, status)
+        if status == -signal.SIGABRT and rank.error is None:
+            rank.error = self._logs.watchdogs_error(rank.number)
         if status == 0 and not self._is_ending and any(each.is_alive for each in self.started):
             killer = tree.Killer()  # of what this rank leaves behind, while the others go on
             killer.kill([process for process, session in tree.sessions().items() if session == rank.pid])
@@ -171,21 +173,23 @@ class RankGroup:
     def sample_stacks(
         self, *, is_brief: bool = False, is_thorough: bool = False, is_cancelled: Callable[[], object] = bool
     ) -> None:
-        """Renew `stack_sample` of the living ranks. `is_thorough` also reads those that do not answer, with py-spy."""
+        """Renew `stack_sample` of the living ranks. `is_thorough` adds what py-spy can read."""
         ranks = self.living
         running = [each.probe for each in ranks if each.probe and not linux.state_of(each.pid).is_stopped_or_traced]
         asked = [probe for probe in running if probe.request_sample(is_thorough)]
         timeout = _BRIEF_PROBE_TIMEOUT if is_brief else _PROBE_TIMEOUT
         self._loop.until(lambda: not any(each.is_awaited and each.is_open for each in asked) or is_cancelled(), timeout)
         for rank in ranks:
-            if probe := rank.probe:
-                has_answered = probe in running and probe.is_open and not probe.is_awaited
-                rank.stack_sample = probe.stack_sample if has_answered else None if rank.is_alive else rank.stack_sample
+            if not (probe := rank.probe):
+                continue
+            # A rank that has held the GIL since the last request is still where py-spy found it.
+            is_unchanged = probe in running and probe not in asked and probe.is_awaited
+            if probe in running and probe.is_open and not probe.is_awaited:
+                rank.stack_sample = probe.stack_sample
+            elif rank.is_alive and not is_unchanged:
+                rank.stack_sample = None
         if is_thorough:
-            silent = {r.pid: r for r in self.living if r.stack_sample is None or r.stack_sample.is_from_outside}
-            samples = probe_client.sample_with_py_spy(silent, self._loop, _PY_SPY_TIMEOUT, is_cancelled)
-            for pid, rank in silent.items():
-                rank.stack_sample = samples.get(pid)
+            py_spy.complete_samples(self.living, self._loop, is_cancelled)
 
     def evidence(self) -> list[Evidence]:
         self.notice_exits()

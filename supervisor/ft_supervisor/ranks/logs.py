@@ -29,6 +29,8 @@ from ft_worker.protocol.files import open_private
 
 _NOWHERE = ("", os.devnull)
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
+_WATCHDOG = re.compile(r"(?:watchdog thread terminated with exception:|Aborting process on rank \d+ due to) (.+)", re.S)
+_LAST_WORDS = 1 << 14  # bytes. A native traceback follows the error
 
 
 class RankLogs:
@@ -77,6 +79,16 @@ class RankLogs:
             return None
         place = "{}:{} in {}".format(*frames[-1]) if frames else ""
         return RankError(kind, text[:2000], place, stack[-4000:], time.monotonic() - age, status, quotes_outage(stack))
+
+    def watchdogs_error(self, rank: int) -> RankError | None:
+        """Return why NCCL's watchdog has aborted a rank. It says so only on stderr, which may not go to a file."""
+        try:
+            with open(self._files.stderrs[rank - self._first_rank], "rb") as file:
+                file.seek(max(os.fstat(file.fileno()).st_size - _LAST_WORDS, 0))
+                found = _WATCHDOG.search(file.read(_LAST_WORDS).decode(errors="replace"))
+        except (OSError, LookupError):
+            return None
+        return RankError("DistBackendError", found[1][:2000], "", "", time.monotonic(), 1) if found else None
 
     def pass_error_up(self, rank: int, status: int) -> None:
         """Copy the culprit's error file to the launcher's own, where whoever started the launcher has named one."""

@@ -1,30 +1,21 @@
-"""Samples what ranks are doing: through the probe in each, or with py-spy where the probe cannot answer."""
+"""Samples what a rank is doing, through its probe."""
 
 import contextlib
-import functools
 import importlib.util
-import json
 import os
-import shutil
-import signal
 import socket
-import sysconfig
-import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
 import msgspec
 
-from ft_supervisor.policy.attribution import Collective, StackSample, ThreadStack
-from ft_supervisor.processes import tree
+from ft_supervisor.policy.samples import Collective, StackSample, ThreadStack
 from ft_supervisor.processes.loop import Loop
-from ft_supervisor.processes.spawn import spawn
 from ft_supervisor.ranks.message_server import MessageParser
 from ft_worker.protocol import ipc, slot
-from ft_worker.protocol.messages import FromProbe, ProbeSample, ToProbe
+from ft_worker.protocol.messages import FromProbe, PendingCollective, ProbeSample, ToProbe
 from ft_worker.protocol.slot import Cell, Slot
-from ft_worker.protocol.user_code import Frame
 
 
 def _file_of(module: str) -> str:
@@ -48,7 +39,7 @@ class ProbeClient:
         self.stack_sample: StackSample | None = None  # the last answer, however old
         self.thread: int | None = None  # the native id of the probe's own
         self.is_awaited, self.is_open = False, True
-        self._connection, self._loop, self._warn_once = connection, loop, warn_once
+        self._connection, self._loop, self.warn_once = connection, loop, warn_once
         self._has_failed = False
         with open(slot.create_memory(), "rb", buffering=0) as memory:
             self._slot = Slot(memory.fileno())
@@ -100,92 +91,58 @@ class ProbeClient:
     def _fail(self, reason: str) -> None:
         self.close()
         self._has_failed, self.stack_sample = True, None
-        self._warn_once(
+        self.warn_once(
             f"a rank's probe has ended ({reason[:200]}), so the launcher cannot see that rank's collectives, "
             "and may take a deadlock for a stall."
         )
 
     def _keep_sample(self, answer: ProbeSample) -> None:
-        collectives = answer["collectives"]
+        before, collectives = self.stack_sample or StackSample(), answer["collectives"]
         if problem := answer["recorder_error"]:
-            collectives = self.stack_sample.collectives if self.stack_sample else 0  # any change would read as progress
-            self._warn_once(
+            collectives = max(collectives, before.collectives)  # any change would read as progress
+            self.warn_once(
                 f"torch's flight recorder cannot be read ({problem[:200]}), so the launcher cannot see collectives, "
                 "and may take a deadlock for a stall."
             )
         self.thread, self.is_awaited = answer["thread"], False
-        threads = tuple(_thread_stack(each["name"], each["frames"]) for each in answer["threads"])
+        threads = [_of_script(ThreadStack(each["name"], tuple(each["frames"]))) for each in answer["threads"]]
+        if answer["is_blocked"] and threads:
+            threads[0] = replace(threads[0], native=before.native)
         self.stack_sample = StackSample(
-            threads,
-            tuple(
-                Collective(each["name"], each["group"], each["number"], str(each["shapes"] or ""))
-                for each in answer["pending"]
-            ),
+            tuple(threads),
+            tuple(map(_collective, answer["pending"])),
             collectives=collectives,
             forwards=answer["forwards"],
             group_size=answer["group_size"],
             has_torch=answer["has_torch"],
             uses_nccl=answer["uses_nccl"],
             is_in_store_wait=_is_in_store_wait(threads),
+            calls=answer["calls"],
+            is_blocked=answer["is_blocked"],
+            is_blind=bool(problem),
+            uses_cuda_graphs=answer["uses_cuda_graphs"],
+            nccl_error=answer["nccl_error"],
+            groups=answer["groups"],
         )
 
 
-class _SpyFrame(msgspec.Struct):
-    filename: str
-    line: int
-    name: str
+def sample_from_outside(threads: Sequence[ThreadStack]) -> StackSample:
+    """Make a sample of the threads that py-spy has found, the main one first."""
+    kept = [_of_script(each) for each in threads if each.frames and not each.frames[0][0].endswith(_PROBE_FILE)]
+    return StackSample(tuple(kept), is_from_outside=True, is_in_store_wait=_is_in_store_wait(kept))
 
 
-class _SpyThread(msgspec.Struct):
-    os_thread_id: int | None
-    thread_name: str | None
-    frames: list[_SpyFrame]  # the innermost first
-
-
-def sample_with_py_spy(
-    pids: Iterable[int], loop: Loop, timeout: float, is_cancelled: Callable[[], object]
-) -> dict[int, StackSample]:
-    """Return the stacks of those that py-spy can read. It does not stop them, and so can read one that is stopped."""
-    program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
-    outputs: dict[int, IO[bytes]] = {}
-    statuses: dict[int, int | None] = {}  # by the pid of each py-spy
-    with contextlib.ExitStack() as files:
-        with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
-            for pid in pids if program else ():
-                outputs[pid] = files.enter_context(tempfile.TemporaryFile())
-                command = [str(program), "dump", "--nonblocking", "--json", "--full-filenames", "--pid", str(pid)]
-                spy = spawn(command, os.environ, stdout=outputs[pid].fileno(), stderr=nowhere.fileno())
-                statuses[spy] = None
-                loop.on_exit(spy, functools.partial(statuses.__setitem__, spy))
-        loop.until(lambda: None not in statuses.values() or is_cancelled(), timeout)
-        for spy, status in statuses.items():
-            if status is None:
-                tree.send(spy, signal.SIGKILL)
-        return {pid: sample for pid, output in outputs.items() if (sample := _parse_dump(pid, output))}
-
-
-def _parse_dump(pid: int, output: IO[bytes]) -> StackSample | None:
-    output.seek(0)
-    try:
-        dump = msgspec.convert(json.load(output), list[_SpyThread])
-    except (ValueError, msgspec.ValidationError):
-        return None
-    dump.reverse()  # the oldest first, which is the main thread where py-spy cannot learn the threads' ids
-    dump.sort(key=lambda each: each.os_thread_id != pid)
-    threads = [
-        _thread_stack(each.thread_name or "native", [(f.filename, f.line, f.name) for f in reversed(each.frames)])
-        for each in dump
-    ]
-    of_script = tuple(each for each in threads if each.frames and not each.frames[0][0].endswith(_PROBE_FILE))
-    return StackSample(of_script, is_from_outside=True, is_in_store_wait=_is_in_store_wait(of_script))
+def _collective(each: PendingCollective) -> Collective:
+    shapes = str(each["shapes"] or "")
+    return Collective(each["name"], each["group"], each["number"], shapes, each["peer"], each["timeout"])
 
 
 def _is_in_store_wait(threads: Sequence[ThreadStack]) -> bool:
     return bool(threads and threads[0].frames) and threads[0].frames[-1][0].endswith(_STORE_WAITS_FILE)
 
 
-def _thread_stack(name: str, frames: Sequence[Frame]) -> ThreadStack:
+def _of_script(thread: ThreadStack) -> ThreadStack:
     """Leave out the template's frames, which a warm rank has below its script, and those that time a wait."""
-    kept = [each for each in frames if not (each[2] == "wait" and each[0].endswith(_WAIT_TIMER_FILE))]
+    kept = [each for each in thread.frames if not (each[2] == "wait" and each[0].endswith(_WAIT_TIMER_FILE))]
     ours = [index for index, (file, _, _) in enumerate(kept) if file.endswith(_SCRIPT_RUNNER_FILE)]
-    return ThreadStack(name, tuple(kept[ours[-1] + 1 :] if ours else kept))
+    return replace(thread, frames=tuple(kept[ours[-1] + 1 :] if ours else kept))

@@ -3,9 +3,10 @@
 import time
 from dataclasses import dataclass, field
 
-from ft_supervisor.policy.attribution import Evidence, RankError, StackSample
+from ft_supervisor.policy.attribution import Evidence, RankError
 from ft_supervisor.policy.hangs import MonitoredRank
 from ft_supervisor.policy.restarts import Resumability
+from ft_supervisor.policy.samples import StackSample
 from ft_supervisor.policy.stalls import RankSymptoms
 from ft_supervisor.processes import linux
 from ft_supervisor.ranks.probe_client import ProbeClient

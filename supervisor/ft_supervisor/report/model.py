@@ -8,12 +8,13 @@ from itertools import chain
 from msgspec.structs import replace
 
 from ft_supervisor.events import schema
-from ft_supervisor.events.console import describe_fault, describe_stall
+from ft_supervisor.events.console import describe_fault, describe_stall, native_lines
 from ft_supervisor.report.history import Attempt
 from ft_supervisor.report.spool import Spool
 from ft_supervisor.report.timeline import USES, Span, Timeline, Use
 
 _MAX_WARNING_TEXTS = 1000
+_NATIVE_FRAMES = 5  # the innermost. More would crowd out the script's own lines
 
 
 @dataclass(frozen=True)
@@ -182,8 +183,12 @@ def _culprit_stack(fault: schema.Fault) -> str:
     if error := fault.error:
         return f"{error.stack}{error.type}: {error.text}"
     who = fault.rank, fault.pid  # a pid alone may be one on another node
-    frames = next((each.threads[0].frames for each in fault.ranks if (each.rank, each.pid) == who and each.threads), [])
-    return "\n".join('  File "{}", line {}, in {}'.format(*frame) for frame in frames)
+    if not (
+        main := next((each.threads[0] for each in fault.ranks if (each.rank, each.pid) == who and each.threads), None)
+    ):
+        return ""
+    lines = ['File "{}", line {}, in {}'.format(*frame) for frame in main.frames] + native_lines(main)[-_NATIVE_FRAMES:]
+    return "\n".join(f"  {line}" for line in lines)
 
 
 def straggler_entries(attempt: Attempt, timeline: Timeline, launch: int) -> Iterator[StragglerEntry]:

@@ -5,16 +5,15 @@ import signal
 import pytest
 
 from ft_supervisor.policy.attribution import (
-    Collective,
     Evidence,
     RankError,
-    StackSample,
     attribute_failure,
     attribute_hang,
     attribute_timeout,
     has_timed_out,
 )
 from ft_supervisor.policy.hangs import Deadline, MonitoredRank, deadlines
+from ft_supervisor.policy.samples import Collective, StackSample
 from ft_worker.protocol.slot import Reading
 
 LOST_PEER = RankError("RuntimeError", "Connection closed by peer", "train.py:9", "", 1.0, 1)

@@ -7,9 +7,10 @@ import pytest
 
 from ft_supervisor.policy.analysis import AnalysisRules, NodeTimers
 from ft_supervisor.policy.assignment import JoinTimeouts
-from ft_supervisor.policy.attribution import Collective, RankError, StackSample
+from ft_supervisor.policy.attribution import RankError
 from ft_supervisor.policy.hangs import Deadline, MonitoredRank
 from ft_supervisor.policy.restarts import RestartBudget
+from ft_supervisor.policy.samples import Collective, StackSample
 from ft_supervisor.policy.updates import (
     AdmitNodes,
     CordonNode,

@@ -1,7 +1,9 @@
 """When a job with no heartbeats counts as hung, and what counts as activity."""
 
+from dataclasses import replace
+
 from ft_supervisor.policy import stalls
-from ft_supervisor.policy.stalls import RankSymptoms, StallClock, StallLimits, UsageDelta
+from ft_supervisor.policy.stalls import RankSymptoms, StallClock, StallLimits, UsageDelta, Waiting
 
 DEFAULTS = StallLimits(freeze=10, collective=60, idle=600, warning=60, gap_factor=10)
 
@@ -24,6 +26,32 @@ def test_activity_puts_the_idle_limit_off_and_a_users_timeout_replaces_it():
     clock = StallClock(DEFAULTS, {}, 0.0)
     clock.note_sample(50.0, is_active=True, is_deadlocked=True)
     assert (due(clock), due(clock, has_timeout=True)) == ({"collective": 60, "idle": 650}, {"collective": 60})
+
+
+def in_setup_until(then, gaps, limits=DEFAULTS, **waiting):
+    clock = StallClock(limits, gaps, 0.0)
+    clock.note_sample(then, is_active=False, is_deadlocked=True, waiting=Waiting(is_in_setup=True, **waiting))
+    return due(clock, has_timeout=True)
+
+
+def test_a_setup_has_longer_than_a_collective_and_longer_still_in_a_large_job_however_slow_the_start():
+    assert in_setup_until(2.0, {"start-up": 300.0}) == {"collective": 180}
+    assert in_setup_until(2.0, {}, replace(DEFAULTS, world_size=4096)) == {"collective": 660}
+    assert in_setup_until(2.0, {}, spinning=0) == {"collective": 180, "setup": 1800}
+
+
+def test_a_setup_that_has_run_out_of_time_gets_twice_as_much_until_one_is_quick_again():
+    gaps = {}
+    assert [in_setup_until(then, gaps)["collective"] for then in (180.0, 360.0, 5.0, 5.0)] == [180, 360, 720, 180]
+
+
+def test_an_error_of_nccl_counts_from_the_first_sample_with_it_until_there_is_progress():
+    clock = StallClock(DEFAULTS, {}, 0.0)
+    for now, failed in (2.0, None), (4.0, 0), (6.0, 0):
+        clock.note_sample(now, waiting=Waiting(failed=failed))
+    assert due(clock)["nccl_error"] == 6
+    clock.note_progress(7.0, ["step"])
+    assert "nccl_error" not in due(clock)
 
 
 def test_a_suspension_is_neither_counted_nor_learned():

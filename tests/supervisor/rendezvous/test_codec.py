@@ -8,8 +8,9 @@ import typing
 import pytest
 
 from ft_supervisor.policy.analysis import NodeReport, NodeTimers
-from ft_supervisor.policy.attribution import Evidence, StackSample, ThreadStack
+from ft_supervisor.policy.attribution import Evidence
 from ft_supervisor.policy.hangs import Deadline
+from ft_supervisor.policy.samples import StackSample, ThreadStack
 from ft_supervisor.policy.updates import (
     LogEntry,
     Update,
@@ -59,7 +60,8 @@ def floats_in(kind):
 
 
 def test_every_float_in_a_report_is_a_time_that_is_converted_or_else_a_duration():
-    assert set(floats_in(NodeReport)) == {"seconds", "limit", "initial_limit", "heartbeat_limit", "outside_limit"}
+    durations = {"seconds", "timeout", "limit", "initial_limit", "heartbeat_limit", "outside_limit"}
+    assert set(floats_in(NodeReport)) == durations
 
 
 NODE = {"id": "a", "name": "a", "ranks": 1, "role": "default", "address": "", "memory_port": 7, "node_rank": None}

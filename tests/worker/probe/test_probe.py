@@ -1,5 +1,6 @@
 """A probe that cannot do its work says so. The test stands in for the launcher."""
 
+import json
 import os
 import socket
 import subprocess
@@ -43,6 +44,9 @@ def test_a_probe_that_fails_says_why_and_ends_its_connection_while_the_rank_live
         ({}, [2, 2], "reports no counts"),
         ({"gloo": {"renamed": COUNTS}}, [2, 2], "reports no counts"),
         ({"gloo": {"pg_status": {"0": {"renamed": "3"}}}}, [2, 2], "last_completed_collective"),
+        ({"gloo": {"pg_status": {}, "pg_config": {}, "begun": {"0": 9}}}, [2, 2], "no record of gloo's"),
+        ({"gloo": {"pg_status": {}}, "nccl2": {"begun": {"0": 9}}}, [2, 2], "no record of nccl2's"),
+        ({"gloo": {"pg_status": {}, "pg_config": {"0": {}}, "begun": {"0": 9}}}, [2, 2], ""),  # it has only sent
         ({}, [2, 0], ""),  # the script has just destroyed its group
     ],
 )
@@ -52,3 +56,26 @@ def test_a_flight_recorder_that_cannot_be_read_does_not_read_as_no_collectives(m
     found = FlightRecorder().read(is_thorough=False)
     assert error in found.error if error else not found.error
     assert (found.finished, len(found.pending)) == ((3, 1) if sizes == [2] else (0, 0))
+
+
+def entry(name, number, is_retired, group="pp"):
+    is_p2p = not name.startswith("all_")
+    found = {"profiling_name": f"nccl:{name}", "process_group": [group, ""], "retired": is_retired, "is_p2p": is_p2p}
+    found |= {"collective_seq_id": 0 if is_p2p else number, "p2p_seq_id": number if is_p2p else 0}
+    return found | {"state": "scheduled", "input_sizes": [], "timeout_ms": 30_000, "time_created_ns": number}
+
+
+def test_the_parts_of_a_finished_batch_are_not_pending_and_a_peer_is_named_by_its_rank_in_the_job(monkeypatch):
+    entries = [entry("send 0->1", 1, False), entry("coalesced", 1, True), entry("all_reduce", 2, True, "dp")]
+    entries += [entry("recv 0<-1", 3, False), entry("coalesced", 3, False), entry("all_reduce", 4, False, "dp")]
+    record = {"pg_status": COUNTS, "pg_config": {"pp": {"ranks": json.dumps([2, 6])}}, "entries": entries}
+    records = {"nccl": record | {"begun": {"pp": 0, "dp": 4, "0": 0}}}
+    torch_private = SimpleNamespace(group_size=lambda: 8, flight_records=lambda with_entries: records)
+    monkeypatch.setattr(FlightRecorder, "torch_private", torch_private)
+    found = FlightRecorder().read(is_thorough=True)
+    assert [(each["name"], each["number"], each["peer"], each["timeout"]) for each in found.pending] == [
+        ("nccl:recv 0<-1", 3, 6, 30),
+        ("nccl:coalesced", 3, None, 30),
+        ("nccl:all_reduce", 4, None, 30),
+    ]
+    assert found.groups == {"nccl:pp": 0, "nccl:dp": 2, "nccl:0": 0}

@@ -47,7 +47,7 @@ class _Probe:
         self._has_faults = threading.Event()
 
     def start(self) -> None:
-        _allow_reading_by(ipc.peer_credentials(self.connection).pid)
+        allow_reading_by(ipc.peer_credentials(self.connection).pid)
         atexit.register(self._stop)
         # A `_thread` does not show in `threading.enumerate`. It inherits this mask, so it takes none of the signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -108,17 +108,24 @@ class _Probe:
                 self._has_faults.set()
 
     def _sample(self, is_thorough: bool) -> messages.ProbeSample:
-        threads, collectives = self._stacks.read(), self._recorder.read(is_thorough)
+        stacks, torch_private = self._stacks, FlightRecorder.torch_private
+        threads, collectives = stacks.read(), self._recorder.read(is_thorough)
+        uses_nccl = self._recorder.uses_nccl
         return {
             "kind": "sample",
             "thread": threading.get_native_id(),
             "threads": threads,
-            "forwards": self._stacks.forwards,
-            "has_torch": FlightRecorder.torch_private is not None,
-            "group_size": collectives.group_size,
-            "uses_nccl": self._recorder.uses_nccl,
+            "forwards": stacks.forwards,
+            "calls": stacks.calls,
+            "is_blocked": uses_nccl and stacks.is_blocked(),
+            "has_torch": torch_private is not None,
+            "group_size": collectives.group_size or stacks.joining,
+            "uses_nccl": uses_nccl,
+            "uses_cuda_graphs": bool(torch_private and torch_private.has_captured_cuda_graph()),
+            "nccl_error": torch_private.nccl_error() if torch_private and uses_nccl and _watchdog_aborts() else None,
             "collectives": collectives.finished,
             "pending": collectives.pending,
+            "groups": collectives.groups,
             "recorder_error": collectives.error,
         }
 
@@ -204,7 +211,12 @@ def _watch_torch(torch: ModuleType) -> None:
     if "waits" in env_vars.features() and torch.distributed.is_available():
         from ft_worker.probe.waits import WaitTimer
 
-        _Probe.take_wait = WaitTimer().take
+        _Probe.take_wait = WaitTimer(is_for_nccl="nccl-waits" in env_vars.features()).take
+
+
+def _watchdog_aborts() -> bool:
+    """With 0 or 2, a rank outlives an error of NCCL, and its script may be one that recovers by itself."""
+    return os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") not in ("0", "2")
 
 
 def _steps_of(optimizer: "Optimizer") -> int:
@@ -216,7 +228,7 @@ def _steps_of(optimizer: "Optimizer") -> int:
     return 0
 
 
-def _allow_reading_by(launcher: int) -> None:
+def allow_reading_by(launcher: int) -> None:
     """Under Yama, only an ancestor may read a process's memory, and py-spy is the launcher's child."""
     with contextlib.suppress(OSError, ImportError), open("/proc/sys/kernel/yama/ptrace_scope", "rb") as file:
         if file.read(1) == b"1":

@@ -19,7 +19,7 @@ STARTUP_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__fi
 
 
 def features() -> list[str]:
-    """Return the adapters that are on, "probe", "waits" if the probe is to time them, and "trace" in a drill."""
+    """Return the adapters that are on, "probe", "waits" and "nccl-waits" to time those, and "trace" in a drill."""
     return os.environ.get(FEATURES, "").split()
 
 

@@ -321,6 +321,11 @@ class PendingCollective(TypedDict):
     group: str
     number: int
     shapes: list[list[int]]
+    peer: int | None  # the other rank of a send or a receive
+    timeout: float | None
+
+
+NcclError = Literal["COMM_ERROR", "TIMEOUT", "REMOTE_ERROR"]  # torch's names
 
 
 class ProbeSample(TypedDict):
@@ -328,12 +333,17 @@ class ProbeSample(TypedDict):
     thread: int  # the native id of the probe's own
     threads: list[ThreadStack]
     forwards: int
+    calls: int
+    is_blocked: bool
     has_torch: bool
     group_size: int
     uses_nccl: bool
+    uses_cuda_graphs: bool
+    nccl_error: NcclError | None
     collectives: int
     pending: list[PendingCollective]
-    recorder_error: str  # if the flight recorder cannot be read, `collectives` and `pending` mean nothing
+    groups: dict[str, int]
+    recorder_error: str  # why the last three may be incomplete
 
 
 class ProbeFailed(TypedDict):  # the probe's last message
