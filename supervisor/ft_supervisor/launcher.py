@@ -26,10 +26,11 @@ from ft_supervisor.events.redaction import Redactor
 from ft_supervisor.events.stderr import STDERR
 from ft_supervisor.health import liveness
 from ft_supervisor.monitor.progress import ProgressMonitor
+from ft_supervisor.node import open_files
 from ft_supervisor.node.attempt_store import AttemptStores
 from ft_supervisor.node.file_watchdog import FileWatchdog
 from ft_supervisor.node.node import Node
-from ft_supervisor.processes import guard, tree
+from ft_supervisor.processes import file_limit, guard, tree
 from ft_supervisor.processes.loop import ThreadFailed
 from ft_supervisor.ranks.environment import Environment
 from ft_supervisor.rendezvous.connect import StoreConnector
@@ -58,7 +59,8 @@ def main() -> NoReturn:
             if spec.rendezvous
             else AttemptStores(spec.store_host, spec.store_port, environment.shares_store)
         )
-        sidecar = Sidecar(spec.settings, inherited)
+        sidecar = Sidecar(spec.settings, inherited)  # first, since the event command is to inherit the user's limit
+        about_open_files = open_files.check(spec, file_limit.raise_own())
     except BadInput as error:
         _refuse(str(error), exit_codes.BAD_INPUT)
 
@@ -91,8 +93,8 @@ def main() -> NoReturn:
     sidecar.follow(log)
     job = next((each for each in Path(spec.run_folder).parts if each.startswith(f"{spec.run_id}.job")), spec.run_id)
     log.emit(schema.JobStarted(ranks=spec.ranks, logs=spec.logs.folder, pid=my_guard.pid, job=job))
-    if about_other_jobs:
-        log.warn(about_other_jobs)
+    for warning in filter(None, (about_other_jobs, about_open_files)):
+        log.warn(warning)
     if sidecar.address:
         log.emit(schema.ServingMetrics(*sidecar.address))
     if spec.ignored_keys:

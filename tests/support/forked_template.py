@@ -78,13 +78,14 @@ def _become_the_main_thread():
 
 
 def _leave_the_launcher(kept_fds, blocked):
-    from ft_supervisor.processes import linux
+    from ft_supervisor.processes import file_limit, linux
 
     # For good: a finaliser of the launcher's would close a rank's descriptor, or wait for a thread that is not here.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object([gc.get_objects(), dict(sys.modules)]))
     gc.freeze()
     gc.unfreeze = lambda: None  # a rank's last collection would go through all of torch
     os.setsid()
+    file_limit.restore()
     linux.signal_on_parent_death(signal.SIGKILL)
     linux.rename(os.path.basename(sys.executable))
     signal.set_wakeup_fd(-1)

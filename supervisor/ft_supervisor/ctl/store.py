@@ -8,6 +8,7 @@ from ft_supervisor import network
 from ft_supervisor.config import command_line, values
 from ft_supervisor.config.rendezvous import PORTS
 from ft_supervisor.errors import BadInput
+from ft_supervisor.processes import file_limit
 from ft_supervisor.rendezvous import store
 
 _STOPS = {signal.SIGTERM, signal.SIGINT}
@@ -23,6 +24,7 @@ def serve(endpoint: str) -> int:
         raise BadInput(f"{host} is not a name or an address of this machine")
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # before the store's threads, which inherit that
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each lost node prints C++ frames
+    file_limit.raise_own()
     port = PORTS["c10d"] if port is None else port
     listener = network.listen_or_refuse(network.interface_for(address), port, f"cannot listen on {endpoint}")
     server = store.serve_tcp_store(listener)

@@ -6,7 +6,7 @@ import signal
 import subprocess
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from ft_supervisor.processes import linux, tree
+from ft_supervisor.processes import file_limit, linux, tree
 from ft_supervisor.processes.loop import Loop
 
 _KEPT_OUTPUT = 65536  # bytes, from the end of the output
@@ -32,6 +32,7 @@ def spawn(
         signal.set_wakeup_fd(-1)
         linux.signal_on_parent_death(signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        file_limit.restore()
         if cpus:
             os.sched_setaffinity(0, cpus)
 
