@@ -26,9 +26,9 @@ from benchmarks.trial import Trial
 from ft_supervisor.config.rendezvous import RendezvousSettings
 from support.nodes import Etcd
 from support.runner import WaitFailed
-from support.simulated_launchers import RANKS, LauncherGroup, analysis_cpu_seconds, c10d_store, launcher_groups
+from support.simulated_launchers import RANKS, LauncherGroup, analysis_cpu_seconds, c10d_store, launcher_groups, on_etcd
 
-Store = Callable[[], contextlib.AbstractContextManager[RendezvousSettings]]
+Store = Callable[[], contextlib.AbstractContextManager[tuple[RendezvousSettings, Etcd | None]]]
 
 _NODES = (16, 64, 256)  # in smaller jobs the growth does not show
 _PROJECTED_NODES = 10_000 // RANKS
@@ -38,24 +38,30 @@ _ROUNDS, _KEEP_ALIVES = "rounds", "keep-alives"
 _UNITS = ("calls", "keys", "bytes")
 _RESTART, _TRAINING = "A killed rank", "A second of training"
 _MOST_LINEAR_GROWTH = 1.25
+_REVISIONS, _MOST_REVISIONS = "revisions a second for each node", 0.03
 
 
 @contextlib.contextmanager
-def _etcd_store() -> Iterator[RendezvousSettings]:
+def _c10d_store() -> Iterator[tuple[RendezvousSettings, None]]:
+    with c10d_store() as store:
+        yield store, None
+
+
+@contextlib.contextmanager
+def _etcd_store() -> Iterator[tuple[RendezvousSettings, Etcd]]:
     with Trial() as trial:
-        host, port = Etcd(lambda _name: trial.new_runner(), members=1, syncs=True).endpoints[0].split(":")
-        yield RendezvousSettings(1, 1, ((host, int(port)),), backend="etcd", is_host=False)
+        etcd = Etcd(lambda _name: trial.new_runner(), members=1, syncs=True)
+        yield on_etcd(etcd.endpoints[0]), etcd
 
 
 def scale(start_store: Store, node_timeout: float, options: Options, recorder: Recorder) -> None:
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     try:
         for nodes in options.size(_NODES, smoke=(16, 24)):
-            with start_store() as store, launcher_groups(options.size(_PROCESSES, smoke=2)) as groups:
-                _measure(
-                    replace(store, min_nodes=nodes - 2, max_nodes=nodes, node_timeout=node_timeout), groups, recorder
-                )
-        with start_store() as store, launcher_groups(2) as groups, ThreadPoolExecutor(2) as pool:
+            with start_store() as (store, etcd), launcher_groups(options.size(_PROCESSES, smoke=2)) as groups:
+                rendezvous = replace(store, min_nodes=nodes - 2, max_nodes=nodes, node_timeout=node_timeout)
+                _measure(rendezvous, etcd, groups, recorder)
+        with start_store() as (store, _), launcher_groups(2) as groups, ThreadPoolExecutor(2) as pool:
             for unit in _UNITS:
                 rates = pool.map(lambda group, unit=unit: group.rate(store, unit, 2.0), groups)
                 recorder.add("rates", {unit: sum(rates)})
@@ -68,7 +74,9 @@ def scale(start_store: Store, node_timeout: float, options: Options, recorder: R
         recorder.check(growth <= _MOST_LINEAR_GROWTH, f"the {unit} of a restart grow with the power {growth:.2f}")
 
 
-def _measure(rendezvous: RendezvousSettings, groups: Sequence[LauncherGroup], recorder: Recorder) -> None:
+def _measure(
+    rendezvous: RendezvousSettings, etcd: Etcd | None, groups: Sequence[LauncherGroup], recorder: Recorder
+) -> None:
     """Take one job through all the events. Each adds one sample of each measure, `nodes` among them."""
     nodes = rendezvous.max_nodes
 
@@ -100,9 +108,13 @@ def _measure(rendezvous: RendezvousSettings, groups: Sequence[LauncherGroup], re
     names = [f"node-{index:04}" for index in range(nodes)]
     shares = {id(group): names[index :: len(groups)] for index, group in enumerate(groups)}
     order = event("The first start", (0, 0, nodes), lambda group: group.add(shares[id(group)], rendezvous))
-    began = time.monotonic()
+    began, revision = time.monotonic(), etcd and etcd.revision
     time.sleep(rendezvous.node_timeout)
-    record(_TRAINING, take_counts(), 0, 1 / (time.monotonic() - began))
+    seconds, more = time.monotonic() - began, {}
+    if etcd:
+        more[_REVISIONS] = rate = (etcd.revision - revision) / seconds / nodes
+        recorder.check(rate <= _MOST_REVISIONS, f"with {nodes} nodes, each writes {rate:.3f} revisions a second")
+    record(_TRAINING, take_counts(), 0, 1 / seconds, **more)
     after = event(_RESTART, (1, 1, nodes), lambda group: group.kill_ranks(order[-1:], 0))
     recorder.check(after == order, f"with {nodes} nodes, a restart has changed their order")
     event("A killed rank on every node", (2, 2, nodes), lambda group: group.kill_ranks(order, 1))
@@ -140,9 +152,12 @@ def _table(part: str, results: Results) -> str:
             f"{large['calls']:,.0f} calls, {number(large['bytes'] / 1e6)} MB, {busy:.2f} s in the store",
         ]
 
+    rows = list(map(row, events))
+    if revisions := events[_TRAINING].get(_REVISIONS):
+        rows.append([f"In training, {_REVISIONS}", *(f"{each:.3f}" for each in revisions), ""])
     head = ["", *(f"{each:g} nodes" for each in nodes), f"**Projection** for {_PROJECTED_NODES:,} nodes"]
     return (
-        f"{markdown(head, map(row, events))}\n\n"
+        f"{markdown(head, rows)}\n\n"
         f"In one second the store served {rates['calls']:,.0f} calls, or {rates['keys']:,.0f} keys, or "
         f"{rates['bytes'] / 1e6:,.0f} MB.\nThe leader took {results.median(part, 'analysis', 'seconds'):.2f} s of CPU "
         f"time to analyse the reports of {_PROJECTED_NODES * RANKS:,} ranks."
@@ -151,7 +166,7 @@ def _table(part: str, results: Results) -> str:
 
 # etcd serves fewer calls. A longer node timeout slows the keep-alives in proportion.
 PARTS = {
-    "scale": functools.partial(scale, c10d_store, RendezvousSettings.node_timeout),
+    "scale": functools.partial(scale, _c10d_store, RendezvousSettings.node_timeout),
     "scale-etcd": functools.partial(scale, _etcd_store, 20.0),
 }
 TABLES = {

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import shutil
 import signal
 import socket
 import textwrap
@@ -184,41 +183,6 @@ def test_an_endpoint_that_cannot_be_reached_is_named(nodes, backend):
     nodes.will_run(f"--rdzv-backend={backend}", "--rdzv-conf=is_host=0,join_timeout=1", "--nnodes=2", *SHELL, "true")
     line = nodes.launch(nodes.new("lonely")).finish(75).last_line
     assert f"cannot reach the store at {nodes.endpoint} in 1 s: Connection refused" in line
-
-
-@pytest.mark.skipif(not (shutil.which("etcd") and shutil.which("openssl")), reason="it needs etcd and openssl")
-def test_an_etcd_that_asks_for_a_certificate_lets_in_only_nodes_that_have_it(nodes, make_job):
-    etcd, url = make_job("etcd"), f"https://{nodes.address}:2379"
-    certificate, key = etcd.folder / "certificate.pem", etcd.folder / "key.pem"
-    making = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:P-256",
-        "-nodes",
-        "-subj",
-        "/O=test",
-    ]
-    etcd.execute(*making, "-addext", f"subjectAltName=IP:{nodes.address}", "-keyout", key, "-out", certificate).finish()
-    etcd.execute(
-        *("etcd", f"--listen-client-urls={url}", f"--advertise-client-urls={url}", "--client-cert-auth"),
-        *(f"--cert-file={certificate}", f"--key-file={key}", f"--trusted-ca-file={certificate}"),
-        f"--listen-peer-urls=http://{nodes.address}:2380",
-    ).wait_for(lambda: "serving client requests" in etcd.stderr)
-    nodes.rendezvous_flags = [
-        "--nnodes=2",
-        "--rdzv-backend=etcd-v2",
-        f"--rdzv-endpoint={nodes.address}",
-        "--rdzv-id=job",
-    ]
-    nodes.will_run(*SHELL, "echo $RANK")
-    trust = f"--rdzv-conf=protocol=https,ca_cert={certificate}"
-    assert "cannot reach the store" in nodes.launch(nodes.new("bare"), f"{trust},join_timeout=1").finish(75).last_line
-    both = [nodes.start(nodes.new(name), f"{trust},ssl_cert={certificate},ssl_cert_key={key}") for name in "ab"]
-    assert [each.finish().stdout for each in both] == ["0\n", "1\n"]
 
 
 def test_nodes_that_disagree_are_told_so_and_a_running_job_is_left_alone(nodes):

@@ -3,12 +3,17 @@
 The network namespaces and the etcd cluster serve the benchmarks too.
 """
 
+import base64
 import contextlib
+import functools
+import http.client
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
+import ssl
 import subprocess
 
 from support.fork_server import NETWORK
@@ -143,22 +148,88 @@ class Network:
 
 
 class Etcd:
-    """A cluster on loopback. `make_runner` takes a name and returns a `Runner`, whose owner ends the member."""
+    """A cluster on loopback. `make_runner` takes a name and returns a `Runner`, whose owner ends the member.
 
-    def __init__(self, make_runner, members=3, syncs=False):
-        addresses = loopback_addresses(members)
+    With `is_https` it asks for a client certificate, and takes `certificates[0]`, which has no CN, and `[1]`.
+    """
+
+    def __init__(self, make_runner, members=3, syncs=False, flags=(), is_https=False):
+        addresses, scheme = loopback_addresses(members), "https" if is_https else "http"
         peers = ",".join(f"m{number}=http://{each}:2380" for number, each in enumerate(addresses))
         self.endpoints = [f"{each}:2379" for each in addresses]
-        self.members = [
-            make_runner(f"etcd-{number}").execute(
-                *("etcd", f"--name=m{number}", f"--initial-cluster={peers}", *["--unsafe-no-fsync"] * (not syncs)),
+        self.members = [make_runner(f"etcd-{number}") for number in range(members)]
+        self._context, self._root = None, None
+        flags = [*flags, *["--unsafe-no-fsync"] * (not syncs), *(self._secure(addresses[0]) if is_https else ())]
+        self._commands = [
+            [
+                *("etcd", f"--name=m{number}", f"--initial-cluster={peers}", *flags),
                 *(f"--{flag}=http://{each}:2380" for flag in ("listen-peer-urls", "initial-advertise-peer-urls")),
-                *(f"--{flag}=http://{each}:2379" for flag in ("listen-client-urls", "advertise-client-urls")),
-            )
+                *(f"--{flag}={scheme}://{each}:2379" for flag in ("listen-client-urls", "advertise-client-urls")),
+            ]
             for number, each in enumerate(addresses)
         ]
+        self._start()
+
+    def restart(self):
         for each in self.members:
-            each.wait_for(lambda each=each: "serving insecure client requests" in each.stderr)
+            each.process.terminate()
+            wait_until(each.has_ended)
+        self._start()
+
+    def call(self, path, **request):
+        """Ask the first member, as root if there are logins. Bytes are encoded as the gateway wants them."""
+        token = self._root and self._post("auth/authenticate", self._root)["token"]
+        return self._post(path, request, token)
+
+    @property
+    def revision(self):
+        return int(self.call("kv/range", key=b"/")["header"]["revision"])
+
+    def stored(self):
+        rows = self.call("kv/range", key=b"\0", range_end=b"\0").get("kvs", ())
+        return {base64.b64decode(row["key"]).decode(): base64.b64decode(row.get("value", "")) for row in rows}
+
+    def require_login(self, user, password):
+        """The user may read and write under /ft/, and nowhere else."""
+        root = {"name": "root", "password": secrets.token_hex(8)}
+        for login in (root, {"name": user, "password": password}):
+            self.call("auth/user/add", **login)
+            self.call("auth/role/add", name=login["name"])
+            self.call("auth/user/grant", user=login["name"], role=login["name"])
+        self.call("auth/role/grant", name=user, perm={"permType": "READWRITE", "key": b"/ft/", "range_end": b"/ft0"})
+        self.call("auth/enable")
+        self._root = root
+
+    def _start(self):
+        for each, command in zip(self.members, self._commands, strict=True):
+            each.execute(*command)
+        for each in self.members:
+            each.wait_for(lambda each=each: re.search(r"serving (insecure )?client (requests|traffic)", each.stderr))
+
+    def _secure(self, address):
+        runner, subjects = self.members[0], {"plain": "/O=test", "named": "/CN=node"}
+        self.certificates = [(runner.folder / f"{name}.pem", runner.folder / f"{name}.key") for name in subjects]
+        for (certificate, key), subject in zip(self.certificates, subjects.values(), strict=True):
+            runner.execute(
+                *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"),
+                *("-subj", subject, "-addext", f"subjectAltName=IP:{address}", "-keyout", key, "-out", certificate),
+            ).finish()
+        (trusted := runner.folder / "trusted.pem").write_text(
+            "".join(each.read_text() for each, _ in self.certificates)
+        )
+        certificate, key = self.certificates[0]
+        self._context = ssl.create_default_context(cafile=certificate)
+        self._context.load_cert_chain(certificate, key)
+        return "--client-cert-auth", f"--cert-file={certificate}", f"--key-file={key}", f"--trusted-ca-file={trusted}"
+
+    def _post(self, path, request, token=None):
+        kind = functools.partial(http.client.HTTPSConnection, context=self._context)
+        with contextlib.closing((kind if self._context else http.client.HTTPConnection)(self.endpoints[0])) as to:
+            body = json.dumps(request, default=lambda value: base64.b64encode(value).decode())
+            to.request("POST", f"/v3/{path}", body, {"Authorization": token} if token else {})
+            answer = json.load(to.getresponse())
+        assert "header" in answer, answer
+        return answer
 
 
 def freeze_node(node):

@@ -9,6 +9,7 @@ import contextlib
 import math
 import multiprocessing
 import random
+import signal
 import threading
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 
 from ft_supervisor import network
 from ft_supervisor.config.rendezvous import RendezvousSettings
+from ft_supervisor.node.open_files import STORE_CONNECTIONS_PER_RANK
 from ft_supervisor.policy.analysis import AnalysisRules, FaultAnalysis, NodeReport
 from ft_supervisor.policy.assignment import JoinTimeouts, NodeReady, assign_ranks
 from ft_supervisor.policy.attribution import Collective, Evidence, StackSample, ThreadStack
@@ -30,9 +32,10 @@ from ft_supervisor.policy.updates import PROTOCOL, AttemptResult, CollectEvidenc
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.rendezvous import codec
 from ft_supervisor.rendezvous.connect import StoreConnector
+from ft_supervisor.rendezvous.etcd import EtcdStore
 from ft_supervisor.rendezvous.handler import NodeEvicted, RendezvousClosed
 from ft_supervisor.rendezvous.multi_node import MultiNodeHandler
-from ft_supervisor.rendezvous.store import Store, serve_tcp_store
+from ft_supervisor.rendezvous.store import Store, connect_tcp_store, serve_tcp_store
 
 RANKS = 8
 TIMEOUT = 120.0
@@ -50,16 +53,23 @@ class CountingStore:
         self._store, self._prefix, self._calls, self._is_plugged = store, prefix, calls, is_plugged
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        def call(key: Any, *value: bytes) -> Any:
+        is_read = method in ("wait", "read_keep_alives", "read_statuses")
+        is_direct = "status" in method and isinstance(self._store, EtcdStore)  # from launcher to launcher
+
+        def size(values: Sequence[Any]) -> int:
+            kept = [each for each in values if not (is_direct or callable(each))]
+            return sum(len(each if isinstance(each, bytes) else codec.encode(each)) for each in kept)
+
+        def call(key: Any, *value: Any) -> Any:
             self._is_plugged.wait()
-            keys = key if method == "wait" else [key]
+            keys = key if is_read else [key]
             is_round = method != "has" and keys[0].removeprefix(self._prefix).startswith(("order/", "answer/"))
-            part, sent = "rounds" if is_round else "keep-alives", sum(map(len, [*keys, *value]))
-            if method != "wait":  # a write counts before others can see it, and a wait for the event that ends it
+            part, sent = "rounds" if is_round else "keep-alives", sum(map(len, keys)) + size(value)
+            if not (is_read or is_direct):  # a write counts before others can see it, and a read once it has ended
                 self._calls.append((part, 1, sent))
             result = getattr(self._store, method)(key, *value)
-            if method == "wait":
-                self._calls.append((part, len(keys), sent + sum(map(len, result))))
+            if is_read:
+                self._calls.append((part, len(keys), sent + size(result)))
             elif method == "put_if_absent":
                 self._calls.append((part, 0, len(result)))
             return result
@@ -109,10 +119,13 @@ def analysis_cpu_seconds(nodes: int) -> float:
 class Launcher:
     """Goes through the rounds as the product's job and monitor do."""
 
-    def __init__(self, name: str, rendezvous: RendezvousSettings, changed: threading.Condition) -> None:
+    def __init__(self, name: str, rendezvous: RendezvousSettings, changed: threading.Condition, connects: bool) -> None:
+        """With `connects`, each rank holds real connections to the ranks' store, which a real launcher must host."""
         self.view: View | None = None  # of the last attempt that it was a member of
         self.exit_reason: str | None = None
+        self.statuses: dict[str, StepStatus] = {}  # as it has last read them, if it is the leader
         self.calls: list[tuple[str, int, int]] = []
+        self._connects = connects
         self.is_plugged = threading.Event()
         self.is_plugged.set()
         self._name, self._rendezvous, self._changed, self._is_broken = name, rendezvous, changed, False
@@ -161,6 +174,9 @@ class Launcher:
                 return outcome
             job_state, self._is_broken = rdzv.job_state, False
             if job_state.is_running and (group_rank := job_state.group_rank_of(rdzv.this_node.id)) is not None:
+                if self._connects:
+                    address, count = job_state.members[0].address, RANKS * STORE_CONNECTIONS_PER_RANK
+                    self._rank_stores = [connect_tcp_store(address, outcome.port) for _ in range(count)]
                 self._show(
                     view=View(job_state.attempt, len(job_state.history), tuple(each.name for each in job_state.members))
                 )
@@ -187,7 +203,7 @@ class Launcher:
             rows = [[rank, *(random.random() for _ in StepStats._fields)] for rank in range(RANKS)]
             rdzv.publish_status(StepStatus(rdzv.job_state.attempt, rows))
             if rdzv.is_leader:
-                rdzv.read_statuses(StepStatus, len)
+                rdzv.read_statuses(StepStatus, lambda found: setattr(self, "statuses", found))
 
 
 class LauncherGroup:
@@ -197,8 +213,16 @@ class LauncherGroup:
         self._launchers: dict[str, Launcher] = {}
         self._changed = threading.Condition()
 
-    def add(self, names: Sequence[str], rendezvous: RendezvousSettings) -> None:
-        self._launchers |= {name: Launcher(name, rendezvous, self._changed) for name in names}
+    def add(self, names: Sequence[str], rendezvous: RendezvousSettings, connects: bool = False) -> None:
+        self._launchers |= {name: Launcher(name, rendezvous, self._changed, connects) for name in names}
+
+    def stop(self, name: str) -> None:
+        """Have this launcher stop the job, as a scheduler's warning does."""
+        launcher = self._launchers[name]
+        launcher._loop.call_soon(lambda: launcher._rdzv.request_stop(signal.SIGUSR1))
+
+    def statuses(self) -> dict[str, StepStatus]:
+        return {node: status for each in self._launchers.values() for node, status in each.statuses.items()}
 
     def kill_ranks(self, names: Sequence[str], attempt: int) -> None:
         for name in self._launchers.keys() & names:
@@ -262,6 +286,11 @@ def c10d_store() -> Iterator[RendezvousSettings]:
         yield RendezvousSettings(1, 1, (("127.0.0.1", server.port),), is_host=False)
     finally:
         del server
+
+
+def on_etcd(endpoint: str, **settings: Any) -> RendezvousSettings:
+    host, port = endpoint.split(":")
+    return replace(RendezvousSettings(1, 1, ((host, int(port)),), backend="etcd", is_host=False), **settings)
 
 
 @contextlib.contextmanager

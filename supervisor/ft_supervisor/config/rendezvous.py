@@ -1,5 +1,6 @@
 """How the nodes of a job find each other, from torchrun's flags."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -22,6 +23,9 @@ class EtcdSettings:
     authority: str | None = None  # files in PEM
     certificate: str | None = None
     key: str | None = None
+    user: str | None = None
+    password_file: str | None = None  # the password itself is in no setting, argument or variable, so none can show it
+    ttl: float = 86400.0  # of the job's keys, once its last node has gone
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ def rendezvous(line: CommandLine, settings: Settings, task: int | None) -> Rende
     interval = options.take(values.duration, None, "keep_alive_interval")
     attempts = options.take(values.integer(1), None, "keep_alive_max_attempt")
     torchruns_timeout = (interval or 5.0) * (attempts or 3) if interval or attempts else None
+    node_timeout = settings.node_timeout or torchruns_timeout or _NODE_TIMEOUT
     join_timeout = options.take(values.duration, 600.0, "join_timeout", "timeout")
     return RendezvousSettings(
         min_nodes,
@@ -91,11 +96,11 @@ def rendezvous(line: CommandLine, settings: Settings, task: int | None) -> Rende
         local_address=flags["local_addr"] and flags["local_addr"].strip("[]"),
         join_timeout=join_timeout,
         last_call=options.take(values.duration_or_zero, 30.0, "last_call_timeout"),
-        node_timeout=settings.node_timeout or torchruns_timeout or _NODE_TIMEOUT,
+        node_timeout=node_timeout,
         store_timeout=options.take(values.duration, 60.0, "read_timeout"),
         checks_command=options.take(values.switch, True, "check_command"),
         runs_once=options.take(values.switch, False, "run_once"),
-        etcd=_etcd(options) if is_etcd else EtcdSettings(),
+        etcd=_etcd(options, node_timeout) if is_etcd else EtcdSettings(),
         ignored_keys=[f"--rdzv-conf {key}" for key in options.left],
     )
 
@@ -122,11 +127,38 @@ def _endpoints(line: CommandLine, is_etcd: bool) -> tuple[tuple[str, int], ...]:
     return tuple((host.strip("[]"), port or PORTS[backend]) for host, port in given)
 
 
-def _etcd(options: _Options) -> EtcdSettings:
-    return EtcdSettings(
+def password_in(path: str) -> str:
+    """Raise ValueError if the file holds none. It is read at each login, so a password can change under a job."""
+    try:
+        with open(values.readable_file(path), encoding="utf-8", newline="") as file:
+            password = file.read().rstrip("\r\n")
+    except (OSError, UnicodeError):
+        password = ""
+    if not password:
+        raise ValueError(f"{path!r} does not hold a password in UTF-8")
+    return password
+
+
+def _password_file(path: str) -> str:
+    if not os.path.isfile(path):
+        raise ValueError("there is no such file")  # its name may be the password, given here by mistake
+    password_in(path)
+    return path
+
+
+def _etcd(options: _Options, node_timeout: float) -> EtcdSettings:
+    settings = EtcdSettings(
         prefix=options.take(str, "", "etcd_prefix"),
         is_https=options.take(values.one_of("http", "https"), "http", "protocol") == "https",
         authority=options.take(values.readable_file, None, "ca_cert", "cacert"),
         certificate=options.take(values.readable_file, None, "ssl_cert", "cert"),
         key=options.take(values.readable_file, None, "ssl_cert_key", "key"),
+        user=options.take(str, None, "user", "username"),
+        password_file=options.take(_password_file, None, "password_file"),
+        ttl=options.take(values.duration, max(EtcdSettings.ttl, node_timeout), "ttl"),
     )
+    if (settings.user is None) != (settings.password_file is None):
+        raise BadInput("--rdzv-conf: a login to etcd needs both user and password_file")
+    if settings.ttl < node_timeout:
+        raise BadInput(f"--rdzv-conf ttl must be at least the node timeout, which is {node_timeout:g} s")
+    return settings

@@ -171,6 +171,8 @@ def pairs(value: str) -> dict[str, str]:
     found = {}
     for pair in filter(str.strip, value.split(",")):
         key, _, item = map(str.strip, pair.partition("="))
+        if re.search(r"passw(or)?d(?![-_]?file)", key, re.IGNORECASE):
+            raise ValueError("a password here would show in `ps` and in logs. Put it in a file, and give password_file")
         if not (key and item):
             raise ValueError(f"{pair!r} is not key=value")
         found[key] = item
@@ -192,6 +194,8 @@ def readable_file(value: str) -> str:
 
 
 def endpoints(value: str) -> list[tuple[str, int | None]]:
+    if "@" in value:  # which is not repeated, since it may hold a password
+        raise ValueError("it takes no login. For etcd, give --rdzv-conf user=NAME,password_file=FILE")
     return [_endpoint(each) for each in value.split(",")] if value.strip() else []
 
 

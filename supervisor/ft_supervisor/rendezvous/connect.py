@@ -15,7 +15,7 @@ from ft_supervisor.processes.loop import in_background
 from ft_supervisor.rendezvous import etcd
 from ft_supervisor.rendezvous.admission import Admission
 from ft_supervisor.rendezvous.handler import RendezvousClosed
-from ft_supervisor.rendezvous.store import C10dStore, Store, StoreLost, serve_tcp_store
+from ft_supervisor.rendezvous.store import AccessDenied, C10dStore, Store, StoreLost, serve_tcp_store
 from ft_worker.protocol import exit_codes
 
 if TYPE_CHECKING:
@@ -72,7 +72,9 @@ class StoreConnector:
                 raise RendezvousClosed(exit_codes.STOPPED, "")
         if not trying.done():
             problem += f" in {timeout:g} s: {self._problem}."
-        elif isinstance(error := trying.exception(), StoreLost):
+        elif isinstance(error := trying.exception(), AccessDenied):
+            raise RendezvousClosed(exit_codes.BAD_INPUT, f"cannot use the store at {settings.name}: {error}.")
+        elif isinstance(error, StoreLost):
             problem += f": {error}."
         else:
             return trying.result()
@@ -104,13 +106,13 @@ class StoreConnector:
                 self._server = serve_tcp_store(listener)
                 if claim:
                     self._server.set(*claim)
+        self.address = settings.local_address or (host if self.hosts_store else self._own_address())
         store: Store
         if settings.backend == "etcd":
-            store = etcd.connect(settings.endpoints, settings.etcd)
+            store = etcd.connect(settings, self.prefix, self.address)
         else:  # the host reaches its own store on loopback, since a pod's name may not resolve before it is ready
             is_anywhere = self.hosts_store and not network.interface_for(host)
             store = C10dStore("127.0.0.1" if is_anywhere else host, port)
-        self.address = settings.local_address or (host if self.hosts_store else self._own_address())
         if admission:
             admission.command.address = self.address
         self.run_id = store.put_if_absent(f"{self.prefix}run", run_id.encode()).decode(errors="replace")

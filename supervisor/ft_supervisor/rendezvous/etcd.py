@@ -1,149 +1,192 @@
-"""The etcd backend, through the JSON gateway of its v3 API. A failed call is made again on the next member."""
+"""The etcd backend. etcd keeps every write until its operator compacts it, so a healthy job writes nothing.
+
+A keep-alive renews an *etcd lease*, which is no write. Such a lease is a timer, and etcd deletes the keys that are
+attached to it when it runs out. Statuses go straight from launcher to launcher, and etcd only says where to ask.
+
+| Key, besides those in `store_client.py` | Holds |
+|---|---|
+| `lease` | The long lease, which all nodes renew. It has all keys but the next two, so they all go at once |
+| `beat/NODE/alive` | Nothing. It is on the node's short lease |
+| `notes/NODE` | Where the node's `StatusPort` is. It is on the short lease too |
+"""
 
 import base64
 import contextlib
-import http.client
-import json
-import random
-import ssl
+import functools
 import time
-import urllib.parse
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ft_supervisor.config.rendezvous import EtcdSettings
-from ft_supervisor.rendezvous.store import StoreLost
+from ft_supervisor.config.rendezvous import RendezvousSettings
+from ft_supervisor.policy.node_failures import KeepAlive, time_to_live
+from ft_supervisor.processes.loop import in_background
+from ft_supervisor.rendezvous import codec, etcd_gateway, status_port
+from ft_supervisor.rendezvous.etcd_gateway import Gateway, LeaseExpired
+from ft_supervisor.rendezvous.store import StoreLost, keep_alive_in
 
-_MEMBER_TIMEOUT = 1.5  # with one member. An election takes one to two seconds
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
-# gRPC's codes for which no other member would answer differently: a bad request, no right, no space, no login.
-_FINAL = {3, 7, 8, 16}
-_FAILURES = (OSError, http.client.HTTPException, ValueError, LookupError)
+_RENEWALS_PER_TTL = 10  # of the long lease
+_MAX_OPERATIONS = 128  # in one transaction, on etcd's default settings
 
 
 @dataclass
-class _Cluster:
-    """Shared by a launcher's connections, so that one finds a living member for all."""
+class _Shared:
+    """What a launcher's connections have in common."""
 
-    members: list[tuple[str, int]]
-    context: ssl.SSLContext | None
-    identity: str | None = None
-    turn: int = 0
+    prefix: str
+    address: str  # of this node
+    short_ttl: int
+    long_lease: str
+
+    @functools.cached_property
+    def port(self) -> status_port.StatusPort:
+        return status_port.StatusPort(self.address)
 
 
-def connect(endpoints: Sequence[tuple[str, int]], options: EtcdSettings) -> "EtcdStore":
-    """Raise OSError if no member answers. One that answers lists the other members."""
-    context = None
-    if options.is_https:
-        context = ssl.create_default_context(cafile=options.authority)
-        if options.certificate:
-            context.load_cert_chain(options.certificate, options.key)
-    cluster = _Cluster(list(endpoints), context)
-    store = EtcdStore(cluster)
-    for left in reversed(range(len(endpoints))):
-        try:
-            answer = store.request_once("cluster/member/list", {})
-        except _FAILURES as error:
-            if not left:
-                raise error if isinstance(error, OSError) else OSError("it does not answer as etcd's v3 API") from None
-        else:
-            break
-    urls = [urllib.parse.urlsplit(url) for member in answer["members"] for url in member.get("clientURLs", ())]
-    others = [(url.hostname, url.port or 2379) for url in urls if url.scheme == ("https" if context else "http")]
-    cluster.members += [each for each in others if each not in cluster.members and each[0] not in (None, "0.0.0.0")]
+def connect(settings: RendezvousSettings, prefix: str, address: str) -> "EtcdStore":
+    """Raise OSError if no member answers."""
+    gateway = etcd_gateway.connect(settings.endpoints, settings.etcd)
+    store = EtcdStore(gateway, _Shared(prefix, address, time_to_live(settings.node_timeout), ""))
+    store.share_long_lease(round(settings.etcd.ttl))
     return store
 
 
 class EtcdStore:
-    def __init__(self, cluster: _Cluster) -> None:
-        self._cluster, self._turn = cluster, cluster.turn
-        self._connection: http.client.HTTPConnection | None = None
+    def __init__(self, gateway: Gateway, shared: _Shared) -> None:
+        self._gateway, self._shared = gateway, shared
+        self._short_lease: str | None = None
+        self._on_short_lease: dict[str, bytes] = {}
+        self._last_keep_alive: KeepAlive | None = None
+        self._statuses: dict[str, bytes] = {}  # the last that each node has given
+
+    def share_long_lease(self, ttl: int) -> None:
+        """Find or make it, and renew it for as long as this process lives."""
+        key, shared = f"{self._shared.prefix}lease", self._shared
+        while not (shared.long_lease and (granted := self._renew(shared.long_lease))):
+            if not (lease := self._read([key]).get(key)):
+                shared.long_lease = own = self._grant(ttl)
+                if (lease := self.put_if_absent(key, own.encode())) != own.encode():
+                    with contextlib.suppress(LeaseExpired):
+                        self._gateway.request("lease/revoke", {"ID": own})
+            shared.long_lease = lease.decode()
+
+        def keep_renewing(store: EtcdStore) -> None:
+            time.sleep(granted / _RENEWALS_PER_TTL)
+            while store._renew(shared.long_lease):
+                time.sleep(granted / _RENEWALS_PER_TTL)
+
+        # The job's own calls meet a refusal too, and report it.
+        in_background("etcd-lease", lambda: keep_renewing(self.new_connection()), catches=(StoreLost,))
 
     def put(self, key: str, value: bytes) -> None:
-        self._request("kv/put", {"key": _encoded(key), "value": _encoded(value)})
+        self._gateway.request("kv/put", _put(key, value, self._shared.long_lease))
 
     def put_if_absent(self, key: str, value: bytes) -> bytes:
         where = {"key": _encoded(key)}
         request = {
             "compare": [{**where, "target": "CREATE", "result": "EQUAL", "create_revision": 0}],
-            "success": [{"request_put": {**where, "value": _encoded(value)}}],
+            "success": [{"request_put": _put(key, value, self._shared.long_lease)}],
             "failure": [{"request_range": where}],
         }
-        answer = self._request("kv/txn", request)
+        answer = self._gateway.request("kv/txn", request)
         return value if answer.get("succeeded") else _values(answer["responses"][0]["response_range"]["kvs"])[key]
 
     def has(self, key: str) -> bool:
-        return bool(self._request("kv/range", {"key": _encoded(key), "keys_only": True}).get("kvs"))
+        return bool(self._rows({"key": _encoded(key), "keys_only": True}))
 
     def wait(self, keys: Sequence[str]) -> list[bytes]:
-        span, wanted = {"key": _encoded(min(keys)), "range_end": _encoded(max(keys) + "\0")}, set(keys)
+        span, wanted = _span(keys), set(keys)
         while True:
-            answer = self._request("kv/range", span)
+            answer = self._gateway.request("kv/range", span)
             found = _values(answer.get("kvs", ()))
             if not wanted <= found.keys():
-                self._watch(span | {"start_revision": str(int(answer["header"]["revision"]) + 1)}, wanted, found)
+                for events in self._gateway.watch(span | {"start_revision": int(answer["header"]["revision"]) + 1}):
+                    found |= _values([each["kv"] for each in events if each.get("type") != "DELETE"])
+                    if wanted <= found.keys():
+                        break
             if wanted <= found.keys():
                 return [found[key] for key in keys]
 
     def count(self, key: str) -> int:
-        answer = self._request("kv/put", {"key": _encoded(key), "prev_kv": True})
+        answer = self._gateway.request("kv/put", _put(key, b"", self._shared.long_lease) | {"prev_kv": True})
         return int(answer.get("prev_kv", {}).get("version", 0)) + 1
 
     def delete(self, key: str) -> None:
-        self._request("kv/deleterange", {"key": _encoded(key)})
+        self._gateway.request("kv/deleterange", {"key": _encoded(key)})
+
+    def delete_older(self, key: str, may_go: Callable[[str], bool]) -> None:
+        prefix = self._shared.prefix
+        rows = self._rows(_span([prefix, f"{prefix}~"]) | {"keys_only": True})
+        revision = next((int(row["mod_revision"]) for row in rows if _key_of(row) == key), 0)
+        # A key with no lease would outlast the others, so it belongs to a log that must stay whole.
+        older = [row for row in rows if "lease" in row and int(row["mod_revision"]) < revision]
+        deletions = [{"request_delete_range": {"key": row["key"]}} for row in older if may_go(_key_of(row))]
+        for first in range(0, len(deletions), _MAX_OPERATIONS):
+            self._gateway.request("kv/txn", {"success": deletions[first : first + _MAX_OPERATIONS]})
+
+    def keep_alive(self, key: str, keep_alive: KeepAlive) -> bool:
+        last, self._last_keep_alive = self._last_keep_alive, keep_alive
+        is_stuck = last is not None and last.count == keep_alive.count
+        has_lapsed = not is_stuck and not (self._short_lease and self._renew(self._short_lease))
+        # With the new count, a reader can tell that the node was back between two lapses.
+        if has_lapsed or last != replace(keep_alive, count=last.count if last else 0):
+            self.put(key, codec.encode(keep_alive))
+        while has_lapsed:
+            self._short_lease = lease = self._grant(self._shared.short_ttl)
+            values = self._on_short_lease | {f"{key}/alive": b""}
+            with contextlib.suppress(LeaseExpired):
+                puts = [{"request_put": _put(*each, lease)} for each in values.items()]
+                self._gateway.request("kv/txn", {"success": puts})
+                break
+        return has_lapsed
+
+    def read_keep_alives(self, keys: Sequence[str]) -> list[KeepAlive]:
+        found = self._read([min(keys), f"{max(keys)}/alive"])
+        return [replace(keep_alive_in(found.get(key, b"")), is_renewed=f"{key}/alive" in found) for key in keys]
+
+    def publish_status(self, key: str, status: bytes) -> None:
+        self._shared.port.status = status
+        self._on_short_lease[key] = codec.encode(self._shared.port.endpoint)
+
+    def read_statuses(self, keys: Sequence[str]) -> list[bytes]:
+        found = self._read(keys)
+        fresh = status_port.ask_each([found.get(key, b"") for key in keys])
+        self._statuses = {key: new or self._statuses.get(key, b"") for key, new in zip(keys, fresh, strict=True)}
+        return [self._statuses[key] for key in keys]
 
     def new_connection(self) -> "EtcdStore":
-        return EtcdStore(self._cluster)
+        return EtcdStore(self._gateway.new_connection(), self._shared)
 
-    def request_once(self, path: str, request: Mapping[str, object]) -> Any:
-        cluster = self._cluster
-        try:
-            if self._connection is None or self._turn != cluster.turn:
-                self._turn, self._connection = cluster.turn, self._open()
-            self._connection.request("POST", f"/v3/{path}", json.dumps(request).encode())
-            if not isinstance(answer := json.load(self._connection.getresponse()), dict):
-                raise ValueError("its answer is no JSON object")
-            if answer.get("code") in _FINAL:
-                raise StoreLost(f"it refuses: {answer.get('message') or answer.get('error')}")
-            cluster.identity = cluster.identity or answer["header"]["cluster_id"]
-            if answer["header"]["cluster_id"] != cluster.identity:
-                raise ConnectionError("it belongs to another cluster")
-        except _FAILURES:
-            self._connection, cluster.turn = None, max(cluster.turn, self._turn + 1)
-            raise
-        return answer
+    def _read(self, keys: Sequence[str]) -> dict[str, bytes]:
+        """Return what there is from the lowest of these keys to the highest."""
+        return _values(self._rows(_span(keys)))
 
-    def _request(self, path: str, request: Mapping[str, object]) -> Any:
-        """Try until a member answers. `membership.Lease` decides when the store counts as lost."""
-        pause = _FIRST_PAUSE
-        while True:
-            with contextlib.suppress(*_FAILURES):
-                return self.request_once(path, request)
-            time.sleep(random.uniform(0, pause))  # or all nodes of a large job would come back at once
-            pause = min(2 * pause, _LONGEST_PAUSE)
+    def _rows(self, request: dict[str, object]) -> Any:
+        return self._gateway.request("kv/range", request).get("kvs", ())
 
-    def _watch(self, request: dict[str, str], wanted: set[str], found: dict[str, bytes]) -> None:
-        """Add to `found`. It returns after a while with no event, since a member that is cut off would be as quiet."""
-        with contextlib.suppress(*_FAILURES), contextlib.closing(self._open()) as connection:
-            connection.request("POST", "/v3/watch", json.dumps({"create_request": request}).encode())
-            for line in connection.getresponse():
-                events = json.loads(line)["result"].get("events", ())
-                found |= _values([each["kv"] for each in events if each.get("type") != "DELETE"])
-                if wanted <= found.keys():
-                    return
+    def _grant(self, ttl: int) -> str:
+        return str(self._gateway.request("lease/grant", {"TTL": ttl})["ID"])
 
-    def _open(self) -> http.client.HTTPConnection:
-        cluster = self._cluster
-        host, port = cluster.members[cluster.turn % len(cluster.members)]
-        if cluster.context:
-            return http.client.HTTPSConnection(host, port, timeout=_MEMBER_TIMEOUT, context=cluster.context)
-        return http.client.HTTPConnection(host, port, timeout=_MEMBER_TIMEOUT)
+    def _renew(self, lease: str) -> int:
+        """Return the seconds that it has now, which are 0 if it has run out."""
+        return max(int(self._gateway.request("lease/keepalive", {"ID": lease}).get("TTL", 0)), 0)
+
+
+def _put(key: str, value: bytes, lease: str) -> dict[str, object]:
+    return {"key": _encoded(key), "value": _encoded(value), "lease": lease}
+
+
+def _span(keys: Sequence[str]) -> dict[str, object]:
+    return {"key": _encoded(min(keys)), "range_end": _encoded(max(keys) + "\0")}
 
 
 def _encoded(value: str | bytes) -> str:
     return base64.b64encode(value.encode() if isinstance(value, str) else value).decode()
 
 
+def _key_of(row: dict[str, str]) -> str:
+    return base64.b64decode(row["key"]).decode()
+
+
 def _values(rows: Sequence[dict[str, str]]) -> dict[str, bytes]:
-    return {base64.b64decode(row["key"]).decode(): base64.b64decode(row.get("value", "")) for row in rows}
+    return {_key_of(row): base64.b64decode(row.get("value", "")) for row in rows}

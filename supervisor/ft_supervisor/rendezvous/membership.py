@@ -59,10 +59,9 @@ class Membership:
         self._queue_head = -1, 0.0  # the last ticket that was dealt with, and since when
 
     def note_poll(self, poll: PollResult) -> None:
-        before = self._detector.keep_alives
-        if self.job_state and any(before.get(node, new).count < new.count for node, new in poll.keep_alives.items()):
-            self._seen_alive = self.job_state.job_id
         self._detector.note(poll.keep_alives, poll.read_at)
+        if self.job_state and self._detector.has_seen_life:
+            self._seen_alive = self.job_state.job_id
         self._poll = poll
         self._has_caught_up |= poll.is_current
 

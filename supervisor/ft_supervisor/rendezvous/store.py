@@ -1,10 +1,14 @@
 """The key-value store through which nodes agree, and its c10d backend, torch's TCPStore. `etcd.py` has the other."""
 
+import contextlib
 import secrets
 import socket
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from ft_supervisor.policy.node_failures import KeepAlive
+from ft_supervisor.rendezvous import codec
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
@@ -17,6 +21,10 @@ _IDENTITY = "ft/store"
 
 class StoreLost(Exception):
     """The store is gone for good, or cannot be used. The text says why."""
+
+
+class AccessDenied(StoreLost):
+    """The store does not let this node in, with the login and the certificate that it was given."""
 
 
 class Store(Protocol):
@@ -37,8 +45,28 @@ class Store(Protocol):
 
     def delete(self, key: str) -> None: ...
 
+    def delete_older(self, key: str, may_go: Callable[[str], bool]) -> None:
+        """Delete the keys that were last written before `key` and that may go, if this store knows their order."""
+
+    def keep_alive(self, key: str, keep_alive: KeepAlive) -> bool:
+        """Return True if the node may have been away for so long that `delete_older` has taken its keys."""
+
+    def read_keep_alives(self, keys: Sequence[str]) -> list[KeepAlive]: ...
+
+    def publish_status(self, key: str, status: bytes) -> None:
+        """Call it before the first `keep_alive`, on the same connection."""
+
+    def read_statuses(self, keys: Sequence[str]) -> list[bytes]:
+        """One that cannot be had is empty, or the last that this connection has read."""
+
     def new_connection(self) -> "Store":
         """Return a connection for another thread."""
+
+
+def keep_alive_in(value: bytes) -> KeepAlive:
+    with contextlib.suppress(ValueError):
+        return codec.decode(value, KeepAlive)
+    return KeepAlive()  # its count stands still, so the node will be lost
 
 
 def serve_tcp_store(listener: socket.socket) -> "TCPStore":
@@ -96,6 +124,18 @@ class C10dStore:
 
     def delete(self, key: str) -> None:
         self._call(lambda: self._client.delete_key(key))
+
+    def delete_older(self, key: str, may_go: Callable[[str], bool]) -> None:
+        """This store does not know the order. Its keys go with its process."""
+
+    def keep_alive(self, key: str, keep_alive: KeepAlive) -> bool:
+        self.put(key, codec.encode(keep_alive))
+        return False
+
+    def read_keep_alives(self, keys: Sequence[str]) -> list[KeepAlive]:
+        return list(map(keep_alive_in, self.wait(keys)))
+
+    publish_status, read_statuses = put, wait
 
     def new_connection(self) -> "C10dStore":
         return C10dStore(*self._address, self._identity)

@@ -14,7 +14,6 @@ Nodes of other releases use the same keys, so their names are pinned.
 | `tickets`, `card/N` | The last ticket, and the join request of each |
 """
 
-import contextlib
 import functools
 import queue
 import random
@@ -26,11 +25,11 @@ from typing import TypeVar
 
 from ft_supervisor.policy.node_failures import KeepAlive
 from ft_supervisor.processes.loop import Loop, in_background
-from ft_supervisor.rendezvous import codec
 from ft_supervisor.rendezvous.store import Store, StoreLost
 
 NOTHING = b"null"
 _LOG, _KEEP_ALIVE, _STATUS, _JOIN_REQUEST = "order", "beat", "notes", "card"
+_OF_ONE_JOB = (_LOG, _KEEP_ALIVE, _JOIN_REQUEST, "answer", "command")
 _TIME_FOR_REQUESTS = 0.25  # in one poll. A leader that read a long queue to its end would be taken for lost
 _PAUSE = 0.5
 _T = TypeVar("_T")
@@ -69,14 +68,15 @@ class StoreClient:
         self.plan = plan
         self._store, self._prefix, self._node, self._loop, self._callbacks = store, prefix, node, loop, callbacks
         self._next: int | None = None  # the first entry that the loop has not been sent
+        self._last_entry: str | None = None
         self._last_answer: str | None = None
-        self._tasks, self._waits = queue.SimpleQueue[_Task | None](), queue.SimpleQueue[_Task | None]()
+        self._tasks, self._waits, self._status_reads = (queue.SimpleQueue[_Task | None]() for _ in range(3))
         self._is_poll_due, self._has_polled, self._has_left = threading.Event(), threading.Event(), threading.Event()
         self._is_open, self._is_leaving = True, False
         self._start("follow", self._follow_log)
         self._start("keep-alive", self._keep_polling)
-        self._start("send", functools.partial(self._work, self._tasks))
-        self._start("collect", functools.partial(self._work, self._waits))
+        for name, tasks in {"send": self._tasks, "collect": self._waits, "statuses": self._status_reads}.items():
+            self._start(name, functools.partial(self._work, tasks))
 
     def run(self, work: Callable[[Store], _T], then: Callable[[_T], None] | None = None) -> None:
         """Queue `work` for the sending thread. `then` gets its result in the event loop."""
@@ -85,7 +85,10 @@ class StoreClient:
     def propose(self, position: int, entry: bytes, is_start: bool) -> None:
         def write(store: Store) -> None:
             if store.put_if_absent(self._key(_LOG, position), entry) == entry and is_start:
+                (before,) = store.wait([self._key("start")])
                 store.put(self._key("start"), b"%d" % position)
+                if int(before) < position:  # the job before stays, since nodes that start now may be reading its log
+                    store.delete_older(self._key(_LOG, int(before)), self._may_be_of_an_old_job)
 
         self.run(write)
 
@@ -117,7 +120,8 @@ class StoreClient:
         self.run(lambda store: store.put_if_absent(self._key(_JOIN_REQUEST, ticket), NOTHING))
 
     def read_statuses(self, nodes: Sequence[str], then: Callable[[list[bytes]], None]) -> None:
-        self.run(lambda store: store.wait([self._key(_STATUS, node) for node in nodes]), then)
+        keys = [self._key(_STATUS, node) for node in nodes]
+        self._status_reads.put(lambda store: self._hand_over(then, store.read_statuses(keys)))
 
     def forget_run(self) -> None:
         """Delete the run id, so that the next job without an id does not resume from this one's run folder."""
@@ -135,22 +139,27 @@ class StoreClient:
 
         if self._is_open:
             self._is_open = False
-            for tasks, last in ((self._tasks, leave), (self._tasks, None), (self._waits, None)):
-                tasks.put(last)
+            self._tasks.put(leave)
+            for tasks in (self._tasks, self._waits, self._status_reads):
+                tasks.put(None)
             self._has_left.wait(timeout)
 
     def _key(self, *parts: object) -> str:
         return self._prefix + "/".join(map(str, parts))
 
+    def _may_be_of_an_old_job(self, key: str) -> bool:
+        kind, *_, last = key.removeprefix(self._prefix).partition("/")
+        return kind in _OF_ONE_JOB and not last.endswith(self._node)
+
     def _hand_over(self, callback: Callable[..., None], *arguments: object) -> None:
         self._loop.call_soon(lambda: callback(*arguments) if self._is_open else None)
 
-    def _start(self, name: str, work: _Task) -> None:
-        """Start a thread with its own connection. An exception that is not about the store ends the job."""
+    def _start(self, name: str, work: Callable[[], None]) -> None:
+        """Start a thread, which makes its own connection. An exception that is not about the store ends the job."""
 
         def run() -> None:
             try:
-                work(self._connect())
+                work()
             except (StoreLost, OSError, ValueError) as error:
                 self._has_left.set()
                 self._hand_over(self._callbacks.on_store_lost, getattr(error, "strerror", None) or str(error))
@@ -167,27 +176,35 @@ class StoreClient:
                     raise
                 time.sleep(random.uniform(0, _PAUSE))
 
-    def _work(self, tasks: "queue.SimpleQueue[_Task | None]", store: Store) -> None:
+    def _work(self, tasks: "queue.SimpleQueue[_Task | None]") -> None:
         self._has_polled.wait()  # other nodes wait for the keep-alive of any node that they learn of
+        store = None  # until it is needed, since most nodes never collect answers or read statuses
         while task := tasks.get():
-            task(store)
+            task(store := store or self._connect())
 
-    def _follow_log(self, store: Store) -> None:
+    def _follow_log(self) -> None:
+        store = self._connect()
         self._next = position = int(store.put_if_absent(self._key("start"), b"1"))
         while self._is_open:
-            (entry,) = store.wait([self._key(_LOG, position)])
+            (entry,) = store.wait([key := self._key(_LOG, position)])
+            self._last_entry = key
             self._hand_over(self._callbacks.on_entry, position, entry, time.monotonic())
             self._next = position = position + 1
 
-    def _keep_polling(self, store: Store) -> None:
-        count, status = 0, None
+    def _keep_polling(self) -> None:
+        store, count, status = self._connect(), 0, None
+        entry: str | None = None
         while True:
             self._is_poll_due.clear()
             plan, sent_at, is_last = self.plan, time.monotonic(), self._is_leaving
             if status != plan.status:
-                store.put(self._key(_STATUS, self._node), status := plan.status)
+                store.publish_status(self._key(_STATUS, self._node), status := plan.status)
             count += not self._loop.is_stuck()  # a launcher that waits for a hung disk must be left behind
-            store.put(self._key(_KEEP_ALIVE, self._node), codec.encode(KeepAlive(count, plan.finished, is_last)))
+            # In a log that has been deleted a node would find no news, and would believe that it is still a member.
+            read_before, entry = entry, self._last_entry
+            was_away = store.keep_alive(self._key(_KEEP_ALIVE, self._node), KeepAlive(count, plan.finished, is_last))
+            if was_away and read_before and not store.has(read_before):
+                raise StoreLost("later jobs have replaced this one while this node was away")
             self._has_polled.set()
             if is_last:
                 self._has_left.set()
@@ -197,11 +214,8 @@ class StoreClient:
 
     def _read(self, store: Store, plan: PollPlan, sent_at: float) -> PollResult:
         is_current = self._next is not None and not store.has(self._key(_LOG, self._next))
-        values = store.wait([self._key(_KEEP_ALIVE, node) for node in plan.watched]) if plan.watched else []
-        keep_alives, requests, ticket = dict.fromkeys(plan.watched, KeepAlive()), {}, plan.tickets
-        for node, value in zip(plan.watched, values, strict=True):
-            with contextlib.suppress(ValueError):  # its count then stands still, so the node will be lost
-                keep_alives[node] = codec.decode(value, KeepAlive)
+        found = store.read_keep_alives([self._key(_KEEP_ALIVE, node) for node in plan.watched]) if plan.watched else []
+        keep_alives, requests, ticket = dict(zip(plan.watched, found, strict=True)), {}, plan.tickets
         until = time.monotonic() + _TIME_FOR_REQUESTS
         while ticket is not None and store.has(self._key(_JOIN_REQUEST, ticket := ticket + 1)):
             (requests[ticket],) = store.wait([self._key(_JOIN_REQUEST, ticket)])

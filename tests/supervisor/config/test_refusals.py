@@ -19,6 +19,8 @@ CASES = [
     ("--signals-to-handle SIGKILL train.py", "cannot be used to stop"),
     ("--nnodes 2 --standalone train.py", "--standalone runs one node"),
     ("--nnodes 2 --node-rank 2 train.py", "needs more nodes than --nnodes 2"),
+    ("--nnodes 2 --rdzv-backend etcd --rdzv-conf user=ft train.py", "needs both user and password_file"),
+    ("--nnodes 2 --rdzv-backend etcd --rdzv-conf ttl=1 train.py", "at least the node timeout, which is 5 s"),
     ("--standalone", "no script was given"),
     ("trian.py", "did you mean train.py?"),
     ("-m trian", "no module 'trian'"),
@@ -37,3 +39,18 @@ def test_a_mistake_is_refused_in_one_line_and_nothing_is_written(tmp_path, monke
         job_spec(arguments.split(), {})
     assert cause in str(refusal.value) and "\n" not in str(refusal.value)
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--rdzv-conf=user=ft,password=sesame",
+        "--rdzv-conf=etcd_password=open,sesame",
+        "--rdzv-conf=user=ft,password_file=sesame",
+        "--rdzv-endpoint=https://ft:sesame@etcd:2379",
+    ],
+)
+def test_a_password_on_the_command_line_is_refused_and_not_repeated(flag):
+    with pytest.raises(BadInput, match="password_file") as refusal:
+        job_spec(["--nnodes=2", "--rdzv-backend=etcd", flag, __file__], {})
+    assert "sesame" not in str(refusal.value)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ft_supervisor.policy.node_failures import KeepAlive, NodeFailureDetector
+from ft_supervisor.policy.node_failures import KeepAlive, NodeFailureDetector, time_to_live
 
 
 def test_a_node_is_late_and_then_silent_once_its_keep_alive_stands_still():
@@ -29,3 +29,21 @@ def test_silence_takes_a_whole_timeout_and_several_readings_however_long_the_rea
         detector.note({"a": KeepAlive(count)}, now)
         alike.append(now)
         assert not detector.is_silent("a") or (len(alike) > 5 and now - alike[0] >= 5.0 - 1e-6)
+
+
+@pytest.mark.parametrize("timeout", [5.0, 10.0, 20.0, 600.0])
+def test_on_etcd_a_node_is_silent_at_the_timeout_counted_from_its_last_renewal(timeout):
+    detector, period = NodeFailureDetector(timeout), timeout / 10
+    for reading in range(11):
+        detector.note({"a": KeepAlive(1, is_renewed=reading * period < time_to_live(timeout))}, reading * period)
+        assert detector.is_silent("a") == (reading == 10)
+        assert not detector.has_seen_life  # a dead node's lease lasts that long too
+
+
+def test_on_etcd_a_lease_that_lasts_shows_life_and_one_that_was_made_again_ends_the_silence():
+    detector = NodeFailureDetector(5.0)
+    for reading in range(20):
+        readings = {"lives": KeepAlive(1, is_renewed=True), "was back": KeepAlive(reading // 5, is_renewed=False)}
+        detector.note(readings, reading / 2)
+        assert not any(map(detector.is_silent, readings))
+    assert detector.has_seen_life

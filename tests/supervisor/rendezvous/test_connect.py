@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from ft_supervisor.config.rendezvous import EtcdSettings, RendezvousSettings
-from ft_supervisor.rendezvous import etcd
+from ft_supervisor.rendezvous import etcd, etcd_gateway
 from ft_supervisor.rendezvous.connect import StoreConnector
 from ft_supervisor.rendezvous.handler import RendezvousClosed
 from ft_supervisor.rendezvous.store import StoreLost
@@ -36,4 +36,4 @@ def test_an_endpoint_that_answers_with_other_json_is_no_etcd():
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
         with pytest.raises(OSError, match="does not answer as etcd"):
-            etcd.connect([server.server_address], EtcdSettings())
+            etcd_gateway.connect([server.server_address], EtcdSettings())

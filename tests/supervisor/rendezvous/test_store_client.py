@@ -10,7 +10,7 @@ PROGRAM = """
 
     class Store:
         new_connection = lambda self: self
-        put = has = lambda *_: False
+        publish_status = keep_alive = has = lambda *_: False
         put_if_absent = lambda _, key, value: value
         wait = lambda *_: threading.Event().wait()
         def delete(self, key):
