@@ -9,20 +9,27 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 
+import msgspec
+
 from ft_supervisor.agent.shutdown import ExitStatus
 from ft_supervisor.events import schema
 from ft_supervisor.node.node import Node
-from ft_supervisor.policy import requeues
+from ft_supervisor.policy import requeues, stops
 from ft_supervisor.policy.requeues import Decision, SlurmJobState
 from ft_supervisor.processes import spawn
 from ft_supervisor.processes.loop import Loop
+from ft_supervisor.ranks.group import RankGroup
+from ft_supervisor.ranks.rank import Rank
 from ft_worker.protocol import exit_codes
 
-_FIELDS = ("State", "Reason", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt", "BatchFlag", "Requeue")
+_FIELDS = ("State", "Reason", "TimeLeft", "TimeLimit", "PreemptTime", "RestartCnt", "BatchFlag", "Requeue", "EndTime")
 _COMMAND_TIMEOUT = 30.0
 _MIN_INTERVAL, _MAX_INTERVAL, _QUERIES_A_JOB = 5.0, 300.0, 50
 _HEAD_START = 30.0  # seconds before the launchers other than the leader first ask Slurm
-_BEYOND_THE_GRACE = 30.0  # seconds of the default margin that are for the last save and the requeue
+_CHECK_INTERVAL = 1.0
+_TIME_A_SAVE_AT = 0.1  # the part of the limit after which a job that has not saved yet does so
+_SAME_SIGNAL = 0.1  # seconds in which copies of one signal arrive
+_TIME_TO_REQUEUE, _SHARE_TO_REQUEUE = 3.0, 0.1  # of KillWait
 _TRIES, _BETWEEN_TRIES = 3, 2.0
 _CANNOT_RESUME = (
     "it may train from the start again and overwrite what it has saved. "
@@ -41,7 +48,7 @@ class Controller:
         # A user's defaults for squeue could hide the job, and SLURM_CLUSTERS could name another cluster's.
         self._environment = {
             key: value for key, value in environment.items() if not key.startswith(("SQUEUE_", "SLURM_CLUSTERS"))
-        }
+        } | {"SLURM_TIME_FORMAT": "%s"}
 
     @property
     def can_requeue(self) -> bool:
@@ -56,6 +63,15 @@ class Controller:
 
         fields = ",".join(f"{field}:|" for field in _FIELDS)
         self._run(["squeue", "--noheader", "--states=all", f"--jobs={self.job}", f"--Format={fields}"], on_output)
+
+    def ask_for_kill_wait(self, on_answer: Callable[[float], None]) -> None:
+        """Call back with the seconds between Slurm's last SIGTERM and its SIGKILL, unless it does not say."""
+
+        def on_output(lines: list[str], _problem: str | None) -> None:
+            if match := re.search(r"^KillWait\s*= (\d+)", "\n".join(lines), re.MULTILINE):
+                on_answer(float(match[1]))
+
+        self._run(["scontrol", "show", "config"], on_output)
 
     def requeue(self, on_answer: Callable[[str | None], None]) -> None:
         """Call back with the problem, if any. Slurm then sends SIGTERM to every process of the job."""
@@ -80,7 +96,7 @@ class Controller:
 
 def _parse(line: str) -> SlurmJobState | None:
     try:
-        state, reason, left, limit, preempted_at, restarts, batch, requeue, _ = map(str.strip, line.split("|"))
+        state, reason, left, limit, preempted_at, restarts, batch, requeue, end, _ = map(str.strip, line.split("|"))
         return SlurmJobState(
             state=state,
             reason=reason,
@@ -90,6 +106,7 @@ def _parse(line: str) -> SlurmJobState | None:
             restarts=int(restarts),
             is_batch=int(batch) > 0,
             allows_requeue=int(requeue) > 0,
+            ends_at=int(end) if end.isdecimal() else math.inf,
         )
     except ValueError:
         return None
@@ -108,41 +125,129 @@ class TimeLimit:
 
     def __init__(self, node: Node, controller: Controller, end_time: str, is_leader: bool) -> None:
         """The controller serves a whole cluster, so only the leader keeps asking. The others are its fallback."""
-        margin, rendezvous = node.spec.settings.time_limit_margin, node.spec.rendezvous
-        self.margin = node.spec.grace + _BEYOND_THE_GRACE if margin is None else margin
+        self.margin = 0.0  # as of the last look
+        self.ends_at = int(end_time) if end_time.isdecimal() else math.inf
+        self.has_stopped_the_job = False
         self._node, self._controller, self._is_leader = node, controller, is_leader
-        self._ends_at = int(end_time) if end_time.isdecimal() else math.inf
-        self._is_first = True
-        if self.margin and is_leader:
-            self._ask()
-        elif self.margin:
-            node.loop.after(_HEAD_START + random.uniform(0, rendezvous.max_nodes / 5 if rendezvous else 0), self._ask)
+        self._limit = self._first_limit = math.inf
+        self._is_asking = False
+        self._asked_to_save: RankGroup | None = None
+        rendezvous = node.spec.rendezvous
+        spread = random.uniform(0, rendezvous.max_nodes / 5 if rendezvous else 0)
+        self._ask_at = time.monotonic() + (0 if is_leader else _HEAD_START + spread)
+        if given := node.spec.settings.time_limit_margin:
+            node.saves.warn_of_saves_over(given, "--ft-time-limit-margin is", "Raise it, or leave it out")
+        if given != 0:
+            self._check()
 
-    def _ask(self) -> None:
-        self._controller.ask(self._on_state)
+    def _is_over(self) -> bool:
+        return bool(self._node.stop or self._node.rdzv.job_state.is_ending or self._node.rdzv.job_state.end)
+
+    def _check(self) -> None:
+        """The margin grows with what the node learns of its saves and steps, so it is worked out again and again."""
+        if self._is_over():
+            return
+        self._node.loop.after(_CHECK_INTERVAL, self._check)
+        self.margin, left = self._margin(), self.ends_at - time.time()
+        is_near = self._limit < math.inf and left <= self.margin - _MIN_INTERVAL * (not self._is_leader)
+        if not self._is_asking and (is_near or time.monotonic() >= self._ask_at):
+            self._is_asking = True
+            self._controller.ask(self._on_state)
+        elif self._limit < math.inf and self._limit - left >= _TIME_A_SAVE_AT * self._limit:
+            self._time_a_save()
+
+    def _margin(self) -> float:
+        node, given = self._node, self._node.spec.settings.time_limit_margin
+        if given is None and node.stop.is_grace_given:  # a stop could not use more
+            given = stops.least_margin(node.spec.grace)
+        if given is None:
+            has_trained = node.rdzv.job_state.history.has_progressed or any(map(_is_training, node.living_ranks()))
+            return stops.margin(node.spec.grace, self._first_limit, node.saves.pace, has_trained)
+        return min(given, self._first_limit / 2)  # or a short job would be requeued again and again without a step
+
+    def _time_a_save(self) -> None:
+        """Only a save shows how long one takes. Its size says little of a disk that other jobs share."""
+        node = self._node
+        if node.spec.settings.time_limit_margin or node.stop.is_grace_given or node.saves.has_seen_a_save:
+            return
+        for rank in node.living_ranks() if node.group is not self._asked_to_save else ():
+            if rank.number == 0 and rank.probe and _is_training(rank):
+                self._asked_to_save = node.group
+                rank.probe.send({"kind": "save"})
 
     def _on_state(self, job: SlurmJobState | str) -> None:
-        node = self._node
-        if node.stop or node.rdzv.job_state.is_ending or node.rdzv.job_state.end:
+        node, self._is_asking = self._node, False
+        if self._is_over():
             return
         if isinstance(job, str):
-            left = limit = self._ends_at - time.time()
+            left = self.ends_at - time.time()
+            self._limit = max(left, 0) if self._limit == math.inf else self._limit
             if left == math.inf and self._is_leader:
                 node.log.warn_once(f"the Slurm job's time limit is not known: {job}. A warning signal still works.")
         else:
-            left, limit = job.time_left, job.time_limit
-            self._ends_at = time.time() + left
-        if self._is_first and left < math.inf:
-            # Otherwise a short job would be requeued again and again without a step.
-            self._is_first, self.margin = False, min(self.margin, max(limit, 0) / 2)
+            left, self._limit, self.ends_at = job.time_left, job.time_limit, time.time() + job.time_left
+        self._first_limit = self._limit if self._first_limit == math.inf else self._first_limit
+        interval = min(max(self._limit / _QUERIES_A_JOB, _MIN_INTERVAL), _MAX_INTERVAL)
+        self.margin, self._ask_at = self._margin(), time.monotonic() + (interval if self._is_leader else math.inf)
         if left <= self.margin:
+            self.has_stopped_the_job = True
             node.log.emit(schema.TimeLimit(self._controller.job, max(left, 0)))
             node.stop.request(signal.SIGUSR1)
-        elif self._is_leader:
-            interval = min(max(limit / _QUERIES_A_JOB, _MIN_INTERVAL), _MAX_INTERVAL)
-            node.loop.after(min(left - self.margin, interval), self._ask)
-        elif left < math.inf:
-            node.loop.after(left - self.margin + _MIN_INTERVAL, self._ask)
+
+
+def _is_training(rank: Rank) -> bool:
+    return rank.is_in_run and bool(rank.has_progressed())
+
+
+class _TimeUntilKill(msgspec.Struct):
+    seconds: float
+    is_counting_down: bool  # Slurm has sent its last SIGTERM. Before that, the job may well get more time
+
+
+class KillTime:
+    """In a stop, finds out how long Slurm leaves the job. The leader asks, and tells the other nodes."""
+
+    def __init__(self, node: Node, controller: Controller, limit: TimeLimit, is_leader: bool) -> None:
+        self._node, self._controller, self._limit = node, controller, limit
+        self._kill_wait: float | None = None
+        self._signalled_at: float | None = None  # of a signal that the controller has yet to be asked about
+        node.rdzv.subscribe(_TimeUntilKill, self._note)
+        if is_leader:
+            controller.ask_for_kill_wait(self._on_kill_wait)
+            node.stop.listeners.append(self._on_signal)
+
+    def _on_kill_wait(self, seconds: float) -> None:
+        self._kill_wait = seconds
+        advice = "A preemption has its GraceTime besides, and the time limit and `ftctl stop` leave enough"
+        self._node.saves.warn_of_saves_over(seconds, "after scancel, Slurm's KillWait leaves", advice)
+
+    def _on_signal(self) -> None:
+        if self._signalled_at is None:
+            self._signalled_at = time.monotonic()
+            self._node.loop.after(_SAME_SIGNAL, self._ask)
+
+    def _ask(self) -> None:
+        signalled_at, self._signalled_at = self._signalled_at or 0.0, None
+        self._controller.ask(lambda job: self._on_state(job, signalled_at))
+
+    def _on_state(self, job: SlurmJobState | str, signalled_at: float) -> None:
+        is_counting_down = not isinstance(job, str) and job.state == "COMPLETING"
+        if isinstance(job, str):
+            left = self._limit.ends_at - time.time() if self._limit.has_stopped_the_job else math.inf
+        elif is_counting_down:
+            left = signalled_at - time.monotonic() if self._kill_wait is not None else math.inf
+        else:  # a preemption moves the job's end to that of its GraceTime
+            left = job.ends_at - time.time() if job.is_preempted else job.time_left
+        if left < math.inf:
+            self._note(message := _TimeUntilKill(left + (self._kill_wait or 0.0), is_counting_down))
+            if not self._node.rdzv.is_single_node:
+                self._node.rdzv.broadcast(message)
+
+    def _note(self, message: _TimeUntilKill) -> None:
+        if (stop := self._node.stop) and stop.exit_by == math.inf:
+            stop.kill_at = time.monotonic() + message.seconds
+            if message.is_counting_down:  # a launcher that is killed cannot requeue the job
+                stop.exit_by = stop.kill_at - min(_TIME_TO_REQUEUE, _SHARE_TO_REQUEUE * message.seconds)
 
 
 class Allocation:
@@ -153,6 +258,7 @@ class Allocation:
         self._is_leader = node.rdzv.is_single_node or environment.get("SLURM_PROCID", "0") == "0"
         # Slurm sets the variable from 23.02 on.
         self._limit = TimeLimit(node, self._controller, environment.get("SLURM_JOB_END_TIME", ""), self._is_leader)
+        KillTime(node, self._controller, self._limit, self._is_leader)
 
     def requeue_if_due(self, status: ExitStatus) -> ExitStatus:
         """Requeue the job, if that is due and this launcher's to do. Call it once the state is on disk."""

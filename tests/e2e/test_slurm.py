@@ -11,8 +11,10 @@ import subprocess
 import pytest
 
 from support import slurm_cluster
+from support.disks import Disk
 from support.ftctl import ftctl
 from support.harness import LAUNCHER, ROOT, TOY, read_lines
+from support.slow_saves import HEAVY, SCALED_LAUNCHER, SHORT_GRACE, SIZE
 
 pytestmark = pytest.mark.skipif(bool(slurm_cluster.why_unavailable()), reason=str(slurm_cluster.why_unavailable()))
 
@@ -35,6 +37,13 @@ def slurm(job):
         cluster.stop()
 
 
+@pytest.fixture
+def disk(job):
+    with Disk(job.checkpoints) as disk:
+        yield disk
+        disk.throttle(None)
+
+
 class Submitter:
     def __init__(self, cluster, job):
         self.cluster, self.job, self.id = cluster, job, None
@@ -46,10 +55,10 @@ class Submitter:
     def add_program(self, name, text):
         (self.job.folder / self.job.write(f"bin/{name}", f"#!/bin/sh\n{text}\n")).chmod(0o755)
 
-    def submit(self, script, *arguments, options=(), before=()):
+    def submit(self, script, *arguments, options=(), before=(), grace=("--shutdown-timeout=100",)):
         """Submit one of `deploy/slurm`, with a CPU rank on each node."""
         text = re.sub(r"#SBATCH --gpus.*", "", (ROOT / "deploy" / "slurm" / f"{script}.sbatch").read_text())
-        flags = [*before, "--nproc-per-node=1", "--log-dir=logs", "--shutdown-timeout=100", *arguments]
+        flags = [*before, "--nproc-per-node=1", "--log-dir=logs", *grace, *arguments]
         command = ["sbatch", "--parsable", "--output=stderr", *options, self.job.write("job.sbatch", text), *flags]
         done = subprocess.run(list(map(str, command)), cwd=self.job.folder, env=self.job.env, capture_output=True)
         assert done.returncode == 0, done.stderr
@@ -110,6 +119,67 @@ def test_two_nodes_save_requeue_once_and_finish_with_no_step_redone(slurm, job, 
         assert steps == list(range(1, len(steps) + 1))
         assert len(steps) % 12 == 0
     assert slurm.events("fault") == []
+
+
+def heavy(save_every=None, **at):
+    return TOY, json.dumps({"at": HEAVY | UNTIL_REQUEUED | at, "save_every": save_every})
+
+
+def assert_requeued_with_no_step_lost(slurm, job, reason):
+    assert slurm.wait_for_requeue() == [(True, reason)], job.explain()
+    last = slurm.events("saved")[-1]
+    assert (last["step"], last.get("is_from_launcher")) == (job.notes("step")[-1]["step"], None), job.explain()
+
+
+def test_a_job_times_a_save_and_then_stops_early_enough_for_one_that_outlasts_the_grace_period(slurm, job, disk):
+    disk.throttle(SIZE / (1.5 * SHORT_GRACE))
+    slurm.add_program("ft_launcher", f'exec {shlex.join(SCALED_LAUNCHER)} "$@"')
+    slurm.submit("plain", *heavy(), options=["--nodes=1", "--time=5"], grace=())
+    slurm.wait_for(lambda: slurm.events("saved"))
+    slurm.cluster.run("scontrol", "update", f"JobId={slurm.id}", "TimeLimit=1")
+    assert_requeued_with_no_step_lost(slurm, job, "its time limit is near")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("count", "save_every"), [(1, None), (2, None), (2, 50)])
+def test_with_a_save_of_a_minute_and_default_settings_the_time_limit_loses_no_step(slurm, job, disk, count, save_every):
+    disk.throttle(SIZE / 60)
+    slurm.submit("plain", *heavy(save_every), options=[f"--nodes={count}", "--time=4"], grace=())
+    assert slurm.wait_for(lambda: slurm.events("saved"))[0]["seconds"] >= 60
+    assert slurm.wait_for(lambda: slurm.events("time_limit"))[0]["seconds_left"] > 60
+    slurm.wait_for(lambda: slurm.events("requeue"))
+    disk.throttle(None)
+    assert slurm.wait_for_end() == ("COMPLETED", 1), job.explain()
+    for rank in range(count):
+        steps = [note["step"] for note in job.notes("step", rank=rank)]
+        assert steps == list(range(1, len(steps) + 1))
+
+
+@pytest.mark.long
+def test_a_preemption_waits_for_a_long_step_and_a_slow_save(slurm, job, disk):
+    disk.throttle(SIZE / (2 * SHORT_GRACE))
+    slurm.add_program("ft_launcher", f'exec {shlex.join(SCALED_LAUNCHER)} "$@"')
+    slurm.submit("plain", *heavy(after_step=f"time.sleep({2 * SHORT_GRACE})"), options=["--time=20"], grace=())
+    slurm.wait_for(lambda: job.notes("step", step=4))
+    slurm.cluster.run("sbatch", "--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null", "--wrap=true")
+    assert_requeued_with_no_step_lost(slurm, job, "it is being preempted")
+
+
+@pytest.fixture
+def short_kill_wait(monkeypatch):
+    monkeypatch.setattr(slurm_cluster, "KILL_WAIT", 10)
+
+
+@pytest.mark.long
+def test_a_save_that_cannot_fit_goes_on_into_kill_wait_and_leaves_time_to_requeue(short_kill_wait, slurm, job, disk):
+    disk.throttle(SIZE / 12)
+    slurm.submit("plain", *heavy(), options=["--nodes=1", "--time=2"], grace=())
+    slurm.wait_for(lambda: slurm.events("saved"))
+    disk.throttle(SIZE / 300)
+    assert slurm.wait_for_requeue() == [(True, "its time limit is near")]
+    assert job.stderr.count("Slurm's KillWait leaves 10 s") == 1
+    assert "killed rank 0: Slurm is about to kill the job" in job.stderr
 
 
 @pytest.mark.long

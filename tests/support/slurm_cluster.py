@@ -17,6 +17,7 @@ from support.runner import wait_until
 
 NODES = ("127.0.0.1", "127.0.0.2", "127.0.0.3")  # as names, so that an address taken from the node list works
 PATH = f"{os.environ['PATH']}:/usr/sbin"
+KILL_WAIT = 120
 _CONFIGURATION = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -38,7 +39,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MessageTimeout=30
-KillWait=120
+KillWait={kill_wait}
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=normal Nodes=ALL Default=YES PriorityTier=1 GraceTime=600
@@ -70,7 +71,8 @@ class Cluster:
         host, folder = socket.gethostname().partition(".")[0], self.folder
         port, *ports = free_ports(1 + len(NODES))
         # The launchers' port follows from the job's id, and other clusters run beside this one.
-        text = _CONFIGURATION.format(host=host, port=port, folder=folder, first_job=1 + secrets.randbelow(10**6))
+        first_job = 1 + secrets.randbelow(10**6)
+        text = _CONFIGURATION.format(host=host, port=port, folder=folder, first_job=first_job, kill_wait=KILL_WAIT)
         for node, node_port in zip(NODES, ports, strict=True):
             text += f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={node_port} CPUs=4\n"
         (folder / "slurm.conf").write_text(text)

@@ -28,8 +28,7 @@ class Shutdown:
     def after_job_end(self, end: JobEnd) -> ExitStatus:
         """The whole job has ended. Save the state that is only in memory, and return how to exit."""
         node, closes_job, service = self._node, self._node.rdzv.has_decided, self._node.snapshot_service
-        steps = exit_save.save_on_exit(service, node.rdzv, end, node.loop, node.log, lambda: node.stop.is_out_of_time)
-        saved_step = service.step_on_disk(max([end.saved_step or 0, *steps]) or end.saved_step)
+        saved_step = service.step_on_disk(max([end.saved_step or 0, *self._save(end)]) or end.saved_step)
         if node.rdzv.wrong_job:  # after the save, in which the others count on every node
             return self.after_leaving(node.rdzv.wrong_job, has_run=False)
         if end.exit_code == exit_codes.FINISHED:
@@ -51,6 +50,23 @@ class Shutdown:
             return ExitStatus(reason.exit_code, str(reason))
         how = "To resume from the last checkpoint" if has_run else "To try again"
         return ExitStatus(reason.exit_code, f"{reason} {how}, run: {command}")
+
+    def _save(self, end: JobEnd) -> list[int]:
+        node, saves = self._node, self._node.saves
+        if not (end.unsaved or node.snapshot_service.unsaved()):
+            return []
+        with saves.saving_here():
+            steps = exit_save.save_on_exit(
+                node.snapshot_service,
+                node.rdzv,
+                end,
+                node.loop,
+                node.log,
+                lambda: node.stop.is_out_of_time,
+                saves.note_progress,
+                saves.advice(),
+            )
+            return list(steps)
 
     def _stop_code(self) -> int:
         return exit_codes.INTERRUPTED if self._node.stop.signal == signal.SIGINT else exit_codes.STOPPED

@@ -73,7 +73,13 @@ TORCHRUN_FLAGS = [
         "SIGNAL,...",
         "Signals that stop the job, and are passed on. SIGTERM, SIGINT and SIGUSR1 always stop it",
     ),
-    Flag("shutdown_timeout", values.duration_or_zero, None, "DURATION", "The grace period of a stop. Default: 30s"),
+    Flag(
+        "shutdown_timeout",
+        values.duration_or_zero,
+        None,
+        "DURATION",
+        "The grace period of a stop. Default: 30s, and more for a save",
+    ),
     Flag("exit_barrier_timeout", values.duration_or_zero, None, "DURATION", "No effect: nodes wait for the last rank"),
     Flag("virtual_local_rank", None, None, "", "Show each rank one GPU, and LOCAL_RANK=0"),
 ]

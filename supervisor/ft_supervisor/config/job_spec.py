@@ -19,6 +19,7 @@ from ft_supervisor.config.settings import KEYS, Settings
 from ft_supervisor.errors import BadInput
 from ft_supervisor.policy.restarts import RestartBudget
 
+DEFAULT_GRACE = 30.0  # seconds, as under torchrun
 _ALWAYS_STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
 
 
@@ -68,6 +69,7 @@ class JobSpec:
     is_max_restarts_given: bool
     check_interval: float
     grace: float
+    is_grace_given: bool
     passed_on_signals: tuple[signal.Signals, ...]
     rendezvous: RendezvousSettings | None  # None for a job of one node
     store_host: str  # of the ranks' store, in a job of one node
@@ -107,9 +109,8 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
     inferred = None if named else kubernetes.name_of_job(environment, rdzv)
     run_id = _checked(named or inferred or new_run_id or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
     grace = term_timeout if flags["shutdown_timeout"] is None else flags["shutdown_timeout"]
-    if grace is None:
-        variable = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
-        grace = command_line.read(values.duration_or_zero, environment.get(variable, "30"), variable)
+    if grace is None and (variable := "TORCH_ELASTIC_SHUTDOWN_TIMEOUT") in environment:
+        grace = command_line.read(values.duration_or_zero, environment[variable], variable)
     store_host, store_port = _store_address(line)
     ranks = _rank_count(flags["nproc_per_node"])
     if flags["nnodes"][1] == 1 < ranks:  # other nodes may have any number, and a single rank may spawn more
@@ -128,7 +129,8 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         max_restarts=flags["max_restarts"],
         is_max_restarts_given="max_restarts" in line.given,
         check_interval=settings.workload_check_interval or flags["monitor_interval"],
-        grace=grace,
+        grace=DEFAULT_GRACE if grace is None else grace,
+        is_grace_given=grace is not None,
         passed_on_signals=slurm.signals_to_handle(line, environment),
         rendezvous=rdzv,
         store_host=store_host,

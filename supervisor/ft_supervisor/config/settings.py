@@ -179,7 +179,7 @@ _DEFAULTS_IN_WORDS = {
     "link_down_path_template": "sysfs",
     "pci_topo_file": "sysfs",
     "health_port_host": "loopback for one node, else `--local-addr` or every address",
-    "time_limit_margin": "`--shutdown-timeout` + 30s",
+    "time_limit_margin": "Enough for the job's steps and saves",
     "log_level": "INFO",
 }
 

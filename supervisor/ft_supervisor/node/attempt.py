@@ -90,6 +90,7 @@ class Attempt:
         node.log.attempt, node.message_server.handler, node.group = self.number, self._handle_message, self.group
         node.rdzv.subscribe(RunStarted, self._on_run_started_elsewhere)
         node.snapshot_service.begin_attempt()
+        node.saves.begin_attempt()
         is_first_node = assignment.group_rank == 0
         if is_first_node:
             assignment = replace(assignment, store_port=node.stores.take_fresh())
@@ -177,10 +178,12 @@ class Attempt:
             case "began" | "resumed":
                 self._on_run_started(message)
             case "saved":
-                self.saved_step, node.save_seconds = message["step"], message["seconds"]
+                self.saved_step = message["step"]
                 node.log.emit(schema.Saved(message["step"], message["path"], message["seconds"]))
             case "save_failed":
                 node.log.emit(schema.SaveFailed(message["step"], message["text"]))
+            case "saving" | "longest_step" | "earlier_save" | "advise_on_save":
+                node.saves.handle_message(message, request)
             case "warning" | "notice":
                 (node.log.warn_once if message["kind"] == "notice" else node.log.warn)(message["text"])
             case "fault_due":

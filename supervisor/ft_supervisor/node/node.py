@@ -14,6 +14,7 @@ from ft_supervisor.health.runner import HealthChecker
 from ft_supervisor.node.attempt_store import AttemptStores
 from ft_supervisor.node.kept_source import KeptSource
 from ft_supervisor.node.membership_log import MembershipLog
+from ft_supervisor.node.save_watch import SaveWatch
 from ft_supervisor.node.stop_request import StopRequest
 from ft_supervisor.processes import spawn
 from ft_supervisor.processes.guard import Guard
@@ -21,6 +22,7 @@ from ft_supervisor.processes.loop import Loop
 from ft_supervisor.ranks.environment import Environment
 from ft_supervisor.ranks.group import RankGroup
 from ft_supervisor.ranks.message_server import MessageServer
+from ft_supervisor.ranks.rank import Rank
 from ft_supervisor.rendezvous.connect import StoreConnector
 from ft_supervisor.rendezvous.handler import RendezvousClosed, RendezvousHandler
 from ft_supervisor.rendezvous.multi_node import MultiNodeHandler
@@ -45,10 +47,9 @@ class Node:
         self.group: RankGroup | None = None  # of the attempt under way, until its ranks have been killed
         self.longest_gaps: dict[str, float] = {}  # the longest time without progress, by phase
         self.could_resume = False  # at the end of the last attempt that showed whether it can
-        self.save_seconds = 0.0  # of the last checkpoint
         self.loop = Loop()
         self.pool = WarmPool(spec, environment.common, environment.varying, self.loop, log)
-        self.stop = StopRequest(signals, [spec.program.target, *spec.program.args], spec.grace, guard, self.loop, log)
+        self.stop = StopRequest(signals, spec, guard, self.loop, log)
         self.message_server = MessageServer(environment.common[env_vars.SOCKET], self.loop, log)
         self.rdzv: RendezvousHandler
         if isinstance(store_access, AttemptStores):
@@ -64,6 +65,7 @@ class Node:
         self.snapshot_service = SnapshotService(
             spec, self.rdzv, lambda text: self.loop.call_soon(lambda: log.warn(text))
         )
+        self.saves = SaveWatch(self.stop, self.rdzv, self.snapshot_service, self.living_ranks, self.loop, log)
         self.health = HealthChecker(spec, self.loop, log)
         self.attempt_ended_at = time.monotonic()
         self._add_what_needs_torch()
@@ -82,6 +84,9 @@ class Node:
             raise RendezvousClosed(exit_codes.BAD_INPUT, reason) from None
         rdzv.snapshot_port = listener.getsockname()[1]
         transport.serve(listener, self.snapshot_service.named)
+
+    def living_ranks(self) -> list[Rank]:
+        return self.group.living if self.group else []
 
     def own_sessions(self) -> set[int | None]:
         """Return the sessions of the processes that belong to no attempt."""

@@ -1,12 +1,17 @@
-"""Whether this node has been asked to stop: by a signal to its launcher, or by the job."""
+"""Whether this node has been asked to stop: by a signal to its launcher, or by the job. And how long it has.
+
+The default grace period is renewed while a save makes progress: whoever has a deadline will send SIGKILL by itself.
+One that the user has given is never renewed.
+"""
 
 import functools
 import math
 import os
 import signal
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
+from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.events import schema
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.processes.guard import Guard
@@ -21,16 +26,18 @@ _TIME_TO_EXIT, _SHARE_TO_EXIT = 1.0, 0.1
 class StopRequest:
     """It is true once a stop has been asked for."""
 
-    def __init__(
-        self, signals: Collection[int], program: Sequence[str], grace: float, guard: Guard, loop: Loop, log: EventLog
-    ) -> None:
+    def __init__(self, signals: Collection[int], spec: JobSpec, guard: Guard, loop: Loop, log: EventLog) -> None:
         self.signal: signal.Signals | None = None
-        self.since = 0.0
+        self.since = self.renewed_at = 0.0
+        self.grace, self.is_grace_given = spec.grace, spec.is_grace_given
+        self.kill_at = math.inf  # the earliest moment at which the scheduler may kill the job, where that is known
+        self.exit_by = math.inf  # no renewal goes beyond this, once the scheduler has begun to count down
+        self.listeners: list[Callable[[], None]] = []  # called as the stop begins, and for each further signal
         self.on_local_request: Callable[[int], None] = lambda _: None
         self._asked: set[int] = set()
         self.command: str | None = None  # the `ftctl` command that has asked for it, if no signal has
-        self.sentinel = SignalSentinel(signals, program, loop) if signals else None
-        self._grace, self._guard, self._loop, self._log = grace, guard, loop, log
+        self.sentinel = SignalSentinel(signals, [spec.program.target, *spec.program.args], loop) if signals else None
+        self._guard, self._loop, self._log = guard, loop, log
         self._interrupts = 0
         loop.watch(guard.signals_fd, self._read_guard)
         for number in signals:
@@ -49,13 +56,26 @@ class StopRequest:
         return self._interrupts > 1
 
     @property
+    def grace_began(self) -> float:
+        return max(self.since, self.renewed_at)
+
+    @property
+    def is_kill_known(self) -> bool:
+        return self.kill_at < math.inf
+
+    @property
+    def time_left(self) -> float:
+        """The seconds that a save can count on, or infinity if nobody has said."""
+        return min(self.kill_at, self.deadline if self.is_grace_given else math.inf) - time.monotonic()
+
+    @property
     def deadline(self) -> float:
         """When all waiting must end, for the launcher to have exited within the grace period."""
-        return self._end_of(self._grace)
+        return self._end_of(self.grace)
 
     @property
     def saving_deadline(self) -> float:
-        return self._end_of(max(self._grace, _MIN_TIME))
+        return self._end_of(max(self.grace, _MIN_TIME))
 
     @property
     def is_out_of_time(self) -> bool:
@@ -69,6 +89,8 @@ class StopRequest:
 
     def request(self, number: int) -> None:
         """Stop because this node has been asked to."""
+        if self:
+            self._tell_listeners()
         self.follow(number)
         if number not in self._asked:
             self._asked.add(number)
@@ -79,10 +101,21 @@ class StopRequest:
         if self.signal is None:
             self.signal, self.since = signal.Signals(number), time.monotonic()
             name, is_echo = self.signal.name, bool(source)
-            self._log.emit(schema.StopRequested(name, rank, self._grace, self.command, source, is_echo=is_echo))
+            self._log.emit(schema.StopRequested(name, rank, self.grace, self.command, source, is_echo=is_echo))
+            self._tell_listeners()
+
+    def renew(self) -> None:
+        """Begin the default grace period again."""
+        if not self.is_grace_given:
+            self.renewed_at = time.monotonic()
+
+    def _tell_listeners(self) -> None:
+        for listener in self.listeners:
+            listener()
 
     def _end_of(self, seconds: float) -> float:
-        return self.since + seconds - min(_TIME_TO_EXIT, seconds * _SHARE_TO_EXIT) if self else math.inf
+        seconds -= min(_TIME_TO_EXIT, seconds * _SHARE_TO_EXIT)
+        return max(self.since + seconds, min(self.renewed_at + seconds, self.exit_by)) if self else math.inf
 
     def _read_guard(self) -> None:
         if not (numbers := os.read(self._guard.signals_fd, 4096)):

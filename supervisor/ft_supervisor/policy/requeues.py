@@ -4,6 +4,7 @@
 Only the controller's view of the job tells them apart.
 """
 
+import math
 import signal
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class SlurmJobState(NamedTuple):
     restarts: int
     is_batch: bool
     allows_requeue: bool
+    ends_at: float = math.inf  # in Unix seconds
 
 
 class Decision(NamedTuple):

@@ -16,8 +16,6 @@ from ft_worker.protocol import exit_codes
 _MAX_IDENTITIES = 100  # a fault that comes back only after so many others is not what holds the job up
 _LONGEST_DELAY = 60.0
 _LONG_ATTEMPT = 600.0  # seconds after which a lower step counts as progress too, as in the next of several trainings
-_SLOW_DISK = 100e6  # bytes a second
-_SAVE_OVERHEAD = 3.0
 
 _Identity = tuple[str, int]
 
@@ -203,9 +201,3 @@ def signal_for_rank(received: int, passed_on: Collection[int], caught: Collectio
     if signal.SIGTERM in caught:
         return signal.SIGTERM
     return received if received in caught else signal.SIGTERM
-
-
-def time_to_save(grace: float, bytes_in_memory: int, last_save: float) -> float:
-    """Return the end of the grace period that is kept for the rescue and for writing the state. Zero is unknown."""
-    guess = 2 * last_save if last_save else bytes_in_memory / _SLOW_DISK if bytes_in_memory else grace
-    return min(_SAVE_OVERHEAD + guess, grace / 2)

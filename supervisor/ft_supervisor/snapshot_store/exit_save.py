@@ -15,6 +15,7 @@ from ft_supervisor.rendezvous import store
 from ft_supervisor.rendezvous.handler import RendezvousHandler
 from ft_supervisor.snapshot_store.cache import SnapshotCache
 from ft_supervisor.snapshot_store.service import SnapshotService
+from ft_worker.protocol.messages import SaveAdvice
 from ft_worker.snapshot.header import Inventory
 
 _Saved = list[tuple[int, Path]]
@@ -28,6 +29,8 @@ def save_on_exit(
     loop: Loop,
     log: EventLog,
     is_out_of_time: Callable[[], bool],
+    on_progress: Callable[[int], None],
+    advice: SaveAdvice,
 ) -> Iterator[int]:
     """Yield the steps that were saved. A thread writes, so that signals are handled and a hung disk can be left."""
     deadline = math.inf
@@ -38,21 +41,22 @@ def save_on_exit(
             deadline = min(deadline, time.monotonic() + _TIME_TO_FOLLOW)
         return is_out_of_time() or time.monotonic() > deadline
 
+    folders: list[tuple[str, SnapshotCache | None, str]]
     if rdzv.is_single_node:
-        saves = [(str(each.path), functools.partial(_save, each, "", rdzv, end)) for each in service.unsaved()]
+        folders = [(str(each.path), each, "") for each in service.unsaved()]
     else:
-        saves = [("memory", functools.partial(_save, service.named(name), name, rdzv, end)) for name in end.unsaved]
-    for where, save in saves:
-        began = time.monotonic()
+        folders = [("memory", service.named(name), name) for name in end.unsaved]
+    for where, cache, name in folders:
+        began, save = time.monotonic(), functools.partial(_save, cache, name, rdzv, end, on_progress, advice)
         outcome = Future[_Saved]() if must_give_up() else in_background("exit-save", save, catches=(Exception,))
         while not outcome.done() and not must_give_up():
             loop.until(lambda: False, 0.01)
         if not outcome.done():
             problem = "there was no time" if is_out_of_time() else "a node was lost, which was needed"
-            log.warn(f"{problem} to save the newest state in {where}.")
+            log.emit(schema.SaveFailed(None, f"{problem} to save the newest state in {where}."))
             return
         if error := outcome.exception():
-            log.warn(f"the newest state is lost: {error}.")
+            log.emit(schema.SaveFailed(None, f"the newest state is lost: {error}."))
             continue
         for step, path in outcome.result():
             seconds = time.monotonic() - began
@@ -60,7 +64,14 @@ def save_on_exit(
             yield step
 
 
-def _save(cache: SnapshotCache | None, name: str, rdzv: RendezvousHandler, end: JobEnd) -> _Saved:
+def _save(
+    cache: SnapshotCache | None,
+    name: str,
+    rdzv: RendezvousHandler,
+    end: JobEnd,
+    on_progress: Callable[[int], None],
+    advice: SaveAdvice,
+) -> _Saved:
     from ft_worker.checkpoint import from_memory  # only now, since these import torch
     from ft_worker.distributed import Peers
 
@@ -79,4 +90,6 @@ def _save(cache: SnapshotCache | None, name: str, rdzv: RendezvousHandler, end: 
         number = end.nodes.index(rdzv.this_node.id)
         nodes = Peers(store.connect_tcp_store(end.address, end.port), number, len(end.nodes), name)
     root, inventory = (cache.path, cache.inventory()) if cache else (None, Inventory([], []))
-    return from_memory.save(nodes, root, inventory, open_buffer, confirm_lock)
+    settled = 0 if rdzv.is_single_node else rdzv.job_state.attempt
+    launcher = from_memory.Launcher(root, inventory, open_buffer, confirm_lock, on_progress, advice, settled)
+    return from_memory.save(nodes, launcher)

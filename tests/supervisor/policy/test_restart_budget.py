@@ -7,7 +7,7 @@ import pytest
 
 from ft_supervisor.policy.attribution import Evidence, Fault, RankError
 from ft_supervisor.policy.hangs import Deadline
-from ft_supervisor.policy.restarts import FailedAttempt, RestartBudget, RestartHistory, give_up, is_outage, time_to_save
+from ft_supervisor.policy.restarts import FailedAttempt, RestartBudget, RestartHistory, give_up, is_outage
 from jobs.census import size_of
 
 DEFAULT = RestartBudget(is_given=False)
@@ -83,8 +83,3 @@ def test_the_history_of_faults_is_no_larger_after_many():
         )
 
     assert size_after(200) == size_after(1000)
-
-
-def test_the_time_that_is_kept_for_saving_grows_with_the_state_up_to_half_of_the_grace_period():
-    kept = [time_to_save(600, *known) for known in [(100, 0), (10**10, 0), (10**10, 5), (10**12, 0), (0, 0)]]
-    assert kept == pytest.approx([3, 103, 13, 300, 300], abs=0.01)

@@ -33,8 +33,8 @@ def test_a_large_file_is_synced_on_the_way(tmp_path, monkeypatch):
     assert sizes == [1 << 20, 2 << 20, len(CONTENT)]
 
 
-def test_a_file_whose_sync_has_failed_is_not_left_to_go_on_from(tmp_path, monkeypatch):
+def test_a_file_whose_sync_has_failed_leaves_nothing_to_go_on_from(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: os.close(-1))
     with pytest.raises(OSError, match="Bad file"), synced_file.synced(tmp_path / "file", bool) as file:
         file.write(CONTENT)
-    assert os.listdir(tmp_path) == []
+    assert (tmp_path / "file").read_bytes() == b""

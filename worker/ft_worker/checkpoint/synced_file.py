@@ -20,24 +20,23 @@ _SYNC_BYTES = 128 << 20
 @contextlib.contextmanager
 def synced(path: Path, on_progress: OnProgress) -> Iterator[BinaryIO]:
     """On leaving, the disk has exactly what was written. If the file began with the same bytes, those have stayed."""
-    try:
-        with _File(path, on_progress) as raw, io.BufferedWriter(raw) as file:
-            yield file
-            file.flush()
-            raw.finish()
-    except Exception:
-        # After a failed fsync, the page cache may show bytes that the disk lacks. Nobody must go on from those.
-        with contextlib.suppress(OSError):
-            path.unlink()
-        raise
+    with open(path, "r+b" if (is_there := path.exists()) else "wb", buffering=0) as opened:
+        try:
+            with io.BufferedWriter(raw := _File(opened, is_there, on_progress)) as file:
+                yield file
+                file.flush()
+                raw.finish()
+        except Exception:
+            # After a failed fsync, the page cache may show bytes that the disk lacks. Nobody must go on from those.
+            with contextlib.suppress(OSError):
+                opened.truncate(0)
+            raise
 
 
 class _File(io.RawIOBase):
-    def __init__(self, path: Path, on_progress: OnProgress) -> None:
-        self._on_progress = on_progress
+    def __init__(self, file: io.FileIO, is_comparing: bool, on_progress: OnProgress) -> None:
+        self._file, self._is_comparing, self._on_progress = file, is_comparing, on_progress
         self._position = self._synced = 0
-        self._is_comparing = path.exists()
-        self._file = open(path, "r+b" if self._is_comparing else "wb", buffering=0)  # noqa: SIM115
 
     def writable(self) -> bool:
         return True
@@ -58,11 +57,6 @@ class _File(io.RawIOBase):
     def finish(self) -> None:
         self._stop_comparing()
         self._sync()
-
-    def close(self) -> None:
-        super().close()
-        if file := getattr(self, "_file", None):  # it may have failed to open
-            file.close()
 
     def _skip(self, part: memoryview) -> int:
         """Return how many of these bytes the file has already."""

@@ -18,6 +18,7 @@ class DdpProgress(TypedDict):
 
 class _OptionalProgress(TypedDict, total=False):
     started_loaders: list[str]  # from `Run`: the keys of the loaders whose persistent workers have drawn their seed
+    save_seconds: float  # from `Session`: how long the checkpoint before took, for the next launch to go by
     lightning: dict[str, Any]
     transformers: dict[str, Any]
 

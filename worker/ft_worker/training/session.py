@@ -201,6 +201,7 @@ class Session(abc.ABC, Generic[LoopsT]):
     def on_boundary(self) -> None:
         step, position, saver = self.steps.total, self.loops.position, self._saver
         self._source = None
+        saver.time_step()
         for each in self._bucket_orders:
             each.count_step()
         if self._peers.rank == 0 and self._schedule.is_due_by_clock():
@@ -208,13 +209,17 @@ class Session(abc.ABC, Generic[LoopsT]):
         if interval := saver.propose_interval():
             self._coordinator.ask_for_interval(interval)
         request = self._coordinator.at_boundary()
-        if request.stop_signal:
-            self._save_last(None)
-            self._stop(request.stop_signal)
+        is_due, stop_signal = False, request.stop_signal
+        if not stop_signal and (self._must_save_again(step, position) or request.save or self._schedule.is_due(step)):
+            is_due = True
+            stop_signal = saver.wait_for_write_or_stop(lambda: self.signals.received, self._section("checkpoint"))
+        if stop_signal:
+            self._save_last(None, is_stop=True)
+            self._stop(stop_signal)
         if request.interval:
             saver.interval = request.interval
         progress = functools.partial(self._progress, step, position)
-        if self._must_save_again(step, position) or request.save or self._schedule.is_due(step):
+        if is_due:
             self._save(step, progress)
             if not self.loops.is_in_epoch_tail:  # else the position moves on before the script can leave
                 self._on_disk = self._signature(step, position)  # so that leaving at this step does not save it again
@@ -247,6 +252,7 @@ class Session(abc.ABC, Generic[LoopsT]):
             "finished_by": finished_by,
             "is_final": self._is_finishing,
             "saved_at": self._schedule.saved_at,
+            "save_seconds": self._saver.save_seconds,
             **self.loops.progress_at(position),
         }
 
@@ -274,11 +280,13 @@ class Session(abc.ABC, Generic[LoopsT]):
                 raise outcome
         return outcome
 
-    def _save_last(self, finished_by: str | None) -> None:
+    def _save_last(self, finished_by: str | None, is_stop: bool) -> None:
         """Return with the state on disk, or raise SaveFailed."""
         step, position = self.steps.total, self.loops.position
         self._peers.broadcast(None)
         with self._section("checkpoint"):
+            if is_stop:
+                self._saver.make_way_for(step)
             is_missing = not self._saver.has_saved(step) or self._schedule.has_deferred
         # The signature comes first, since under FSDP1 all ranks must take it together.
         if self._peers.decide(self._signature(step, position, finished_by) != self._on_disk or is_missing, any):
@@ -299,7 +307,8 @@ class Session(abc.ABC, Generic[LoopsT]):
             if self._on_disk is not None:
                 self._on_disk = self._signature(self.steps.total, self.loops.position)
         self._is_finishing = True
-        self._save_last(self._finished_by(self._peers.decide(self.signals.received, max)))
+        stop_signal = self._peers.decide(self.signals.received, max)
+        self._save_last(self._finished_by(stop_signal), is_stop=bool(stop_signal))
         if stop_signal := self._peers.decide(self.signals.received, max):
             self._stop(stop_signal)
         self._peers.leave()

@@ -5,7 +5,6 @@ All ranks call each method at the same boundaries.
 
 import contextlib
 import os
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,14 +12,13 @@ from pathlib import Path
 import torch
 
 from ft_worker import distributed
-from ft_worker.checkpoint import writer
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.checkpoint.retention import Retention
 from ft_worker.errors import CheckpointError, SaveFailed
-from ft_worker.protocol import client, env_vars, files
+from ft_worker.protocol import client, env_vars
 from ft_worker.protocol.messages import SnapshotSettings
 from ft_worker.snapshot.buffer import Buffer, Capture
-from ft_worker.snapshot.contents import Labels, Metadata, RankSnapshot
+from ft_worker.snapshot.contents import Labels, Metadata
 from ft_worker.snapshot.device import device_of
 from ft_worker.snapshot.header import Header
 from ft_worker.snapshot.node_client import NodeClient
@@ -31,6 +29,7 @@ from ft_worker.state.divergence import LiveWeights, divergence_error
 from ft_worker.state.placement import Replicas, is_plain
 from ft_worker.state.serialize import cached_state_dict, serialize
 from ft_worker.state.state import State
+from ft_worker.training.background_writer import BackgroundWriter
 from ft_worker.training.resume import ResumeResult
 from ft_worker.training.schedule import IntervalTuner, SnapshotInterval, SnapshotSize
 
@@ -39,6 +38,8 @@ GetProgress = Callable[[], dict[str, object]]  # returns the entries of `progres
 _RETUNE_EVERY = 16  # boundaries
 _PRUNE_AT = 4  # by this boundary all ranks have snapshots of this attempt, and so have their mirrors
 _LAST_WAIT = 30.0  # after an exception, for a checkpoint that has no other copy
+_BRIEF_WAIT = 1.0  # for a checkpoint, before the ranks see whether a stop has a better use for the time
+_LONG_STEP, _MUCH_LONGER = 1.0, 1.1  # seconds, and the factor by which a step must beat the longest to be reported
 
 
 class StateSaver:
@@ -60,27 +61,43 @@ class StateSaver:
         self._tuner = IntervalTuner(settings["snapshot_budget"] / 100)
         self._buffers = self.pool.of(self.node_client.index) if self.pool else None
         self._snapshots = SnapshotWriter(self._buffers, replicas, self._device, self.node_client)
-        self._background = _BackgroundWriter(checkpoints, self.node_client)
+        self._background = BackgroundWriter(checkpoints, self.node_client)
         self._attempt = int(os.environ.get(env_vars.ATTEMPT, 0))
         self._weights: LiveWeights | None = None
         self._rescue: Rescue | None = None
         self._size: SnapshotSize | None = None
         self._sequence = self._boundaries = self._since_snapshot = 0
         self._labels: Labels = {}
-        self._began = self._left_at = 0.0
+        self._began = self._left_at = self._boundary_at = self._longest_step = 0.0
 
     def begin(self, resumed: ResumeResult) -> None:
         self._sequence, self._began = resumed.first_sequence, time.time()
         is_trained = resumed.progress is not None and resumed.progress["step"] > 0
+        self._background.seconds = resumed.progress.get("save_seconds", 0.0) if resumed.progress else 0.0
+        if self.node_client.index == 0 and self.save_seconds:
+            client.send({"kind": "earlier_save", "seconds": self.save_seconds})
         self._weights = LiveWeights(self._state, self._replicas.expected, is_trained)
         if self.pool and self._may_rescue:
             self._rescue = Rescue(self.pool, self.node_client, self._replicas, self._device, self._state.optimizers)
         if self._buffers and resumed.unsaved and (buffer := self._buffers.with_sequence(resumed.unsaved)):
             self._write_from(buffer)
 
+    @property
+    def save_seconds(self) -> float:
+        """Return how long the last checkpoint took, in this launch or an earlier one. Zero is unknown."""
+        return self._background.seconds
+
+    def time_step(self) -> None:
+        """Call it at each boundary. The launcher learns how long a stop may have to wait for the next."""
+        before, self._boundary_at = self._boundary_at, time.monotonic()
+        if before and self._boundary_at - before > max(_LONG_STEP, _MUCH_LONGER * self._longest_step):
+            self._longest_step = self._boundary_at - before
+            if self.node_client.index == 0:
+                client.send({"kind": "longest_step", "seconds": self._longest_step})
+
     def at_boundary(self, step: int, progress: GetProgress, stepped_at: float) -> None:
         """Write a snapshot or a record if one is due, also with no room left: FSDP1 gathers state from all ranks."""
-        self._background.raise_if_diverged()
+        self._background.raise_if_broken()
         if self._left_at:
             now = time.perf_counter()
             self._tuner.steps.append(now - self._left_at)
@@ -133,13 +150,42 @@ class StateSaver:
             self._write_from(buffer)
         else:  # with no memory for a copy, training must wait until the live state is on disk
             layout = self._snapshots.layout(capture, "snapshot")
-            self._background.start(lambda: capture.without_copy(layout), lambda _: None)
+            self._background.start(step, lambda: capture.without_copy(layout), lambda _: None)
             self.wait()
         self._left_at = 0.0
 
     def wait(self) -> Path | SaveFailed | None:
         """Return how the last write ended. Raise FloatingPointError or CheckpointError if its state was not finite."""
         return self._background.wait()
+
+    def wait_for_write_or_stop(
+        self, stop_signal: Callable[[], int], while_waiting: contextlib.AbstractContextManager[None]
+    ) -> int:
+        """Return once the last write has ended, or with the signal as soon as any rank has been asked to stop."""
+
+        def look(timeout: float) -> list[int]:
+            mine = [not self._background.join(timeout), stop_signal()]
+            return self._peers.decide(mine, lambda by_rank: [max(each) for each in zip(*by_rank, strict=True)])
+
+        is_writing, number = look(0)  # before the section opens, so a rank that never comes is not excused
+        with while_waiting if is_writing else contextlib.nullcontext():
+            while is_writing and not number:
+                is_writing, number = look(_BRIEF_WAIT)
+        return number
+
+    def make_way_for(self, step: int) -> None:
+        """In a stop, abandon the write of an earlier step if the launcher of the slowest node advises it."""
+        assert self._weights is not None
+        vote = (2.0, False)  # the part that is done, and whether to abandon it. The lowest vote wins
+        if client.is_supervised() and not self._background.join(_BRIEF_WAIT):
+            if not self._background.is_replaceable_by(step) or self._weights.find_non_finite():
+                vote = (-1.0, False)
+            elif self.node_client.index == 0:
+                with contextlib.suppress(OSError):
+                    advice, _ = client.request({"kind": "advise_on_save"})
+                    vote = (advice["done"], advice["should_abandon"])
+        if self._peers.decide(vote, lambda by_rank: min(map(tuple, by_rank)))[1]:
+            self._background.abandon()
 
     def check_finite(self, step: int) -> None:
         """Raise as `wait` does if the live state is not finite. Any one rank may call it."""
@@ -262,75 +308,13 @@ class StateSaver:
                 client.notice(f"{what} between ranks, so each rank keeps its own copy, and none can rescue it.")
 
     def _write_from(self, buffer: Buffer) -> None:
-        def release(is_saved: bool) -> None:
-            if is_saved:
+        def release(is_settled: bool) -> None:
+            if is_settled:
                 buffer.mark_as_saved()
             buffer.is_held = False
 
         buffer.is_held = True
-        self._background.start(buffer.read, release)
-
-
-class _BackgroundWriter:
-    """Writes one checkpoint at a time on a side thread, while training goes on."""
-
-    def __init__(self, checkpoints: CheckpointManager, node: NodeClient) -> None:
-        self._peers, self._checkpoints, self._node = checkpoints.peers.for_another_thread("writer"), checkpoints, node
-        self._thread: threading.Thread | None = None
-        self._outcome: Path | BaseException | None = None
-        self._diverged_attempt = 0
-
-    def start(self, read: Callable[[], RankSnapshot], when_done: Callable[[bool], None]) -> None:
-        """All ranks call it, once `wait` has returned."""
-
-        def work() -> None:
-            try:
-                self._outcome = self._write(read)
-            except BaseException as error:  # `wait` raises it, or returns it
-                self._outcome = error
-                if isinstance(error, SaveFailed) and self._peers.rank == 0:
-                    client.report({"kind": "save_failed", "step": read().step, "text": f"{error}."})
-            finally:
-                when_done(isinstance(self._outcome, Path))
-
-        self._outcome = None
-        # It is a daemon because it waits for the other ranks, of which one may be dead.
-        self._thread = threading.Thread(target=work, name="ft-writer", daemon=True)
-        self._thread.start()
-
-    def wait(self) -> Path | SaveFailed | None:
-        """Return how the last write ended, which is the same on all ranks."""
-        self.join(None)
-        if isinstance(self._outcome, FloatingPointError):
-            self._node.report_divergence(self._diverged_attempt, is_raised=True)
-        if isinstance(self._outcome, BaseException) and not isinstance(self._outcome, SaveFailed):
-            raise self._outcome
-        return self._outcome
-
-    def raise_if_diverged(self) -> None:
-        """It does not wait, and is quick enough for every step."""
-        if isinstance(self._outcome, (FloatingPointError, CheckpointError)):
-            self.wait()
-
-    def join(self, timeout: float | None) -> bool:
-        """Return whether no write is under way any more."""
-        if self._thread is not None:
-            self._thread.join(timeout)
-        return self._thread is None or not self._thread.is_alive()
-
-    def _write(self, read: Callable[[], RankSnapshot]) -> Path:
-        began, snapshot, node = time.monotonic(), read(), self._node
-        if node.count > 1:
-            snapshot.keep_replicas(lambda key: int(files.digest(key), 16) % node.count == node.number)
-        if problem := self._peers.first_problem(snapshot.find_non_finite()):
-            self._diverged_attempt = snapshot.metadata["attempt"]
-            count = self._peers.decide(node.report_divergence(self._diverged_attempt)["count"], max)
-            raise divergence_error(count, snapshot.step, problem)
-        path = writer.write(self._peers, snapshot, self._checkpoints.root, self._checkpoints.confirm_lock)
-        if self._peers.rank == 0:
-            seconds = time.monotonic() - began
-            client.report({"kind": "saved", "step": snapshot.step, "path": str(path), "seconds": seconds})
-        return path
+        self._background.start(buffer.header.step, buffer.read, release)
 
 
 def _are_alike(digests_by_rank: list[list[str]]) -> list[bool]:
