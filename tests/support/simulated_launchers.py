@@ -24,9 +24,10 @@ from ft_supervisor.config.rendezvous import RendezvousSettings
 from ft_supervisor.node.open_files import STORE_CONNECTIONS_PER_RANK
 from ft_supervisor.policy.analysis import AnalysisRules, FaultAnalysis, NodeReport
 from ft_supervisor.policy.assignment import JoinTimeouts, NodeReady, assign_ranks
-from ft_supervisor.policy.attribution import Collective, Evidence, StackSample, ThreadStack
+from ft_supervisor.policy.attribution import Evidence
 from ft_supervisor.policy.job_state import JobState
 from ft_supervisor.policy.restarts import RestartBudget
+from ft_supervisor.policy.samples import Collective, StackSample, ThreadStack
 from ft_supervisor.policy.stragglers import StepStats
 from ft_supervisor.policy.updates import PROTOCOL, AttemptResult, CollectEvidence, CreateJob, JobEnd, JobTerms, NodeDesc
 from ft_supervisor.processes.loop import Loop
