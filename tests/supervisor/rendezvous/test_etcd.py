@@ -64,6 +64,7 @@ def test_a_healthy_job_writes_next_to_nothing_and_still_has_statuses_restarts_an
             seen = group.statuses()
             wait_until(lambda seen=seen: all(seen[node] != new for node, new in group.statuses().items()), interval=0.5)
         assert (etcd.revision - revision) / (time.monotonic() - began) / nodes <= 0.03
+        etcd.call("kv/compaction", revision=etcd.revision)  # as its operator may
         keys = len(etcd.stored())
         group.kill_ranks(first.members[-1:], 0)
         assert group.wait_for(1) == {(1, 1, first.members)}
