@@ -1,5 +1,6 @@
 """In whole jobs, a checkpoint is whole or absent, a damaged one is never used, and one folder has one live job."""
 
+import errno
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import pytest
 import ft_worker as ft
 from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.manifest import FORMAT_VERSION, Manifest
+from support.disks import Disk
 from support.harness import DATA, DISK_ONLY, TORCHRUN, TOY, with_tmpfs_at
 from support.nodes import ENDLESS, freeze_node
 
@@ -173,3 +175,62 @@ def test_a_frozen_node_keeps_no_later_job_out_and_changes_nothing_once_it_contin
     frozen.signal_everything(signal.SIGCONT)
     frozen.wait_for(lambda: frozen.events("job_ended") or "took this one for lost" in frozen.stderr)
     assert {each: each.stat().st_mtime_ns for each in nodes.checkpoints.glob("step-*/*")} == before
+
+
+def use_disk(job, disk):
+    job.checkpoints.unlink(missing_ok=True)
+    job.checkpoints.symlink_to(disk.path)
+    return job
+
+
+IMPATIENT = {"start": "import ft_worker.checkpoint.disk as disk; disk.PATIENCE = 0.3"}
+
+
+def test_a_job_waits_out_io_errors_and_ends_with_advice_if_they_last(job, tmp_path, clean_outcome):
+    with Disk(tmp_path / "disk") as disk:
+        use_disk(job, disk).train(at={"after_step": "if step == 12: die(signal.SIGTERM)"}).finish(75)
+        newest, *_ = before = folder.entries(disk.backing)
+        disk.fail(errno.EIO, "read", pattern=f"{newest.path.name}/rank-00001.pt")
+        assert f"{newest.path.name} out of the folder" in job.train(at=IMPATIENT).finish(93).stderr
+        assert folder.entries(disk.backing) == before and len(job.notes("entered")) == 2
+        disk.heal()
+        for pattern in (".ft-lock", "*/manifest.json", "*.distcp", "*.pt"):
+            disk.fail(errno.EIO, "read", pattern=pattern, times=3)
+        assert job.train().finish().outcome == clean_outcome()
+        assert [each["step"] for each in job.events("resumed")] == [newest.step] and not job.events("fault")
+
+
+@pytest.mark.parametrize("sick", [1, pytest.param(0, marks=pytest.mark.long)])
+@pytest.mark.parametrize("pattern", ["step-*/*", pytest.param("*", marks=pytest.mark.long)])
+def test_a_node_whose_mount_keeps_failing_leaves_and_a_spare_resumes(nodes, tmp_path, clean_outcome, sick, pattern):
+    nodes.new("earlier").train(at={"after_step": "if step == 12: die(signal.SIGTERM)"}).finish(75)
+    newest = steps_in(nodes.checkpoints)[-1]
+    nodes.start_separate_store()
+    nodes.will_train("--nnodes=2", at={"start": f"{IMPATIENT['start']}; pause()"})
+    with Disk(tmp_path / "disk", nodes.checkpoints) as disk:
+        three = [nodes.new(name) for name in ("first", "second", "spare")]
+        use_disk(three[sick], disk)
+        for each in three:
+            nodes.start(each)
+        disk.fail(errno.EIO, pattern=pattern)
+        leaver = three.pop(sick).go_on()
+        for each in three:
+            assert [event["step"] for event in each.finish().events("resumed")] == [newest]
+        assert "which another node can read" in leaver.stderr
+    assert three[0].outcome == clean_outcome()
+    assert folder.set_aside_in(nodes.checkpoints) == []
+
+
+@pytest.mark.long
+def test_a_second_job_is_refused_although_each_node_has_its_own_locks(job, make_job, tmp_path):
+    with Disk(tmp_path / "here") as here, Disk(tmp_path / "there", here.backing) as there:
+        use_disk(job, here).train(at={"after_step": "if step == 12: run._session._saver.wait(); pause()"})
+        job.wait_for_pause(2)
+        assert "is in use by another live job" in use_disk(make_job("second"), there).train(keep=1).finish(93).stderr
+        assert steps_in(here.backing) == [5, 10]
+        job.go_on().finish()
+
+
+def test_a_folder_that_the_ranks_do_not_share_is_refused_under_any_launcher(job):
+    job.train(at={"run": "settings['folder'] = f'own-{rank}'"}, launcher=TORCHRUN).finish(1)
+    assert "the nodes do not share" in job.stderr and job.notes("entered") == []
