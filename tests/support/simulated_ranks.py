@@ -3,7 +3,9 @@
 import copy
 import json
 import resource
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -18,18 +20,54 @@ _IN_LAYER += ["input_layernorm", "post_attention_layernorm"]
 
 
 class Ranks:
-    def __init__(self, size, wrap=lambda rank, store: store):
-        """`wrap` may put something between a rank and its connection."""
+    """They take turns, and one that waits in the store gives its turn up. A thousand would only fight for the GIL."""
+
+    def __init__(self, size, watch=lambda rank, name, values: None):
+        """`watch` is called with the arguments of each call to the store, and with the results of a `multi_get`."""
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
         self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        self.peers = [Peers(wrap(rank, self.store.clone()), rank, size, "test") for rank in range(size)]
+        self._turn = threading.Lock()
+        connections = (_Connection(self.store.clone(), self._turn, partial(watch, rank)) for rank in range(size))
+        self.peers = [Peers(each, rank, size, "test") for rank, each in enumerate(connections)]
 
     def run(self, work):
         """Return each rank's result, or its exception."""
+
+        def in_turn(peers):
+            with self._turn:
+                return work(peers)
+
         threads = ThreadPoolExecutor(len(self.peers))
-        outcomes = [threads.submit(work, each) for each in self.peers]
+        outcomes = [threads.submit(in_turn, each) for each in self.peers]
         threads.shutdown(wait=False)
         return [each.exception(timeout=1800) or each.result() for each in outcomes]
+
+
+class _Connection:
+    def __init__(self, store, turn, watch):
+        self._store, self._turn, self._watch = store, turn, watch
+        self.timeout, self.set_timeout = store.timeout, store.set_timeout
+
+    def clone(self):
+        return _Connection(self._store.clone(), self._turn, self._watch)
+
+    def wait(self, *arguments):
+        self._turn.release()
+        try:
+            self._store.wait(*arguments)
+        finally:
+            self._turn.acquire()
+
+    def multi_get(self, keys):
+        self._watch("multi_get", values := self._store.multi_get(keys))
+        return values
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            self._watch(name, arguments)
+            return getattr(self._store, name)(*arguments)
+
+        return call
 
 
 class Hsdp:

@@ -21,6 +21,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ft_supervisor.config import kubernetes
+from ft_supervisor.errors import BadInput
+from ft_worker.checkpoint import disk
+from ft_worker.errors import DiskError
 from ft_worker.protocol import files
 from ft_worker.protocol.files import FINISHED, LAUNCH
 
@@ -55,7 +58,7 @@ class _Job:
 
     @property
     def is_finished(self) -> bool:
-        return (self.folder / FINISHED).exists()
+        return disk.exists(self.folder / FINISHED)
 
     def may_have_run(self, command: str) -> bool:
         if self.launch is not None:
@@ -79,23 +82,31 @@ def claim(spec: "JobSpec", environment: Mapping[str, str]) -> tuple["JobSpec", s
         return spec, ""
     own = _launch_of(spec, environment)
     try:
-        with _choosing(Path(spec.run_folder)) as first_lock:
-            jobs = list(_jobs_of(spec, first_lock))
-            job = _earlier_job(spec, own, jobs, environment)
-            folder, run_id = (job.folder, job.run_id) if job else _unused(spec)
-            folder.mkdir(parents=True, exist_ok=True)
-            _lock(_open(folder), _LIVE)
-            if not (job and job.is_live and job.launch):  # a node that comes to join may yet be refused
-                files.write_atomically(folder / LAUNCH, json.dumps(asdict(own) | {"run_id": run_id}))
+        return disk.retry(spec.run_folder, lambda: _claim(spec, own, environment))
+    except DiskError as error:  # in any other folder, a training that is to be resumed would start from step 0
+        raise BadInput(f"{error}. That folder may have this job's state. Try again, or change --log-dir") from error
     except OSError:  # most jobs keep nothing there, and an adapter that cannot keep its state says so itself
         return spec, ""
+
+
+def _claim(spec: "JobSpec", own: _Launch, environment: Mapping[str, str]) -> tuple["JobSpec", str]:
+    with _choosing(Path(spec.run_folder)) as first_lock:
+        jobs = list(_jobs_of(spec, first_lock))
+        job = _earlier_job(spec, own, jobs, environment)
+        folder, run_id = (job.folder, job.run_id) if job else _unused(spec)
+        folder.mkdir(parents=True, exist_ok=True)
+        _lock(_open(folder), _LIVE)
+        if not (job and job.is_live and job.launch):  # a node that comes to join may yet be refused
+            files.write_atomically(folder / LAUNCH, json.dumps(asdict(own) | {"run_id": run_id}))
     return dataclasses.replace(spec, run_folder=str(folder)), "" if job else _about_unfinished(jobs)
 
 
 def run_id_to_resume(spec: "JobSpec") -> str | None:
     """Return what `--ft-run-id` must be for a launch to go on with this one, or None if nothing depends on that."""
-    folder = Path(spec.run_folder)
-    return _named_part(spec).name if _has_training(folder) or (folder / "wandb").exists() else None
+    with contextlib.suppress(OSError):  # the launcher is ending, and does not wait for the disk
+        if not any(each == "wandb" or not _HOLDS_NO_TRAINING.fullmatch(each) for each in _names_in(spec.run_folder)):
+            return None
+    return _named_part(spec).name
 
 
 def mark_as_finished(folder: str) -> None:
@@ -186,7 +197,7 @@ def _shared_variables(theirs: _Launch | None, own: _Launch) -> int:
 def _run_ids(spec: "JobSpec") -> list[str]:
     """Return the run ids of this id's jobs, the oldest first."""
     named = _named_part(spec)
-    found = (each.name for each in named.parent.glob(f"{glob.escape(named.name)}.job*"))
+    found = (each.name for each in disk.glob(named.parent, f"{glob.escape(named.name)}.job*"))
     numbers = sorted(int(number) for each in found if (number := each.rpartition(".job")[2]).isdecimal())
     return [spec.run_id, *(f"{spec.run_id}.job{number}" for number in numbers)]
 
@@ -206,9 +217,9 @@ def _folder_of(spec: "JobSpec", run_id: str) -> Path:
 def _jobs_of(spec: "JobSpec", first_lock: int) -> Iterator[_Job]:
     first = Path(spec.run_folder)
     folders = [(_folder_of(spec, each), each) for each in _run_ids(spec)]
-    folders += [(each, spec.run_id) for each in sorted(first.glob("command-*"))]  # of older releases
+    folders += [(each, spec.run_id) for each in sorted(disk.glob(first, "command-*"))]  # of older releases
     for folder, run_id in folders:
-        with contextlib.suppress(OSError):  # it may be another user's
+        with disk.suppress_answers():  # it may be another user's
             if _is_used(folder):
                 yield _Job(folder, run_id, _read(folder / LAUNCH), _is_live(folder, first_lock, folder == first))
 
@@ -221,11 +232,17 @@ def _unused(spec: "JobSpec") -> tuple[Path, str]:
 
 
 def _is_used(folder: Path) -> bool:
-    return any(each.name != _LOCK and not each.name.startswith("command-") for each in folder.glob("*"))
+    return any(each != _LOCK and not each.startswith("command-") for each in _names_in(folder))
 
 
 def _has_training(folder: Path) -> bool:
-    return any(not _HOLDS_NO_TRAINING.fullmatch(each.name) for each in folder.glob("*"))
+    return any(not _HOLDS_NO_TRAINING.fullmatch(each) for each in _names_in(folder))
+
+
+def _names_in(folder: Path | str) -> list[str]:
+    with disk.suppress_answers():
+        return os.listdir(folder)
+    return []
 
 
 @contextlib.contextmanager
@@ -244,7 +261,7 @@ def _choosing(first: Path) -> Iterator[int]:
 
 
 def _is_live(folder: Path, first_lock: int, is_first: bool) -> bool:
-    if not (folder / _LOCK).exists():
+    if not disk.exists(folder / _LOCK):
         return False
     fd = first_lock if is_first else _open(folder)
     is_free = _lock(fd, _LIVE, fcntl.LOCK_EX)

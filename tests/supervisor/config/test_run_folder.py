@@ -1,5 +1,6 @@
 """Which job's run folder a launch gets. Each launch is a process, since it holds its folder by a lock."""
 
+import errno
 import multiprocessing
 import os
 import zlib
@@ -9,6 +10,9 @@ import pytest
 
 from ft_supervisor.config import kubernetes, run_folder
 from ft_supervisor.config.job_spec import job_spec
+from ft_supervisor.errors import BadInput
+from ft_worker.checkpoint import disk as disk_errors
+from support.disks import Disk
 
 POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "0"}
 NODES = "--nnodes", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint"
@@ -140,3 +144,16 @@ def test_an_older_releases_folder_for_a_command_of_a_slurm_job_is_found(launch):
     assert (launch("--ft-run-id", "7", argument="b"), launch.folder) == ("7", str(old))
     assert (launch(argument="b", SLURM_JOB_ID="7"), launch.folder) == ("7", str(old))
     assert (launch(SLURM_JOB_ID="7"), launch.folder) == ("7", str(launch.first))
+
+
+@pytest.mark.parametrize("launch", ["logs"], indirect=True)
+def test_a_disk_that_fails_does_not_send_a_launch_to_another_folder(launch, tmp_path, monkeypatch):
+    with Disk(tmp_path / "logs") as disk:
+        assert [launch("--rdzv-id", "7", end="finished"), launch("--rdzv-id", "7")] == ["7", "7.job2"]
+        for operation in ("readdir", "read"):
+            disk.fail(errno.EIO, operation, pattern="*/7.job2*", times=2)
+        assert launch("--rdzv-id", "7") == "7.job2" and disk.failures == 4
+        disk.fail(errno.EIO, "readdir")
+        monkeypatch.setattr(disk_errors, "PATIENCE", 0.05)
+        with pytest.raises(BadInput, match="the disk keeps failing"):
+            run_folder.claim(job_spec(["--log-dir", "logs", "--rdzv-id", "7", "train.py"], {}), {})

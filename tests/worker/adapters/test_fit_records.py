@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import errno
 import logging
 import os
 import shutil
@@ -22,8 +23,11 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 from ft_worker import CheckpointError
 from ft_worker.adapters import places
 from ft_worker.adapters.lightning import fit_patch, loggers
+from ft_worker.checkpoint import disk as disk_errors
+from ft_worker.errors import DiskError
 from ft_worker.protocol import client, env_vars
 from ft_worker.training.coordinator import stop_signals
+from support.disks import Disk
 from support.harness import DATA
 from support.lightning_fits import Model, Stop, make_trainer, outcome
 
@@ -285,3 +289,23 @@ def test_the_state_of_the_last_release_resumes(played, monkeypatch, goes_on):
     shutil.move("ft_logs/1/state", "state")
     monkeypatch.setattr("sys.argv", ["older.py", "fit", *["--more"] * goes_on])
     assert played.launch(script, goes_on=goes_on) == (played.alone(script)[0], 3)
+
+
+def test_records_that_cannot_be_read_do_not_send_a_fit_back_to_step_0(played, tmp_path, monkeypatch):
+    with Disk(tmp_path / "state") as disk:
+        played.launch(lambda: fit(stop=4))
+        disk.fail(errno.EIO, "read", pattern="*/.ft-records/*")
+        with monkeypatch.context() as patch, pytest.raises(DiskError, match="ft-records"):
+            patch.setattr(disk_errors, "PATIENCE", 0.05)
+            played.restart(fit)
+        disk.heal()
+        for operation in ("read", "readdir", "lookup"):
+            disk.fail(errno.EIO, operation, pattern="*/.ft-records*", times=2)
+        played.restart(fit)
+        assert STEPS == [4, 5]
+
+
+def test_an_unchanged_fit_runs_all_the_same_in_a_bucket_and_says_that_it_cannot_resume(played, tmp_path, capsys):
+    with Disk(tmp_path / "state", kind="fuse.gcsfuse"):
+        played.launch(fit)
+    assert len(STEPS) == 6 and "mounted with gcsfuse" in capsys.readouterr().err

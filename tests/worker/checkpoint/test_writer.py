@@ -18,21 +18,6 @@ from support.simulated_ranks import Hsdp, Ranks
 WEIGHT = "model.lm_head.weight"
 
 
-class Watched:
-    """A connection that calls `before` with the name and the arguments of each call, and `after` with its result."""
-
-    def __init__(self, store, before=lambda *_: None, after=lambda _: None):
-        self._store, self._before, self._after = store, before, after
-
-    def __getattr__(self, name):
-        def call(*arguments):
-            self._before(name, *arguments)
-            self._after(result := found(*arguments))
-            return Watched(result, self._before, self._after) if name == "clone" else result
-
-        return call if callable(found := getattr(self._store, name)) else found
-
-
 def save(ranks, snapshots, root):
     return ranks.run(lambda peers: writer.write(peers, snapshots[peers.rank], root, lambda: None))
 
@@ -59,11 +44,8 @@ def test_hsdp_ranks_commit_a_checkpoint_that_we_and_torch_read_back(tmp_path, si
 
 def test_a_ranks_traffic_does_not_grow_with_the_job_and_no_keys_pile_up(tmp_path):
     def bytes_of_last_rank(size):
-        def watch(rank, store):
-            def count(*values):
-                traffic[rank] += sum(len(each) for each in values if isinstance(each, bytes))
-
-            return Watched(store, count, lambda result: isinstance(result, list) and count(*result))
+        def watch(rank, _name, values):
+            traffic[rank] += sum(len(each) for each in values if isinstance(each, bytes))
 
         traffic, keys, ranks = Counter(), [], Ranks(size, watch)
         for _ in range(2):
@@ -104,11 +86,11 @@ def test_an_error_on_one_rank_fails_the_save_on_all_and_the_next_save_works(tmp_
 
 @pytest.mark.parametrize("broken", [0, 1])
 def test_a_connection_that_breaks_at_every_call_is_made_again(tmp_path, broken):
-    def drop(name, *_):
-        if name in ("set", "multi_get", "delete_key") and (calls.append(name) or len(calls) % 2):
+    def drop(rank, name, _values):
+        if rank == broken and (calls.append(name) or len(calls) % 2):
             raise dist.DistNetworkError("Connection reset by peer")
 
-    calls, ranks = [], Ranks(2, lambda rank, store: Watched(store, drop) if rank == broken else store)
+    calls, ranks = [], Ranks(2, drop)
     assert save(ranks, snapshots_of(Hsdp(0, 2), 2), tmp_path) == [tmp_path / "step-00000007"] * 2
     assert len(calls) > 20
 

@@ -95,11 +95,14 @@ class TimeoutsCalc:
         """Take on the longest gaps of any rank. All ranks must call it."""
         from ft_worker.distributed import Peers  # imported late, since heartbeats need no torch
 
+        def longest(by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+            for theirs in by_rank[1:]:
+                self._gaps.merge(Gaps(**theirs))
+            return vars(self._gaps)
+
         peers = Peers.of_default_group()
-        everyone = peers.decide(vars(self._gaps), list)
+        self._gaps.merge(Gaps(**peers.decide(vars(self._gaps), longest)))
         peers.leave()
-        for theirs in everyone:
-            self._gaps.merge(Gaps(**theirs))
 
     def can_get_hb_timeouts(self) -> bool:
         return timeouts.heartbeat_timeouts(self._gaps, self.safety_factor, HeartbeatTimeouts()) is not None
