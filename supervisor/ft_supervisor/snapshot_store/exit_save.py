@@ -15,6 +15,7 @@ from ft_supervisor.rendezvous import store
 from ft_supervisor.rendezvous.handler import RendezvousHandler
 from ft_supervisor.snapshot_store.cache import SnapshotCache
 from ft_supervisor.snapshot_store.service import SnapshotService
+from ft_worker.checkpoint import disk
 from ft_worker.protocol.messages import SaveAdvice
 from ft_worker.snapshot.header import Inventory
 
@@ -79,7 +80,7 @@ def _save(
         assert cache is not None
         while not rdzv.has_lease:
             time.sleep(0.01)
-        cache.lock.renew()
+        disk.retry(cache.path, cache.lock.renew)
 
     def open_buffer(_node: int, sequence: int, rank: int) -> int:
         assert cache is not None
