@@ -1,6 +1,6 @@
 # prometheus --config.file deploy/monitoring/prometheus.yml, beside `ft_launcher --ft-metrics-port 9464`.
 global:
-  scrape_interval: 15s
+  scrape_interval: 15s  # below --shutdown-timeout, so that a stop is seen
   evaluation_interval: 15s
 
 rule_files:

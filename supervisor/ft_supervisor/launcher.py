@@ -107,7 +107,7 @@ def main() -> NoReturn:
         status = _run_job(node, inherited)
     except Exception as error:
         status = ExitStatus(exit_codes.INTERNAL_ERROR, _report_bug(error))
-    _exit(node, log, sidecar, status)
+    _exit(node, log, sidecar, my_guard, status)
 
 
 def _run_job(node: Node, inherited: Mapping[str, str]) -> ExitStatus:
@@ -115,6 +115,9 @@ def _run_job(node: Node, inherited: Mapping[str, str]) -> ExitStatus:
     files = FileWatchdog(node.loop, [node.message_server.listener, control.listener], [node.log, node.rank_logs])
     allocation = Allocation(node, inherited) if slurm.is_in_a_job(inherited) else None
     status = Job(node, control, progress, files, Shutdown(node, control.injector, _program(), sys.argv[1:])).run()
+    result = node.rdzv.job_state.last_result
+    if node.spec.is_in_a_jobs_pod and status.exit_code == exit_codes.UNRECOVERABLE and not (result and result.give_up):
+        status = status._replace(exit_code=exit_codes.UNHEALTHY)  # a Job's policy sees only the code
     return allocation.requeue_if_due(status) if allocation else status
 
 
@@ -163,7 +166,7 @@ def _program() -> list[str]:
     return ["ft_launcher" if is_on_path or os.path.basename(path) != "ft_launcher" else path]
 
 
-def _exit(node: Node | None, log: EventLog, sidecar: Sidecar, status: ExitStatus) -> NoReturn:
+def _exit(node: Node | None, log: EventLog, sidecar: Sidecar, my_guard: guard.Guard, status: ExitStatus) -> NoReturn:
     deadline = node.stop.deadline if node else math.inf
     output_timeout = _OUTPUT_TIMEOUT_IN_A_STOP if node and node.stop else _OUTPUT_TIMEOUT
 
@@ -179,5 +182,7 @@ def _exit(node: Node | None, log: EventLog, sidecar: Sidecar, status: ExitStatus
         node.rank_logs.close(time.monotonic() + at_most(output_timeout))
     sidecar.deadline = deadline
     log.emit(schema.JobEnded(status.exit_code, status.summary, status.closes_job))
+    if not (node and node.stop.is_urgent):
+        sidecar.wait_for_last_scrape(my_guard)
     STDERR.drain(at_most(output_timeout))
     os._exit(status.exit_code)  # Python's own shutdown, with torch loaded, would take much of a short grace period

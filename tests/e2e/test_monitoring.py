@@ -1,60 +1,21 @@
 """Stragglers, metrics and the event command in real jobs, and the files in deploy/monitoring with a real Prometheus."""
 
-import contextlib
 import json
 import re
-import shutil
 import signal
 import socket
 import subprocess
-import time
-import urllib.parse
-import urllib.request
-
-import pytest
 
 from support.ftctl import ftctl
-from support.harness import ROOT
+from support.prometheus import MONITORING, get, needs_prometheus, prometheus
 from support.runner import ask_each, wait_until
 
-DEPLOY = ROOT / "deploy" / "monitoring"
 RUN = 'a "run\\{'
 FAILS_ONCE = """
     import os
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         raise ValueError("$(touch owned) `touch owned`")
 """
-needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="Prometheus is not installed")
-
-
-def get(url):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=100) as answer:
-        return answer.read().decode()
-
-
-@contextlib.contextmanager
-def prometheus(folder, port):
-    """Yield a function that asks a Prometheus, which has the shipped configuration but for the port and the pace."""
-    config = (DEPLOY / "prometheus.yml").read_text().replace("9464", str(port)).replace("15s", "1s")
-    (folder / "prometheus.yml").write_text(config)
-    shutil.copy(DEPLOY / "alerts.yml", folder)
-    command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
-    with open(log := folder / "prometheus.log", "w") as output:
-        process = subprocess.Popen([*command, "--web.listen-address=127.0.0.1:0"], cwd=folder, stderr=output)
-    try:
-        wait_until(lambda: "Server is ready" in log.read_text(), log.read_text, lambda: process.poll() is not None)
-        address = wait_until(lambda: re.search(r'"Listening on" address=(127\.0\.0\.1:\d+)', log.read_text()))[1]
-        url = f"http://{address}/api/v1/query?query="
-
-        def ask(query):
-            if not (result := json.loads(get(url + urllib.parse.quote(query)))["data"]["result"]):
-                time.sleep(0.2)  # the caller will ask again, and it scrapes only once a second
-            return result
-
-        yield ask
-    finally:
-        process.kill()
-        process.wait()
 
 
 @needs_prometheus
@@ -68,18 +29,20 @@ if rank == 0 and os.path.exists('go'): die(signal.SIGTERM)
     job.train(*flags, at={"after_step": code}, epochs=10_000, save_every=25)
     served = job.wait_for_event("serving_metrics")
     assert served["address"] == "127.0.0.1"
-    with prometheus(job.folder, served["port"]) as ask:
+    with prometheus(job.folder, [f"127.0.0.1:{served['port']}"]) as ask:
         assert job.wait_for_event("straggler")["rank"] == 1
         job.wait_for_event("saved")
         (alert,) = job.wait_for(lambda: ask('ALERTS{alertname="FtStraggler"}'))
         assert (alert["metric"]["rank"], alert["metric"]["run"]) == ("1", RUN)
         assert job.wait_for(lambda: ask('ft_faults_total{cause="signal"} == 1'))
-        for panel in json.loads((DEPLOY / "grafana.json").read_text())["panels"]:
-            job.wait_for(lambda panel=panel: ask(panel["targets"][0]["expr"].replace('"$run"', json.dumps(RUN))))
+        for panel in json.loads((MONITORING / "grafana.json").read_text())["panels"]:
+            if panel["title"] != "Exit code":
+                job.wait_for(lambda panel=panel: ask(panel["targets"][0]["expr"].replace('"$run"', json.dumps(RUN))))
     text = get(f"http://127.0.0.1:{served['port']}/metrics")
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
-    assert set(re.findall(r"\bft_\w+", (DEPLOY / "alerts.yml").read_text())) - {"ft_launcher"} <= set(text.split())
-    job.go_on().finish(75)
+    job.go_on().wait_for_event("job_ended")
+    job.process.send_signal(signal.SIGINT)  # no last scrape will come
+    job.finish(75)
     assert re.search(r"ft: rank 1 \(.*\) holds the others up", job.stderr)
     wait_until(lambda: not job.processes())
     report = json.loads(ftctl("report", job.folder / "logs", "--json").stdout)

@@ -32,8 +32,12 @@ class Guard:
 
     def is_signalled_within(self, seconds: float) -> bool:
         """Wait for a signal, in a launcher that has no event loop yet."""
-        is_readable = select.select([self.signals_fd], [], [], seconds)[0]
-        return bool(is_readable and set(os.read(self.signals_fd, 4096)) - {signal.SIGCONT})
+        return bool(self.take_signals(seconds))
+
+    def take_signals(self, timeout: float = 0.0) -> set[int]:
+        """Return the signals to stop that have come. Call it only while no event loop reads them."""
+        is_readable = select.select([self.signals_fd], [], [], timeout)[0]
+        return set(os.read(self.signals_fd, 4096)) - {signal.SIGCONT} if is_readable else set()
 
 
 def split(signals: Collection[int], clean_up: Callable[[], None]) -> Guard:

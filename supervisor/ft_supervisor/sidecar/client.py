@@ -6,10 +6,12 @@ import json
 import math
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -17,7 +19,10 @@ from ft_supervisor import network
 from ft_supervisor.config.settings import Settings
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.events.schema import Record
+from ft_supervisor.processes.guard import Guard
 
+COMMANDS_DONE, SCRAPED = b"c", b"s"  # what the sidecar says after the last event
+LONGEST_SCRAPE_INTERVAL = 65.0  # Prometheus's default, and time to spare
 _PIPE_BYTES = 1 << 20
 _MAX_UNSENT_BYTES = 16 << 20
 _EXIT_TIMEOUT = 5.0  # for the event command to get through the last events
@@ -37,6 +42,7 @@ class Sidecar:
         self.address: tuple[str, int] | None = listener.getsockname()[:2] if listener else None
         self.deadline = math.inf  # of a stop
         self._unsent = bytearray()
+        self._news = b""
         self._has_died = False
         self._is_needed = bool(listener or settings.event_command)
         if self._is_needed:
@@ -51,19 +57,32 @@ class Sidecar:
             log.exporters.append(lambda record: self._export(record, log))
             log.send_sample = (lambda sample: self._send(msgspec.to_builtins(sample))) if self.address else None
 
+    def wait_for_last_scrape(self, guard: Guard) -> None:
+        """Call it after the last event. It returns at once unless Prometheus scrapes this launcher.
+
+        A signal ends the wait, except that a scheduler may signal a job that is already stopping.
+        """
+
+        def is_interrupted() -> bool:
+            numbers = guard.take_signals()
+            return signal.SIGINT in numbers or bool(numbers and self.deadline == math.inf)
+
+        if self.address:
+            self._wait_for(SCRAPED, LONGEST_SCRAPE_INTERVAL, is_interrupted)
+
     def _start(self, listener: int | None, environment: dict[str, str]) -> None:
         # Isolated, so that no file in the working folder stands in for a library.
         path = [each for each in sys.path if each not in ("", os.getcwd())]
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-c", _START, json.dumps(path)],
             stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,  # it writes nothing there, so the pipe's end shows its exit
+            stdout=subprocess.PIPE,
             env=environment,
             pass_fds=[] if listener is None else [listener],
             start_new_session=True,
         )
         assert self._process.stdin and self._process.stdout
-        self._pipe, self._exit = self._process.stdin.fileno(), self._process.stdout.fileno()
+        self._pipe, self._replies = self._process.stdin.fileno(), self._process.stdout.fileno()
         os.set_blocking(self._pipe, False)
         with contextlib.suppress(OSError):
             fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
@@ -73,13 +92,18 @@ class Sidecar:
     def _export(self, record: Record, log: EventLog) -> None:
         self._send(record)
         if record["kind"] == "job_ended":
-            deadline = min(time.monotonic() + _EXIT_TIMEOUT, self.deadline)
-            poll = select.poll()
-            poll.register(self._exit, select.POLLIN)
-            while not poll.poll(10) and time.monotonic() < deadline:
-                self._write()
+            self._wait_for(COMMANDS_DONE, _EXIT_TIMEOUT)
         elif self._has_died:
             log.warn_once("the process that serves metrics and runs the event command has died. The job goes on.")
+
+    def _wait_for(self, news: bytes, timeout: float, is_interrupted: Callable[[], bool] = bool) -> None:
+        deadline = min(time.monotonic() + timeout, self.deadline)
+        poll = select.poll()
+        poll.register(self._replies, select.POLLIN)
+        while news not in self._news and time.monotonic() < deadline and not is_interrupted():
+            self._write()
+            if poll.poll(10):
+                self._news += os.read(self._replies, 2) or news  # nothing more comes from one that has died
 
     def _send(self, message: Record) -> None:
         if len(self._unsent) < _MAX_UNSENT_BYTES:

@@ -1,13 +1,10 @@
-"""Serves this launcher's metrics to Prometheus. Counters start at zero with each launch."""
+"""This launcher's metrics, made from its events. Counters start at zero with each launch."""
 
-import socket
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from http.server import ThreadingHTTPServer
 
 import msgspec
-from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
@@ -16,10 +13,12 @@ from ft_supervisor.events.reader import upgrade
 from ft_supervisor.report.model import Totals
 from ft_supervisor.report.summary import RunningTotals
 from ft_supervisor.text import printable
+from ft_worker.protocol import exit_codes
 
-_CLIENT_TIMEOUT = 10.0
 _GAUGES = {
     "ft_start_timestamp_seconds": "When the launcher started",
+    "ft_membership_timestamp_seconds": "When the nodes that run ranks last changed, or else when the launcher started",
+    "ft_exit_code": "The code with which the launcher is about to exit",
     "ft_attempt": "The number of the attempt",
     "ft_ranks": "Ranks on this node",
     "ft_restarts": "Restarts after a fault",
@@ -29,28 +28,18 @@ _GAUGES = {
     "ft_step_timestamp_seconds": "When the latest step ended",
     "ft_checkpoint_step": "The step of the newest checkpoint that this node has reported",
     "ft_checkpoint_timestamp_seconds": "When that checkpoint was complete",
+    "ft_checkpointing_timestamp_seconds": "Since when the launcher, and not only the script, is to save checkpoints",
+    "ft_save_failure_timestamp_seconds": "When a save last failed",
     "ft_goodput_ratio": "The share of this launch's wall time that went to steps that were kept",
 }
 _OF_A_SPARE = ("ft_start_timestamp_seconds", "ft_checkpoint_step", "ft_checkpoint_timestamp_seconds")
+_OUTCOMES = {
+    exit_codes.FINISHED: "finished",
+    **dict.fromkeys((exit_codes.STOPPED, exit_codes.INTERRUPTED), "stopped"),
+    **dict.fromkeys((exit_codes.DRAINED, exit_codes.UNHEALTHY), None),  # the job goes on, or a new pod comes
+}
 
 Labels = tuple[tuple[str, object], ...]
-
-
-def serve(listener: socket.socket) -> "Metrics":
-    """Answer on `listener` from now on, and return the metrics, which must be given each event."""
-    metrics, registry = Metrics(), CollectorRegistry()
-    registry.register(metrics)
-    handler = type("Handler", (MetricsHandler.factory(registry),), {"timeout": _CLIENT_TIMEOUT})
-    server = _QuietServer(listener.getsockname(), handler, bind_and_activate=False)
-    server.socket.close()
-    server.socket = listener
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    return metrics
-
-
-class _QuietServer(ThreadingHTTPServer):
-    def handle_error(self, *_: object) -> None:
-        """A client that hangs up is no matter for the job's console."""
 
 
 class Metrics(Collector):
@@ -59,11 +48,18 @@ class Metrics(Collector):
         self._common: Labels = ()
         self._values: dict[str, float | None] = {}
         self._faults = Counter[Labels]()
-        self._stalls = 0
-        self._has_ranks = False
+        self._stalls = self._save_failures = 0
+        self._drains = Counter[Labels]()
+        self._has_ranks = self._is_spare = False
+        self._end: tuple[str, float] | None = None  # how and when the job has ended for this node
         self._busy: dict[Labels, float] = {}
         self._stragglers: dict[int, str] = {}
         self._running: RunningTotals | None = None
+
+    @property
+    def outcome(self) -> str | None:
+        """`finished`, `stopped` or `failed`, once that is known. A spare's own end says nothing of the job."""
+        return self._end[0] if self._end and not self._is_spare else None
 
     def handle(self, record: schema.Record) -> None:
         with self._lock:
@@ -81,17 +77,35 @@ class Metrics(Collector):
         self._running.add(event)
         match event:
             case schema.JobStarted():
-                values.update(ft_start_timestamp_seconds=event.time, ft_ranks=0)
+                values.update(ft_start_timestamp_seconds=event.time, ft_membership_timestamp_seconds=event.time)
+                values.update(ft_ranks=0)
             case schema.AttemptStarted():
                 values.update(ft_attempt=event.attempt, ft_ranks=len(event.pids))
                 values.update(ft_restarts=event.restart, ft_max_restarts=event.max_restarts)
                 self._busy, self._stragglers, self._has_ranks = {}, {}, True
-            case schema.Membership() if event.node not in event.members:
+            case schema.Joined() if event.node in event.nodes:
+                self._is_spare = True  # until it is among the members
+            case schema.Membership() if event.node in event.members:
+                values.update(ft_membership_timestamp_seconds=event.time)
+                self._is_spare = False
+            case schema.Membership():
                 # What a spare knows of the job ages from now on, and would keep an alert firing, or mask one.
                 self._values = {name: values[name] for name in values if name in _OF_A_SPARE} | {"ft_ranks": 0}
-                self._busy, self._stragglers, self._has_ranks = {}, {}, False
+                self._busy, self._stragglers, self._has_ranks, self._is_spare = {}, {}, False, True
+            case schema.Began() | schema.Resumed():
+                values.setdefault("ft_checkpointing_timestamp_seconds", event.time)
             case schema.Saved():
                 values.update(ft_checkpoint_step=event.step, ft_checkpoint_timestamp_seconds=event.time)
+            case schema.SaveFailed():
+                values.update(ft_save_failure_timestamp_seconds=event.time)
+                self._save_failures += 1
+            case schema.StopRequested():  # already now, since the save may leave no time for a last scrape
+                self._end = "stopped", event.time
+            case schema.JobEnded(exit_code=int(code)):
+                values.update(ft_exit_code=code)
+                self._note_end(_OUTCOMES.get(code, "failed"), event)
+            case schema.Drained():
+                self._drains[(("drained_node", event.target),)] += 1
             case schema.Fault():
                 self._faults[("cause", event.diagnosis), ("culprit_node", event.culprit_node)] += 1
             case schema.Stall():
@@ -100,6 +114,12 @@ class Metrics(Collector):
                 self._stragglers[event.rank] = event.culprit_node
             case schema.StragglerRecovered():
                 self._stragglers.pop(event.rank, None)
+
+    def _note_end(self, outcome: str | None, event: schema.JobEnded) -> None:
+        """A node that has lost the others exits as after a stop, and one that leaves keeps the time of its request."""
+        self._is_spare &= not event.closes_job
+        if outcome != "stopped" or (self._end and event.closes_job):
+            self._end = (outcome, event.time) if outcome else None
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
@@ -118,6 +138,10 @@ class Metrics(Collector):
         yield self._family(
             "ft_faults_total", "The whole job's faults, in attempts that this node took part in", self._faults
         )
+        end: dict[Labels, float] = {(("outcome", self.outcome),): self._end[1]} if self._end and self.outcome else {}
+        yield self._family("ft_end_timestamp_seconds", "When the job finished, failed or was asked to stop", end)
+        yield self._family("ft_save_failures_total", "Saves that have failed", {(): self._save_failures})
+        yield self._family("ft_drains_total", "Nodes that have been drained", self._drains)
         yield self._family("ft_stalls_total", "Warnings that the job makes no progress", {(): self._stalls})
 
     def _family(self, name: str, meaning: str, samples: Mapping[Labels, float]) -> Metric:
