@@ -21,18 +21,19 @@ spec:
   completions: 2
   parallelism: 2
   podReplacementPolicy: Failed  # not while the old pod is still saving
-  backoffLimit: 6  # for what no rule below covers, such as a launcher that was killed
+  backoffLimitPerIndex: 10  # for what no rule below covers: an unhealthy node, or a killed launcher
+  maxFailedIndexes: 0
   podFailurePolicy:
     rules:
       - action: Ignore  # evicted or preempted
         onPodConditions:
           - type: DisruptionTarget
             status: "True"
-      - action: Ignore  # saved and stopped, or lost pod 0: a new pod resumes
+      - action: Ignore  # drained, stopped, or lost pod 0: a new pod resumes
         onExitCodes:
           containerName: train
           operator: In
-          values: [75]
+          values: [69, 75]
       - action: FailJob  # out of restarts, bad configuration, or hopeless
         onExitCodes:
           containerName: train
@@ -42,25 +43,24 @@ spec:
     spec:
       subdomain: train
       restartPolicy: Never  # the launcher restarts ranks
-      terminationGracePeriodSeconds: 120  # more than --shutdown-timeout
+      terminationGracePeriodSeconds: 600  # more than --shutdown-timeout
       securityContext:
         fsGroup: 1000
       containers:
         - name: train
           image: ft-train
-          workingDir: /data
+          workingDir: /work
           command: [ft_launcher]
           args:
             - --nnodes=2
             - --nproc-per-node=8
             - --rdzv-backend=c10d
             - --rdzv-endpoint=train-0.train:29400
-            - --rdzv-id=$(JOB_UID)
-            - --ft-run-id=$(JOB_UID)  # a replaced pod goes on with this Job, and a new Job starts anew
+            - --rdzv-id=$(JOB_UID)  # a replaced pod goes on with this Job, and a new Job starts anew
             - --rdzv-conf=run_once=1  # a pod that comes after the end exits 0 at once
             - --local-addr=$(POD_IP)
             - --ft-health-port-host=$(POD_IP)
-            - --shutdown-timeout=100
+            - --shutdown-timeout=570
             # A script with no Run, adapter or heartbeats runs once. If it resumes by itself, add --max-restarts=10.
             - /app/train.py
           env:
@@ -68,6 +68,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
+            - name: JOB_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['batch.kubernetes.io/job-name']
             - name: POD_IP
               valueFrom:
                 fieldRef:
@@ -82,11 +86,18 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
+            requests:
+              cpu: 64
+              memory: 512Gi
             limits:
+              memory: 512Gi  # including the snapshots in /dev/shm
               nvidia.com/gpu: 8
           volumeMounts:
             - name: data
               mountPath: /data
+            - name: data  # the Job's own folder, so that no two Jobs write to one `checkpoints`
+              mountPath: /work
+              subPathExpr: $(JOB_NAME)
             - name: shm
               mountPath: /dev/shm
       volumes:

@@ -9,6 +9,7 @@ import sys
 
 import kubernetes_validate
 import pytest
+import yaml
 
 from ft_supervisor.config import command_line
 from ft_supervisor.config.job_spec import job_spec
@@ -16,44 +17,61 @@ from ft_supervisor.errors import BadInput
 from ft_supervisor.health.liveness import VARIABLE, open_for
 from ft_worker.protocol import exit_codes
 from support.harness import ROOT
-from support.manifests import DEPLOY, JOB, PODS, PYTORCH_JOB, SERVICE
+from support.manifests import DEPLOY, JOBS, RUNTIME, SERVICE, TRAIN_JOB, action_on
+from support.manual import block
 
 FINAL_CODES = [exit_codes.OUT_OF_RESTARTS, exit_codes.BAD_INPUT, exit_codes.UNRECOVERABLE]
 
 
 @pytest.mark.parametrize("version", ["1.29", "1.34"])
 def test_the_manifests_fit_the_published_schemas(version):
-    pod = {"apiVersion": "v1", "kind": "Pod", "spec": PODS["pytorchjob"]}
-    for each in (SERVICE, JOB, pod):
+    for each in (SERVICE, *JOBS.values()):
         kubernetes_validate.validate(each, version, strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):
-        kubernetes_validate.validate(pod | {"spec": pod["spec"] | {"subDomain": "x"}}, version, strict=True)
+        kubernetes_validate.validate(SERVICE | {"spec": {"clusterIp": "None"}}, version, strict=True)
 
 
 @pytest.mark.slow
-def test_the_pytorchjob_fits_kubeflows_models():
-    from kubeflow.training import models
+def test_the_runtime_and_the_trainjob_fit_kubeflows_models():
+    from kubeflow_trainer_api import models
 
-    def check(value, kind):
-        if found := re.fullmatch(r"(?:dict\(str, |list\[)(\w+).", kind):
-            for each in value.values() if kind.startswith("dict") else value:
-                check(each, found[1])
-        elif kind.startswith("KubeflowOrg"):
-            model = getattr(models, kind)
-            names = {spelling: name for name, spelling in model.attribute_map.items()}
-            model(**{names[key]: each for key, each in value.items()})  # which refuses one that lacks a required field
-            for key, each in value.items():
-                check(each, model.openapi_types[names[key]])
-        else:
-            assert type(value).__name__ == ("dict" if kind.startswith("V1") else kind)
-
-    check(PYTORCH_JOB, "KubeflowOrgV1PyTorchJob")
+    for each in (RUNTIME, TRAIN_JOB):
+        model = getattr(models, f"TrainerV1alpha1{each['kind']}")
+        assert model.from_dict(each).to_dict() == each  # a field that it does not know would be dropped
 
 
-def test_the_job_resumes_after_a_stop_and_fails_when_retrying_is_over():
-    rules = [rule for rule in JOB["spec"]["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
-    codes = {rule["action"]: rule["onExitCodes"]["values"] for rule in rules}
-    assert codes == {"Ignore": [exit_codes.STOPPED], "FailJob": FINAL_CODES}
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+def test_a_job_replaces_a_pod_unless_retrying_is_over_and_does_not_count_stops(job):
+    actions = {"Ignore": [exit_codes.DRAINED, exit_codes.STOPPED], "FailJob": FINAL_CODES}
+    actions["Count"] = [exit_codes.UNHEALTHY, exit_codes.INTERNAL_ERROR, 137]
+    assert all(action_on(job, code) == action for action, codes in actions.items() for code in codes)
+    spec, pod = job["spec"], job["spec"]["template"]["spec"]
+    assert "backoffLimit" not in spec and spec["backoffLimitPerIndex"] >= 10 and spec["maxFailedIndexes"] == 0
+    assert {each["onExitCodes"]["containerName"] for each in spec["podFailurePolicy"]["rules"][1:]} == {
+        pod["containers"][0]["name"]
+    }
+    assert pod["restartPolicy"] == "Never"
+
+
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+def test_a_pod_requests_its_resources_and_has_memory_at_dev_shm(job):
+    pod = job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert {"cpu", "memory"} <= container["resources"]["requests"].keys()
+    assert {"memory", "nvidia.com/gpu"} <= container["resources"]["limits"].keys()
+    (shm,) = [mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/dev/shm"]
+    assert {"name": shm, "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+    assert SERVICE["metadata"]["name"] == pod["subdomain"]
+
+
+def test_the_manuals_etcd_login_is_part_of_a_pod_and_is_accepted(tmp_path):
+    pod = yaml.safe_load(block("kubernetes.md", "yaml"))
+    (container,) = pod["containers"]
+    container["name"] = "train"
+    kubernetes_validate.validate({"apiVersion": "v1", "kind": "Pod", "spec": pod}, "1.34", strict=True)
+    (tmp_path / "password").write_text("secret")
+    flags = [each.replace(container["volumeMounts"][0]["mountPath"], str(tmp_path)) for each in container["args"]]
+    assert job_spec(["--nnodes=2", *flags, __file__], {}).ignored_keys == []
 
 
 def test_the_dockerfile_copies_what_exists_and_its_command_is_accepted():
@@ -76,8 +94,8 @@ def test_systemd_accepts_the_unit_and_its_limits_fit_the_launchers(tmp_path):
     done = subprocess.run(["systemd-analyze", "verify", tmp_path / "ft-train.service"], capture_output=True, text=True)
     assert (done.returncode, "ft-train" in done.stdout + done.stderr) == (0, False), done.stderr
     assert command_line.parse([*flags, "x"], {}).torchrun["shutdown_timeout"] + 10 <= int(service["TimeoutStopSec"])
-    assert int(service["SuccessExitStatus"]) == int(service["RestartForceExitStatus"]) == exit_codes.STOPPED
-    assert list(map(int, service["RestartPreventExitStatus"].split())) == FINAL_CODES
+    assert int(service["RestartForceExitStatus"]) == exit_codes.STOPPED
+    assert set(map(int, service["RestartPreventExitStatus"].split())) == {*FINAL_CODES, exit_codes.DRAINED}
 
 
 @pytest.mark.parametrize("value", ["http", "0", "70000"])

@@ -146,7 +146,7 @@ def test_each_python_block_compiles_and_each_yaml_block_is_read(tmp_path):
             compile(each.text, each.page, "exec")
         elif each.language == "json":
             assert json.loads(each.text)
-        elif each.language == "yaml":
+        elif each.language == "yaml" and each.page != "kubernetes.md":  # `deploy/test_files.py` checks that one
             (tmp_path / "config.yaml").write_text(each.text)
             settings = read_settings(str(tmp_path / "config.yaml"))
             assert settings

@@ -8,16 +8,52 @@ import signal
 import socket
 import subprocess
 import sys
+import textwrap
 
 import psutil
 import pytest
 
 from ft_supervisor.health.liveness import VARIABLE
 from ft_worker.protocol import exit_codes
-from support.harness import LAUNCHER, TOY, loopback_addresses
-from support.manifests import JOB, PODS, PYTORCH_JOB, SERVICE
+from support.harness import LAUNCHER, TESTS, TOY, loopback_addresses
+from support.manifests import JOBS, STOCK_JOB, Pods
+from support.runner import kill_together
 
 AS_PID_1 = ["unshare", "--pid", "--fork", "--mount-proc"]
+PAUSING = """
+    import os, time, torch
+    def pause(step):
+        while step == 3 and not os.path.exists("go"):
+            open("paused", "w").close()
+            time.sleep(0.05)
+        time.sleep(0.1)
+    def show(model):
+        print("weights:", [each.sum().item() for each in model.parameters()])
+"""
+FITS = {
+    "lightning": """
+    import lightning as L
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(4, 1)
+        def training_step(self, batch, _):
+            pause(self.global_step)
+            return self.net(batch).square().mean()
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+    torch.manual_seed(0)
+    trainer = L.Trainer(max_epochs=4, accelerator="cpu", devices=1, num_nodes=2, strategy="ddp")
+    trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.randn(32, 4), 2))
+    show(model)
+    """,
+    "transformers": """
+    from support.hf_trainings import make_trainer
+    trainer = make_trainer("out", lambda _, step: pause(step), num_train_epochs=12)
+    trainer.train()
+    show(trainer.model)
+    """,
+}
 
 
 def probe(host, port):
@@ -28,47 +64,67 @@ def probe(host, port):
     return None
 
 
-@pytest.mark.parametrize("name", PODS)
-def test_a_manifests_command_trains_on_two_pods_and_answers_its_probe(make_job, name):
-    spec, addresses = PODS[name], loopback_addresses(2)
-    (container,) = spec["containers"]
-    (shm,) = [mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/dev/shm"]
-    assert {"name": shm, "emptyDir": {"medium": "Memory"}} in spec["volumes"]
-    assert container["command"] == ["ft_launcher"]
-    first_pod = f"{JOB['metadata']['name']}-0.{SERVICE['metadata']['name']}"
-    assert SERVICE["metadata"]["name"] == PODS["job"]["subdomain"]
-    pods = [make_job(f"pod-{index}") for index in range(2)]
-    volume = pods[0].folder
-    for pod, address in zip(pods, addresses, strict=True):
-        fields = {"status.podIP": address, "metadata.labels['batch.kubernetes.io/controller-uid']": "5c1d-77"}
-        for each in container["env"]:
-            pod.env[each["name"]] = each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
-        if name == "pytorchjob":
-            pod.env |= operators_variables(addresses[0])
-        *flags, _ = (re.sub(r"\$\((\w+)\)", lambda found: pod.env[found[1]], each) for each in container["args"])  # noqa: B023
-        flags = [flag.replace(first_pod, addresses[0]) for flag in flags]
-        settings = {"folder": str(volume / "checkpoints"), "epochs": 10**6, "at": {"after_step": "time.sleep(0.1)"}}
-        pod.start(*flags, "--nproc-per-node=1", TOY, json.dumps(settings))
-    for pod, address in zip(pods, addresses, strict=True):
-        pod.wait_for_note("step")
-        assert probe(address, container["livenessProbe"]["httpGet"]["port"]) == (200, b"")
+@pytest.mark.parametrize("name", [pytest.param("job", marks=pytest.mark.long), "trainjob"])
+def test_a_manifests_pods_answer_their_probe_and_are_replaced_with_no_change_to_the_result(
+    make_job, tmp_path, clean_outcome, name
+):
+    job = Pods(make_job, tmp_path / "volume", JOBS[name])
+    at = {"after_step": "step > 6 and not os.path.exists('go') and time.sleep(1)"}
+    command = "--log-dir=logs", "--ft-node-timeout=3", TOY, json.dumps({"at": at, "epochs": 20})
+    pods = [job.start(index, *command) for index in range(2)]
+    pods[0].wait_for_note("step", step=7)
+    for address in job.addresses:
+        assert probe(address, job.container["livenessProbe"]["httpGet"]["port"]) == (200, b"")
+    kill_together(pods[1].processes())
+    pods[1] = job.start(1, *command)
+    assert pods[0].wait_for_note("entered", attempt=1)["step"] >= 5
     pods[1].process.terminate()  # as the kubelet does
-    grace = pods[1].wait_for_event("stop_requested")["grace"]
-    assert grace + 10 <= spec["terminationGracePeriodSeconds"]
-    assert sorted(pod.finish(exit_codes.STOPPED).notes("entered")[0]["rank"] for pod in pods) == [0, 1]
-    assert "To resume from step" in pods[0].last_line
+    assert pods[0].wait_for_event("stop_requested")["grace"] + 10 <= job.spec["terminationGracePeriodSeconds"]
+    for pod in pods:
+        pod.finish(exit_codes.STOPPED).go_on()
+    for pod in [job.start(index, *command) for index in range(2)]:
+        assert "resumed from step" in pod.finish().stderr
+    assert pod.outcome == clean_outcome(epochs=20)
 
 
-def operators_variables(first_pod):
-    policy = PYTORCH_JOB["spec"]["elasticPolicy"]
-    return {
-        "PET_NNODES": f"{policy['minReplicas']}:{policy['maxReplicas']}",
-        "PET_NPROC_PER_NODE": PYTORCH_JOB["spec"]["nprocPerNode"],
-        "PET_RDZV_BACKEND": policy["rdzvBackend"],
-        "PET_RDZV_ENDPOINT": f"{first_pod}:{policy['rdzvPort']}",
-        "PET_RDZV_ID": policy["rdzvId"],
-        "PET_RDZV_CONF": ",".join(f"{each['key']}={each['value']}" for each in policy["rdzvConf"]),
-    }
+@pytest.mark.long
+@pytest.mark.parametrize("name", [*JOBS, "stock"])
+@pytest.mark.parametrize("framework", FITS)
+def test_new_pods_resume_their_own_jobs_fit_and_another_job_on_the_volume_does_not(make_job, tmp_path, name, framework):
+    manifest, volume = JOBS.get(name, STOCK_JOB), tmp_path / "volume"
+    (script := tmp_path / "train.py").write_text(textwrap.dedent(PAUSING + FITS[framework]))
+
+    def start(job):
+        def prepare(pod):
+            pod.env |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(TESTS)}
+            pod.folder = volume  # a working folder for both jobs, unlike the manifests'
+
+        return [job.start(index, script, prepare=prepare) for index in range(2)]
+
+    ours = Pods(make_job, volume, manifest)
+    pods = start(ours)
+    pods[0].wait_for((volume / "paused").exists)
+    pods[1].process.terminate()
+    pods[0].wait_for(lambda: "SIGTERM" in pods[0].stderr)
+    for pod in pods:
+        pod.go_on().finish(exit_codes.STOPPED)
+    other = [pod.finish() for pod in start(Pods(make_job, volume, manifest, name="other"))]
+    pods = [pod.finish() for pod in start(ours)]
+    assert ("resumed from" in pods[0].stderr, "resumed from" in other[0].stderr) == (True, False)
+    weights = [re.search(r"weights: .*", each[0].stdout)[0] for each in (pods, other)]
+    assert weights[0] == weights[1]
+
+
+def test_an_unhealthy_pod_is_replaced_and_a_hopeless_job_fails(make_job, tmp_path):
+    job = Pods(make_job, tmp_path / "volume", JOBS["trainjob"])
+    command = "--ft-health-command", "exit ${BROKEN:-0}", "--no-python", "sh", "-c", "exit 93"
+    first = job.start(0, *command)
+    job.start(1, *command, prepare=lambda pod: pod.env.update(BROKEN="1")).finish(exit_codes.UNHEALTHY)
+    for pod in job.start(1, *command), first:
+        pod.finish(exit_codes.UNRECOVERABLE)
+    # Pod 0 hosts the store, so it cannot just leave.
+    command = "--rdzv-conf=join_timeout=1", *command
+    job.start(0, *command, prepare=lambda pod: pod.env.update(BROKEN="1")).finish(exit_codes.UNHEALTHY)
 
 
 @pytest.mark.skipif(
