@@ -87,3 +87,33 @@ def test_a_small_dev_shm_is_named_once_and_the_disk_takes_over(job, clean_outcom
     job.train(at={"after_step": "if (attempt, step) == (0, 8): run._session._saver.wait(); die()"}, launcher=launcher)
     assert job.finish().outcome == clean_outcome()
     assert (job.stderr.count("/dev/shm is too small"), resumes(job)) == (1, [(5, "checkpoint")])
+
+
+# Each rank's share is 6 MB, and too large to be copied at every step unless the budget allows it.
+LARGE = {"net": "net.register_buffer('large', torch.zeros(1_500_000))"}
+USED = "dist.barrier(); note('used', mb=__import__('shutil').disk_usage('/dev/shm').used >> 20)"
+
+
+def test_with_room_for_one_snapshot_a_restart_resumes_from_it(job, clean_outcome):
+    at = {"before_backward": f"if (attempt, step) == (0, 10): {USED}; die()"}
+    launcher = with_tmpfs_at("/dev/shm", size="40m")
+    job.train("--ft-snapshot-budget", 100, at=LARGE | at, launcher=launcher, save_every=None).finish()
+    assert job.outcome == clean_outcome(at=LARGE)
+    assert [(step > 1, origin) for step, origin in resumes(job)] == [(True, "snapshot")]
+    assert (job.stderr.count("Only one snapshot fits"), {each["mb"] for each in job.notes("used")}) == (1, {11})
+    assert ft.load_checkpoint(job.checkpoints)["model"]["1.num_batches_tracked"] == 24
+
+
+def test_with_room_for_only_some_ranks_snapshots_none_keeps_its_own(job):
+    at = {"before_backward": f"if step == 12: {USED}"}
+    job.train(at=LARGE | at, launcher=with_tmpfs_at("/dev/shm", size="16m")).finish()
+    assert [each["mb"] for each in job.notes("used")] == [0, 0]
+    assert [each["step"] for each in job.events("saved")] == [5, 10, 15, 20, 24]
+
+
+def test_memory_is_pinned_only_by_the_thread_that_trains(job):
+    """On any other, it would break a CUDA graph that the script is capturing."""
+    pin = "from ft_worker.snapshot.device import Device\n"
+    pin += "Device.pin = lambda *_: note('pinned', thread=threading.current_thread().name) or int"
+    job.train(at=LARGE | {"start": pin}, ranks=1).finish()
+    assert [each["thread"] for each in job.notes("pinned")] == ["MainThread"] * 2

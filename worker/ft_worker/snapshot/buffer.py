@@ -11,21 +11,15 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import psutil
 import torch
 
-from ft_worker import cgroup
 from ft_worker.snapshot.contents import RankSnapshot, pack_opaque
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.header import FORMAT, Header, read_header
+from ft_worker.snapshot.room import allocate_private
 from ft_worker.state.placement import Layout, pieces_in
 
 _EMPTY = Header()
-_SMALL_GROWTH = 1 << 24  # bytes, up to which the free memory is not looked at
-
-
-class NoRoom(Exception):
-    """There is too little memory for a buffer. The text says which kind is short."""
 
 
 class Capture(NamedTuple):
@@ -42,11 +36,11 @@ class Capture(NamedTuple):
 
 
 class Buffer:
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, allocate: Callable[[int, int], None] = allocate_private) -> None:
         self.is_held = False  # a checkpoint is being written from it
-        self._fd = fd
+        self.fd, self._allocate = fd, allocate
         self._memory = self._sequence = memoryview(b"")
-        self._unpin: Callable[[], object] = lambda: None
+        self._unpin: Callable[[], object] | None = None
         self._growing = threading.Lock()
         self._layout: Layout | None = None
         self._targets: list[torch.Tensor] = []
@@ -62,31 +56,43 @@ class Buffer:
         return len(self._memory)
 
     def reread(self) -> Header:
-        self._header = read_header(self._fd)
+        self._header = read_header(self.fd)
         return self._header
 
     def clear(self) -> None:
-        os.pwrite(self._fd, bytes(8), 0)
+        os.pwrite(self.fd, bytes(8), 0)
         self._header = _EMPTY
 
     def mark_as_saved(self) -> None:
-        os.pwrite(self._fd, bytes(8), 8 * Header._fields.index("is_for_disk"))
+        os.pwrite(self.fd, bytes(8), 8 * Header._fields.index("is_for_disk"))
 
-    def reserve(self, size: int, device: Device) -> None:
-        """Have `size` bytes allocated, mapped and pinned, or raise NoRoom. Any thread may call it."""
+    def reserve(self, size: int) -> None:
+        """Have `size` bytes allocated and mapped, or raise NoRoom. For an empty buffer, any thread may call it."""
         with self._growing:
-            if size <= len(self._memory):
-                return
-            _allocate(self._fd, size)
-            self._unpin()
-            self._memory = memoryview(mmap.mmap(self._fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
-            self._unpin = device.pin(torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr(), len(self._memory))
-            self._layout = None
+            if size > len(self._memory):
+                self._allocate(self.fd, size)
+                self._unmap()
+                self._memory = _map(self.fd, mmap.MAP_POPULATE)
+
+    def is_ready_for(self, layout: Layout) -> bool:
+        return self._unpin is not None and len(self._memory) >= layout.nbytes
 
     def make_room_for(self, capture: Capture, layout: Layout, device: Device, opaque_bytes: int = 0) -> None:
+        """It pins the memory too. On a side thread that would break a CUDA graph which the script is capturing."""
         rest = len(capture.data) + len(layout.table) + opaque_bytes
         if FORMAT.size + layout.nbytes + rest > len(self._memory):
-            self.reserve(FORMAT.size + layout.nbytes + 2 * rest, device)
+            self.reserve(FORMAT.size + layout.nbytes + 2 * rest)
+        with self._growing:
+            if self._unpin is None:
+                self._unpin = device.pin(torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr(), self.size)
+
+    def free(self, claim: int = 0) -> None:
+        """Give the memory back. No view of it may be in use. `claim` tells the other ranks what this one would need."""
+        with self._growing:
+            self._unmap()
+            os.ftruncate(self.fd, 0)
+            os.ftruncate(self.fd, claim)
+            self._header = _EMPTY
 
     def write(self, capture: Capture, layout: Layout, device: Device, is_valid: Callable[[], bool]) -> bool:
         """Copy `capture`, which the device must have reached. The copy counts only if `is_valid` afterwards."""
@@ -114,40 +120,32 @@ class Buffer:
 
     def read(self) -> RankSnapshot:
         header, at = self.header, FORMAT.size + self.header.tensor_bytes
-        memory = self._memory if len(self._memory) == os.fstat(self._fd).st_size else memoryview(mmap.mmap(self._fd, 0))
-        data, table, opaque = (bytes(memory[at : (at := at + size)]) for size in header[5:])
-        return RankSnapshot(data, table, opaque, pieces_in(memory[FORMAT.size :], table))
+        memory = self._memory if len(self._memory) == os.fstat(self.fd).st_size else _map(self.fd)
+        data, table, opaque = (memory[at : (at := at + size)] for size in header[5:])
+        return RankSnapshot(bytes(data), bytes(table), opaque, pieces_in(memory[FORMAT.size :], bytes(table)))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         # The file is opened again, because ranks that were handed one descriptor would all hold its lock.
-        with open(f"/proc/self/fd/{self._fd}", "rb") as file:
+        with open(f"/proc/self/fd/{self.fd}", "rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
     def close(self) -> None:
         with self._growing:
+            self._unmap()
+            os.close(self.fd)
+            self.fd = -1
+
+    def _unmap(self) -> None:
+        if self._unpin is not None:
             self._unpin()
-            os.close(self._fd)
-            self._fd, self._targets, self._unpin = -1, [], lambda: None
-            self._memory = self._sequence = memoryview(b"")
+        self._unpin, self._layout, self._targets = None, None, []
+        self._memory = self._sequence = memoryview(b"")
 
 
-def _allocate(fd: int, size: int) -> None:
-    """Give the file `size` bytes of real memory, or raise NoRoom. Half of what there is stays for the script.
-
-    To find out by using the memory would end in SIGBUS, or call the OOM killer.
-    """
-    growth, disk = size - os.fstat(fd).st_size, os.fstatvfs(fd)
-    if growth <= 0:
-        return
-    total, free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
-    if total and free - growth < total / 2:
-        raise NoRoom(f"/dev/shm is too small: it has {total >> 20} MB, of which snapshots may fill half")
-    on_node = growth * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if growth > _SMALL_GROWTH and on_node > min(psutil.virtual_memory().available, cgroup.free_bytes()) / 2:
-        raise NoRoom("this job has too little free memory")
-    try:
-        os.posix_fallocate(fd, 0, size)
-    except OSError as error:
-        raise NoRoom(f"shared memory cannot be had: {error.strerror}") from error
+def _map(fd: int, flags: int = 0) -> memoryview:
+    """A core dump would include the file, since it has no name, and the restart would wait for that."""
+    memory = mmap.mmap(fd, 0, mmap.MAP_SHARED | flags)
+    memory.madvise(mmap.MADV_DONTDUMP)
+    return memoryview(memory)

@@ -8,13 +8,14 @@ from ft_worker.distributed import Peers
 from ft_worker.snapshot.buffer import Buffer
 from ft_worker.snapshot.contents import GlobalSnapshot, RankSnapshot
 from ft_worker.snapshot.header import FIRST_RECORD_SLOT, RESCUE, RESCUE_SLOT, Header, LoadPlan, ReplicaSource
+from ft_worker.snapshot.room import Room
 
 OpenBuffer = Callable[[int, int, int], int]  # from a node, a sequence number and a rank to a descriptor, or OSError
 
 
 class RankBuffers:
-    def __init__(self, fds: Sequence[int]) -> None:
-        self.all = [Buffer(fd) for fd in fds]
+    def __init__(self, fds: Sequence[int], room: Room) -> None:
+        self.room, self.all = room, [Buffer(fd, room.allocate) for fd in fds]
         self.snapshots, self.records = self.all[:FIRST_RECORD_SLOT], self.all[FIRST_RECORD_SLOT:RESCUE_SLOT]
 
     def with_sequence(self, sequence: int) -> Buffer | None:
@@ -39,10 +40,11 @@ class BufferPool:
         """`open_files` returns descriptors of a rank's buffers, which this object closes."""
         self._size, self._open_files = size, open_files
         self._ranks: dict[int, RankBuffers] = {}
+        self._room = Room(lambda: [[each.fd for each in self.of(rank).all] for rank in range(size)])
 
     def of(self, rank: int) -> RankBuffers:
         if rank not in self._ranks:
-            self._ranks[rank] = RankBuffers(self._open_files(rank))
+            self._ranks[rank] = RankBuffers(self._open_files(rank), self._room)
         return self._ranks[rank]
 
     @property
@@ -80,9 +82,9 @@ class BufferPool:
         return GlobalSnapshot(dict(enumerate(snapshots)), len(snapshots))
 
     def close(self) -> None:
-        while self._ranks:
-            for each in self._ranks.popitem()[1].all:
-                each.close()
+        """The buffers stay listed, so that a thread that is still reserving one does not open them again."""
+        for each in (each for rank in self._ranks.values() for each in rank.all if each.fd >= 0):
+            each.close()
 
 
 def gather(

@@ -15,10 +15,11 @@ import torch
 from ft_worker import torch_private
 from ft_worker.protocol import client, ipc
 from ft_worker.protocol.messages import RescueStatus
-from ft_worker.snapshot.buffer import Capture, NoRoom
+from ft_worker.snapshot.buffer import Capture
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import BufferPool
+from ft_worker.snapshot.room import NoRoom
 from ft_worker.state.placement import Layout, Replicas
 
 _LONGEST_WAIT = 2.0  # for the slower ranks to reach the boundary

@@ -1,15 +1,21 @@
-"""Writes this rank's snapshots and records, so that there is always an older one that all ranks have."""
+"""Writes this rank's snapshots and records, so that there is always an older one that all ranks have.
+
+With room for only one snapshot, that is overwritten. A fault during the copy then goes back to the disk.
+"""
 
 import contextlib
 import os
 import threading
 import time
 
+import torch.distributed as dist
+
 from ft_worker.protocol import client
-from ft_worker.snapshot.buffer import Buffer, Capture, NoRoom
+from ft_worker.snapshot.buffer import Buffer, Capture
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import RankBuffers
+from ft_worker.snapshot.room import NoRoom
 from ft_worker.state.placement import Content, Layout, Replicas, is_plain
 from ft_worker.state.serialize import serialize
 
@@ -19,6 +25,8 @@ class SnapshotWriter:
         """`shared` outlives this rank. Without it there is one private buffer, for checkpoints to be written from."""
         self.copy_time = 0.0  # of the last snapshot or record, without the time to get its memory
         self._shared, self._replicas, self._device, self._node = shared, replicas, device, node
+        self._usable = list(shared.snapshots) if shared else []  # less those for which there has been no room
+        self._records = shared.records if shared else []
         self._private: Buffer | None = None
         self._layouts: dict[Content, Layout] = {}
 
@@ -41,22 +49,30 @@ class SnapshotWriter:
         self._layouts.clear()
 
     def write_snapshot(self, capture: Capture, *, has_third_buffer: bool) -> Buffer | None:
-        """Return the buffer with the snapshot, or None if there is no room for one.
+        """Return the buffer with the snapshot, or None if there is no room for one, or no buffer is free.
 
         With `has_third_buffer`, a third buffer stands in while a checkpoint is being written from one of the other two.
         """
         layout = self.layout(capture, "snapshot")
-        if self._shared is not None:
-            usable = self._shared.snapshots[: 3 if has_third_buffer else 2]
-            free = [each for each in usable if not each.is_held][:2]
+        shortage = None
+        while self._shared is not None:
+            free = [each for each in self._usable[: 3 if has_third_buffer else 2] if not each.is_held][:2]
+            if not free:
+                return None
+            target = _to_replace(free, capture.header.step)
+            is_new = shortage is not None or not target.is_ready_for(layout)
             try:
-                target = self._write(_to_replace(free, capture.header.step), capture, layout)
+                self._write(target, capture, layout)
+                if is_new:  # meanwhile another rank may have found no room, and then this snapshot is of no use
+                    self._shared.room.check(target.fd)
             except NoRoom as error:
-                self._give_up_shared(error)
-            else:
-                if not has_third_buffer:
-                    self._reserve_in_background(free, target.size)
-                return target
+                self._do_without(target, layout, shortage := error)
+                continue
+            if shortage and len(self._usable) == 1:
+                client.notice(f"{shortage}. Only one snapshot fits, so a fault while it is copied costs more steps.")
+            elif not has_third_buffer:
+                self._reserve_in_background(free, target.size)
+            return target
         if capture.header.is_for_disk:
             # Unlike the shared ones, this buffer is not limited by the size of /dev/shm.
             self._private = self._private or Buffer(os.memfd_create("ft-snapshot"))
@@ -65,12 +81,13 @@ class SnapshotWriter:
         return None
 
     def write_record(self, capture: Capture) -> None:
-        if self._shared is not None:
+        if self._records:
             try:
-                oldest = min(self._shared.records, key=lambda each: each.header.sequence)
+                oldest = min(self._records, key=lambda each: each.header.sequence)
                 self._write(oldest, capture, self.layout(capture, "record"))
             except NoRoom as error:
-                self._give_up_shared(error)
+                self._give_up_records()
+                client.notice(f"{error}. A fault cannot be followed by a rescue.")
 
     def close(self) -> None:
         if self._private is not None:
@@ -78,11 +95,11 @@ class SnapshotWriter:
             self._private = None
 
     def _write(self, target: Buffer, capture: Capture, layout: Layout) -> Buffer:
-        if target.size < layout.nbytes:
+        if not target.is_ready_for(layout):
             target.make_room_for(capture, layout, self._device)
         began = time.perf_counter()
         if not target.write(capture, layout, self._device, self._device.is_healthy):
-            raise RuntimeError("a communicator has failed, and the state on the device cannot be trusted")
+            raise dist.DistBackendError("a communicator has failed, and the state on the device cannot be trusted")
         self._node.wake_mirror()
         self.copy_time = time.perf_counter() - began
         return target
@@ -92,15 +109,24 @@ class SnapshotWriter:
 
         def reserve(buffer: Buffer) -> None:
             with contextlib.suppress(NoRoom, OSError):  # the buffer's first write tries again, and reports it
-                buffer.reserve(size, self._device)
+                buffer.reserve(size)
 
         for each in buffers:
             if each.size == 0:
                 threading.Thread(target=reserve, args=[each], name="ft-reserve").start()
 
-    def _give_up_shared(self, error: NoRoom) -> None:
-        self._shared = None
-        notice_disk_only(str(error))
+    def _do_without(self, buffer: Buffer, layout: Layout, cause: NoRoom) -> None:
+        self._usable.remove(buffer)
+        buffer.free(claim=0 if self._usable else layout.nbytes)
+        if not self._usable:
+            self._shared = None
+            self._give_up_records()
+            notice_disk_only(str(cause))
+
+    def _give_up_records(self) -> None:
+        for each in self._records:
+            each.free()
+        self._records = []
 
 
 def notice_disk_only(cause: str) -> None:
