@@ -63,6 +63,9 @@ WHOLE = {
     "hsdp": lambda: fully_shard(net(), mesh=mesh),
     "hybrid": lambda: FullyShardedDataParallel(net(), groups, ShardingStrategy.HYBRID_SHARD, device_id=cpu),
     "masked": lambda: FullyShardedDataParallel(masked(), device_id=cpu),
+    "hybrid-on-mesh": lambda: FullyShardedDataParallel(
+        net(), sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=mesh, device_id=cpu, use_orig_params=True
+    ),
     "drifting": Drifting,
 }
 for name, make in WHOLE.items():

@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -35,6 +35,8 @@ DCP_METADATA_NAMES = {
         "_MEM_FORMAT_ENCODING",
     },
 }
+# The functions that `torch.save` names for a plain tensor.
+TENSOR_BUILDERS = {"torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"}
 
 
 class Switch(Protocol):
@@ -46,6 +48,18 @@ class Shards(torch.Tensor):
 
     parts: list[torch.Tensor]
     offsets: list[list[int]]
+    original: object
+
+
+class FlatSlice(NamedTuple):
+    """Where FSDP1 keeps one of the script's parameters on this rank."""
+
+    parameter: torch.Tensor  # that an optimizer steps on: the flat one, unless the script uses the original ones
+    offset: int  # in that
+    elements: range  # those of the script's parameter that are here
+    shape: torch.Size
+    group: dist.ProcessGroup | None  # over which it is sharded
+    device: torch.device  # for collectives
 
 
 def with_shards(value: Any) -> Any:
@@ -56,9 +70,31 @@ def with_shards(value: Any) -> Any:
         value.update({key: with_shards(item) for key, item in value.items()})
     elif isinstance(value, ShardedTensor):
         local, about = value.local_shards(), value.metadata()
-        value = torch.empty(about.size, dtype=about.tensor_properties.dtype, device="meta").as_subclass(Shards)
-        value.parts, value.offsets = [each.tensor for each in local], [each.metadata.shard_offsets for each in local]
+        shards = torch.empty(about.size, dtype=about.tensor_properties.dtype, device="meta").as_subclass(Shards)
+        shards.parts, shards.offsets = [each.tensor for each in local], [each.metadata.shard_offsets for each in local]
+        shards.original = value
+        return shards
     return value
+
+
+def fsdp1_slices(model: torch.nn.Module) -> dict[str, FlatSlice]:
+    """Return them by the parameters' names in a state dict."""
+    from torch.distributed.fsdp._optim_utils import _get_fqn_to_fsdp_param_info
+
+    slices = {}
+    for name, about in _get_fqn_to_fsdp_param_info(model).items():
+        handle, index = about.handle, about.param_indices[name]
+        flat: Any = handle.flat_param
+        is_here, offset, count, first, _ = flat._shard_param_infos[index]
+        slices[name] = FlatSlice(
+            flat._params[index] if handle._use_orig_params else flat,
+            offset if is_here and not handle._use_orig_params else 0,
+            range(first, first + count) if is_here else range(0),
+            flat._shapes[index],
+            handle.process_group if handle.uses_sharded_strategy else None,
+            handle.device,
+        )
+    return slices
 
 
 def fsdp1_size(module: torch.nn.Module) -> int | None:
@@ -301,6 +337,15 @@ def has_stock_state(module: torch.nn.Module) -> bool:
     names = "state_dict", "_save_to_state_dict", "get_extra_state"
     is_stock = all(getattr(getattr(module, name), "__func__", None) is getattr(torch.nn.Module, name) for name in names)
     return is_stock and not (module._state_dict_hooks or module._state_dict_pre_hooks)
+
+
+def has_stock_loading(model: torch.nn.Module) -> bool:
+    """Say whether its `load_state_dict` runs only torch's own code."""
+    code: list[object] = [model.load_state_dict]
+    for each in model.modules():
+        code += each._load_from_state_dict, each.set_extra_state
+        code += *each._load_state_dict_pre_hooks.values(), *each._load_state_dict_post_hooks.values()
+    return all(str(getattr(getattr(each, "hook", each), "__module__", "")).startswith("torch.") for each in code)
 
 
 def non_persistent_buffers(module: torch.nn.Module) -> set[str]:

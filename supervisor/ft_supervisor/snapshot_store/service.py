@@ -7,7 +7,6 @@ immutable values, and a `SnapshotCache`, which has a lock of its own.
 import contextlib
 import functools
 import os
-import resource
 import socket
 import threading
 import time
@@ -18,6 +17,7 @@ from typing import TypeVar
 
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.policy.updates import LogEntry, NodeDesc, RemoveNodes
+from ft_supervisor.processes import file_limit
 from ft_supervisor.processes.loop import in_background
 from ft_supervisor.ranks.message_server import Request
 from ft_supervisor.rendezvous.handler import RendezvousHandler
@@ -42,7 +42,8 @@ class SnapshotService:
         self._job: str | None = None
         self._held_before: tuple[SnapshotCache, ...] = ()
         self._mirror: Mirror | None = None
-        self._fetched: dict[tuple[str, int, int], int] = {}  # so that a buffer crosses the network once for all ranks
+        # By sequence number and request, so that a buffer crosses the network once for all ranks.
+        self._fetched: dict[tuple[int, object], int] = {}
         self._fetching = threading.Lock()
         self._has_lost_node = self._is_watching = False
         rdzv.listeners.append(self._on_update)
@@ -156,7 +157,7 @@ class SnapshotService:
         if not os.access(SHARED_MEMORY, os.W_OK):
             problem = f"{SHARED_MEMORY} cannot be written"
         # Each rank opens the buffers of all on its node, and maps some.
-        elif 2 * messages.BUFFERS_PER_RANK * ranks_here > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+        elif 2 * messages.BUFFERS_PER_RANK * ranks_here > file_limit.of_children():
             problem = "snapshots need more open files than `ulimit -n` allows"
         node = None if rdzv.is_single_node else rdzv.this_node.id
         return {
@@ -172,9 +173,12 @@ class SnapshotService:
             if not address:
                 return None, [cache.open(sequence, rank)]
             with self._fetching:
-                if (key := (f"{message['folder']} {address} {port}", sequence, rank)) not in self._fetched:
+                key = sequence, (message["folder"], address, port, rank, message["with_replicas"])
+                for passed_over in [each for each in self._fetched if each[0] != sequence]:
+                    os.close(self._fetched.pop(passed_over))
+                if key not in self._fetched:
                     with contextlib.closing(Connection.to(address, port, cache)) as connection:
-                        self._fetched[key] = connection.fetch(sequence, rank)
+                        self._fetched[key] = connection.fetch(sequence, rank, message["with_replicas"])
                 return None, [os.dup(self._fetched[key])]
         except (OSError, OverflowError, ValueError) as error:  # the last two for a port or address that cannot be one
             problem = f"{address or 'this node'}, port {port}: {getattr(error, 'strerror', None) or error}"

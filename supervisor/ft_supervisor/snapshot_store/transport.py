@@ -21,7 +21,7 @@ import msgspec
 from ft_supervisor.policy.updates import NodeDesc
 from ft_supervisor.processes.loop import in_background
 from ft_supervisor.snapshot_store.cache import SnapshotCache
-from ft_worker.snapshot.header import Inventory, read_header
+from ft_worker.snapshot.header import Inventory, parts_of
 
 _MAX_MIRRORED = 8 << 20  # bytes of one rank's own state
 _LENGTH = struct.Struct("!Q")
@@ -69,9 +69,9 @@ class Connection:
         except msgspec.ValidationError as error:
             raise ConnectionError("it has sent what no launcher would") from error
 
-    def fetch(self, sequence: int, rank: int) -> int:
+    def fetch(self, sequence: int, rank: int, with_replicas: bool) -> int:
         """Return a descriptor of a copy of the buffer."""
-        self._send(["fetch", sequence, rank])
+        self._send(["fetch", sequence, rank, with_replicas])
         (left,) = _LENGTH.unpack(self._read(_LENGTH.size))
         if not left:
             raise FileNotFoundError("the node no longer has it")
@@ -90,8 +90,8 @@ class Connection:
             match json.loads(self._receive()):
                 case ["inventory"]:
                     self._send(cache.inventory())
-                case ["fetch", int(sequence), int(rank)]:
-                    self._send_buffer(cache, sequence, rank)
+                case ["fetch", int(sequence), int(rank), bool(with_replicas)]:
+                    self._send_buffer(cache, sequence, rank, with_replicas)
                 case ["mirror", int(world_size), int(slot)]:
                     cache.add_mirrored(world_size, slot, self._receive())
                 case _:
@@ -100,19 +100,27 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
-    def _send_buffer(self, cache: SnapshotCache, sequence: int, rank: int) -> None:
+    def _send_buffer(self, cache: SnapshotCache, sequence: int, rank: int, with_replicas: bool) -> None:
         try:
             fd = cache.open(sequence, rank)
         except FileNotFoundError:
             self._socket.sendall(_LENGTH.pack(0))
             return
         try:
-            size, sent = read_header(fd).size, 0
-            self._socket.sendall(_LENGTH.pack(size))
-            while sent < size and (count := os.sendfile(self._socket.fileno(), fd, sent, size - sent)):
-                sent += count
+            parts = parts_of(fd, with_replicas=with_replicas)
+            for part in _LENGTH.pack(sum(map(len, parts))), *parts:
+                if isinstance(part, bytes):
+                    self._socket.sendall(part)
+                else:
+                    self._send_range(fd, part)
         finally:
             os.close(fd)
+
+    def _send_range(self, fd: int, left: range) -> None:
+        while left:
+            if not (count := os.sendfile(self._socket.fileno(), fd, left.start, len(left))):
+                raise ConnectionError("the buffer has been freed")
+            left = left[count:]
 
     def _send(self, message: object, *more: bytes) -> None:
         frames = [json.dumps(message).encode(), *more]

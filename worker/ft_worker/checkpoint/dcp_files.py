@@ -1,23 +1,18 @@
-"""Writes and reads the files of torch's DCP format, with no process group, and without DCP's use of plain pickle."""
+"""Writes the data files of torch's DCP format, with no process group."""
 
 import functools
 import io
 import json
 import math
-import pickle
 import random
 import zlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 import torch
-import torch.distributed.checkpoint as dcp
 
-from ft_worker import torch_private
 from ft_worker.checkpoint.dcp_metadata import DcpPath, MetadataPart
 from ft_worker.checkpoint.division import Division, compact
-from ft_worker.errors import CheckpointError
 from ft_worker.snapshot.contents import RankSnapshot
 from ft_worker.state import tree
 from ft_worker.state.placement import leading_bytes
@@ -46,33 +41,6 @@ def write_data(file: BinaryIO, snapshot: RankSnapshot, rank: int, division: Divi
     start = file.tell()
     file.write(metadata.compressed())
     return start
-
-
-def read_tensors(checkpoint: Path, targets: dict[str, torch.Tensor]) -> None:
-    with open(checkpoint / ".metadata", "rb") as file:
-        metadata = _MetadataUnpickler(file).load()
-    for key in targets:
-        # DCP would unpickle an entry that is not a tensor.
-        if not isinstance(metadata.state_dict_metadata.get(key), dcp.TensorStorageMetadata):
-            raise CheckpointError(f"{checkpoint} has no tensor {key!r}")
-    # These are DCP's steps for one rank. `dcp.load` would read the metadata with plain pickle.
-    reader, planner = dcp.FileSystemReader(checkpoint), dcp.DefaultLoadPlanner(flatten_state_dict=False)
-    reader.set_up_storage_reader(metadata, is_coordinator=True)
-    planner.set_up_planner(targets, metadata, is_coordinator=True)
-    try:
-        reader.read_data(planner.create_local_plan(), planner).wait()
-    except pickle.UnpicklingError as error:
-        raise CheckpointError(f"{checkpoint} holds objects other than tensors") from error
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> object:
-        if module.partition(".")[0] == "pathlib" and name == "PosixPath":
-            return PurePosixPath
-        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if is_dtype or name in torch_private.DCP_METADATA_NAMES.get(module, ()):
-            return super().find_class(module, name)
-        raise CheckpointError(f"the checkpoint's .metadata asks for {module}.{name}, which is not part of DCP's format")
 
 
 def small_archive(contiguous: torch.Tensor) -> bytes | None:

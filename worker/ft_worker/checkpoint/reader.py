@@ -1,23 +1,29 @@
 """Reads a checkpoint without unpickling anything but tensors and DCP's own metadata classes."""
 
+import contextlib
+import functools
+import io
 import json
 import os
 import pickle
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 import torch
-from torch.distributed.tensor import DTensor
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.optim.optimizer import StateDict
 
-from ft_worker.checkpoint import dcp_files, folder, retention
+from ft_worker import torch_private
+from ft_worker.checkpoint import archives, disk, folder, retention
 from ft_worker.checkpoint.manifest import Manifest, rank_file
 from ft_worker.errors import CheckpointError, DamagedCheckpoint
 from ft_worker.state import restore, tree
 from ft_worker.state.divergence import FiniteLimits, find_non_finite
+from ft_worker.state.saved import Offsets, Values, copy_values
 
 
 def load_checkpoint(
@@ -46,12 +52,12 @@ def load_checkpoint(
     raise CheckpointError("; ".join(damage) or f"{path} holds no checkpoint{' with a metric' * bool(best)}")
 
 
-@dataclass
 class CheckpointReader:
     """A checkpoint that has been verified."""
 
-    path: Path
-    world_size: int
+    def __init__(self, path: Path, world_size: int) -> None:
+        self.path, self.world_size = path, world_size
+        self._files = archives.Files(path)
 
     def read_state(self, rank: int | None) -> dict[str, StateDict]:
         ranks = f"from 0 to {self.world_size - 1}"
@@ -63,45 +69,54 @@ class CheckpointReader:
             )
         if rank is not None and not 0 <= rank < self.world_size:
             raise CheckpointError(f"{self.path} has no rank {rank}, but only those {ranks}")
-        state = restore.read_state(self, self.read_rank_file(rank or 0), restore.on_cpu, lambda _, tensor: tensor)
+        outline = json.loads((own := self.read_rank_file(rank or 0))["state"])
+        saved = restore.saved_tensors(self, own, tree.specs_in(outline))
+        with contextlib.closing(self):
+            state: dict[str, StateDict] = tree.join(outline, lambda spec: saved[spec["key"]].read())
         if isinstance(about := state.get("about"), dict) and {"model", "numbers"} <= about.keys():
             about.pop("command", None)  # an adapter stored it in format 2, and its arguments may hold secrets
         return state
 
     def find_non_finite(self, limits: FiniteLimits, share: int, shares: int) -> str:
         """Say which weight or optimizer state is not finite, or return "". Ranks split the work by taking a share."""
-        for rank in range(share, self.world_size, shares):
-            own = self.read_rank_file(rank)
-            if problem := find_non_finite(own["tensors"].items(), limits.for_outline(json.loads(own["state"]))):
-                return problem
-        own = self.read_rank_file(0, is_lazy=True)
-        levels = limits.for_outline(outline := json.loads(own["state"]))
-        specs = [each for each in tree.specs_in(outline) if each["key"] in levels and each["key"] not in own["tensors"]]
-        self.read_shared(tensors := {spec["key"]: restore.on_cpu(spec) for spec in specs[share::shares]})
-        return find_non_finite(tensors.items(), levels)
 
-    def read_rank_file(self, rank: int, *, is_lazy: bool = False) -> restore.RankFile:
-        path = self.path / rank_file(rank)
-        try:
-            content: restore.RankFile = torch.load(path, map_location="cpu", weights_only=True, mmap=is_lazy)
-        except pickle.UnpicklingError as error:
-            raise CheckpointError(f"{path} holds objects other than tensors") from error
+        def look_at(rank: int, is_own: bool, some: slice) -> str:
+            outline = json.loads((own := self.read_rank_file(rank))["state"])
+            levels = limits.for_outline(outline)
+            specs = [each for each in tree.specs_in(outline) if each["key"] in levels]
+            specs = [each for each in specs if (each["key"] in own["tensors"]) == is_own][some]
+            saved = restore.saved_tensors(self, own, specs)
+            with contextlib.closing(self):
+                return find_non_finite(((key, each.read()) for key, each in saved.items()), levels)
+
+        problems = (look_at(rank, True, slice(None)) for rank in range(share, self.world_size, shares))
+        return next(filter(None, problems), "") or look_at(0, False, slice(share, None, shares))
+
+    def read_rank_file(self, rank: int) -> restore.RankFile:
+        content: restore.RankFile = archives.load_file(self._files, rank_file(rank))
         return content
 
-    def read_shared(self, targets: dict[str, torch.Tensor], own_pieces: Sequence[restore.OwnPiece] = ()) -> None:
-        dcp_files.read_tensors(self.path, targets)
-        with torch.no_grad():
-            for key, offsets, piece in own_pieces:
-                if isinstance(target := targets[key], DTensor):
-                    target.to_local().copy_(piece)
-                else:
-                    restore.copy_piece(target, offsets, piece)
+    def pieces_of(self, key: str) -> dict[Offsets, Values]:
+        if not isinstance(entry := self._metadata.state_dict_metadata.get(key), dcp.TensorStorageMetadata):
+            raise CheckpointError(f"{self.path} has no tensor {key!r}")
+        places = self._metadata.storage_data
+        return {tuple(each.offsets): _Chunk(self._files, places, key, each) for each in entry.chunks}
+
+    def close(self) -> None:
+        self._files.close()
+
+    @functools.cached_property
+    def _metadata(self) -> dcp.Metadata:
+        """`dcp.load` would read it with plain pickle."""
+        path = self.path / ".metadata"
+        metadata: dcp.Metadata = _MetadataUnpickler(io.BytesIO(disk.retry(path, path.read_bytes))).load()
+        return metadata
 
     def _weight_of_another_rank(self) -> str | None:
         """Return the key of a module's tensor that rank 0 lacks, or of a weight that is another rank's own."""
         first: dict[str, tree.TensorSpec] = {}
         for rank in range(self.world_size):
-            own = self.read_rank_file(rank, is_lazy=True)
+            own = self.read_rank_file(rank)
             specs = {spec["key"]: spec for spec in tree.specs_in_modules(json.loads(own["state"]))}
             first = first if rank else specs
             unshared = own.get("own_weights")
@@ -113,3 +128,34 @@ class CheckpointReader:
             if key := next((key for key in specs if key not in first), next(iter(unshared), None) if rank else None):
                 return key
         return None
+
+
+@dataclass
+class _Chunk:
+    """A piece of a tensor in DCP's files. Its archive is opened only if some of it is wanted."""
+
+    files: archives.Files
+    places: Any  # the metadata's `storage_data`
+    key: str
+    about: dcp.ChunkStorageMetadata
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.about.sizes
+
+    def read_into(self, target: torch.Tensor, starts: Sequence[int]) -> None:
+        place = self.places[MetadataIndex(self.key, self.about.offsets)]
+        piece = archives.load(self.files, place.relative_path, place.offset, place.length)
+        if not isinstance(piece, torch.Tensor | archives.FileTensor) or piece.shape != self.shape:
+            raise CheckpointError(f"{self.files.folder / place.relative_path} lacks a piece of {self.key!r}")
+        copy_values(target, piece, starts)
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        if module.partition(".")[0] == "pathlib" and name == "PosixPath":
+            return PurePosixPath
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in torch_private.DCP_METADATA_NAMES.get(module, ()):
+            return super().find_class(module, name)
+        raise CheckpointError(f"the checkpoint's .metadata asks for {module}.{name}, which is not part of DCP's format")

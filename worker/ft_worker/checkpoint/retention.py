@@ -5,16 +5,13 @@ Formats 1 and 2 have none. A training that resumes from them takes a list of tho
 """
 
 import contextlib
-import io
 import json
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import torch
-
-from ft_worker.checkpoint import disk, folder
+from ft_worker.checkpoint import archives, folder
 from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.manifest import Manifest, rank_file
 from ft_worker.errors import DamagedCheckpoint, DiskError
@@ -115,10 +112,8 @@ def _lineage_of_old_formats(entries: Sequence[Entry]) -> str:
 
 def _model_in(checkpoint: Path) -> object:
     """Return the names in the state and the shapes in its modules, or None if the checkpoint is damaged."""
-    path = checkpoint / rank_file(0)
     try:
-        own = torch.load(io.BytesIO(disk.retry(path, path.read_bytes)), map_location="cpu", weights_only=True)
-        outline = json.loads(own["state"])
+        outline = json.loads(archives.load_file(archives.Files(checkpoint), rank_file(0))["state"])
         names = sorted(tree.items_in(outline))
     except DiskError:
         raise

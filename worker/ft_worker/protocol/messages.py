@@ -237,6 +237,7 @@ class FetchSnapshot(_AboutFolder):
     port: int
     sequence: int
     owner: int
+    with_replicas: bool
 
 
 class FetchSnapshotReply(TypedDict, total=False):

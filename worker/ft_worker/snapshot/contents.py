@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypedDict
 
 import torch
-from torch.distributed.tensor import DTensor
 
-from ft_worker import torch_private
 from ft_worker.state import tree
 from ft_worker.state.divergence import FiniteLimits, find_non_finite
-from ft_worker.state.restore import OwnPiece, RankFile, copy_piece
+from ft_worker.state.restore import OwnPiece, RankFile
 from ft_worker.state.serialize import deserialize
 from ft_worker.state.state import describe
 
@@ -50,10 +48,9 @@ class RankSnapshot:
     progress: dict[str, object]
     values: dict[str, object]  # the state, with placeholders for tensors
 
-    def __init__(self, data: bytes, table: bytes, opaque: bytes, pieces: Iterable[torch.Tensor]) -> None:
+    def __init__(self, data: bytes, table: bytes, opaque: bytes | memoryview, pieces: Iterable[torch.Tensor]) -> None:
         rows, pieces = json.loads(table), iter(pieces)
         found = [[Piece(tuple(offsets), next(pieces)) for offsets, _, _ in places] for _, _, places in rows]
-        opaque_tensors = torch.load(io.BytesIO(opaque), map_location="cpu", weights_only=True) if opaque else {}
         placeholders = [torch.empty(0, device="cpu") for _ in rows]
         numbers = {id(each): number for number, each in enumerate(placeholders)}
         self.values, progress, self.metadata = deserialize(data, placeholders.__getitem__)
@@ -61,7 +58,8 @@ class RankSnapshot:
         description = describe(self.values, lambda placeholder: rows[numbers[id(placeholder)]][0])
         self.outline, self.paths = description.outline, description.paths
         self.infos: dict[str, tree.TensorInfo] = {}
-        self.own: dict[str, torch.Tensor] = {}
+        self._opaque = opaque
+        self._own: dict[str, torch.Tensor | int] = {}  # an opaque tensor by its number
         self.replicas: dict[str, list[Piece]] = {}
         self.shards: dict[str, list[Piece]] = {}
         for key, placeholder in description.tensors.items():
@@ -69,8 +67,17 @@ class RankSnapshot:
             self.infos[key], kind, _ = rows[number]
             if kind in ("replica", "shard"):
                 (self.replicas if kind == "replica" else self.shards)[key] = found[number]
-            elif number in opaque_tensors or found[number]:
-                self.own[key] = opaque_tensors[number] if kind == "opaque" else found[number][0].tensor
+            elif (kind == "opaque" and opaque) or found[number]:
+                self._own[key] = number if kind == "opaque" else found[number][0].tensor
+
+    @functools.cached_property
+    def own(self) -> dict[str, torch.Tensor]:
+        return self.read_own()
+
+    def read_own(self) -> dict[str, torch.Tensor]:
+        """The opaque tensors are new copies."""
+        opaque = torch.load(io.BytesIO(self._opaque), map_location="cpu", weights_only=True) if self._opaque else {}
+        return {key: opaque[each] if isinstance(each, int) else each for key, each in self._own.items()}
 
     @property
     def shared(self) -> dict[str, list[Piece]]:
@@ -83,13 +90,13 @@ class RankSnapshot:
     def find_non_finite(self) -> str:
         """Say which weight or optimizer state is not finite in this rank's pieces, or return ""."""
         shared = ((key, piece.tensor) for key, pieces in self.shared.items() for piece in pieces)
-        return find_non_finite((*shared, *self.own.items()), self.finite_limits.for_outline(self.outline))
+        return find_non_finite((*shared, *self.read_own().items()), self.finite_limits.for_outline(self.outline))
 
     def keep_replicas(self, is_kept: Callable[[str], bool]) -> None:
         """Drop the pieces of all other replicas. Each node has all replicas, and only one may supply each key."""
         self.replicas = {key: pieces if is_kept(key) else [] for key, pieces in self.replicas.items()}
 
-    def rank_file(self, tensors: dict[str, torch.Tensor], pieces: list[OwnPiece]) -> RankFile:
+    def rank_file(self, tensors: dict[str, torch.Tensor], pieces: Sequence[OwnPiece]) -> RankFile:
         progress = json.dumps(tree.outline(self.progress))
         return {"state": json.dumps(self.outline), "progress": progress, "tensors": tensors, "pieces": pieces}
 
@@ -131,15 +138,10 @@ class GlobalSnapshot:
     def read_rank_file(self, rank: int) -> RankFile:
         snapshot = self.ranks[rank]
         pieces = [(key, *each) for key, some in snapshot.shards.items() for each in some if each.tensor.numel()]
-        return snapshot.rank_file({key: each.clone() for key, each in snapshot.own.items()}, pieces)
+        return snapshot.rank_file(snapshot.read_own(), pieces)
 
-    @torch.no_grad()
-    def read_shared(self, targets: dict[str, torch.Tensor], own_pieces: Sequence[OwnPiece] = ()) -> None:
-        own = {(key, offsets): tensor for key, offsets, tensor in own_pieces}
-        for key, target in targets.items():
-            if not isinstance(target, DTensor):
-                for offsets, piece in self._pieces[key].items():
-                    copy_piece(target, offsets, own.get((key, offsets), piece))
-            elif (local := target.to_local()).numel():  # it is laid out as it was, so its shard is one of the pieces
-                (offsets,) = map(tuple, torch_private.shard_offsets(target))
-                local.copy_(own.get((key, offsets), self._pieces[key][offsets]))
+    def pieces_of(self, key: str) -> dict[tuple[int, ...], torch.Tensor]:
+        return self._pieces[key]
+
+    def close(self) -> None:
+        """The buffers stay mapped for as long as there are views of them."""

@@ -53,41 +53,52 @@ def parse_header(data: bytes) -> Header:
 
 def without_replicas(fd: int, header: Header, most_bytes: int) -> bytes | None:
     """Copy what only this rank has out of a buffer. Return None if that is too much, or the rank wrote meanwhile."""
-    at = FORMAT.size + header.tensor_bytes
-    if header.size - at > most_bytes:
+    table = _read_table(fd, header)
+    if read_header(fd).sequence != header.sequence or (own := _own_pieces(table, header.tensor_bytes)).has_shards:
         return None
-    rest = os.pread(fd, header.size - at, at)
-    if read_header(fd).sequence != header.sequence:
+    if max(sum(map(len, own.spans)), header.size - FORMAT.size - header.tensor_bytes) > most_bytes:
         return None
-    table_end = header.state_bytes + header.table_bytes
-    if (own := _own_pieces(rest[header.state_bytes : table_end], header.tensor_bytes)) is None:
-        return None
-    table, spans = own
-    if (size := sum(length for _, length in spans)) > most_bytes:
-        return None
-    pieces = [os.pread(fd, length, FORMAT.size + start) for start, length in spans]
-    if read_header(fd).sequence != header.sequence:
-        return None
-    smaller = header._replace(tensor_bytes=size, table_bytes=len(table))
-    return b"".join([FORMAT.pack(*smaller), *pieces, rest[: header.state_bytes], table, rest[table_end:]])
+    parts = _parts_with(table, header)
+    data = b"".join(each if isinstance(each, bytes) else os.pread(fd, len(each), each.start) for each in parts)
+    return data if read_header(fd).sequence == header.sequence else None
+
+
+def parts_of(fd: int, *, with_replicas: bool) -> Sequence[bytes | range]:
+    """Return what a copy of a buffer consists of: ranges of the file, and bytes that take the place of others."""
+    header = read_header(fd)
+    return [range(header.size)] if with_replicas else _parts_with(_read_table(fd, header), header)
+
+
+def _read_table(fd: int, header: Header) -> bytes:
+    return os.pread(fd, header.table_bytes, FORMAT.size + header.tensor_bytes + header.state_bytes)
+
+
+def _parts_with(table: bytes, header: Header) -> list[bytes | range]:
+    own, at = _own_pieces(table, header.tensor_bytes), FORMAT.size + header.tensor_bytes
+    smaller = header._replace(tensor_bytes=sum(map(len, own.spans)), table_bytes=len(own.table))
+    state, opaque = range(at, at + header.state_bytes), range(header.size - header.opaque_bytes, header.size)
+    return [FORMAT.pack(*smaller), *own.spans, state, own.table, opaque]
+
+
+class _OwnPieces(NamedTuple):
+    table: bytes  # without the replicas' pieces
+    spans: list[range]  # of the file, with all other pieces
+    has_shards: bool
 
 
 @functools.lru_cache(maxsize=256)
-def _own_pieces(table: bytes, tensor_bytes: int) -> tuple[bytes, list[tuple[int, int]]] | None:
-    """Return the table without the replicas' pieces, and the starts and lengths of the rest. None with shards."""
+def _own_pieces(table: bytes, tensor_bytes: int) -> _OwnPieces:
     rows = json.loads(table)
-    if any(kind == "shard" for _, kind, _ in rows):
-        return None
     pieces = [(kind, place) for _, kind, places in rows for place in places]
-    ends = [place[2] for _, place in pieces[1:]] + [tensor_bytes]
-    spans, size = list[tuple[int, int]](), 0
+    ends = [FORMAT.size + place[2] for _, place in pieces[1:]] + [FORMAT.size + tensor_bytes]
+    spans, size = list[range](), 0
     for (kind, place), end in zip(pieces, ends, strict=False):
         if kind != "replica":
-            start, place[2] = place[2], size
+            start, place[2] = FORMAT.size + place[2], size
             size += end - start
-            start = spans.pop()[0] if spans and sum(spans[-1]) == start else start
-            spans.append((start, end - start))
-    return json.dumps([[spec, kind, places * (kind != "replica")] for spec, kind, places in rows]).encode(), spans
+            spans.append(range(spans.pop().start if spans and spans[-1].stop == start else start, end))
+    table = json.dumps([[spec, kind, places * (kind != "replica")] for spec, kind, places in rows]).encode()
+    return _OwnPieces(table, spans, any(kind == "shard" for _, kind, _ in rows))
 
 
 class Inventory(NamedTuple):
@@ -106,6 +117,10 @@ class ReplicaSource(NamedTuple):
     is_rescue: bool
     ranks: list[int]
 
+    def supplies(self, node: int, rank: int) -> bool:
+        """Say whether the replicas in that buffer of that node are to be used."""
+        return node == self.node and (rank == RESCUE if self.is_rescue else rank in self.ranks)
+
 
 class LoadPlan(NamedTuple):
     """Where each part of one boundary's state is. A node is known by its place in the list of inventories."""
@@ -114,8 +129,10 @@ class LoadPlan(NamedTuple):
     holders: list[int]  # by rank: the node that has its snapshot or record
     sources: list[ReplicaSource]
 
-    def source_for(self, node: int) -> ReplicaSource:
-        return next((each for each in self.sources if each.node == node), self.sources[node % len(self.sources)])
+    def source_for(self, node: int, first_rank: int) -> ReplicaSource:
+        """Best is the node itself, and then the one whose buffers it must fetch anyway."""
+        by_node = {each.node: each for each in reversed(self.sources)}
+        return by_node.get(node) or by_node.get(self.holders[first_rank]) or self.sources[node % len(self.sources)]
 
 
 def load_plans(nodes: Sequence[Inventory]) -> list[LoadPlan]:

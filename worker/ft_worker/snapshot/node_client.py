@@ -40,10 +40,16 @@ class NodeClient:
         reply, _ = client.request({"kind": "list_snapshots", "folder": self._folder, "with_retired": self.number == 0})
         return reply["nodes"]
 
-    def fetch(self, address: str, port: int, sequence: int, rank: int) -> int:
+    def fetch(self, address: str, port: int, sequence: int, rank: int, *, with_replicas: bool) -> int:
         """Return a descriptor of a buffer of the node at `address`, or of this node if that is empty."""
         message = FetchSnapshot(
-            kind="fetch_snapshot", folder=self._folder, address=address, port=port, sequence=sequence, owner=rank
+            kind="fetch_snapshot",
+            folder=self._folder,
+            address=address,
+            port=port,
+            sequence=sequence,
+            owner=rank,
+            with_replicas=with_replicas,
         )
         reply, fds = client.request(message)
         if not fds:

@@ -1,7 +1,8 @@
 """The script's state: taking it from its objects, putting it back, and refusing what a checkpoint could not hold."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -95,11 +96,11 @@ class State:
         return _parameters_in(self.owners)
 
     def values(self) -> dict[str, object]:
-        """The tensors in it are the live ones. With FSDP1 all ranks must call it together."""
-        return {name: part.state_dict() for name, part in self.parts.items()}
+        """Return what shows whether the state has changed. With FSDP1 all ranks must call it together."""
+        return {name: part.live_state() for name, part in self.parts.items()}
 
     def live_tensors(self) -> dict[str, torch.Tensor]:
-        return describe(self.values()).tensors
+        return self._describe_all().tensors
 
     def inspect(self) -> list[torch.device]:
         """Return the tensors' devices, or raise CheckpointError for state that cannot be saved. It looks only once."""
@@ -109,7 +110,7 @@ class State:
             optimizers = {name: part for name, part in self.parts.items() if isinstance(part, OptimizerStateful)}
             for part in optimizers.values():
                 part.held = None
-            found, parameters = describe(self.values()), self.parameters
+            found, parameters = self._describe_all(), self.parameters
             for key, tensor in found.tensors.items():
                 _check_tensor(key, tensor)
             self.weights = self._weights_in(found, parameters)
@@ -127,24 +128,30 @@ class State:
         if set(saved) != set(self.parts):
             raise CheckpointError(f"it holds the state {sorted(saved)}, but this job has {sorted(self.parts)}")
 
-    def restore(self, saved: Mapping[str, StateDict]) -> None:
-        copies = self._missing_master_weights(saved)
-        is_retyped = any(_has_other_dtypes(part.owner, saved[name]) for name, part in self.parts.items())
+    def restore(self, unread: Mapping[str, StateDict], read: Callable[[str], Iterable[Any]]) -> None:
+        """`unread` has the parts' state dicts with `SavedTensor`s. `read` returns what to load into a part, in turn."""
+        copies = self._missing_master_weights(unread)
+        is_retyped = any(_has_other_dtypes(part.owner, unread[name]) for name, part in self.parts.items())
         for name, part in self.parts.items():
-            try:
-                if isinstance(part, OptimizerStateful):
-                    part.load_state_dict(saved[name], may_cast=is_retyped)  # torch's casts are wanted then
-                else:
-                    part.load_state_dict(saved[name])
-            except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
-                raise  # a fault, which another attempt may not meet
-            except (RuntimeError, ValueError, KeyError) as error:
-                if part.is_gathered and "peer" in str(error):  # gloo says so when a rank has died
-                    raise
-                raise CheckpointError(f"its {name!r} does not fit: {' '.join(str(error).split())}") from error
+            for values in read(name):
+                try:
+                    if isinstance(part, OptimizerStateful):
+                        part.load_state_dict(values, may_cast=is_retyped)  # torch's casts are wanted then
+                    else:
+                        part.load_state_dict(values)
+                except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
+                    raise  # a fault, which another attempt may not meet
+                except (RuntimeError, ValueError, KeyError) as error:
+                    if part.is_gathered and "peer" in str(error):  # gloo says so when a rank has died
+                        raise
+                    raise CheckpointError(f"its {name!r} does not fit: {' '.join(str(error).split())}") from error
+                del values  # before the next part is read
         with torch.no_grad():
             for copy, weight in copies:
                 copy.copy_(weight)
+
+    def _describe_all(self) -> Description:
+        return describe({name: part.state_dict() for name, part in self.parts.items()})
 
     def _weights_in(self, found: Description, parameters: list[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
         wrapped = _parameters_in([each for owner in self.owners for each in wrapped_by(owner)])

@@ -1,6 +1,7 @@
 """Gives each kind of object in `Run`'s state, called a *part* of it, one `state_dict` and `load_state_dict`."""
 
 import contextlib
+import functools
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
@@ -10,6 +11,7 @@ import torch
 from torch.optim.optimizer import StateDict
 
 from ft_worker import torch_private
+from ft_worker.state import fsdp1
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FullyShardedDataParallel
@@ -18,13 +20,17 @@ if TYPE_CHECKING:
 class Stateful:
     """Anything with `state_dict` and `load_state_dict`."""
 
-    is_gathered = False  # whether all ranks must call `state_dict` together, and each loads whole tensors
+    is_gathered = False  # whether all ranks must call `state_dict` and `load_state_dict` together
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
 
     def state_dict(self) -> object:
         return self.owner.state_dict()
+
+    def live_state(self) -> object:
+        """Return the state in any form, if there is one that takes no copy."""
+        return self.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
         self.owner.load_state_dict(state)
@@ -35,6 +41,11 @@ class OptimizerStateful(Stateful):
 
     key = "parameters"
     held: Mapping[int, torch.Tensor] | None = None  # what other parts save, by id. `State.inspect` sets it
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        """The one by whose parameters the state is numbered."""
+        return self.owner if isinstance(self.owner, torch.optim.Optimizer) else None
 
     def state_dict(self) -> object:
         state, extra = self._own_state_dict(), self.extra_parameters()
@@ -114,6 +125,11 @@ class _Generator(Stateful):
 class _Zero(OptimizerStateful):
     """ZeroRedundancyOptimizer's own `state_dict` needs all of the state moved to one rank first."""
 
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        inner: torch.optim.Optimizer = self.owner.optim
+        return inner
+
     def _own_state_dict(self) -> object:
         settings = [{key: value for key, value in each.items() if key != "params"} for each in self.owner.param_groups]
         return {"local": self.owner.optim.state_dict(), "param_groups": settings}
@@ -134,25 +150,50 @@ class _Fsdp1(Stateful):
         self._model = model
 
     def state_dict(self) -> object:
-        with self._state_dict_type("SHARDED_STATE_DICT") as fsdp:
-            if self.owner is self._model:
-                return torch_private.with_shards(self.owner.state_dict())
-            return torch_private.with_shards(fsdp.optim_state_dict(self._model, self.owner))
+        with self._sharded():
+            return torch_private.with_shards(self.owner.state_dict())
 
     def load_state_dict(self, state: StateDict) -> None:
-        with self._state_dict_type("FULL_STATE_DICT") as fsdp:
-            if self.owner is not self._model:
-                state = fsdp.optim_state_dict_to_load(self._model, self.owner, state)
+        state.update({key: each.original for key, each in state.items() if isinstance(each, torch_private.Shards)})
+        with self._sharded():
             self.owner.load_state_dict(state)
 
     @contextlib.contextmanager
-    def _state_dict_type(self, kind: str) -> Iterator["type[FullyShardedDataParallel]"]:
+    def _sharded(self) -> Iterator["type[FullyShardedDataParallel]"]:
         from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns that these functions are deprecated
-            with FullyShardedDataParallel.state_dict_type(self._model, StateDictType[kind]):
+            with FullyShardedDataParallel.state_dict_type(self._model, StateDictType.SHARDED_STATE_DICT):
                 yield FullyShardedDataParallel
+
+
+class Fsdp1Optimizer(_Fsdp1):
+    """It loads a state dict in which each tensor that FSDP1 flattens is still a `SavedTensor`."""
+
+    def is_flattened(self, key: str) -> bool:
+        """`key` leads to a tensor from the top of the state dict."""
+        return key.removeprefix(".state.").rpartition(".")[0] in self._slices
+
+    def state_dict(self) -> object:
+        with self._sharded() as fsdp:
+            return torch_private.with_shards(fsdp.optim_state_dict(self._model, self.owner))
+
+    def live_state(self) -> object:
+        return self.owner.state_dict()
+
+    def load_state_dict(self, state: StateDict) -> None:
+        with self._sharded() as fsdp:
+            flat = fsdp.optim_state_dict_to_load(self._model, self.owner, fsdp1.without_saved_tensors(state))
+        self.owner.state.clear()
+        numbers = {each: number for number, each in enumerate(parameters_of(self.owner))}
+        for parameter, shards in fsdp1.read_flat(state, self._slices).items():
+            flat["state"].setdefault(numbers[parameter], {}).update(shards)
+        self.owner.load_state_dict(flat)
+
+    @functools.cached_property
+    def _slices(self) -> dict[str, torch_private.FlatSlice]:
+        return torch_private.fsdp1_slices(self._model)
 
 
 def parts_of(state: Mapping[str, object]) -> dict[str, Stateful]:
@@ -183,8 +224,10 @@ def _part(name: str, owner: object, fsdp1_models: list[torch.nn.Module], named: 
     if isinstance(owner, Stateful):
         return owner
     for model in fsdp1_models:
-        if owner is model or (isinstance(owner, torch.optim.Optimizer) and trains(owner, model.parameters())):
+        if owner is model:
             return _Fsdp1(owner, model)
+        if isinstance(owner, torch.optim.Optimizer) and trains(owner, model.parameters()):
+            return Fsdp1Optimizer(owner, model)
     if is_instance(owner, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         return _Zero(owner)
     if isinstance(owner, torch.optim.Optimizer):
@@ -211,15 +254,15 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: StateDict) -> None:
     optimizer.load_state_dict(state)
     # torch's own optimizers keep only scalars in another dtype than the weights. If a moment of theirs differs, the
     # script has changed the weights' dtype.
-    is_torchs = getattr(type(optimizer).step, "__module__", "").startswith("torch.")
-    if is_torchs and not isinstance(optimizer, torch.optim.NAdam | torch.optim.ASGD):
+    is_stock = is_torchs(optimizer)
+    if is_stock and not isinstance(optimizer, torch.optim.NAdam | torch.optim.ASGD):
         return
     if not (isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys()):
         return
     for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
         for parameter, number in zip(group["params"], saved["params"], strict=False):
             if parameter in optimizer.state and number in state["state"]:
-                optimizer.state[parameter] = _uncast(optimizer.state[parameter], state["state"][number], is_torchs)
+                optimizer.state[parameter] = _uncast(optimizer.state[parameter], state["state"][number], is_stock)
 
 
 def _uncast(loaded: Any, saved: Any, only_scalars: bool) -> Any:
@@ -232,6 +275,10 @@ def _uncast(loaded: Any, saved: Any, only_scalars: bool) -> Any:
     elif type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
         return type(loaded)(_uncast(*pair, only_scalars) for pair in zip(loaded, saved, strict=True))
     return loaded
+
+
+def is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+    return getattr(type(optimizer).step, "__module__", "").startswith("torch.")
 
 
 def parameters_of(*optimizers: torch.optim.Optimizer) -> list[torch.Tensor]:

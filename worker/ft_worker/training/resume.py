@@ -67,7 +67,7 @@ def resume(
     """A state that is not wanted is passed over for an older one, and its checkpoint is left as it is."""
     memory = _InMemory()
     if pool is not None and node.is_multi_node:
-        memory = _find_snapshot_on_all_nodes(peers, pool, node, state, is_wanted)
+        memory = _find_snapshot_on_all_nodes(peers, pool, node, is_wanted)
     elif pool is not None:
         memory = _find_snapshot_on_one_node(peers, pool, is_wanted)
     if memory.diverged:
@@ -114,7 +114,7 @@ def _go_back_or_give_up(peers: Peers, node: NodeClient, diverged: _Diverged) -> 
 
 
 def _is_wanted_on_disk(peers: Peers, reader: CheckpointReader, is_wanted: IsWanted) -> bool:
-    return is_wanted(restore.progress_in(reader.read_rank_file(min(peers.rank, reader.world_size - 1), is_lazy=True)))
+    return is_wanted(restore.progress_in(reader.read_rank_file(min(peers.rank, reader.world_size - 1))))
 
 
 def _find_non_finite(peers: Peers, state: State, checkpoint: Path, manifest: Manifest) -> str:
@@ -143,13 +143,13 @@ def _find_snapshot_on_one_node(peers: Peers, pool: BufferPool, is_wanted: IsWant
 
 
 def _find_snapshot_on_all_nodes(
-    peers: Peers, pool: BufferPool, node: NodeClient, state: State, is_wanted: IsWanted | None
+    peers: Peers, pool: BufferPool, node: NodeClient, is_wanted: IsWanted | None
 ) -> _InMemory:
     highest, addresses, plans = msgspec.convert(peers.decide(node.inventories(), _index), _Index)
     highest = max(highest, first_sequence_of(int(os.environ[env_vars.ATTEMPT])))
     diverged = None
     for plan in plans:
-        snapshot = _fetch(plan, peers, node, state, addresses)
+        snapshot = _fetch(plan, peers, node, addresses)
         if not is_consistent(peers, [snapshot.quick_digest() if snapshot and snapshot.is_complete() else None]):
             continue
         assert snapshot is not None
@@ -174,27 +174,22 @@ def _index(by_rank: list[list[object]]) -> _Index:
     return highest, [(each.address, each.port) for each in nodes], load_plans(nodes)
 
 
-def _fetch(
-    plan: LoadPlan, peers: Peers, node: NodeClient, state: State, addresses: list[tuple[str, int]]
-) -> GlobalSnapshot | None:
+def _fetch(plan: LoadPlan, peers: Peers, node: NodeClient, addresses: list[tuple[str, int]]) -> GlobalSnapshot | None:
     """Return what this rank needs of a boundary, or None if that cannot be had or cannot be restored here."""
+    size = len(plan.holders)
+    source = plan.source_for(node.number, min(node.ranks[0], size - 1))
 
     def open_buffer(holder: int, sequence: int, rank: int) -> int:
         address, port = ("", 0) if holder == node.number else addresses[holder]
-        return node.fetch(address, port, sequence, rank)
+        return node.fetch(address, port, sequence, rank, with_replicas=source.supplies(holder, rank))
 
-    size, source = len(plan.holders), plan.source_for(node.number)
     ranks = {min(peers.rank, size - 1), *([1] if size not in (1, peers.size) else [])}  # those that `restore` reads
     try:
         snapshot = gather(plan, ranks, source, open_buffer)
-        if not any(each.shards for each in snapshot.ranks.values()):
-            return snapshot
-        if size != peers.size:
-            return None
-        return gather(plan, range(size), source, open_buffer) if state.is_gathered else snapshot
     except OSError as error:
         client.notice(f"the state in another node's memory cannot be had: {error}.")
         return None
+    return None if size != peers.size and any(each.shards for each in snapshot.ranks.values()) else snapshot
 
 
 def _unsaved(found: list[Candidate] | list[LoadPlan], chosen: Candidate) -> list[list[int]]:
