@@ -45,19 +45,25 @@ class SavedTensor:
 
     def read_into(self, target: torch.Tensor) -> None:
         """Fill a tensor of the same shape. Of a distributed tensor, that is this rank's shards."""
-        is_sharded = isinstance(target, DTensor | torch_private.Shards)
-        offsets = torch_private.shard_offsets(target) if is_sharded else [[0] * target.dim()]
-        for shard, at in zip(torch_private.local_shards(target), offsets, strict=True):
+        if not isinstance(target, (DTensor, torch_private.Shards)):
+            self.read_part(target, [0] * target.dim())
+            return
+        for shard, at in zip(torch_private.local_shards(target), torch_private.shard_offsets(target), strict=True):
             self.read_part(shard, at)
 
-    @torch.no_grad()
     def read_part(self, target: torch.Tensor, offsets: Sequence[int]) -> None:
         """Fill `target` with the elements from `offsets` on, from each piece that has some of them."""
-        missing, ends = target.numel(), [start + size for start, size in zip(offsets, target.shape, strict=True)]
-        for at, piece in self.pieces().items() if missing else ():
+        if not (missing := target.numel()):
+            return
+        pieces, target = self.pieces(), target.detach() if target.requires_grad else target
+        if (same := pieces.get(tuple(offsets))) is not None and same.shape == target.shape:  # the usual case
+            copy_values(target, same, [0] * len(offsets))
+            return
+        ends = _plus(offsets, target.shape)
+        for at, piece in pieces.items():
             starts = list(map(max, offsets, at))
-            sizes = [min(*each) - start for start, *each in zip(starts, ends, _plus(at, piece.shape), strict=True)]
-            if min(sizes, default=1) > 0:
+            sizes = _minus(list(map(min, ends, _plus(at, piece.shape))), starts)
+            if min(sizes) > 0:
                 copy_values(part_of(target, _minus(starts, offsets), sizes), piece, _minus(starts, at))
                 missing -= math.prod(sizes)
         if missing:

@@ -49,7 +49,7 @@ class Targets:
     def check(self, name: str, spec: TensorSpec) -> None:
         """Raise CheckpointError if the tensor is laid out over the ranks in a way that this job cannot take."""
         part, key, current = self._parts[name], spec["key"], self._live.get(spec["key"])
-        is_sharded = isinstance(current, DTensor | torch_private.Shards) or spec["sharding"] is not None
+        is_sharded = isinstance(current, (DTensor, torch_private.Shards)) or spec["sharding"] is not None
         if is_sharded and current is not None and list(current.shape) != spec["shape"]:
             raise CheckpointError(f"its {key!r} has shape {spec['shape']}, and this job's has {list(current.shape)}")
         if part.is_gathered:
@@ -86,8 +86,8 @@ class Targets:
         yield values
         if _sums_of(watched) != before:
             yield tree.join(outline, lambda spec: read(spec, may_fill=False))
-        for spec in tree.specs_in(outline):
-            self._live.pop(spec["key"], None)  # FSDP1's are copies
+        for spec in tree.specs_in(outline) if part.is_gathered else ():
+            self._live.pop(spec["key"], None)  # these are copies
 
     def _read(self, part: Stateful, saved: SavedTensor, parameter: torch.Tensor | None, may_fill: bool) -> torch.Tensor:
         """`parameter` is the one whose optimizer state this is."""
