@@ -44,7 +44,7 @@ def verdict(job):
     ],
 )
 def test_a_rank_that_spins_in_a_groups_setup_is_restarted(job, what, expected):
-    assert verdict(job.start(*QUICK, *WARNS * ("gil" in what), LIKE_NCCL, what)) == expected
+    assert verdict(job.start(*QUICK, LIKE_NCCL, what)) == expected
 
 
 @pytest.mark.long

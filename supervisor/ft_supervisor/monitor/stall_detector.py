@@ -15,6 +15,7 @@ from ft_supervisor.policy.samples import StackSample
 from ft_supervisor.policy.stalls import StallClock, StallLimits, Usage, Waiting
 from ft_supervisor.processes import linux, usage
 from ft_supervisor.ranks.group import RankGroup
+from ft_supervisor.ranks.rank import Rank
 
 _TIME_TO_ATTACH = 30.0
 
@@ -38,6 +39,7 @@ class StallDetector:
         self._markers: object = self._current_markers()
         self._counts: dict[int, tuple[int, int]] = {}  # of collectives and forward passes, by pid
         self._usage: dict[int, Usage] | None = None  # at the last sample of this stall
+        self._py_spy_at: dict[Rank, float] = {}  # for ranks that only py-spy can tell to be waiting
 
     def check(self, now: float, has_timeout: bool) -> list[Deadline]:
         """Return the limits that are running. One has passed only if a sample of the ranks has just confirmed it."""
@@ -66,7 +68,7 @@ class StallDetector:
 
     def _read_markers(self, now: float) -> None:
         if (markers := self._current_markers()) != self._markers:
-            self._markers, self._usage = markers, None
+            self._markers, self._usage, self._py_spy_at = markers, None, {}
             for rank in self._group.living:
                 rank.stack_sample = rank.slept_at = None
             self._note_progress(now)
@@ -94,7 +96,7 @@ class StallDetector:
         before = {rank.pid: rank.stack_sample for rank in self._group.living}
         for rank in self._group.living if self._limits.idle else ():
             rank.slept_at = time.monotonic() if rank.probe and linux.is_in_timed_sleep(rank.pid) else rank.slept_at
-        self._group.sample_stacks(is_cancelled=self._is_cancelled)
+        self._sample_stacks()
         ranks, now = self._group.living, time.monotonic()
         threads = {rank.pid: rank.probe.thread for rank in ranks if rank.probe and rank.probe.thread}
         earlier, self._usage = self._usage, usage.measure(self._node.own_sessions(), threads)
@@ -125,6 +127,17 @@ class StallDetector:
         waiting = Waiting(bool(in_setup), next((rank.number for rank in in_setup if rank.pid in burning), None), failed)
         is_deadlocked = self._all_wait() and not has_work
         self.clock.note_sample(now, is_active=is_active, is_deadlocked=is_deadlocked, waiting=waiting)
+
+    def _sample_stacks(self) -> None:
+        """py-spy pauses the ranks, so it runs only once for a rank, when that has been unclear for a whole limit."""
+        now, limit = time.monotonic(), self._limits.collective or math.inf
+        is_thorough = any(each <= now for each in self._py_spy_at.values())
+        self._group.sample_stacks(is_thorough=is_thorough, is_cancelled=self._is_cancelled)
+        self._py_spy_at = {
+            rank: math.inf if is_thorough else self._py_spy_at.get(rank, now + limit)
+            for rank in self._group.trainers
+            if (rank.stack_sample.may_wait_unseen if rank.stack_sample else rank.probe and rank.probe.is_awaited)
+        }
 
     def _all_wait(self) -> bool:
         """Say whether all wait in collectives. A group with members outside this job may have some at work."""

@@ -273,9 +273,9 @@ def _attribute_deadlock(ranks: Sequence[Evidence], waiting: Sequence[Evidence], 
     """All wait. The culprit is where their waits begin, or a rank that has left."""
     origin = waits.origin(_samples(waiting))
     gone = [each for each in ranks if each.status == 0 and not each.is_host and not each.is_spawned]
-    if gone and not origin.is_mismatch:
-        return Fault("hang", gone[0], deadline=passed, is_certain=len(gone) == 1)
     culprit = next(each for each in waiting if each.rank == origin.rank)
+    if gone and not origin.is_mismatch and not (culprit.stack_sample and culprit.stack_sample.is_held_up):
+        return Fault("hang", gone[0], deadline=passed, is_certain=len(gone) == 1)
     finding: Diagnosis | None = "mismatch" if origin.is_mismatch else None
     return Fault("hang", culprit, deadline=passed, is_certain=origin.is_certain, finding=finding)
 

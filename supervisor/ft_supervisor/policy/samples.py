@@ -108,6 +108,11 @@ class StackSample:
         return bool(self._calls) and not self.pending and "/torch/" not in self.main[-1][0]
 
     @property
+    def may_wait_unseen(self) -> bool:
+        """Only its native frames can tell whether it waits for a collective that the recorder does not show."""
+        return self.is_blocked and (self.uses_cuda_graphs or self.is_blind) and not (self.waits_in or self.native)
+
+    @property
     def is_in_debugger(self) -> bool:
         return any(debugger in file for file, _, _ in self.main for debugger in _DEBUGGERS)
 

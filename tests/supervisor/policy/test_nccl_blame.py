@@ -56,7 +56,7 @@ def verdict(*arguments, **options):
 
 
 def deadlock(*samples):
-    return verdict(samples, passed=Deadline(0, "collective", 0.0, 60.0))
+    return verdict(samples, passed=Deadline(len(samples) - 1, "collective", 0.0, 60.0))
 
 
 @pytest.mark.parametrize("text", [ABORTED, SNAPSHOTS])
@@ -143,6 +143,7 @@ def test_in_a_setup_the_rank_that_is_behind_is_blamed_and_never_the_one_that_is_
     connects, ahead = inside((C10D, 1, "new_group")), waits(op("0"), groups=["0"])
     held_up = inside((C10D, 1, "new_group"), ("plugin.py", 1, "connect"))
     assert deadlock(connects, held_up) == (1, "hang", True)
+    assert deadlock({"status": 0}, held_up) == (1, "hang", True)
     assert deadlock(connects, connects) == (0, "hang", False)
     assert deadlock(ahead, ahead, connects) == (2, "hang", True)
     assert deadlock(ahead, connects, connects) == (1, "hang", False)
