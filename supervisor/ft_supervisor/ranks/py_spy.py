@@ -61,7 +61,10 @@ def complete_samples(ranks: Sequence[Rank], loop: Loop, is_cancelled: Callable[[
         requests += [(rank, True) for rank in ranks if rank.probe and not linux.is_traced(rank.pid)]
     for rank in silent:
         rank.stack_sample = None
-    for (rank, _), dump in zip(requests, _run(requests, loop, is_cancelled), strict=True):
+    dumps = dict(zip(requests, _run(requests, loop, is_cancelled), strict=True))
+    if failed := [request for request, dump in dumps.items() if isinstance(dump, str) and dump]:
+        dumps.update(zip(failed, _run(failed, loop, is_cancelled), strict=True))  # it may have been starting or exiting
+    for (rank, _), dump in dumps.items():
         if isinstance(dump, str):
             if dump and rank.probe and not linux.state_of(rank.pid).has_ended:  # else it may be no Python at all
                 rank.probe.warn_once(
