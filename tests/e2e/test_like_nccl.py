@@ -99,13 +99,14 @@ def test_a_mismatch_in_one_group_of_a_mesh_is_not_blamed_on_the_ranks_that_wait_
 
 
 def test_a_hangs_report_has_native_frames_below_the_scripts_own_line(job):
-    script = "import ctypes, os\nif os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': ctypes.CDLL(None).pause()"
+    script = "import ctypes, os\nclass Data:\n    def load(): ctypes.CDLL(None).pause()\n"
+    script += "if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': Data.load()"
     (fault,) = (
         job.start("--max-restarts", 1, "--ft-idle-timeout", 1, job.write("waits.py", script), ranks=1)
         .finish()
         .events("fault")
     )
-    assert fault["place"].endswith("waits.py:2 in <module>")
+    assert fault["place"].endswith("waits.py:3 in load")
     library, function = fault["ranks"][0]["threads"][0]["native"][-1]
     assert library.startswith("libc") and "pause" in function
     assert f"rank 0 is in native code: {function} ({library}), from" in job.stderr

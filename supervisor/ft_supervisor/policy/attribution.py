@@ -13,7 +13,7 @@ from typing import Literal
 
 from ft_supervisor.policy import waits
 from ft_supervisor.policy.hangs import Deadline
-from ft_supervisor.policy.samples import Collective, StackSample, ThreadStack  # noqa: F401
+from ft_supervisor.policy.samples import StackSample
 from ft_worker.protocol import exit_codes
 from ft_worker.protocol.slot import MonotonicTime
 

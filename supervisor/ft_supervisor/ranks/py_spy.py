@@ -119,7 +119,8 @@ def _result(pid: int, status: int | None, out: IO[bytes], err: IO[bytes]) -> lis
 
 
 def _thread_stack(thread: _Thread) -> ThreadStack:
-    python = [(each.filename, each.line, each.name) for each in thread.frames if not each.module]
+    # py-spy puts the class before a method's name, and the probe does not.
+    python = [(each.filename, each.line, each.name.rpartition(".")[2]) for each in thread.frames if not each.module]
     depth = next((index for index, each in enumerate(thread.frames) if not each.module), len(thread.frames))
     native = [(os.path.basename(each.module or ""), each.name[:_MAX_NAME]) for each in thread.frames[:depth]]
     del native[_MAX_NATIVE // 2 : -_MAX_NATIVE // 2]  # where it is, and how it got there from Python
