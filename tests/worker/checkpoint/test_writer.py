@@ -27,6 +27,7 @@ def snapshots_of(job, size):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.timeout(1800)  # one process does the work of all ranks
 @pytest.mark.parametrize(
     ("size", "shards", "layers"),
     [(6, 3, 1), *(pytest.param(1024, each, 80, marks=pytest.mark.long) for each in (8, 128))],
