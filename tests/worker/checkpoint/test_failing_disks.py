@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -140,12 +141,11 @@ def test_a_file_system_that_lacks_an_operation_is_refused_at_the_start(disk, num
 
 
 @pytest.mark.parametrize(("kind", "source"), [("fuse.gcsfuse", "bucket"), ("fuse", "blobfuse2")])
-def test_a_mounted_bucket_is_refused_although_its_rename_seems_to_work(tmp_path, kind, source):
-    with (
-        Disk(tmp_path / "a bucket", kind=kind, source=source) as bucket,
-        pytest.raises(ft.CheckpointError, match=r"mounted with (gcsfuse|blobfuse2), .* need not be atomic"),
-    ):
+def test_a_mounted_bucket_that_can_rename_is_used_with_a_warning(tmp_path, capsys, kind, source):
+    with Disk(tmp_path / "a bucket", kind=kind, source=source) as bucket:
         train(bucket.path / "run")
+        assert ft.load_checkpoint(bucket.path / "run")
+    assert re.search(r"mounted with (gcsfuse|blobfuse2)\. .* not atomic", capsys.readouterr().err)
 
 
 HOLD = "import sys, pathlib; from ft_worker.checkpoint.lock import FolderLock; FolderLock(pathlib.Path(sys.argv[1]))"

@@ -13,7 +13,7 @@ from ft_worker.checkpoint import disk, folder
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import client, env_vars, files
 
-# These show a bucket as a folder. They rename a directory by copying its files one by one, if they do it at all.
+# These show a bucket as a folder. The mount does not say whether its bucket can rename a directory in one step.
 _OBJECT_STORES = re.compile(r"gcsfuse|mountpoint-s3|blobfuse2?|s3fs|goofys|geesefs|ossfs2?|rclone")
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay")
 _ADVICE = "Give a folder on a POSIX file system, such as NFS, Lustre or a local disk, and copy checkpoints from there"
@@ -31,13 +31,13 @@ def check(root: Path) -> None:
         passed = Path(os.environ[env_vars.SOCKET]).with_name(f"tried-{files.digest(str(root))}")
     if passed and os.path.exists(passed):
         return
+    disk.retry(root, lambda: _try_operations(root))
     mount = _mount_of(root)
     if name := next(filter(_OBJECT_STORES.fullmatch, (mount.kind.removeprefix("fuse."), mount.source)), None):
-        raise CheckpointError(
-            f"cannot keep checkpoints in {root}: it is a bucket that is mounted with {name}, where the rename of a "
-            f"directory, which completes a checkpoint, need not be atomic. {_ADVICE}"
+        client.notice(
+            f"{root} is a bucket that is mounted with {name}. Unless it has a hierarchical namespace, the rename that "
+            "completes a checkpoint is slow and not atomic, and a kill during it loses that checkpoint."
         )
-    disk.retry(root, lambda: _try_operations(root))
     if passed:
         with contextlib.suppress(OSError):
             passed.touch()
