@@ -307,6 +307,6 @@ def test_records_that_cannot_be_read_do_not_send_a_fit_back_to_step_0(played, tm
 
 def test_an_unchanged_fit_runs_all_the_same_in_a_bucket_and_says_that_it_cannot_resume(played, tmp_path, capsys):
     with Disk(tmp_path / "state", kind="fuse.gcsfuse") as bucket:
-        bucket.fail(errno.EMFILE, "rename")
+        bucket.fail(errno.EMFILE, "rename", pattern="*.ft-partial-*")
         played.launch(fit)
     assert len(STEPS) == 6 and "cannot rename a directory" in capsys.readouterr().err
