@@ -6,12 +6,10 @@ A test quotes the command as the manual has it, so a command that is new or chan
 import ast
 import gc
 import json
-import os
 import re
 import shlex
 import signal
 import sys
-import types
 import urllib.request
 from pathlib import Path
 
@@ -23,7 +21,6 @@ import ft_worker as ft
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.yaml_file import read_settings
 from ft_supervisor.ctl import main as ftctl
-from ft_supervisor.drill import launch
 from support.harness import ROOT, loopback_addresses
 from support.manual import BLOCKS, COMMANDS, INLINE, adapted, block, events, run, start, write_program, write_toy
 
@@ -33,6 +30,12 @@ NOT_RUN = {
     "docker build -f deploy/Dockerfile -t ft-train .": ("needs a container engine", "deploy/test_files.py"),
     "kubectl apply -f deploy/kubernetes/job.yaml": ("needs a cluster", "e2e/test_deploy.py"),
     "sbatch deploy/slurm/plain.sbatch train.py": ("needs a Slurm with GPUs", "e2e/test_slurm.py"),
+    "ftctl selftest": ("is run there", "e2e/test_selftest.py"),
+    "ftctl selftest --only ddp --ft-rescue on --ft-snapshot-budget 0": ("is run there", "e2e/test_selftest.py"),
+    "srun --nodes 2 --ntasks-per-node 1 --gpus-per-node 8 ftctl selftest --folder $SCRATCH": (
+        "needs a Slurm with GPUs",
+        "e2e/test_selftest.py",
+    ),
     "ft_launcher --nproc-per-node 2 examples/hf_trainer.py": ("downloads a model", "e2e/test_transformers.py"),
     "ft_launcher --nproc-per-node 2 examples/accelerate_loop.py": ("is run there", "e2e/test_transformers.py"),
 }
@@ -78,22 +81,6 @@ def terminal(monkeypatch, capsys):
 
     monkeypatch.setattr(gc, "disable", lambda: None)  # the report would leave it off
     return type_in
-
-
-@pytest.fixture
-def forked_launches(job, monkeypatch):
-    """Have drills and `ft_job` in this process take their launchers from the fork server, which saves 7 s on each."""
-
-    def popen(command, env, **_):
-        added = {key: value for key, value in env.items() - os.environ.items() if not key.startswith("PYTHON")}
-        job.env = plain | added
-        process = job.execute(*command).process
-        process.wait = lambda _timeout=None, wait=process.wait: wait()
-        return process
-
-    plain = job.env
-    monkeypatch.setattr(launch, "subprocess", types.SimpleNamespace(Popen=popen, DEVNULL=None))
-    monkeypatch.chdir(job.folder)
 
 
 def test_each_command_is_accounted_for():

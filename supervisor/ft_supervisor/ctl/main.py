@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ft_supervisor.control.actions import Failed
-from ft_supervisor.ctl import checkpoints, doctor, drill, live, report, store
+from ft_supervisor.ctl import checkpoints, doctor, drill, live, report, selftest, store
 from ft_supervisor.errors import BadInput
 from ft_supervisor.terminal import one_line
 from ft_worker.errors import CheckpointError
@@ -38,7 +38,9 @@ def _parse() -> argparse.Namespace:
     # Before Python 3.12, argparse takes the run for left out in `inject kill --rank 1 RUN`.
     if rest and not rest[0].startswith("-") and getattr(arguments, "run", "") is None:
         arguments.run = rest.pop(0)
-    if rest:
+    if arguments.command == "selftest":
+        arguments.launcher_flags = [each for each in rest if each != "--"]
+    elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return arguments
 
@@ -90,6 +92,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--folder", type=Path, default="ft_drills", metavar="PATH", help="Default: ft_drills")
     parser.add_argument("--chdir", action="store_true", help="make each run's new folder its working directory")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="in which {dir} stands for each run's new folder")
+
+    meaning = "train a built-in job through five kinds of fault on these GPUs, and check each recovery"
+    parser = add("selftest", selftest.selftest, meaning, selftest.EPILOG)
+    meaning = "for checkpoints and logs. Several nodes must share it. Default: the working directory"
+    parser.add_argument("--folder", type=Path, metavar="PATH", help=meaning)
+    parser.add_argument("--only", choices=selftest.LAYOUTS, help="Default: both")
+    parser.add_argument("--timeout", default="120s", metavar="DURATION", help="for each attempt. Default: 120s")
 
     parser = add("store", store.serve, "run the store at which nodes meet, so that a job can lose any of them")
     meaning = "the nodes' --rdzv-endpoint. A name listens on every interface, and an address only on itself"

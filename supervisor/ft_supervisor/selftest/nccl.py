@@ -7,6 +7,8 @@ import torch
 
 def take_gpu() -> torch.device:
     """Make this rank's GPU the current device, and return it. Call it before the rank's first NCCL call."""
+    # Sums in an NVSwitch may not repeat, and torch's deterministic mode excludes NVLS but not NVLSTree.
+    os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
     gpus = torch.cuda.device_count()
     if gpus < int(os.environ["LOCAL_WORLD_SIZE"]):
         # NCCL refuses two ranks of one host on one GPU. So each rank poses as a host, and they talk through sockets.

@@ -43,6 +43,7 @@ def test_a_schedule_reads_the_same_from_a_flag_and_from_yaml_and_its_seed_fixes_
         ("kill:rank=0:node=a", "a rank or a node, not both"),
         ("kill:rank=2", "there is no rank 2. The ranks are 0 to 1"),
         ("slowdown:during=save", "cannot come during a save"),
+        ("setup-hang:step=3", "not in a step or a save"),
     ],
 )
 def test_a_bad_schedule_is_refused_with_its_cause(schedule, cause):
