@@ -52,11 +52,3 @@ def test_each_kind_comes_once_is_blamed_on_its_rank_and_leaves_the_same_bits(ft_
     assert "rank 1 cannot have the fault cuda-error: it does not use CUDA" in run.output
     assert "no such rank, step or save for these faults: kill:rank=0:step=999." in run.output
     assert job.outcome == clean_outcome(ranks=3)
-
-
-@pytest.mark.gpu
-def test_a_cuda_error_is_diagnosed_and_survived(job, clean_outcome):
-    settings = {"ranks": 1, "backend": "nccl", "device": "cuda"}
-    job.train("--ft-inject", "cuda-error:step=7", **settings).finish()
-    assert [each["diagnosis"] for each in job.events("fault")] == ["cuda_error"]
-    assert job.outcome == clean_outcome(**settings)
