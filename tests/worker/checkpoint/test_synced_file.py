@@ -4,6 +4,7 @@ import random
 import pytest
 
 from ft_worker.checkpoint import synced_file
+from ft_worker.faults import actions
 
 CONTENT = random.Random(0).randbytes(3_000_000)
 
@@ -22,6 +23,15 @@ def test_the_file_has_what_was_written_whatever_was_left_there(tmp_path, left):
             file.write(part)
         assert file.tell() == len(CONTENT)
     assert (path.read_bytes() == CONTENT, sum(counts)) == (True, len(CONTENT))
+
+
+def test_an_injected_fault_can_name_the_file_cut_it_short_and_write_it_again(tmp_path):
+    with synced_file.synced(path := tmp_path / "file", bool) as file:
+        file.write(CONTENT)
+        actions.truncate_save(file, 1000)
+        assert (actions.path_of(file), path.stat().st_size) == (str(path), (1000 + len(CONTENT)) // 2)
+        file.write(CONTENT[1000:])
+    assert path.read_bytes() == CONTENT
 
 
 def test_a_large_file_is_synced_on_the_way(tmp_path, monkeypatch):

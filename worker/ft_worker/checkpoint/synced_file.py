@@ -36,6 +36,7 @@ def synced(path: Path, on_progress: OnProgress) -> Iterator[BinaryIO]:
 class _File(io.RawIOBase):
     def __init__(self, file: io.FileIO, is_comparing: bool, on_progress: OnProgress) -> None:
         self._file, self._is_comparing, self._on_progress = file, is_comparing, on_progress
+        self.name = file.name
         self._position = self._synced = 0
 
     def writable(self) -> bool:
@@ -43,6 +44,20 @@ class _File(io.RawIOBase):
 
     def tell(self) -> int:
         return self._position
+
+    def seekable(self) -> bool:
+        """An injected fault cuts a file short, and goes back to write it again."""
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (offset, whence) != (0, os.SEEK_CUR):
+            self._stop_comparing()
+            self._position = self._file.seek(offset, whence)
+        return self._position
+
+    def truncate(self, size: int | None = None) -> int:
+        self._stop_comparing()
+        return self._file.truncate(size)
 
     def write(self, data: "ReadableBuffer") -> int:
         """It may take only a part, and the buffered writer then calls again."""
