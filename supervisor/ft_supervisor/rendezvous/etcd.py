@@ -45,7 +45,8 @@ class _Shared:
 
 def connect(settings: RendezvousSettings, prefix: str, address: str) -> "EtcdStore":
     """Raise OSError if no member answers."""
-    gateway = etcd_gateway.connect(settings.endpoints, settings.etcd)
+    patience = settings.store_timeout / 2  # so that a refusal is reported as such, and not as silence
+    gateway = etcd_gateway.connect(settings.endpoints, settings.etcd, patience)
     store = EtcdStore(gateway, _Shared(prefix, address, time_to_live(settings.node_timeout), ""))
     store.share_long_lease(round(settings.etcd.ttl))
     return store

@@ -18,6 +18,7 @@ from ft_supervisor.rendezvous.store import AccessDenied, StoreLost
 
 _MEMBER_TIMEOUT = 1.5  # with one member. An election takes one to two seconds
 _LOGIN_TIMEOUT = 10.0  # a password's hash is slow on purpose, and all nodes log in at once
+_BETWEEN_LOGINS = 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 _FAILURES = (OSError, http.client.HTTPException, ValueError, LookupError)
 
@@ -56,20 +57,25 @@ class _Cluster:
     members: list[tuple[str, int]]
     settings: EtcdSettings
     context: ssl.SSLContext | None
-    identity: str | None = None
+    patience: float
+    identity: str | None = None  # None until etcd has served a call
     turn: int = 0
     token: str | None = None  # None until the next login, and empty if etcd needs none
     login_lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-def connect(endpoints: Sequence[tuple[str, int]], settings: EtcdSettings) -> "Gateway":
-    """Raise OSError if no member answers. One that answers lists the other members."""
+def connect(endpoints: Sequence[tuple[str, int]], settings: EtcdSettings, patience: float = 0.0) -> "Gateway":
+    """Raise OSError if no member answers. One that answers lists the other members.
+
+    A login that is refused later is tried for `patience` seconds, since etcd and the password's file never change
+    at the same instant.
+    """
     context = None
     if settings.is_https:
         context = ssl.create_default_context(cafile=settings.authority)
         if settings.certificate:
             context.load_cert_chain(settings.certificate, settings.key)
-    cluster = _Cluster(list(endpoints), settings, context)
+    cluster = _Cluster(list(endpoints), settings, context, patience)
     gateway = Gateway(cluster)
     for left in reversed(range(len(endpoints))):
         try:
@@ -140,16 +146,23 @@ class Gateway:
     def _token(self) -> str | None:
         cluster, settings = self._cluster, self._cluster.settings
         with cluster.login_lock:
-            if cluster.token is None and settings.password_file:
-                login = {"name": settings.user, "password": password_in(settings.password_file)}
-                with contextlib.closing(self._open()) as connection:
-                    connection.connect()
-                    connection.sock.settimeout(_LOGIN_TIMEOUT)
-                    try:
-                        cluster.token = _answer_in(_post(connection, "auth/authenticate", login, None).read())["token"]
-                    except _LoginsOff:
-                        cluster.token = ""
+            deadline = time.monotonic() + (cluster.patience if cluster.identity else 0.0)
+            while cluster.token is None and settings.password_file:
+                try:
+                    cluster.token = self._log_in(settings.user, password_in(settings.password_file))
+                except AccessDenied:
+                    if time.monotonic() >= deadline:
+                        raise
+                    time.sleep(_BETWEEN_LOGINS)
             return cluster.token
+
+    def _log_in(self, user: str | None, password: str) -> str:
+        login = {"name": user, "password": password}
+        with contextlib.suppress(_LoginsOff), contextlib.closing(self._open()) as connection:
+            connection.connect()
+            connection.sock.settimeout(_LOGIN_TIMEOUT)
+            return str(_answer_in(_post(connection, "auth/authenticate", login, None).read())["token"])
+        return ""
 
     def _open(self) -> http.client.HTTPConnection:
         cluster = self._cluster

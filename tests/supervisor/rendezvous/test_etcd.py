@@ -8,12 +8,13 @@ import socket
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from ft_supervisor.config.rendezvous import EtcdSettings
 from ft_supervisor.policy.node_failures import KeepAlive
-from ft_supervisor.processes.loop import Loop
+from ft_supervisor.processes.loop import Loop, in_background
 from ft_supervisor.rendezvous import codec, etcd_gateway, status_port
 from ft_supervisor.rendezvous.connect import StoreConnector
 from ft_supervisor.rendezvous.handler import RendezvousClosed
@@ -202,3 +203,15 @@ def test_a_token_that_expires_or_is_lost_is_replaced(start_etcd, login, job, tok
         etcd.restart()
         store.put(key, b"value")
     assert store.wait([key]) == [b"value"]
+
+
+def test_a_new_password_may_reach_its_file_late_but_not_never(start_etcd, login):
+    (etcd := start_etcd()).require_login("ft", PASSWORD)
+    store = connect(etcd, login)
+    hasty = etcd_gateway.connect(on_etcd(etcd.endpoints[0]).endpoints, login, patience=0.1)
+    etcd.call("auth/user/changepw", name="ft", password="new")
+    call = in_background("call", lambda: store.has(f"{PREFIX}run"), catches=(StoreLost,))
+    with pytest.raises(StoreLost, match="it refuses the user or the password"):
+        hasty.request("kv/range", {"key": "AA=="})
+    Path(login.password_file).write_text("new")
+    assert call.result()
