@@ -7,6 +7,8 @@ import signal
 
 import pytest
 
+from ft_supervisor.control import protocol
+from ft_supervisor.control.client import ControlClient
 from support.ftctl import ftctl
 from support.harness import ROOT
 from support.nodes import ENDLESS, NOTING, SHARDED, Etcd
@@ -133,6 +135,24 @@ def test_a_node_that_is_lost_in_its_drain_is_reported_and_replaced(nodes):
     assert not first.wait_for_event("drained")["is_complete"]
     spare.wait_for(lambda: spare.stdout)
     assert spare.go_on().finish().stdout == "1 of 2\n"
+
+
+def test_a_drain_is_still_waited_for_while_the_store_does_not_answer(nodes):
+    store = nodes.start_separate_store()
+    holds = f"[ $TORCHELASTIC_RESTART_COUNT = 0 ] && trap 'touch asked' TERM; {UNTIL_GO}"
+    nodes.will_run("--nnodes=1:2", "--ft-node-timeout=2", *SHELL, holds)
+    first, second = nodes.begin("first", "second")
+    second.wait_for(lambda: second.stdout and first.stdout)
+    client = ControlClient(second.folder / "logs")
+    repeated = protocol.Drain(client.ask(protocol.Drain(name(second))).name)  # as by `ftctl` while it waits
+    second.wait_for((second.folder / "asked").exists)
+    store.process.send_signal(signal.SIGSTOP)
+    second.wait_for(lambda: "the store does not answer" in second.stderr)
+    assert client.ask(repeated).is_waiting
+    assert "is not in touch" in drain(name(first), second, exit_code=2)
+    store.process.send_signal(signal.SIGCONT)
+    second.go_on().finish(69)
+    first.finish()
 
 
 @pytest.mark.parametrize("then", ["sys.exit(123)", pytest.param("time.sleep(900)", marks=pytest.mark.long)])

@@ -71,6 +71,8 @@ class ControlServer:
                 reply(Answer(is_cut_off=True))
             case protocol.GetStatus():
                 self._reply_with_status(reply)
+            case protocol.Drain() if request.node in rdzv.job_state.drains:  # `ftctl` waits, also through an outage
+                reply(self._drainer.serve(request))
             case protocol.Save() | protocol.Drain() | protocol.Inject() if not rdzv.has_lease:
                 raise BadInput("this machine's launcher is not in touch with the job's other nodes")
             case protocol.Save() if not self._has_probes:
