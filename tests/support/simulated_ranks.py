@@ -1,6 +1,7 @@
 """Many ranks as threads, each with its own connection to a real store, and the snapshots of an HSDP job for them."""
 
 import copy
+import gc
 import json
 import resource
 import threading
@@ -37,6 +38,7 @@ class Ranks:
             with self._turn:
                 return work(peers)
 
+        gc.freeze()  # or each collection would walk the snapshots of all ranks
         threads = ThreadPoolExecutor(len(self.peers))
         outcomes = [threads.submit(in_turn, each) for each in self.peers]
         threads.shutdown(wait=False)
