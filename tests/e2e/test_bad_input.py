@@ -56,7 +56,10 @@ def test_no_message_from_a_rank_ends_the_launcher(job):
         }
         def fields_of(kind, turn):
             def value(hint):
-                return fields_of(hint, turn) if typing.is_typeddict(hint) else odd[hint][turn % len(odd[hint])]
+                if typing.is_typeddict(hint):
+                    return fields_of(hint, turn)
+                values = typing.get_args(hint) if typing.get_origin(hint) is typing.Literal else odd[hint]
+                return values[turn % len(values)]
             fields = {name: value(hint) for name, hint in kind.__annotations__.items() if name != "kind"}
             return fields | {"address": "127.0.0.1"} if "address" in fields else fields
         types = typing.get_args(messages.RankMessage)

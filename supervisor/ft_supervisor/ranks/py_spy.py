@@ -23,6 +23,7 @@ from ft_supervisor.ranks import probe_client
 from ft_supervisor.ranks.rank import Rank
 
 _TIMEOUT = 3.0
+_NOT_PERMITTED = re.compile("permission|not permitted", re.IGNORECASE)
 _MAX_NATIVE, _MAX_NAME = 16, 160  # frames of a thread, and characters of a C++ function's name
 
 
@@ -66,7 +67,9 @@ def complete_samples(ranks: Sequence[Rank], loop: Loop, is_cancelled: Callable[[
         dumps.update(zip(failed, _run(failed, loop, is_cancelled), strict=True))  # it may have been starting or exiting
     for (rank, _), dump in dumps.items():
         if isinstance(dump, str):
-            if dump and rank.probe and not linux.state_of(rank.pid).has_ended:  # else it may be no Python at all
+            # It also fails on a rank whose Python is shutting down, which is one reason for a probe's silence.
+            is_refusal = rank not in silent or _NOT_PERMITTED.search(dump)
+            if dump and is_refusal and rank.probe and not linux.state_of(rank.pid).has_ended:
                 rank.probe.warn_once(
                     f"py-spy cannot read the ranks ({dump}), so reports lack native frames, and the stack of a rank "
                     "that is frozen or holds the GIL. `ftctl doctor` tries it too."

@@ -60,4 +60,4 @@ def test_the_last_save_outlasts_a_store_that_is_silent_for_a_while(monkeypatch):
     monkeypatch.setattr(exit_save, "_save", lambda *_: has_waited.wait() and [(7, "path")])
     folders, loop = SimpleNamespace(named=str), SimpleNamespace(until=lambda *_: has_waited.set())
     log = SimpleNamespace(emit=lambda *_, **__: None)
-    assert list(exit_save.save_on_exit(folders, rdzv, end, loop, log, bool)) == [7]
+    assert list(exit_save.save_on_exit(folders, rdzv, end, loop, log, bool, None, None)) == [7]
