@@ -49,6 +49,28 @@ class Histogram:
         self.counts.zero_().add_(state["counts"])
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32])
+def test_a_mask_that_is_cleared_before_it_loads_gets_its_state_whatever_its_sum(tmp_path, dtype):
+    def make():
+        (mask := Histogram()).counts = torch.zeros(32, 32, dtype=dtype).t()
+        return {"mask": mask}
+
+    saved, fresh = resumed(tmp_path, make, lambda state: state["mask"].counts[:16].fill_(1))
+    assert_same(saved["mask"], fresh["mask"])
+
+
+def test_an_average_that_begins_as_the_parameters_does_not_overwrite_them(tmp_path):
+    def make():
+        return {"model": (model := nn.Linear(2, 2)), "average": dict(model.named_parameters())}
+
+    def change(state):
+        state["average"].update({key: each / 2 for key, each in state["average"].items()})
+
+    saved, fresh = resumed(tmp_path, make, change)
+    assert_same(saved["model"], fresh["model"])
+    torch.testing.assert_close(saved["average"], fresh["average"], rtol=0, atol=0)
+
+
 class Resetting(nn.Linear):
     def load_state_dict(self, state):
         self.reset_parameters()
@@ -90,11 +112,36 @@ def test_extra_state_that_begins_as_a_view_of_a_weight_does_not_overwrite_it(tmp
     assert_same(saved["model"], fresh["model"])
 
 
-def test_a_fused_optimizer_goes_on_exactly_with_channels_last_weights(tmp_path):
+def test_extra_state_that_begins_as_a_constant_of_the_script_does_not_overwrite_it(tmp_path):
+    def make():
+        (model := KeepsItsBest()).best = constant
+        return {"model": model}
+
+    constant = torch.ones(2, 2)
+    saved, fresh = resumed(tmp_path, make, lambda state: setattr(state["model"], "best", torch.rand(2, 2)))
+    assert_same(saved["model"], fresh["model"])
+    assert constant.eq(1).all()
+
+
+class OwnAdam(torch.optim.Adam):
+    def step(self):
+        super().step()
+
+
+class Wrapper:
+    def __init__(self, *args, **kwargs):
+        self.inner = torch.optim.Adam(*args, **kwargs)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, OwnAdam, Wrapper])
+def test_a_fused_optimizer_goes_on_exactly_with_channels_last_weights(tmp_path, kind):
     def train(folder, steps):
         torch.manual_seed(0)
         model = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
-        optimizer = torch.optim.Adam(model.parameters(), 0.1, fused=True)
+        optimizer = kind(model.parameters(), 0.1, fused=True)
         with ft.Run(folder, {"model": model, "optimizer": optimizer}) as run:
             for _ in run.steps(steps):
                 optimizer.zero_grad()

@@ -167,13 +167,6 @@ def leading_bytes_by_device(tensors: Iterable[torch.Tensor]) -> list[bytes]:
     return [torch.cat(some).cpu().numpy().tobytes() for some in by_device.values()]
 
 
-def bit_sum(tensor: torch.Tensor) -> int:
-    """Return a sum of the bits, which wraps round. It reads every element without taking it off its device."""
-    real = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-    bits = real.view({1: torch.int8, 2: torch.int16, 4: torch.int32}.get(real.itemsize, torch.int64))
-    return int(bits.sum(dtype=bits.dtype).item())
-
-
 def _kind(tensor: torch.Tensor, is_replica: bool) -> str:
     if isinstance(tensor, DTensor | torch_private.Shards):
         return "shard"
@@ -194,7 +187,9 @@ def _digest(tensors: list[torch.Tensor]) -> str:
         if flat.stride() != (1,) or flat.is_conj() or flat.is_neg():
             flat = flat.clone(memory_format=torch.contiguous_format)
         if not is_small and len(flat) > 2 * _SAMPLE:
-            digest.update(str(bit_sum(flat)).encode())
+            # A sum of the bits, which wraps round, reads every element without taking it off its device.
+            bits = flat.view({1: torch.int8, 2: torch.int16, 4: torch.int32}.get(flat.itemsize, torch.int64))
+            digest.update(str(bits.sum(dtype=bits.dtype).item()).encode())
             flat = torch.cat([flat[:_SAMPLE], flat[:: len(flat) // 256]])
         digest.update(flat.cpu().view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -43,13 +43,21 @@ def describe(values: object, info: Callable[[torch.Tensor], Mapping[str, object]
 
 
 def info_of(tensor: torch.Tensor) -> tree.TensorInfo:
-    return {
+    info: tree.TensorInfo = {
         "shape": list(tensor.shape),
         "dtype": tree.dtype_name(tensor.dtype),
         "device": tensor.device.type,
         "sharding": sharding_of(tensor),
         "requires_grad": tensor.requires_grad,
     }
+    if _is_dense(tensor) and not tensor.is_contiguous() and 0 not in tensor.stride():
+        info["dim_order"] = dim_order_of(tensor)
+    return info
+
+
+def dim_order_of(tensor: torch.Tensor) -> list[int]:
+    """`Tensor.dim_order` would import SymPy, which takes a second."""
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
 
 
 def sharding_of(tensor: torch.Tensor) -> str | None:
@@ -66,10 +74,14 @@ def _has_other_dtypes(owner: object, saved: object) -> bool:
     return any(getattr(saved.get(key), "dtype", each.dtype) != each.dtype for key, each in owner.named_parameters())
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_ordinary and tensor.layout == torch.strided and not tensor.is_nested
+
+
 def _memory_of(tensor: torch.Tensor) -> object:
     """Return what a parameter has in common with its entry in a state dict."""
-    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if is_dense and not tensor.is_nested and tensor.numel():
+    if _is_dense(tensor) and tensor.numel():
         return tensor.device, tensor.data_ptr(), tensor.nbytes
     return id(tensor)
 

@@ -9,19 +9,22 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import torch
+import xxhash
 from torch.distributed.tensor import DTensor
 
 from ft_worker import torch_private
 from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
-from ft_worker.state.placement import bit_sum, is_plain
+from ft_worker.state.placement import is_plain, leading_bytes
 from ft_worker.state.saved import SavedTensor
-from ft_worker.state.state import State, describe, sharding_of
+from ft_worker.state.state import State, describe, dim_order_of, sharding_of
 from ft_worker.state.stateful import Fsdp1Optimizer, OptimizerStateful, Stateful, is_torchs, parameters_of
 from ft_worker.state.tree import TensorSpec
 
 _PARAMETER_NUMBER = re.compile(r"\.state\.(\d+)\.")  # in the key of an optimizer's state
+_EXTRA_STATE = re.compile(r"\._extra_state\b")  # in the key of what a module's `get_extra_state` returns
 _CPU = torch.device("cpu")
+_HASHED_AT_ONCE = 8 << 20  # bytes
 
 
 class Targets:
@@ -82,9 +85,9 @@ class Targets:
         values = tree.join(outline, read)
         is_stock = isinstance(part.owner, torch.nn.Module) and torch_private.has_stock_loading(part.owner)
         watched = [] if is_stock or part.is_gathered else list(filled)
-        before = _sums_of(watched)
+        before = _digest_of(watched)
         yield values
-        if _sums_of(watched) != before:
+        if _digest_of(watched) != before:
             yield tree.join(outline, lambda spec: read(spec, may_fill=False))
         for spec in tree.specs_in(outline) if part.is_gathered else ():
             self._live.pop(spec["key"], None)  # these are copies
@@ -93,7 +96,10 @@ class Targets:
         """`parameter` is the one whose optimizer state this is."""
         spec = saved.spec | {"sharding": None} if part.is_gathered else saved.spec  # FSDP1 takes any layout
         current, is_module = self._live.get(spec["key"]), isinstance(part.owner, torch.nn.Module)
-        device = _CPU if is_module else self._device_for(spec, current, parameter)
+        # A module keeps its extra state as given, and the live one may be a tensor that the script uses elsewhere.
+        is_extra = is_module and _EXTRA_STATE.search(spec["key"]) is not None
+        may_fill = may_fill and not is_extra
+        device = _CPU if is_module and not is_extra else self._device_for(spec, current, parameter)
         if saved.opaque is not None:
             tensor = saved.read(device)
             if current is not None and current.requires_grad and not is_module and self._fits(current, spec, device):
@@ -127,7 +133,8 @@ class Targets:
         # Two keys may start out as one tensor, such as the best weights so far and the weights.
         is_alone = self._users[_storage_of(current)] == 1
         if not isinstance(part.owner, torch.nn.Module):
-            return (is_alone or current.requires_grad) and self._fits(current, spec, device)
+            is_trained = current.requires_grad and spec["requires_grad"]  # an optimizer may hold this very tensor
+            return (is_alone or is_trained) and self._fits(current, spec, device)
         member = self._in_modules.get(spec["key"])
         is_member = member is not None and _storage_of(member) == _storage_of(current)
         if isinstance(member, torch.nn.Parameter):  # it keeps its dtype
@@ -148,7 +155,8 @@ class Targets:
             return torch.empty_like(self._template(spec).detach(), dtype=dtype)
         if parameter is not None and is_plain(parameter) and list(parameter.shape) == spec["shape"]:
             return torch.empty_like(parameter, dtype=dtype, device=device)
-        return torch.empty(spec["shape"], dtype=dtype, device=device)
+        order = spec.get("dim_order") or range(len(spec["shape"]))
+        return torch.empty_permuted(spec["shape"], tuple(order), dtype=dtype, device=device)
 
     def _template(self, spec: TensorSpec) -> torch.Tensor:
         """Return a live DTensor that is laid out as `spec` says. For a new optimizer's moments, a parameter serves."""
@@ -173,5 +181,10 @@ def _is_writable(tensor: torch.Tensor) -> bool:
     return is_dense and not tensor.is_inference() and 0 not in tensor.stride()
 
 
-def _sums_of(tensors: list[torch.Tensor]) -> list[int]:
-    return [bit_sum(each) for tensor in tensors for each in torch_private.local_shards(tensor)]
+def _digest_of(tensors: list[torch.Tensor]) -> int:
+    """A sum of the bits would not do: that of 512 ones wraps round to that of zeros."""
+    digest = xxhash.xxh3_128()
+    for shard in (each.detach() for tensor in tensors for each in torch_private.local_shards(tensor)):
+        for part in shard.permute(dim_order_of(shard)).reshape(-1).split(_HASHED_AT_ONCE // shard.itemsize):
+            digest.update(leading_bytes(part.cpu().contiguous(), len(part)).numpy().data)
+    return digest.intdigest()

@@ -26,7 +26,11 @@ _SCALARS = {type(None), bool, int, float, str}
 _TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _MAPPINGS).items()}
 
 
-class TensorInfo(TypedDict):
+class _MemoryOrder(TypedDict, total=False):
+    dim_order: list[int]  # of a tensor that is not contiguous, such as a channels-last one: the outermost first
+
+
+class TensorInfo(_MemoryOrder):
     shape: list[int]
     dtype: str
     device: str
