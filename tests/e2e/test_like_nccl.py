@@ -66,6 +66,14 @@ def test_a_rank_that_spins_in_a_setup_for_a_busy_peer_is_left_alone(job):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("where", ["init", "its_first_collective"])
+def test_it_is_left_alone_for_an_idle_peer_if_the_script_has_set_a_long_timeout(job, where):
+    job.start(*QUICK, *WARNS, LIKE_NCCL, f"one_spins_in_{where}_for_an_idle_peer", "patient").wait_for_event("stall")
+    time.sleep(15 * SETUP)  # in which it would be restarted under torch's default timeout
+    assert job.events("fault") == []
+
+
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 def test_a_cuda_graph_that_never_ends_is_told_from_a_loop_of_replays(job):
     subprocess.run(
@@ -84,8 +92,19 @@ def test_an_error_of_the_network_is_no_hang_and_is_not_waited_out(job):
     assert "NCCL reports an error on rank 1 (" in job.stderr and "It may be a victim" in job.stderr
 
 
-def test_the_watchdogs_last_words_are_read_from_a_ranks_log(job):
-    job.start("--max-restarts", 1, "--redirects", 2, LIKE_NCCL, "the_watchdog_meets_a_cuda_error")
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "value"), [("TORCH_NCCL_BLOCKING_WAIT", "1"), ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")]
+)
+def test_an_error_that_no_watchdog_will_act_on_is_left_to_the_script(job, name, value):
+    job.env[name] = value
+    job.start("--max-restarts", 1, "--ft-idle-timeout", 3, LIKE_NCCL, "the_network_fails")
+    assert verdict(job)[1::2] == ("hang", "idle")
+
+
+@pytest.mark.parametrize("what", ["the_watchdog_meets_a_cuda_error", "the_watchdog_of_nccl2_meets_a_cuda_error"])
+def test_the_watchdogs_last_words_are_read_from_a_ranks_log(job, what):
+    job.start("--max-restarts", 1, "--redirects", 2, LIKE_NCCL, what)
     assert verdict(job) == (1, "cuda_error", True, None)
 
 

@@ -1,6 +1,7 @@
 """An unchanged job on gloo that does what only NCCL would. In its first attempt it runs the function that is named."""
 
 import ctypes
+import datetime
 import os
 import sys
 import time
@@ -27,7 +28,7 @@ def replace_on(ranks, owner, name, replacement=spin):
 
 
 def join():
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", timeout=datetime.timedelta(hours=2) if "patient" in sys.argv else None)
 
 
 def join_as_nccl():
@@ -84,6 +85,14 @@ def one_spins_in_init_for_an_idle_peer():
     all_spin_in_init()
 
 
+def one_spins_in_its_first_collective_for_an_idle_peer():
+    join()
+    if rank == 1:
+        time.sleep(900)
+    replace_on([0], dist.ProcessGroup, "barrier")
+    dist.barrier()
+
+
 def one_spins_in_init_for_a_busy_peer():
     helper = distributed_c10d._new_process_group_helper
 
@@ -117,6 +126,17 @@ def the_watchdog_meets_a_cuda_error():
     if rank == 1:
         start = "[PG ID 0 PG GUID 0(default_pg) Rank 1] Process group watchdog thread terminated with exception"
         print(f"  what():  {start}: CUDA error: device-side assert triggered\nframe #0", file=sys.stderr, flush=True)
+        os.abort()
+    time.sleep(900)
+
+
+def the_watchdog_of_nccl2_meets_a_cuda_error():
+    if rank == 1:
+        lines = [
+            "CUDA error during end event query: CUDA error: device-side assert triggered",
+            "Aborting process on rank 1 due to error - timeout watchdog detected operation error",
+        ]
+        print(*(f"[TC][rank=1][name=0] {each}" for each in lines), sep="\n", file=sys.stderr, flush=True)
         os.abort()
     time.sleep(900)
 

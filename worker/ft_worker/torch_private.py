@@ -209,7 +209,7 @@ def ddp_parameters(model: DistributedDataParallel) -> list[torch.Tensor]:
 def _backends() -> list[tuple[Any, Any]]:
     """Return each process group with each of its backends. Another thread may be making or ending groups."""
     found = []
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in list(dist.distributed_c10d._world.pg_map) if dist.is_available() else ():
         with contextlib.suppress(RuntimeError, AttributeError):
             found += [(group, group._get_backend(device)) for device in group._device_types]
     return found
@@ -226,6 +226,20 @@ def nccl_error() -> str | None:
 
 def has_nccl_failed() -> bool:
     return nccl_error() is not None
+
+
+def has_nccl_watchdog() -> bool:
+    blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
+    return blocking.lower() not in ("1", "y", "yes", "t", "true")
+
+
+def longest_group_timeout() -> float:
+    """Return seconds, or 0 if there is no group."""
+    found = [0.0]
+    for _, backend in _backends():
+        with contextlib.suppress(RuntimeError, AttributeError, TypeError):  # a backend that does not show its options
+            found.append(backend.options._timeout.total_seconds())
+    return max(found)
 
 
 def has_captured_cuda_graph() -> bool:
@@ -256,10 +270,9 @@ def _flight_record(backend: str, with_entries: bool) -> Any:
     native: Any = torch._C
     c10d = native._distributed_c10d
     options = {"includeCollectives": with_entries, "onlyActive": False}
-    blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
     if backend == "gloo":
         return c10d._dump_fr_trace_json(**options)
-    if "nccl" in backend and blocking.lower() in ("1", "y", "yes", "t", "true"):
+    if "nccl" in backend and not has_nccl_watchdog():
         return "{}"  # with no watchdog nothing is counted as finished, and every rank would seem to wait
     if backend == "nccl":
         # Reading entries queries their CUDA events, and a thread that has set no device would make a context on GPU 0.

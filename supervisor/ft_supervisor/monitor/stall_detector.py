@@ -124,7 +124,9 @@ class StallDetector:
         has_work = any(stalls.is_working(use, seconds, spins=pid in spinning) for pid, use in uses.items())
         in_setup = [rank for rank, sample in current.items() if sample.is_in_setup]
         burning = {pid for pid in spinning & uses.keys() if stalls.is_working(uses[pid], seconds, spins=False)}
-        waiting = Waiting(bool(in_setup), next((rank.number for rank in in_setup if rank.pid in burning), None), failed)
+        spinner = next((rank.number for rank in in_setup if rank.pid in burning), None)
+        group_timeout = max((each.group_timeout for each in samples.values()), default=0.0)
+        waiting = Waiting(bool(in_setup), spinner, failed, group_timeout)
         is_deadlocked = self._all_wait() and not has_work
         self.clock.note_sample(now, is_active=is_active, is_deadlocked=is_deadlocked, waiting=waiting)
 

@@ -22,9 +22,11 @@ _CRASHES = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.
 _LOST_PEER = re.compile(
     r"(closed|reset) by (remote )?peer|Connection (refused|was likely closed)|Broken pipe|remote process exit"
     r"|watchdog detected operation error"
+    r"|unhandled system error|internal error - please report"  # NCCL's words for any socket that fails, among others
 )
 _TIMED_OUT = re.compile(
     r"Timed out waiting|operation (timeout|timed out)|wait timeout|NCCL timeout in|failed to pass monitoredBarrier"
+    r"|NCCL .* timed out after|Work timed out"
 )
 # These follow a timeout, or an error of the network. The second is the snapshot's own.
 _ABORTED = re.compile(r"NCCL communicator was aborted|a communicator has failed")

@@ -51,6 +51,7 @@ class StackSample:
     collectives: int = 0  # rises when one is finished
     forwards: int = 0  # rises when the rank is found in another forward pass
     group_size: int = 0
+    group_timeout: float = 0.0  # the longest of its process groups'
     has_torch: bool = False
     uses_nccl: bool = False
     is_from_outside: bool = False  # the rank did not answer, so only its stacks are known

@@ -12,6 +12,7 @@ from ft_supervisor.policy.hangs import Deadline
 _SAMPLES_IN_A_LIMIT = 30
 SETUP_FACTOR, _RANKS_FOR_ONE_MORE = 3, 512  # a set-up may take this many times as long as a collective
 _IDLE_PEER_FACTOR = 10  # and this many times as long again while it waits for an idle rank
+_DEFAULT_GROUP_TIMEOUT = 1800.0  # the longest of torch's. With a longer one, a script says that it means to wait
 _SETUP = "set-up"
 _CPU_SHARE, _MIN_CPU = 0.02, 0.025  # of a core, and in seconds: the kernel counts in hundredths
 _WANTED_SHARE = 0.5  # of the time, running or waiting for a core. A polling loop stays below this
@@ -53,6 +54,7 @@ class Waiting:
     is_in_setup: bool = False  # some rank may be waiting for a group to connect
     spinning: int | None = None  # a rank that takes a core to do so
     failed: int | None = None  # a rank on which NCCL has failed
+    group_timeout: float = 0.0  # the longest of the ranks' process groups
 
 
 class StallClock:
@@ -105,7 +107,9 @@ class StallClock:
             limit = setup if self._waiting.is_in_setup else self._scaled(limits.collective)
             found.append(Deadline(ranks[0].rank, "collective", self._no_deadlock_at, limit))
             if (spinning := self._waiting.spinning) is not None:
-                found.append(Deadline(spinning, "setup", self.active_at, self._scaled(_IDLE_PEER_FACTOR * setup)))
+                asked = self._waiting.group_timeout if self._waiting.group_timeout > _DEFAULT_GROUP_TIMEOUT else 0.0
+                limit = max(self._scaled(_IDLE_PEER_FACTOR * setup), asked)
+                found.append(Deadline(spinning, "setup", self.active_at, limit))
         if ranks and limits.idle and not has_timeout:
             found.append(Deadline(ranks[0].rank, "idle", self.active_at, self._scaled(limits.idle)))
         return sorted(found, key=lambda deadline: deadline.at)

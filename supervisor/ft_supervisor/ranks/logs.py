@@ -29,7 +29,10 @@ from ft_worker.protocol.files import open_private
 
 _NOWHERE = ("", os.devnull)
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
-_WATCHDOG = re.compile(r"(?:watchdog thread terminated with exception:|Aborting process on rank \d+ due to) (.+)", re.S)
+_WATCHDOG = re.compile(
+    r"(?:watchdog thread terminated with exception:|Aborting process on rank \d+ due to) ((?s:.+))"
+    r"|error during \w+ event query: (.+)"  # nccl2 goes on to abort with the same words as for a peer's failure
+)
 _LAST_WORDS = 1 << 14  # bytes. A native traceback follows the error
 
 
@@ -88,7 +91,9 @@ class RankLogs:
                 found = _WATCHDOG.search(file.read(_LAST_WORDS).decode(errors="replace"))
         except (OSError, LookupError):
             return None
-        return RankError("DistBackendError", found[1][:2000], "", "", time.monotonic(), 1) if found else None
+        return (
+            RankError("DistBackendError", (found[1] or found[2])[:2000], "", "", time.monotonic(), 1) if found else None
+        )
 
     def pass_error_up(self, rank: int, status: int) -> None:
         """Copy the culprit's error file to the launcher's own, where whoever started the launcher has named one."""

@@ -114,6 +114,7 @@ class ProbeClient:
             collectives=collectives,
             forwards=answer["forwards"],
             group_size=answer["group_size"],
+            group_timeout=answer["group_timeout"],
             has_torch=answer["has_torch"],
             uses_nccl=answer["uses_nccl"],
             is_in_store_wait=_is_in_store_wait(threads),

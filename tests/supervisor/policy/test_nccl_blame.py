@@ -84,7 +84,11 @@ def test_a_rank_that_the_watchdog_aborts_has_timed_out_only_if_it_has_waited_tha
         ("CUDA error: device-side assert triggered", (0, "cuda_error", True)),
         (TIMED_OUT, (1, "hang", True)),
         ("timeout - timeout watchdog detected operation timeout", (1, "hang", True)),
+        ("NCCL GroupEnd failed timed out after 600000 ms", (1, "hang", True)),
+        ("Work timed out during finalize", (1, "hang", True)),
         (NETWORK, (0, "exception", False)),
+        ("error - nccl hit async error: unhandled system error (run with NCCL_DEBUG=INFO", (0, "exception", False)),
+        ("NCCL error: internal error - please report this issue to the NCCL developers", (0, "exception", False)),
         ("socketProgress: Connection closed by remote peer node-b<40412>", (0, "exception", False)),
     ],
 )

@@ -40,6 +40,11 @@ def test_a_setup_has_longer_than_a_collective_and_longer_still_in_a_large_job_ho
     assert in_setup_until(2.0, {}, spinning=0) == {"collective": 180, "setup": 1800}
 
 
+def test_an_idle_peer_has_as_long_as_the_script_has_given_its_group():
+    assert in_setup_until(2.0, {}, spinning=0, group_timeout=7200.0) == {"collective": 180, "setup": 7200}
+    assert in_setup_until(2.0, {}, replace(DEFAULTS, collective=6), spinning=0, group_timeout=1800.0)["setup"] == 180
+
+
 def test_a_setup_that_has_run_out_of_time_gets_twice_as_much_until_one_is_quick_again():
     gaps = {}
     assert [in_setup_until(then, gaps)["collective"] for then in (180.0, 360.0, 5.0, 5.0)] == [180, 360, 720, 180]

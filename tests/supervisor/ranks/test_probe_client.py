@@ -15,6 +15,7 @@ from support.harness import read_lines
 SAMPLE = {"kind": "sample", "thread": 1, "threads": [], "forwards": 0, "has_torch": False, "group_size": 2}
 SAMPLE |= {"uses_nccl": False, "collectives": 7, "pending": [], "recorder_error": ""}
 SAMPLE |= {"calls": 0, "is_blocked": False, "uses_cuda_graphs": False, "nccl_error": None, "groups": {}}
+SAMPLE |= {"group_timeout": 0.0}
 
 
 @pytest.fixture

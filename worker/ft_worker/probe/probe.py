@@ -120,9 +120,11 @@ class _Probe:
             "is_blocked": uses_nccl and stacks.is_blocked(),
             "has_torch": torch_private is not None,
             "group_size": collectives.group_size or stacks.joining,
+            "group_timeout": stacks.joining_timeout
+            or (torch_private.longest_group_timeout() if torch_private else 0.0),
             "uses_nccl": uses_nccl,
             "uses_cuda_graphs": bool(torch_private and torch_private.has_captured_cuda_graph()),
-            "nccl_error": torch_private.nccl_error() if torch_private and uses_nccl and _watchdog_aborts() else None,
+            "nccl_error": _fatal_nccl_error(torch_private) if torch_private and uses_nccl else None,
             "collectives": collectives.finished,
             "pending": collectives.pending,
             "groups": collectives.groups,
@@ -214,9 +216,10 @@ def _watch_torch(torch: ModuleType) -> None:
         _Probe.take_wait = WaitTimer(is_for_nccl="nccl-waits" in env_vars.features()).take
 
 
-def _watchdog_aborts() -> bool:
-    """With 0 or 2, a rank outlives an error of NCCL, and its script may be one that recovers by itself."""
-    return os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") not in ("0", "2")
+def _fatal_nccl_error(torch_private: ModuleType) -> messages.NcclError | None:
+    """Unless a watchdog will abort it, a rank outlives an error of NCCL, and its script may recover or save."""
+    aborts = torch_private.has_nccl_watchdog() and os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") not in ("0", "2")
+    return torch_private.nccl_error() if aborts else None
 
 
 def _steps_of(optimizer: "Optimizer") -> int:

@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ class StackReader:
         self.forwards = 0
         self.calls = 0  # in which the main thread may wait for other ranks
         self.joining = 0  # the size of the default group, if the last stack was in `init_process_group`
+        self.joining_timeout = 0.0  # the one that it was given
         self._main = threading.get_ident()
         self._has_run = [True, False]
 
@@ -70,13 +72,15 @@ class StackReader:
         return stack[::-1]
 
     def _find_calls(self, stack: list[FrameType]) -> None:
-        self.joining = 0
+        self.joining, self.joining_timeout = 0, 0.0
         for frame in stack:
             if name := waiting_call(frame.f_code.co_filename, frame.f_code.co_name):
                 self.calls += _is_new(frame)
             if name == "init_process_group":
                 sizes = str(frame.f_locals.get("world_size")), os.environ.get("WORLD_SIZE", "")
                 self.joining = next((int(each) for each in sizes if each.isdecimal()), 0)
+                if isinstance(timeout := frame.f_locals.get("timeout"), timedelta):
+                    self.joining_timeout = timeout.total_seconds()
 
 
 def _is_new(frame: FrameType) -> bool:

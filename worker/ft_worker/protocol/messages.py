@@ -338,6 +338,7 @@ class ProbeSample(TypedDict):
     is_blocked: bool
     has_torch: bool
     group_size: int
+    group_timeout: float  # the longest of its process groups', in seconds
     uses_nccl: bool
     uses_cuda_graphs: bool
     nccl_error: NcclError | None
