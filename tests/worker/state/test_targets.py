@@ -1,5 +1,7 @@
 """State is read straight into live tensors, unless that could give another result than loading a copy."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -69,6 +71,57 @@ def test_an_average_that_begins_as_the_parameters_does_not_overwrite_them(tmp_pa
     saved, fresh = resumed(tmp_path, make, change)
     assert_same(saved["model"], fresh["model"])
     torch.testing.assert_close(saved["average"], fresh["average"], rtol=0, atol=0)
+
+
+class Holder:
+    def __init__(self, batch):
+        self.batch = batch
+
+    def state_dict(self):
+        return {"batch": self.batch}
+
+    def load_state_dict(self, state):
+        self.batch = state["batch"]
+
+
+class Anchored(torch.optim.Optimizer):
+    def __init__(self, batch):
+        super().__init__([weight := nn.Parameter(torch.zeros(4))], {})
+        self.state[weight] = {"batch": batch}
+
+    def step(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("make", "values_of"),
+    [
+        (lambda batch: {"batch": batch}, lambda each: each),
+        (Holder, vars),
+        (Anchored, lambda each: next(iter(each.state.values()))),
+    ],
+)
+@pytest.mark.parametrize("rows", [4, 8])
+def test_state_that_begins_as_the_scripts_data_does_not_overwrite_them(tmp_path, make, values_of, rows):
+    data = torch.arange(float(rows))
+    _, fresh = resumed(
+        tmp_path,
+        lambda: {"ahead": make(data if rows == 4 else data[:4])},
+        lambda state: values_of(state["ahead"]).update(batch=torch.full((4,), -1.0)),
+    )
+    assert (data.tolist(), values_of(fresh["ahead"])["batch"].tolist()) == ([*range(rows)], [-1] * 4)
+
+
+def test_a_dicts_old_tensors_are_freed_before_its_new_ones_are_read(tmp_path, monkeypatch):
+    old, were_alive, read_into = [], [], SavedTensor.read_into
+
+    def make():
+        old.append(weakref.ref(tensor := torch.ones(9)))
+        return {"large": {"tensor": tensor}}
+
+    monkeypatch.setattr(SavedTensor, "read_into", lambda *each: (were_alive.append(old[1]()), read_into(*each)))
+    resumed(tmp_path, make, lambda state: state["large"]["tensor"].add_(1))
+    assert were_alive == [None]
 
 
 class Resetting(nn.Linear):

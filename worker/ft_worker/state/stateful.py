@@ -105,7 +105,7 @@ class _OptimizerWrapper(OptimizerStateful):
         self.owner.load_state_dict(state)
 
 
-class _Dict(Stateful):
+class DictStateful(Stateful):
     def state_dict(self) -> object:
         return dict(self.owner)
 
@@ -242,7 +242,7 @@ def _part(name: str, owner: object, fsdp1_models: list[torch.nn.Module], named: 
             raise TypeError(
                 f"state[{name!r}] is a state_dict(), which is a copy that training leaves behind. Give its owner"
             )
-        return _Dict(owner)
+        return DictStateful(owner)
     raise TypeError(
         f"state[{name!r}] is a {type(owner).__name__}, which cannot be restored in place. Give an object "
         "with state_dict and load_state_dict, or put the value in a dict"

@@ -1,7 +1,8 @@
 """Chooses the memory that each saved tensor is read into, so that a resume holds no second copy of the state.
 
-Where it can, that is the live tensor, which its owner then loads onto itself. State that does not exist yet, such as
-a new optimizer's moments, is made on the device on which it will stay.
+For a module, and for one of torch's optimizers, that is the live tensor, which its owner then loads onto itself.
+Any other may be one that the script also uses elsewhere, as a batch that is a slice of its data, so it is never
+written. That state, and state that does not exist yet, is made on the device on which it will stay.
 """
 
 import re
@@ -18,7 +19,15 @@ from ft_worker.state import tree
 from ft_worker.state.placement import is_plain, leading_bytes
 from ft_worker.state.saved import SavedTensor
 from ft_worker.state.state import State, describe, dim_order_of, sharding_of
-from ft_worker.state.stateful import Fsdp1Optimizer, OptimizerStateful, Stateful, is_torchs, parameters_of
+from ft_worker.state.stateful import (
+    DictStateful,
+    Fsdp1Optimizer,
+    OptimizerStateful,
+    Stateful,
+    is_torchs,
+    parameters_of,
+    wrapped_by,
+)
 from ft_worker.state.tree import TensorSpec
 
 _PARAMETER_NUMBER = re.compile(r"\.state\.(\d+)\.")  # in the key of an optimizer's state
@@ -38,6 +47,7 @@ class Targets:
             if isinstance(each, DTensor):
                 self._by_shape.setdefault(tuple(each.shape), {}).setdefault(sharding_of(each), each)
         self._users = Counter(map(_storage_of, self._live.values()))
+        self._own = {_storage_of(each) for part in parts.values() for each in _own_tensors(part)}
         self._accelerator = next(
             (each.device for each in self._live.values() if not (each.is_cpu or each.is_meta)), None
         )
@@ -82,6 +92,11 @@ class Targets:
                 filled.append(tensor)
             return tensor
 
+        if isinstance(part, DictStateful):  # its tensors will be replaced, so they can make room for the new ones
+            part.owner.clear()
+            for spec in tree.specs_in(outline):
+                if spec["key"] in self._live and not self._live[spec["key"]].requires_grad:
+                    del self._live[spec["key"]]
         values = tree.join(outline, read)
         is_stock = isinstance(part.owner, torch.nn.Module) and torch_private.has_stock_loading(part.owner)
         watched = [] if is_stock or part.is_gathered else list(filled)
@@ -131,12 +146,12 @@ class Targets:
         if not all(map(_is_writable, torch_private.local_shards(current))):
             return False
         # Two keys may start out as one tensor, such as the best weights so far and the weights.
-        is_alone = self._users[_storage_of(current)] == 1
+        is_alone = self._users[storage := _storage_of(current)] == 1 and storage in self._own
         if not isinstance(part.owner, torch.nn.Module):
             is_trained = current.requires_grad and spec["requires_grad"]  # an optimizer may hold this very tensor
             return (is_alone or is_trained) and self._fits(current, spec, device)
         member = self._in_modules.get(spec["key"])
-        is_member = member is not None and _storage_of(member) == _storage_of(current)
+        is_member = member is not None and _storage_of(member) == storage
         if isinstance(member, torch.nn.Parameter):  # it keeps its dtype
             spec = spec | {"dtype": tree.dtype_name(current.dtype)}
         return (is_alone or is_member) and self._fits(current, spec, current.device)
@@ -169,6 +184,16 @@ class Targets:
         raise CheckpointError(
             f"its {spec['key']!r} has shape {spec['shape']} on mesh {spec['sharding']}, unlike any here"
         )
+
+
+def _own_tensors(part: Stateful) -> Iterator[torch.Tensor]:
+    """Yield those that exist only to hold the part's state."""
+    inner = part.optimizer if isinstance(part, OptimizerStateful) else None
+    for each in (inner or part.owner, *wrapped_by(part.owner)):
+        if isinstance(each, torch.nn.Module):
+            yield from (*each.parameters(), *each.buffers())
+        elif isinstance(each, torch.optim.Optimizer) and is_torchs(each):
+            yield from (value for state in each.state.values() for value in state.values() if torch.is_tensor(value))
 
 
 def _storage_of(tensor: torch.Tensor) -> tuple[object, ...]:
