@@ -179,6 +179,22 @@ def test_a_rank_that_excludes_its_node_drops_only_that_node(nodes, then):
     assert (first.finish().stdout, spare.finish().stdout) == ("0\n", "1\n")
 
 
+def test_a_health_command_that_fails_on_every_node_drains_none(nodes, tmp_path):
+    flags = f"--ft-health-command=[ ! -e {tmp_path}/down ]", "--ft-health-interval=2", "--ft-health-timeout=1h"
+    nodes.will_train("--nnodes=1:2", *flags, at=NOTING, **ENDLESS)
+    both = nodes.begin("first", "second")
+    nodes.wait_for_steps(both[0], ranks=2)
+    (tmp_path / "down").touch()
+    for each in both:
+        each.wait_for(lambda each=each: "the command fails on every node" in each.stderr or each.events("draining"))
+    assert [each.events("draining") for each in both] == [[], []]
+    both[0].wait_for_event("saved")
+    (tmp_path / "down").unlink()
+    for each in both:
+        each.wait_for(lambda each=each: each.events("health")[-1]["verdict"] == "healthy")
+    assert [each.events("draining") for each in both] == [[], []]
+
+
 def test_a_job_of_one_node_saves_when_its_health_command_fails_and_stops_if_that_lasts(job):
     job.train(*NOTICE, "--ft-health-timeout=6", at=NOTING, ranks=1, **ENDLESS).wait_for_note("step")
     assert "needs 1 node" in drain(0, job, exit_code=2)

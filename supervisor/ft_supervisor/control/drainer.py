@@ -1,6 +1,7 @@
 """Asks for drains: of any node for `ftctl drain`, and of this node when its health command fails during training."""
 
 import signal
+from dataclasses import dataclass
 
 from ft_supervisor.control import protocol
 from ft_supervisor.control.protocol import Answer
@@ -11,9 +12,20 @@ from ft_supervisor.policy import drains
 from ft_supervisor.policy.updates import NodeDesc
 
 
+@dataclass(frozen=True)
+class HealthChanged:
+    """A node's health command has begun to fail, or passes again."""
+
+    node: str
+    attempt: int
+    is_failing: bool
+
+
 class Drainer:
     def __init__(self, node: Node) -> None:
         self._node, self._rdzv = node, node.rdzv
+        self._health: dict[str, HealthChanged] = {}
+        node.rdzv.subscribe(HealthChanged, self._on_health_change)
         node.health.periodic.begin(self._is_training, self._on_failure)
 
     def serve(self, request: protocol.Drain) -> Answer:
@@ -45,9 +57,22 @@ class Drainer:
         is_in_job = rdzv.has_lease and not state.drain_of(rdzv.this_node.id)
         return is_in_job and state.is_running and not (self._node.stop or state.is_ending)
 
+    def _on_health_change(self, change: HealthChanged) -> None:
+        self._health[change.node] = change
+        if change.is_failing and change.node != self._rdzv.this_node.id:
+            self._node.health.periodic.run_soon()  # so that the other node learns in time whether it is the only one
+
+    def _fails_everywhere(self) -> bool:
+        state = self._rdzv.job_state
+        others = state.nodes.keys() - state.drained_or_draining - {self._rdzv.this_node.id}
+        return all(self._health.get(each) == HealthChanged(each, state.attempt, True) for each in others)
+
     def _on_failure(self, reason: str, failures: int, has_lasted: bool) -> None:
         node, rdzv = self._node, self._rdzv
+        if failures < 2 and not rdzv.is_single_node:
+            rdzv.broadcast(HealthChanged(rdzv.this_node.id, rdzv.job_state.attempt, failures > 0))
         refusal = rdzv.job_state.drain_refusal(rdzv.this_node.id)
+        refusal = refusal or ("the command fails on every node" if self._fails_everywhere() else None)
         can_save = node.group is not None and any(rank.is_in_run for rank in node.group.living)
         start = f"node {rdzv.this_node.name} is unhealthy: {reason}. It cannot be drained: {refusal}."
         match drains.response_to_failures(failures, has_lasted, refusal is None, can_save):
