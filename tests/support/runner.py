@@ -55,9 +55,14 @@ def signal_each(processes, number):
 
 
 def kill_together(processes):
-    """Stop all before killing any, so that none lives to see another die."""
+    """Stop all before killing any, so that none lives to see another die. Return once they hold no port or lock."""
     signal_each(processes, signal.SIGSTOP)
     signal_each(processes, signal.SIGKILL)
+    wait_until(lambda: not any(ask_each(processes, _is_dying).values()))
+
+
+def _is_dying(process):
+    return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
 
 
 class Runner:

@@ -130,7 +130,7 @@ def _endpoints(line: CommandLine, is_etcd: bool) -> tuple[tuple[str, int], ...]:
 def password_in(path: str) -> str:
     """Raise ValueError if the file holds none. It is read at each login, so a password can change under a job."""
     try:
-        with open(values.readable_file(path), encoding="utf-8", newline="") as file:
+        with open(values.readable_file(path), encoding="utf-8-sig", newline="") as file:
             password = file.read().rstrip("\r\n")
     except (OSError, UnicodeError):
         password = ""

@@ -60,7 +60,7 @@ def floats_in(kind):
 
 
 def test_every_float_in_a_report_is_a_time_that_is_converted_or_else_a_duration():
-    durations = {"seconds", "timeout", "limit", "initial_limit", "heartbeat_limit", "outside_limit"}
+    durations = {"seconds", "timeout", "group_timeout", "limit", "initial_limit", "heartbeat_limit", "outside_limit"}
     assert set(floats_in(NodeReport)) == durations
 
 
