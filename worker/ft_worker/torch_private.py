@@ -224,10 +224,6 @@ def nccl_error() -> str | None:
     return next((each for each in ("COMM_ERROR", "TIMEOUT", "REMOTE_ERROR") if each in found), None)
 
 
-def has_nccl_failed() -> bool:
-    return nccl_error() is not None
-
-
 def has_nccl_watchdog() -> bool:
     blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or os.environ.get("NCCL_BLOCKING_WAIT", "")
     return blocking.lower() not in ("1", "y", "yes", "t", "true")

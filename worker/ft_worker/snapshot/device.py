@@ -54,7 +54,7 @@ class Cuda(Device):
         return lambda: any(each.query() for each in events)
 
     def is_healthy(self) -> bool:
-        return not torch_private.has_nccl_failed()
+        return torch_private.nccl_error() is None
 
     @contextlib.contextmanager
     def side_stream(self) -> Iterator[None]:
