@@ -81,6 +81,9 @@ class Settings:
     warm_start: _Switch = True
     """Forks ranks from [a process that has imported their libraries](warm-start.md). `off` starts each in a new
     interpreter."""
+    setup_once: _Switch = True
+    """Where the launcher resumes the state, restarts ranks [from after the script's
+    set-up](warm-start.md#the-set-up-is-done-once). `off` runs the whole script in each attempt."""
     preload: Annotated[tuple[str, ...], values.module_names, "MODULE,..."] = ()
     """Further modules that [the template imports](warm-start.md#what-is-preloaded), whatever the script does before it
     imports them."""

@@ -97,6 +97,8 @@ def describe(event: Event) -> tuple[int, str]:
             return WARNING, f"injected {event.fault} into {who}{where}."
         case schema.ColdStart():
             return WARNING, f"ranks start cold: {event.reason}."
+        case schema.SetupRepeated():
+            return WARNING, f"the script starts from the top: {event.reason}."
         case schema.NotPreloaded():
             return WARNING, f"ranks will import {event.module} themselves: {event.reason}."
         case schema.StopRequested():

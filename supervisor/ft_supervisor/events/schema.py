@@ -104,6 +104,7 @@ class AttemptStarted(AttemptProgress, tag="attempt_started"):
     first_rank: Count
     is_warm: bool
     expects_resume: bool  # a `began` or `resumed` event is expected to follow
+    is_after_setup: bool = False  # the ranks come from their set-up forks, and do not run the top of the script again
 
 
 class Began(AttemptProgress, tag="began"):
@@ -340,6 +341,12 @@ class NotPreloaded(Event, tag="not_preloaded"):
 
 class ColdStart(Event, tag="cold_start"):
     """The ranks start without the template."""
+
+    reason: str
+
+
+class SetupRepeated(Event, tag="setup_repeated"):
+    """A restart runs the script from the top, although the launcher resumes its state. Each reason is logged once."""
 
     reason: str
 
