@@ -84,6 +84,9 @@ class Settings:
     setup_once: _Switch = True
     """Where the launcher resumes the state, restarts ranks [from after the script's
     set-up](warm-start.md#the-set-up-is-done-once). `off` runs the whole script in each attempt."""
+    huge_pages: _Switch = True
+    """Has `malloc` ask for [transparent huge pages](recovery.md#the-speed-of-a-restart) in warm ranks, in which a large
+    state is built and freed faster."""
     preload: Annotated[tuple[str, ...], values.module_names, "MODULE,..."] = ()
     """Further modules that [the template imports](warm-start.md#what-is-preloaded), whatever the script does before it
     imports them."""

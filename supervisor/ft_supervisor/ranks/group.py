@@ -93,7 +93,7 @@ class RankGroup:
     ) -> None:
         """Raise OSError if a rank cannot be started. A rank that is in `refused` when it exits has failed."""
         variables = environment.of_each_rank(assignment)
-        self._loop.after(_POLL_INTERVAL, self._watch_segments)
+        self._loop.after(_POLL_INTERVAL, self._watch_processes)
         for index, streams in enumerate(self._logs.begin_attempt(variables)):
             pid = starter.start(index, environment.command(index), variables[index], streams, environment.cpus[index])
             self.started.append(rank := Rank(assignment.first_rank + index, pid))
@@ -101,17 +101,24 @@ class RankGroup:
             for fd in streams.values():
                 os.close(fd)
 
-    def _watch_segments(self) -> None:
+    def _watch_processes(self) -> None:
         if not self._is_killed:
             self._segments.note(self._processes)
-            self._loop.after(_POLL_INTERVAL, self._watch_segments)
+            self._notice_kills()
+            self._loop.after(_POLL_INTERVAL, self._watch_processes)
+
+    def _notice_kills(self) -> None:
+        """SIGCHLD comes only once a rank's memory is freed. The rescue and the others' teardown can run meanwhile."""
+        for rank in self.started:
+            if rank.is_alive and linux.state_of(rank.pid).dying_status == -signal.SIGKILL:
+                rank.status, rank.ended_at = -signal.SIGKILL, time.monotonic()
 
     def _processes(self) -> list[psutil.Process]:
         return tree.descendants(self._spared())
 
     def _on_exit(self, rank: Rank, refused: Collection[Rank], status: int) -> None:
         status = status or int(rank in refused)  # a wrapper may hide the failure
-        rank.status, rank.ended_at = status, time.monotonic()
+        rank.status, rank.ended_at = status, rank.ended_at or time.monotonic()
         if status > 0 and rank.error is None:
             rank.error = self._logs.recorded_error(rank.number, status)
         if status == -signal.SIGABRT and rank.error is None:

@@ -17,6 +17,7 @@ from ft_supervisor.events.log import EventLog
 from ft_supervisor.processes import tree
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.processes.spawn import spawn
+from ft_supervisor.warm.huge_pages import with_huge_pages
 from ft_supervisor.warm.libraries import top_of
 from ft_supervisor.warm.plan import make_plan
 from ft_worker.protocol import ipc
@@ -124,12 +125,14 @@ class WarmPool:
         program = self._spec.program
         arguments = program.command(program.args)[2:]
         setup = asdict(self._plan) | {"arguments": arguments, "varying": [*self._varying], "left_out": self._left_out}
+        environment = with_huge_pages(self._environment) if self._spec.settings.huge_pages else self._environment
+        setup["adds_huge_pages"] = environment != self._environment
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs, open(ipc.file_of(json.dumps(setup).encode()), "rb", buffering=0) as setup_file:
             fds = [theirs.fileno(), setup_file.fileno()]
             # The arguments are there for `ps`, where every rank shows this command line.
             command = [sys.executable, "-u", "-c", _BOOT.format(*fds), *arguments]
-            pid = spawn(command, self._environment, pass_fds=fds, blocked=self._spec.stop_signals)
+            pid = spawn(command, environment, pass_fds=fds, blocked=self._spec.stop_signals)
         self.session, self._is_ready, self._loading = pid, False, ""
         self._loop.watch(self._channel, self._read_message)
         self._loop.on_exit(pid, functools.partial(self._on_template_exit, pid))

@@ -11,7 +11,7 @@ import socket
 import sys
 from typing import NoReturn
 
-from ft_supervisor.warm import import_safety, libraries, standby
+from ft_supervisor.warm import huge_pages, import_safety, libraries, standby
 from ft_supervisor.warm.library_patches import LibraryPatches
 from ft_supervisor.warm.preload import Preloader, UnsafeImport
 from ft_supervisor.warm.script_reader import Import
@@ -25,6 +25,8 @@ def main(channel_fd: int, setup_fd: int, modules_at_start: set[str]) -> None:
     channel.set_inheritable(False)
     with open(setup_fd, "rb") as file:
         setup = json.load(file)
+    if setup["adds_huge_pages"]:
+        huge_pages.restore_environment()
     script.take_over_interpreter(setup["arguments"])
     sys.path[:0] = first = script.first_path_entry(setup["arguments"])
     patches, preloader = LibraryPatches(), Preloader(setup["varying"], setup["first_folders"], setup["left_out"])
