@@ -1,6 +1,5 @@
 """The launcher's side of the warm start: it keeps a template alive, and a standby ready for each rank."""
 
-import contextlib
 import functools
 import json
 import os
@@ -8,8 +7,9 @@ import signal
 import socket
 import sys
 import zipfile
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict
+from typing import Any
 
 from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.events import schema
@@ -20,6 +20,7 @@ from ft_supervisor.processes.spawn import spawn
 from ft_supervisor.warm.huge_pages import with_huge_pages
 from ft_supervisor.warm.libraries import top_of
 from ft_supervisor.warm.plan import make_plan
+from ft_supervisor.warm.template_client import FORK_DELAY, ForkedStarter, TemplateClient
 from ft_worker.protocol import ipc
 
 # `-c` puts the working directory on the path, where it could hide a module that the template needs.
@@ -28,45 +29,7 @@ _BOOT = (
     "from ft_supervisor.warm.template import main; main({}, {}, known)"
 )
 _FIRST_TIMEOUT, _LATER_TIMEOUT = 120.0, 10.0  # for which an attempt waits for standbys
-_FORK_DELAY = 0.5  # after an attempt's start, so that the forks do not compete with its ranks
 _MOST_FAILURES = 3
-_MOST_SOCKETS = 200  # in one message
-
-
-@dataclass
-class _Standby:
-    pid: int
-    start_socket: socket.socket
-
-    def is_waiting(self) -> bool:
-        """Say whether it still holds its socket. One that died before its pid was known has been reaped unnoticed."""
-        try:
-            return bool(self.start_socket.recv(1, socket.MSG_DONTWAIT))
-        except BlockingIOError:
-            return True
-        except ConnectionError:
-            return False
-
-
-class ForkedStarter:
-    """The `RankStarter` that makes ranks of standbys."""
-
-    def __init__(self, standbys: list[_Standby], source_table: Callable[[], bytes]) -> None:
-        self._standbys, self._source_table = standbys, source_table
-
-    def start(
-        self, index: int, command: Sequence[str], variables: Mapping[str, str], streams: dict[int, int], cpus: set[int]
-    ) -> int:
-        standby = self._standbys[index]
-        request = {"kind": "start", "launcher": os.getpid(), "arguments": command[2:], "variables": dict(variables)}
-        request |= {"streams": list(streams), "cpus": sorted(cpus)}
-        with (
-            contextlib.suppress(ConnectionError),  # it has just died, and the caller sees that as the rank's exit
-            standby.start_socket,
-            open(ipc.file_of(self._source_table()), "rb", buffering=0) as table,
-        ):
-            ipc.send(standby.start_socket, request, [table.fileno(), *streams.values()])
-        return standby.pid
 
 
 class WarmPool:
@@ -78,8 +41,6 @@ class WarmPool:
         self._spec, self._environment, self._varying = spec, environment, varying
         self._loop, self._log = loop, log
         self._left_out: list[str] = []
-        self._standbys: list[_Standby] = []
-        self._sockets: list[socket.socket] = []  # of the fork under way
         self._is_awaited = self._may_fork = False
         self._timeout, self._failures, self._attempts = _FIRST_TIMEOUT, 0, 0
         if not spec.settings.warm_start:
@@ -111,15 +72,17 @@ class WarmPool:
             self._fork_if_due()
 
         self._timeout, self._may_fork, self._attempts = _LATER_TIMEOUT, False, self._attempts + 1
-        self._loop.after(_FORK_DELAY, functools.partial(allow_fork, self._attempts))
+        self._loop.after(FORK_DELAY, functools.partial(allow_fork, self._attempts))
+        if self.session is not None:
+            self._client.may_fork = False
         if not self._is_full:
             return None
-        taken, self._standbys, self._failures = self._standbys, [], 0
-        return ForkedStarter(taken, source_table)
+        self._failures = 0
+        return ForkedStarter(self._client.take(), source_table)
 
     @property
     def _is_full(self) -> bool:
-        return len(self._standbys) == self._spec.ranks
+        return self.session is not None and self._client.is_full
 
     def _start_template(self) -> None:
         program = self._spec.program
@@ -127,41 +90,27 @@ class WarmPool:
         setup = asdict(self._plan) | {"arguments": arguments, "varying": [*self._varying], "left_out": self._left_out}
         environment = with_huge_pages(self._environment) if self._spec.settings.huge_pages else self._environment
         setup["adds_huge_pages"] = environment != self._environment
-        self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs, open(ipc.file_of(json.dumps(setup).encode()), "rb", buffering=0) as setup_file:
             fds = [theirs.fileno(), setup_file.fileno()]
             # The arguments are there for `ps`, where every rank shows this command line.
             command = [sys.executable, "-u", "-c", _BOOT.format(*fds), *arguments]
             pid = spawn(command, environment, pass_fds=fds, blocked=self._spec.stop_signals)
         self.session, self._is_ready, self._loading = pid, False, ""
-        self._loop.watch(self._channel, self._read_message)
+        self._client = TemplateClient(channel, self._spec.ranks, self._loop, self._on_message)
         self._loop.on_exit(pid, functools.partial(self._on_template_exit, pid))
 
     def _end_template(self) -> None:
         if self.session is not None:
             tree.send_to_group(self.session, signal.SIGKILL)
-            self._loop.forget(self._channel)
-            for each in (self._channel, *self._sockets, *(standby.start_socket for standby in self._standbys)):
-                each.close()
-        self.session, self._standbys, self._sockets = None, [], []
+            self._client.close()
+        self.session = None
 
     def _fork_if_due(self) -> None:
-        if self.session is None or not (self._is_ready and self._may_fork) or self._sockets or self._is_full:
-            return
-        count = min(self._spec.ranks - len(self._standbys), _MOST_SOCKETS)
-        pairs = [socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(count)]
-        self._sockets = [ours for ours, _ in pairs]
-        with contextlib.suppress(ConnectionError):  # the template's exit is on the way
-            ipc.send(self._channel, {"kind": "fork"}, [theirs.fileno() for _, theirs in pairs])
-        for _, theirs in pairs:
-            theirs.close()
+        if self.session is not None and self._is_ready and self._may_fork:
+            self._client.fill()
 
-    def _read_message(self) -> None:
-        try:
-            message, _ = ipc.receive(self._channel)
-        except EOFError:
-            self._loop.forget(self._channel)
-            return
+    def _on_message(self, message: Any) -> None:
         self._loading = ""
         match message:
             case {"kind": "loading", "module": str(module)}:
@@ -172,27 +121,12 @@ class WarmPool:
                 self._on_spoilt(module, reason)
             case {"kind": "ready"}:
                 self._is_ready = True
-            case {"kind": "forked", "pids": list(pids)}:
-                self._on_forked(pids)
-        self._fork_if_due()
-
-    def _on_forked(self, pids: list[int]) -> None:
-        forked = [_Standby(pid, each) for pid, each in zip(pids, self._sockets, strict=False)]
-        if len(forked) < len(self._sockets) or not all(each.is_waiting() for each in forked):
-            self._on_failure("it could not fork")
-            return
-        self._standbys, self._sockets = self._standbys + forked, []
-        for standby in forked:
-            self._loop.on_exit(standby.pid, functools.partial(self._on_standby_exit, standby))
-        if self.session and self._is_full and not self._is_awaited:
-            self._failures = 0
-            self._log.emit(schema.StandbysReady(self.session, [each.pid for each in self._standbys]))
-
-    def _on_standby_exit(self, standby: _Standby, _status: int) -> None:
-        if standby in self._standbys:
-            self._standbys.remove(standby)
-            standby.start_socket.close()
-            self._fork_if_due()
+                self._fork_if_due()
+            case {"kind": "fork_failed"}:
+                self._on_failure("it could not fork")
+            case {"kind": "full"} if not self._is_awaited:
+                self._failures = 0
+                self._log.emit(schema.StandbysReady(self.session, [each.pid for each in self._client.standbys]))
 
     def _leave_out(self, module: str, reason: str) -> None:
         if top_of(module) not in map(top_of, self._left_out):  # one line for a package is enough
@@ -208,9 +142,8 @@ class WarmPool:
             self._log.emit(schema.ColdStart(reason))
 
     def _on_template_exit(self, pid: int, status: int) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionError):  # its last messages may be seen after its exit
-            while pid == self.session and self._channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
-                self._read_message()
+        if pid == self.session:
+            self._client.read_last_messages()
         if pid != self.session:
             return
         if self._loading and status != -signal.SIGKILL:

@@ -7,8 +7,10 @@ it, it sends "spoilt" and exits. It answers "fork" with "forked". The stop signa
 import gc
 import json
 import os
+import signal
 import socket
 import sys
+import tempfile
 from typing import NoReturn
 
 from ft_supervisor.warm import huge_pages, import_safety, libraries, standby
@@ -34,17 +36,20 @@ def main(channel_fd: int, setup_fd: int, modules_at_start: set[str]) -> None:
         if name := libraries.shadowed(sys.modules.keys() - (modules_at_start - install.imported), first):
             _give_up(channel, "", f"the script has its own {name}, which the launcher's code also imports")
         _preload(channel, preloader, [Import(**each) for each in setup["imports"]])
-        start_socket = _serve(channel)
-    except (EOFError, ConnectionError):  # the launcher has closed the channel
+    except ConnectionError:  # the launcher has closed the channel
         os._exit(0)
-    channel.close()
-    arguments, source_table_fd = standby.become_rank(start_socket)
-    install.become_rank(source_table_fd)
+    tempfile.tempdir = None  # the script may yet set TMPDIR
+    start = standby.become_rank(standby.serve(channel))
+    if start.cpus:
+        os.sched_setaffinity(0, start.cpus)
+    os.environ.update(start.variables)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    install.become_rank(start.source_table_fd)
     patches.become_rank()
     for generator, words in preloader.draws.items():
         import_safety.draw(generator, words)
     with standby.finalising_at_exit():
-        script.run(arguments, __package__)
+        script.run(start.arguments, __package__)
 
 
 def _preload(channel: socket.socket, preloader: Preloader, imports: list[Import]) -> None:
@@ -71,35 +76,4 @@ def _preload(channel: socket.socket, preloader: Preloader, imports: list[Import]
 def _give_up(channel: socket.socket, module: str, reason: str) -> NoReturn:
     """`module` is what the next template must leave out, or "" if none can work."""
     ipc.send(channel, {"kind": "spoilt", "module": module, "reason": reason})
-    os._exit(0)
-
-
-def _serve(channel: socket.socket) -> socket.socket:
-    """Fork a standby for each socket that the launcher sends. Only a standby returns, with its socket."""
-    while True:
-        sockets = [socket.socket(fileno=fd) for fd in ipc.receive(channel)[1]]
-        # A process in between forks them and exits, so that the launcher adopts the standbys and sees their exits.
-        reader, writer = os.pipe()
-        if (parent := os.fork()) == 0:
-            os.close(reader)
-            return _fork_standbys(sockets, writer)
-        os.close(writer)
-        for each in sockets:
-            each.close()
-        os.waitpid(parent, 0)
-        with open(reader, "rb") as file:
-            ipc.send(channel, {"kind": "forked", "pids": [int(line) for line in file]})
-
-
-def _fork_standbys(sockets: list[socket.socket], pids_fd: int) -> socket.socket:
-    try:
-        for own in sockets:
-            if (pid := os.fork()) == 0:
-                os.close(pids_fd)
-                for other in set(sockets) - {own}:
-                    other.close()
-                return own
-            os.write(pids_fd, b"%d\n" % pid)
-    except OSError:  # the launcher will see that there are too few
-        pass
     os._exit(0)
