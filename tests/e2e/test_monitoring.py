@@ -1,10 +1,13 @@
 """Stragglers, metrics and the event command in real jobs, and the files in deploy/monitoring with a real Prometheus."""
 
 import json
+import os
 import re
 import signal
 import socket
 import subprocess
+
+import pytest
 
 from support.ftctl import ftctl
 from support.prometheus import MONITORING, get, needs_prometheus, prometheus
@@ -61,7 +64,7 @@ def test_the_event_command_gets_events_in_order_as_json_and_one_that_hangs_holds
     assert any("$(touch owned)" in line for line in lines) and not (job.folder / "owned").exists()
     job.process.send_signal(signal.SIGTERM)
     assert job.finish(75).last_line.startswith("ft: stopped by SIGTERM")
-    assert job.stderr.count("the event command for") == 1
+    assert job.stderr.count("the event command for") == 1 and "has died" not in job.stderr
     assert "said" in (job.folder / "logs" / "event-command.log").read_text()
     wait_until(lambda: not job.processes())
 
@@ -83,15 +86,19 @@ def test_a_command_that_overruns_is_killed_and_none_outlives_a_killed_launcher(j
     wait_until(lambda: not job.processes())
 
 
-def test_a_sidecar_that_dies_is_reported_once(job):
+@pytest.mark.parametrize("is_input_open", [False, True])
+def test_a_sidecar_that_dies_is_reported_once(job, is_input_open):
+    """Its input stays open for a moment in its other threads, or in a command that it has just forked."""
     job.start("--ft-event-command", "true", job.write("train.py", "import time; time.sleep(1000)"), ranks=1)
     job.wait_for_event("attempt_started")
     commands = ask_each(job.processes(), lambda each: " ".join(each.cmdline()))
     sidecar = min((each for each in commands if "sidecar.main" in commands[each]), key=lambda each: each.create_time())
-    sidecar.kill()
-    wait_until(lambda: sidecar not in job.processes())
-    job.process.send_signal(signal.SIGTERM)
-    assert job.finish(75).stderr.count("runs the event command has died") == 1
+    with open(f"/proc/{sidecar.pid}/fd/0" if is_input_open else os.devnull):
+        sidecar.kill()
+        wait_until(lambda: sidecar not in job.processes())
+        job.process.send_signal(signal.SIGTERM)
+        assert job.finish(75).stderr.count("runs the event command has died") == 1
+    assert job.last_line.startswith("ft: stopped by SIGTERM")
 
 
 def test_a_port_that_is_taken_or_malformed_is_refused(job):

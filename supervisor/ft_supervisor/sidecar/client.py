@@ -43,7 +43,7 @@ class Sidecar:
         self.deadline = math.inf  # of a stop
         self._unsent = bytearray()
         self._news = b""
-        self._has_died = False
+        self._is_gone = self._has_warned = False
         self._is_needed = bool(listener or settings.event_command)
         if self._is_needed:
             fd = listener.detach() if listener else None
@@ -91,10 +91,13 @@ class Sidecar:
 
     def _export(self, record: Record, log: EventLog) -> None:
         self._send(record)
-        if record["kind"] == "job_ended":
+        if is_last := record["kind"] == "job_ended":
+            # A write still works while a process is dying, so only the reply shows that it has had every event.
             self._wait_for(COMMANDS_DONE, _EXIT_TIMEOUT)
-        elif self._has_died:
-            log.warn_once("the process that serves metrics and runs the event command has died. The job goes on.")
+        if self._is_gone and COMMANDS_DONE not in self._news and not self._has_warned:
+            self._has_warned = True
+            outcome = "It has missed the job's end" if is_last else "The job goes on"
+            log.warn(f"the process that serves metrics and runs the event command has died. {outcome}.")
 
     def _wait_for(self, news: bytes, timeout: float, is_interrupted: Callable[[], bool] = bool) -> None:
         deadline = min(time.monotonic() + timeout, self.deadline)
@@ -103,7 +106,10 @@ class Sidecar:
         while news not in self._news and time.monotonic() < deadline and not is_interrupted():
             self._write()
             if poll.poll(10):
-                self._news += os.read(self._replies, 2) or news  # nothing more comes from one that has died
+                if not (reply := os.read(self._replies, 2)):
+                    self._is_gone = True
+                    return
+                self._news += reply
 
     def _send(self, message: Record) -> None:
         if len(self._unsent) < _MAX_UNSENT_BYTES:
@@ -116,5 +122,5 @@ class Sidecar:
         except BlockingIOError:
             pass
         except OSError:
-            self._has_died = True
+            self._is_gone = True
             self._unsent.clear()
