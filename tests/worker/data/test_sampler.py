@@ -1,13 +1,17 @@
 """`ResumableDistributedSampler`, against torch's `DistributedSampler`."""
 
 import itertools
+import subprocess
+import sys
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 from ft_worker import ResumableDistributedSampler
+from ft_worker.data.introspection import LoaderInfo
 
 
 @settings(deadline=None)
@@ -64,3 +68,42 @@ def test_a_position_from_another_order_or_below_zero_is_refused():
         sampler.load_state_dict(ResumableDistributedSampler(range(8), seed=1).state_dict())
     with pytest.raises(ValueError, match="negative"):
         sampler.start_sample_idx = -1
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 8])
+def test_a_long_epoch_has_the_same_order(ranks):
+    arguments = range(100_003), ranks, ranks - 1
+    (ours := ResumableDistributedSampler(*arguments)).start_sample_idx = 5000
+    assert list(ours) == list(DistributedSampler(*arguments))[5000:]
+
+
+@pytest.mark.parametrize("samples", [None, 7, 5000, 12_345])
+@pytest.mark.parametrize("has_generator", [False, True])
+def test_a_shuffling_loader_keeps_its_order_and_its_draws(samples, has_generator):
+    def two_epochs(batches_of):
+        torch.manual_seed(1)
+        generator = torch.Generator().manual_seed(2) if has_generator else None
+        loader = DataLoader(range(5000), 64, sampler=RandomSampler(range(5000), False, samples, generator))
+        drawn = [(each, torch.rand(1, generator=generator).item()) for _ in "12" for each in batches_of(loader)]
+        return drawn, len(batches_of(loader)), torch.rand(1).item()
+
+    assert two_epochs(lambda loader: LoaderInfo(loader).indices) == two_epochs(lambda loader: loader.batch_sampler)
+
+
+def test_a_shuffle_takes_at_most_ten_bytes_a_sample():
+    script = """if True:
+        from torch.utils.data import DataLoader, DistributedSampler
+        from ft_worker import ResumableDistributedSampler
+        from ft_worker.data.introspection import LoaderInfo
+
+        def peak():
+            return 1024 * int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+
+        for data in range(100), range(3_000_000):
+            before, elastic = peak(), ResumableDistributedSampler(data, 8, 1)
+            elastic.set_position(50, 0)
+            for sampler in elastic, DistributedSampler(data, 2, 0), None:
+                next(iter(LoaderInfo(DataLoader(data, 4, sampler is None, sampler)).indices))
+        print((peak() - before) / len(data))
+    """
+    assert float(subprocess.check_output([sys.executable, "-c", script])) <= 10

@@ -8,6 +8,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from ft_worker import torch_private
 from ft_worker.data.sampler import ResumableDistributedSampler
+from ft_worker.data.shuffle import CompactRandomSampler
 
 
 class Stateful(Protocol):
@@ -66,16 +67,20 @@ class LoaderInfo:
                 each.set_epoch(epoch)
 
     def _find_resumable_sampler(self) -> ResumableDistributedSampler | None:
-        """Return a sampler that can start anywhere, if the batches are plain runs of its samples."""
-        is_batched = type(self.indices) is BatchSampler
-        sampler = self.indices.sampler if is_batched else self.indices
-        if type(sampler) is DistributedSampler:
-            arguments = sampler.num_replicas, sampler.rank, sampler.shuffle, sampler.seed, sampler.drop_last
-            replacement = ResumableDistributedSampler(sampler.dataset, *arguments)
-            replacement.set_epoch(sampler.epoch)
-            self._parts.append(sampler := replacement)
-            old = self.indices
-            self.indices = BatchSampler(replacement, old.batch_size, old.drop_last) if is_batched else replacement
+        """Return a sampler that can start anywhere, if the batches are plain runs of its samples.
+
+        In `indices`, torch's own samplers give way to ours of the same order.
+        """
+        old, is_batched = self.indices, type(self.indices) is BatchSampler
+        sampler = original = old.sampler if is_batched else old
+        if type(original) is DistributedSampler:
+            arguments = original.num_replicas, original.rank, original.shuffle, original.seed, original.drop_last
+            self._parts.append(sampler := ResumableDistributedSampler(original.dataset, *arguments))
+            sampler.set_epoch(original.epoch)
+        elif CompactRandomSampler.can_replace(original):
+            sampler = CompactRandomSampler(original)
+        if sampler is not original:
+            self.indices = BatchSampler(sampler, old.batch_size, old.drop_last) if is_batched else sampler
         if not isinstance(sampler, ResumableDistributedSampler):
             return None
         self.batch_size = self.batch_size or 1

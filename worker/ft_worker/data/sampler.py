@@ -1,14 +1,18 @@
 """`ResumableDistributedSampler`. Users' pickles hold this module's path and the sampler's attribute names."""
 
+import itertools
 import operator
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import Dataset, DistributedSampler
 
 from ft_worker import distributed
+from ft_worker.data.shuffle import permutation, values_of
 
+_MANY_RANKS = 4  # from here on a rank copies its part of the order, which is small, so that the rest is freed
 _instances: "weakref.WeakSet[ResumableDistributedSampler]" = weakref.WeakSet()
 
 
@@ -68,8 +72,7 @@ class ResumableDistributedSampler(DistributedSampler[int]):
         # A generator, because DataLoader makes iterators that it never reads, and they must not use up the offset.
         start, self._start, self._start_is_for_any_epoch = self._start, 0, False
         self._position, self._dealt, self._next_dealt = start, self._next_dealt, 0
-        order = self._remaining_indices() if self._dealt else list(super().__iter__())
-        for position, index in enumerate(order[start:], start + 1):
+        for position, index in enumerate(self._indices_from(start), start + 1):
             self._position = position
             yield index
 
@@ -98,14 +101,23 @@ class ResumableDistributedSampler(DistributedSampler[int]):
         self._start = self._position = min(start, self.num_samples)
         self._start_is_for_any_epoch = False
 
-    def _remaining_indices(self) -> list[int]:
+    def _indices_from(self, start: int) -> Iterator[int]:
         """Ranks take turns along one order, so at a boundary they have used up a prefix of it."""
-        alone: DistributedSampler[int] = DistributedSampler(self.dataset, 1, 0, self.shuffle, self.seed)
-        alone.set_epoch(self.epoch)
-        order, size = list(alone), self.num_replicas
-        rest = order[self._dealt :]
-        rest = rest[: len(rest) // size * size] if self.drop_last else rest + (order[:size] * size)[: -len(rest) % size]
-        return rest[self.rank :: size]
+        length, size, dealt = len(self.dataset), self.num_replicas, self._dealt  # type: ignore[arg-type]
+        rest = max(length - dealt, 0)
+        count = rest // size if self.drop_last else -(-rest // size)
+        is_stock = getattr(super().__iter__, "__func__", None) is DistributedSampler.__iter__
+        if not (dealt or (is_stock and count == self.num_samples)):  # a mixin's order, or the dataset has been resized
+            return itertools.islice(super().__iter__(), start, None)
+        places = range(dealt + self.rank, dealt + count * size, size)[start:]
+        inside = range(places.start, min(places.stop, length), size)
+        padding = [each % length for each in places[len(inside) :]]
+        if not self.shuffle:
+            return itertools.chain(inside, padding)
+        order = permutation(length, torch.Generator().manual_seed(self.seed + self.epoch))
+        own = order[inside.start : inside.stop : size]
+        own = own.clone() if size >= _MANY_RANKS else own
+        return itertools.chain(values_of(own), order[padding].tolist())
 
     def order_settings(self) -> dict[str, int]:
         """Return what, besides the epoch and the rank, decides the order of samples."""
