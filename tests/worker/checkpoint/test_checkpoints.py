@@ -70,10 +70,10 @@ def test_a_full_disk_at_any_write_leaves_the_last_save_and_the_step_can_be_saved
 
 
 def test_the_save_after_a_failed_one_that_was_for_good_stays_in_its_place(tmp_path, monkeypatch):
-    def commit(scratch, step, plain=folder.commit):
+    def commit(scratch, step, serial, plain=folder.commit):
         if step == 4:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return plain(scratch, step)
+        return plain(scratch, step, serial)
 
     monkeypatch.setattr(folder, "commit", commit)
     with ft.Run(tmp_path, {}, save_every=1, keep=1, keep_every=4) as run:

@@ -10,6 +10,7 @@ import functools
 import os
 import re
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,16 +46,26 @@ def entries(folder: Path) -> list[Entry]:
     return sorted(filter(None, found), key=lambda each: each[:3], reverse=True)
 
 
-def scan(folder: Path) -> list[Entry]:
-    """As `entries`, but it does not wait for a checkpoint that the disk fails on."""
+def scan(folder: Path, names: Iterable[str] | None = None) -> list[Entry]:
+    """As `entries`, but it does not wait for a checkpoint that the disk fails on. It may look at only some `names`."""
     found = []
-    for match in filter(None, map(_NAME.fullmatch, disk.retry(folder, lambda: os.listdir(folder)))):
+    for match in filter(None, map(_NAME.fullmatch, names_in(folder) if names is None else names)):
         path, step, serial = folder / match[0], int(match[1]), int(match[2] or 0)
         try:
             found.append(_entry(path, step, serial))
         except OSError as error:
             found.append(Entry(step, serial, path, None, error))
     return sorted(filter(None, found), key=lambda each: each[:3], reverse=True)
+
+
+def names_in(folder: Path) -> list[str]:
+    return disk.retry(folder, lambda: os.listdir(folder))
+
+
+def highest_serials(names: Iterable[str]) -> dict[int, int]:
+    """Return them by step, also for names that the script has taken."""
+    padded = (each for each in map(_NAME.fullmatch, names) if each and each[1] == f"{int(each[1]):08d}")
+    return dict(sorted((int(each[1]), int(each[2] or 0)) for each in padded))
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -116,14 +127,13 @@ def partial_of(folder: Path, step: int) -> str:
     return ""
 
 
-def commit(scratch: Path, step: int) -> Path:
-    """Make a finished scratch directory the newest checkpoint of `step`."""
+def commit(scratch: Path, step: int, serial: int) -> Path:
+    """Make a finished scratch directory a checkpoint of `step`, with the first free serial number from `serial` on."""
     folder = scratch.parent
     sync(scratch)
     while True:
-        taken = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
-        serials = [int(each[2] or 0) for each in taken if each[0].partition(".")[0] == _name_of(step, 0)]
-        path = folder / _name_of(step, max(serials, default=-1) + 1)
+        while os.path.lexists(path := folder / _name_of(step, serial)):
+            serial += 1
         try:
             scratch.rename(path)
         except OSError as error:

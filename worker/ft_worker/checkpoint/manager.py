@@ -10,6 +10,7 @@ from typing import Literal
 
 from ft_worker.checkpoint import disk, failures, file_system, folder, retention
 from ft_worker.checkpoint.folder import Entry
+from ft_worker.checkpoint.listing import Listing
 from ft_worker.checkpoint.lock import LOCK_FILE, FolderLock, token_in
 from ft_worker.checkpoint.manifest import Manifest
 from ft_worker.checkpoint.reader import CheckpointReader
@@ -24,6 +25,7 @@ class CheckpointManager:
         self.root, self.peers = root, peers
         self.newest_step = 0  # of the checkpoints that were there when the folder was claimed, less the damaged
         self.lineage = ""  # of this training, once `valid` has looked
+        self.listing = Listing()
         self._is_claimed = False
         self._lock: FolderLock | None = None
         self._found: list[Entry] = []  # on rank 0

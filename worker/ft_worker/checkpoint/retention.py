@@ -4,7 +4,6 @@ A *lineage* is a text that a training draws at step 0, hands on to whoever resum
 Formats 1 and 2 have none. A training that resumes from them takes a list of those that it found as its lineage.
 """
 
-import contextlib
 import json
 import secrets
 from collections.abc import Sequence
@@ -30,20 +29,13 @@ class Retention(NamedTuple):
         last_of_step = {entry.step: entry for entry in reversed(entries)}
         manifests = {entry.path: entry.manifest for entry in entries if entry.manifest}
         steps = {*sorted(last_of_step)[-self.keep :], *(each.step for each in manifests.values() if each.is_permanent)}
+        named = (path for path, each in manifests.items() if each.is_named and each.step in steps)
+        return {*(last_of_step[step].path for step in steps), *named, *(each.path for each in self.best_of(entries))}
+
+    def best_of(self, entries: Sequence[Entry]) -> list[Entry]:
         # A resumed job may repeat a save, which must not take a second place.
         distinct = {(each.step, each.manifest.metric): each for each in reversed(entries) if each.manifest}
-        best = by_metric(list(distinct.values())[::-1], self.best)[: self.keep_best]
-        named = (path for path, each in manifests.items() if each.is_named and each.step in steps)
-        return {*(last_of_step[step].path for step in steps), *named, *(each.path for each in best)}
-
-    def prune(self, root: Path, lineage: str, step: int) -> None:
-        """Call it once the lineage has committed `step`. No later step may count against that one."""
-        entries = [each for each in removable(root, lineage) if each.step <= step]
-        kept = self.kept(entries)
-        for each in entries:
-            if each.path not in kept:
-                with contextlib.suppress(OSError):  # the next save prunes again
-                    folder.remove(each)
+        return by_metric(list(distinct.values())[::-1], self.best)[: self.keep_best]
 
     def make_room(self, root: Path, lineage: str) -> Path | None:
         """Remove the oldest checkpoint that only `keep` holds, provided that a newer one is intact, and return it."""
@@ -91,8 +83,12 @@ def removable(root: Path, lineage: str) -> list[Entry]:
 
     One that the disk fails on is left out, so it is neither removed nor counted among those that are kept.
     """
+    return removable_among(folder.scan(root), root, lineage)
+
+
+def removable_among(entries: Sequence[Entry], root: Path, lineage: str) -> list[Entry]:
     ids = folder.ids_of(root)
-    own = (each for each in resumable(lineage, folder.scan(root)) if each.has_original_name)
+    own = (each for each in resumable(lineage, entries) if each.has_original_name)
     return [each for each in own if each.manifest and _was_written_in(each.manifest, ids)]
 
 

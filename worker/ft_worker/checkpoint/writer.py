@@ -17,8 +17,10 @@ import torch
 
 from ft_worker.checkpoint import dcp_files, dcp_metadata, folder
 from ft_worker.checkpoint.division import Division, compact, divide
+from ft_worker.checkpoint.folder import Entry
+from ft_worker.checkpoint.listing import Listing
 from ft_worker.checkpoint.manifest import FileRecord, Manifest, data_file, rank_file, record_of
-from ft_worker.checkpoint.retention import Retention, removable
+from ft_worker.checkpoint.retention import Retention
 from ft_worker.checkpoint.synced_file import OnProgress, synced
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError, SaveFailed, SharedError
@@ -65,16 +67,18 @@ def write(
     confirm_lock: ConfirmLock,
     on_progress: OnProgress = bool,
     partial: str = "",
+    listing: Listing | None = None,
 ) -> Path:
     """Return the checkpoint's path, or raise as `failing_together` does. The caller has found the state finite.
 
-    On rank 0, `partial` may name a scratch directory in which a save of this snapshot was cut off.
+    On rank 0, `partial` may name a scratch directory in which a save of this snapshot was cut off, and `listing` is
+    that of the earlier saves.
     """
     with failing_together(peers, snapshot.step, root):
         division = divide(peers, snapshot)
         while True:
             name, problem, has_made_room = _try_to_write(
-                peers, root, snapshot, division, confirm_lock, on_progress, partial
+                peers, root, snapshot, division, confirm_lock, on_progress, partial, listing or Listing()
             )
             if name:
                 return root / name
@@ -101,6 +105,7 @@ def _try_to_write(
     confirm_lock: ConfirmLock,
     on_progress: OnProgress,
     partial: str,
+    listing: Listing,
 ) -> tuple[str, str, bool]:
     """Return the checkpoint's name. Or else what went wrong, and whether there is now more room to try again."""
     step, lineage, retention = snapshot.step, snapshot.metadata["lineage"], Retention(*snapshot.metadata["retention"])
@@ -115,7 +120,8 @@ def _try_to_write(
     def prepare(_: object) -> str:
         with problems.collected():
             confirm_lock()
-            while not partial and _is_short_of_room(root, lineage) and make_room():
+            last = listing.begin(root, lineage, retention)
+            while not partial and _is_short_of_room(root, last) and make_room():
                 pass  # beforehand, since a disk that fills up fails the script's own writes too
             return partial or folder.scratch_path(root, step).name
         return ""
@@ -132,11 +138,10 @@ def _try_to_write(
                 labels, ids = snapshot.metadata["labels"], folder.ids_of(root)
                 Manifest(step, peers.size, time.time(), files, lineage=lineage, folder=ids, **labels).write(scratch)
                 confirm_lock()
-                path = folder.commit(scratch, step)
+                path = listing.commit(scratch, step)
                 with contextlib.suppress(OSError, CheckpointError):  # it is committed, and the next save prunes again
                     confirm_lock()
-                    retention.prune(root, lineage, step)
-                    folder.clear_scratch(root)
+                    listing.prune(root, lineage, retention, step)
                 return path.name, "", False
         with contextlib.suppress(OSError, CheckpointError):  # the first problem is the one to report
             confirm_lock()
@@ -152,10 +157,10 @@ def _try_to_write(
     return peers.decide(written._replace(problems=problems.found), commit)
 
 
-def _is_short_of_room(root: Path, lineage: str) -> bool:
+def _is_short_of_room(root: Path, last: Entry | None) -> bool:
     """It goes by the size of the last checkpoint. A quota shows only when a write fails."""
-    disk, last = os.statvfs(root), next((each.manifest for each in removable(root, lineage)), None)
-    size = sum(each.size for each in last.files.values()) if last else 0
+    disk = os.statvfs(root)
+    size = sum(each.size for each in last.manifest.files.values()) if last and last.manifest else 0
     return disk.f_blocks > 0 and (disk.f_bfree if os.geteuid() == 0 else disk.f_bavail) * disk.f_frsize < size
 
 

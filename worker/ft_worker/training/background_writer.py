@@ -83,7 +83,14 @@ class BackgroundWriter:
                 count = self._peers.decide(node.report_divergence(self._diverged_attempt)["count"], max)
         if problem:
             raise divergence_error(count, snapshot.step, problem)
-        path = writer.write(self._peers, snapshot, checkpoints.root, checkpoints.confirm_lock, write.on_progress)
+        path = writer.write(
+            self._peers,
+            snapshot,
+            checkpoints.root,
+            checkpoints.confirm_lock,
+            write.on_progress,
+            listing=checkpoints.listing,
+        )
         self.seconds = write.seconds
         if self._peers.rank == 0:
             client.report({"kind": "saved", "step": snapshot.step, "path": str(path), "seconds": self.seconds})

@@ -1,0 +1,61 @@
+"""A save looks at few checkpoints, and still keeps what a look at all of them would."""
+
+import os
+import random
+import shutil
+
+import pytest
+
+import ft_worker as ft
+from ft_worker.checkpoint import folder, listing, retention
+from ft_worker.checkpoint.manifest import Manifest
+from ft_worker.checkpoint.retention import Retention
+
+
+def save(root, remembered, rule, step, **labels):
+    """Return what the rule keeps of all that the folder has held."""
+    remembered.begin(root, "ours", rule)
+    (scratch := folder.scratch_path(root, step)).mkdir()
+    Manifest(step, 1, 0.0, {}, lineage="ours", **labels).write(scratch)
+    remembered.commit(scratch, step)
+    expected = rule.kept(retention.removable(root, "ours"))
+    remembered.prune(root, "ours", rule, step)
+    return expected
+
+
+@pytest.mark.parametrize("rule", [Retention(1), Retention(2, 2), Retention(7), Retention(9, 3, "max"), Retention(99)])
+def test_it_keeps_what_a_look_at_the_whole_folder_would(tmp_path, monkeypatch, rule):
+    monkeypatch.setattr(os, "fsync", bool)
+    monkeypatch.setattr(listing, "_MOST_WATCHED", 2)
+    draw, remembered, step = random.Random(0), listing.Listing(), 0
+    for _ in range(80):
+        step += draw.choice([0, 1, 1, 5])
+        labels = {"is_permanent": step % 6 == 0, "is_named": draw.random() < 0.3, "metric": draw.random()}
+        assert save(tmp_path, remembered, rule, step, **labels) == set(tmp_path.iterdir())
+
+
+def test_a_checkpoint_that_the_user_has_removed_is_not_counted(tmp_path):
+    remembered = listing.Listing()
+    for step in range(5):
+        save(tmp_path, remembered, Retention(2), step)
+    shutil.rmtree(tmp_path / "step-00000004")
+    save(tmp_path, remembered, Retention(2), 5)
+    assert sorted(os.listdir(tmp_path)) == ["step-00000003", "step-00000005"]
+
+
+@pytest.mark.parametrize("keeping", [{"keep_every": 1}, {"keep": 30}, {"keep": 1000}])
+def test_a_save_does_not_list_the_folder_or_look_at_more_as_it_fills(tmp_path, monkeypatch, keeping):
+    def counting(name, plain):
+        return lambda path, **more: calls.append((name, str(path))) or plain(path, **more)
+
+    calls, counts = [], []
+    for name in ("listdir", "scandir", "stat", "lstat"):
+        monkeypatch.setattr(os, name, counting(name, getattr(os, name)))
+    monkeypatch.setattr(os, "fsync", bool)
+    with ft.Run(tmp_path, {}, save_every=None, **keeping) as run:
+        for step in run.steps(50):
+            calls.clear()
+            run.save(wait=True)
+            counts.append(sum(path.startswith(str(tmp_path)) for _, path in calls))
+            assert step == 0 or {("listdir", str(tmp_path)), ("scandir", str(tmp_path))}.isdisjoint(calls)
+    assert counts[-1] == counts[35] > 0
