@@ -52,6 +52,19 @@ def test_a_checkpoint_that_a_kill_cut_off_is_written_by_the_next_attempt(job):
     )
 
 
+def test_a_cut_off_checkpoint_waits_for_the_first_step_but_not_after_a_second_fault(job):
+    at = {
+        "write": "if attempt == 0: time.sleep(900)",
+        "before_backward": "if step == 7:\n"
+        " attempt and note('writer', is_paused=not run._session._saver._background._write.may_go_on.is_set())\n"
+        " dist.barrier(); die() if attempt < 2 else pause()",
+    }
+    job.train(at=at, keep=9).wait_for_event("saved", step=5)
+    job.wait_for_pause(2)
+    assert [each["is_paused"] for each in job.notes("writer")] == [True, True, False, False]
+    job.go_on().finish()
+
+
 NOT_REPLICAS = {
     "a parameter outside DDP": {
         "optimizer": "extra = nn.Parameter(torch.zeros(1)); optimizer.add_param_group({'params': [extra]}); "
@@ -109,6 +122,21 @@ def test_with_room_for_only_some_ranks_snapshots_none_keeps_its_own(job):
     job.train(at=LARGE | at, launcher=with_tmpfs_at("/dev/shm", size="16m")).finish()
     assert [each["mb"] for each in job.notes("used")] == [0, 0]
     assert [each["step"] for each in job.events("saved")] == [5, 10, 15, 20, 24]
+
+
+@pytest.mark.parametrize(("size", "is_there"), [("200m", True), pytest.param("90m", False, marks=pytest.mark.long)])
+def test_the_rescue_gets_its_memory_before_a_fault_unless_a_snapshot_needs_that(job, size, is_there):
+    at = {
+        "net": "net.register_parameter('large', nn.Parameter(torch.zeros(1_500_000)))",  # 18 MB with its moments
+        "before_backward": "loss = loss + net.large.sum()\n"
+        "if (attempt, step) == (0, 3):\n"
+        " [each.join() for each in threading.enumerate() if each.name == 'ft-preallocate']; dist.barrier()\n"
+        " note('rescue', mb=os.fstat(run._session._saver.pool.rescue.fd).st_blocks >> 11)\n"
+        " dist.barrier(); rank or die()",
+    }
+    launcher = with_tmpfs_at("/dev/shm", size=size)
+    job.train(*RESCUE_ONLY, at=at, launcher=launcher, epochs=1, batches=4).finish()
+    assert ({each["mb"] for each in job.notes("rescue")}, resumes(job)) == ({17 * is_there}, [(2, "rescued")])
 
 
 def test_memory_is_pinned_only_by_the_thread_that_trains(job):

@@ -200,6 +200,23 @@ def test_a_rank_that_cannot_be_killed_is_named_and_not_restarted_over(job):
     assert len(job.events("attempt_started")) == 1
 
 
+def test_the_survivors_are_ended_while_a_killed_rank_is_still_on_its_way_out(job):
+    script = "import os, time; os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and time.sleep(900)"
+    job.start("--max-restarts", 1, "--shutdown-timeout", 600, job.write("sleeps.py", script))
+    survivor, slow = job.pid_of(0), job.pid_of(1)
+    # The launcher gets no SIGCHLD for it until its tracer has waited for it.
+    if ctypes.CDLL(None).ptrace(*map(ctypes.c_long, (PTRACE_SEIZE, slow, 0, 0))) != 0:
+        pytest.skip("this machine does not allow ptrace")
+    try:
+        os.kill(slow, signal.SIGKILL)
+        wait_until(lambda: not psutil.pid_exists(survivor), job.explain)
+        assert len(job.events("attempt_started")) == 1
+    finally:
+        os.waitpid(slow, 0)
+    assert "was ended by SIGKILL" in job.finish().stderr
+    assert len(job.events("attempt_started")) == 2
+
+
 def test_another_termination_signal_lets_the_survivors_clean_up(job):
     script = """
         import os, signal, sys, time

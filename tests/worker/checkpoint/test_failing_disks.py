@@ -111,7 +111,7 @@ def test_a_checkpoint_of_an_old_format_is_not_judged_without_being_read(disk, im
 
 def test_damage_that_only_one_rank_sees_condemns_nothing(tmp_path):
     def first_valid(peers):
-        manager = CheckpointManager(peers, tmp_path / ("right", "wrong")[peers.rank])
+        manager = CheckpointManager(peers, tmp_path / ("wrong", "right")[peers.rank])
         manager._found = folder.entries(manager.root)
         return next(manager.valid(None, lambda *_: ""))
 
@@ -119,7 +119,7 @@ def test_damage_that_only_one_rank_sees_condemns_nothing(tmp_path):
     shutil.copytree(tmp_path / "right", tmp_path / "wrong")
     (tmp_path / "wrong" / "step-00000002" / "__0_0.distcp").unlink()
     for outcome in Ranks(2).run(first_valid):
-        assert isinstance(outcome, DiskError) and "rank 0 finds it whole" in str(outcome)
+        assert isinstance(outcome, DiskError) and "rank 1 finds it whole" in str(outcome)
 
 
 @pytest.mark.parametrize(

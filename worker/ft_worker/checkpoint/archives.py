@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from ft_worker import torch_private
-from ft_worker.checkpoint import disk
+from ft_worker.checkpoint import disk, parallel_read
 from ft_worker.errors import CheckpointError, DamagedCheckpoint
 from ft_worker.state import tree
 from ft_worker.state.placement import is_plain
@@ -57,7 +57,7 @@ class Files:
                 self.close()
             self._open[name] = os.open(self.folder / name, os.O_RDONLY)
         try:
-            return os.preadv(self._open[name], [memory], position)
+            return parallel_read.read_at(self._open[name], memory, position)
         except OSError:
             self.close()  # a stale handle stays so
             raise
@@ -81,7 +81,7 @@ class FileTensor:
         if is_alike and target.is_cpu and target.is_contiguous():
             # Not by `numpy`, after which the tensor could not be resized.
             memory = (ctypes.c_char * target.nbytes).from_address(target.data_ptr())
-            self.files.read(self.name, rows.position, memoryview(memory))
+            self.files.read(self.name, rows.position, memoryview(memory).cast("B"))
             torch.autograd.graph.increment_version(target)
         elif math.prod(rows.shape) * self.dtype.itemsize <= _STAGING_BYTES:
             rows.read_into(staged := torch.empty(rows.shape, dtype=self.dtype, device="cpu"), [0] * len(starts))

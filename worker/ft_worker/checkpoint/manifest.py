@@ -2,17 +2,19 @@
 
 import json
 import os
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import msgspec
 import xxhash
 
-from ft_worker.checkpoint import disk
+from ft_worker.checkpoint import disk, parallel_read
 from ft_worker.errors import CheckpointError, DamagedCheckpoint
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
+_READ_BYTES, _PARALLEL_READ_BYTES = 1 << 18, 9 << 20
 _MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
 
 
@@ -67,10 +69,13 @@ class Manifest:
             raise DamagedCheckpoint(f"{MANIFEST} is not a manifest") from error
 
     def verify(self, checkpoint: Path, share: int = 0, shares: int = 1) -> None:
-        """Raise DamagedCheckpoint unless the files are as written. Ranks split the work by taking a share each."""
-        for name in sorted(self.files)[share::shares]:
+        """Raise DamagedCheckpoint unless the files are as written. Ranks split the work by taking a share each.
+
+        A rank's share is the files that it goes on to load, which are then in its own node's page cache.
+        """
+        for name in sorted(each for each in self.files if _writer_of(each) % shares == share):
             try:
-                found, expected = record_of(checkpoint / name), self.files[name]
+                found, expected = record_of(checkpoint / name, _PARALLEL_READ_BYTES), self.files[name]
             except _MISSING as error:
                 raise DamagedCheckpoint(f"{name} cannot be read: {error.strerror}") from error
             if found.size != expected.size:
@@ -79,16 +84,17 @@ class Manifest:
                 raise DamagedCheckpoint(f"{name} does not match its checksum")
 
 
-def record_of(path: Path) -> FileRecord:
-    return disk.retry(path, lambda: _read_record(path))
+def record_of(path: Path, bytes_at_once: int = _READ_BYTES) -> FileRecord:
+    return disk.retry(path, lambda: _read_record(path, bytes_at_once))
 
 
-def _read_record(path: Path) -> FileRecord:
+def _read_record(path: Path, bytes_at_once: int) -> FileRecord:
     digest, size = xxhash.xxh3_128(), 0
     with open(path, "rb", buffering=0) as file:
-        while chunk := file.read(1 << 18):
-            digest.update(chunk)
-            size += len(chunk)
+        memory = memoryview(bytearray(min(os.fstat(file.fileno()).st_size + 1, bytes_at_once)))
+        while count := parallel_read.read_at(file.fileno(), memory, size):
+            digest.update(memory[:count])
+            size += count
     return FileRecord(size, digest.hexdigest())
 
 
@@ -98,6 +104,11 @@ def data_file(rank: int) -> str:
 
 def rank_file(rank: int) -> str:
     return f"rank-{rank:05d}.pt"
+
+
+def _writer_of(name: str) -> int:
+    """The first number in a file's name is its rank's."""
+    return int(number[0]) if (number := re.search(r"\d+", name)) else 0
 
 
 def _checksum(content: object) -> str:

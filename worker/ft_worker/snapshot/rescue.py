@@ -19,6 +19,7 @@ from ft_worker.snapshot.buffer import Capture
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import BufferPool
+from ft_worker.snapshot.preallocation import Preallocation
 from ft_worker.snapshot.room import NoRoom
 from ft_worker.state.placement import Layout, Replicas
 
@@ -44,8 +45,11 @@ class Rescue:
         replicas: Replicas,
         device: Device,
         optimizers: Sequence[torch.optim.Optimizer],
+        pausing_saves: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
         self.step_time = 0.0
+        self._pausing_saves = pausing_saves
+        self._preallocation: Preallocation | None = None
         self._pool, self._node, self._replicas, self._device = pool, node, replicas, device
         self._boundary: _Boundary | None = None
         self._step_lock = threading.Lock()  # no optimizer can begin a step while it is held
@@ -57,6 +61,8 @@ class Rescue:
     def at_boundary(self, capture: Capture, layout: Layout, quick_digest: int) -> None:
         """Call it before the boundary's record or snapshot is written."""
         replicas = [capture.tensors[index] for index in layout.replica_indices]
+        if self._preallocation is None and self._node.index == 0:
+            self._preallocation = Preallocation(self._pool, sum(each.nbytes for each in replicas))
         counts = list(map(torch_private.write_count, replicas))
         now = _Boundary(capture, replicas, set(layout.replica_indices), counts, quick_digest, {capture.header.sequence})
         with self._step_lock:
@@ -71,7 +77,8 @@ class Rescue:
         while boundary := self._boundary:
             is_intact = self._is_intact(boundary)
             if is_intact and (sequences := boundary.sequences & self._pool.common_sequences()):
-                return self._write(boundary, max(sequences))
+                with self._pausing_saves():
+                    return self._write(boundary, max(sequences))
             if is_intact:
                 is_hopeless = limit is not None and limit < min(boundary.sequences)
             else:
@@ -84,6 +91,8 @@ class Rescue:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        if self._preallocation:
+            self._preallocation.close()
         client.shut_down(self._connection)
         self._thread.join()
         self._connection.close()

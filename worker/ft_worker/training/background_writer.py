@@ -1,8 +1,9 @@
 """Writes one checkpoint at a time on a side thread while training goes on, and tells the launcher how far it is."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,7 @@ from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.state.divergence import divergence_error
 
 _BETWEEN_REPORTS = 0.5  # seconds
+_LONGEST_PAUSE = 60.0  # a first step, or the fast-forward to it, may take any time
 
 
 class BackgroundWriter:
@@ -26,11 +28,14 @@ class BackgroundWriter:
         self._diverged_attempt = 0
         self._write = _Write(0)
 
-    def start(self, step: int, read: Callable[[], RankSnapshot], when_done: Callable[[bool], None]) -> None:
+    def start(
+        self, step: int, read: Callable[[], RankSnapshot], when_done: Callable[[bool], None], *, is_paused: bool = False
+    ) -> None:
         """All ranks call it, once `wait` has returned. `when_done` is told whether no checkpoint is due any more."""
 
         def work() -> None:
             try:
+                write.wait_while_paused()
                 self._outcome = self._save(read, write)
             except BaseException as error:  # `wait` raises it, or returns it
                 self._outcome = error
@@ -40,10 +45,23 @@ class BackgroundWriter:
                 write.report("saved" if isinstance(self._outcome, Path) else "ended")
                 when_done(isinstance(self._outcome, Path) or write.is_abandoned)
 
-        self._outcome, self._write = None, (write := _Write(step))
+        self._outcome, self._write = None, (write := _Write(step, is_paused))
         # It is a daemon because it waits for the other ranks, of which one may be dead.
         self._thread = threading.Thread(target=work, name="ft-writer", daemon=True)
         self._thread.start()
+
+    def go_on(self) -> None:
+        """End a pause. Waiting for the write does that too."""
+        self._write.may_go_on.set()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Any thread may use it."""
+        (write := self._write).may_go_on.clear()
+        try:
+            yield
+        finally:
+            write.may_go_on.set()
 
     def wait(self) -> Path | SaveFailed | None:
         """Return how the last write ended, which is the same on all ranks."""
@@ -61,6 +79,7 @@ class BackgroundWriter:
 
     def join(self, timeout: float | None) -> bool:
         """Return whether no write is under way any more."""
+        self.go_on()
         if self._thread is not None:
             self._thread.join(timeout)
         return self._thread is None or not self._thread.is_alive()
@@ -100,8 +119,10 @@ class BackgroundWriter:
 class _Write:
     """This rank's part of one checkpoint."""
 
-    def __init__(self, step: int) -> None:
-        self.step = step
+    def __init__(self, step: int, is_paused: bool = False) -> None:
+        self.step, self.may_go_on = step, threading.Event()
+        if not is_paused:
+            self.may_go_on.set()
         self._size = self._written = 0
         self.is_replaceable = self.is_abandoned = False
         self._began = self._reported_at = time.monotonic()
@@ -109,6 +130,14 @@ class _Write:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._began
+
+    def wait_while_paused(self) -> None:
+        """The pause is no part of the time that a save takes."""
+        if not self.may_go_on.is_set():
+            since = time.monotonic()
+            self.may_go_on.wait(_LONGEST_PAUSE)
+            self.may_go_on.set()
+            self._began += time.monotonic() - since
 
     def begin(self, snapshot: RankSnapshot, with_own: bool) -> None:
         """The size is an estimate: a rank writes nothing that a lower one has too."""
@@ -119,6 +148,7 @@ class _Write:
         self.report("writing")
 
     def on_progress(self, count: int) -> None:
+        self.wait_while_paused()
         if self.is_abandoned:
             raise CheckpointError("a later step is saved in its place")
         self._written += count

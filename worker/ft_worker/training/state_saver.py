@@ -78,9 +78,11 @@ class StateSaver:
             client.send({"kind": "earlier_save", "seconds": self.save_seconds})
         self._weights = LiveWeights(self._state, self._replicas.expected, is_trained)
         if self.pool and self._may_rescue:
-            self._rescue = Rescue(self.pool, self.node_client, self._replicas, self._device, self._state.optimizers)
+            optimizers, pausing = self._state.optimizers, self._background.paused
+            self._rescue = Rescue(self.pool, self.node_client, self._replicas, self._device, optimizers, pausing)
         if self._buffers and resumed.unsaved and (buffer := self._buffers.with_sequence(resumed.unsaved)):
-            self._write_from(buffer)
+            # It waits for the first step, but only after one fault, or faults in a row would keep it from the disk.
+            self._write_from(buffer, is_paused=buffer.read().metadata["attempt"] == self._attempt - 1)
 
     @property
     def save_seconds(self) -> float:
@@ -89,6 +91,7 @@ class StateSaver:
 
     def time_step(self) -> None:
         """Call it at each boundary. The launcher learns how long a stop may have to wait for the next."""
+        self._background.go_on()
         before, self._boundary_at = self._boundary_at, time.monotonic()
         if before and self._boundary_at - before > max(_LONG_STEP, _MUCH_LONGER * self._longest_step):
             self._longest_step = self._boundary_at - before
@@ -307,14 +310,14 @@ class StateSaver:
                 what = "the optimizer's state differs" if are_alike[0] else "DDP's parameters differ"
                 client.notice(f"{what} between ranks, so each rank keeps its own copy, and none can rescue it.")
 
-    def _write_from(self, buffer: Buffer) -> None:
+    def _write_from(self, buffer: Buffer, *, is_paused: bool = False) -> None:
         def release(is_settled: bool) -> None:
             if is_settled:
                 buffer.mark_as_saved()
             buffer.is_held = False
 
         buffer.is_held = True
-        self._background.start(buffer.header.step, buffer.read, release)
+        self._background.start(buffer.header.step, buffer.read, release, is_paused=is_paused)
 
 
 def _are_alike(digests_by_rank: list[list[str]]) -> list[bool]:
