@@ -35,3 +35,29 @@ def test_a_small_state_skips_every_second_snapshot_only_if_it_is_costly_and_few_
     assert tuner.interval(
         SnapshotSize(10**6, 10**3, 20, True), SnapshotInterval(1), may_rescue=True
     ) == SnapshotInterval(interval, False)
+
+
+@pytest.mark.parametrize(
+    ("snapshot_bytes", "is_first_attempt", "may_rescue", "expected"),
+    [
+        (10**8, True, True, SnapshotInterval(10, True)),
+        (10**10, True, True, SnapshotInterval(30, True)),  # a minute
+        (10**7, True, True, SnapshotInterval(0, True)),
+        (10**8, False, True, SnapshotInterval(0, True)),
+        (10**8, True, False, SnapshotInterval(0, False)),
+    ],
+)
+def test_records_begin_at_once_and_only_they_can_put_off_a_large_first_snapshot(
+    snapshot_bytes, is_first_attempt, may_rescue, expected
+):
+    tuner = IntervalTuner(0.01, is_first_attempt)
+    tuner.first_step = 2.0
+    assert tuner.interval(SnapshotSize(snapshot_bytes, 10**4, 300, True), SnapshotInterval(), may_rescue) == expected
+
+
+def test_a_first_snapshot_is_put_off_no_longer_once_records_prove_too_costly():
+    tuner = IntervalTuner(0.01, is_first_attempt=True)
+    tuner.steps.append(0.1)
+    tuner.records.append(0.05)
+    interval = tuner.interval(SnapshotSize(10**9, 10**4, 300, True), SnapshotInterval(600, True), may_rescue=True)
+    assert interval == SnapshotInterval(1, False)

@@ -17,7 +17,7 @@ from ft_worker.snapshot.contents import RankSnapshot, pack_opaque
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.header import FORMAT, Header, read_header
 from ft_worker.snapshot.room import allocate_private
-from ft_worker.state.placement import Layout, pieces_in
+from ft_worker.state.placement import Layout, leading_bytes, pieces_in
 
 _EMPTY = Header()
 
@@ -118,6 +118,25 @@ class Buffer:
             self._sequence[0], self._header = header[0], header
             return True
 
+    def write_unmapped(self, capture: Capture, layout: Layout, device: Device, is_valid: Callable[[], bool]) -> bool:
+        """Do as `write` for a buffer that this process writes only once, and a layout with no opaque tensors.
+
+        The kernel fills new pages in two thirds of the time that it takes to clear and map them. And nothing is pinned,
+        which would wait for a device that may be stuck in a collective.
+        """
+        header = Header._make((*capture.header[:4], layout.nbytes, len(capture.data), len(layout.table), 0))
+        self._allocate(self.fd, header.size)
+        self.clear()
+        for position, source in zip(layout.positions, layout.sources(capture.tensors), strict=True):
+            _write_at(self.fd, _bytes_of(source, device), FORMAT.size + position)
+        _write_at(self.fd, memoryview(capture.data + layout.table), FORMAT.size + layout.nbytes)
+        os.pwrite(self.fd, FORMAT.pack(0, *header[1:]), 0)
+        if not is_valid():
+            return False
+        os.pwrite(self.fd, FORMAT.pack(*header)[:8], 0)
+        self._header = header
+        return True
+
     def read(self) -> RankSnapshot:
         header, at = self.header, FORMAT.size + self.header.tensor_bytes
         memory = self._memory if len(self._memory) == os.fstat(self.fd).st_size else _map(self.fd)
@@ -142,6 +161,19 @@ class Buffer:
             self._unpin()
         self._unpin, self._layout, self._targets = None, None, []
         self._memory = self._sequence = memoryview(b"")
+
+
+def _bytes_of(tensor: torch.Tensor, device: Device) -> memoryview:
+    if device.runs_ahead or not (tensor.is_cpu and tensor.is_contiguous()):
+        device.copy([copy := torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")], [tensor])
+        tensor = copy
+    return leading_bytes(tensor, tensor.numel()).numpy().data
+
+
+def _write_at(fd: int, data: memoryview, position: int) -> None:
+    while data:
+        count = os.pwrite(fd, data, position)
+        data, position = data[count:], position + count
 
 
 def _map(fd: int, flags: int = 0) -> memoryview:

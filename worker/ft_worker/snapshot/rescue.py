@@ -148,13 +148,6 @@ class Rescue:
             layout = Layout(capture.tensors, boundary.indices, 0, 1, "rescue")
             capture = capture._replace(header=capture.header._replace(sequence=sequence, is_for_disk=0))
             try:
-                return is_valid() and target.write(capture, layout, _Unpinned(self._device), is_valid)
+                return is_valid() and target.write_unmapped(capture, layout, self._device, is_valid)
             except NoRoom:
                 return False
-
-
-class _Unpinned(Device):
-    """Copies as `device` does, but pins no memory: that waits for the device, which may be stuck in a collective."""
-
-    def __init__(self, device: Device) -> None:
-        self.copy = device.copy  # type: ignore[method-assign]

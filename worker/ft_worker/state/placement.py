@@ -91,6 +91,7 @@ class Layout:
     ) -> None:
         """`replicas` has the indices of the tensors that are the same on all `size` ranks."""
         self.nbytes = 0
+        self.positions: list[int] = []  # of the pieces, in the buffer
         self.replica_indices: list[int] = []
         self.opaque_indices: list[int] = []
         self._signature = list(map(_traits, tensors))
@@ -130,6 +131,7 @@ class Layout:
     def _add(self, tensor: torch.Tensor, index: int, cut: _Cut, offsets: list[int]) -> tuple[list[int], list[int], int]:
         piece, at = tensor if cut is None else _piece(tensor, cut), self.nbytes
         self._pieces.append((index, cut))
+        self.positions.append(at)
         self.nbytes += -(-piece.nbytes // _ALIGNMENT) * _ALIGNMENT
         return offsets, list(piece.shape), at
 

@@ -16,6 +16,9 @@ _SMALL_BYTES, _SMALL_COUNT = 4 << 20, 250
 # With a snapshot at every second step, a fault redoes two only if it comes in the *tail* of a step that is due one:
 # between the optimizer's start and the snapshot's end. With tails up to this part of a step, under 5% of faults do.
 _SHORT_TAIL = 0.09
+# The first snapshots must get their two buffers from the kernel, which takes ten times as long as a copy into them.
+_LARGE_BYTES, _NEW_BYTES_A_SECOND = 64 << 20, 1e9
+_LATEST_FIRST_SNAPSHOT = 60.0  # seconds into the training
 _HYSTERESIS = 1.25  # the ranks agree on a new interval only if it differs by more than this factor
 
 
@@ -110,15 +113,16 @@ class SnapshotSize(NamedTuple):
 class IntervalTuner:
     """Works out from measured times how often a snapshot and a record can be afforded."""
 
-    def __init__(self, budget: float) -> None:
+    def __init__(self, budget: float, is_first_attempt: bool = False) -> None:
         """`budget` is the part of step time that snapshots may take. Records may take as much again."""
-        self.budget = budget
+        self.budget, self._is_first_attempt = budget, is_first_attempt
+        self.first_step = 0.0  # it is slower than the others, and stands in for them until one has been timed
         self.steps, self.snapshots, self.records = (deque[float](maxlen=length) for length in (9, 3, 5))
         self.tails = deque[float](maxlen=9)  # without their snapshots
 
     @property
     def step_time(self) -> float:
-        return statistics.median(self.steps) if self.steps else 0.0
+        return statistics.median(self.steps) if self.steps else self.first_step
 
     def interval(self, size: SnapshotSize, current: SnapshotInterval, may_rescue: bool) -> SnapshotInterval:
         is_small = size.is_cheap and size.tensors <= _SMALL_COUNT
@@ -129,7 +133,21 @@ class IntervalTuner:
         if not can_record and self.step_time:
             cost = min(self.records, default=_estimated_record_time(size))
             can_record = cost <= max(self.budget, 0.01) * self.step_time * (_HYSTERESIS if current.has_records else 1)
+        if may_rescue and can_record and (delay := self._first_snapshot_delay(size)) > 1:
+            return SnapshotInterval(delay, True)
         return SnapshotInterval(boundaries, may_rescue and boundaries != 1 and can_record)
+
+    def _first_snapshot_delay(self, size: SnapshotSize) -> int:
+        """Return after how many boundaries the budget has paid for a large state's buffers, if it has none yet.
+
+        Until then the state that the training began with stands in for a snapshot. After a fault nothing waits: the
+        state may have come from a rescue, whose records are about to be overwritten.
+        """
+        is_new = self._is_first_attempt and not self.snapshots and size.snapshot_bytes > _LARGE_BYTES
+        if not (is_new and self.budget and self.step_time):
+            return 0
+        seconds = min(2 * size.snapshot_bytes / _NEW_BYTES_A_SECOND / self.budget, _LATEST_FIRST_SNAPSHOT)
+        return math.ceil(seconds / self.step_time)
 
     def _has_short_tails(self) -> bool:
         if len(self.tails) != self.tails.maxlen:
@@ -138,7 +156,7 @@ class IntervalTuner:
 
     def _boundaries(self, current: SnapshotInterval) -> int:
         if not (self.budget and self.snapshots and self.step_time):
-            return 0
+            return min(current.boundaries, 1)  # a first snapshot that has been put off is due now
         wanted = math.ceil(statistics.median_low(self.snapshots) / (self.budget * self.step_time))
         is_close = wanted / _HYSTERESIS <= current.boundaries <= wanted * _HYSTERESIS
         return current.boundaries if is_close else max(wanted, 1)

@@ -58,11 +58,11 @@ class StateSaver:
         settings = self._open_pool()
         is_allowed = settings["rescue"] == "on" or (settings["rescue"] == "auto" and not distributed.uses_nccl())
         self._may_rescue = is_allowed and bool(replicas) and self.pool is not None
-        self._tuner = IntervalTuner(settings["snapshot_budget"] / 100)
+        self._attempt = int(os.environ.get(env_vars.ATTEMPT, 0))
+        self._tuner = IntervalTuner(settings["snapshot_budget"] / 100, is_first_attempt=self._attempt == 0)
         self._buffers = self.pool.of(self.node_client.index) if self.pool else None
         self._snapshots = SnapshotWriter(self._buffers, replicas, self._device, self.node_client)
         self._background = BackgroundWriter(checkpoints, self.node_client)
-        self._attempt = int(os.environ.get(env_vars.ATTEMPT, 0))
         self._weights: LiveWeights | None = None
         self._rescue: Rescue | None = None
         self._size: SnapshotSize | None = None
@@ -110,10 +110,8 @@ class StateSaver:
         self._since_snapshot += 1
         if self.interval is None:
             self._first_boundary(step, progress)
-        elif 0 < self.interval.boundaries <= self._since_snapshot:
-            self._copy(step, progress, is_snapshot=True)
-        elif self.interval.has_records:
-            self._copy(step, progress, is_snapshot=False)
+        else:
+            self._copy_due(step, progress, has_snapshot=0 < self.interval.boundaries <= self._since_snapshot)
         self._left_at = time.perf_counter()
 
     def is_slow_next(self) -> bool:
@@ -150,6 +148,8 @@ class StateSaver:
         capture = self._capture(step, progress, labels)
         if buffer := self._snapshots.write_snapshot(capture, has_third_buffer=self._has_third_buffer):
             self._since_snapshot = 0
+            if not self._tuner.snapshots:  # there is no first snapshot to put off any more
+                self._tuner.snapshots.append(self._snapshots.copy_time)
             self._write_from(buffer)
         else:  # with no memory for a copy, training must wait until the live state is on disk
             layout = self._snapshots.layout(capture, "snapshot")
@@ -251,18 +251,26 @@ class StateSaver:
         if self.pool is None:
             self.interval = SnapshotInterval()
             return
+        self._tuner.first_step = time.time() - self._began
         self._update_replicas(self.compare_replicas())
         capture = self._capture(step, progress, None)
         is_cheap = not self._device.runs_ahead and all(map(is_plain, capture.tensors))
         snapshot, record = (self._snapshots.layout(capture, content).nbytes for content in ("snapshot", "record"))
         self._size = SnapshotSize(snapshot, record, len(capture.tensors), is_cheap)
         self.interval = SnapshotInterval(*self._peers.broadcast(self._interval_for(self._size)))
-        if self._tuner.budget or self.interval.has_records:
-            self._copy(step, progress, is_snapshot=bool(self._tuner.budget))
+        is_put_off = self.interval.has_records and self.interval.boundaries > 1
+        self._copy_due(step, progress, has_snapshot=bool(self._tuner.budget) and not is_put_off)
 
     def _interval_for(self, size: SnapshotSize) -> SnapshotInterval:
         may_rescue = self._may_rescue and bool(self._replicas)
         return self._tuner.interval(size, self.interval or SnapshotInterval(), may_rescue)
+
+    def _copy_due(self, step: int, progress: GetProgress, *, has_snapshot: bool) -> None:
+        """The record comes first, so that a rank which dies during the snapshot can still be rescued."""
+        if self.interval and self.interval.has_records:
+            self._copy(step, progress, is_snapshot=False)
+        if has_snapshot:
+            self._copy(step, progress, is_snapshot=True)
 
     def _copy(self, step: int, progress: GetProgress, is_snapshot: bool) -> None:
         self._device.synchronize()  # before the clock starts: this wait is the step's own time
