@@ -40,8 +40,8 @@ def test_a_small_state_skips_every_second_snapshot_only_if_it_is_costly_and_few_
 @pytest.mark.parametrize(
     ("snapshot_bytes", "is_first_attempt", "may_rescue", "expected"),
     [
-        (10**8, True, True, SnapshotInterval(10, True)),
-        (10**10, True, True, SnapshotInterval(30, True)),  # a minute
+        (10**8, True, True, SnapshotInterval(20, True)),
+        (10**10, True, True, SnapshotInterval(60, True)),  # a minute
         (10**7, True, True, SnapshotInterval(0, True)),
         (10**8, False, True, SnapshotInterval(0, True)),
         (10**8, True, False, SnapshotInterval(0, False)),
@@ -51,7 +51,6 @@ def test_records_begin_at_once_and_only_they_can_put_off_a_large_first_snapshot(
     snapshot_bytes, is_first_attempt, may_rescue, expected
 ):
     tuner = IntervalTuner(0.01, is_first_attempt)
-    tuner.first_step = 2.0
     assert tuner.interval(SnapshotSize(snapshot_bytes, 10**4, 300, True), SnapshotInterval(), may_rescue) == expected
 
 

@@ -19,6 +19,7 @@ _SHORT_TAIL = 0.09
 # The first snapshots must get their two buffers from the kernel, which takes ten times as long as a copy into them.
 _LARGE_BYTES, _NEW_BYTES_A_SECOND = 64 << 20, 1e9
 _LATEST_FIRST_SNAPSHOT = 60.0  # seconds into the training
+_STEP_UNTIL_TIMED = 1.0  # seconds
 _HYSTERESIS = 1.25  # the ranks agree on a new interval only if it differs by more than this factor
 
 
@@ -116,20 +117,19 @@ class IntervalTuner:
     def __init__(self, budget: float, is_first_attempt: bool = False) -> None:
         """`budget` is the part of step time that snapshots may take. Records may take as much again."""
         self.budget, self._is_first_attempt = budget, is_first_attempt
-        self.first_step = 0.0  # it is slower than the others, and stands in for them until one has been timed
         self.steps, self.snapshots, self.records = (deque[float](maxlen=length) for length in (9, 3, 5))
         self.tails = deque[float](maxlen=9)  # without their snapshots
 
     @property
     def step_time(self) -> float:
-        return statistics.median(self.steps) if self.steps else self.first_step
+        return statistics.median(self.steps) if self.steps else 0.0
 
     def interval(self, size: SnapshotSize, current: SnapshotInterval, may_rescue: bool) -> SnapshotInterval:
         is_small = size.is_cheap and size.tensors <= _SMALL_COUNT
         boundaries = self._boundaries(current)
         if self.budget and is_small and size.snapshot_bytes <= _SMALL_BYTES:
             return SnapshotInterval(2 if boundaries > 1 and self._has_short_tails() else 1)
-        can_record = is_small and size.record_bytes <= _SMALL_BYTES
+        can_record = (is_small or not self.step_time) and size.record_bytes <= _SMALL_BYTES
         if not can_record and self.step_time:
             cost = min(self.records, default=_estimated_record_time(size))
             can_record = cost <= max(self.budget, 0.01) * self.step_time * (_HYSTERESIS if current.has_records else 1)
@@ -144,10 +144,10 @@ class IntervalTuner:
         state may have come from a rescue, whose records are about to be overwritten.
         """
         is_new = self._is_first_attempt and not self.snapshots and size.snapshot_bytes > _LARGE_BYTES
-        if not (is_new and self.budget and self.step_time):
+        if not (is_new and self.budget):
             return 0
         seconds = min(2 * size.snapshot_bytes / _NEW_BYTES_A_SECOND / self.budget, _LATEST_FIRST_SNAPSHOT)
-        return math.ceil(seconds / self.step_time)
+        return math.ceil(seconds / (self.step_time or _STEP_UNTIL_TIMED))
 
     def _has_short_tails(self) -> bool:
         if len(self.tails) != self.tails.maxlen:

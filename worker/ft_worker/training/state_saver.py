@@ -251,7 +251,6 @@ class StateSaver:
         if self.pool is None:
             self.interval = SnapshotInterval()
             return
-        self._tuner.first_step = time.time() - self._began
         self._update_replicas(self.compare_replicas())
         capture = self._capture(step, progress, None)
         is_cheap = not self._device.runs_ahead and all(map(is_plain, capture.tensors))

@@ -139,18 +139,21 @@ def kept_loader(trainer: Any, key: str) -> Any:
     return None if datasets is None else trainer.get_eval_dataloader()
 
 
-@functools.cache
 def stock_attributes() -> frozenset[str]:
     """Return the names that Trainer has or sets on itself, so that what is left of its attributes is a subclass's."""
     kind = sys.modules["transformers.trainer"].Trainer
-    names = set(dir(kind))
-    for function in filter(inspect.isfunction, vars(kind).values()):
-        for load, store in itertools.pairwise(_instructions(function)):
-            # From Python 3.13 on, one instruction may load two variables.
-            loaded = load.argval[-1:] if isinstance(load.argval, tuple) else (load.argval,)
-            if store.opname == "STORE_ATTR" and loaded == ("self",):
-                names.add(store.argval)
-    return frozenset(names)
+    return frozenset(dir(kind)).union(*map(_set_on_self, filter(inspect.isfunction, vars(kind).values())))
+
+
+@functools.cache
+def _set_on_self(function: Any) -> set[str]:
+    names = set()
+    for load, store in itertools.pairwise(_instructions(function)):
+        # From Python 3.13 on, one instruction may load two variables.
+        loaded = load.argval[-1:] if isinstance(load.argval, tuple) else (load.argval,)
+        if store.opname == "STORE_ATTR" and loaded == ("self",):
+            names.add(store.argval)
+    return names
 
 
 def _instructions(function: Any) -> Iterator[dis.Instruction]:
