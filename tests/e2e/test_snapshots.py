@@ -22,7 +22,7 @@ def test_a_survivor_rescues_the_step_after_a_kill_a_freeze_a_hang_and_an_excepti
     assert "resumed from step 3 (rescued from rank 1)" in job.stderr
 
 
-def test_a_state_of_many_tensors_is_rescued_after_its_first_step_and_after_a_kill_in_a_snapshot(job, clean_outcome):
+def test_a_state_of_many_tensors_is_rescued_in_its_first_steps_and_after_a_kill_in_a_snapshot(job, clean_outcome):
     many = {"net": "for n in range(300): net.register_buffer(f'extra{n}', torch.zeros(1))"}
     many["net"] += "\nnet[0].weight.data = net[0].weight.data.t().contiguous().t()"  # not contiguous
     die_in_snapshot = (
@@ -30,10 +30,10 @@ def test_a_state_of_many_tensors_is_rescued_after_its_first_step_and_after_a_kil
         "def cut_off(*_, **__): dist.barrier(); die() if rank else time.sleep(900)\n"
         "if attempt == 1: SnapshotWriter.write_snapshot = cut_off"
     )
-    at = {"start": die_in_snapshot, "before_backward": "if (attempt, step) == (0, 2): dist.barrier(); rank and die()"}
+    at = {"start": die_in_snapshot, "before_backward": "if (attempt, step) == (0, 3): dist.barrier(); rank and die()"}
     short = {"epochs": 1, "batches": 6, "save_every": None}
     assert job.train(at=many | at, **short).finish().outcome == clean_outcome(at=many, **short)
-    assert resumes(job) == [(1, "rescued"), (2, "rescued")]
+    assert resumes(job) == [(2, "rescued"), (3, "rescued")]
 
 
 def test_with_no_step_in_common_or_a_write_behind_its_back_a_rescue_gives_way_to_a_snapshot(job, clean_outcome):
