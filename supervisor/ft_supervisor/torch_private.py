@@ -11,6 +11,18 @@ from collections.abc import Callable
 
 # What torch imports only when a script makes its first optimizer or DDP module, or saves or loads.
 LAZY_MODULES = ("torch._dynamo", "torch.utils.serialization")
+# What the first `torch.compile` imports, even if it then finds everything in its cache.
+COMPILER_MODULES = ("torch._dynamo.repro.after_dynamo", "torch._inductor.compile_fx")
+# The settings of the compiler that those imports read, so that a script which names one must make them itself.
+READ_BY_COMPILER_MODULES = (
+    *("debug_partitioner", "file_lock_timeout", "post_grad_fusion_options", "distort_benchmarking_result"),
+    *("use_experimental_benchmarker", "use_torch_profiler_benchmarker"),
+)
+
+
+def hash_torchs_source() -> None:
+    """Every key of the compiler's caches has this digest, which a process computes once. It depends on no setting."""
+    sys.modules["torch._inductor.codecache"].torch_key()
 
 
 def route_nvml_queries(through: Callable[[Callable[[], object]], object]) -> None:

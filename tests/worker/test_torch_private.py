@@ -31,6 +31,20 @@ print(len(set(sys.modules) - before))
     assert int(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout) < 20
 
 
+@pytest.mark.long
+def test_the_settings_that_the_compilers_imports_read_are_all_known():
+    program = f"""
+import torch._dynamo
+from torch.utils._config_module import ConfigModule
+read, plain = set(), ConfigModule.__getattr__
+ConfigModule.__getattr__ = lambda module, name: read.add(name.rpartition(".")[2]) or plain(module, name)
+import {", ".join(supervisors.COMPILER_MODULES)}
+print(*(name for name in read if not name.startswith("__")))
+"""
+    read = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True, text=True).stdout.split()
+    assert read and set(read) <= set(supervisors.READ_BY_COMPILER_MODULES)
+
+
 def test_the_supervisors_names():
     assert supervisors.device_count("cpu") >= 1
     assert {"_raw_device_count_nvml", "_raw_device_uuid_nvml"} <= set(

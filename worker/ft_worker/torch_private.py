@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -37,6 +38,9 @@ DCP_METADATA_NAMES = {
 }
 # The functions that `torch.save` names for a plain tensor.
 TENSOR_BUILDERS = {"torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"}
+# The modules that `around_cpp_builds`, `on_cache_artifact` and `around_compiling` are given, once they are imported.
+CPP_BUILDER, ARTIFACT_MANAGER = "torch._inductor.cpp_builder", "torch.compiler._cache"
+FRAME_COMPILER = "torch._dynamo.convert_frame"
 
 
 class Switch(Protocol):
@@ -432,6 +436,73 @@ def around_waits_for_work(switch: Switch, begin: Mark, end: Mark) -> None:
         return result
 
     dist.Work.wait = _as_replacement(wait, original)  # type: ignore[method-assign]
+
+
+def around_cpp_builds(module: Any, around: Callable[[Callable[[str, str], None], str, str], None]) -> None:
+    """Have Inductor run each compiler through `around`, which gets the means to run one, the command and its folder."""
+    original = module.run_compile_cmd
+    module.run_compile_cmd = functools.wraps(original)(lambda cmd_line, cwd: around(original, cmd_line, cwd))
+
+
+class CacheArtifact(NamedTuple):
+    kind: str
+    key: str
+    serialized: bytes  # for `torch.compiler.load_cache_artifacts`
+
+
+def on_cache_artifact(module: Any, callback: Callable[[CacheArtifact], None]) -> None:
+    """Call back with each artifact that torch makes, or finds in its cache.
+
+    `save_cache_artifacts` would do, but of what two calls have collected torch loads only the second's. The script's
+    own call must therefore be the first, and each artifact goes through a manager of its own.
+    """
+    manager = module.CacheArtifactManager
+    original = manager.record_artifact.__func__
+
+    @functools.wraps(original)
+    def record_artifact(cls: Any, artifact_type: str, key: str, content: Any) -> None:
+        original(cls, artifact_type, key, content)
+        own: Any = type("Manager", (manager,), {})
+        with own.with_fresh_cache():
+            original(own, artifact_type, key, content)
+            if saved := own.serialize():
+                callback(CacheArtifact(artifact_type, key, saved[0]))
+
+    manager.record_artifact = classmethod(record_artifact)
+
+
+class CompiledFrame:
+    """A call that dynamo compiles."""
+
+    def __init__(self, code: CodeType, arguments: dict[str, object], closure: object) -> None:
+        self.code, self.arguments, self._closure = code, arguments, closure
+
+    @property
+    def profile(self) -> object:
+        """What dynamo has learnt of the sizes of its arguments. It can be pickled and compared."""
+        return sys.modules["torch._dynamo.pgo"].get_code_state().get(self._id())
+
+    @profile.setter
+    def profile(self, profile: object) -> None:
+        if profile is not None:
+            sys.modules["torch._dynamo.pgo"].get_code_state()[self._id()] = profile
+
+    def _id(self) -> object:
+        kind = sys.modules["torch._dynamo.pgo"].CodeId
+        return kind.make(self.code, self._closure) if hasattr(kind, "closure_hash") else kind.make(self.code)
+
+
+def around_compiling(module: Any, around: Callable[[CompiledFrame], contextlib.AbstractContextManager[None]]) -> None:
+    """Unlike `on_compile_start`, this tells which frame it is, and outlasts `torch.compiler.reset`."""
+    original = module._compile
+
+    @functools.wraps(original)
+    def compile_frame(code: CodeType, *arguments: Any, skip: int = 0, **options: Any) -> Any:
+        _, local_values, _, closure = arguments[:4]
+        with around(CompiledFrame(code, local_values, closure)):
+            return original(code, *arguments, skip=skip + 1, **options)  # the frames that its logs leave out
+
+    module._compile = compile_frame
 
 
 def _as_replacement(function: Any, original: Any) -> Any:

@@ -87,6 +87,9 @@ class Settings:
     huge_pages: _Switch = True
     """Has `malloc` ask for [transparent huge pages](recovery.md#the-speed-of-a-restart) in warm ranks, in which a large
     state is built and freed faster."""
+    compile_once: _Switch = True
+    """Keeps [what `torch.compile` has made](compilation.md) for restarts and for new nodes. `off` leaves torch's
+    compiler and its caches alone."""
     preload: Annotated[tuple[str, ...], values.module_names, "MODULE,..."] = ()
     """Further modules that [the template imports](warm-start.md#what-is-preloaded), whatever the script does before it
     imports them."""

@@ -5,6 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Collection
+from pathlib import Path
 
 from ft_supervisor import network, torch_private
 from ft_supervisor.config.job_spec import JobSpec
@@ -63,7 +64,10 @@ class Node:
         node_timeout = spec.rendezvous.node_timeout if spec.rendezvous else 0.0
         self.rdzv.listeners.append(MembershipLog(self.rdzv, self.stop, log, node_timeout).on_update)
         self.snapshot_service = SnapshotService(
-            spec, self.rdzv, lambda text: self.loop.call_soon(lambda: log.warn(text))
+            spec,
+            self.rdzv,
+            Path(environment.common[env_vars.SOCKET]).parent,
+            lambda text: self.loop.call_soon(lambda: log.warn(text)),
         )
         self.saves = SaveWatch(self.stop, self.rdzv, self.snapshot_service, self.living_ranks, self.loop, log)
         self.health = HealthChecker(spec, self.loop, log)
@@ -83,7 +87,7 @@ class Node:
             reason = f"this node cannot listen as {rdzv.connector.address}: {error}."
             raise RendezvousClosed(exit_codes.BAD_INPUT, reason) from None
         rdzv.snapshot_port = listener.getsockname()[1]
-        transport.serve(listener, self.snapshot_service.named)
+        transport.serve(listener, self.snapshot_service.named, self.snapshot_service.compiled)
 
     def living_ranks(self) -> list[Rank]:
         return self.group.living if self.group else []

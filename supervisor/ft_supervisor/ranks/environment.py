@@ -79,6 +79,7 @@ class Environment:
             env_vars.SEED: str(node.seed),
             env_vars.ATTEMPT: str(node.attempt),
             env_vars.RANK: str(node.first_rank + rank),
+            env_vars.LOCAL_RANK: str(rank),
         }
 
 
@@ -98,6 +99,7 @@ def _startup(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     has_faults = bool(spec.settings.inject)
     features = [*sorted(spec.settings.adapters), *["trace"] * (env_vars.DRILL_FOLDER in inherited)]
     features += ["probe"] * (spec.settings.hang_detection or has_faults)
+    features += ["compile"] * spec.settings.compile_once
     if spec.settings.hang_detection and spec.settings.stragglers != "off":
         features += ["waits", *["nccl-waits"] * spec.settings.time_nccl_waits]
     path = os.pathsep.join(filter(None, [env_vars.STARTUP_PATH, inherited.get("PYTHONPATH")]))

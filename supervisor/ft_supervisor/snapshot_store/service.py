@@ -22,6 +22,7 @@ from ft_supervisor.processes.loop import in_background
 from ft_supervisor.ranks.message_server import Request
 from ft_supervisor.rendezvous.handler import RendezvousHandler
 from ft_supervisor.snapshot_store.cache import SHARED_MEMORY, SnapshotCache
+from ft_supervisor.snapshot_store.compiled import CompiledFiles
 from ft_supervisor.snapshot_store.transport import Connection, Mirror
 from ft_worker.checkpoint.folder import entries
 from ft_worker.checkpoint.lock import FolderLock
@@ -31,14 +32,19 @@ from ft_worker.protocol import ipc, messages
 _T = TypeVar("_T")
 _Reply = tuple[messages.FolderReply | None, list[int]]  # with descriptors, which are closed once they have been sent
 _LOCK_CHECK_INTERVAL = 1.0
+_MAX_PEERS_ASKED = 4
 _DISK_TIMEOUT = 0.5  # how long the event loop waits for a disk that may hang
 
 
 class SnapshotService:
-    def __init__(self, spec: JobSpec, rdzv: RendezvousHandler, warn: Callable[[str], None]) -> None:
-        """`warn` is called from other threads."""
+    def __init__(self, spec: JobSpec, rdzv: RendezvousHandler, folder: Path, warn: Callable[[str], None]) -> None:
+        """`folder` is the launcher's private one. `warn` is called from other threads."""
         self.caches: tuple[SnapshotCache, ...] = ()  # replaced and never changed, since threads read it
         self._spec, self._rdzv, self._warn = spec, rdzv, warn
+        self.compiled = CompiledFiles(folder)
+        self._fetching_compiled: futures.Future[None] | None = None
+        self._last_attempt = -1  # in which this node ran ranks
+        self._is_new = False  # it ran none in the attempt before this one
         self._job: str | None = None
         self._held_before: tuple[SnapshotCache, ...] = ()
         self._mirror: Mirror | None = None
@@ -58,6 +64,8 @@ class SnapshotService:
                 cache.release()
                 cache.lock.release()
         self._held_before = self.caches
+        self._is_new |= job.attempt > self._last_attempt + 1
+        self._last_attempt = job.attempt
         following = job.members[((job.group_rank_of(self._rdzv.this_node.id) or 0) + 1) % len(job.members)]
         neighbour = following if len(job.members) > 1 else None
         if self._mirror is None or self._mirror.neighbour != neighbour:
@@ -99,6 +107,8 @@ class SnapshotService:
             request.send_reply(self._snapshot_settings(message["world_size"]))
         elif message["kind"] == "lock_folder":
             request.send_reply(self._claim(message["folder"], (request.attempt, request.rank)))
+        elif message["kind"] == "await_compiled":
+            _reply_in_background(request.keep_connection(), functools.partial(_wait_for, self._fetching_compiled))
         elif (cache := self._find(message["folder"])) is None:
             if message["kind"] not in ("release_buffers", "prune_snapshots"):
                 raise ValueError("it asks for buffers that this job does not have")
@@ -145,6 +155,10 @@ class SnapshotService:
             cache.release()
         cache.claims = frozenset({claim, *(each for each in cache.claims if each[0] == claim[0])})
         cache.was_removed = False
+        if self._is_new and self._spec.settings.compile_once:  # now, since a drained node leaves after the resume
+            job, self._is_new = self._rdzv.job_state, False
+            peers = [each for each in (*job.former_members, *job.members) if each.id != self._rdzv.this_node.id]
+            self._fetching_compiled = in_background("compiled", lambda: self._fetch_compiled(cache, peers))
         if not self._is_watching:
             self._is_watching = True
             in_background("locks", self._watch_locks)
@@ -183,6 +197,22 @@ class SnapshotService:
         except (OSError, OverflowError, ValueError) as error:  # the last two for a port or address that cannot be one
             problem = f"{address or 'this node'}, port {port}: {getattr(error, 'strerror', None) or error}"
             return messages.FetchSnapshotReply(problem=problem), []
+
+    def _fetch_compiled(self, cache: SnapshotCache, peers: Sequence[NodeDesc]) -> None:
+        """Take the files of the first peer that has any. Others may be new too."""
+        problem, has_any = "", False
+        for node in peers[:_MAX_PEERS_ASKED]:
+            try:
+                with contextlib.closing(Connection.to(node.address, node.snapshot_port, cache)) as connection:
+                    for name, content in connection.compiled(cache):
+                        has_any = True
+                        self.compiled.add(name, content)
+                if has_any:
+                    return
+            except (OSError, ValueError) as error:
+                problem = f"what node {node.name} has compiled cannot be had: {error}. This node compiles it again."
+        if has_any:  # else the job may compile nothing at all
+            self._warn(problem)
 
     def _close_fetched(self) -> None:
         with self._fetching:
@@ -225,6 +255,11 @@ def _list_snapshots(cache: SnapshotCache, this_node: NodeDesc, former_members: S
             found.append((node, connection.inventory()))
     nodes: list[object] = [each._replace(address=node.address, port=node.snapshot_port) for node, each in found]
     return messages.ListSnapshotsReply(nodes=nodes), []
+
+
+def _wait_for(work: futures.Future[None] | None) -> _Reply:
+    futures.wait([work] if work else [])
+    return None, []
 
 
 def _confirm_lock(cache: SnapshotCache) -> _Reply:

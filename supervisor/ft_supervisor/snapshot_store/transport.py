@@ -1,11 +1,13 @@
 """Sends snapshots between the launchers of a job: when one asks, and as a mirror on the next node.
 
 Both ends of a connection first prove that they know the folder's secret, which never travels. What follows the proof
-is neither encrypted nor signed, like the job's own collectives.
+is neither encrypted nor signed, like the job's own collectives. Only what the ranks have compiled is signed, since it
+is code.
 """
 
 import contextlib
 import functools
+import hashlib
 import hmac
 import json
 import os
@@ -14,16 +16,18 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
 from ft_supervisor.policy.updates import NodeDesc
 from ft_supervisor.processes.loop import in_background
 from ft_supervisor.snapshot_store.cache import SnapshotCache
+from ft_supervisor.snapshot_store.compiled import CompiledFiles
 from ft_worker.snapshot.header import Inventory, parts_of
 
 _MAX_MIRRORED = 8 << 20  # bytes of one rank's own state
+_MAX_COMPILED = 2 << 30  # bytes of one file
 _LENGTH = struct.Struct("!Q")
 _NONCE = _NAME = _PROOF = 32
 _TIMEOUT = 5.0
@@ -83,7 +87,16 @@ class Connection:
     def mirror(self, world_size: int, slot: int, data: bytes) -> None:
         self._send(["mirror", world_size, slot], data)
 
-    def serve(self, cache: SnapshotCache) -> None:
+    def compiled(self, cache: SnapshotCache) -> Iterator[tuple[str, bytes]]:
+        """Yield the name and content of each file that the node's ranks have compiled."""
+        self._send(["compiled", nonce := secrets.token_hex(_NONCE)])
+        while name := json.loads(self._receive()):
+            content, signature = self._receive(_MAX_COMPILED), self._receive()
+            if not hmac.compare_digest(signature, _signature(cache, nonce, str(name), content)):
+                raise PermissionError("a file was changed on the way")
+            yield str(name), content
+
+    def serve(self, cache: SnapshotCache, compiled: CompiledFiles | None) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._socket.settimeout(None)
         while True:
@@ -94,6 +107,10 @@ class Connection:
                     self._send_buffer(cache, sequence, rank, with_replicas)
                 case ["mirror", int(world_size), int(slot)]:
                     cache.add_mirrored(world_size, slot, self._receive())
+                case ["compiled", str(nonce)]:
+                    for name, content in compiled.read() if compiled else ():
+                        self._send(name, content, _signature(cache, nonce, name, content))
+                    self._send(None)
                 case _:
                     return
 
@@ -126,9 +143,9 @@ class Connection:
         frames = [json.dumps(message).encode(), *more]
         self._socket.sendall(b"".join(part for frame in frames for part in (_LENGTH.pack(len(frame)), frame)))
 
-    def _receive(self) -> bytes:
+    def _receive(self, limit: int = 3 * _MAX_MIRRORED) -> bytes:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        if length > 3 * _MAX_MIRRORED:
+        if length > limit:
             raise ConnectionError("it has sent more than a launcher would")
         return self._read(length)
 
@@ -141,7 +158,9 @@ class Connection:
         return bytes(data)
 
 
-def serve(listener: socket.socket, find: Callable[[str], SnapshotCache | None]) -> None:
+def serve(
+    listener: socket.socket, find: Callable[[str], SnapshotCache | None], compiled: CompiledFiles | None = None
+) -> None:
     """Answer on threads, for as long as the launcher lives. `find` takes a cache's name."""
     unauthenticated = threading.Semaphore(_MAX_UNAUTHENTICATED)
 
@@ -151,7 +170,7 @@ def serve(listener: socket.socket, find: Callable[[str], SnapshotCache | None]) 
                 cache = (connection := Connection(accepted)).authenticate(find)
             finally:
                 unauthenticated.release()
-            connection.serve(cache)
+            connection.serve(cache, compiled)
 
     def accept() -> None:
         while unauthenticated.acquire():
@@ -167,6 +186,10 @@ def serve(listener: socket.socket, find: Callable[[str], SnapshotCache | None]) 
 
 def _proof(cache: SnapshotCache, role: bytes, nonces: bytes) -> bytes:
     return hmac.digest(cache.lock.secret, role + nonces, "sha256")
+
+
+def _signature(cache: SnapshotCache, nonce: str, name: str, content: bytes) -> bytes:
+    return _proof(cache, b"file", json.dumps([nonce, name]).encode() + hashlib.sha256(content).digest())
 
 
 class Mirror:

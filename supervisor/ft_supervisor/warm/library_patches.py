@@ -29,6 +29,7 @@ class LibraryPatches:
         self._is_in_template, self._users_choice = True, os.environ.get(_ASK_NVML)
         os.environ[_ASK_NVML] = "1"
         when_imported("torch.cuda", lambda _: torch_private.route_nvml_queries(self._ask))
+        when_imported(torch_private.COMPILER_MODULES[-1], lambda _: torch_private.hash_torchs_source())
 
     def become_rank(self) -> None:
         self._is_in_template = False

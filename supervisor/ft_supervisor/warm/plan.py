@@ -21,6 +21,7 @@ from ft_worker.startup import script
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _WITH_TORCH = ("torch", "torchmetrics", *_LIGHTNING, "accelerate", "peft")
 _KNOWN_LIBRARIES = {*_WITH_TORCH, "numpy", "transformers", "datasets", "wandb", "ft_worker"}
+_COMPILES = re.compile(r"torch[._-]compile\b|(?:model|net|module)\.compile\(")
 # The beginnings of variables that torch reads when it uses them, and never while it is imported.
 READ_ON_USE = (
     *("CUDA_VISIBLE_DEVICES", "CUBLAS_WORKSPACE_CONFIG", "NCCL_", "TORCH_NCCL_", "GLOO_", "TORCH_HOME"),
@@ -54,6 +55,8 @@ def make_plan(spec: JobSpec, python_path: str) -> Plan:
     spelled = re.findall(r"\b(?:PY)?TORCH\w+", configuration + text_of(reader.files)) if is_torch_first else None
     unasked = [*torch_private.LAZY_MODULES] if with_torch or "transformers" in reader.imports else []
     unasked += ["ft_worker.Run"] if {*_LIGHTNING, "transformers.Trainer"} & {*with_torch} else []  # for our adapters
+    if unasked and spec.settings.compile_once and _may_preload_compiler(configuration + text_of(reader.files)):
+        unasked += torch_private.COMPILER_MODULES
     missing = [name for name in named if not ((found := reader.find(top_of(name))) and is_library(found))]
     for name in (*unasked, *(name for name in named if name not in missing)):
         reader.add_import(name)
@@ -70,6 +73,10 @@ def make_plan(spec: JobSpec, python_path: str) -> Plan:
         imports.append(each)
     imports += [Import(name, why_not="--ft-preload names it, but it is not an installed library") for name in missing]
     return Plan(imports, reader.first_folders)
+
+
+def _may_preload_compiler(text: str) -> bool:
+    return bool(_COMPILES.search(text)) and not any(name in text for name in torch_private.READ_BY_COMPILER_MODULES)
 
 
 def _configuration(script: str, arguments: Sequence[str]) -> str:

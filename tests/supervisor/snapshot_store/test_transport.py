@@ -5,11 +5,13 @@ import os
 import socket
 import types
 
+import pytest
 import torch
 
 from ft_supervisor.policy.updates import NodeDesc
 from ft_supervisor.snapshot_store import transport
 from ft_supervisor.snapshot_store.cache import SnapshotCache
+from ft_supervisor.snapshot_store.compiled import CompiledFiles
 from ft_worker.snapshot.buffer import Buffer, Capture
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.header import Header
@@ -54,3 +56,20 @@ def test_a_node_that_has_the_replicas_fetches_only_a_ranks_own_state(tmp_path):
         torch.testing.assert_close(each.read().own, state, rtol=0, atol=0)
         each.close()
     cache.release()
+
+
+def test_compiled_files_reach_a_peer_only_whole_and_signed(tmp_path):
+    cache, other = (SnapshotCache(tmp_path, types.SimpleNamespace(secret=each)) for each in (b"secret", b"other"))
+    here, name = CompiledFiles(tmp_path / "here"), f"0/{'a' * 64}.artifact"
+    here.add(name, b"code")
+    (tmp_path / "here" / "compiled" / f"{name}.1234abcd").write_bytes(b"being written")
+    listener = socket.create_server(("127.0.0.1", 0))
+    transport.serve(listener, lambda _: cache, here)
+    with contextlib.closing(transport.Connection.to(*listener.getsockname(), cache)) as connection:
+        assert list(connection.compiled(cache)) == [(name, b"code")]
+        with pytest.raises(PermissionError, match="changed on the way"):
+            next(connection.compiled(other))
+    with pytest.raises(ConnectionError):
+        transport.Connection.to(*listener.getsockname(), other)
+    with pytest.raises(ValueError, match="no rank would write"):
+        here.add(f"../{name}", b"code")

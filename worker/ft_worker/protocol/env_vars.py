@@ -9,6 +9,7 @@ JOB = "FT_SUPERVISOR_JOB"
 SOCKET = "FT_SUPERVISOR_SOCKET"
 ATTEMPT = "FT_SUPERVISOR_ATTEMPT"
 RANK = "FT_SUPERVISOR_RANK"  # scripts overwrite RANK, so the launcher keeps its own number for a rank apart
+LOCAL_RANK = "FT_SUPERVISOR_LOCAL_RANK"
 GOES_ON = "FT_SUPERVISOR_GOES_ON"
 SEED = "FT_SUPERVISOR_SEED"
 RESUME_ANYWAY = "FT_RESUME_ANYWAY"  # under another launcher, users set it themselves
@@ -19,7 +20,7 @@ STARTUP_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__fi
 
 
 def features() -> list[str]:
-    """Return the adapters that are on, "probe", "waits" and "nccl-waits" to time those, and "trace" in a drill."""
+    """Return the adapters that are on, "probe", "compile", "waits" and "nccl-waits", and "trace" in a drill."""
     return os.environ.get(FEATURES, "").split()
 
 

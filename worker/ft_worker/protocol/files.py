@@ -9,6 +9,9 @@ import zlib
 FINISHED = "finished"  # it is there once the job's script has run to its end
 LAUNCH = "launch.json"  # its "run_id" is what `--ft-run-id` takes to go on with the job
 
+# In the folder of the launcher's socket. It has a folder for each of the node's ranks, with what that has compiled.
+COMPILED = "compiled"
+
 
 def open_private(path: str, flags: int) -> int:
     """An `opener` for a file that only its owner can read, since a digest of a short secret is as good as that."""

@@ -249,6 +249,10 @@ class PruneSnapshots(_AboutFolder):  # of the snapshots from earlier attempts, o
     sequence: int
 
 
+class AwaitCompiled(TypedDict):  # the reply comes once a new node has what a peer has compiled, or has given up
+    kind: Literal["await_compiled"]
+
+
 # On the connection that "offer_rescue" has opened.
 
 
@@ -357,7 +361,7 @@ Report = Began | Resumed | Saved | SaveFailed | Text  # what the user is told
 SaveMessage = Saving | Duration | AdviseOnSave
 StartupMessage = SourceList | CheckSource | NameProcess
 BufferMessage = OpenBuffers | ReleaseBuffers | RegisterRanks | ListSnapshots | FetchSnapshot | PruneSnapshots
-FolderMessage = LockFolder | GetSnapshotSettings | Diverged | BufferMessage
+FolderMessage = LockFolder | GetSnapshotSettings | Diverged | AwaitCompiled | BufferMessage
 ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | GiveUp | FaultDue
 RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | FolderMessage  # all that the launcher receives
 FolderReply = LockReply | SnapshotSettings | DivergedReply | ListSnapshotsReply | FetchSnapshotReply

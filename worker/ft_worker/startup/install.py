@@ -14,6 +14,7 @@ from ft_worker.startup.import_callbacks import when_imported
 
 _FEATURE_MODULES = {
     "probe": "ft_worker.probe.probe",
+    "compile": "ft_worker.compilation",
     "trace": "ft_worker.faults.trace",
     **{name: f"ft_worker.adapters.{name}" for name in env_vars.ADAPTERS},
 }
