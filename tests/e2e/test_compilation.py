@@ -51,6 +51,7 @@ def test_a_restart_compiles_for_the_same_dynamic_sizes(job, sizes, expected):
     assert not job.events("warning")
 
 
+@pytest.mark.long
 def test_a_spare_gets_the_dynamic_sizes_from_its_peer(nodes):
     settings = {"backend": "noting", "sizes": [4, 5, 6, 7, 8, 9], "pause": 5}
     nodes.will_run("--nnodes=2", *EVERY_STEP, COMPILED, json.dumps(settings))

@@ -103,3 +103,58 @@ def test_an_unchanged_scripts_redone_steps_are_told_from_its_optimizers(job):
     assert [(each["cause"], each["step"], each["steps_redone"]) for each in report["faults"]] == [("exit", 307, 7)]
     assert report["step"] == 400 and 0 < report["goodput"] < 1
     assert len(job.events("steps")) <= 4 + 4 * report["wall_time"]
+
+
+SLOW_PLACES = """
+    import os, time, torch, torch.distributed as dist
+    import ft_worker as ft
+
+    def read_data(key):
+        time.sleep(0.3)
+
+    def main():
+        time.sleep(0.2)  # set-up
+        dist.init_process_group("gloo")
+        read_data(key="hunter2") if dist.get_rank() == 1 else None  # or hunter3
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters())
+        {enter}
+            for step in {steps}:
+                time.sleep(0.2 * (step < 2))
+                model(torch.ones(1)).backward()
+                optimizer.step()
+                while step == 1 and not os.path.exists("go"):
+                    time.sleep(0.01)
+
+    main()
+    os._exit(0)
+"""
+UNDER_RUN = {
+    "enter": "with ft.Run('saved', {'model': model, 'optimizer': optimizer}) as run:",
+    "steps": "run.batches([0, 1, 2])",
+}
+
+
+@pytest.mark.parametrize("is_managed", [True, False], ids=["Run", "unchanged"])
+def test_a_restart_is_split_into_stages_and_lines_and_what_to_move_is_named(job, is_managed):
+    script = SLOW_PLACES.format(**UNDER_RUN if is_managed else {"enter": "if True:", "steps": "range(3)"})
+    job.start("--max-restarts=1", job.write("train.py", script)).wait_for_event("start_timed", attempt=0)
+    job.signal_rank(0)
+    job.wait_for_event("start_timed", attempt=1)
+    job.go_on().finish()
+    first, restart = report_of(job)["starts"]
+    assert [(each["is_restart"], each["is_managed"]) for each in (first, restart)] == [
+        (False, is_managed),
+        (True, is_managed),
+    ]
+    assert {(each["line"], each["stage"]) for each in first["lines"]} >= {
+        (9, "setup"),
+        (11, "model"),
+        (16, "first_step"),
+    }
+    assert (restart["rank"], restart["setup_end"]["line"]) == (1, 10)
+    assert restart["total"] == pytest.approx(sum(restart["seconds"].values())) and restart["seconds"]["launcher"] > 0
+    assert (restart["seconds"]["load"] > 0) == is_managed
+    moved = [(each["line"], each["code"]) for each in restart["lines"] if each["can_move"]]
+    assert (11, 'read_data(key="...") if dist.get_rank() == 1 else None') in moved and 12 not in dict(moved)
+    assert "hunter" not in (job.folder / "logs" / "events.jsonl").read_text()

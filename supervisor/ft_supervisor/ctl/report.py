@@ -39,7 +39,9 @@ def _as_json(fields: dict[str, object]) -> Iterator[str]:
     for index, (key, value) in enumerate(fields.items()):
         yield f"{',' if index else '{'}\n {json.dumps(key)}: "
         if value and (isinstance(value, Spool) or (isinstance(value, list) and key == "warnings")):
-            yield from (f"{',' if place else '['}\n  {json.dumps(vars(each))}" for place, each in enumerate(value))
+            yield from (
+                f"{',' if place else '['}\n  {json.dumps(each, default=vars)}" for place, each in enumerate(value)
+            )
             yield "\n ]"
         else:
             yield json.dumps(value, default=list)

@@ -73,6 +73,19 @@ class RankEvidence(Struct):
     threads: list[Thread]  # the main one first
 
 
+class ScriptLine(Struct):
+    file: str
+    number: int
+    text: str  # without its strings
+
+
+class TimedLine(Struct):
+    line: ScriptLine
+    stage: str
+    seconds: Seconds
+    can_move: bool
+
+
 class HealthCheck(Struct):
     name: str
     verdict: str
@@ -274,6 +287,26 @@ class Steps(Event, tag="steps"):
     median: Seconds | None  # of one step
     longest: Seconds | None  # of one step
     paused: Seconds  # the [time in pauses](report.md#where-the-time-went)
+
+
+class StartTimed(Event, tag="start_timed"):
+    """[Where the time went](report.md#where-a-restarts-time-goes) until the end of the attempt's first step."""
+
+    rank: int  # of this node's, the one that the others have waited for
+    ago: Seconds  # from the end of that step to this event
+    setup: Seconds
+    group: Seconds
+    model: Seconds
+    load: Seconds
+    first_step: Seconds
+    lines: list[TimedLine]  # the slowest of each stage, and whether they may be moved into the set-up
+    setup_end: ScriptLine | None  # the line that ends the set-up
+    is_managed: bool  # `Run` or an adapter resumes the state
+
+    @property
+    def time_alone(self) -> float:
+        """In the rest, a rank may only have waited for others."""
+        return self.setup + sum(each.seconds for each in self.lines if each.can_move)
 
 
 class Straggler(Event, tag="straggler"):

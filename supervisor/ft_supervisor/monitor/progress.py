@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ft_supervisor.events import schema
 from ft_supervisor.events.log import EventLog
+from ft_supervisor.monitor.start_log import StartLog
 from ft_supervisor.monitor.straggler_detector import StragglerDetector
 from ft_supervisor.node.node import Node
 from ft_supervisor.ranks.group import RankGroup
@@ -27,16 +28,18 @@ class ProgressMonitor:
         self._node = node
         self._group: RankGroup | None = None
         self._steps, self._stragglers = StepLog(node.log), StragglerDetector(node)
+        self._start = StartLog(node.log)
         node.loop.after(_PERIOD, self._read)
 
     def begin(self, group: RankGroup) -> None:
-        self._group, self._steps = group, StepLog(self._node.log)
+        self._group, self._steps, self._start = group, StepLog(self._node.log), StartLog(self._node.log)
         self._stragglers.begin()
 
     def end(self) -> None:
         """Call it once the ranks are gone."""
         if self._group is not None:
             self._steps.flush(self._group.all_ranks)
+            self._start.read(self._group.all_ranks, is_last_chance=True)
         self._group = None
         self._stragglers.end()
 
@@ -46,6 +49,7 @@ class ProgressMonitor:
         if self._group is None:
             return
         steps.read(self._group.all_ranks, node.rdzv.is_leader)
+        self._start.read(self._group.all_ranks)
         stats = self._stragglers.check(self._group.trainers, steps.last.step if steps.last else None)
         if node.log.send_sample and steps.last:
             at = time.time() - _age(steps.last)

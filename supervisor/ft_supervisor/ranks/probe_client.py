@@ -14,7 +14,7 @@ from ft_supervisor.policy.samples import Collective, StackSample, ThreadStack
 from ft_supervisor.processes.loop import Loop
 from ft_supervisor.ranks.message_server import MessageParser
 from ft_worker.protocol import ipc, slot
-from ft_worker.protocol.messages import FromProbe, PendingCollective, ProbeSample, ToProbe
+from ft_worker.protocol.messages import FromProbe, PendingCollective, ProbeSample, StartTimed, ToProbe
 from ft_worker.protocol.slot import Cell, Slot
 
 
@@ -38,6 +38,7 @@ class ProbeClient:
     def __init__(self, connection: socket.socket, loop: Loop, warn_once: Callable[[str], None]) -> None:
         self.stack_sample: StackSample | None = None  # the last answer, however old
         self.thread: int | None = None  # the native id of the probe's own
+        self.start: StartTimed | None = None
         self.is_awaited, self.is_open = False, True
         self._connection, self._loop, self.warn_once = connection, loop, warn_once
         self._has_failed = False
@@ -85,6 +86,8 @@ class ProbeClient:
         else:
             if message["kind"] == "probe_failed":
                 self._fail(message["reason"])
+            elif message["kind"] == "start_timed":
+                self.start = message
             else:
                 self._keep_sample(message)
 

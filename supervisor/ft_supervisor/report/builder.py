@@ -15,6 +15,7 @@ from ft_supervisor.report import model
 from ft_supervisor.report.history import Attempt, Launch, Stretch, attempts_in
 from ft_supervisor.report.model import ChangeEntry, FaultEntry, Report, StragglerEntry, Totals, WarningEntry
 from ft_supervisor.report.spool import Spool
+from ft_supervisor.report.starts import StartEntry, start_entry
 from ft_supervisor.report.timeline import Span, Timeline, Use
 
 MAX_CHART_ROWS = 32
@@ -120,7 +121,7 @@ class _Builder:
         self._timeline, self._charts, self._totals = Timeline(first.started), ChartData(), Totals()
         self._pending: list[tuple[int, Attempt]] = []  # with their launches' numbers
         self._faults, self._changes = Spool[FaultEntry](), Spool[ChangeEntry]()
-        self._stragglers = Spool[StragglerEntry]()
+        self._stragglers, self._starts = Spool[StragglerEntry](), Spool[StartEntry]()
         self._nodes, self._read_nodes = set[str](), set[str]()
         self._step_times = Counter[float]()
         self._step: int | None = None
@@ -172,6 +173,7 @@ class _Builder:
             faults=self._faults,
             stragglers=self._stragglers,
             changes=self._changes,
+            starts=self._starts,
             warnings=listed,
             earlier_warnings=earlier,
         )
@@ -179,6 +181,7 @@ class _Builder:
 
     def _count(self, attempt: Attempt) -> None:
         stretches = self._timeline.stretches[attempt]
+        self._starts.extend(filter(None, [start_entry(attempt, self._launches - 1, self._restart_began(attempt))]))
         self._pending.append((self._launches - 1, attempt))
         self._charts.add_attempt(self._launches, attempt, stretches)
         self._stragglers.extend(model.straggler_entries(attempt, self._timeline, self._launches - 1))
@@ -194,6 +197,13 @@ class _Builder:
             if each.seconds:
                 is_exact = len(self._step_times) < _MAX_STEP_TIMES
                 self._step_times[each.median if is_exact else float(f"{each.median:.3g}")] += each.steps
+
+    def _restart_began(self, attempt: Attempt) -> float | None:
+        """Return when the fault of the attempt before was named, or else when its last step ended."""
+        for launch, before in self._pending[-1:]:
+            if (launch, before.number) == (self._launches - 1, attempt.number - 1):
+                return self._timeline.costs[before].began + self._timeline.costs[before].detection
+        return None
 
     def _make_entries(self, count: int) -> None:
         """Make the fault and change entries of the first `count` pending attempts."""

@@ -86,6 +86,9 @@ class Attempt:
     size: int = 0  # the number of ranks. 0 if no log tells
     fault: schema.Fault | None = None
     resumed: schema.Began | schema.Resumed | None = None
+    start: schema.StartTimed | None = None  # of the node that the others have waited for
+    is_after_setup: bool = True  # on all its nodes
+    why_setup_repeated: str | None = None
     silences: dict[str, float] = field(default_factory=dict)  # after which these nodes were taken for lost
     draining: set[str] = field(default_factory=set)
     by_node: dict[tuple[str, bool], StepSeries] = field(default_factory=dict)  # and by whether `Run` has counted them
@@ -113,6 +116,10 @@ class Attempt:
             # Of a script's several Runs, the one that the fault interrupted has `after_fault`.
             case schema.Resumed() | schema.Began() if not self.resumed or event.after_fault is not None:
                 self.resumed = event
+            case schema.StartTimed() if not self.start or event.time_alone > self.start.time_alone:
+                self.start = event
+            case schema.SetupRepeated() if not self.start:  # else it is about the next attempt
+                self.why_setup_repeated = event.reason
             case schema.Stall():
                 self.stalls[event.node] += 1
             case schema.Straggler():
@@ -169,6 +176,7 @@ class _Launcher:
     attempt: int = -1  # the last in which it did
     members: list[str] = field(default_factory=list)
     size: int = 0
+    why_setup_repeated: str | None = None  # the last reason, since each is logged only once
     end: JobEnded | None = None
     is_out: bool = False  # the others have gone on without it
 
@@ -191,6 +199,8 @@ class _Grouper:
                 self._start_attempt(launcher, event, position)
             case JobEnded():
                 launcher.end = event
+            case schema.SetupRepeated():
+                launcher.why_setup_repeated = event.reason
             case schema.Membership():
                 launcher.members, launcher.size = event.members, event.ranks
             case schema.Joined() | schema.NodeLeft() | schema.NodeLost():
@@ -261,6 +271,9 @@ class _Grouper:
             self._attempts[launch, number] = attempt
             launch.attempts.append(attempt)
         attempt.ranks |= dict.fromkeys(range(first, first + len(event.pids)), event.node)
+        if not event.is_after_setup:
+            attempt.is_after_setup = False
+            attempt.why_setup_repeated = attempt.why_setup_repeated or launcher.why_setup_repeated
 
     def _place(self, launcher: _Launcher, number: int, first_rank: int) -> None:
         """Add it to the latest launch, if that has room for its first attempt. Otherwise it begins one."""

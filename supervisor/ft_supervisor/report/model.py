@@ -11,6 +11,7 @@ from ft_supervisor.events import schema
 from ft_supervisor.events.console import describe_fault, describe_stall, native_lines
 from ft_supervisor.report.history import Attempt
 from ft_supervisor.report.spool import Spool
+from ft_supervisor.report.starts import StartEntry
 from ft_supervisor.report.timeline import USES, Span, Timeline, Use
 
 _MAX_WARNING_TEXTS = 1000
@@ -95,6 +96,7 @@ class Report:
     faults: Spool[FaultEntry]
     stragglers: Spool[StragglerEntry]
     changes: Spool[ChangeEntry]
+    starts: Spool[StartEntry]
     warnings: list[WarningEntry]
     earlier_warnings: int  # where there are too many to list
 

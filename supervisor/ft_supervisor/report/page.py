@@ -8,6 +8,7 @@ from ft_supervisor.report import charts, phrases
 from ft_supervisor.report.builder import ReportData
 from ft_supervisor.report.markup import tag
 from ft_supervisor.report.model import FaultEntry, Report, Totals
+from ft_supervisor.report.starts import STAGES, StartEntry
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.text import clock
 
@@ -36,6 +37,8 @@ def render(data: ReportData, is_running: bool) -> str:
             charts.step_times(data),
         ),
         _section(_title("Faults", len(report.faults)), _faults(report, totals)),
+        [_start(start, report)] if (start := phrases.start_in_detail(report)) else [],
+        _list(phrases.restarts_title(report), phrases.restarts(report)),
         _list(_title("Stragglers", len(report.stragglers)), stragglers, tag("i", class_="straggler")),
         _list(_title("Changes of nodes", len(report.changes)), changes),
         _list(phrases.warnings_title(report), warnings),
@@ -106,6 +109,29 @@ def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
         tag("td", phrases.duration(fault.redone), tag("small", steps), class_="time"),
         tag("td", tag("b", phrases.duration(fault.cost)), class_="time"),
         id=f"fault-{number}",
+    )
+
+
+def _start(start: StartEntry, report: Report) -> Markup:
+    shown = {stage: seconds for stage, seconds in start.seconds.items() if seconds}
+    bar = (
+        tag("i", class_=stage, style=f"flex-grow:{seconds / start.total * 1000:.2f}")
+        for stage, seconds in shown.items()
+    )
+    rows = []
+    for stage, seconds in shown.items():
+        rows.append(tag("li", tag("i", class_=stage), STAGES[stage], tag("span", phrases.duration(seconds))))
+        for line in phrases.lines_in(stage, start):
+            rows.append(
+                tag(
+                    "li", line.place, tag("code", line.code), tag("span", phrases.duration(line.seconds)), class_="line"
+                )
+            )
+    return _section(
+        phrases.start_title(start, report),
+        tag("div", bar, class_="bar", id="start"),
+        tag("ul", rows, class_="legend whole"),
+        *(tag("p", each, class_="note") for each in (phrases.setup(start), " ".join(phrases.advice(start))) if each),
     )
 
 

@@ -1,6 +1,9 @@
 """The phrases that the report's text, its page and the launcher's summary share."""
 
+from collections import deque
+
 from ft_supervisor.report.model import ChangeEntry, FaultEntry, Report, StragglerEntry, Totals
+from ft_supervisor.report.starts import STAGES, SlowLine, StartEntry
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.text import clock, name_nodes, plural
 
@@ -36,8 +39,8 @@ def outcome(report: Report, is_running: bool) -> str:
     return f"Running. This is as of {last}." if is_running else f"Its launcher left no end. The last event: {last}."
 
 
-def which_attempt(fault: FaultEntry, report: Report) -> str:
-    return f"launch {fault.launch + 1}, " * (report.launches > 1) + f"attempt {fault.attempt}"
+def which_attempt(entry: FaultEntry | StartEntry, report: Report) -> str:
+    return f"launch {entry.launch + 1}, " * (report.launches > 1) + f"attempt {entry.attempt}"
 
 
 def steps_redone(fault: FaultEntry) -> str:
@@ -50,6 +53,64 @@ def cost(fault: FaultEntry) -> str:
     parts = f"detection {duration(fault.detection)}, restart {duration(fault.restart)}"
     resumed = f" Resumed from {fault.resumed_from}." if fault.resumed_from else ""
     return f"Cost {duration(fault.cost)}: {parts}, redone {duration(fault.redone)} ({steps_redone(fault)}).{resumed}"
+
+
+def start_in_detail(report: Report) -> StartEntry | None:
+    """Return the latest restart, or if there has been none, the latest start."""
+    return max(report.starts, key=lambda each: (each.is_restart, each.time), default=None)
+
+
+def start_title(start: StartEntry, report: Report) -> str:
+    where = f"{which_attempt(start, report)}, rank {start.rank}" + f" on {start.node}" * (len(report.nodes) > 1)
+    what = "The latest restart" if start.is_restart else "The start"
+    return f"{what} took {duration(start.total)} to the end of its first step ({where})"
+
+
+def _stages(start: StartEntry, report: Report) -> str:
+    parts = ", ".join(f"{STAGES[stage]} {duration(seconds)}" for stage, seconds in start.seconds.items())
+    return f"{which_attempt(start, report)} took {duration(start.total)}: {parts}. {setup(start)}".strip()
+
+
+def restarts(report: Report) -> list[tuple[float, str]]:
+    """Return the time and the line of each of the latest restarts, unless the only one is shown in detail."""
+    found = deque((each for each in report.starts if each.is_restart), maxlen=MAX_LISTED)
+    return [(each.time, _stages(each, report)) for each in found] if len(found) > 1 else []
+
+
+def restarts_title(report: Report) -> str:
+    return title(sum(each.is_restart for each in report.starts), "restart")
+
+
+def setup(start: StartEntry) -> str:
+    if start.setup_repeated:
+        return f"The script started from the top: {start.setup_repeated}."
+    return "It began after the set-up." * start.is_after_setup
+
+
+def lines_in(stage: str, start: StartEntry) -> list[SlowLine]:
+    return [each for each in start.lines if each.stage == stage]
+
+
+def advice(start: StartEntry) -> list[str]:
+    """Return what to change, and what that would save."""
+    if not start.saving:
+        return []
+    lines, moved = [], sorted((each for each in start.lines if each.can_move), key=lambda each: (each.file, each.line))
+    from_moving = sum(each.seconds for each in moved)
+    if not start.is_managed:
+        lines.append(
+            "This script runs from the top in each restart. Under Run, Lightning or Trainer its set-up is done once."
+        )
+    elif start.is_restart and not start.is_after_setup:
+        cause = "Remove that cause" if start.setup_repeated else "Leave --ft-setup-once and --ft-warm-start on"
+        lines.append(f"{cause}, and the set-up is done once.")
+    if moved and start.setup_end:
+        what, they = ", ".join(each.place for each in moved), "they need" if moved[1:] else "it needs"
+        lines.append(
+            f"{'Then move' if lines else 'Move'} {what} ({duration(from_moving)}) above {start.setup_end.place}, "
+            f"`{start.setup_end.code}`, unless {they} the process group or a GPU."
+        )
+    return [*lines, f"That would save about {duration(start.saving)} in each restart."]
 
 
 def straggler(entry: StragglerEntry) -> str:

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from ft_supervisor.report import phrases
 from ft_supervisor.report.model import Report, Totals
+from ft_supervisor.report.starts import STAGES
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.text import clock, printable
 
@@ -39,8 +40,19 @@ def show(report: Report, totals: Totals, is_running: bool, console: Console) -> 
             say("\n".join(["  ..."] * (len(lines) > _STACK_LINES) + lines[-_STACK_LINES:]), "dim", 5)
     if culprits := phrases.repeat_culprits(totals):
         say(culprits, "bold red", 2)
+    if start := phrases.start_in_detail(report):
+        say()
+        say(f"{phrases.start_title(start, report)}. {phrases.setup(start)}".strip(), "bold")
+        for stage, seconds in start.seconds.items():
+            if start.is_restart or stage != "launcher":
+                say(f"{STAGES[stage]:<12}{phrases.duration(seconds):>8}", indent=2)
+            for line in phrases.lines_in(stage, start):
+                say(f"{phrases.duration(line.seconds):>8}  {line.place}  {line.code}", "dim", 24)
+        for sentence in phrases.advice(start):
+            say(sentence, "yellow", 2)
     stragglers, changes, warnings = phrases.lists(report)
     for title, entries in (
+        (phrases.restarts_title(report), phrases.restarts(report)),
         (phrases.title(len(report.stragglers), "straggler"), stragglers),
         (f"{phrases.title(len(report.changes), 'change')} of nodes", changes),
         (phrases.warnings_title(report), warnings),

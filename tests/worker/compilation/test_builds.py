@@ -46,5 +46,6 @@ def test_an_extensions_lock_is_taken_over_only_from_a_dead_holder(tmp_path):
     assert heir.try_acquire() and not module.FileBaton(path).try_acquire()
     heir.release()
     assert not path.exists()
-    assert (outsider := FileBaton(path)).try_acquire() and not module.FileBaton(path).try_acquire()
+    outsider = FileBaton(path)
+    assert outsider.try_acquire() and not module.FileBaton(path).try_acquire()
     outsider.release()

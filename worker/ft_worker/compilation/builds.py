@@ -31,7 +31,8 @@ def build_atomically(build: Callable[[str, str], None], command: str, folder: st
     words = shlex.split(command)
     places = [index + 1 for index, word in enumerate(words[:-1]) if word == "-o"]
     if len(places) != 1 or os.path.dirname(target := words[places[0]]) != os.path.dirname(folder):
-        return build(command, folder)
+        build(command, folder)
+        return
     words[places[0]] = unfinished = os.path.join(folder, f"{os.urandom(4).hex()}-{os.path.basename(target)}")
     build(shlex.join(words), folder)
     os.replace(unfinished, target)

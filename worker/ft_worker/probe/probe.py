@@ -1,5 +1,6 @@
 """The probe: it counts a rank's optimizer steps, reports its uncaught exception, and answers the launcher's requests.
 
+Until the first step has ended, its thread also samples where the time goes.
 While the rank makes steps, the launcher only reads their count from shared memory, and the probe's thread sleeps.
 """
 
@@ -7,6 +8,7 @@ import _thread
 import atexit
 import contextlib
 import os
+import select
 import signal
 import sys
 import threading
@@ -16,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from ft_worker import active_session
 from ft_worker.probe.stacks import FlightRecorder, StackReader
+from ft_worker.probe.start_sampler import StartSampler
 from ft_worker.protocol import client, env_vars, exceptions, ipc, messages
 from ft_worker.protocol.slot import Cell, Slot
 from ft_worker.startup.import_callbacks import when_imported
@@ -33,6 +36,7 @@ _MAX_OPTIMIZERS = 4096  # there may be one for each parameter
 
 class _Probe:
     take_wait: Callable[[], float] = float  # returns the time that was spent in collectives since the last call
+    split_start: Callable[[StartSampler], messages.StartTimed] | None = None  # a side thread must not import it
 
     def __init__(self) -> None:
         self.connection = client.open_connection({"kind": "attach_probe"})
@@ -42,6 +46,7 @@ class _Probe:
         self._is_absolute = False
         self._stepped: set[int] = set()  # the ids of the optimizers that have taken part in this step
         self._pid, self._stacks, self._recorder = os.getpid(), StackReader(), FlightRecorder()
+        self.start_sampler: StartSampler | None = StartSampler()
         self._is_answering = threading.Lock()
         self._has_reported = False
         self._has_faults = threading.Event()
@@ -64,6 +69,8 @@ class _Probe:
     def count_step(self, optimizer: "Optimizer") -> None:
         """With several optimizers, a training step is a round of them all. Its time is that of the first one."""
         self.optimizer_steps += 1
+        if start := self.start_sampler:
+            start.end_step()
         key, stepped, slot = id(optimizer), self._stepped, self.slot
         if slot is not None:
             slot.cells[_STEPS] = self.optimizer_steps
@@ -84,6 +91,7 @@ class _Probe:
     def _serve(self) -> None:
         try:
             while True:
+                self._sample_start_until_asked()
                 request, fds = ipc.receive(self.connection)
                 with self._is_answering:
                     self._handle(request, fds)
@@ -91,6 +99,25 @@ class _Probe:
             self._end(None)
         except BaseException as error:
             self._end(error)
+
+    def _sample_start_until_asked(self) -> None:
+        if self.start_sampler is None:
+            return
+        (requests := select.poll()).register(self.connection, select.POLLIN)
+        while start := self.start_sampler:
+            if (pause := start.pause()) is None:
+                self.start_sampler = None
+            elif requests.poll(pause * 1000):
+                return
+            else:
+                with self._is_answering:
+                    start.sample()
+                    self._report_start()
+
+    def _report_start(self) -> None:
+        if (start := self.start_sampler) and start.ended_at is not None and _Probe.split_start:
+            self.start_sampler = None
+            ipc.send(self.connection, _Probe.split_start(start))
 
     def _handle(self, request: messages.ToProbe, fds: list[int]) -> None:
         match request["kind"]:
@@ -149,7 +176,9 @@ class _Probe:
     def _stop(self) -> None:
         """End the thread at exit: returning from torch's native code while Python shuts down aborts the process."""
         if os.getpid() == self._pid:
-            self._is_answering.acquire(timeout=_ANSWER_TIMEOUT)
+            if self._is_answering.acquire(timeout=_ANSWER_TIMEOUT):
+                with contextlib.suppress(OSError):
+                    self._report_start()
             client.shut_down(self.connection)
 
 
@@ -199,6 +228,7 @@ def _watch_torch(torch: ModuleType) -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     from ft_worker import torch_private
+    from ft_worker.probe import start_stages
 
     is_compiling = torch.compiler.is_compiling
 
@@ -208,12 +238,21 @@ def _watch_torch(torch: ModuleType) -> None:
 
     register_optimizer_step_post_hook(count_step)
     FlightRecorder.torch_private = torch_private
+    _Probe.split_start = start_stages.split
+    torch_private.when_cuda_starts(_end_setup)
+    if torch.distributed.is_available():
+        torch_private.on_default_group(_end_setup)
     if _triggers:
         _triggers.hook()
     if "waits" in env_vars.features() and torch.distributed.is_available():
         from ft_worker.probe.waits import WaitTimer
 
         _Probe.take_wait = WaitTimer(is_for_nccl="nccl-waits" in env_vars.features()).take
+
+
+def _end_setup(*_: object) -> None:
+    if _probe and (start := _probe.start_sampler):
+        start.end_setup()
 
 
 def _fatal_nccl_error(torch_private: ModuleType) -> messages.NcclError | None:

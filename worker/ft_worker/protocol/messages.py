@@ -352,6 +352,31 @@ class ProbeSample(TypedDict):
     recorder_error: str  # why the last three may be incomplete
 
 
+Stage = Literal["setup", "group", "model", "load", "first_step"]
+
+
+class ScriptLine(TypedDict):
+    file: str
+    number: int
+    text: str
+
+
+class TimedLine(TypedDict):
+    line: ScriptLine
+    stage: Stage
+    seconds: float
+    can_move: bool  # to the set-up
+
+
+class StartTimed(TypedDict):  # it comes unasked, after the rank's first step
+    kind: Literal["start_timed"]
+    ended_at: float  # CLOCK_MONOTONIC
+    seconds: dict[Stage, float]
+    lines: list[TimedLine]
+    setup_end: ScriptLine | None
+    has_session: bool
+
+
 class ProbeFailed(TypedDict):  # the probe's last message
     kind: Literal["probe_failed"]
     reason: str
@@ -367,4 +392,4 @@ RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | FolderMes
 FolderReply = LockReply | SnapshotSettings | DivergedReply | ListSnapshotsReply | FetchSnapshotReply
 Reply = MonitorSettings | FaultDueReply | SaveAdvice | CheckSourceReply | NameProcessReply | FolderReply
 ToProbe = ProbeCommand | TakeSample | Inject
-FromProbe = ProbeSample | ProbeFailed
+FromProbe = ProbeSample | StartTimed | ProbeFailed
