@@ -79,7 +79,7 @@ def _loops_in(file: str) -> list[range]:
 
 
 def _shared(stack: _Stack, other: _Stack) -> int:
-    """A line is named at the level at which it parts from the set-up's end and the step, since there it can be moved."""
+    """A line is named at the level at which it parts from the set-up's end and the step. There it can be moved."""
     return next((depth for depth, each in enumerate(stack) if (each,) != other[depth : depth + 1]), len(stack))
 
 
