@@ -46,8 +46,8 @@ def show(report: Report, totals: Totals, is_running: bool, console: Console) -> 
         for stage, seconds in start.seconds.items():
             if start.is_restart or stage != "launcher":
                 say(f"{STAGES[stage]:<12}{phrases.duration(seconds):>8}", indent=2)
-            for line in phrases.lines_in(stage, start):
-                say(f"{phrases.duration(line.seconds):>8}  {line.place}  {line.code}", "dim", 24)
+            for each in phrases.lines_in(stage, start):
+                say(f"{phrases.duration(each.seconds):>8}  {each.place}  {each.code}", "dim", 24)
         for sentence in phrases.advice(start):
             say(sentence, "yellow", 2)
     stragglers, changes, warnings = phrases.lists(report)

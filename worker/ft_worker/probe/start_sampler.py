@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import threading
-from collections import Counter
+from collections import defaultdict
 from time import monotonic
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
@@ -48,7 +48,7 @@ class StartSampler:
     """The main thread makes it, and calls `end_setup` and `end_step`. The probe's thread calls the rest."""
 
     def __init__(self) -> None:
-        self.seconds = Counter[Sample]()
+        self.seconds = defaultdict[Sample, float](float)
         self.setup_end: tuple[Frame, ...] | None = None  # the user's stack where the group, CUDA or a session began
         self.step_end: tuple[Frame, ...] = ()
         self.ended_at: float | None = None

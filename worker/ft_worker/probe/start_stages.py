@@ -3,7 +3,7 @@
 import ast
 import linecache
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 
 from ft_worker.probe.start_sampler import Sample, StartSampler
@@ -20,7 +20,8 @@ def split(start: StartSampler) -> StartTimed:
     """Call it once the first step has ended."""
     assert start.ended_at is not None
     is_in_step = (lambda _: False) if start.has_session else _find_loop(start.step_end, start.setup_end or ())
-    stages, lines, placing = Counter[Stage](), Counter[tuple[Stage, Frame]](), Counter[tuple[Stage, Frame]]()
+    stages = defaultdict[Stage, float](float)
+    lines, placing = (defaultdict[tuple[Stage, Frame], float](float) for _ in range(2))
     for sample, seconds in start.seconds.items():
         stage = "first_step" if is_in_step(sample) else _stage_of(sample, start.has_session)
         stages[stage] += seconds
@@ -30,7 +31,7 @@ def split(start: StartSampler) -> StartTimed:
             lines[key] += seconds
             placing[key] += seconds * bool(sample.calls & {"placing", "fit"})
     listed, least = list[TimedLine](), max(_LEAST_SHARE * sum(stages.values()), _LEAST_SECONDS)
-    for (stage, frame), seconds in lines.most_common():
+    for (stage, frame), seconds in sorted(lines.items(), key=lambda each: -each[1]):
         if seconds >= least and sum(each["stage"] == stage for each in listed) < _LINES_IN_A_STAGE:
             can_move = stage == "model" and placing[stage, frame] < seconds / 2
             listed.append({"line": _line(frame), "stage": stage, "seconds": round(seconds, 3), "can_move": can_move})
