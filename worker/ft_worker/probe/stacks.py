@@ -1,5 +1,6 @@
 """What the probe's thread reads when the launcher asks: the stacks of the rank's threads, and its collectives."""
 
+import gc
 import json
 import os
 import re
@@ -21,6 +22,17 @@ _PEER = re.compile(r"(?:->|<-)(\d+)$")  # as in "nccl:recv 0<-1", by the ranks' 
 _Json = dict[str, Any]
 
 
+def current_frames() -> dict[int, FrameType]:
+    """In the first releases of Python 3.11, a collection in the midst of this call can deadlock the process."""
+    if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
 class StackReader:
     """It also counts the forward passes that it finds. A global hook would put every module on its slow path."""
 
@@ -33,7 +45,7 @@ class StackReader:
         self._has_run = [True, False]
 
     def read(self) -> list[ThreadStack]:
-        frames = sys._current_frames()
+        frames = current_frames()
         del frames[threading.get_ident()]
         names = {each.ident: each.name for each in threading.enumerate()}
         threads, room = list[ThreadStack](), _MAX_CHARACTERS

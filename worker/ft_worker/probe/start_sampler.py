@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
 from ft_worker import active_session
+from ft_worker.probe.stacks import current_frames
 from ft_worker.protocol.torch_calls import SETUP_CALLS, waiting_call
 from ft_worker.protocol.user_code import Frame, is_user_file
 
@@ -66,7 +67,7 @@ class StartSampler:
 
     def sample(self) -> None:
         """Native code that holds the GIL delays this until it returns, which is still on the same line."""
-        now, frame = monotonic(), sys._current_frames().get(self._main)
+        now, frame = monotonic(), current_frames().get(self._main)
         if (ended_at := self.ended_at) is None:
             lines, calls, outer_calls = self._read(frame)
             if self.setup_end is None and (outer_calls & {"group", "fit", "resume"} or active_session.session):
