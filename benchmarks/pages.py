@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 
-from benchmarks.parts import PARTS, TABLES
+from benchmarks.parts import PARTS, TABLES, real
 from benchmarks.parts.recovery import KILL_PERIOD
 from benchmarks.results import Results
 from benchmarks.systems import RUN, SILENCE, UNCHANGED
@@ -34,7 +34,7 @@ def _machine(results: Results) -> str:
 
 
 def _headline(results: Results) -> str:
-    """The README's table."""
+    """The README's table of the small job."""
 
     def row(title: str, part: str, measure: str, show: Callable[[float], str], pick: Callable = min) -> list[str]:
         def cell(name: str) -> str:
@@ -58,4 +58,8 @@ def _headline(results: Results) -> str:
     return markdown(["", "Unchanged script", "With `Run`", "Best other launcher", "Best other library"], rows)
 
 
-_ALL_TABLES = TABLES | {"machine": Table(list(PARTS), _machine), "headline": Table(["kills"], _headline)}
+_ALL_TABLES = TABLES | {
+    "machine": Table(list(PARTS), _machine),
+    "real_headline": real.HEADLINE,
+    "headline": Table(["kills"], _headline),
+}

@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from benchmarks.parts.recovery import GROWTH_SYSTEMS, MEGABYTES, RANKS
+from benchmarks.parts.real import DDP_SIZES
+from benchmarks.parts.recovery import GROWTH_SYSTEMS, RANKS
 from benchmarks.results import Results, Spread
 from benchmarks.systems import BARE_FORK, RUN, SYSTEMS, UNCHANGED, System
 
@@ -24,19 +25,23 @@ def draw(results: Results, path: Path) -> None:
     left.xaxis.set_major_formatter("{x:g}")
     left.margins(0.15, 0.07)
     left.invert_yaxis()
-    _growth(middle, results, "ranks", RANKS, "ranks")
-    _growth(right, results, "state", MEGABYTES, "MB of state")
+    _growth(middle, results, {count: ("ranks", f"kill {count}") for count in RANKS}, "ranks")
+    _growth(right, results, {size: (part, "kill") for size, part in DDP_SIZES.items()}, "MB of state")
+    right.set(ylabel="seconds, less one step")
     figure.legend(
-        *right.get_legend_handles_labels(), frameon=False, loc="outside lower right", ncols=len(GROWTH_SYSTEMS)
+        *middle.get_legend_handles_labels(), frameon=False, loc="outside lower right", ncols=len(GROWTH_SYSTEMS)
     )
     for axes in (left, middle, right):
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100, metadata={"Software": None})
 
 
-def _growth(axes: Axes, results: Results, part: str, sizes: Sequence[int], unit: str) -> None:
+def _growth(axes: Axes, results: Results, measures: dict[int, tuple[str, str]], unit: str) -> None:
+    """`measures` has the part and the measure of each size."""
+    sizes = list(measures)
     for each in GROWTH_SYSTEMS:
-        spreads = {size: spread for size in sizes if (spread := results.spread(part, each.name, f"kill {size}"))}
+        found = {size: results.spread(part, each.name, measure) for size, (part, measure) in measures.items()}
+        spreads = {size: spread for size, spread in found.items() if spread}
         medians = [spread.median for spread in spreads.values()]
         axes.errorbar(list(spreads), medians, _errors(spreads.values()), fmt="o-", color=_colour(each), label=each.name)
     axes.update_datalim([(sizes[0], 1), (sizes[-1], 1)])  # a log scale needs a point, also before this part has run

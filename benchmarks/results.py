@@ -36,6 +36,15 @@ class Results:
         lines = [f"{json.dumps(name)}: {json.dumps(result)}" for name, result in self.parts.items()]
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
+    def merge(self, part: str, result: PartResult) -> None:
+        """Replace the rows that the result has, and keep the part's other rows."""
+        old = self.parts.get(part, result)
+        if old["machine"] != result["machine"]:  # one table never compares figures of two machines
+            old = result
+        samples = old["samples"] | result["samples"]
+        absent = {name: why for name, why in (old["absent"] | result["absent"]).items() if name not in samples}
+        self.parts[part] = PartResult(machine=result["machine"], absent=absent, samples=samples)
+
     def rows(self, part: str) -> Samples:
         return self.parts[part]["samples"] if part in self.parts else {}
 
@@ -65,7 +74,7 @@ class Results:
     def paired_ratio(self, part: str, row: str, base: str, measure: str) -> tuple[float, float] | None:
         """Return the ratio of two rows' means, and its standard error, for samples that were taken side by side."""
         own, other = self.samples(part, row, measure), self.samples(part, base, measure)
-        if len(own) < 2 or len(other) < 2:
+        if len(own) < 2 or len(other) != len(own):
             return None
         error = statistics.stdev(a - b for a, b in zip(own, other, strict=True)) / len(own) ** 0.5
         return statistics.mean(own) / statistics.mean(other), error / statistics.mean(other)

@@ -12,6 +12,7 @@ JOBS = Path(__file__).absolute().with_name("jobs")
 PEERS = harness.ROOT / ".venv-bench" / "peers"  # where `make bench` installs them
 SILENCE = 2  # the seconds after which every system gives up on a frozen rank or a lost node
 NVIDIAS_LAUNCHER = [sys.executable, "-c", "from nvidia_resiliency_ext.fault_tolerance.launcher import main; main()"]
+HUGE_PAGES = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"  # which our launcher gives its ranks by default
 _WITH_TIMEOUT = f"--silence={SILENCE}"
 
 Commands = list[list[str]]
@@ -23,6 +24,7 @@ class Setup(NamedTuple):
     faults: int = 1
     arguments: Sequence[str] = ()  # of the workload
     nodes: int = 1
+    scripts: str = ""  # what the names of the job's scripts start with
 
 
 class System(NamedTuple):
@@ -51,7 +53,7 @@ def _free_address() -> str:
 
 
 def _script(name: str, setup: Setup, *more: str) -> list[str]:
-    return [str(JOBS / f"{name}.py"), *setup.arguments, *more]
+    return [str(JOBS / f"{setup.scripts}{name}.py"), *setup.arguments, *more]
 
 
 def _launch(launcher: list[str], setup: Setup, script: list[str], elastic_settings: str = "") -> Commands:
@@ -84,6 +86,10 @@ def _torchrun(setup: Setup) -> Commands:
     script = _script("plain", setup, *[_WITH_TIMEOUT] * (setup.fault == "freeze"))
     elastic_settings = f",keep_alive_interval=1,keep_alive_max_attempt={SILENCE},last_call_timeout=1"
     return _launch([*launcher, *_polling(setup)], setup, script, elastic_settings)
+
+
+def _torchrun_in_huge_pages(setup: Setup) -> Commands:
+    return [["env", HUGE_PAGES, *each] for each in _torchrun(setup)]
 
 
 def _nvidias(*flags: str) -> Callable[[Setup], Commands]:
@@ -127,6 +133,7 @@ def _bare_fork(setup: Setup) -> Commands:
 UNCHANGED = System("ft_launcher, unchanged", "ours", _ours("plain", "--ft-freeze-timeout"))
 RUN = System("ft_launcher, Run", "ours", _ours("with_run", "--ft-rank-heartbeat-timeout"))
 TORCHRUN = System("torchrun", "launcher", _torchrun)
+TUNED_TORCHRUN = System("torchrun with huge pages", "launcher", _torchrun_in_huge_pages)  # only for a large state
 NVIDIAS_OLDER = System("NVIDIA's launcher 0.4.1", "launcher", _nvidias(), "nvrx-0.4.1")
 NVIDIAS_NEWER = System(
     "NVIDIA's launcher 0.6", "launcher", _nvidias("--ft-enable-nic-healthcheck=false"), "nvrx-0.6.0", can_shrink=False

@@ -1,4 +1,4 @@
-"""A trial of `jobs/workload.py` under one system: its steps as they come, and the faults that can be done to it."""
+"""A trial of a training under one system: its steps as they come, and the faults that can be done to it."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from benchmarks.stages import Mark, stage_times
 from benchmarks.steps import Step
 from benchmarks.systems import Setup, System
 from benchmarks.trial import Trial
@@ -39,6 +40,10 @@ class WorkloadTrial(Trial):
         self._first(lambda each: each.size == self.setup.ranks and each.number >= began.number + steps, since)
         return began
 
+    def reach(self, number: int, after: float = 0, timeout: float = 300) -> Step:
+        """Wait until a rank has finished that step, and not before that time."""
+        return self._first(lambda each: each.number >= number and each.at >= after, 0, timeout)
+
     def break_and_recover(self, ranks: int, timeout: float = 120) -> Recovery:
         """Cause the setup's fault, and wait until so many ranks train again."""
         victims = self._victims()
@@ -50,6 +55,17 @@ class WorkloadTrial(Trial):
         first = self._first(lambda each: each.incarnation not in old, since, timeout)
         full = self._first(lambda each: each.incarnation not in old and each.size >= ranks, since, timeout)
         return Recovery(at, old, first, full)
+
+    def marks(self) -> list[Mark]:
+        return [Mark(float(at), int(pid), stage) for at, pid, stage in self.lines("stages")]
+
+    def stage_times(self, recovery: Recovery) -> dict[str, float]:
+        new = {each.pid for each in self.steps() if each.incarnation not in recovery.old_incarnations}
+        ended = {pid for pid, _ in recovery.old_incarnations} - new
+        marks = [each for each in self.marks() if each.process not in ended]
+        marks += [Mark(each["at"], 0, "notice") for each in self.events("fault")]
+        marks += [Mark(each["at"], 0, "teardown") for each in self.events("attempt_started")]
+        return stage_times(marks, recovery.fault_at, recovery.full_step.at)
 
     def megabytes(self) -> float:
         """Return the memory of all its processes. A page that they share is counted once."""

@@ -58,21 +58,23 @@ def gathered(ids: torch.Tensor) -> torch.Tensor:
     return torch.repeat_interleave(counts)
 
 
-dist.init_process_group("gloo")
+# The set-up comes before the group, so a restart may skip it.
 history = os.open("history.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-rank, size, width = dist.get_rank(), dist.get_world_size(), options.width
-dist.broadcast(began := torch.tensor(time.monotonic(), dtype=torch.float64), 0)
-attempt = began.item()  # which orders the attempts of all launchers
+data, width = Augmented(), options.width
 torch.manual_seed(0)
 layers = [nn.Linear(32, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.1), nn.Linear(width, width), nn.ReLU()]
 net = nn.Sequential(*layers, nn.Linear(width, 32))
+
+dist.init_process_group("gloo")
+rank, size = dist.get_rank(), dist.get_world_size()
+dist.broadcast(began := torch.tensor(time.monotonic(), dtype=torch.float64), 0)
+attempt = began.item()  # which orders the attempts of all launchers
 if options.fsdp2:
     model = fully_shard(net, mesh=dist.device_mesh.init_device_mesh("cpu", (size,)))
 else:
     model = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.01)
 optimizer = torch.optim.AdamW(model.parameters())
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
-data = Augmented()
 loader = DataLoader(data, 4, sampler=ft.ResumableDistributedSampler(data), num_workers=1, persistent_workers=True)
 torch.manual_seed(1 + rank)
 totals = {"loss": 0.0}

@@ -2,7 +2,8 @@
 
 import process_group
 import torch.distributed as dist
-from workload import Workload, options, silence, stage_done
+from marks import stage_done
+from workload import Workload, options, silence
 
 stage_done("script")
 device = process_group.join()

@@ -2,8 +2,9 @@
 
 import process_group
 import torch.distributed as dist
+from marks import stage_done
 from torch.utils.data import DataLoader
-from workload import BATCH, Workload, options, stage_done
+from workload import BATCH, Workload, options
 
 import ft_worker as ft
 

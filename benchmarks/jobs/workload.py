@@ -1,7 +1,4 @@
-"""The training that every system does. The scripts beside this file add each one's way of surviving a fault.
-
-A rank appends a line to `steps` for each step that it finishes, and one to `stages` for each stage of its start.
-"""
+"""The small training that every system does. The scripts beside this file add each one's way of surviving a fault."""
 
 import argparse
 import os
@@ -13,27 +10,19 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from marks import append, stage_done, step_done
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 SAMPLES, BATCH, WIDTH = 1920, 16, 64
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--model", default="small", help="small, gpt, 100M, or the megabytes of its state")
+parser.add_argument("--model", choices=["small", "gpt", "100M"], default="small")
 parser.add_argument("--save-every", type=int, default=25)
 parser.add_argument("--silence", type=float, help="the seconds after which a rank counts as hung")
 parser.add_argument("--turn", type=int, help="time this many steps, and then wait for the next turn")
 parser.add_argument("--heartbeats", action="store_true", help="send them through NVIDIA's client")
 options = parser.parse_args()
-
-
-def append(name: str, *words: object) -> None:
-    with open(name, "a") as file:
-        file.write(f"{' '.join(map(str, words))}\n")
-
-
-def stage_done(stage: str) -> None:
-    append("stages", time.monotonic(), os.getpid(), stage)
 
 
 def silence(default: float) -> timedelta:
@@ -49,9 +38,7 @@ def _net() -> nn.Module:
         import char_gpt
 
         return char_gpt.GPT(100)
-    # With AdamW's two moments, a layer of this width has 10 MB of state.
-    width, depth = (2048, 24) if options.model == "100M" else (912, int(options.model) // 10)
-    return nn.Sequential(nn.Linear(WIDTH, width), *(nn.Linear(width, width) for _ in range(depth)))
+    return nn.Sequential(nn.Linear(WIDTH, 2048), *(nn.Linear(2048, 2048) for _ in range(24)))
 
 
 class Workload:
@@ -82,12 +69,9 @@ class Workload:
         model(batch[0].to(self._device)).square().mean().backward()
 
     def update(self, size: int, restarts: int = 0) -> None:
-        """`restarts` counts those that this process has lived through."""
         self.optimizer.step()
         self.scheduler.step()
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
-        append("steps", time.monotonic(), os.getpid(), restarts, self.rank, size, self.step)
+        step_done(self.rank, size, self.step, restarts)
         if options.turn and self.step % options.turn == 0:
             self._wait_for_turn()
 

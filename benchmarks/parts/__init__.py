@@ -4,8 +4,8 @@ A part is a function of the run's options and a recorder. Where it compares syst
 speed drifts.
 """
 
-from benchmarks.parts import faults, healthy, nodes, overhead, recovery, scale, soak, stragglers
+from benchmarks.parts import faults, growth, healthy, nodes, overhead, real, recovery, scale, soak, stragglers, trainer
 
-_MODULES = (recovery, healthy, overhead, nodes, scale, stragglers, faults, soak)
+_MODULES = (trainer, real, growth, recovery, healthy, overhead, nodes, scale, stragglers, faults, soak)
 PARTS = {name: part for module in _MODULES for name, part in module.PARTS.items()}
 TABLES = {name: table for module in _MODULES for name, table in module.TABLES.items()}

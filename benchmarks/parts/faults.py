@@ -1,6 +1,5 @@
 """Kills and freezes random ranks at random instants, counts the steps that are redone, and audits each job."""
 
-import math
 import random
 import signal
 import time
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 from benchmarks import history
 from benchmarks.audited_trial import ScheduledTrial
-from benchmarks.recorder import Options, Recorder
+from benchmarks.recorder import Options, Recorder, in_launches, shares
 from benchmarks.results import Results
 from benchmarks.tables import Table, markdown
 from support.runner import signal_each
@@ -44,15 +43,11 @@ def faults(options: Options, recorder: Recorder) -> None:
 
 def run_case(case: Case, seed: int, recorder: Recorder) -> None:
     rng = random.Random(seed)
-    for ranks, share in zip(case.ranks, _split(case.faults, len(case.ranks)), strict=True):
-        for count in _split(share, math.ceil(share / _MOST_FAULTS_IN_A_JOB)):
+    for ranks, share in zip(case.ranks, shares(case.faults, len(case.ranks)), strict=True):
+        for count in in_launches(share, _MOST_FAULTS_IN_A_JOB):
             _run_job(case, ranks, count, rng, recorder)
     share = _share_within_one_step(recorder.samples[case.name]["redone"])
     recorder.check(share >= case.least_share, f"{case.name}: only {share:.1%} of the faults redid at most one step")
-
-
-def _split(total: int, parts: int) -> list[int]:
-    return [len(range(first, total, parts)) for first in range(parts)]
 
 
 def _run_job(case: Case, ranks: int, count: int, rng: random.Random, recorder: Recorder) -> None:

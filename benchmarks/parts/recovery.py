@@ -1,19 +1,16 @@
 """What a fault costs under each system: the time until training goes on, the steps redone, and goodput."""
 
-import functools
 import random
 import time
-from collections.abc import Sequence
 
 from benchmarks import steps
-from benchmarks.recorder import Measures, Options, Recorder
+from benchmarks.recorder import Options, Recorder
 from benchmarks.results import Results
 from benchmarks.systems import BARE_FORK, INPROCESS, RUN, SUPERVISORS, SYSTEMS, TORCHRUN, UNCHANGED, Setup
 from benchmarks.tables import Column, Table, cell, markdown, ranking
-from benchmarks.workload_trial import Recovery, WorkloadTrial
+from benchmarks.workload_trial import WorkloadTrial
 
 RANKS = (2, 4, 8, 16)
-MEGABYTES = (10, 100, 1000, 2000)
 GROWTH_SYSTEMS = (UNCHANGED, RUN, TORCHRUN, BARE_FORK)
 KILL_PERIOD = 30
 _STAGES = {
@@ -44,21 +41,8 @@ def kills(options: Options, recorder: Recorder) -> None:
                         "any rank": recovery.first_step.at - recovery.fault_at,
                         "redone": steps.steps_redone(trial.steps(), recovery.first_step, recovery.old_incarnations),
                     }
-                    has_stages = system.kind in ("ours", "baseline")
-                    recorder.add(system.name, measures | (_stage_times(trial, recovery) if has_stages else {}))
-
-
-def _stage_times(trial: WorkloadTrial, recovery: Recovery) -> Measures:
-    """Return how long each stage of a restart took. A stage is over when the last rank is through it."""
-    began, ended = recovery.fault_at, recovery.full_step.at
-    marks = [(float(at), stage) for at, _, stage in trial.lines("stages")]
-    marks += [(each["at"], "notice") for each in trial.events("fault")]
-    marks += [(each["at"], "teardown") for each in trial.events("attempt_started")]
-    ends = {stage: at for at, stage in sorted(marks) if began < at < ended} | {"step": ended}
-    times = {}
-    for stage in filter(ends.__contains__, _STAGES):
-        times[f"stage {stage}"], began = ends[stage] - began, ends[stage]
-    return times
+                    stages = trial.stage_times(recovery) if system.kind in ("ours", "baseline") else {}
+                    recorder.add(system.name, measures | {f"stage {name}": each for name, each in stages.items()})
 
 
 def freezes(options: Options, recorder: Recorder) -> None:
@@ -100,25 +84,14 @@ def _goodput_of(trial: WorkloadTrial, rng: random.Random) -> float:
 
 def more_ranks(options: Options, recorder: Recorder) -> None:
     for count in options.sizes(RANKS):
-        _kills_at_size(options, recorder, count, Setup(count), steps_between=50)
-
-
-def more_state(options: Options, recorder: Recorder) -> None:
-    for size in options.sizes(MEGABYTES):
-        between = max(1000 // size, 2)
-        setup = Setup(options.ranks, arguments=(f"--model={size}", f"--save-every={between}"))
-        _kills_at_size(options, recorder, size, setup, between)
-
-
-def _kills_at_size(options: Options, recorder: Recorder, size: int, setup: Setup, steps_between: int) -> None:
-    for system in options.among(GROWTH_SYSTEMS):
-        with recorder.trial(system, setup, f"kill {size}") as trial:
-            trial.train_for(steps_between)
-            recorder.add(system.name, {f"memory {size}": trial.megabytes()})
-            for index in range(options.rounds):
-                trial.train_for(steps_between if index else 0)
-                recovery = trial.break_and_recover(setup.ranks)
-                recorder.add(system.name, {f"kill {size}": recovery.full_step.at - recovery.fault_at})
+        for system in options.among(GROWTH_SYSTEMS):
+            with recorder.trial(system, Setup(count), f"kill {count}") as trial:
+                trial.train_for(50)
+                recorder.add(system.name, {f"memory {count}": trial.megabytes()})
+                for index in range(options.rounds):
+                    trial.train_for(50 if index else 0)
+                    recovery = trial.break_and_recover(count)
+                    recorder.add(system.name, {f"kill {count}": recovery.full_step.at - recovery.fault_at})
 
 
 def _recovery_table(results: Results) -> str:
@@ -161,16 +134,16 @@ def _goodput_table(results: Results) -> str:
     return markdown(["", "Goodput", "Kills"], [row(each.name) for each in SUPERVISORS])
 
 
-def _growth_table(part: str, title: str, sizes: Sequence[int], results: Results) -> str:
+def _ranks_table(results: Results) -> str:
     def time_and_memory(name: str, size: int) -> str:
-        if not results.samples(part, name, f"kill {size}"):
+        if not results.samples("ranks", name, f"kill {size}"):
             return "not run"
-        memory = results.median(part, name, f"memory {size}") / 1000
-        return f"{cell(results, part, name, f'kill {size}')} s, {memory:.1f} GB"
+        memory = results.median("ranks", name, f"memory {size}") / 1000
+        return f"{cell(results, 'ranks', name, f'kill {size}')} s, {memory:.1f} GB"
 
     names = [each.name for each in GROWTH_SYSTEMS]
     return markdown(
-        [title, *names], [[f"{size:,}", *(time_and_memory(name, size) for name in names)] for size in sizes]
+        ["Ranks", *names], [[f"{size:,}", *(time_and_memory(name, size) for name in names)] for size in RANKS]
     )
 
 
@@ -180,12 +153,10 @@ PARTS = {
     "lost-node": lost_node,
     "goodput": goodput,
     "ranks": more_ranks,
-    "state": more_state,
 }
 TABLES = {
     "recovery": Table(["kills", "freezes", "lost-node"], _recovery_table),
     "stages": Table(["kills"], _stages_table),
     "goodput": Table(["goodput"], _goodput_table),
-    "ranks": Table(["ranks"], functools.partial(_growth_table, "ranks", "Ranks", RANKS)),
-    "state": Table(["state"], functools.partial(_growth_table, "state", "State, MB", MEGABYTES)),
+    "ranks": Table(["ranks"], _ranks_table),
 }

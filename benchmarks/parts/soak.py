@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import random
 import signal
@@ -20,14 +21,15 @@ from benchmarks.tables import Table, markdown
 from ft_supervisor.control import actions
 from ft_supervisor.control.client import ControlClient
 from ft_supervisor.errors import BadInput
-from support.runner import signal_each
+from support.runner import ask_each, signal_each
 
 
 class Case(NamedTuple):
     name: str
     nodes: int
     faults: int
-    keeps_launchers: bool  # no launcher is ended, so that one which leaks can be seen to grow
+    # No launcher is ended, and in the second half no fork from after the set-up, so that a leak in either can be seen.
+    keeps_launchers: bool
 
 
 _CASES = (
@@ -36,7 +38,9 @@ _CASES = (
 )
 _RANKS = 3
 _LIMITS = ("--ft-rank-heartbeat-timeout=2", "--ft-freeze-timeout=1", "--ft-node-timeout=2", "--shutdown-timeout=10")
-_FAULTS_BETWEEN_READINGS = 50
+_READINGS = 12
+_MOST_GROWTH = 1.02  # of a fork's memory
+_FORKS = "MB of the largest fork from after the set-up"
 # Faults that `ftctl inject` causes, with their weights.
 _FATAL = {"exception": 6, "exit": 6, "sleep": 1, "busy-loop": 1, "hold-gil": 1, "skip-collective": 1}
 _SURVIVED = {"failed-write": 2, "damaged-checkpoint": 2, "slowdown": 1}
@@ -53,7 +57,7 @@ class FaultMix:
         self._trial, self._rng = trial, rng
         self.ranks: list[psutil.Process] = []
 
-    def kinds(self, case: Case) -> dict[str, tuple[int, Callable[[], bool | None]]]:
+    def kinds(self, case: Case, spares_forks: bool) -> dict[str, tuple[int, Callable[[], bool | None]]]:
         """Return each kind with its weight. Those that cost seconds are rarer."""
         signals = {"kill": (20, signal.SIGKILL), "segfault": (4, signal.SIGSEGV), "freeze": (3, signal.SIGSTOP)}
         kinds = {name: (weight, functools.partial(self._signal_rank, how)) for name, (weight, how) in signals.items()}
@@ -62,11 +66,14 @@ class FaultMix:
         }
         kinds |= {
             "kill during a save": (6, functools.partial(self._inject, "kill", during="save")),
-            "kill during a recovery": (20, self._kill_twice),
             "kill all ranks": (6, lambda: signal_each(self.ranks, signal.SIGKILL)),
             "kill a loader worker": (3, self._kill_loader_worker),
-            "kill a standby or the template, and a rank": (2, self._kill_helper),
         }
+        if not spares_forks:
+            kinds |= {
+                "kill during a recovery": (20, self._kill_twice),
+                "kill a standby, a fork or the template, and a rank": (2, self._kill_helper),
+            }
         if not case.keeps_launchers:
             kinds |= {
                 "SIGKILL to a launcher": (2, self._kill_guard_or_launcher),
@@ -132,7 +139,7 @@ class FaultMix:
 def soak(options: Options, recorder: Recorder) -> None:
     for case in _CASES:
         if options.selects(case.name):
-            count = options.faults or options.size(case.faults, smoke=5)
+            count = options.faults or options.size(case.faults, smoke=12)
             _run_case(case._replace(faults=count), random.Random(options.seed), recorder)
 
 
@@ -140,21 +147,30 @@ def _run_case(case: Case, rng: random.Random, recorder: Recorder) -> None:
     with ScheduledTrial(case.nodes, _RANKS, ["--save-every=7"]) as trial:
         trial.start(*_LIMITS, step_time=0.01)
         mix, caused, failed_attempt = FaultMix(trial, rng), Counter[str](), None
-        kinds = mix.kinds(case)
+        readings = {case.faults * (each + 1) // _READINGS for each in range(_READINGS)} - {0}
         while True:
             attempt, mix.ranks = trial.train_for(rng.randint(1, 8), after=failed_attempt)
             done = caused.total()
-            if done == case.faults or (done and done % _FAULTS_BETWEEN_READINGS == 0):
-                recorder.add(case.name, {"faults": done} | (_resources(trial) if case.keeps_launchers else {}))
+            if done in readings:
+                readings.remove(done)
+                held = _resources(trial) | _forks(trial, mix.ranks) if case.keeps_launchers else {}
+                recorder.add(case.name, {"faults": done} | held)
             if done == case.faults:
                 break
             time.sleep(rng.uniform(0, 0.02))
+            kinds = mix.kinds(case, spares_forks=case.keeps_launchers and done >= case.faults // 2)
             (name,), failed_attempt = rng.choices(list(kinds), [weight for weight, _ in kinds.values()]), None
             with open(trial.folder / "faults.txt", "a") as log, contextlib.suppress(NotCaused):
                 print(time.time(), name, file=log, flush=True)
                 failed_attempt = None if kinds[name][1]() is False else attempt
                 caused[name] += 1
         violations = trial.finish_and_audit()
+        starts = [each.get("is_after_setup", False) for each in trial.events("attempt_started")]
+    in_a_row = max((len(list(group)) for is_fork, group in itertools.groupby(starts) if is_fork), default=0)
+    recorder.add(case.name, {"starts": len(starts), "from forks": sum(starts), "in a row": in_a_row})
+    if case.keeps_launchers:
+        recorder.check(2 * sum(starts) >= len(starts), f"{case.name}: most attempts did not start from forks")
+        _check_forks(recorder.samples[case.name], recorder)
     recorder.add(case.name, {"kinds": len(caused), "relaunches": trial.relaunches, "violations": len(violations)})
     recorder.check(not violations, f"{case.name}: {'; '.join(violations[:20])}")
 
@@ -174,15 +190,42 @@ def _resources(trial: ScheduledTrial) -> Measures:
     }
 
 
+def _forks(trial: ScheduledTrial, ranks: list[psutil.Process]) -> Measures:
+    """They are the processes that have the file which the set-up opens, and are neither ranks nor loader workers."""
+
+    def is_fork(process: psutil.Process) -> bool:
+        is_training = process in ranks or process.parent() in ranks
+        return not is_training and any(each.path.endswith("/history.jsonl") for each in process.open_files())
+
+    forks = [process for process, answer in ask_each(trial.processes(), is_fork).items() if answer]
+    return {
+        _FORKS: max(ask_each(forks, lambda each: each.memory_info().rss).values(), default=0) / 2**20,
+        "descriptors of such a fork": max(ask_each(forks, psutil.Process.num_fds).values(), default=0),
+        "forks, with their standbys": len(forks),
+    }
+
+
+def _check_forks(samples: dict[str, list[float]], recorder: Recorder) -> None:
+    """A reading may come just after a fault that has ended the forks."""
+    sizes, counts = list(filter(None, samples[_FORKS])), samples["forks, with their standbys"]
+    recorder.check(len(sizes) > 1, "there were no forks to measure")
+    recorder.check(not sizes or sizes[-1] <= sizes[0] * _MOST_GROWTH, f"the forks have grown: {sizes} MB")
+    recorder.check(max(counts) <= 2 * _RANKS, f"there were more forks than one and a standby for each rank: {counts}")
+
+
 def _table(results: Results) -> str:
-    cases, totals = results.rows("soak"), ("faults", "kinds", "relaunches", "violations")
+    totals = {"faults": "Faults", "kinds": "Kinds of fault", "relaunches": "Launchers started again"}
+    totals |= {"starts": "Starts of a node's ranks", "from forks": "From after the set-up", "in a row": "Most in a row"}
+    totals |= {"violations": "Violations"}
+    cases = results.rows("soak")
     rows = [[name, *(f"{samples[each][-1]:g}" for each in totals)] for name, samples in cases.items()]
-    text = markdown(["Job", "Faults", "Kinds of fault", "Launchers started again", "Violations"], rows)
+    text = markdown(["Job", *totals.values()], rows)
     for samples in cases.values():
         if resources := [each for each in samples if each not in totals]:
-            head = [f"After {samples['faults'][index]:g} faults" for index in (0, -1)]
-            rows = [[each[0].upper() + each[1:], *(f"{samples[each][i]:.4g}" for i in (0, -1))] for each in resources]
-            text += "\n\n" + markdown(["What the one launcher holds", *head], rows)
+            shown = (0, len(samples["faults"]) // 2, -1)
+            head = [f"After {samples['faults'][index]:g} faults" for index in shown]
+            rows = [[each[0].upper() + each[1:], *(f"{samples[each][i]:.4g}" for i in shown)] for each in resources]
+            text += "\n\n" + markdown(["What the one launcher and its forks hold", *head], rows)
     return text
 
 
