@@ -36,6 +36,17 @@ def test_a_passing_divergence_is_undone_and_reported_once(job, clean_outcome, fl
     assert sum("goes back to its newest finite state" in each for each in lines) == 1, job.explain()
 
 
+@pytest.mark.parametrize("place", [pytest.param(0, marks=pytest.mark.long), -1])
+def test_one_nan_in_any_ranks_share_of_a_rescue_is_found(job, clean_outcome, place):
+    at = {
+        "after_step": f"if (attempt, step) == (0, 12): net[0].weight.data[{place}, {place}] = float('nan')",
+        "before_backward": "if (attempt, step) == (0, 13): dist.barrier(); rank or die()",
+    }
+    assert job.train(*RESCUE_ONLY, at=at).finish().outcome == clean_outcome()
+    assert "the state of step 12 is not finite: 'model.0.weight' holds NaN" in job.stderr
+    assert len(job.events("fault")) == 1
+
+
 @pytest.mark.parametrize(
     "at", [{}, pytest.param({"before_backward": "assert step != 14 or loss.isfinite()"}, marks=pytest.mark.long)]
 )

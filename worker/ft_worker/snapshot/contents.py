@@ -87,9 +87,16 @@ class RankSnapshot:
     def finite_limits(self) -> FiniteLimits:
         return FiniteLimits(*json.loads(self.metadata["finite_limits"]))
 
-    def find_non_finite(self) -> str:
-        """Say which weight or optimizer state is not finite in this rank's pieces, or return ""."""
-        shared = ((key, piece.tensor) for key, pieces in self.shared.items() for piece in pieces)
+    def find_non_finite(self, share: int = 0, shares: int = 1) -> str:
+        """Say which weight or optimizer state is not finite in this rank's pieces, or return "".
+
+        Ranks that read the same replicas split the work on them by taking a share each.
+        """
+
+        def share_of(key: str, tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.view(-1).tensor_split(shares)[share] if shares > 1 and key in self.replicas else tensor
+
+        shared = ((key, share_of(key, piece.tensor)) for key, pieces in self.shared.items() for piece in pieces)
         return find_non_finite((*shared, *self.read_own().items()), self.finite_limits.for_outline(self.outline))
 
     def keep_replicas(self, is_kept: Callable[[str], bool]) -> None:
@@ -132,8 +139,8 @@ class GlobalSnapshot:
             for key in (snapshot.shared if len(self.ranks) == self.world_size else snapshot.replicas)
         )
 
-    def find_non_finite(self) -> str:
-        return next(filter(None, (each.find_non_finite() for each in self.ranks.values())), "")
+    def find_non_finite(self, share: int = 0, shares: int = 1) -> str:
+        return next(filter(None, (each.find_non_finite(share, shares) for each in self.ranks.values())), "")
 
     def read_rank_file(self, rank: int) -> RankFile:
         snapshot = self.ranks[rank]

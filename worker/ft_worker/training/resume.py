@@ -136,10 +136,18 @@ def _find_snapshot_on_one_node(peers: Peers, pool: BufferPool, is_wanted: IsWant
         snapshot = pool.read(candidate)
         if not snapshot.is_complete() or (is_wanted and not is_wanted(snapshot.ranks[peers.rank].progress)):
             continue
-        if not (problem := peers.first_problem(snapshot.ranks[peers.rank].find_non_finite())):
+        if not (problem := peers.first_problem(_find_non_finite_in_part(peers, snapshot, candidate))):
             return _InMemory(highest, diverged, candidate, snapshot, _unsaved(candidates, candidate))
         diverged = _Diverged(snapshot.metadata["attempt"], candidate.header.step, problem)
     return _InMemory(highest, diverged)
+
+
+def _find_non_finite_in_part(peers: Peers, snapshot: GlobalSnapshot, candidate: Candidate) -> str:
+    """A rescue's replicas all stand as rank 0's, so each rank takes a share of them."""
+    if not candidate.is_rescue:
+        return snapshot.ranks[peers.rank].find_non_finite()
+    problem = snapshot.ranks[0].find_non_finite(peers.rank, peers.size)
+    return problem or (snapshot.ranks[peers.rank].find_non_finite() if peers.rank else "")
 
 
 def _find_snapshot_on_all_nodes(
@@ -155,7 +163,7 @@ def _find_snapshot_on_all_nodes(
         assert snapshot is not None
         if is_wanted and not is_wanted(snapshot.ranks[min(peers.rank, snapshot.world_size - 1)].progress):
             continue
-        if problem := peers.first_problem(snapshot.find_non_finite()):
+        if problem := peers.first_problem(snapshot.find_non_finite(node.index, len(node.ranks))):
             diverged = _Diverged(snapshot.metadata["attempt"], plan.header.step, problem)
             continue
         candidate = Candidate(plan.header, plan.sources[0].is_rescue)
