@@ -8,6 +8,8 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
 
 # What torch imports only when a script makes its first optimizer or DDP module, or saves or loads.
 LAZY_MODULES = ("torch._dynamo", "torch.utils.serialization")
@@ -25,11 +27,34 @@ def hash_torchs_source() -> None:
     sys.modules["torch._inductor.codecache"].torch_key()
 
 
-def route_nvml_queries(through: Callable[[Callable[[], object]], object]) -> None:
-    """Have `torch.cuda`, which has been imported, make its two queries of NVML `through` a function."""
-    cuda = sys.modules["torch.cuda"]
-    for name in ("_raw_device_count_nvml", "_raw_device_uuid_nvml"):
-        setattr(cuda, name, functools.partial(through, getattr(cuda, name)))
+def route_device_queries(through: Callable[[Callable[[], object]], object]) -> None:
+    """Have `torch.cuda`, which has been imported, ask NVML and the driver for the GPUs `through` a function."""
+    cuda, native = sys.modules["torch.cuda"], sys.modules["torch._C"]
+    queries = [(cuda, "_raw_device_count_nvml"), (cuda, "_raw_device_uuid_nvml")]
+    queries += [(native, "_cuda_getDeviceCount")] * hasattr(native, "_cuda_getDeviceCount")
+    for owner, name in queries:
+        setattr(owner, name, functools.partial(through, getattr(owner, name)))
+
+
+def cuda_starts() -> list[tuple[object, str]]:
+    """Return the owner and the name of each function through which torch, which has been imported, starts a device."""
+    native = sys.modules["torch._C"]
+    return [(native, name) for name in ("_cuda_init", "_xpu_init") if hasattr(native, name)]
+
+
+def before_rendezvous(callback: Callable[[str, timedelta | None], bool]) -> None:
+    """Call back in `init_process_group` with its URL and timeout, before it turns to the store.
+
+    If the callback returns True, the call is made anew, through any wrapper that has been added meanwhile.
+    """
+    c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
+    original = c10d.rendezvous
+
+    @functools.wraps(original)
+    def rendezvous(url: str, *arguments: Any, **options: Any) -> Any:
+        return (c10d.rendezvous if callback(url, options.get("timeout")) else original)(url, *arguments, **options)
+
+    c10d.rendezvous = rendezvous
 
 
 def serve_file_timers(path: str, run_id: str) -> None:

@@ -90,11 +90,17 @@ class Job:
         except OSError as error:
             attempt.defect = f"its ranks cannot be started: {error}"
         result = RankMonitor(node, attempt).watch()
+        node.setup_forks.end_attempt(
+            has_progressed=bool(attempt.has_progressed()),
+            is_resumed=attempt.uses_run and node.could_resume,
+            is_own_fault=result.fault is not None and not result.fault.is_from_outside,
+        )
         self._defect = recovery.end_ranks(attempt, result, node) or attempt.defect or attempt.exclusion or self._defect
         self._progress.end()
 
     def _kill_ranks(self) -> None:
         """End an attempt that the job goes on without."""
+        self._node.setup_forks.drop("the job has gone on without this node")
         if self._attempt is not None and self._node.group is not None:
             self._defect = recovery.kill(self._attempt, self._node) or self._defect
             self._progress.end()
@@ -125,6 +131,7 @@ class Job:
                 raise RendezvousClosed(exit_codes.UNRECOVERABLE, f"this node leaves the job: {problem}.")
             return problem
         node.pool.prepare(lambda: node.stop)
+        node.setup_forks.prepare(lambda: node.stop)
         return None
 
     def _check_health(self) -> str | None:
@@ -181,4 +188,5 @@ class Job:
         unsaved = [each.name for each in node.snapshot_service.unsaved()] if may_end else []
         uses_run, saved_step = (attempt.uses_run, attempt.saved_step) if attempt else (False, None)
         seed = rdzv.job_state.shared_values.get("seed", node.environment.seed.kept)
-        return rdzv.run_round(NodeReady(port, problem, uses_run, saved_step, unsaved, seed), decide)
+        answer = NodeReady(port, problem, uses_run, saved_step, unsaved, seed, node.setup_forks.is_ready)
+        return rdzv.run_round(answer, decide)

@@ -98,7 +98,7 @@ def describe(event: Event) -> tuple[int, str]:
         case schema.ColdStart():
             return WARNING, f"ranks start cold: {event.reason}."
         case schema.SetupRepeated():
-            return WARNING, f"the script starts from the top: {event.reason}."
+            return WARNING, f"the restart repeats the set-up: {event.reason}."
         case schema.NotPreloaded():
             return WARNING, f"ranks will import {event.module} themselves: {event.reason}."
         case schema.StopRequested():

@@ -360,7 +360,7 @@ class Requeue(Event, tag="requeue"):
 class StandbysReady(Event, tag="standbys_ready"):
     """The standbys for the next attempt have been forked."""
 
-    template: int | None  # its pid
+    template: int | None  # its pid, or null if they come from the set-up forks
     pids: list[int]
 
 
@@ -378,8 +378,14 @@ class ColdStart(Event, tag="cold_start"):
     reason: str
 
 
+class SetupForked(Event, tag="setup_forked"):
+    """Each rank has left a fork of itself at the end of its set-up, from which later attempts may start."""
+
+    pids: list[int]
+
+
 class SetupRepeated(Event, tag="setup_repeated"):
-    """A restart runs the script from the top, although the launcher resumes its state. Each reason is logged once."""
+    """A restart repeats all or a part of the set-up, although it could skip it. Each reason is logged once."""
 
     reason: str
 

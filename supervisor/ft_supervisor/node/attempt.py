@@ -23,6 +23,7 @@ from ft_supervisor.ranks.probe_client import ProbeClient
 from ft_supervisor.ranks.rank import Rank
 from ft_supervisor.ranks.rescue import Rescuers
 from ft_supervisor.ranks.seed import new_seed
+from ft_supervisor.warm.template_client import ForkedStarter
 from ft_worker.protocol import slot
 from ft_worker.protocol.messages import Began, FaultDue, GiveUp, MonitorSettings, RankMessage, Resumed
 
@@ -66,7 +67,7 @@ class Attempt:
         self.stop_signal: tuple[int, int] | None = None  # a signal that has come to a rank, and that rank
         self.uses_run: bool = assignment.uses_run
         self.saved_step: int | None = previous.saved_step if previous else None
-        self._node, self._injector = node, injector
+        self._node, self._injector, self._is_after_setup = node, injector, assignment.is_after_setup
         self._startup = StartupRequests(node.source, node.loop)
         self._max_restarts = node.rdzv.job_state.history.most_restarts(node.spec.budget)
         self._run_count = 0
@@ -98,7 +99,12 @@ class Attempt:
             node.source.begin_attempt(is_restart=assignment.generation > 0, is_first_node=is_first_node)
         except SourceChanged as error:
             self.refusal = str(error)
-        warm = None if self.refusal else node.pool.starter(node.source.table)
+        after_setup = warm = None
+        if self.refusal:
+            node.setup_forks.drop("")
+        else:
+            after_setup = node.setup_forks.starter(assignment, self._is_after_setup, node.source.table)
+            warm = after_setup or self._warm_starter(assignment)
         starter = warm or ColdStarter(node.environment.common, _FAIL_AT_ONCE if self.refusal else ())
         self.group.start(assignment, node.environment, starter, self._startup.refused)
         event = schema.AttemptStarted(
@@ -109,10 +115,22 @@ class Attempt:
             after_fault=self._earlier.since_fault(),
             restart=self.restarts,
             max_restarts=self._max_restarts,
+            is_after_setup=after_setup is not None,
         )
         node.log.emit(event)
         node.loop.after(0.5, node.stores.prepare_next)
         node.loop.after(0.5, gc.collect)  # earlier attempts are in reference cycles, and keep their slots mapped
+
+    def _warm_starter(self, assignment: NodeAssignment) -> ForkedStarter | None:
+        def may_be_resumed() -> bool:
+            ranks = self.group.all_ranks
+            return self.uses_run or not any(rank.probe and rank.probe.steps and not rank.is_in_run for rank in ranks)
+
+        node = self._node
+        starter = node.pool.starter(node.source.table)
+        if starter and node.spec.settings.setup_once and (self.uses_run or node.pool.may_resume):
+            starter.leaves_setup_forks = node.setup_forks.expect(assignment, self.uses_run, may_be_resumed)
+        return starter
 
     def can_wrap_up(self) -> bool:
         """Say whether a signal would make the ranks save at their next boundary, however far off that is."""
@@ -186,6 +204,11 @@ class Attempt:
                 node.saves.handle_message(message, request)
             case "warning" | "notice":
                 (node.log.warn_once if message["kind"] == "notice" else node.log.warn)(message["text"])
+            case "setup_forked":
+                pids = [each.pid for each in self.group.started]
+                node.setup_forks.add(rank.number, request.sender_pid, request.keep_connection(), message, pids)
+            case "setup_repeated":
+                node.setup_forks.note_repeated(rank.number, message)
             case "fault_due":
                 self._injector.handle_message(message, request, rank)
             case "list_source" | "source_unseen" | "check_source" | "name_process":

@@ -30,6 +30,7 @@ from ft_supervisor.rendezvous.multi_node import MultiNodeHandler
 from ft_supervisor.snapshot_store import transport
 from ft_supervisor.snapshot_store.service import SnapshotService
 from ft_supervisor.warm.pool import WarmPool
+from ft_supervisor.warm.setup_pool import SetupForks
 from ft_worker.protocol import env_vars, exit_codes
 
 
@@ -50,6 +51,7 @@ class Node:
         self.could_resume = False  # at the end of the last attempt that showed whether it can
         self.loop = Loop()
         self.pool = WarmPool(spec, environment.common, environment.varying, self.loop, log)
+        self.setup_forks = SetupForks(spec.ranks, self.loop, log, self.own_sessions)
         self.stop = StopRequest(signals, spec, guard, self.loop, log)
         self.message_server = MessageServer(environment.common[env_vars.SOCKET], self.loop, log)
         self.rdzv: RendezvousHandler
@@ -94,7 +96,8 @@ class Node:
 
     def own_sessions(self) -> set[int | None]:
         """Return the sessions of the processes that belong to no attempt."""
-        return {self.pool.session, self.stop.sentinel.session if self.stop.sentinel else None, *spawn.helper_sessions}
+        sentinel = self.stop.sentinel.session if self.stop.sentinel else None
+        return {self.pool.session, sentinel, *self.setup_forks.sessions, *spawn.helper_sessions}
 
     def _must_stop_waiting(self) -> bool:
         """In a stop, a node that may have state to save gives a silent store the grace period to answer again."""

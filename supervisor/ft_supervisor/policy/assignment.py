@@ -19,6 +19,7 @@ class NodeReady:
     saved_step: int | None = None
     unsaved: list[str] = field(default_factory=list)
     seed: int | None = None  # that the next attempt must have
+    has_setup_forks: bool = False  # that are ready for the next attempt
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,10 @@ def assign_ranks(
     members = _members(job_state, healthy, is_static=timeouts.duplicate_rank is not None)
     is_same = members == [each.id for each in job_state.members]
     seed = next((each.seed for each in answers.values() if each.seed is not None), None)
-    return Assignment(None if is_same else members, answers[members[0]].port, list(problems), uses_run, seed)
+    # Ranks that skip their set-up would wait for those that do not, and a set-up may count on the other ranks' own.
+    is_after_setup = is_same and all(answers[each].has_setup_forks for each in members if each in answers)
+    port = answers[members[0]].port
+    return Assignment(None if is_same else members, port, list(problems), uses_run, seed, is_after_setup)
 
 
 def _members(job_state: JobState, healthy: list[str], is_static: bool) -> list[str]:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from ft_supervisor.policy.attribution import Fault
 from ft_supervisor.policy.restarts import GiveUp
 
-PROTOCOL = 4  # raise it whenever anything changes in what nodes tell each other
+PROTOCOL = 5  # raise it whenever anything changes in what nodes tell each other
 SHARE_VALUES = "settle"  # the kind of broadcast that adds to `JobState.shared_values`
 
 AnalysisReason = Literal["failure", "overdue", "stall", "other"]
@@ -144,6 +144,7 @@ class Assignment(Struct, frozen=True, tag="Seating", rename={"members": "seats",
     unhealthy: list[str] = []
     uses_run: bool = False
     seed: int | None = None  # None for a new one
+    is_after_setup: bool = False  # all ranks start from their set-up forks
 
 
 class JobEnd(Struct, frozen=True, tag="End"):

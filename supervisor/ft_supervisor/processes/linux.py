@@ -27,6 +27,25 @@ def rename(name: str) -> None:
     _set(_PR_SET_NAME, ctypes.addressof(text))
 
 
+@contextlib.contextmanager
+def first_for_oom_killer() -> Iterator[None]:
+    """Have the kernel kill this process before any other when memory runs out. A fork that leaves the block is not."""
+    before = _read(os.getpid(), "oom_score_adj")
+    _write_oom_score("1000")
+    yield
+    _write_oom_score(before)
+
+
+def _write_oom_score(text: str) -> None:
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write(text)
+
+
+def anonymous_bytes() -> int:
+    """Return how much memory this process has that no file backs."""
+    return int(_status_field(os.getpid(), "RssAnon")) * 1024
+
+
 def _set(option: int, value: int) -> None:
     if _prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) != 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -42,7 +42,7 @@ class ProbeClient:
         self.is_awaited, self.is_open = False, True
         self._connection, self._loop, self.warn_once = connection, loop, warn_once
         self._has_failed = False
-        with open(slot.create_memory(), "rb", buffering=0) as memory:
+        with open(slot.create_memory(slot.PROBES_NAME), "rb", buffering=0) as memory:
             self._slot = Slot(memory.fileno())
             self.send({"kind": "slot"}, [memory.fileno()])
         self.timings = self._slot.timings

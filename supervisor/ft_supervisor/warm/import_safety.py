@@ -38,11 +38,11 @@ class SideEffects:
 
     def problem(self) -> str | None:
         """Return what the import did, to follow the words "importing it"."""
-        if _is_cuda_driver_initialized():
+        if is_cuda_driver_initialized():
             return "initialises the CUDA driver, which a forked process cannot use"
         if threading.active_count() > 1:
             return "starts a thread, which a forked process would not have"
-        if _native_threads() > 1:
+        if _has_native_threads():
             return "leaves native threads running, on which a forked process would hang"
         if _open_files() - self._files:
             return "leaves a file or socket open, which all ranks would share"
@@ -72,7 +72,9 @@ def call_in_fork(function: Callable[[], str]) -> tuple[str, int]:
                 print(function(), end="", file=result, flush=True)
             finally:
                 os._exit(0)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        status = 0
+        with contextlib.suppress(ChildProcessError):  # the script ignores SIGCHLD
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         result.seek(0)
         return result.read(), status
 
@@ -99,7 +101,7 @@ def _words_between(before: tuple[int, ...], after: tuple[int, ...]) -> int | Non
     return None
 
 
-def _is_cuda_driver_initialized() -> bool:
+def is_cuda_driver_initialized() -> bool:
     """Ask the driver, since torch knows only of its own use of it."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
@@ -108,14 +110,19 @@ def _is_cuda_driver_initialized() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)
 
 
-def _native_threads() -> int:
-    if len(os.listdir("/proc/self/task")) > 1:
-        call_in_fork(str)  # a pool that is safe to fork, such as OpenBLAS's, ends its threads at a fork
-    count = 0
+def native_threads() -> dict[int, str]:
+    """Return the name of each thread of this process by its id, less those that a fork does without."""
+    found = {}
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError), open(f"/proc/self/task/{thread}/comm") as file:
-            count += file.read().strip() != _DISPENSABLE_THREAD
-    return count
+            found[int(thread)] = file.read().strip()
+    return {thread: name for thread, name in found.items() if name != _DISPENSABLE_THREAD}
+
+
+def _has_native_threads() -> bool:
+    if len(native_threads()) > 1:
+        call_in_fork(str)  # a pool that is safe to fork, such as OpenBLAS's, ends its threads at a fork
+    return len(native_threads()) > 1
 
 
 def _open_files() -> set[tuple[str, int]]:

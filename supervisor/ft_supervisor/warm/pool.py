@@ -30,6 +30,7 @@ _BOOT = (
 )
 _FIRST_TIMEOUT, _LATER_TIMEOUT = 120.0, 10.0  # for which an attempt waits for standbys
 _MOST_FAILURES = 3
+_RESUMED = ("ft_worker", "lightning", "pytorch_lightning", "transformers", "trl")
 
 
 class WarmPool:
@@ -53,6 +54,11 @@ class WarmPool:
             reason = "the script's source is nested too deeply to be read"
         if reason:
             log.emit(schema.ColdStart(reason))
+
+    @property
+    def may_resume(self) -> bool:
+        """Whether the source shows a library whose state the launcher can resume. Ask only if ranks start warm."""
+        return any(top_of(each.name) in _RESUMED for each in self._plan.imports)
 
     def prepare(self, is_cancelled: Callable[[], object]) -> None:
         """Wait until there are standbys for the next attempt, or until it is clear that it must start cold."""
@@ -111,7 +117,8 @@ class WarmPool:
             self._client.fill()
 
     def _on_message(self, message: Any) -> None:
-        self._loading = ""
+        if message["kind"] != "closed":  # its exit follows, which the last import may have caused
+            self._loading = ""
         match message:
             case {"kind": "loading", "module": str(module)}:
                 self._loading = module

@@ -92,7 +92,7 @@ def become_rank(start_socket: socket.socket, copies: Mapping[int, Collection[int
         request["variables"],
         request["cpus"],
         source_table_fd,
-        request.get("leaves_setup_fork", False),
+        request["leaves_setup_fork"],
     )
 
 

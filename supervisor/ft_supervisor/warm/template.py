@@ -17,6 +17,7 @@ from ft_supervisor.warm import huge_pages, import_safety, libraries, standby
 from ft_supervisor.warm.library_patches import LibraryPatches
 from ft_supervisor.warm.preload import Preloader, UnsafeImport
 from ft_supervisor.warm.script_reader import Import
+from ft_supervisor.warm.setup_fork import SetupFork
 from ft_worker.protocol import ipc
 from ft_worker.startup import install, script
 
@@ -48,6 +49,8 @@ def main(channel_fd: int, setup_fd: int, modules_at_start: set[str]) -> None:
     patches.become_rank()
     for generator, words in preloader.draws.items():
         import_safety.draw(generator, words)
+    if start.leaves_setup_fork:
+        SetupFork(start.variables, patches)
     with standby.finalising_at_exit():
         script.run(start.arguments, __package__)
 

@@ -35,14 +35,14 @@ class ForkedStarter:
 
     def __init__(self, standbys: list[Standby], source_table: Callable[[], bytes]) -> None:
         self._standbys, self._source_table = standbys, source_table
-        self.options: dict[str, object] = {}  # further fields of each request to start
+        self.leaves_setup_forks = False
 
     def start(
         self, index: int, command: Sequence[str], variables: Mapping[str, str], streams: dict[int, int], cpus: set[int]
     ) -> int:
         standby = self._standbys[index]
         request = {"kind": "start", "launcher": os.getpid(), "arguments": command[2:], "variables": dict(variables)}
-        request |= {"streams": list(streams), "cpus": sorted(cpus), **self.options}
+        request |= {"streams": list(streams), "cpus": sorted(cpus), "leaves_setup_fork": self.leaves_setup_forks}
         with (
             contextlib.suppress(ConnectionError),  # it has just died, and the caller sees that as the rank's exit
             standby.start_socket,
@@ -56,7 +56,7 @@ class TemplateClient:
     """Keeps `count` standbys ready while `may_fork` is set."""
 
     def __init__(self, channel: socket.socket, count: int, loop: Loop, on_message: Callable[[Any], None]) -> None:
-        """`on_message` gets the process's own messages, and "full" or "fork_failed" in the place of "forked"."""
+        """`on_message` gets the process's own messages, "closed" after the last, and "full" or "fork_failed"."""
         self.standbys: list[Standby] = []
         self.may_fork = False
         self._channel, self._count, self._loop, self._on_message = channel, count, loop, on_message
@@ -105,7 +105,7 @@ class TemplateClient:
             message, _ = ipc.receive(self._channel)
         except EOFError:
             self._loop.forget(self._channel)
-            return
+            message = {"kind": "closed"}
         if message["kind"] == "forked":
             self._on_forked(message["pids"])
         else:

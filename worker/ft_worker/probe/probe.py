@@ -204,6 +204,10 @@ def attach() -> None:
             _probe.start()
 
 
+def descriptors() -> list[int]:
+    return [_probe.connection.fileno()] if _probe else []
+
+
 def _arm(request: messages.Inject) -> None:
     global _triggers
     if request["faults"]:

@@ -53,6 +53,18 @@ class RankStarted(TypedDict):  # the process is a rank, although the script may 
     group: str  # names its process group, if it has joined one
 
 
+class SetupForked(TypedDict):  # from the fork itself. The connection stays open, as a template's channel does
+    kind: Literal["setup_forked"]
+    bytes: int  # of memory that the set-up has filled
+    at: float  # by the wall clock, as files have it
+
+
+class SetupRepeated(TypedDict):
+    kind: Literal["setup_repeated"]
+    reason: str  # follows the words "rank 3"
+    is_whole: bool  # the rank's fork cannot be used. Otherwise it has come early
+
+
 class ChildExited(TypedDict):
     kind: Literal["child_exited"]
     pid: int
@@ -388,7 +400,9 @@ StartupMessage = SourceList | CheckSource | NameProcess
 BufferMessage = OpenBuffers | ReleaseBuffers | RegisterRanks | ListSnapshots | FetchSnapshot | PruneSnapshots
 FolderMessage = LockFolder | GetSnapshotSettings | Diverged | AwaitCompiled | BufferMessage
 ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | GiveUp | FaultDue
-RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | FolderMessage  # all that the launcher receives
+SetupMessage = SetupForked | SetupRepeated
+# All that the launcher receives.
+RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | SetupMessage | FolderMessage
 FolderReply = LockReply | SnapshotSettings | DivergedReply | ListSnapshotsReply | FetchSnapshotReply
 Reply = MonitorSettings | FaultDueReply | SaveAdvice | CheckSourceReply | NameProcessReply | FolderReply
 ToProbe = ProbeCommand | TakeSample | Inject

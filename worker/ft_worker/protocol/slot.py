@@ -41,6 +41,7 @@ _TIMING_COUNT, _IS_ABSOLUTE, _FIRST, _LATEST = 0, 1, 2, 5  # the cells of `StepT
 CELLS = _LATEST + 3 * _RING
 _NAMES = 8 * (len(Cell) + 2 * MAX_SECTIONS)  # each section has an opening time and a limit
 _TIMINGS = _NAMES + _NAME_BYTES * MAX_SECTIONS
+PROBES_NAME = "ft-slot-of-probe"  # unlike a client's slot, it is replaced in a rank that comes from a set-up fork
 _SIZE = _TIMINGS + 8 * CELLS
 _SECTIONS_USED, _FIRST_SECTION = int(Cell.SECTIONS_USED), len(Cell)
 
@@ -131,9 +132,9 @@ def _sane(value: float) -> float:
     return value if math.isfinite(value) and value > 0 else 0.0
 
 
-def create_memory() -> int:
+def create_memory(name: str = "ft-slot") -> int:
     """Return a descriptor of a new slot. It has no name to leave behind, and nobody can shrink it under a reader."""
-    fd = os.memfd_create("ft-slot", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(fd, _SIZE)
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
     return fd

@@ -40,6 +40,22 @@ def become_rank(source_table_fd: int) -> None:
     """Do in a fork of the template what `install` has left out."""
     source_hooks.install(source_table_fd)
     seeding.begin(os.environ[env_vars.RANK])
+    _attach_probe()
+
+
+def become_rank_again(source_table_fd: int) -> None:
+    """Do in a rank that comes from a set-up fork what belongs to its attempt."""
+    source_hooks.install(source_table_fd)
+    _attach_probe()
+
+
+def probe_descriptors() -> list[int]:
+    """Return that of the probe's connection, if it is open. The probe then has a thread too."""
+    probe = sys.modules.get(_FEATURE_MODULES["probe"])
+    return list(probe.descriptors()) if probe else []
+
+
+def _attach_probe() -> None:
     if "probe" in env_vars.features():
         import_module(_FEATURE_MODULES["probe"]).attach()
 

@@ -48,7 +48,8 @@ def run(arguments: list[str], caller: str = "") -> None:
             exec(compile(source.text_of_script(path), path, "exec", dont_inherit=True), namespace)
     except BaseException as error:
         _drop_frames(error, {__package__, caller or __package__})
-        if os.getpid() == pid and (exit_code := exceptions.exit_code_of(error)):
+        # A rank that comes from a set-up fork has another pid, and leads its session as each rank does.
+        if os.getpid() in (pid, os.getsid(0)) and (exit_code := exceptions.exit_code_of(error)):
             client.send({"kind": "uncaught", "error": exceptions.describe(error, exit_code)})
         if not isinstance(error, SystemExit):
             _show_with(error.__traceback__)

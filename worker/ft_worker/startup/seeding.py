@@ -12,6 +12,7 @@ import random
 import sys
 from _thread import get_ident
 from collections import Counter
+from collections.abc import Callable
 from types import ModuleType
 
 from ft_worker import active_session
@@ -40,6 +41,18 @@ def begin(name: str | None) -> None:
     os.register_at_fork(after_in_child=_after_fork)
     when_imported("multiprocessing.process", _name_children)
     when_imported("multiprocessing.spawn", _pass_names_on)
+
+
+def save() -> Callable[[], None]:
+    """Return what makes a fork draw, and name its children, as this process is about to."""
+    name, started, state = _name, _started.copy(), random.getstate()
+
+    def restore() -> None:
+        _set_name(name)
+        _started.update(started)
+        random.setstate(state)
+
+    return restore
 
 
 def _program() -> str:

@@ -32,7 +32,7 @@ def install(table_fd: int | None = None) -> None:
         return
     SourceFileLoader.get_code = _get_code  # type: ignore[method-assign,assignment]
     io.open_code = _open_code
-    if is_restart:
+    if is_restart and _DeletedModules not in sys.meta_path:  # a set-up fork may have them from its own attempt
         place = sys.meta_path.index(PathFinder) if PathFinder in sys.meta_path else len(sys.meta_path)
         sys.meta_path.insert(place, _DeletedModules)
         sys.meta_path.append(_DeletedFolders)
@@ -106,7 +106,7 @@ def _caller() -> str:
     """Return the file of the code that has called `open`."""
     with contextlib.suppress(ValueError):  # C may call with no frame
         frame = sys._getframe(3)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("pathlib"):
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(("pathlib", "ft_supervisor.")):
             frame = frame.f_back
         return frame.f_code.co_filename
     return ""

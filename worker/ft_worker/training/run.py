@@ -10,6 +10,7 @@ from typing import Literal, SupportsFloat, TypeVar
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.monitor.sections import own_timeout
 from ft_worker.protocol.durations import parse_duration
+from ft_worker.startup import setup_end
 from ft_worker.state.state import State
 from ft_worker.training.run_session import RunSession
 from ft_worker.training.schedule import Schedule
@@ -107,6 +108,7 @@ class Run:
     def __enter__(self) -> "Run":
         if self._is_entered:
             raise RuntimeError("this Run has been entered already")
+        setup_end.reach()
         state = copy.copy(self._state)  # it notes its devices, which may be others at the next entry
         self._session = RunSession(state, self._given, self._folder, self._name, self._schedule, self.monitor)
         self._session.__enter__()

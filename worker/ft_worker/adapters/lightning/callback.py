@@ -15,7 +15,7 @@ from ft_worker.adapters.fit_start import FitStart, start_of
 from ft_worker.adapters.lightning import PACKAGES
 from ft_worker.monitor.client import AdapterClient, RankMonitorClient
 from ft_worker.monitor.sections import end_if_open
-from ft_worker.protocol import env_vars
+from ft_worker.protocol import client, env_vars
 from ft_worker.training.schedule import Schedule
 
 _NOT_PICKLED = {"_monitor": None, "_undo": None}
@@ -64,7 +64,7 @@ class LightningCallback:
     def prepare_fit(self, place: places.Place, start: FitStart) -> places.Place:
         """`ft_launcher`'s patch of `Trainer.fit` calls it. Return where the fit will keep its state."""
         self._next = place, start
-        return self._place or place
+        return self._own_place() or place
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         # Only now, since they bring in DCP.
@@ -76,7 +76,7 @@ class LightningCallback:
         if stage != "fit" or self is not first:
             return
         (place, start), self._next = self._next or (places.in_run_folder("lightning", "fit"), None), None
-        if (place := self._place or place) is None:  # inside another fit
+        if (place := self._own_place() or place) is None:  # inside another fit
             return
         start = start or start_of_fit(trainer, module, trainer.datamodule, None)
         self._monitor, self._undo = AdapterClient(), contextlib.ExitStack()
@@ -110,6 +110,12 @@ class LightningCallback:
 
     def on_validation_end(self, *_: Any, **__: Any) -> None:
         self._close("validation")
+
+    def _own_place(self) -> places.Place | None:
+        """The callback may have been made in the set-up of an earlier attempt."""
+        if self._place is None or not client.is_supervised():
+            return self._place
+        return places.in_own_folder(self._place.folder, self._place.kind)
 
     def _open(self, section: str) -> None:
         if self._monitor is not None:

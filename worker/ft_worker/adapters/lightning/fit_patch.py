@@ -10,6 +10,7 @@ import torch
 from ft_worker.adapters import patching, places
 from ft_worker.adapters.lightning import loggers, private, subprocess_ranks
 from ft_worker.adapters.lightning.callback import LightningCallback, start_of_fit
+from ft_worker.startup import setup_end
 
 
 def adapt(package: ModuleType) -> None:
@@ -17,6 +18,7 @@ def adapt(package: ModuleType) -> None:
 
     @functools.wraps(original)
     def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        setup_end.reach(needed=kwargs.get("ckpt_path"))
         # Here, since `ddp_spawn` runs the callback's hooks in a new process for each fit.
         if (place := places.in_run_folder("lightning", "fit")) is None:
             return original(trainer, *args, **kwargs)

@@ -26,6 +26,7 @@ from ft_worker.adapters.lightning import private
 from ft_worker.identity import datasets
 from ft_worker.protocol import files
 from ft_worker.protocol.client import notice
+from ft_worker.startup import setup_end
 
 if TYPE_CHECKING:
     from ft_worker.adapters.fit_records import FitRecord, LoggerRecord
@@ -210,6 +211,7 @@ def _adapt_csv(logger_kind: Any, kind: Any) -> None:
         writer.ft_rows += 1
 
     def experiment(logger: Any) -> Any:
+        setup_end.fork_before("the first use of a CSVLogger")  # whose writer must count the rows that it finds
         if not private.has_begun(logger) and _has_logged_before(logger):
             _continued.add(logger.log_dir)
         return original_experiment.fget(logger)

@@ -14,6 +14,7 @@ from ft_worker.adapters.transformers.driver import TrainerDriver, why_unsupporte
 from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
 from ft_worker.monitor import sections
 from ft_worker.monitor.client import AdapterClient, RankMonitorClient
+from ft_worker.startup import setup_end
 from ft_worker.training.schedule import Schedule
 
 _SAVE_EVERY, _KEEP = "10m", 2
@@ -26,6 +27,7 @@ def adapt(trainer_class: Any) -> None:
 
     @functools.wraps(original)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        setup_end.reach(needed=kwargs.get("resume_from_checkpoint"))
         if active_session.session is not None or (place := places.in_run_folder("transformers", "train")) is None:
             return original(trainer, *args, **kwargs)
         call = signature.bind(trainer, *args, **kwargs)

@@ -1,0 +1,150 @@
+"""Watches a script's set-up for the calls that end it, and for those that its fork must come before.
+
+Nearly all hooks are taken out again at the fork, so training does not pay for them.
+"""
+
+import builtins
+import contextlib
+import functools
+import io
+import os
+import pathlib
+import sys
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from ft_supervisor import torch_private
+from ft_supervisor.warm.setup_files import SetupFiles
+from ft_worker.protocol import env_vars, user_code
+from ft_worker.startup.import_callbacks import when_imported
+
+if TYPE_CHECKING:
+    from ft_supervisor.warm.setup_fork import SetupFork
+
+# A script that keeps one of these would go on with the value of an earlier attempt.
+_OF_THE_ATTEMPT = {"MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE", env_vars.ATTEMPT}
+_LOADERS = ("torch.serialization", "numpy.lib.", "pandas.io.", "joblib.")  # they open the files that a script names
+_OURS = ("ft_worker.", "ft_supervisor.")
+
+
+def install(fork: "SetupFork", files: SetupFiles, undo: contextlib.ExitStack) -> None:
+    """The hooks stay until `undo` is closed."""
+    hooks = _Hooks(undo)
+    _watch_variables(fork, undo)
+    _watch_files(files, hooks)
+
+    def watch_torch(torch: ModuleType) -> None:
+        for owner, name in torch_private.cuda_starts():
+            hooks.add(owner, name, lambda *_, **__: fork.reach())
+        if torch.distributed.is_available():
+            torch_private.before_rendezvous(fork.reach_rendezvous)
+
+    def watch_wandb(wandb: ModuleType) -> None:
+        for name in {"init", "login", "setup"} & vars(wandb).keys():  # each starts its service process
+            hooks.add(wandb, name, lambda *_, name=name, **__: fork.fork_before(f"wandb.{name}"))
+
+    when_imported("torch", watch_torch)
+    when_imported("wandb", watch_wandb)
+
+
+class _Hooks:
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        self.is_on, self._undo = True, undo
+        undo.callback(setattr, self, "is_on", False)
+
+    def add(self, owner: object, name: str, before: Callable[..., object]) -> None:
+        def remove() -> None:
+            if getattr(owner, name) is hooked:
+                setattr(owner, name, hooked.plain)
+
+        if self.is_on:
+            setattr(owner, name, hooked := _Hooked(getattr(owner, name), before, self))
+            self._undo.callback(remove)
+
+
+class _Hooked:
+    """Passes for the function that it wraps, also in a class, in a pickle and in a set such as `os.supports_fd`."""
+
+    def __init__(self, plain: Callable[..., Any], before: Callable[..., object], hooks: _Hooks) -> None:
+        functools.update_wrapper(self, plain, updated=())
+        self.plain, self._before, self._hooks = plain, before, hooks
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if self._hooks.is_on:  # `from os import stat` keeps this object
+            self._before(*arguments, **options)
+        try:
+            return self.plain(*arguments, **options)
+        except OSError as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self.plain
+
+    def __hash__(self) -> int:
+        return hash(self.plain)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (_Module(self.plain.__module__), self.plain.__name__)
+
+
+class _Module:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return __import__, (self._name, None, None, ["*"])
+
+
+def _watch_variables(fork: "SetupFork", undo: contextlib.ExitStack) -> None:
+    plain: Any = type(os.environ)
+
+    def read(environ: object, name: str) -> Any:
+        if name in _OF_THE_ATTEMPT and _keeps_value(sys._getframe(1)):
+            fork.fork_before(f"the read of {name}")
+        return plain.__getitem__(environ, name)
+
+    os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": read})
+    undo.callback(setattr, os.environ, "__class__", plain)
+
+
+def _keeps_value(frame: FrameType) -> bool:
+    """Libraries copy all variables only to pass them on, and `setdefault` and `in` are not used for the value."""
+    function, caller = frame.f_code.co_name, _caller(frame)
+    if function in ("setdefault", "__contains__") or _module_of(caller).startswith(_OURS):
+        return False
+    return function not in ("copy", "__iter__") or user_code.is_user_file(caller.f_code.co_filename)
+
+
+def _watch_files(files: SetupFiles, hooks: _Hooks) -> None:
+    def watching(note: Callable[[Any], None]) -> Callable[..., None]:
+        def before(path: object = ".", mode: object = "r", *_: object, **options: object) -> None:
+            if options.get("dir_fd") is None and not (isinstance(mode, str) and set(mode) & set("wxa")):
+                caller = _caller(sys._getframe(2))
+                if user_code.is_user_file(caller.f_code.co_filename) or _module_of(caller).startswith(_LOADERS):
+                    note(options.get("file", path))
+
+        return before
+
+    # Python 3.10's pathlib has references of its own to these functions.
+    for owner in filter(None, (os, getattr(pathlib, "_normal_accessor", None))):
+        hooks.add(owner, "stat", watching(files.note_read))
+        hooks.add(owner, "listdir", watching(files.note_listed))
+        hooks.add(owner, "scandir", watching(files.note_listed))
+        hooks.add(owner, "mkdir", lambda path, *_, **__: files.note_made(path))
+    for module in (builtins, io):
+        hooks.add(module, "open", watching(files.note_read))
+
+
+def _caller(frame: FrameType) -> FrameType:
+    """Return the innermost frame that is not the standard library's, unless it reads source for a traceback."""
+    while frame.f_back and (name := _module_of(frame)).partition(".")[0] in sys.stdlib_module_names:
+        if name == "linecache" or name.startswith("importlib"):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

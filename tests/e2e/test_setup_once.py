@@ -1,0 +1,223 @@
+"""A restart begins after the script's set-up where that is safe, and from the top, with a reason, where it is not."""
+
+import json
+import os
+import signal
+import textwrap
+
+import psutil
+import pytest
+
+from support.harness import JOBS
+from support.runner import kill_together
+
+SCRIPT = JOBS / "slow_setup.py"
+PAUSE_ONCE = "if attempt == 0 and done == 1 and rank == 0: pause()"
+
+
+def arguments(**settings):
+    return SCRIPT, json.dumps({key: textwrap.dedent(v) if isinstance(v, str) else v for key, v in settings.items()})
+
+
+def start(job, *flags, **settings):
+    return job.start("--max-restarts", 30, *flags, *arguments(**settings))
+
+
+def skipped_setups(job):
+    return [each.get("is_after_setup", False) for each in job.events("attempt_started")]
+
+
+def reasons(job):
+    return [each["reason"] for each in job.events("setup_repeated")]
+
+
+def states(job):
+    return {each["state"] for each in job.notes("done")}
+
+
+def clean_states(make_job, **settings):
+    return states(make_job("clean").run_unsupervised(*arguments(**settings)))
+
+
+def test_the_set_up_is_done_once_and_each_restart_goes_on_from_its_very_state(job, make_job):
+    job.write("lines", "first\nsecond\n" + "more\n" * 10_000)
+    setup = """
+        import faulthandler, logging, psutil, tqdm
+        from multiprocessing import Pool
+        from torch.utils.tensorboard import SummaryWriter
+        os.environ.setdefault("MASTER_PORT", "1")
+        os.environ["ROLE_NAME"] = os.environ["ROLE_RANK"] = "own"
+        with Pool(1) as pool:
+            pool.map(abs, [1])
+        list(tqdm.tqdm(range(3)))
+        torch.set_num_threads(2)
+        torch.ones(10**6).sum()
+        writer = SummaryWriter(f"board-{rank}")
+        writer.add_scalar("attempt", -1, 0)
+        lines, log, this = open("lines", "rb", buffering=0), open(f"log-{rank}", "w"), psutil.Process()
+        lines.readline()
+        log.write("header\\n")
+        copy = os.dup(1)
+        signal.signal(signal.SIGUSR2, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+    """
+    joined = """
+        import gc
+        found = [lines.readline().decode(), torch.ones(10**6).sum().item(), torch.get_num_threads()]
+        found += [this.pid == os.getpid(), os.environ["ROLE_RANK"], gc.isenabled(), open("/proc/self/oom_score_adj").read()]
+        note("found", found=[*found, list(signal.pthread_sigmask(signal.SIG_BLOCK, []))])
+        torch.set_num_threads(1)
+        list(tqdm.tqdm(range(3)))
+        writer.add_scalar("attempt", attempt, attempt + 1)
+        writer.flush()
+        print(attempt, file=log, flush=True)
+        os.write(copy, b"attempt %d" % attempt)
+    """
+    start(job, "--redirects", 3, kills=2, setup=setup, joined=joined).finish()
+    assert (skipped_setups(job), reasons(job), len(job.notes("setup"))) == ([False, True, True], [], 2)
+    assert states(job) == clean_states(make_job)
+    with open("/proc/self/oom_score_adj") as score:
+        expected = ["second\n", 10**6, 2, True, "own", True, score.read(), [signal.SIGWINCH]]
+    assert [each["found"] for each in job.notes("found")] == [expected] * 6
+    assert len({str(each["draws"]) for each in job.notes("joined", rank=1)}) == 1
+    assert (job.folder / "log-1").read_text() == "header\n0\n1\n2\n"
+    outputs = sorted(job.folder.glob("logs/**/attempt_*/1/stdout.log"))
+    assert [each.read_text() for each in outputs] == ["attempt 0", "attempt 1", "attempt 2"]
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    scalars = EventAccumulator(str(job.folder / "board-0")).Reload().Scalars("attempt")
+    assert sorted(each.value for each in scalars) == [-1, 0, 1, 2]
+    assert not job.processes()
+
+
+LEFT_BEHIND = {
+    "the thread worker": "threading.Thread(target=time.sleep, args=[999], name='worker', daemon=True).start()",
+    "a child process": "kept = multiprocessing.Pool(1)",
+    "a connection": "kept = socket.socketpair()",
+    "a pipe": "kept = os.pipe()",
+    "the shared memory": "kept = multiprocessing.Lock()",
+    "archive-0 open for writing": "kept = zipfile.ZipFile('archive-0', 'w')",
+    "a lock on": "fcntl.flock(kept := open('locked', 'a'), fcntl.LOCK_EX)",
+    "an alarm": "signal.alarm(999)",
+    "native threads": "for _ in range(64): _thread.start_new_thread(time.sleep, (999,))",
+    "running in the background": "os.system('sleep 999 &')",
+}
+
+
+def test_a_set_up_that_leaves_what_a_fork_would_lose_is_done_again_and_says_why(job, make_job):
+    setup = f"""
+        import _thread, fcntl, multiprocessing, socket, threading, zipfile
+        if rank == 0:
+            exec({[*LEFT_BEHIND.values(), LEFT_BEHIND["a pipe"], "", ""]!r}[earlier_setups])
+    """
+    kills = len(LEFT_BEHIND) + 2
+    start(job, kills=kills, steps=2 * kills + 2, setup=setup).finish()
+    assert skipped_setups(job) == [False] * kills + [True]
+    assert len(reasons(job)) == len(LEFT_BEHIND), reasons(job)
+    assert [words for words, reason in zip(LEFT_BEHIND, reasons(job), strict=True) if words not in reason] == []
+    assert "ft: the restart repeats the set-up: rank 0 has the thread worker at the end of its set-up" in job.stderr
+    assert states(job) == clean_states(make_job, steps=2 * kills + 2)
+
+
+# For each: what the set-up does, and what training then does to its files.
+ON_DISK = {
+    "best.json": ("os.path.exists('best.json')", "open('best.json', 'w').close()"),
+    "extra.pt": ("with suppress(FileNotFoundError): torch.load('extra.pt')", "torch.save(1, 'extra.pt')"),
+    "score": ("Path('score').write_text('1'); Path('score').read_text()", "Path('score').write_text('22')"),
+    "trials": ("os.makedirs('trials'); list(Path('trials').glob('*'))", "Path('trials/0').touch()"),
+    "scratch": ("folder = tempfile.TemporaryDirectory('scratch')", "folder.cleanup()"),
+    "rotated.log": ("log = open('rotated.log', 'a')", "os.rename('rotated.log', 'old')"),
+}
+
+
+def test_a_set_up_whose_files_have_changed_is_done_again(job):
+    setup = f"""
+        import tempfile
+        from contextlib import suppress
+        from pathlib import Path
+        before, after = {[*ON_DISK.values(), ("os.path.exists('best.json'); os.path.isdir('checkpoints')", "")]!r}[earlier_setups]
+        if rank == 0:
+            exec(before)
+    """
+    step = "if rank == 0 and done == 1: time.sleep(0.02); exec(after)  # a file's time is a few milliseconds coarse"
+    start(job, kills=len(ON_DISK) + 1, steps=20, setup=setup, step=step).finish()
+    assert skipped_setups(job) == [False] * (len(ON_DISK) + 1) + [True]
+    assert [name for name, reason in zip(ON_DISK, reasons(job), strict=True) if f"{name} in it" not in reason] == []
+
+
+def test_the_fork_comes_before_the_script_reads_what_belongs_to_its_attempt(job):
+    setup = """
+        note("above")
+        port, count = os.environ["MASTER_PORT"], os.getenv("TORCHELASTIC_RESTART_COUNT")
+        note("below", count=count)
+    """
+    start(job, kills=2, setup=setup, joined="assert port == os.environ['MASTER_PORT']").finish()
+    assert skipped_setups(job) == [False, True, True]
+    assert len(job.notes("above", rank=0)) == 1
+    assert [each["count"] for each in job.notes("below", rank=0)] == ["0", "1", "2"]
+
+
+@pytest.mark.real_template
+def test_the_fork_comes_before_wandb_starts_and_the_job_stays_one_run(job, make_job):
+    job.write("train.py", "import wandb\n" + SCRIPT.read_text())
+    setup = "if rank == 0: wandb.init(); note('run', id=wandb.run.id)"
+    job.start("train.py", arguments(kills=1, setup=setup, step="rank or wandb.log({'step': step})")[1]).finish()
+    assert (skipped_setups(job), len(job.notes("setup"))) == ([False, True], 2)
+    assert len(job.notes("run")) == 2
+    assert len({each["id"] for each in job.notes("run")}) == 1
+    assert states(job) == clean_states(make_job)
+
+
+def test_after_an_attempt_from_the_fork_fails_before_its_first_step_the_next_starts_from_the_top(job, make_job):
+    joined = "if os.getpid() != first: raise RuntimeError('it cannot do without its first process')"
+    start(job, kills=5, steps=12, setup="first = os.getpid()", joined=joined).finish()
+    assert skipped_setups(job) == [False, True, False, True, False, False]
+    assert ["before its first step" in reasons(job)[0], "2 attempts in a row" in reasons(job)[1]] == [True, True]
+    assert [each["ranks"][0]["error"]["type"] for each in job.events("fault")][1:2] == ["RuntimeError"]
+    assert states(job) == clean_states(make_job, steps=12)
+
+
+def test_a_fork_that_is_killed_costs_only_the_set_up(job, make_job):
+    start(job, kills=2, step=PAUSE_ONCE).wait_for_pause()
+    kill_together([psutil.Process(job.wait_for_event("setup_forked")["pids"][0])])
+    job.go_on().finish()
+    assert skipped_setups(job) == [False, False, True]
+    assert "has ended" in reasons(job)[0]
+    assert states(job) == clean_states(make_job)
+
+
+def test_one_setting_turns_it_off(job):
+    start(job, "--ft-setup-once=off", kills=1).finish()
+    assert (skipped_setups(job), reasons(job), len(job.notes("setup"))) == ([False, False], [], 4)
+    assert not job.events("setup_forked")
+
+
+def test_a_script_that_resumes_itself_starts_from_the_top_and_keeps_no_fork(job):
+    script = """
+        import os, time, torch, ft_worker
+        print("top", flush=True)
+        torch.distributed.init_process_group("gloo")
+        torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        os._exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+    """
+    job.start("--max-restarts", 1, job.write("own.py", script), ranks=1)
+    (fork,) = job.wait_for_event("setup_forked")["pids"]
+    job.wait_for(lambda: not psutil.pid_exists(fork))
+    job.go_on().finish()
+    assert (job.stdout, reasons(job), len(job.events("setup_forked"))) == ("top\ntop\n", [], 1)
+
+
+def test_nodes_skip_the_set_up_together_and_repeat_it_when_the_world_size_changes(nodes):
+    step = "time.sleep(0.01)\nif attempt == 1 and done == 2: note('running')"
+    nodes.will_run(
+        "--nnodes", "1:2", "--rdzv-conf", "last_call_timeout=60", *arguments(kills=1, steps=10**4, step=step)
+    )
+    first, second = nodes.begin("a", "b")
+    first.wait_for_note("running", count=2)
+    os.kill(second.process.pid, signal.SIGKILL)
+    first.wait_for(lambda: len(skipped_setups(first)) == 3)
+    assert skipped_setups(first) == [False, True, False]
+    assert skipped_setups(second) == [False, True]
+    assert reasons(first) == ["the ranks or the world size have changed"]

@@ -1,0 +1,28 @@
+"""Lets `Run` and the adapters say where the script's set-up ends, to a warm rank that may leave a fork of itself there.
+
+Each call may return a second time, in that fork, when it has become the same rank of a later attempt. So a caller must
+not have read the attempt or the pid before.
+"""
+
+from typing import Protocol
+
+
+class Listener(Protocol):
+    def reach(self, needed: object = None) -> bool: ...
+
+    def fork_before(self, what: str) -> None: ...
+
+
+listener: Listener | None = None
+
+
+def reach(needed: object = None) -> None:
+    """Training is about to begin. If `needed` is the path of a file, a later attempt cannot go on here without it."""
+    if listener is not None:
+        listener.reach(needed)
+
+
+def fork_before(what: str) -> None:
+    """The script is about to do `what`, which each attempt must do for itself."""
+    if listener is not None:
+        listener.fork_before(what)
