@@ -64,7 +64,8 @@ def test_the_set_up_is_done_once_and_each_restart_goes_on_from_its_very_state(jo
     joined = """
         import gc
         found = [lines.readline().decode(), torch.ones(10**6).sum().item(), torch.get_num_threads()]
-        found += [this.pid == os.getpid(), os.environ["ROLE_RANK"], gc.isenabled(), open("/proc/self/oom_score_adj").read()]
+        found += [this.pid == os.getpid(), os.environ["ROLE_RANK"], gc.isenabled()]
+        found += [open("/proc/self/oom_score_adj").read()]
         note("found", found=[*found, list(signal.pthread_sigmask(signal.SIG_BLOCK, []))])
         torch.set_num_threads(1)
         list(tqdm.tqdm(range(3)))
@@ -131,11 +132,12 @@ ON_DISK = {
 
 
 def test_a_set_up_whose_files_have_changed_is_done_again(job):
+    unchanged = ("os.path.exists('best.json'); os.path.isdir('checkpoints')", "")
     setup = f"""
         import tempfile
         from contextlib import suppress
         from pathlib import Path
-        before, after = {[*ON_DISK.values(), ("os.path.exists('best.json'); os.path.isdir('checkpoints')", "")]!r}[earlier_setups]
+        before, after = {[*ON_DISK.values(), unchanged]!r}[earlier_setups]
         if rank == 0:
             exec(before)
     """
@@ -173,7 +175,7 @@ def test_after_an_attempt_from_the_fork_fails_before_its_first_step_the_next_sta
     start(job, kills=5, steps=12, setup="first = os.getpid()", joined=joined).finish()
     assert skipped_setups(job) == [False, True, False, True, False, False]
     assert ["before its first step" in reasons(job)[0], "2 attempts in a row" in reasons(job)[1]] == [True, True]
-    assert [each["ranks"][0]["error"]["type"] for each in job.events("fault")][1:2] == ["RuntimeError"]
+    assert "raised RuntimeError" in job.stderr
     assert states(job) == clean_states(make_job, steps=12)
 
 

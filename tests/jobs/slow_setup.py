@@ -1,4 +1,4 @@
-"""A DDP job under `Run` whose set-up runs a test's code, and whose last rank is killed in each of its first attempts."""
+"""A DDP job under `Run` whose set-up runs a test's code, and whose last rank is killed in its first attempts."""
 
 import hashlib
 import json
@@ -40,13 +40,15 @@ net, data = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.2)), torch.randn(setting
 exec(settings["setup"])
 
 dist.init_process_group("gloo")
-attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 note("joined", attempt=attempt, draws=[random.random(), np.random.rand(), torch.rand(1).item()])
 exec(settings["joined"])
 model = DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(model.parameters())
 with ft.Run("checkpoints", {"model": model, "optimizer": optimizer}) as run:
-    for done, step in enumerate(run.steps(settings["steps"])):
+    first_step = run.step
+    for step in run.steps(settings["steps"]):
+        done = step - first_step
         exec(settings["step"])
         if done == 2 and attempt < settings["kills"] and rank == size - 1:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -74,7 +74,7 @@ class Resources:
         return {fd: offset for fd, offset in found.items() if not _is_probes(fd)}
 
     def streams(self) -> dict[int, list[int]]:
-        """Return the descriptors that lead to the rank's stdout and stderr. The script may have copied or moved them."""
+        """Return the descriptors that lead to the rank's stdout and stderr. The script may copy or move them."""
         files = [each for each in _open_files() if each.fd]
         found = {fd: [each.fd for each in files if each.identity == self._files.get(fd)] for fd in _STREAMS}
         return {

@@ -95,13 +95,19 @@ class SetupFork:
         offsets, streams, restore_seeding = self._resources.offsets(), self._resources.streams(), seeding.save()
         size, now = max(linux.anonymous_bytes() - self._memory, 0), time.time()
         with _undisturbed():
-            index, pids = standby.fork_orphans(1)
-            if index is None:
-                if not pids:
-                    self.refuse("could not fork")
-                return False
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                index, pids = standby.fork_orphans(1)
+                if index is None:
+                    theirs.close()
+                    ours.settimeout(None)  # the script may have set a default
+                    ours.recv(1)  # until the fork has told the launcher, which would else kill it with this rank
+                    if not pids:
+                        self.refuse("could not fork")
+                    return False
+                channel = _register(size, now)
             with linux.first_for_oom_killer():
-                start = standby.become_rank(standby.serve(_register(size, now), self._answer), streams)
+                start = standby.become_rank(standby.serve(channel, self._answer), streams)
             for fd, offset in offsets.items():  # the earlier ranks have shared each position with this process
                 os.lseek(fd, offset, os.SEEK_SET)
             for name, value in start.variables.items():

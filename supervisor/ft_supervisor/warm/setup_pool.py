@@ -172,6 +172,7 @@ class SetupForks:
         if free < _MEMORY_MARGIN * sum(each.bytes for each in forks.values()):
             self.drop("there is too little free memory to keep a copy of each rank as it was after it")
         elif not self._may_be_used():
+            self._resumes_itself = True
             self.drop("")
         self._loop.after(_POLL_INTERVAL, functools.partial(self._poll, forks))
 
