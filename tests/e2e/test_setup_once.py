@@ -223,3 +223,48 @@ def test_nodes_skip_the_set_up_together_and_repeat_it_when_the_world_size_change
     assert skipped_setups(first) == [False, True, False]
     assert skipped_setups(second) == [False, True]
     assert reasons(first) == ["the ranks or the world size have changed"]
+
+
+LIGHTNING = """
+    import hashlib, os, signal, sys, torch, lightning as L, ft_worker as ft
+    from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+    print("set-up")
+    L.seed_everything(0)
+
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
+
+        def training_step(self, batch):
+            if str(self.global_step) in sys.argv[2:] and not os.path.exists(mark := f"killed-{self.global_step}"):
+                open(mark, "w").close()
+                os.kill(os.getpid(), signal.SIGKILL)
+            print("step", self.global_step)
+            self.log("loss", loss := self.net(batch).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    model, loader = Model(), torch.utils.data.DataLoader(torch.randn(16, 4), 2, shuffle=True)
+    loggers = [CSVLogger("csv"), TensorBoardLogger("board")]
+    loggers[1].experiment.add_text("set-up", "done")
+    callbacks = [ft.LightningCallback("own", save_every=1)] if sys.argv[1] == "own folder" else []
+    options = {"enable_progress_bar": False, "enable_checkpointing": False, "log_every_n_steps": 1}
+    L.Trainer(max_epochs=2, logger=loggers, callbacks=callbacks, accelerator="cpu", **options).fit(model, loader)
+    print(hashlib.sha256(model.net[0].weight.detach().numpy().tobytes()).hexdigest())
+"""
+
+
+@pytest.mark.parametrize("callback", ["own folder", pytest.param("none", marks=pytest.mark.long)])
+def test_a_lightning_script_skips_all_that_comes_before_fit(make_job, callback):
+    job, clean = jobs = make_job("killed"), make_job("clean")
+    for each, kills in zip(jobs, ([5, 11], []), strict=True):
+        each.start(each.write("fit.py", LIGHTNING), callback, *kills, ranks=1)
+    lines, clean_lines = (each.finish().stdout.splitlines() for each in jobs)
+    assert (skipped_setups(job), reasons(job), lines.count("set-up")) == ([False, True, True], [], 1)
+    assert (lines[-1], lines.count("step 0")) == (clean_lines[-1], 1)
+    (rows,), (clean_rows,) = ([path.read_text() for path in each.folder.glob("csv/*/*/metrics.csv")] for each in jobs)
+    assert rows == clean_rows
+    assert len(list(job.folder.glob("board/*/*"))) == len(list(clean.folder.glob("board/*/*"))) == 1

@@ -87,7 +87,7 @@ def _release_if_ended(pool: Any) -> None:
     if (handler := getattr(pool, "_result_handler", None)) and not handler.is_alive():
         pool.terminate()
         names = ("_inqueue", "_outqueue", "_quick_put", "_quick_get", "_change_notifier")
-        vars(pool).update(dict.fromkeys(names), _pool=[])
+        vars(pool).update(dict.fromkeys(names), _pool=[], _cache={})
 
 
 def _pause_openmp() -> None:

@@ -11,7 +11,7 @@ import os
 import pathlib
 import sys
 from collections.abc import Callable
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ft_supervisor import torch_private
@@ -99,22 +99,22 @@ class _Module:
 
 def _watch_variables(fork: "SetupFork", undo: contextlib.ExitStack) -> None:
     plain: Any = type(os.environ)
+    copying: set[CodeType] = set()  # a library that goes through all variables only passes them on
+
+    def iterate(environ: object) -> Any:
+        if not user_code.is_user_file((code := _caller(sys._getframe(1)).f_code).co_filename):
+            copying.add(code)
+        return plain.__iter__(environ)
 
     def read(environ: object, name: str) -> Any:
-        if name in _OF_THE_ATTEMPT and _keeps_value(sys._getframe(1)):
-            fork.fork_before(f"the read of {name}")
+        if name in _OF_THE_ATTEMPT and (frame := sys._getframe(1)).f_code.co_name not in ("setdefault", "__contains__"):
+            caller = _caller(frame)
+            if caller.f_code not in copying and not _module_of(caller).startswith(_OURS):
+                fork.fork_before(f"the read of {name}")
         return plain.__getitem__(environ, name)
 
-    os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": read})
+    os.environ.__class__ = type(plain.__name__, (plain,), {"__getitem__": read, "__iter__": iterate})
     undo.callback(setattr, os.environ, "__class__", plain)
-
-
-def _keeps_value(frame: FrameType) -> bool:
-    """Libraries copy all variables only to pass them on, and `setdefault` and `in` are not used for the value."""
-    function, caller = frame.f_code.co_name, _caller(frame)
-    if function in ("setdefault", "__contains__") or _module_of(caller).startswith(_OURS):
-        return False
-    return function not in ("copy", "__iter__") or user_code.is_user_file(caller.f_code.co_filename)
 
 
 def _watch_files(files: SetupFiles, hooks: _Hooks) -> None:
