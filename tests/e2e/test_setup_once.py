@@ -188,6 +188,63 @@ def test_a_fork_that_is_killed_costs_only_the_set_up(job, make_job):
     assert states(job) == clean_states(make_job)
 
 
+def test_short_memory_costs_the_forks(job):
+    scarce = """
+        import os, psutil
+        plain = psutil.virtual_memory
+        psutil.virtual_memory = lambda: plain()._replace(available=10**7) if os.path.exists("scarce") else plain()
+    """
+    job.install("sitecustomize", scarce)
+    start(job, kills=1, setup="kept = torch.ones(10**7)", step=PAUSE_ONCE).wait_for_pause()
+    forks = job.wait_for_event("setup_forked")["pids"]
+    (job.folder / "scarce").touch()
+    job.wait_for(lambda: not any(map(psutil.pid_exists, forks)))
+    job.go_on().finish()
+    assert skipped_setups(job) == [False, False]
+    assert "too little free memory" in reasons(job)[0]
+
+
+# torch's two native calls that start the driver, which a build for the CPU does not have.
+WITH_A_GPU = """
+    import os, sys
+    from ft_worker.startup.import_callbacks import when_imported
+
+    def start_driver():
+        assert os.environ.setdefault("DRIVER_IN", str(os.getpid())) == str(os.getpid()), "CUDA does not survive a fork"
+        return 1
+
+    calls = {"_cuda_init": start_driver, "_cuda_getDeviceCount": start_driver}
+    when_imported("torch.cuda", lambda _: vars(sys.modules["torch._C"]).update(calls))
+    when_imported("torch.cuda", lambda cuda: setattr(cuda, "_is_compiled", lambda: False))
+"""
+
+
+@pytest.mark.real_template
+def test_the_set_up_ends_where_cuda_starts_and_not_where_it_is_asked_for(job):
+    job.customize_ranks(WITH_A_GPU)
+    setup = """
+        assert torch._C._cuda_getDeviceCount() == 1
+        note("above")
+        torch._C._cuda_init()
+        note("below")
+    """
+    start(job, kills=1, setup=setup).finish()
+    assert skipped_setups(job) == [False, True]
+    assert (len(job.notes("above", rank=0)), len(job.notes("below", rank=0))) == (1, 2)
+
+
+@pytest.mark.gpu
+def test_a_rank_that_comes_from_the_fork_trains_on_cuda(job, make_job):
+    setup = """
+        assert torch.cuda.is_available() and torch.cuda.device_count()
+        note("above")
+        net, data = net.cuda(), data.cuda()
+    """
+    start(job, kills=2, setup=setup, end="net.cpu()").finish()
+    assert (skipped_setups(job), len(job.notes("above"))) == ([False, True, True], 2)
+    assert states(job) == states(start(make_job("clean"), setup=setup, end="net.cpu()").finish())
+
+
 def test_one_setting_turns_it_off(job):
     start(job, "--ft-setup-once=off", kills=1).finish()
     assert (skipped_setups(job), reasons(job), len(job.notes("setup"))) == ([False, False], [], 4)

@@ -9,6 +9,7 @@ import functools
 import io
 import os
 import pathlib
+import pkgutil
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
@@ -86,15 +87,7 @@ class _Hooked:
         return hash(self.plain)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (_Module(self.plain.__module__), self.plain.__name__)
-
-
-class _Module:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return __import__, (self._name, None, None, ["*"])
+        return pkgutil.resolve_name, (f"{self.plain.__module__}:{self.plain.__name__}",)
 
 
 def _watch_variables(fork: "SetupFork", undo: contextlib.ExitStack) -> None:
