@@ -101,7 +101,7 @@ def advice(start: StartEntry) -> list[str]:
         lines.append(
             "This script runs from the top in each restart. Under Run, Lightning or Trainer its set-up is done once."
         )
-    elif start.is_restart and not start.is_after_setup:
+    elif start.is_restart and not start.is_after_setup and (start.setup_repeated or lines_in("setup", start)):
         cause = "Remove that cause" if start.setup_repeated else "Leave --ft-setup-once and --ft-warm-start on"
         lines.append(f"{cause}, and the set-up is done once.")
     if moved and start.setup_end:

@@ -11,7 +11,7 @@ from ft_worker.protocol.messages import ScriptLine, Stage, StartTimed, TimedLine
 from ft_worker.protocol.user_code import Frame
 
 _Stack = tuple[Frame, ...]
-_LINES_IN_A_STAGE = 5
+_LINES_IN_A_STAGE, _WIDTH = 5, 72
 _LEAST_SHARE, _LEAST_SECONDS = 0.01, 0.02  # of a line that is listed
 _STRING_OR_COMMENT = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1?|\s*#.*""")
 
@@ -88,4 +88,4 @@ def _line(frame: Frame) -> ScriptLine:
     """A report is shared, and a slow line may well be a login. So its strings and its comment are left out."""
     file, number, _ = frame
     text = _STRING_OR_COMMENT.sub(lambda found: '"..."' * bool(found[1]), linecache.getline(file, number).strip())
-    return {"file": file[-300:], "number": number, "text": text[:120]}
+    return {"file": file[-300:], "number": number, "text": text[:_WIDTH] + "..." * (len(text) > _WIDTH)}
