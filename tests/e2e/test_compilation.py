@@ -95,3 +95,11 @@ def test_a_spare_with_an_empty_cache_compiles_no_graph(nodes):
     second.signal_everything(signal.SIGKILL)
     spare.finish()
     assert_nothing_was_compiled(first.finish())
+
+
+@pytest.mark.long
+def test_a_script_that_disables_torchs_caches_gets_nothing_from_an_earlier_attempt(job):
+    job.env["TORCHINDUCTOR_FORCE_DISABLE_CACHES"] = "1"
+    settings = {"backend": "noting", "sizes": [4, 5, 6, 7, 8, 9], "kill": 5}
+    job.start(*EVERY_STEP, COMPILED, json.dumps(settings)).finish()
+    assert graphs(job, 1)[0] in [(True, size) for size in settings["sizes"]]
