@@ -270,3 +270,16 @@ def test_wandb_is_a_known_library_only_with_its_adapter(plan):
 def test_reading_imports_nothing_and_survives_source_that_does_not_compile(plan):
     assert list(plan("import mine, lib", files={"mine.py": "def ("})) == []
     assert "mine" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "is_preloaded"),
+    [
+        ("torch.compile(net)", (), True),
+        ("re.compile('a')", (), False),
+        ("torch.compile(net)", ("--ft-compile-once=off",), False),
+        ("torch._inductor.config.file_lock_timeout = 1; torch.compile(net)", (), False),
+    ],
+)
+def test_inductor_is_preloaded_for_a_script_that_compiles(plan, line, flags, is_preloaded):
+    assert ("torch._inductor.compile_fx" in plan(f"import re, torch\n{line}", *flags, "train.py")) == is_preloaded
