@@ -41,6 +41,7 @@ class Trial:
     def new_runner(self, **variables: str) -> Runner:
         self.runners.append(runner := Runner(self.folder, self.folder / "output" / str(len(self.runners))))
         runner.env |= variables
+        runner.env.pop("TORCHINDUCTOR_CACHE_DIR", None)  # torch sets it here. A job's own is in its empty TMPDIR
         return runner
 
     def processes(self) -> list[psutil.Process]:

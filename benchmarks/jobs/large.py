@@ -29,13 +29,20 @@ parser.add_argument("--compile", action="store_true")
 options = parser.parse_args()
 
 
+class Layer(nn.Linear):
+    """Inside DDP, `torch.compile` would skip a model that has only torch's own modules."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return nn.functional.dropout(super().forward(inputs).tanh(), 0.1)
+
+
 def set_up() -> tuple[TensorDataset, nn.Sequential]:
     time.sleep(options.setup_seconds)
     torch.manual_seed(0)
     width = round((options.megabytes * 10**6 / (3 * 4 * DEPTH)) ** 0.5)
     data = TensorDataset(*torch.randn(2, STEPS * RANKS * BATCH, width))
     stage_done("setup")
-    net = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Dropout(0.1)) for _ in range(DEPTH)))
+    net = nn.Sequential(*(Layer(width, width) for _ in range(DEPTH)))
     stage_done("model")
     return data, net
 
