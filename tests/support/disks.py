@@ -273,3 +273,13 @@ def _main(path, backing, kind, source):
 
 if __name__ == "__main__":
     _main(*sys.argv[1:])
+
+
+def bytes_added(root):
+    """Return, by step, the bytes of those files in a folder's checkpoints that no earlier checkpoint has too."""
+    seen, added = set(), {}
+    for path in sorted(root.glob("step-*")):
+        step, files = int(path.name[5:13]), {each.stat().st_ino: each.stat().st_size for each in path.iterdir()}
+        added[step] = added.get(step, 0) + sum(files[each] for each in files.keys() - seen)
+        seen |= files.keys()
+    return added

@@ -199,6 +199,11 @@ def when_cuda_starts(callback: Callable[[], None]) -> None:
     torch.cuda._lazy_call(callback)
 
 
+def save_as_pickle(value: object, file: Any) -> None:
+    """Save in torch's older format, which `torch.load` reads too. A number takes a tenth of a zip file's bytes."""
+    torch.save(value, file, _use_new_zipfile_serialization=False)
+
+
 def dcp_place(file: str, offset: int, length: int) -> object:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 

@@ -131,7 +131,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     save_steps(tmp_path)
     newest = tmp_path / "step-00000002"
     Manifest(**vars(Manifest.read(newest)) | {"format_version": 99}).write(newest)
-    with pytest.raises(ft.CheckpointError, match=r"format_version 99.*up to 3"):
+    with pytest.raises(ft.CheckpointError, match=r"format_version 99.*up to 4"):
         save_steps(tmp_path)
     assert newest.exists()
 

@@ -5,14 +5,17 @@ import io
 import json
 import math
 import random
+import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import BinaryIO
 
 import torch
 
-from ft_worker.checkpoint.dcp_metadata import DcpPath, MetadataPart
+from ft_worker import torch_private
+from ft_worker.checkpoint.dcp_metadata import DcpPath, MetadataPart, Place
 from ft_worker.checkpoint.division import Division, compact
+from ft_worker.checkpoint.manifest import data_file
 from ft_worker.snapshot.contents import RankSnapshot
 from ft_worker.state import tree
 from ft_worker.state.placement import leading_bytes
@@ -20,31 +23,53 @@ from ft_worker.state.placement import leading_bytes
 _SMALL_BYTES = 4096
 
 
-def write_data(file: BinaryIO, snapshot: RankSnapshot, rank: int, division: Division) -> int:
-    """Write a rank's data file, and return where its part of `.metadata` begins, with which it ends."""
-    metadata = MetadataPart(division.key_count, rank)
+def write_data(
+    file: BinaryIO, snapshot: RankSnapshot, rank: int, division: Division, stored: Mapping[int, Place]
+) -> int:
+    """Write a rank's data file, and return where its part of `.metadata` begins, with which it ends.
+
+    `stored` has the places of the pieces that are in other files, by the ids of their tensors.
+    """
+    metadata, places, name = MetadataPart(division.key_count), dict(stored), data_file(rank)
     for key, number in division.first_keys.items():
         metadata.add_tensor(key, number, _as_dcp_path(snapshot.values, snapshot.paths[key]), snapshot.infos[key])
     for key, number, (offsets, tensor) in division.pieces:
-        start = file.tell()
-        if tensor.nbytes <= _SMALL_BYTES and (archive := small_archive(tensor.detach().cpu().contiguous())):
-            file.write(archive)
-        else:
-            torch.save(compact(tensor), file)
-        metadata.add_piece(key, number, offsets, tensor.shape, range(start, file.tell()))
+        if id(tensor) not in places:  # the pieces of tied weights are one tensor
+            places[id(tensor)] = Place(name, write_tensor(file, tensor))
+        metadata.add_piece(key, number, offsets, tensor.shape, places[id(tensor)])
     # The values that are no tensors are only for torch's tools: our reader takes them from the outline.
     for path, value in _leaves(snapshot.values) if rank == 0 else ():
         if (key := tree.key_of(path)) not in snapshot.infos:
             start = file.tell()
             file.write(_leaf_archive(json.dumps(tree.outline(value))))
-            metadata.add_value(key, path, range(start, file.tell()))
+            metadata.add_value(key, path, Place(name, range(start, file.tell())))
     start = file.tell()
     file.write(metadata.compressed())
     return start
 
 
+def write_tensor(file: BinaryIO, tensor: torch.Tensor) -> range:
+    """Return where in the file its archive is."""
+    start = file.tell()
+    if tensor.nbytes <= _SMALL_BYTES and (archive := small_archive(tensor.detach().cpu().contiguous())):
+        file.write(archive)
+    else:
+        torch.save(compact(tensor), file)
+    return range(start, file.tell())
+
+
+def shrink(archive: bytes, *, may_deflate: bool) -> bytes:
+    """Return one of `torch.save`'s archives without its padding and its optional entries, which take a kilobyte."""
+    with zipfile.ZipFile(io.BytesIO(archive)) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
+        for entry in old.namelist():
+            if not (name := entry.partition("/")[2]).startswith("."):
+                method = zipfile.ZIP_DEFLATED if may_deflate and name == "data.pkl" else zipfile.ZIP_STORED
+                new.writestr(zipfile.ZipInfo(f"a/{name}"), old.read(entry), method)
+    return file.getvalue()
+
+
 def small_archive(contiguous: torch.Tensor) -> bytes | None:
-    """Return `torch.save`'s bytes for a small tensor in a twentieth of its time, so that a stop can save 50,000.
+    """Return a small tensor's archive in a twentieth of `torch.save`'s time, so that a stop can save 50,000.
 
     The archives of two tensors of one dtype and shape differ only in the values and their checksum. Return None if
     those of this release of torch are not as expected.
@@ -52,19 +77,19 @@ def small_archive(contiguous: torch.Tensor) -> bytes | None:
     if (template := _archive_template(contiguous.dtype, contiguous.shape)) is None:
         return None
     values = leading_bytes(contiguous, contiguous.numel()).numpy().tobytes()
-    return template[0] + values + _crc(values).join(template[1:])
+    crc = _crc(values)
+    return crc.join(template[0]) + values + crc.join(template[1])
 
 
 @functools.lru_cache(maxsize=256)
-def _archive_template(dtype: torch.dtype, shape: torch.Size) -> list[bytes] | None:
-    """Return the archive of such a tensor, cut at its values, and at their checksum in the entry and the directory."""
+def _archive_template(dtype: torch.dtype, shape: torch.Size) -> list[list[bytes]] | None:
+    """Return what comes before such a tensor's values in its archive and what after, each cut at their checksum."""
     values = random.Random(0).randbytes(math.prod(shape) * dtype.itemsize)
     if len(values) < 4 or dtype == torch.bool:  # too few bytes to be found again, or random bytes are no valid values
         return None
     torch.save(torch.frombuffer(bytearray(values), dtype=dtype).view(shape).clone(), file := io.BytesIO())
-    head, *rest = file.getvalue().split(values)
-    tails = rest[0].split(_crc(values)) if len(rest) == 1 else []
-    return [head, *tails] if len(tails) == 3 and _crc(values) not in head else None
+    parts = [each.split(_crc(values)) for each in shrink(file.getvalue(), may_deflate=False).split(values)]
+    return parts if list(map(len, parts)) == [2, 2] else None
 
 
 def _crc(values: bytes) -> bytes:
@@ -73,7 +98,7 @@ def _crc(values: bytes) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _leaf_archive(outline: str) -> bytes:
-    torch.save(tree.join(json.loads(outline)), file := io.BytesIO())
+    torch_private.save_as_pickle(tree.join(json.loads(outline)), file := io.BytesIO())
     return file.getvalue()
 
 

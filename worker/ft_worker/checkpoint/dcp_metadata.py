@@ -12,7 +12,7 @@ import pickle
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -28,6 +28,13 @@ DcpPath = tuple[str | int, ...]  # an int is a place in a list, and every key of
 # It is the last in which a memo entry is given its number, so that one part can use the numbers of another again.
 _PROTOCOL = 3
 _DCP_VERSION = "1.0.0"
+
+
+class Place(NamedTuple):
+    """Where a checkpoint has the archive of a piece or a value. Several may have the same."""
+
+    file: str
+    span: range
 
 
 class _Containers:
@@ -51,20 +58,20 @@ class _Containers:
 class MetadataPart:
     """One rank's entries. A tensor's `number` is the same on all ranks, and one of them adds the tensor itself."""
 
-    def __init__(self, key_count: int, rank: int) -> None:
-        self._containers, self._file_name = _Containers(key_count), data_file(rank)
+    def __init__(self, key_count: int) -> None:
+        self._containers = _Containers(key_count)
         self._metadata, self._instructions = self._containers.metadata, bytearray()
 
     def add_tensor(self, key: str, number: int, path: DcpPath, info: tree.TensorInfo) -> None:
         properties, chunks = TensorProperties(tree.dtype_named(info["dtype"])), self._containers.chunks[number]
         self._add_entry(key, path, dcp.TensorStorageMetadata(properties, torch.Size(info["shape"]), chunks))
 
-    def add_piece(self, key: str, number: int, offsets: tuple[int, ...], shape: torch.Size, place: range) -> None:
+    def add_piece(self, key: str, number: int, offsets: tuple[int, ...], shape: torch.Size, place: Place) -> None:
         chunk = dcp.ChunkStorageMetadata(torch.Size(offsets), shape)
         self._add(pickle.APPEND, self._containers.chunks[number], chunk)
         self._add_place(MetadataIndex(key, offsets), place)
 
-    def add_value(self, key: str, path: DcpPath, place: range) -> None:
+    def add_value(self, key: str, path: DcpPath, place: Place) -> None:
         self._add_entry(key, path, dcp.BytesStorageMetadata())
         self._add_place(MetadataIndex(key), place)
 
@@ -75,8 +82,8 @@ class MetadataPart:
         self._add(pickle.SETITEM, self._metadata.state_dict_metadata, key, entry)
         self._add(pickle.SETITEM, self._metadata.planner_data, key, path)
 
-    def _add_place(self, index: MetadataIndex, place: range) -> None:
-        stored = torch_private.dcp_place(self._file_name, place.start, len(place))
+    def _add_place(self, index: MetadataIndex, place: Place) -> None:
+        stored = torch_private.dcp_place(place.file, place.span.start, len(place.span))
         self._add(pickle.SETITEM, self._metadata.storage_data, index, stored)
 
     def _add(self, operation: bytes, *operands: object) -> None:

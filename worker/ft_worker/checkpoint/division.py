@@ -48,7 +48,7 @@ def divide(peers: Peers, snapshot: RankSnapshot) -> Division:
         if piece is not None and holders == 1:
             pieces.append((key, number, piece))
         elif piece is not None:
-            repeated.append(((key, number, piece), (row[1], *divmod(_digest(piece.tensor), 1 << 64))))
+            repeated.append(((key, number, piece), (row[1], *divmod(digest_of(piece.tensor), 1 << 64))))
     own_pieces = []
     copies = _table(peers.deal(_bytes_of([row for _, row in repeated]), _compare_copies), 2).tolist()
     for ((key, number, piece), _), (is_first, is_same) in zip(repeated, copies, strict=True):
@@ -56,7 +56,7 @@ def divide(peers: Peers, snapshot: RankSnapshot) -> Division:
             pieces.append((key, number, piece))
         elif not is_same:
             own_pieces.append((key, *piece))
-    digests = {key: _digest(each) if peers.size > 1 else 0 for key, each in plain.items()}
+    digests = {key: digest_of(each) if peers.size > 1 else 0 for key, each in plain.items()}
     first = peers.broadcast(digests)
     own_keys = [key for key in snapshot.own if key not in digests or digests[key] != first.get(key)]
     return Division(key_count, first_keys, pieces, own_keys, own_pieces)
@@ -122,7 +122,7 @@ def _split(results: _Table, by_rank: list[bytes], width: int) -> list[bytes]:
     return list(map(_bytes_of, np.split(results, ends[:-1])))
 
 
-def _digest(tensor: torch.Tensor) -> int:
+def digest_of(tensor: torch.Tensor) -> int:
     digest = xxhash.xxh3_128(f"{tensor.dtype}{list(tensor.shape)}".encode())
     digest.update(leading_bytes(compact(tensor), tensor.numel()).numpy().data)
     return digest.intdigest()

@@ -17,13 +17,13 @@ from typing import NamedTuple
 import xxhash
 
 from ft_worker.checkpoint import disk
-from ft_worker.checkpoint.manifest import MANIFEST, Manifest, data_file, rank_file, record_of
+from ft_worker.checkpoint.manifest import FROZEN_FILE, MANIFEST, Manifest, data_file, rank_file, record_of
 from ft_worker.errors import CheckpointError, DiskError
 
 # A step is saved again when the state changed without an optimizer step. The serial number keeps both until the
 # second is whole, since a directory cannot be replaced in one rename.
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
-_WRITTEN = re.compile(r"manifest\.json|\.metadata(\.tmp)?|__\d+_0\.distcp|rank-\d{5,}\.pt")
+_WRITTEN = re.compile(rf"manifest\.json|\.metadata(\.tmp)?|__\d+_0\.distcp|rank-\d{{5,}}\.pt|{FROZEN_FILE.pattern}")
 _SET_ASIDE = ".damaged-"
 
 

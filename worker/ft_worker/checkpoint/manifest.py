@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -12,9 +13,10 @@ import xxhash
 from ft_worker.checkpoint import disk, parallel_read
 from ft_worker.errors import CheckpointError, DamagedCheckpoint
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 _READ_BYTES, _PARALLEL_READ_BYTES = 1 << 18, 9 << 20
+FROZEN_FILE = re.compile(r"frozen-(\d{5,})-[0-9a-f]{16}\.distcp")  # with the rank that has written it
 _MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
 
 
@@ -84,22 +86,27 @@ class Manifest:
                 raise DamagedCheckpoint(f"{name} does not match its checksum")
 
 
-def record_of(path: Path, bytes_at_once: int = _READ_BYTES) -> FileRecord:
-    return disk.retry(path, lambda: _read_record(path, bytes_at_once))
+def record_of(path: Path, bytes_at_once: int = _READ_BYTES, on_progress: Callable[[int], object] = bool) -> FileRecord:
+    return disk.retry(path, lambda: _read_record(path, bytes_at_once, on_progress))
 
 
-def _read_record(path: Path, bytes_at_once: int) -> FileRecord:
+def _read_record(path: Path, bytes_at_once: int, on_progress: Callable[[int], object]) -> FileRecord:
     digest, size = xxhash.xxh3_128(), 0
     with open(path, "rb", buffering=0) as file:
         memory = memoryview(bytearray(min(os.fstat(file.fileno()).st_size + 1, bytes_at_once)))
         while count := parallel_read.read_at(file.fileno(), memory, size):
             digest.update(memory[:count])
             size += count
+            on_progress(count)
     return FileRecord(size, digest.hexdigest())
 
 
 def data_file(rank: int) -> str:
     return f"__{rank}_0.distcp"
+
+
+def frozen_file(rank: int, digest: str) -> str:
+    return f"frozen-{rank:05d}-{digest}.distcp"
 
 
 def rank_file(rank: int) -> str:

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from ft_worker.checkpoint import dcp_files, dcp_metadata, folder
+from ft_worker.checkpoint import dcp_files, dcp_metadata, folder, frozen_files
 from ft_worker.checkpoint.division import Division, compact, divide
 from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.listing import Listing
-from ft_worker.checkpoint.manifest import FileRecord, Manifest, data_file, rank_file, record_of
+from ft_worker.checkpoint.manifest import FROZEN_FILE, FileRecord, Manifest, data_file, rank_file, record_of
 from ft_worker.checkpoint.retention import Retention
 from ft_worker.checkpoint.synced_file import OnProgress, synced
 from ft_worker.distributed import Peers
@@ -31,12 +31,15 @@ from ft_worker.state.placement import is_plain
 # Rank 0 calls it before it changes the folder. It makes the folder again if that has gone, raises if the job has lost
 # it, and never returns on a node that is cut off from the others.
 ConfirmLock = Callable[[], object]
+_Files = dict[str, tuple[int, str]]  # the fields of each one's `FileRecord`
+
+_SMALL_RANK_FILE = 1 << 23  # bytes
 
 
 class _Written(NamedTuple):
     """What a rank tells rank 0 when it has written its files."""
 
-    files: dict[str, tuple[int, str]]  # the fields of each one's `FileRecord`
+    files: _Files
     metadata_at: int  # in its data file
     problems: list[tuple[str, bool]]
 
@@ -117,14 +120,16 @@ def _try_to_write(
             client.notice(f"the disk has no room for all checkpoints in {root}, so the oldest go sooner.")
         return removed is not None
 
-    def prepare(_: object) -> str:
+    def prepare(_: object) -> list[tuple[str, _Files]]:
+        """Give each rank the name of the scratch directory, and its frozen files in the last checkpoint."""
         with problems.collected():
             confirm_lock()
             last = listing.begin(root, lineage, retention)
-            while not partial and _is_short_of_room(root, last) and make_room():
+            while last and not partial and _is_short_of_room(last) and make_room():
                 pass  # beforehand, since a disk that fills up fails the script's own writes too
-            return partial or folder.scratch_path(root, step).name
-        return ""
+            name = partial or folder.scratch_path(root, step).name
+            return [(name, each) for each in _frozen_files_by_rank(last, peers.size)]
+        return [("", {})] * peers.size
 
     def commit(by_rank: list[_Written]) -> tuple[str, str, bool]:
         problems.found = [problem for _, _, theirs in by_rank for problem in theirs]
@@ -135,6 +140,8 @@ def _try_to_write(
                     dcp_metadata.join(file, scratch, division.key_count, [each.metadata_at for each in by_rank])
                 files = {name: FileRecord(*record) for each in by_rank for name, record in each.files.items()}
                 files[".metadata"] = record_of(scratch / ".metadata")
+                for each in filter(FROZEN_FILE.fullmatch, set(os.listdir(scratch)) - files.keys()) if partial else ():
+                    (scratch / each).unlink()
                 labels, ids = snapshot.metadata["labels"], folder.ids_of(root)
                 Manifest(step, peers.size, time.time(), files, lineage=lineage, folder=ids, **labels).write(scratch)
                 confirm_lock()
@@ -150,26 +157,46 @@ def _try_to_write(
         return "", problems.found[0][0], False
 
     written = _Written({}, 0, [])
-    if name := peers.decide(None, prepare):
+    name, frozen = peers.deal(None, prepare)
+    if name:
         with problems.collected():
             (scratch := root / name).mkdir(exist_ok=True)
-            written = _write_own_files(scratch, peers.rank, snapshot, division, on_progress)
+            earlier = {root / path: FileRecord(*record) for path, record in frozen.items()}
+            stored = frozen_files.store(scratch, peers.rank, snapshot, division, earlier, on_progress)
+            written = _write_own_files(scratch, peers.rank, snapshot, division, stored, on_progress)
     return peers.decide(written._replace(problems=problems.found), commit)
 
 
-def _is_short_of_room(root: Path, last: Entry | None) -> bool:
-    """It goes by the size of the last checkpoint. A quota shows only when a write fails."""
-    disk = os.statvfs(root)
-    size = sum(each.size for each in last.manifest.files.values()) if last and last.manifest else 0
+def _frozen_files_by_rank(last: Entry | None, size: int) -> list[_Files]:
+    by_rank: list[_Files] = [{} for _ in range(size)]
+    for name, record in last.manifest.files.items() if last and last.manifest else ():
+        if last and (match := FROZEN_FILE.fullmatch(name)) and int(match[1]) < size:
+            by_rank[int(match[1])][f"{last.path.name}/{name}"] = record.size, record.xxh3_128
+    return by_rank
+
+
+def _is_short_of_room(last: Entry) -> bool:
+    """It goes by what the last checkpoint has added. A quota shows only when a write fails."""
+    disk, size = os.statvfs(last.path.parent), 0
+    for name, record in last.manifest.files.items() if last.manifest else ():
+        with contextlib.suppress(OSError):
+            if FROZEN_FILE.fullmatch(name) and (last.path / name).stat().st_nlink > 1:
+                continue
+        size += record.size
     return disk.f_blocks > 0 and (disk.f_bfree if os.geteuid() == 0 else disk.f_bavail) * disk.f_frsize < size
 
 
 def _write_own_files(
-    scratch: Path, rank: int, snapshot: RankSnapshot, division: Division, on_progress: OnProgress
+    scratch: Path,
+    rank: int,
+    snapshot: RankSnapshot,
+    division: Division,
+    stored: frozen_files.Stored,
+    on_progress: OnProgress,
 ) -> _Written:
     paths = scratch / data_file(rank), scratch / rank_file(rank)
     with synced(paths[0], on_progress) as file:
-        metadata_at = dcp_files.write_data(file, snapshot, rank, division)
+        metadata_at = dcp_files.write_data(file, snapshot, rank, division, stored.places)
     own, unshared = snapshot.own, set(snapshot.finite_limits.unshared)
     tensors = {key: compact(own[key]) for key in division.own_keys}
     content = snapshot.rank_file(tensors, [(key, offsets, compact(each)) for key, offsets, each in division.own_pieces])
@@ -177,4 +204,10 @@ def _write_own_files(
     content["lineage"] = snapshot.metadata["lineage"]
     with synced(paths[1], on_progress) as file:
         torch.save(content, file)
-    return _Written({path.name: astuple(record_of(path)) for path in paths}, metadata_at, [])
+    if stored.files and paths[1].stat().st_size < _SMALL_RANK_FILE:
+        # Its outlines may be most of what this checkpoint adds. torch reads a compressed archive, but writes none.
+        smaller = dcp_files.shrink(paths[1].read_bytes(), may_deflate=True)
+        with synced(paths[1], on_progress) as file:
+            file.write(smaller)
+    files = stored.files | {path.name: record_of(path) for path in paths}
+    return _Written({name: astuple(record) for name, record in files.items()}, metadata_at, [])

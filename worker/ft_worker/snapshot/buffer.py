@@ -17,6 +17,7 @@ from ft_worker.snapshot.contents import RankSnapshot, pack_opaque
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.header import FORMAT, Header, read_header
 from ft_worker.snapshot.room import allocate_private
+from ft_worker.snapshot.unchanged import Copier
 from ft_worker.state.placement import Layout, leading_bytes, pieces_in
 
 _EMPTY = Header()
@@ -43,7 +44,7 @@ class Buffer:
         self._unpin: Callable[[], object] | None = None
         self._growing = threading.Lock()
         self._layout: Layout | None = None
-        self._targets: list[torch.Tensor] = []
+        self._copier: Copier | None = None
         self._header: Header | None = None
 
     @property
@@ -104,12 +105,11 @@ class Buffer:
             self.make_room_for(capture, layout, device, len(opaque))
         with self._growing:
             memory = self._memory
-            if layout is not self._layout:
-                self._layout, self._targets = layout, pieces_in(memory[FORMAT.size :], table)
-                self._sequence = memory[:8].cast("q")
-            self._sequence[0], self._header = 0, _EMPTY
-            if self._targets:
-                device.copy(self._targets, layout.sources(capture.tensors))
+            if layout is not self._layout or self._copier is None:
+                self._copier = Copier(pieces_in(memory[FORMAT.size :], table), layout.frozen_pieces)
+                self._layout, self._sequence = layout, memory[:8].cast("q")
+            is_intact, self._sequence[0], self._header = self._sequence[0] != 0, 0, _EMPTY
+            self._copier.copy(layout.sources(capture.tensors), device, is_intact)
             memory[start:middle], memory[middle:end] = data, table + opaque
             header = Header._make((*capture.header[:4], layout.nbytes, len(data), len(table), len(opaque)))
             FORMAT.pack_into(memory, 0, 0, *header[1:])
@@ -159,7 +159,7 @@ class Buffer:
     def _unmap(self) -> None:
         if self._unpin is not None:
             self._unpin()
-        self._unpin, self._layout, self._targets = None, None, []
+        self._unpin = self._layout = self._copier = None
         self._memory = self._sequence = memoryview(b"")
 
 

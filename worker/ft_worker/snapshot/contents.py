@@ -51,6 +51,9 @@ class RankSnapshot:
     def __init__(self, data: bytes, table: bytes, opaque: bytes | memoryview, pieces: Iterable[torch.Tensor]) -> None:
         rows, pieces = json.loads(table), iter(pieces)
         found = [[Piece(tuple(offsets), next(pieces)) for offsets, _, _ in places] for _, _, places in rows]
+        frozen = {number for number, (info, _, _) in enumerate(rows) if info.pop("is_frozen", False)}
+        firsts = [info.pop("tied_to", number) for number, (info, _, _) in enumerate(rows)]
+        found = [found[first] for first in firsts]
         placeholders = [torch.empty(0, device="cpu") for _ in rows]
         numbers = {id(each): number for number, each in enumerate(placeholders)}
         self.values, progress, self.metadata = deserialize(data, placeholders.__getitem__)
@@ -62,8 +65,14 @@ class RankSnapshot:
         self._own: dict[str, torch.Tensor | int] = {}  # an opaque tensor by its number
         self.replicas: dict[str, list[Piece]] = {}
         self.shards: dict[str, list[Piece]] = {}
+        self.frozen: set[str] = set()  # the keys of those that will probably not change
+        self._first_keys: dict[str, str] = {}  # tied tensors have the same
+        key_of_row: dict[int, str] = {}
         for key, placeholder in description.tensors.items():
             number = numbers[id(placeholder)]
+            self._first_keys[key] = key_of_row.setdefault(firsts[number], key)
+            if number in frozen:
+                self.frozen.add(key)
             self.infos[key], kind, _ = rows[number]
             if kind in ("replica", "shard"):
                 (self.replicas if kind == "replica" else self.shards)[key] = found[number]
@@ -101,7 +110,7 @@ class RankSnapshot:
 
     def keep_replicas(self, is_kept: Callable[[str], bool]) -> None:
         """Drop the pieces of all other replicas. Each node has all replicas, and only one may supply each key."""
-        self.replicas = {key: pieces if is_kept(key) else [] for key, pieces in self.replicas.items()}
+        self.replicas = {key: some if is_kept(self._first_keys[key]) else [] for key, some in self.replicas.items()}
 
     def rank_file(self, tensors: dict[str, torch.Tensor], pieces: Sequence[OwnPiece]) -> RankFile:
         progress = json.dumps(tree.outline(self.progress))

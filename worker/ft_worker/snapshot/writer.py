@@ -16,15 +16,20 @@ from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import RankBuffers
 from ft_worker.snapshot.room import NoRoom
+from ft_worker.state.frozen import frozen_among
 from ft_worker.state.placement import Content, Layout, Replicas, is_plain
 from ft_worker.state.serialize import serialize
+from ft_worker.state.state import State
 
 
 class SnapshotWriter:
-    def __init__(self, shared: RankBuffers | None, replicas: Replicas, device: Device, node: NodeClient) -> None:
+    def __init__(
+        self, shared: RankBuffers | None, state: State, replicas: Replicas, device: Device, node: NodeClient
+    ) -> None:
         """`shared` outlives this rank. Without it there is one private buffer, for checkpoints to be written from."""
         self.copy_time = 0.0  # of the last snapshot or record, without the time to get its memory
         self._shared, self._replicas, self._device, self._node = shared, replicas, device, node
+        self._state = state
         self._usable = list(shared.snapshots) if shared else []  # less those for which there has been no room
         self._records = shared.records if shared else []
         self._private: Buffer | None = None
@@ -35,13 +40,18 @@ class SnapshotWriter:
         return self._shared is not None
 
     def layout(self, capture: Capture, content: Content) -> Layout:
-        """Return which pieces of the tensors go where in a buffer. It is worked out again only if they change."""
-        layout = self._layouts.get(content)
-        if layout is None or not layout.fits(capture.tensors):
-            tensors, addresses = capture.tensors, self._replicas.addresses()
+        """Return which pieces of the tensors go where in a buffer. It is worked out again only if they change.
+
+        Which of them are frozen is looked at again for each checkpoint.
+        """
+        layout, tensors = self._layouts.get(content), capture.tensors
+        if layout and content == "snapshot" and capture.header.is_for_disk:
+            layout = layout if layout.frozen == frozen_among(tensors, self._state) else None
+        if layout is None or not layout.fits(tensors):
+            frozen, addresses = frozen_among(tensors, self._state), self._replicas.addresses()
             candidates = tensors[: len(tensors) - len(serialize(capture.unreplicated)[1])]
             replicas = {at for at, each in enumerate(candidates) if is_plain(each) and each.data_ptr() in addresses}
-            layout = Layout(tensors, replicas, self._node.index, len(self._node.ranks), content)
+            layout = Layout(tensors, replicas, self._node.index, len(self._node.ranks), content, frozen)
             self._layouts[content] = layout
         return layout
 

@@ -83,23 +83,39 @@ class Layout:
     """The pieces that one rank copies into a buffer.
 
     `table` is JSON with a row for each tensor: its `TensorInfo`, its kind, and for each piece its offsets in the
-    tensor, its shape and its position in the buffer.
+    tensor, its shape and its position in the buffer. The info of a frozen tensor also has `is_frozen`. One that is
+    *tied* to an earlier tensor, by being the same memory, has no pieces, and its info has that row's number, `tied_to`.
     """
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], replicas: Collection[int], rank: int, size: int, content: Content
+        self,
+        tensors: Sequence[torch.Tensor],
+        replicas: Collection[int],
+        rank: int,
+        size: int,
+        content: Content,
+        frozen: Collection[int] = (),
     ) -> None:
         """`replicas` has the indices of the tensors that are the same on all `size` ranks."""
-        self.nbytes = 0
         self.positions: list[int] = []  # of the pieces, in the buffer
+        self.nbytes, self.frozen = 0, frozen
+        self.frozen_pieces: list[int] = []  # their numbers among the `sources`
         self.replica_indices: list[int] = []
         self.opaque_indices: list[int] = []
         self._signature = list(map(_traits, tensors))
         self._pieces: list[tuple[int, _Cut]] = []
         self._loads = [0] * size
-        rows = []
+        self._ties: list[tuple[int, int]] = []
+        rows, firsts = [], dict[object, int]()
         for index, tensor in enumerate(tensors):
-            kind = _kind(tensor, index in replicas)
+            kind, info = _kind(tensor, index in replicas), dict[str, object](info_of(tensor))
+            if index in frozen:
+                info["is_frozen"] = True
+            if (view := _view_of(tensor)) and (first := firsts.setdefault((kind, view), index)) != index:
+                self._ties.append((first, index))
+                self.replica_indices += [index] * (kind == "replica")
+                rows.append([info | {"tied_to": first}, kind, []])
+                continue
             cuts: list[tuple[_Cut, list[int]]] = []
             if kind == "replica":
                 self.replica_indices.append(index)
@@ -109,15 +125,23 @@ class Layout:
                 self.opaque_indices += [index] * (kind == "opaque")
                 cuts = [(None, [0] * tensor.dim())] * (kind == "own")
                 cuts += list(enumerate(torch_private.shard_offsets(tensor))) if kind == "shard" else []
-            rows.append([info_of(tensor), kind, [self._add(tensor, index, *cut) for cut in cuts]])
+            rows.append([info, kind, [self._add(tensor, index, *cut) for cut in cuts]])
         self.table = json.dumps(rows).encode()
+        self._distinct = self._count_distinct(tensors)
 
     def fits(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return list(map(_traits, tensors)) == self._signature
+        """A new tie between replicas changes the ranks' shares, so they must all notice it at the same boundary."""
+        if list(map(_traits, tensors)) != self._signature or self._count_distinct(tensors) != self._distinct:
+            return False
+        pairs = ((tensors[first], tensors[other]) for first, other in self._ties)
+        return all(one is other or (_view_of(one) or False) == _view_of(other) for one, other in pairs)
 
     def sources(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Return the live pieces, in the order of `pieces_in`."""
         return [tensors[index] if cut is None else _piece(tensors[index], cut) for index, cut in self._pieces]
+
+    def _count_distinct(self, tensors: Sequence[torch.Tensor]) -> int:
+        return len({tensors[index].data_ptr() for index in self.replica_indices}) if len(self._loads) > 1 else 0
 
     def _share(self, tensor: torch.Tensor, rank: int) -> list[tuple[_Cut, list[int]]]:
         size, zeros = len(self._loads), [0] * tensor.dim()
@@ -130,6 +154,7 @@ class Layout:
 
     def _add(self, tensor: torch.Tensor, index: int, cut: _Cut, offsets: list[int]) -> tuple[list[int], list[int], int]:
         piece, at = tensor if cut is None else _piece(tensor, cut), self.nbytes
+        self.frozen_pieces += [len(self._pieces)] * (index in self.frozen)
         self._pieces.append((index, cut))
         self.positions.append(at)
         self.nbytes += -(-piece.nbytes // _ALIGNMENT) * _ALIGNMENT
@@ -175,6 +200,17 @@ def _kind(tensor: torch.Tensor, is_replica: bool) -> str:
     if not is_plain(tensor):
         return "opaque"
     return "replica" if tensor.numel() and is_replica else "own"
+
+
+def _view_of(tensor: torch.Tensor) -> tuple[object, ...] | None:
+    """Return what is equal for two tensors only if they show the same memory in the same way, or None."""
+    if isinstance(tensor, DTensor):
+        local = _view_of(torch_private.local_shards(tensor)[0])
+        return local and (local, tensor.shape, id(tensor.device_mesh), tensor.placements)
+    if not (is_plain(tensor) and tensor.numel()):
+        return None
+    signs = tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), signs
 
 
 def _piece(tensor: torch.Tensor, cut: slice | int) -> torch.Tensor:

@@ -140,10 +140,10 @@ class _Write:
             self._began += time.monotonic() - since
 
     def begin(self, snapshot: RankSnapshot, with_own: bool) -> None:
-        """The size is an estimate: a rank writes nothing that a lower one has too."""
+        """The size is an estimate: a rank writes nothing that a lower one has too. Tied pieces are one tensor."""
         tensors = [piece.tensor for pieces in snapshot.shared.values() for piece in pieces]
         tensors += snapshot.own.values() if with_own else ()
-        self._size = sum(each.numel() * each.element_size() for each in tensors)
+        self._size = sum(each.numel() * each.element_size() for each in {id(each): each for each in tensors}.values())
         self.is_replaceable = from_memory.is_replaceable(snapshot.metadata["labels"])
         self.report("writing")
 

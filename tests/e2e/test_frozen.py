@@ -1,0 +1,25 @@
+"""Real jobs write their frozen weights once, through restarts and the launcher's last save, and lose no change."""
+
+import pytest
+import torch
+
+import ft_worker as ft
+from support.disks import bytes_added
+from support.harness import JOBS
+
+LAYER = 768 * 768 * 4  # bytes
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_the_base_is_written_again_only_when_it_has_changed(job, kind):
+    script = JOBS / "frozen.py", kind
+    job.run_unsupervised(*script, "clean", "{}")
+    job.start("--max-restarts", 1, "--ft-snapshot-budget", 100, *script, "checkpoints", '{"0": 4, "1": 10}').finish(1)
+    assert [(each["step"], each["origin"]) for each in job.events("resumed")] == [(4, "snapshot")]
+    assert "saved step 10" in job.stderr
+    job.start(*script, "checkpoints", "{}").finish()
+    added = bytes_added(job.checkpoints)
+    assert {step: size // LAYER for step, size in added.items() if size > LAYER / 8} == {2: 2, 8: 2}
+    assert list(added) == [2, 4, 6, 8, 10, 12]
+    found, clean = (ft.load_checkpoint(job.folder / each) for each in ("checkpoints", "clean"))
+    torch.testing.assert_close(found["model"], clean["model"], rtol=0, atol=0)
