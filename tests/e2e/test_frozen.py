@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ft_worker as ft
+from ft_worker.checkpoint.reader import CheckpointReader
 from support.disks import bytes_added
 from support.harness import JOBS
 
@@ -17,7 +18,11 @@ def test_the_base_is_written_again_only_when_it_has_changed(job, kind):
     job.start("--max-restarts", 1, "--ft-snapshot-budget", 100, *script, "checkpoints", '{"0": 4, "1": 10}').finish(1)
     assert [(each["step"], each["origin"]) for each in job.events("resumed")] == [(4, "snapshot")]
     assert "saved step 10" in job.stderr
-    job.start(*script, "checkpoints", "{}").finish()
+    for path in job.checkpoints.glob("step-00000010/frozen-*"):
+        if CheckpointReader(path.parent, 2).pieces_in(path.name)[0][0] == "model.0.0.weight":  # the script has it too
+            with open(path, "r+b") as file:
+                file.write(b"rot")
+    assert job.start(*script, "checkpoints", "{}").finish().stderr.count("has been repaired") == 2
     added = bytes_added(job.checkpoints)
     assert {step: size // LAYER for step, size in added.items() if size > LAYER / 8} == {2: 2, 8: 2}
     assert list(added) == [2, 4, 6, 8, 10, 12]

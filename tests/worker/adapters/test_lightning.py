@@ -20,6 +20,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import ft_worker as ft
 from ft_worker.adapters import patching, places
 from ft_worker.adapters.lightning import fit_patch, private
+from support.disks import bytes_added
 from support.lightning_fits import (
     TRAINED,
     Hooked,
@@ -364,3 +365,13 @@ def test_lightning_has_no_counter_or_field_that_a_resume_does_not_know(tmp_path)
     assert len(private.unsaved_fields(trainer.checkpoint_callback)) == 4
     spawning = L.Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn", logger=False)
     assert private.only_waits_for_ranks(spawning) and not private.only_waits_for_ranks(trainer)
+
+
+def test_a_frozen_backbone_is_written_once(tmp_path):
+    model = Model()
+    model.backbone = torch.nn.Linear(1024, 1024).requires_grad_(False)
+    make_trainer(tmp_path, [ft.LightningCallback(tmp_path / "saves", save_every=2, keep=9)]).fit(model)
+    assert [size >> 20 for size in bytes_added(tmp_path / "saves" / "fit-0").values()] == [4, 0, 0, 0]
+    assert torch.equal(
+        ft.load_checkpoint(tmp_path / "saves" / "fit-0")["model"]["backbone.weight"], model.backbone.weight
+    )

@@ -22,6 +22,7 @@ from ft_worker.adapters.transformers import private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import client
 from ft_worker.training.coordinator import stop_signals
+from support.disks import bytes_added
 from support.harness import DATA
 
 pytestmark = pytest.mark.slow
@@ -341,3 +342,20 @@ def test_trainers_own_checkpoint_is_not_rotated_away_for_a_diverged_one(hf, tmp_
     with pytest.raises(CheckpointError, match="is not finite"):
         attempt(hf, tmp_path / "own", callbacks=[Spoiler()], save_strategy="steps", save_steps=2, save_total_limit=1)
     assert os.listdir(tmp_path / "own") == ["checkpoint-2"]
+
+
+def test_a_later_checkpoint_of_a_lora_model_adds_at_most_twice_trainers_own(hf, tmp_path, monkeypatch):
+    import peft
+    import transformers
+
+    from ft_worker.adapters.transformers import train_patch
+
+    monkeypatch.setattr(train_patch, "_SAVE_EVERY", 2)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, tie_word_embeddings=True))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    arguments = transformers.TrainingArguments(str(tmp_path / "out"), use_cpu=True, max_steps=4, report_to="none")
+    hf.Trainer(model, arguments, train_dataset=hf.Texts(64)).train()
+    first, later = bytes_added(next(tmp_path.rglob("step-00000002")).parent).values()
+    assert first < 1.1 * sum(each.nbytes for each in model.parameters())
+    assert later <= 2 * sum(each.stat().st_size for each in (tmp_path / "out" / "checkpoint-4").iterdir())

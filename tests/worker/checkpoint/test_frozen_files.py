@@ -19,6 +19,7 @@ from support.disks import bytes_added
 from support.simulated_ranks import Hsdp
 
 LAYER = 256 * 256 * 4  # bytes
+DAMAGE = ["flipped", "index", "truncated", "removed"]
 
 
 class Tuned(nn.Module):
@@ -117,18 +118,43 @@ def test_weights_that_are_frozen_later_are_shared_from_then_on(tmp_path):
     assert layers_added(tmp_path)[1:] == [4, 0, 0]
 
 
-@pytest.mark.parametrize("damage", ["flipped", "index", "truncated", "removed"])
-def test_a_damaged_file_is_written_anew(tmp_path, capsys, damage):
-    def spoil(_model, step):
-        for path in last_of_each_step(tmp_path)[1].glob("frozen-*") if step == 2 else ():
-            size = path.stat().st_size
-            with open(path, "r+b") as file:
-                file.seek(size // 2 if damage == "flipped" else size - 4)
-                file.truncate() if damage == "truncated" else file.write(b"\xff" * 4)
-            if damage == "removed":
-                path.unlink()
+def spoil(checkpoint, damage):
+    (path,) = checkpoint.glob("frozen-*")
+    if damage == "removed":
+        path.unlink()
+        return
+    size = path.stat().st_size
+    with open(path, "r+b") as file:
+        file.seek(size // 2 if damage == "flipped" else size - 4)
+        file.truncate() if damage == "truncated" else file.write(b"\xff" * 4)
 
-    states = train(tmp_path, 3, change=spoil)
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_resume_repairs_a_shared_file_from_the_live_weights(tmp_path, capsys, damage):
+    model = Tuned()
+    model.register_buffer("count", torch.tensor(0))  # it is out of date in the file, and cannot be made again
+    resumed = copy.deepcopy(model)
+    states = train(tmp_path, 2, model, lambda model, _: model.count.add_(damage == "flipped"))
+    spoil(last_of_each_step(tmp_path)[2], damage)
+    later = train(tmp_path, 3, resumed)
+    assert (list(later), capsys.readouterr().err.count("has been repaired")) == ([3], 1)
+    assert_holds(tmp_path, states | later)
+
+
+def test_other_weights_repair_nothing(tmp_path):
+    train(tmp_path, 2)
+    spoil(last_of_each_step(tmp_path)[2], "flipped")
+    before, model = {each: each.read_bytes() for each in tmp_path.glob("*/*")}, Tuned()
+    for each in model.base.parameters():
+        each.mul_(2)
+    with pytest.raises(ft.CheckpointError, match=r"no checkpoint in .* is valid.*frozen-00000"):
+        train(tmp_path, 3, model)
+    assert {each: each.read_bytes() for each in tmp_path.glob("*/*")} == before
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_written_anew(tmp_path, capsys, damage):
+    states = train(tmp_path, 3, change=lambda _, step: step == 2 and spoil(tmp_path / "step-00000001", damage))
     assert ("does not match its checksum" in capsys.readouterr().err) == (damage == "flipped")
     assert layers_added(tmp_path)[1:] == [4, 0]
     shutil.rmtree(tmp_path / "step-00000001")

@@ -38,11 +38,12 @@ def write_data(
             places[id(tensor)] = Place(name, write_tensor(file, tensor))
         metadata.add_piece(key, number, offsets, tensor.shape, places[id(tensor)])
     # The values that are no tensors are only for torch's tools: our reader takes them from the outline.
+    values: dict[bytes, Place] = {}
     for path, value in _leaves(snapshot.values) if rank == 0 else ():
         if (key := tree.key_of(path)) not in snapshot.infos:
-            start = file.tell()
-            file.write(_leaf_archive(json.dumps(tree.outline(value))))
-            metadata.add_value(key, path, Place(name, range(start, file.tell())))
+            if (archive := _leaf_archive(json.dumps(tree.outline(value)))) not in values:
+                values[archive] = Place(name, range(start := file.tell(), start + file.write(archive)))
+            metadata.add_value(key, path, values[archive])
     start = file.tell()
     file.write(metadata.compressed())
     return start

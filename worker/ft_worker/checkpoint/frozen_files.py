@@ -52,12 +52,12 @@ def store(
     least = max(_LEAST_BYTES, _LEAST_SHARE * sum(tensor.nbytes for _, tensor in tensors.values()))
     if sum(tensor.nbytes for _, tensor in frozen.values()) < least:
         return Stored({}, {})
-    digests = {at: digest_of(tensor).to_bytes(16, "little") for at, (_, tensor) in frozen.items()}
+    digests = {at: digest_in_index(tensor) for at, (_, tensor) in frozen.items()}
     missing = {digests[at]: each for at, each in frozen.items()}
     places: dict[bytes, Place] = {}
     files, seen = {}, set[bytes]()
     for path in sorted(earlier, key=lambda each: -earlier[each].size):
-        index = _read_index(path, earlier[path].size)
+        index = read_index(path, earlier[path].size)
         seen.update(index)
         wanted = {digest: span for digest, span in index.items() if digest in missing}
         is_worth_it = bool(wanted) and _size_of(wanted) >= _LEAST_WANTED * _size_of(index) and len(files) < _MOST_LINKED
@@ -73,12 +73,16 @@ def store(
     for group in groups.values():
         if sum(each.nbytes for each in group.values()) >= _LEAST_BYTES:
             name = frozen_file(rank, xxhash.xxh3_64_hexdigest(b"".join(group)))
-            places |= {digest: Place(name, span) for digest, span in _write(scratch / name, group, on_progress).items()}
+            places |= {digest: Place(name, span) for digest, span in write(scratch / name, group, on_progress).items()}
             files[name] = record_of(scratch / name)
     return Stored({at: places[digest] for at, digest in digests.items() if digest in places}, files)
 
 
-def _write(path: Path, tensors: dict[bytes, torch.Tensor], on_progress: OnProgress) -> _Index:
+def digest_in_index(tensor: torch.Tensor) -> bytes:
+    return digest_of(tensor).to_bytes(16, "little")
+
+
+def write(path: Path, tensors: dict[bytes, torch.Tensor], on_progress: OnProgress) -> _Index:
     with contextlib.suppress(FileNotFoundError):
         if path.stat().st_nlink > 1:  # a save that was cut off has linked it. To write to it would change a checkpoint
             path.unlink()
@@ -89,7 +93,7 @@ def _write(path: Path, tensors: dict[bytes, torch.Tensor], on_progress: OnProgre
     return index
 
 
-def _read_index(path: Path, size: int) -> _Index:
+def read_index(path: Path, size: int) -> _Index:
     """It has not been compared with the checksum yet. A file that cannot be read has no pieces."""
     try:
         with open(path, "rb") as file:

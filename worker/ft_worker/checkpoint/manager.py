@@ -12,12 +12,14 @@ from ft_worker.checkpoint import disk, failures, file_system, folder, retention
 from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.listing import Listing
 from ft_worker.checkpoint.lock import LOCK_FILE, FolderLock, token_in
-from ft_worker.checkpoint.manifest import Manifest
+from ft_worker.checkpoint.manifest import FROZEN_FILE, Manifest
 from ft_worker.checkpoint.reader import CheckpointReader
+from ft_worker.checkpoint.repair import repair
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError, DamagedCheckpoint, DiskError
 from ft_worker.protocol import client, env_vars
 from ft_worker.protocol.messages import LockReply
+from ft_worker.state.state import State
 
 
 class CheckpointManager:
@@ -60,12 +62,17 @@ class CheckpointManager:
         self._is_claimed = True
 
     def valid(
-        self, above: int | None, check: Callable[[Path, Manifest], str], in_memory: tuple[str, float] = ("", 0.0)
+        self,
+        above: int | None,
+        state: State,
+        check: Callable[[Path, Manifest], str],
+        in_memory: tuple[str, float] = ("", 0.0),
     ) -> Iterator[tuple[Path, Manifest]]:
         """Yield the valid checkpoints of steps `above` the one in memory, the newest first.
 
         With nothing in memory, it is an error if all are damaged. `check` says, on all ranks, why an intact checkpoint
-        cannot be used. `in_memory` is the lineage of the state in memory, and when its attempt began.
+        cannot be used. `in_memory` is the lineage of the state in memory, and when its attempt began. A damaged
+        frozen file is repaired if the live `state` has its weights.
         """
         with self.failing_together():
             chosen = retention.choose_lineage(self.root, self._found, *in_memory) if self.peers.rank == 0 else ""
@@ -76,6 +83,11 @@ class CheckpointManager:
             if above is not None and step <= above:
                 return
             manifest, problem = self._verify(self.root / name)
+            if FROZEN_FILE.match(problem):
+                live = state.live_tensors()
+                with self.failing_together():
+                    repair(self.root / name, live, self.peers.rank, self.peers.size)
+                manifest, problem = self._verify(self.root / name)
             if manifest is not None and not (problem := check(self.root / name, manifest)):
                 yield self.root / name, manifest
             else:

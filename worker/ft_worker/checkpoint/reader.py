@@ -102,6 +102,17 @@ class CheckpointReader:
         places = self._metadata.storage_data
         return {tuple(each.offsets): _Chunk(self._files, places, key, each) for each in entry.chunks}
 
+    def pieces_in(self, name: str) -> list[tuple[str, Offsets, torch.Size]]:
+        """Return the key, the offsets and the shape of each piece in a data file, in the file's order."""
+        found = [
+            (place.offset, key, tuple(chunk.offsets), chunk.sizes)
+            for key, entry in self._metadata.state_dict_metadata.items()
+            if isinstance(entry, dcp.TensorStorageMetadata)
+            for chunk in entry.chunks
+            if (place := self._metadata.storage_data[MetadataIndex(key, chunk.offsets)]).relative_path == name
+        ]
+        return [each[1:] for each in sorted(found)]
+
     def close(self) -> None:
         self._files.close()
 

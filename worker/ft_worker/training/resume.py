@@ -76,6 +76,7 @@ def resume(
     metadata = memory.snapshot.metadata if memory.snapshot else None
     valid = checkpoints.valid(
         candidate.header.step if candidate else None,
+        state,
         functools.partial(_find_non_finite, peers, state),
         (metadata["lineage"], metadata["began"]) if metadata else ("", 0.0),
     )
