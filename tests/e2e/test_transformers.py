@@ -1,6 +1,9 @@
 """Unchanged scripts with Hugging Face's Trainer and Accelerate under the launcher, with real faults."""
 
+import http.server
 import json
+import re
+import threading
 
 from support.harness import RESCUE_ONLY, ROOT
 
@@ -45,3 +48,61 @@ def test_an_accelerate_loop_restarts_warm_and_its_frozen_rank_is_blamed(job):
     assert [each["is_warm"] for each in job.events("attempt_started")] == [True] * 2
     assert "preloaded" not in job.stderr
     assert "sum of the weights" in job.stdout
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Serves one model that has only a configuration, and notes who asks for it."""
+
+    def do_HEAD(self):
+        self.server.paths.append(self.path)
+        is_config, commit = self.path.endswith("/config.json"), "a" * 40
+        is_about_model = self.path.startswith("/api/models/")
+        body = json.dumps({"model_type": "gpt2", "n_embd": 8} if is_config else {"id": "me/it", "sha": commit}).encode()
+        self.send_response(200 if is_config or is_about_model else 404)
+        for name, value in {"X-Repo-Commit": commit, "ETag": '"1"', "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+FROM_THE_HUB = """
+import os, shutil, signal, urllib.request
+import torch
+from transformers import AutoConfig, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+def load(when):
+    urllib.request.urlopen(f"{os.environ['HF_ENDPOINT']}/api/models/mark/{when}")
+    return AutoConfig.from_pretrained("me/it", n_layer=1, n_head=1, vocab_size=8)
+
+class Faults(TrainerCallback):
+    def on_step_begin(self, _args, state, *_, **__):
+        if (attempt, state.global_step) in ((0, 1), (1, 2)):
+            if attempt:
+                shutil.rmtree(os.environ["HF_HUB_CACHE"])
+            os.kill(os.getpid(), signal.SIGKILL)
+
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+arguments = TrainingArguments("out", max_steps=3, use_cpu=True, save_strategy="no", disable_tqdm=True)
+data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 32
+Trainer(GPT2LMHeadModel(load(attempt)), arguments, train_dataset=data, callbacks=[Faults()]).train()
+load("end")
+"""
+
+
+def test_a_restart_asks_the_hub_only_for_what_the_cache_has_lost_and_after_training(job):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.paths = []
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        job.env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
+        job.env |= {"HF_HOME": str(job.folder / "home"), "HF_HUB_CACHE": str(job.folder / "cache")}
+        job.start(job.write("from_the_hub.py", FROM_THE_HUB), ranks=1).finish()
+        hub.shutdown()
+    after_marks = re.findall(r"/mark/(\w+)(.*?)(?=/mark/|$)", " ".join(hub.paths))
+    assert {when: "me/it" in asked for when, asked in after_marks} == {"0": True, "1": False, "2": True, "end": True}
+    assert [each["step"] for each in job.events("resumed")] == [1, 2]

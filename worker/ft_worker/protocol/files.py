@@ -9,8 +9,9 @@ import zlib
 FINISHED = "finished"  # it is there once the job's script has run to its end
 LAUNCH = "launch.json"  # its "run_id" is what `--ft-run-id` takes to go on with the job
 
-# In the folder of the launcher's socket. It has a folder for each of the node's ranks, with what that has compiled.
-COMPILED = "compiled"
+# In the folder of the launcher's socket.
+COMPILED = "compiled"  # it has a folder for each of the node's ranks, with what that has compiled
+HUB_RESULTS = "hub"  # it has a file for each call with which a `Trainer` script has fetched a model's files
 
 
 def open_private(path: str, flags: int) -> int:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ft_worker import distributed
 from ft_worker.adapters import patching
 from ft_worker.adapters.auto_session import AutoSession, Driver, Fit
-from ft_worker.adapters.transformers import private
+from ft_worker.adapters.transformers import hub_cache, private
 from ft_worker.adapters.transformers.loops import TrainerLoops
 from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
 from ft_worker.adapters.transformers.private import Call, Epoch, StepMetrics
@@ -168,6 +168,7 @@ class TrainerDriver(Driver[TrainerLoops]):
     def _begin_session(self) -> None:
         self._undo.enter_context(self._session)
         if loops := self._session.loops:
+            hub_cache.on_training_begun()
             loops.begin_training()
             if loops.is_resuming:  # Trainer must not skip or load anything in a later epoch
                 self._has_resumed, self._start = True, (-1, 0)
