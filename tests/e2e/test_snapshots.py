@@ -36,6 +36,20 @@ def test_a_state_of_many_tensors_is_rescued_in_its_first_steps_and_after_a_kill_
     assert resumes(job) == [(2, "rescued"), (3, "rescued")]
 
 
+def test_a_large_first_snapshot_waits_for_its_memory_and_no_longer(job):
+    at = {
+        "net": "net.large = nn.Parameter(torch.zeros(1 << 12, 9 << 10))",
+        "run": "snapshots = lambda: [each.header.step for each in run._session._saver._buffers.snapshots]",
+        "before_backward": "loss = loss + net.large[0, 0]\nif rank == 0: note('snapshots', steps=snapshots())\n"
+        "for each in threading.enumerate(): each.name == 'ft-preallocate' and each.join()",
+        "optimizer": "optimizer = torch.optim.SGD(model.parameters(), lr=0.01)",
+        "before_leaving": "dist.barrier(); os._exit(0)",
+    }
+    job.train(at=at, epochs=1, batches=5, save_every=None).finish()
+    newest = [max(each["steps"]) for each in job.notes("snapshots")]
+    assert newest[:2] == [0, 0] and newest[-1] > 1
+
+
 def test_with_no_step_in_common_or_a_write_behind_its_back_a_rescue_gives_way_to_a_snapshot(job, clean_outcome):
     at = {
         # The survivor has taken step 8, which the victim never recorded.

@@ -12,7 +12,7 @@ from ft_worker.protocol import client, env_vars, files
 
 
 def write(path: Path, text: str) -> None:
-    disk.retry(path, lambda: files.write_atomically(path, text, make_folder=True))
+    disk.retry(path, lambda: _write_if_changed(path, text))
     _keep_copy(path, text)
 
 
@@ -46,7 +46,15 @@ def _keep_copy(path: Path, text: str) -> None:
     if (copies := _copies()) is not None:
         with contextlib.suppress(OSError):
             copies.mkdir(exist_ok=True)
-            files.write_atomically(copies / f"{files.digest(os.fsencode(path))}.json", json.dumps([str(path), text]))
+            _write_if_changed(copies / f"{files.digest(os.fsencode(path))}.json", json.dumps([str(path), text]))
+
+
+def _write_if_changed(path: Path, text: str) -> None:
+    """A restart would write most files as they are, and on ext4 a rename over a file waits for the disk."""
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == text.encode():
+            return
+    files.write_atomically(path, text, make_folder=True)
 
 
 def _copies() -> Path | None:

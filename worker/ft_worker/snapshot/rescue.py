@@ -62,7 +62,7 @@ class Rescue:
         """Call it before the boundary's record or snapshot is written."""
         replicas = [capture.tensors[index] for index in layout.replica_indices]
         if self._preallocation is None and self._node.index == 0:
-            self._preallocation = Preallocation(self._pool, sum(each.nbytes for each in replicas))
+            self._preallocation = Preallocation.of_rescue(self._pool, sum(each.nbytes for each in replicas))
         counts = list(map(torch_private.write_count, replicas))
         now = _Boundary(capture, replicas, set(layout.replica_indices), counts, quick_digest, {capture.header.sequence})
         with self._step_lock:

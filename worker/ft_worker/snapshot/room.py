@@ -32,14 +32,22 @@ class Room:
         before = os.fstat(fd)
         if before.st_size >= size and before.st_blocks * _BLOCK >= before.st_size:
             return
-        size = max(size, before.st_size)
-        self.check(fd, size)  # or a hopeless claim could make another rank's fail
+        self.claim(fd, size)
         try:
-            os.ftruncate(fd, size)
-            self.check(fd)
-            _fill(fd, size)
+            _fill(fd, max(size, before.st_size))
         except NoRoom:
             os.ftruncate(fd, before.st_size)
+            raise
+
+    def claim(self, fd: int, size: int) -> None:
+        """Have `size` bytes count as the file's, or raise NoRoom."""
+        before = os.fstat(fd).st_size
+        self.check(fd, size)  # or a hopeless claim could make another rank's fail
+        try:
+            os.ftruncate(fd, max(size, before))
+            self.check(fd)
+        except NoRoom:
+            os.ftruncate(fd, before)
             raise
 
     def check(self, fd: int, size: int = 0) -> None:

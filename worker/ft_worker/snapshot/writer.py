@@ -15,6 +15,7 @@ from ft_worker.snapshot.buffer import Buffer, Capture
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import RankBuffers
+from ft_worker.snapshot.preallocation import Preallocation
 from ft_worker.snapshot.room import NoRoom
 from ft_worker.state.frozen import frozen_among
 from ft_worker.state.placement import Content, Layout, Replicas, is_plain
@@ -33,11 +34,20 @@ class SnapshotWriter:
         self._usable = list(shared.snapshots) if shared else []  # less those for which there has been no room
         self._records = shared.records if shared else []
         self._private: Buffer | None = None
+        self._preallocation = Preallocation([], 0)
         self._layouts: dict[Content, Layout] = {}
 
     @property
     def is_shared(self) -> bool:
         return self._shared is not None
+
+    @property
+    def is_preallocating(self) -> bool:
+        return not self._preallocation.is_over
+
+    def preallocate(self, size: int) -> None:
+        if self._shared is not None:
+            self._preallocation = Preallocation.of_snapshots(self._shared, size)
 
     def layout(self, capture: Capture, content: Content) -> Layout:
         """Return which pieces of the tensors go where in a buffer. It is worked out again only if they change.
@@ -63,6 +73,7 @@ class SnapshotWriter:
 
         With `has_third_buffer`, a third buffer stands in while a checkpoint is being written from one of the other two.
         """
+        self._preallocation.close()
         layout = self.layout(capture, "snapshot")
         shortage = None
         while self._shared is not None:
@@ -100,6 +111,7 @@ class SnapshotWriter:
                 client.notice(f"{error}. A fault cannot be followed by a rescue.")
 
     def close(self) -> None:
+        self._preallocation.close()
         if self._private is not None:
             self._private.close()
             self._private = None

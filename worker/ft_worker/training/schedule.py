@@ -117,6 +117,7 @@ class IntervalTuner:
     def __init__(self, budget: float, is_first_attempt: bool = False) -> None:
         """`budget` is the part of step time that snapshots may take. Records may take as much again."""
         self.budget, self._is_first_attempt = budget, is_first_attempt
+        self.has_memory = False  # idle time has got the buffers of a first snapshot that was put off
         self.steps, self.snapshots, self.records = (deque[float](maxlen=length) for length in (9, 3, 5))
         self.tails = deque[float](maxlen=9)  # without their snapshots
 
@@ -147,7 +148,8 @@ class IntervalTuner:
         if not (is_new and self.budget):
             return 0
         seconds = min(2 * size.snapshot_bytes / _NEW_BYTES_A_SECOND / self.budget, _LATEST_FIRST_SNAPSHOT)
-        return math.ceil(seconds / (self.step_time or _STEP_UNTIL_TIMED))
+        delay = math.ceil(seconds / (self.step_time or _STEP_UNTIL_TIMED))
+        return min(delay, 2) if self.has_memory else delay  # at the next boundary, and with records until it is timed
 
     def _has_short_tails(self) -> bool:
         if len(self.tails) != self.tails.maxlen:

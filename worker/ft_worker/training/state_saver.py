@@ -67,6 +67,7 @@ class StateSaver:
         self._rescue: Rescue | None = None
         self._size: SnapshotSize | None = None
         self._sequence = self._boundaries = self._since_snapshot = 0
+        self._is_put_off = False  # the first snapshot
         self._labels: Labels = {}
         self._began = self._left_at = self._boundary_at = self._longest_step = 0.0
 
@@ -127,7 +128,7 @@ class StateSaver:
         self._boundaries += 1
         if self._boundaries == _PRUNE_AT:
             self.node_client.prune(0)
-        is_due = self._boundaries == 3 or self._boundaries % _RETUNE_EVERY == 0
+        is_due = self._has_first_snapshot_advanced() or self._boundaries == 3 or self._boundaries % _RETUNE_EVERY == 0
         if not (is_due and self._size and self._peers.rank == 0):
             return None
         interval = self._interval_for(self._size) if self._snapshots.is_shared else SnapshotInterval()
@@ -257,8 +258,20 @@ class StateSaver:
         snapshot, record = (self._snapshots.layout(capture, content).nbytes for content in ("snapshot", "record"))
         self._size = SnapshotSize(snapshot, record, len(capture.tensors), is_cheap)
         self.interval = SnapshotInterval(*self._peers.broadcast(self._interval_for(self._size)))
-        is_put_off = self.interval.has_records and self.interval.boundaries > 1
-        self._copy_due(step, progress, has_snapshot=bool(self._tuner.budget) and not is_put_off)
+        self._is_put_off = self.interval.has_records and self.interval.boundaries > 1
+        if self._is_put_off:
+            self._snapshots.preallocate(snapshot)
+        self._copy_due(step, progress, has_snapshot=bool(self._tuner.budget) and not self._is_put_off)
+
+    def _has_first_snapshot_advanced(self) -> bool:
+        """Say whether one that was put off has got its memory, or has been taken, since the last call."""
+        if self._is_put_off and self._tuner.snapshots:
+            self._is_put_off = False
+            return True
+        if self._is_put_off and not (self._tuner.has_memory or self._snapshots.is_preallocating):
+            self._tuner.has_memory = True
+            return True
+        return False
 
     def _interval_for(self, size: SnapshotSize) -> SnapshotInterval:
         may_rescue = self._may_rescue and bool(self._replicas)
