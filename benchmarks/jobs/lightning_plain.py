@@ -5,7 +5,6 @@ its short epochs, does not shuffle, and has no dropout.
 """
 
 import argparse
-import os
 import time
 
 import lightning
@@ -15,7 +14,7 @@ from marks import digest_if_wanted, stage_done, step_done
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-RANKS, BATCH, DEPTH, EPOCHS, STEPS_IN_AN_EPOCH, LAST = 2, 2, 8, 25, 4, "saved/last.ckpt"
+RANKS, BATCH, DEPTH, EPOCHS, STEPS_IN_AN_EPOCH = 2, 2, 8, 25, 4
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--megabytes", type=int, required=True, help="of the weights and AdamW's two moments")
@@ -71,4 +70,4 @@ trainer = lightning.Trainer(
     logger=False,
     enable_progress_bar=False,
 )
-trainer.fit(model, ckpt_path=LAST if os.path.exists(LAST) else None)
+trainer.fit(model, ckpt_path="last")

@@ -206,11 +206,11 @@ def _forks(trial: ScheduledTrial, ranks: list[psutil.Process]) -> Measures:
 
 
 def _check_forks(samples: dict[str, list[float]], recorder: Recorder) -> None:
-    """A reading may come just after a fault that has ended the forks."""
+    """A reading may come just after a fault that has ended the forks, or while a standby is being forked."""
     sizes, counts = list(filter(None, samples[_FORKS])), samples["forks, with their standbys"]
     recorder.check(len(sizes) > 1, "there were no forks to measure")
     recorder.check(not sizes or sizes[-1] <= sizes[0] * _MOST_GROWTH, f"the forks have grown: {sizes} MB")
-    recorder.check(max(counts) <= 2 * _RANKS, f"there were more forks than one and a standby for each rank: {counts}")
+    recorder.check(min(counts[-3:]) <= 2 * _RANKS, f"forks have piled up, beyond two for each rank: {counts}")
 
 
 def _table(results: Results) -> str:
