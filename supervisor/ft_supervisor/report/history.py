@@ -271,9 +271,8 @@ class _Grouper:
             self._attempts[launch, number] = attempt
             launch.attempts.append(attempt)
         attempt.ranks |= dict.fromkeys(range(first, first + len(event.pids)), event.node)
-        if not event.is_after_setup:
-            attempt.is_after_setup = False
-            attempt.why_setup_repeated = attempt.why_setup_repeated or launcher.why_setup_repeated
+        attempt.is_after_setup &= event.is_after_setup
+        attempt.why_setup_repeated = attempt.why_setup_repeated or launcher.why_setup_repeated
 
     def _place(self, launcher: _Launcher, number: int, first_rank: int) -> None:
         """Add it to the latest launch, if that has room for its first attempt. Otherwise it begins one."""

@@ -83,7 +83,8 @@ def restarts_title(report: Report) -> str:
 
 def setup(start: StartEntry) -> str:
     if start.setup_repeated:
-        return f"The script started from the top: {start.setup_repeated}."
+        what = "Part of the set-up ran again" if start.is_after_setup else "The script started from the top"
+        return f"{what}: {start.setup_repeated}."
     return "It began after the set-up." * start.is_after_setup
 
 
@@ -101,7 +102,7 @@ def advice(start: StartEntry) -> list[str]:
         lines.append(
             "This script runs from the top in each restart. Under Run, Lightning or Trainer its set-up is done once."
         )
-    elif start.is_restart and not start.is_after_setup and (start.setup_repeated or lines_in("setup", start)):
+    elif start.is_restart and (start.setup_repeated or not start.is_after_setup) and lines_in("setup", start):
         cause = "Remove that cause" if start.setup_repeated else "Leave --ft-setup-once and --ft-warm-start on"
         lines.append(f"{cause}, and the set-up is done once.")
     if moved and start.setup_end:

@@ -77,9 +77,11 @@ def start_entry(attempt: Attempt, launch: int, restart_began: float | None) -> S
         )
         for each in start.lines
     ]
-    is_setup_repeated = not start.is_managed or (is_restart and not attempt.is_after_setup)
     # What no line accounts for, such as the start of a process, would remain.
-    saving = sum(each.seconds for each in lines if each.can_move or (is_setup_repeated and each.stage == "setup"))
+    in_setup = sum(each.seconds for each in lines if each.stage == "setup")
+    is_partly_repeated = attempt.why_setup_repeated is not None and in_setup >= _LEAST_SAVING
+    is_repeated = is_restart and (not attempt.is_after_setup or is_partly_repeated)
+    saving = sum(each.seconds for each in lines if each.can_move) + in_setup * (is_repeated or not start.is_managed)
     return StartEntry(
         time=ended,
         launch=launch,
@@ -93,6 +95,6 @@ def start_entry(attempt: Attempt, launch: int, restart_began: float | None) -> S
         setup_end=Line.of(start.setup_end) if start.setup_end else None,
         is_managed=start.is_managed,
         is_after_setup=attempt.is_after_setup,
-        setup_repeated=attempt.why_setup_repeated if is_restart and not attempt.is_after_setup else None,
+        setup_repeated=attempt.why_setup_repeated if is_repeated else None,
         saving=saving if saving >= max(_LEAST_SAVING, _LEAST_SHARE * total) else 0.0,
     )

@@ -80,3 +80,9 @@ def test_the_node_that_the_others_waited_for_is_shown_and_a_trifle_gets_no_advic
     starts = [started(22, 1, node, is_after_setup=True) for node in "ab"]
     (_, restart), text = report(tmp_path, *starts, *timed(33, 1, 0.0, data=0.1), *timed(33, 1, 0.0, data=0.2, node="b"))
     assert (restart["node"], restart["saving"]) == ("b", 0) and "Move" not in text
+
+
+def test_a_setup_of_which_a_part_runs_again_is_shown_with_its_reason(tmp_path):
+    reason = event(22, "setup_repeated", 1, reason="rank 0 reads MASTER_PORT")
+    (_, restart), text = report(tmp_path, reason, started(22, 1, is_after_setup=True), *timed(37, 1, 4.0))
+    assert restart["saving"] == 12 and "Part of the set-up ran again: rank 0 reads MASTER_PORT." in text
