@@ -110,7 +110,7 @@ SLOW_PLACES = """
     import ft_worker as ft
 
     def read_data(key):
-        time.sleep(0.3)
+        time.sleep(0.8)
 
     def main():
         time.sleep(0.2)  # set-up
