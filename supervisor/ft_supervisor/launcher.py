@@ -134,7 +134,7 @@ def _refuse(reason: str, exit_code: int) -> NoReturn:
 
 
 def _open_log(spec: JobSpec, inherited: Mapping[str, str]) -> EventLog:
-    shows_echoes, handlers = "SLURM_STEP_ID" not in inherited, []
+    shows_echoes, handlers = not slurm.is_in_a_step(inherited), []
     if spec.logs.event_handler != "null":  # first, since bad input must leave no log folder behind
         from ft_supervisor.events import elastic  # it imports torch
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from ft_supervisor.agent import recovery
 from ft_supervisor.agent.shutdown import ExitStatus, Shutdown
+from ft_supervisor.config import slurm
 from ft_supervisor.control.server import ControlServer
 from ft_supervisor.events import schema
 from ft_supervisor.monitor.progress import ProgressMonitor
@@ -153,7 +154,7 @@ class Job:
 
     def _status_after(self, drain: Drain) -> ExitStatus:
         """`srun` exits with the highest code of its tasks, and may be set to end them all when one is not 0."""
-        exit_code = 0 if "SLURM_STEP_ID" in self._node.environment.common else exit_codes.DRAINED
+        exit_code = 0 if slurm.is_in_a_step(self._node.environment.common) else exit_codes.DRAINED
         return ExitStatus(exit_code, f"this node was drained, and the job goes on without it: {drain.reason}.")
 
     def _end_of_outage(self) -> float:

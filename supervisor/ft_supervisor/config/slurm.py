@@ -21,6 +21,11 @@ def is_in_a_job(environment: Mapping[str, str]) -> bool:
     return bool(environment.get("SLURM_JOB_ID") and environment.get("SLURMD_NODENAME"))
 
 
+def is_in_a_step(environment: Mapping[str, str]) -> bool:
+    """`srun` then merges the output of all launchers, and their exit codes."""
+    return "SLURM_STEP_ID" in environment
+
+
 def signals_to_handle(line: CommandLine, environment: Mapping[str, str]) -> tuple[signal.Signals, ...]:
     """Some sites and tools warn with SIGUSR2, which would otherwise kill the launcher."""
     is_added = is_in_a_job(environment) and "signals_to_handle" not in line.given

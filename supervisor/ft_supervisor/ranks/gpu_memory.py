@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import psutil
 import pynvml
 
-from ft_supervisor.processes.loop import Loop, in_background
+from ft_supervisor.processes.loop import Loop
 from ft_supervisor.ranks import gpus
 
 
@@ -30,7 +30,7 @@ class Usage:
 class GpuMemory:
     def __init__(self, tolerance_mb: float, loop: Loop) -> None:
         self._tolerance, self._loop = tolerance_mb * 2**20, loop
-        self._baseline = self._latest = in_background("nvml", measure)
+        self._baseline = self._latest = gpus.call_nvml(measure)
         concurrent.futures.wait([self._baseline], gpus.START_TIMEOUT)
 
     def reset_baseline(self) -> None:
@@ -43,7 +43,7 @@ class GpuMemory:
             return None
         if not (before := self._baseline.result()):
             return {}
-        self._latest = latest = in_background("nvml", measure)
+        self._latest = latest = gpus.call_nvml(measure)
         self._loop.until(lambda: latest.done() or is_cancelled(), timeout)
         if not latest.done():
             return None

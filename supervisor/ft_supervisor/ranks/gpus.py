@@ -5,12 +5,21 @@ A call into a bad driver can hang for good, so the launcher's event loop never m
 
 import concurrent.futures
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
 import pynvml
 
 from ft_supervisor.processes.loop import in_background
 
+_T = TypeVar("_T")
+
 START_TIMEOUT = 5.0  # seconds for which the launcher's start waits for NVML
+
+
+def call_nvml(work: Callable[[], _T], catches: tuple[type[Exception], ...] = ()) -> concurrent.futures.Future[_T]:
+    """Run `work` on a thread, for which the caller waits only as long as it likes."""
+    return in_background("nvml", work, catches)
 
 
 def may_exist() -> bool:
@@ -28,7 +37,7 @@ def may_exist() -> bool:
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
         return False
     try:
-        return in_background("nvml", ask).result(START_TIMEOUT)
+        return call_nvml(ask).result(START_TIMEOUT)
     except concurrent.futures.TimeoutError:
         return True
 

@@ -8,7 +8,6 @@ import pynvml
 from msgspec import Struct
 
 from ft_supervisor.errors import BadInput
-from ft_supervisor.processes.loop import in_background
 from ft_supervisor.ranks import gpus
 from ft_supervisor.text import count
 
@@ -36,7 +35,7 @@ def choose(ranks: int | None, nodes: int, timeout: float) -> Devices:
     import torch
 
     try:
-        found, is_exclusive = in_background("nvml", _ask_driver, catches=(Exception,)).result(timeout)
+        found, is_exclusive = gpus.call_nvml(_ask_driver, catches=(Exception,)).result(timeout)
     except concurrent.futures.TimeoutError:
         raise BadInput(f"the GPU driver has not answered in {timeout:g} s") from None
     if ranks is None and nodes > 1:

@@ -13,8 +13,7 @@ import psutil
 from msgspec import Struct
 
 from ft_supervisor.processes import linux
-from ft_supervisor.processes.loop import in_background
-from ft_supervisor.ranks import gpu_memory
+from ft_supervisor.ranks import gpu_memory, gpus
 from ft_supervisor.snapshot_store.cache import SHARED_MEMORY
 
 _MB = 1 << 20
@@ -116,5 +115,5 @@ def _held_by(pids: set[int]) -> set[str]:
 
 def _ask_driver() -> dict[int, gpu_memory.Usage]:
     with contextlib.suppress(concurrent.futures.TimeoutError):
-        return in_background("nvml", gpu_memory.measure).result(_TIME_TO_ANSWER)
+        return gpus.call_nvml(gpu_memory.measure).result(_TIME_TO_ANSWER)
     return {}
