@@ -14,11 +14,13 @@ from ft_worker.checkpoint.retention import Retention
 
 def save(root, remembered, rule, step, **labels):
     """Return what the rule keeps of all that the folder has held."""
-    remembered.begin(root, "ours", rule)
+    remembered.begin(root, "ours", rule, step)
     (scratch := folder.scratch_path(root, step)).mkdir()
     Manifest(step, 1, 0.0, {}, lineage="ours", **labels).write(scratch)
     remembered.commit(scratch, step)
-    expected = rule.kept(retention.removable(root, "ours"))
+    found = retention.removable(root, "ours")
+    later = {each.path for each in found if each.step > step}
+    expected = later | rule.kept([each for each in found if each.step <= step])
     remembered.prune(root, "ours", rule, step)
     return expected
 
@@ -28,7 +30,9 @@ def test_it_keeps_what_a_look_at_the_whole_folder_would(tmp_path, monkeypatch, r
     monkeypatch.setattr(os, "fsync", bool)
     monkeypatch.setattr(listing, "_MOST_WATCHED", 2)
     draw, remembered, step = random.Random(0), listing.Listing(), 0
-    for _ in range(80):
+    for count in range(100):
+        if count == 60:  # a resume from an early step
+            remembered, step = listing.Listing(), step // 2
         step += draw.choice([0, 1, 1, 5])
         labels = {"is_permanent": step % 6 == 0, "is_named": draw.random() < 0.3, "metric": draw.random()}
         assert save(tmp_path, remembered, rule, step, **labels) == set(tmp_path.iterdir())
@@ -59,3 +63,13 @@ def test_a_save_does_not_list_the_folder_or_look_at_more_as_it_fills(tmp_path, m
             counts.append(sum(path.startswith(str(tmp_path)) for _, path in calls))
             assert step == 0 or {("listdir", str(tmp_path)), ("scandir", str(tmp_path))}.isdisjoint(calls)
     assert counts[-1] == counts[35] > 0
+
+
+def test_a_save_does_not_look_at_the_checkpoints_of_later_steps(tmp_path, monkeypatch):
+    for step in range(10, 20):
+        save(tmp_path, listing.Listing(), Retention(99), step)
+    save(tmp_path, remembered := listing.Listing(), Retention(99), 1)
+    looked_at, scan = set(), folder.scan
+    monkeypatch.setattr(folder, "scan", lambda root, names=None: looked_at.update(names or ()) or scan(root, names))
+    save(tmp_path, remembered, Retention(99), 2)
+    assert looked_at == {"step-00000001", "step-00000002"}

@@ -25,10 +25,11 @@ class Listing:
         self._watched: set[str] = set()  # the names that each save looks at
         # The other steps that `keep` holds, with their names, the oldest first. What is kept for good is forgotten.
         self._waiting: list[tuple[int, list[str]]] = []
+        self._later: list[Entry] = []  # of steps that the training has yet to reach again, the newest first
         self._serials: dict[int, int] = {}
 
-    def begin(self, root: Path, lineage: str, retention: Retention) -> Entry | None:
-        """Return the training's newest checkpoint."""
+    def begin(self, root: Path, lineage: str, retention: Retention, step: int) -> Entry | None:
+        """Return the training's newest checkpoint, if there is one up to `step`."""
         is_current, self._current_for = self._current_for == (lineage, retention), None
         found = folder.scan(root, self._watched) if is_current else []
         self._is_new = not is_current or len(found) < len(self._watched)
@@ -36,6 +37,8 @@ class Listing:
             names = folder.names_in(root)
             found, self._serials, self._waiting = folder.scan(root, names), folder.highest_serials(names), []
         own = removable_among(found, root, lineage)
+        if self._is_new:
+            self._later, own = [each for each in own if each.step > step], [each for each in own if each.step <= step]
         self._watched = _names_of([*own, *(each for each in found if each.failure)])
         return next(iter(own), None)
 
@@ -48,8 +51,13 @@ class Listing:
 
     def prune(self, root: Path, lineage: str, retention: Retention, step: int) -> None:
         """No later step may count against the `step` that has just been committed."""
-        oldest = self._waiting.pop(0)[1] if self._waiting else []  # a save pushes at most one step out
-        found = folder.scan(root, [*self._watched, *oldest])
+        names, leaving = set(self._watched), 1  # each new step pushes at most one out of those that `keep` holds
+        while self._later and self._later[-1].step <= step:
+            names.add(self._later.pop().path.name)
+            leaving += 1
+        names.update(name for _, some in self._waiting[:leaving] for name in some)
+        del self._waiting[:leaving]
+        found = folder.scan(root, names)
         entries = [each for each in removable_among(found, root, lineage) if each.step <= step]
         of_found = retention._replace(keep=retention.keep - len(self._waiting))
         paths = of_found.kept(entries)

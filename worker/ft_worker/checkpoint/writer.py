@@ -124,7 +124,7 @@ def _try_to_write(
         """Give each rank the name of the scratch directory, and its frozen files in the last checkpoint."""
         with problems.collected():
             confirm_lock()
-            last = listing.begin(root, lineage, retention)
+            last = listing.begin(root, lineage, retention, step)
             while last and not partial and _is_short_of_room(last) and make_room():
                 pass  # beforehand, since a disk that fills up fails the script's own writes too
             name = partial or folder.scratch_path(root, step).name
