@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 
+from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.changes import model_state_members
 from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.extra_state import StateFilter
@@ -177,3 +178,23 @@ def test_an_iterator_is_a_problem_from_the_start():
     (net := Net()).batches = itertools.cycle([1, 2])
     (attributes := AttributeTracker([], print)).add_model("net", net)
     assert attributes.problem() == "Net.batches is an iterator"
+
+
+def test_a_long_history_keeps_its_shared_entries_and_leaves_out_secrets(monkeypatch):
+    monkeypatch.setattr(kinds, "_given_texts", lambda: {"hf_FAKE": "--login"})
+    net, attributes, _ = tracked()
+    net.outputs += [{"step": step, "loss": torch.tensor(step / 7), "pair": (step, ["a"])} for step in range(3000)]
+    net.outputs[1100]["meter"], net.outputs[1600]["queue"] = net.meter, net.queue
+    net.outputs[2100]["token"] = "hf_FAKE"
+    net.best, net.worst, net.warm = net.outputs[7], net.outputs[700], net.outputs[2999]["pair"][1]
+    net.by_step = {step: [step / 7] for step in range(700)}
+    net.current = net.by_step[600]
+    text = tree.as_text(attributes.state_dict())
+    assert 0 < text.count('"frozen"') < 1500  # most tuples are in runs
+    assert "hf_FAKE" not in text
+    back = resumed(attributes)
+    assert back.best is back.outputs[7] and back.worst is back.outputs[700] and back.current is back.by_step[600]
+    assert back.warm is back.outputs[2999]["pair"][1]
+    assert back.outputs[1100].pop("meter") is back.meter and back.outputs[1600].pop("queue") is back.queue
+    del net.outputs[1100]["meter"], net.outputs[1600]["queue"], net.outputs[2100]["token"], back.outputs[2100]["token"]
+    assert (back.outputs, back.by_step) == (net.outputs, net.by_step)

@@ -19,8 +19,10 @@ import ft_worker as ft
 from ft_worker import torch_private
 from ft_worker.adapters import patching, places
 from ft_worker.adapters.transformers import private
+from ft_worker.adapters.transformers.state import _LogHistory
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import client
+from ft_worker.state import tree
 from ft_worker.training.coordinator import stop_signals
 from support.disks import bytes_added
 from support.harness import DATA
@@ -359,3 +361,18 @@ def test_a_later_checkpoint_of_a_lora_model_adds_at_most_twice_trainers_own(hf, 
     first, later = bytes_added(next(tmp_path.rglob("step-00000002")).parent).values()
     assert first < 1.1 * sum(each.nbytes for each in model.parameters())
     assert later <= 2 * sum(each.stat().st_size for each in (tmp_path / "out" / "checkpoint-4").iterdir())
+
+
+def test_a_long_log_history_comes_back_whatever_a_callback_does_to_its_end():
+    def trainer_with(entries):
+        return SimpleNamespace(state=SimpleNamespace(log_history=entries))
+
+    part = _LogHistory(trainer_with(entries := []))
+    for count in (3, 507, 508, 509, 1700, 1697, 600, 1100):
+        entries[count:] = []
+        entries += [{"step": step, "loss": step / 7} for step in range(len(entries), count)]
+        entries[-1]["added"] = count
+        text = tree.as_text(part.state_dict())
+        _LogHistory(trainer_with(back := [])).load_state_dict(tree.from_text(text))
+        assert back == entries
+    assert len(text) < 40 * len(entries)

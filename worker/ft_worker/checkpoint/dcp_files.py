@@ -1,9 +1,11 @@
 """Writes the data files of torch's DCP format, with no process group."""
 
+import collections
 import functools
 import io
 import json
 import math
+import pickle
 import random
 import zipfile
 import zlib
@@ -21,6 +23,7 @@ from ft_worker.state import tree
 from ft_worker.state.placement import leading_bytes
 
 _SMALL_BYTES = 4096
+_SHORT_OUTLINE = 1024  # characters
 
 
 def write_data(
@@ -41,7 +44,7 @@ def write_data(
     values: dict[bytes, Place] = {}
     for path, value in _leaves(snapshot.values) if rank == 0 else ():
         if (key := tree.key_of(path)) not in snapshot.infos:
-            if (archive := _leaf_archive(json.dumps(tree.outline(value)))) not in values:
+            if (archive := _value_archive(value)) not in values:
                 values[archive] = Place(name, range(start := file.tell(), start + file.write(archive)))
             metadata.add_value(key, path, values[archive])
     start = file.tell()
@@ -95,6 +98,23 @@ def _archive_template(dtype: torch.dtype, shape: torch.Size) -> list[list[bytes]
 
 def _crc(values: bytes) -> bytes:
     return zlib.crc32(values).to_bytes(4, "little")
+
+
+def _value_archive(value: object) -> bytes:
+    """`torch.save` calls Python code for each object, which a long value with no tensors in it can do without."""
+    if len(text := json.dumps(outline := tree.outline(value))) <= _SHORT_OUTLINE:
+        return _leaf_archive(text)
+    devices = collections.defaultdict[str, str](lambda: "cpu")
+    value, file = tree.join(outline, place=devices.__getitem__), io.BytesIO()
+    if devices:
+        torch.save(value, file)
+    else:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(
+                zipfile.ZipInfo("archive/data.pkl"), pickle.dumps(value, torch.serialization.DEFAULT_PROTOCOL)
+            )
+            archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
+    return file.getvalue()
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,6 +11,7 @@ import torch
 
 from ft_worker.state import tree
 from ft_worker.state.divergence import FiniteLimits, find_non_finite
+from ft_worker.state.packing import pack
 from ft_worker.state.restore import OwnPiece, RankFile
 from ft_worker.state.serialize import deserialize
 from ft_worker.state.state import describe
@@ -56,7 +57,8 @@ class RankSnapshot:
         found = [found[first] for first in firsts]
         placeholders = [torch.empty(0, device="cpu") for _ in rows]
         numbers = {id(each): number for number, each in enumerate(placeholders)}
-        self.values, progress, self.metadata = deserialize(data, placeholders.__getitem__)
+        values, progress, self.metadata = deserialize(data, placeholders.__getitem__)
+        self.values = {name: pack(each) for name, each in values.items()}
         self.progress, self.step = progress, int(progress["step"])
         description = describe(self.values, lambda placeholder: rows[numbers[id(placeholder)]][0])
         self.outline, self.paths = description.outline, description.paths

@@ -20,6 +20,7 @@ import xxhash
 from ft_worker import torch_private
 from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
+from ft_worker.state.packing import LONG, Packed, pack, refilled
 from ft_worker.state.placement import is_plain, leading_bytes_by_device
 from ft_worker.state.stateful import OptimizerStateful, Stateful
 
@@ -36,16 +37,24 @@ class Serialized:
     tensors: list[torch.Tensor]
 
 
+_MANY_TENSORS = 1000  # they may be a history, which is quicker to pack than to look at one by one
 _parameters_of = operator.itemgetter("params")
 
 
 class _Pickler(pickle.Pickler):
     tensors: list[torch.Tensor]
+    calls = 0  # of Python code, one for each value that is not of a built-in type
 
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: Any) -> Any:
+        self.calls += 1
         if type(value) is Serialized:
             self.tensors += value.tensors
             return _Tagged, ("nested", value.data, len(self.tensors) - len(value.tensors))
+        if type(value) is Packed:
+            return _Tagged, ("packed", value.empty, value.columns)
+        if type(value) in (collections.deque, collections.defaultdict, collections.Counter):
+            content = dict(value) if isinstance(value, dict) else list(value)
+            return _Tagged, ("refilled", tree.outline(refilled(value, {})), content)
         if type(value) is np.ndarray and value.dtype.kind in "biufc":
             return _Tagged, ("array", value.dtype.str, value.shape, value.tobytes())
         if type(value) is collections.OrderedDict or value is collections.OrderedDict or value is _Tagged:
@@ -61,16 +70,22 @@ class _Pickler(pickle.Pickler):
 
 def serialize(value: object, *, is_canonical: bool = False) -> tuple[bytes, list[torch.Tensor]]:
     """Return the bytes, and the live tensors that they number. With `is_canonical`, equal values give equal bytes."""
+    return _dump(value, is_canonical)[:2]
+
+
+def _dump(value: object, is_canonical: bool = False) -> tuple[bytes, list[torch.Tensor], int]:
     pickler = _Pickler(file := io.BytesIO(), 4)
     pickler.tensors, pickler.fast = [], is_canonical
     pickler.dump(value)
-    return file.getvalue(), pickler.tensors
+    return file.getvalue(), pickler.tensors, pickler.calls
 
 
 def deserialize(data: bytes, tensor: Callable[[int], torch.Tensor]) -> Any:
-    """Return the value, with what `tensor` returns for each number."""
+    """Return the value, with what `tensor` returns for each number. What was `Packed` stays so."""
     makers: dict[str, Callable[..., object]] = {
         "tensor": tensor,
+        "packed": Packed,
+        "refilled": lambda empty, content: refilled(tree.join(empty), content),
         "nested": lambda inner, first: deserialize(inner, lambda number: tensor(first + number)),
         "array": lambda dtype, shape, values: np.frombuffer(values, dtype).reshape(shape).copy(),
         "outlined": lambda outline: tree.join(outline, tensor),
@@ -92,6 +107,8 @@ def fingerprint(values: object) -> str:
     torch counts the writes to each tensor. Its first bytes also show a write through `.data`, and a replaced tensor.
     """
     data, tensors = serialize(values, is_canonical=True)
+    if len(tensors) > _MANY_TENSORS:
+        data, tensors = serialize(pack(values), is_canonical=True)
     digest = xxhash.xxh3_128(data)
     digest.update(str([(torch_private.write_count(each), each.shape) for each in tensors]).encode())
     shards = (each for tensor in tensors for each in torch_private.local_shards(tensor) if is_plain(each))
@@ -106,10 +123,27 @@ def cached_state_dict(part: Stateful) -> Callable[[], object]:
     halves the time of a small snapshot. Wherever the result could differ, the real `state_dict` is called.
     """
     if type(part) is Stateful and isinstance(part.owner, torch.nn.Module):
-        return _ModuleCache(part.owner)
+        return _Packing(_ModuleCache(part.owner))
     if type(part) is OptimizerStateful and type(part.owner).state_dict is torch.optim.Optimizer.state_dict:
         return _OptimizerCache(part)
-    return part.state_dict
+    return part.state_dict if part.is_gathered or isinstance(part, OptimizerStateful) else _Packing(part.state_dict)
+
+
+class _Packing:
+    """Packs a state dict from the moment that it has many values which are slow to pickle, such as small tensors."""
+
+    def __init__(self, state_dict: Callable[[], object]) -> None:
+        self._state_dict, self._is_needed = state_dict, False
+
+    def __call__(self) -> object:
+        if type(state := self._state_dict()) is Serialized:
+            return state
+        if not self._is_needed:
+            data, tensors, calls = _dump(state)
+            if calls < LONG:
+                return Serialized(data, tensors)
+            self._is_needed = True
+        return pack(state)
 
 
 class _Unchanged:

@@ -12,6 +12,7 @@ from ft_worker import distributed, torch_private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
+from ft_worker.state.packing import pack
 from ft_worker.state.stateful import OptimizerStateful, parameters_of, parts_of, wrapped_by
 
 _INSTEAD = "and run the script without Run: `ft_launcher --max-restarts 10` then restarts it after a fault"
@@ -163,7 +164,7 @@ class State:
                 copy.copy_(weight)
 
     def _describe_all(self) -> Description:
-        return describe({name: part.state_dict() for name, part in self.parts.items()})
+        return describe({name: pack(part.state_dict()) for name, part in self.parts.items()})
 
     def _weights_in(self, found: Description, parameters: list[torch.Tensor]) -> dict[str, list[torch.Tensor]]:
         wrapped = _parameters_in([each for owner in self.owners for each in wrapped_by(owner)])

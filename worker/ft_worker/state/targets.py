@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from ft_worker import torch_private
 from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
+from ft_worker.state.packing import pack
 from ft_worker.state.placement import is_plain, leading_bytes
 from ft_worker.state.saved import SavedTensor
 from ft_worker.state.state import State, describe, dim_order_of, sharding_of
@@ -41,7 +42,7 @@ class Targets:
         """With FSDP1 all ranks must make it together."""
         self._parts, self._is_same_size = state.parts, is_same_size
         parts = {name: part for name, part in state.parts.items() if not isinstance(part, Fsdp1Optimizer)}
-        self._live = describe({name: part.state_dict() for name, part in parts.items()}).tensors
+        self._live = describe({name: pack(part.state_dict()) for name, part in parts.items()}).tensors
         self._by_shape: dict[tuple[int, ...], dict[str | None, torch.Tensor]] = {}  # and then by sharding
         for each in self._live.values():
             if isinstance(each, DTensor):
@@ -97,13 +98,13 @@ class Targets:
             for spec in tree.specs_in(outline):
                 if spec["key"] in self._live and not self._live[spec["key"]].requires_grad:
                     del self._live[spec["key"]]
-        values = tree.join(outline, read)
+        values = tree.join(outline, read, self._device_of_type)
         is_stock = isinstance(part.owner, torch.nn.Module) and torch_private.has_stock_loading(part.owner)
         watched = [] if is_stock or part.is_gathered else list(filled)
         before = _digest_of(watched)
         yield values
         if _digest_of(watched) != before:
-            yield tree.join(outline, lambda spec: read(spec, may_fill=False))
+            yield tree.join(outline, lambda spec: read(spec, may_fill=False), self._device_of_type)
         for spec in tree.specs_in(outline) if part.is_gathered else ():
             self._live.pop(spec["key"], None)  # these are copies
 
@@ -138,7 +139,12 @@ class Targets:
             return parameter.device
         if current is not None and not current.is_cpu:
             return current.device
-        return self._accelerator or (torch.device(spec["device"]) if torch.accelerator.is_available() else _CPU)
+        return self._device_of_type(spec["device"])
+
+    def _device_of_type(self, saved: str) -> torch.device:
+        if saved == "cpu":
+            return _CPU
+        return self._accelerator or (torch.device(saved) if torch.accelerator.is_available() else _CPU)
 
     def _can_fill(self, part: Stateful, current: torch.Tensor, spec: TensorSpec, device: torch.device) -> bool:
         if part.is_gathered and isinstance(current, DTensor | torch_private.Shards):

@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from ft_worker.errors import CheckpointError
+from ft_worker.state.packing import Packed, Place
 
 Path = tuple[object, ...]  # the keys and indices that lead to a value
 
@@ -76,6 +77,8 @@ def outline(value: Any, on_tensor: Callable[[Path, torch.Tensor], object] = lamb
         return {"default_dict": [value.default_factory.__name__, items(value)]}
     if kind is collections.deque:
         return {"deque": [members(value), value.maxlen]}
+    if kind is Packed:
+        return {"packed": outline([value.empty, value.columns], on_tensor, path)}
     return _outline_leaf(value, path)
 
 
@@ -99,14 +102,17 @@ def _outline_leaf(value: object, path: Path) -> object:
     )
 
 
-def join(node: object, tensor: Callable[[Any], object] = lambda _: None) -> Any:
-    """Return the value that `node` outlines, with what `tensor` returns for each of `on_tensor`'s results."""
+def join(node: object, tensor: Callable[[Any], object] = lambda _: None, place: Place = lambda _: "cpu") -> Any:
+    """Return the value that `node` outlines, with what `tensor` returns for each of `on_tensor`'s results.
+
+    The tensors in a packed container are part of the outline, and are made on the device that `place` returns.
+    """
 
     def items(pairs: list[list[object]]) -> dict[object, object]:
-        return {join(key, tensor): join(item, tensor) for key, item in pairs}
+        return {join(key, tensor): join(item, tensor, place) for key, item in pairs}
 
     if isinstance(node, list):
-        return list(node) if _SCALARS.issuperset(map(type, node)) else [join(item, tensor) for item in node]
+        return list(node) if _SCALARS.issuperset(map(type, node)) else [join(item, tensor, place) for item in node]
     if not isinstance(node, dict):
         return node
     ((tag, content),) = node.items()
@@ -115,7 +121,9 @@ def join(node: object, tensor: Callable[[Any], object] = lambda _: None) -> Any:
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](items(content))
     if tag in _COLLECTIONS:
-        return _COLLECTIONS[tag](join(content, tensor))
+        return _COLLECTIONS[tag](join(content, tensor, place))
+    if tag == "packed":
+        return Packed(*join(content)).unpack(place)
     if tag == "module_state":
         state = collections.OrderedDict(items(content[0]))
         vars(state)["_metadata"] = join(content[1], tensor)
@@ -123,7 +131,7 @@ def join(node: object, tensor: Callable[[Any], object] = lambda _: None) -> Any:
     if tag == "default_dict":
         return collections.defaultdict(_FACTORIES[content[0]], items(content[1]))
     if tag == "deque":
-        return collections.deque(join(content[0], tensor), content[1])
+        return collections.deque(join(content[0], tensor, place), content[1])
     return _LEAVES[tag](content)
 
 
@@ -134,9 +142,11 @@ def items_in(node: object) -> dict[str, object]:
 
 
 def specs_in(node: object) -> list[TensorSpec]:
-    specs: list[TensorSpec] = []
-    join(node, specs.append)
-    return specs
+    if isinstance(node, dict):
+        ((tag, content),) = node.items()
+        return [content] if tag == "tensor" else specs_in(content)
+    members = node if isinstance(node, list) else ()
+    return [spec for each in members if type(each) not in _SCALARS for spec in specs_in(each)]
 
 
 def specs_in_modules(state: object) -> list[TensorSpec]:

@@ -309,8 +309,8 @@ class StateSaver:
             "attempt": self._attempt,
             "began": self._began,
         }
-        values = {name: state_dict() for name, state_dict in self._state_dicts.items()}
         try:
+            values = {name: state_dict() for name, state_dict in self._state_dicts.items()}
             data, tensors = serialize((values, progress(), metadata))
         except CheckpointError:
             self._state.live_tensors()  # it raises the same error, with the key

@@ -50,7 +50,7 @@ class AttributeTable:
                     self._contents[key] = contents
                 if contents.views and not contents.lengths and len(contents.members) <= _SMALL:
                     with contextlib.suppress(Unsaveable):
-                        self._undo[key] = Encoder(origins).encode(value)
+                        self._undo[key] = Encoder(origins, has_runs=False).encode(value)
 
     def with_new_objects(self) -> list[str]:
         """Return the attributes that may hold objects that have been made since they were last tracked."""

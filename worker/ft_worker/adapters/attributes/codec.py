@@ -1,13 +1,16 @@
 """Turns what an attribute holds into what a checkpoint can hold, and back.
 
 Numbers, text, tensors and arrays stand for themselves, and anything else is a tuple that begins with a tag.
-The tags are in checkpoints.
+A long container's members come in *runs*, and a run of plain data stands for itself too. The tags are in checkpoints.
 """
 
 import collections
 import datetime
 import enum
+import itertools
+import operator
 import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,14 +18,17 @@ import torch
 
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.origins import Origins, device_of
+from ft_worker.adapters.attributes.plain import inventory_of
 from ft_worker.adapters.implicit_state import Modes, generator_state, is_generator, restore_generator
 from ft_worker.errors import CheckpointError
+from ft_worker.state.packing import LONG
 from ft_worker.state.serialize import serialize
 
 KEEP_CURRENT = ("left",)  # it stays as the restarted script has it
 _UNCHANGED = ("first",)  # a member of a dict or an object that is as it was before the training
 _NUMBERS = kinds.SCALARS - {str}
 _MAX_DEPTH = 32
+_PARTS = 16  # into which members are cut that do not make one run
 
 
 class Unsaveable(Exception):
@@ -36,9 +42,11 @@ class MissingObject(Exception):
 class Encoder:
     """It encodes the state once, and an object that several attributes hold is written once."""
 
-    def __init__(self, origins: Origins) -> None:
-        self._origins, self._depth = origins, 0
-        self.seen: dict[int, tuple[str | int, Any]] = {}
+    def __init__(self, origins: Origins, *, has_runs: bool = True) -> None:
+        """Runs hold the script's live containers, so the result of an encoder that has them is not to be kept."""
+        self._origins, self._depth, self._has_runs = origins, 0, has_runs
+        self.seen: dict[int, str | int] = {}  # the label for each id
+        self._labelled: list[Any] = []  # so that no other object gets one of those ids
         self.elements = 0  # of the tensors so far
         self.unread: list[str] = []  # the paths of libraries' objects, which are taken to be unchanged
 
@@ -57,7 +65,7 @@ class Encoder:
         if kinds.is_leaf(value):
             return "leaf", value
         if id(value) in self.seen:
-            return "same", self.seen[id(value)][0]
+            return "same", self.seen[id(value)]
         if self._depth > _MAX_DEPTH:
             raise Unsaveable(type(value))
         self._depth += 1
@@ -127,7 +135,8 @@ class Encoder:
 
     def _label(self, value: Any, path: str | None) -> str | int:
         label = len(self.seen) if path is None else path
-        self.seen[id(value)] = label, value
+        self.seen[id(value)] = label
+        self._labelled.append(value)
         return label
 
     def _name_of(self, kind: type, path: str | None) -> str:
@@ -136,13 +145,53 @@ class Encoder:
         return name or ""
 
     def _members(self, members: Any) -> list[Any]:
-        return list(members) if _NUMBERS.issuperset(map(type, members)) else [*map(self.encode, members)]
+        if _NUMBERS.issuperset(map(type, members)):
+            return list(members)
+        return self._in_runs(list(members), self._run, lambda some: [*map(self.encode, some)])
+
+    def _in_runs(
+        self, members: list[Any], as_run: Callable[[list[Any]], Any], one_by_one: Callable[[list[Any]], list[Any]]
+    ) -> list[Any]:
+        if len(members) < LONG or not self._has_runs:
+            return one_by_one(members)
+        if run := as_run(members):
+            return [run]
+        size = len(members) // _PARTS
+        parts = (members[at : at + size] for at in range(0, len(members), size))
+        return [node for part in parts for node in self._in_runs(part, as_run, one_by_one)]
+
+    def _run(self, values: list[Any]) -> Any:
+        """Return None if any of them needs a tag. Their containers get labels, since others may refer to them."""
+        if (found := inventory_of(values)) is None or any(map(operator.attrgetter("requires_grad"), found.tensors)):
+            return None
+        ids, label = [*map(id, found.containers)], len(self.seen)
+        if len(set(ids)) < len(ids) or not self.seen.keys().isdisjoint(ids):
+            return None
+        if not self._origins.paths.keys().isdisjoint(itertools.chain(ids, map(id, found.tuples + found.tensors))):
+            return None
+        keys = " ".join(map(str, found.keys)) if found.texts else ""
+        if any(kinds.is_secret(keys, each) for each in found.texts):
+            return None
+        self.seen.update(zip(ids, range(label, label + len(ids)), strict=True))
+        self._labelled += found.containers
+        self.elements += sum(map(torch.Tensor.numel, found.tensors))
+        return "run", label, values
 
     def _table(self, table: dict[Any, Any], path: str | None) -> list[Any]:
         """A setting that has not changed is not written: it may be a secret, and a relaunch may give another."""
         first = self._origins.tables.get(path, {}) if path and not path.startswith("+") else {}
+
+        def items(keys: list[Any]) -> Iterator[tuple[Any, Any]]:
+            return zip(keys, map(dict.__getitem__, itertools.repeat(table), keys), strict=True)
+
+        def as_run(keys: list[Any]) -> Any:
+            return self._run([dict(items(keys))]) if first.keys().isdisjoint(keys) else None
+
+        return self._in_runs(list(dict.keys(table)), as_run, lambda keys: self._pairs(items(keys), first))
+
+    def _pairs(self, items: Iterator[tuple[Any, Any]], first: dict[Any, Any]) -> list[Any]:
         pairs = []
-        for key, value in dict.items(table):
+        for key, value in items:
             is_same = type(value) in kinds.SCALARS and first.get(key, _UNCHANGED) is value
             saved_key = key if type(key) is str else self.encode(key)
             pairs.append((saved_key, _UNCHANGED if is_same else self.encode(value, key)))
@@ -186,7 +235,7 @@ class Decoder:
             case ("frozen", name, members):
                 kind = _class_named(name, (tuple, frozenset))
                 make: Any = getattr(kind, "_make", kind)
-                return make([*map(self.decode, members)])
+                return make(self._members(members, []))
             case ("list", label, name, limit, members):
                 return self._fill_list(label, name, limit, members)
             case ("dict", label, name, factory, pairs):
@@ -244,10 +293,23 @@ class Decoder:
             kind = _class_named(name, (list, set, collections.deque))
             own = collections.deque(maxlen=limit) if kind is collections.deque else kind.__new__(kind)
         self._made[label], before = own, [] if isinstance(own, set) else list(own)
-        members = [self.decode(each, before[at] if at < len(before) else None) for at, each in enumerate(members)]
+        members = self._members(members, before)
         own.clear()
         (own.update if isinstance(own, set) else own.extend)(members)
         return own
+
+    def _members(self, nodes: list[Any], before: list[Any]) -> list[Any]:
+        members: list[Any] = []
+        for node in nodes:
+            if type(node) is tuple and node[0] == "run":
+                members += self._run(*node[1:])
+            else:
+                members.append(self.decode(node, before[len(members)] if len(members) < len(before) else None))
+        return members
+
+    def _run(self, label: int, values: list[Any]) -> list[Any]:
+        self._made.update(enumerate(_found(inventory_of(values)).containers, label))
+        return values
 
     def _fill_dict(self, label: str | int, name: str, factory: Any, pairs: list[Any]) -> Any:
         if (own := self._own(label, name)) is None:
@@ -273,8 +335,12 @@ class Decoder:
         return own
 
     def _table(self, label: str | int, pairs: list[Any], now: dict[Any, Any]) -> dict[Any, Any]:
-        first, table = self._origins.tables.get(label, {}) if isinstance(label, str) else {}, {}
-        for saved_key, node in pairs:
+        first = self._origins.tables.get(label, {}) if isinstance(label, str) else {}
+        table: dict[Any, Any] = {}
+        for saved_key, node, *run in pairs:
+            if run:
+                table.update(*self._run(node, *run))
+                continue
             key = self.decode(saved_key)
             is_first = type(node) is tuple and node[0] == _UNCHANGED[0]
             table[key] = first.get(key) if is_first else self.decode_named(node, dict.get(now, key))

@@ -1,5 +1,6 @@
 """All that a Trainer's next steps and its results depend on, besides its position, data and random generators."""
 
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from ft_worker.adapters.transformers import private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
+from ft_worker.state.packing import Packed, pack
 from ft_worker.state.serialize import deserialize, serialize
 from ft_worker.state.stateful import Stateful, unwrapped
 
@@ -24,6 +26,7 @@ _PROGRESS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
+_BLOCK = 500  # entries of the log
 _OPEN_ENTRIES = 8  # the last of the log's, to which a callback may still add
 
 
@@ -80,24 +83,38 @@ class _TrainerParts(Stateful):
 
 
 class _LogHistory(Stateful):
-    """`log_history` grows without end and goes into every snapshot, so its older entries are encoded once."""
+    """`log_history` grows without end and goes into every snapshot, so its older entries are encoded once.
+
+    The state is a list of blocks of entries. Each is packed, or else a text with a line for each entry.
+    """
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
-        self._text, self._count = "", 0
+        self._blocks: list[Packed | str] = []
+        self._lines: list[str] = []  # of the closed entries after those
         self._last: object = None
 
     def state_dict(self) -> Any:
         entries = self.owner.state.log_history
-        if self._count and (len(entries) < self._count or entries[self._count - 1] is not self._last):
-            self._text, self._count = "", 0
-        if closed := entries[self._count : -_OPEN_ENTRIES]:
-            self._text += "".join(map(_line, closed))
-            self._count, self._last = self._count + len(closed), closed[-1]
-        return self._text + "".join(map(_line, entries[self._count :]))
+        count = _BLOCK * len(self._blocks) + len(self._lines)
+        if count and (len(entries) < count or entries[count - 1] is not self._last):
+            self._blocks, self._lines = [], []
+        closed = max(len(entries) - _OPEN_ENTRIES, count if self._blocks or self._lines else 0)
+        while (start := _BLOCK * len(self._blocks)) + _BLOCK <= closed:
+            self._blocks.append(_block(entries[start : start + _BLOCK]))
+            self._lines = []
+        self._lines += map(_line, entries[start + len(self._lines) : closed])
+        self._last = entries[closed - 1] if closed else None
+        return [*self._blocks, "".join([*self._lines, *map(_line, entries[closed:])])]
 
     def load_state_dict(self, state: Any) -> None:
-        self.owner.state.log_history[:] = map(tree.from_text, state.splitlines())
+        blocks = [state] if isinstance(state, str) else state  # older releases kept one text
+        parts = (map(tree.from_text, each.splitlines()) if isinstance(each, str) else each for each in blocks)
+        self.owner.state.log_history[:] = itertools.chain.from_iterable(parts)
+
+
+def _block(entries: list[dict[str, Any]]) -> Packed | str:
+    return packed if isinstance(packed := pack(entries), Packed) else "".join(map(_line, entries))
 
 
 def _line(entry: dict[str, Any]) -> str:
