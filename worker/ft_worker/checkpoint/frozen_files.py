@@ -55,7 +55,7 @@ def store(
     digests = {at: digest_in_index(tensor) for at, (_, tensor) in frozen.items()}
     missing = {digests[at]: each for at, each in frozen.items()}
     places: dict[bytes, Place] = {}
-    files, seen = {}, set[bytes]()
+    files, seen = dict[str, FileRecord](), set[bytes]()
     for path in sorted(earlier, key=lambda each: -earlier[each].size):
         index = read_index(path, earlier[path].size)
         seen.update(index)

@@ -4,9 +4,11 @@ import contextlib
 import errno
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
+
+import torch
 
 from ft_worker.checkpoint import disk, failures, file_system, folder, retention
 from ft_worker.checkpoint.folder import Entry
@@ -19,7 +21,6 @@ from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError, DamagedCheckpoint, DiskError
 from ft_worker.protocol import client, env_vars
 from ft_worker.protocol.messages import LockReply
-from ft_worker.state.state import State
 
 
 class CheckpointManager:
@@ -64,15 +65,15 @@ class CheckpointManager:
     def valid(
         self,
         above: int | None,
-        state: State,
         check: Callable[[Path, Manifest], str],
         in_memory: tuple[str, float] = ("", 0.0),
+        live_tensors: Callable[[], Mapping[str, torch.Tensor]] = dict,
     ) -> Iterator[tuple[Path, Manifest]]:
         """Yield the valid checkpoints of steps `above` the one in memory, the newest first.
 
         With nothing in memory, it is an error if all are damaged. `check` says, on all ranks, why an intact checkpoint
         cannot be used. `in_memory` is the lineage of the state in memory, and when its attempt began. A damaged
-        frozen file is repaired if the live `state` has its weights.
+        frozen file is repaired if its weights are among the `live_tensors`.
         """
         with self.failing_together():
             chosen = retention.choose_lineage(self.root, self._found, *in_memory) if self.peers.rank == 0 else ""
@@ -84,7 +85,7 @@ class CheckpointManager:
                 return
             manifest, problem = self._verify(self.root / name)
             if FROZEN_FILE.match(problem):
-                live = state.live_tensors()
+                live = live_tensors()
                 with self.failing_together():
                     repair(self.root / name, live, self.peers.rank, self.peers.size)
                 manifest, problem = self._verify(self.root / name)

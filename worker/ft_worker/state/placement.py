@@ -106,7 +106,7 @@ class Layout:
         self._pieces: list[tuple[int, _Cut]] = []
         self._loads = [0] * size
         self._ties: list[tuple[int, int]] = []
-        rows, firsts = [], dict[object, int]()
+        rows, firsts = list[list[object]](), dict[object, int]()
         for index, tensor in enumerate(tensors):
             kind, info = _kind(tensor, index in replicas), dict[str, object](info_of(tensor))
             if index in frozen:

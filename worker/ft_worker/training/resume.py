@@ -76,9 +76,9 @@ def resume(
     metadata = memory.snapshot.metadata if memory.snapshot else None
     valid = checkpoints.valid(
         candidate.header.step if candidate else None,
-        state,
         functools.partial(_find_non_finite, peers, state),
         (metadata["lineage"], metadata["began"]) if metadata else ("", 0.0),
+        state.live_tensors,
     )
     readers = (CheckpointReader(path, manifest.world_size) for path, manifest in valid)
     if reader := next((each for each in readers if not is_wanted or _is_wanted_on_disk(peers, each, is_wanted)), None):
