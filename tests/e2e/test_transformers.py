@@ -57,7 +57,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.server.paths.append(self.path)
         is_config, commit = self.path.endswith("/config.json"), "a" * 40
         is_about_model = self.path.startswith("/api/models/")
-        body = json.dumps({"model_type": "gpt2", "n_embd": 8} if is_config else {"id": "me/it", "sha": commit}).encode()
+        about = [] if "/tree/" in self.path else {"id": "me/it", "sha": commit}
+        body = json.dumps({"model_type": "gpt2", "n_embd": 8} if is_config else about).encode()
         self.send_response(200 if is_config or is_about_model else 404)
         for name, value in {"X-Repo-Commit": commit, "ETag": '"1"', "Content-Length": len(body)}.items():
             self.send_header(name, value)
@@ -75,9 +76,11 @@ FROM_THE_HUB = """
 import os, shutil, signal, urllib.request
 import torch
 from transformers import AutoConfig, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+from transformers.utils import hub
 
 def load(when):
     urllib.request.urlopen(f"{os.environ['HF_ENDPOINT']}/api/models/mark/{when}")
+    assert not hasattr(hub, "hf_api") or hub.hf_api().list_repo_files("me/it") == []  # as a tokenizer does
     return AutoConfig.from_pretrained("me/it", n_layer=1, n_head=1, vocab_size=8)
 
 class Faults(TrainerCallback):

@@ -139,6 +139,14 @@ def kept_loader(trainer: Any, key: str) -> Any:
     return None if datasets is None else trainer.get_eval_dataloader()
 
 
+def fill_caches() -> None:
+    """Do the slow work that is the same in each attempt. In the template, that is once for all of them."""
+    stock_attributes()
+    # The first `from_pretrained` compiles over a thousand patterns, for the names of all models' weights.
+    if find := getattr(sys.modules.get("transformers.conversion_mapping"), "get_checkpoint_conversion_mapping", None):
+        find("")
+
+
 def stock_attributes() -> frozenset[str]:
     """Return the names that Trainer has or sets on itself, so that what is left of its attributes is a subclass's."""
     kind = sys.modules["transformers.trainer"].Trainer

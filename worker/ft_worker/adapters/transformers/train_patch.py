@@ -44,7 +44,7 @@ def adapt(trainer_class: Any) -> None:
             return original(*call.args, **call.kwargs)
 
     trainer_class.train = train
-    private.stock_attributes()  # it reads all of Trainer's code, which the template then does once for all attempts
+    private.fill_caches()
 
 
 def _add_heartbeats(undo: contextlib.ExitStack, trainer: Any) -> RankMonitorClient:
