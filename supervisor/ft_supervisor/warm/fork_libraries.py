@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ft_supervisor.warm import fork_weights
+
 _OPENMP = re.compile(r"/\S*/lib[gi]?omp[^/\s]*\.so[^/\s]*")
 _OMP_PAUSE_SOFT = 1
 _CLASSES = {
@@ -19,6 +21,7 @@ _CLASSES = {
     "pool": [("multiprocessing.pool", "Pool"), ("multiprocess.pool", "Pool")],
     "process": [("psutil", "Process")],
     "bar lock": [("tqdm.std", "TqdmDefaultWriteLock")],
+    "parameter": [("torch.nn", "Parameter")],
     "file": [("io", "TextIOWrapper"), ("io", "BufferedWriter"), ("io", "BufferedRandom")],
 }
 
@@ -48,10 +51,12 @@ def paused() -> Iterator[Objects]:
     _pause_openmp()
     _flush(found["file"], objects)
     locks, processes = found["bar lock"], [each for each in found["process"] if each.pid == pid]
+    weights = fork_weights.pages_of(found["parameter"])
     del found
     try:
         yield objects
     finally:
+        fork_weights.copy_now(weights)
         for lock in locks:
             lock.__init__()
         for process in processes if os.getpid() != pid else ():
