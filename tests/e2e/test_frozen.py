@@ -6,7 +6,7 @@ import torch
 import ft_worker as ft
 from ft_worker.checkpoint.reader import CheckpointReader
 from support.disks import bytes_added
-from support.harness import JOBS
+from support.harness import JOBS, RESCUE_ONLY
 
 LAYER = 768 * 768 * 4  # bytes
 
@@ -26,5 +26,14 @@ def test_the_base_is_written_again_only_when_it_has_changed(job, kind):
     added = bytes_added(job.checkpoints)
     assert {step: size // LAYER for step, size in added.items() if size > LAYER / 8} == {2: 2, 8: 2}
     assert list(added) == [2, 4, 6, 8, 10, 12]
+    found, clean = (ft.load_checkpoint(job.folder / each) for each in ("checkpoints", "clean"))
+    torch.testing.assert_close(found["model"], clean["model"], rtol=0, atol=0)
+
+
+def test_the_launchers_save_of_a_rescued_state_shares_the_base_too(job):
+    script = JOBS / "frozen.py", "ddp"
+    job.start("--max-restarts", 0, *RESCUE_ONLY, *script, "checkpoints", '{"rank 1": 5}').finish(1)
+    assert {step: size // LAYER for step, size in bytes_added(job.checkpoints).items()} == {2: 2, 4: 0, 5: 0}
+    job.start(*script, "checkpoints", "{}").finish().run_unsupervised(*script, "clean", "{}")
     found, clean = (ft.load_checkpoint(job.folder / each) for each in ("checkpoints", "clean"))
     torch.testing.assert_close(found["model"], clean["model"], rtol=0, atol=0)

@@ -15,7 +15,7 @@ import ft_worker as ft
 from ft_worker.checkpoint import writer
 
 kind, folder, cuts = sys.argv[1:]
-# All ranks die while this step's checkpoint waits to be written.
+# By attempt, the step whose checkpoint is waiting to be written when all ranks die. Or when "rank 1" dies alone.
 cut = json.loads(cuts).get(os.environ.get("TORCHELASTIC_RESTART_COUNT"))
 plain_write = writer.write
 writer.write = lambda peers, snapshot, *rest, **options: (
@@ -34,10 +34,10 @@ optimizer = torch.optim.Adam([each for each in model.parameters() if each.requir
 with ft.Run(folder, {"model": model, "optimizer": optimizer}, save_every=2, keep=99) as run:
     for step in run.steps(12):
         optimizer.zero_grad()
-        model(torch.full((768,), step + dist.get_rank() / 2)).square().sum().backward()
-        if step == cut:
-            dist.barrier()
+        if step == cut or (step == json.loads(cuts).get("rank 1") and dist.get_rank() == 1):
+            dist.barrier() if step == cut else run._session._saver.wait()
             os.kill(os.getpid(), signal.SIGKILL)
+        model(torch.full((768,), step + dist.get_rank() / 2)).square().sum().backward()
         optimizer.step()
         if step + 1 == 7:
             base[1].weight.data.add_(torch.ones_like(base[1].weight) / 64)

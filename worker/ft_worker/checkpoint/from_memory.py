@@ -109,6 +109,8 @@ def _gather(
     snapshot = gather(plan, ranks, source, open_buffer)
     digest = snapshot.quick_digest() if source is None or snapshot.is_complete() else None
     if source is not None:
+        if source.is_rescue and digest is not None:
+            snapshot.share_rescued_replicas()
         for part in snapshot.ranks.values():
             keep_share_of_node(part, sources.index(source), len(sources))
     return snapshot, [digest]

@@ -12,6 +12,7 @@ import torch
 from ft_worker.state import tree
 from ft_worker.state.divergence import FiniteLimits, find_non_finite
 from ft_worker.state.packing import pack
+from ft_worker.state.placement import Shares
 from ft_worker.state.restore import OwnPiece, RankFile
 from ft_worker.state.serialize import deserialize
 from ft_worker.state.state import describe
@@ -152,6 +153,22 @@ class GlobalSnapshot:
 
     def find_non_finite(self, share: int = 0, shares: int = 1) -> str:
         return next(filter(None, (each.find_non_finite(share, shares) for each in self.ranks.values())), "")
+
+    def share_rescued_replicas(self) -> None:
+        """Divide them as in a snapshot, so that each rank finds its frozen pieces in the last checkpoint."""
+        whole, shares = next(iter(self.ranks.values())).replicas, Shares(len(self.ranks))
+        if any(each.replicas.keys() != whole.keys() for each in self.ranks.values()):
+            return
+        distinct = {id(piece.tensor): piece.tensor for (piece,) in whole.values()}
+        pieces = {
+            at: [
+                [Piece(tuple(offsets), each[rows] if rows else each) for rows, offsets in cuts]
+                for cuts in shares.add(each)
+            ]
+            for at, each in distinct.items()
+        }
+        for number, snapshot in enumerate(self.ranks.values()):
+            snapshot.replicas = {key: pieces[id(piece.tensor)][number] for key, (piece,) in whole.items()}
 
     def read_rank_file(self, rank: int) -> RankFile:
         snapshot = self.ranks[rank]

@@ -4,6 +4,7 @@ A tensor is a *replica* (the same on all ranks, which split the work of copying 
 the rank's *own*, or *opaque*: sparse, quantized or of a subclass, and so not one block of memory.
 """
 
+import itertools
 import json
 import math
 import operator
@@ -79,6 +80,23 @@ class Replicas:
                 yield from (each for each in values if isinstance(each, torch.Tensor) and is_plain(each))
 
 
+class Shares:
+    """Divides replicas among the ranks of a node. The same tensors in the same order are always divided alike."""
+
+    def __init__(self, size: int) -> None:
+        self._loads = [0] * size
+
+    def add(self, tensor: torch.Tensor) -> list[list[tuple[slice | None, list[int]]]]:
+        """Return, by rank, its piece if it has one: the rows, or None for all of the tensor, and the offsets."""
+        size, zeros = len(self._loads), [0] * tensor.dim()
+        if tensor.nbytes > _SPLIT_ABOVE and len(tensor) >= size:
+            starts = [len(tensor) * each // size for each in range(size + 1)]
+            return [[(slice(start, stop), [start, *zeros[1:]])] for start, stop in itertools.pairwise(starts)]
+        owner = self._loads.index(min(self._loads))
+        self._loads[owner] += tensor.nbytes + 4096  # each copy has a fixed cost too
+        return [[(None, zeros)] if rank == owner else [] for rank in range(size)]
+
+
 class Layout:
     """The pieces that one rank copies into a buffer.
 
@@ -104,7 +122,7 @@ class Layout:
         self.opaque_indices: list[int] = []
         self._signature = list(map(_traits, tensors))
         self._pieces: list[tuple[int, _Cut]] = []
-        self._loads = [0] * size
+        self._size, shares = size, Shares(size)
         self._ties: list[tuple[int, int]] = []
         rows, firsts = list[list[object]](), dict[object, int]()
         for index, tensor in enumerate(tensors):
@@ -120,7 +138,7 @@ class Layout:
             if kind == "replica":
                 self.replica_indices.append(index)
                 if content != "record":
-                    cuts = self._share(tensor, rank) if content == "snapshot" else [(None, [0] * tensor.dim())]
+                    cuts += shares.add(tensor)[rank] if content == "snapshot" else [(None, [0] * tensor.dim())]
             elif content != "rescue":
                 self.opaque_indices += [index] * (kind == "opaque")
                 cuts = [(None, [0] * tensor.dim())] * (kind == "own")
@@ -141,16 +159,7 @@ class Layout:
         return [tensors[index] if cut is None else _piece(tensors[index], cut) for index, cut in self._pieces]
 
     def _count_distinct(self, tensors: Sequence[torch.Tensor]) -> int:
-        return len({tensors[index].data_ptr() for index in self.replica_indices}) if len(self._loads) > 1 else 0
-
-    def _share(self, tensor: torch.Tensor, rank: int) -> list[tuple[_Cut, list[int]]]:
-        size, zeros = len(self._loads), [0] * tensor.dim()
-        if tensor.nbytes > _SPLIT_ABOVE and len(tensor) >= size:
-            start, stop = (len(tensor) * each // size for each in (rank, rank + 1))
-            return [(slice(start, stop), [start, *zeros[1:]])]
-        owner = self._loads.index(min(self._loads))
-        self._loads[owner] += tensor.nbytes + 4096  # each copy has a fixed cost too
-        return [(None, zeros)] if owner == rank else []
+        return len({tensors[index].data_ptr() for index in self.replica_indices}) if self._size > 1 else 0
 
     def _add(self, tensor: torch.Tensor, index: int, cut: _Cut, offsets: list[int]) -> tuple[list[int], list[int], int]:
         piece, at = tensor if cut is None else _piece(tensor, cut), self.nbytes
