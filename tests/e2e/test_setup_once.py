@@ -283,7 +283,7 @@ def test_nodes_skip_the_set_up_together_and_repeat_it_when_the_world_size_change
 
 
 LIGHTNING = """
-    import hashlib, os, signal, sys, torch, lightning as L, ft_worker as ft
+    import glob, hashlib, os, signal, sys, torch, lightning as L, ft_worker as ft
     from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
     print("set-up")
     L.seed_everything(0)
@@ -308,8 +308,11 @@ LIGHTNING = """
     loggers = [CSVLogger("csv"), TensorBoardLogger("board")]
     loggers[1].experiment.add_text("set-up", "done")
     callbacks = [ft.LightningCallback("own", save_every=1)] if sys.argv[1] == "own folder" else []
-    options = {"enable_progress_bar": False, "enable_checkpointing": False, "log_every_n_steps": 1}
-    L.Trainer(max_epochs=2, logger=loggers, callbacks=callbacks, accelerator="cpu", **options).fit(model, loader)
+    callbacks.append(L.pytorch.callbacks.ModelCheckpoint("saved", save_last=True, every_n_train_steps=3))
+    is_resumed = os.path.isdir("saved") | os.path.exists("saved/last.ckpt") | bool(glob.glob("*/*.ckpt"))
+    options = {"enable_progress_bar": False, "log_every_n_steps": 1}
+    trainer = L.Trainer(max_epochs=2, logger=loggers, callbacks=callbacks, accelerator="cpu", **options)
+    trainer.fit(model, loader, ckpt_path="saved/last.ckpt" if is_resumed else None)
     print(hashlib.sha256(model.net[0].weight.detach().numpy().tobytes()).hexdigest())
 """
 

@@ -6,10 +6,12 @@ remove a temporary folder as it fails. In both cases the fork's memory no longer
 
 import contextlib
 import os
+import re
 import stat
 from collections.abc import Iterable
 
 _MOST_PATHS = 2048  # of each kind, since a restart looks at them all. A set-up reads its data before its own state
+_FRAMEWORKS_CHECKPOINT = re.compile(r"(\.ckpt|/checkpoint-\d+)(/|$)")
 _NO_FILES = ("/proc/", "/sys/", "/dev/pts/", "/dev/fd/")
 
 
@@ -19,6 +21,7 @@ class SetupFiles:
         self._listed: dict[str, object] = {}
         self._made: dict[str, object] = {}
         self._needed: dict[str, int | None] = {}  # with the inode, for a file that is open
+        self._is_fit = False
 
     def note_read(self, path: object) -> None:
         """The script reads the file, or asks whether it exists."""
@@ -30,12 +33,20 @@ class SetupFiles:
     def note_made(self, folder: object) -> None:
         _add(self._made, folder)
 
-    def note_end_of_setup(self, needed: object, open_files: dict[str, int]) -> None:
+    def note_fit(self, checkpoint: object) -> None:
+        """Forget the script's search for a checkpoint of its framework's, since the launcher's own state replaces that.
+
+        The `checkpoint` that it has found must still be there, because the framework opens it first.
+        """
+        self._is_fit, self._listed = True, {}
+        self._read = {path: None for path in self._read if not _FRAMEWORKS_CHECKPOINT.search(path)}
+        self._needed = dict.fromkeys(filter(os.path.exists, _absolute(checkpoint)))
+
+    def note_end_of_setup(self, open_files: dict[str, int]) -> None:
         self._read = {path: _version_of(path) for path in self._read}
         self._listed = {path: _names_in(path) for path in self._listed}
         made = [*self._made, *(os.path.join(folder, name) for folder in self._made for name in _names_in(folder))]
-        kept = filter(os.path.exists, [*_absolute(needed), *made[:_MOST_PATHS]])
-        self._needed = {**dict.fromkeys(kept), **open_files}
+        self._needed |= {**dict.fromkeys(filter(os.path.exists, made[:_MOST_PATHS])), **open_files}
 
     def first_changed(self, since: float) -> str | None:
         """Until the time `since`, other ranks were still in their set-up, and what they wrote then does not count."""
@@ -44,7 +55,10 @@ class SetupFiles:
                 return path
         for paths, describe in ((self._read, _version_of), (self._listed, _names_in)):
             for path, before in paths.items():
-                if describe(path) != before and not ((found := _status_of(path)) and found.st_ctime <= since):
+                if describe(path) == before:
+                    continue
+                found = _status_of(path)
+                if not (found and (found.st_ctime <= since or (self._is_fit and stat.S_ISDIR(found.st_mode)))):
                     return path
         return None
 

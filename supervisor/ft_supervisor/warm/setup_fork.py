@@ -42,12 +42,16 @@ class SetupFork:
         setup_hooks.install(self, self._files, self._hooks)
         setup_end.listener = self
 
-    def reach(self, needed: object = None) -> bool:
+    def reach(self) -> bool:
         """The set-up ends here. Return True in a rank of a later attempt."""
         if self._early and os.getpid() == self._pid and time.monotonic() - self._early[1] > _WORTH_SAYING:
             reason = f"repeats the part of it that follows {self._early[0]}"
             client.send({"kind": "setup_repeated", "reason": reason, "is_whole": False})
-        return self._fork_once(needed)
+        return self._fork_once()
+
+    def reach_fit(self, checkpoint: object) -> None:
+        self._files.note_fit(checkpoint)
+        self.reach()
 
     def reach_rendezvous(self, url: str, timeout: timedelta | None) -> bool:
         """As `reach`, for the call in which `init_process_group` first turns to the other ranks."""
@@ -63,7 +67,7 @@ class SetupFork:
             frames = [
                 (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(None)
             ]
-            self._fork_once(None)
+            self._fork_once()
             self._early = f"{what} at {user_code.place_in(frames[::-1])}", time.monotonic()
 
     def refuse(self, reason: str) -> None:
@@ -73,7 +77,7 @@ class SetupFork:
             self._hooks.close()
             client.send({"kind": "setup_repeated", "reason": reason, "is_whole": True})
 
-    def _fork_once(self, needed: object) -> bool:
+    def _fork_once(self) -> bool:
         if not self._is_due or os.getpid() != self._pid:  # a child of the script's has the hooks too
             return False
         self._is_due = False
@@ -88,7 +92,7 @@ class SetupFork:
                 if problem := self._resources.problem(objects.text_files):
                     self.refuse(f"has {problem} at the end of its set-up, which a fork cannot take along")
                     return False
-            self._files.note_end_of_setup(needed, self._resources.paths())
+            self._files.note_end_of_setup(self._resources.paths())
             return self._fork()
 
     def _fork(self) -> bool:

@@ -8,7 +8,9 @@ from typing import Protocol
 
 
 class Listener(Protocol):
-    def reach(self, needed: object = None) -> bool: ...
+    def reach(self) -> bool: ...
+
+    def reach_fit(self, checkpoint: object) -> None: ...
 
     def fork_before(self, what: str) -> None: ...
 
@@ -16,10 +18,16 @@ class Listener(Protocol):
 listener: Listener | None = None
 
 
-def reach(needed: object = None) -> None:
-    """Training is about to begin. If `needed` is the path of a file, a later attempt cannot go on here without it."""
+def reach() -> None:
+    """Training is about to begin."""
     if listener is not None:
-        listener.reach(needed)
+        listener.reach()
+
+
+def reach_fit(checkpoint: object) -> None:
+    """A framework's training is about to begin. `checkpoint` is the one that the script has named, if any."""
+    if listener is not None:
+        listener.reach_fit(checkpoint)
 
 
 def fork_before(what: str) -> None:

@@ -18,7 +18,7 @@ def adapt(package: ModuleType) -> None:
 
     @functools.wraps(original)
     def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        setup_end.reach(needed=kwargs.get("ckpt_path"))
+        setup_end.reach_fit(kwargs.get("ckpt_path"))
         # Here, since `ddp_spawn` runs the callback's hooks in a new process for each fit.
         if (place := places.in_run_folder("lightning", "fit")) is None:
             return original(trainer, *args, **kwargs)

@@ -27,7 +27,7 @@ def adapt(trainer_class: Any) -> None:
 
     @functools.wraps(original)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        setup_end.reach(needed=kwargs.get("resume_from_checkpoint"))
+        setup_end.reach_fit(kwargs.get("resume_from_checkpoint"))
         if active_session.session is not None or (place := places.in_run_folder("transformers", "train")) is None:
             return original(trainer, *args, **kwargs)
         call = signature.bind(trainer, *args, **kwargs)
