@@ -23,6 +23,8 @@ from ft_worker.startup.import_callbacks import when_imported
 if TYPE_CHECKING:
     from ft_supervisor.warm.setup_fork import SetupFork
 
+WRAPS_OPEN = True  # `ft_worker.startup.source_hooks` looks past this module for the caller of `open`
+
 # A script that keeps one of these would go on with the value of an earlier attempt.
 _OF_THE_ATTEMPT = {"MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE", env_vars.ATTEMPT}
 _LOADERS = ("torch.serialization", "numpy.lib.", "pandas.io.", "joblib.")  # they open the files that a script names

@@ -106,7 +106,9 @@ def _caller() -> str:
     """Return the file of the code that has called `open`."""
     with contextlib.suppress(ValueError):  # C may call with no frame
         frame = sys._getframe(3)
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith(("pathlib", "ft_supervisor.")):
+        while frame.f_back and (
+            frame.f_globals.get("__name__", "").startswith("pathlib") or "WRAPS_OPEN" in frame.f_globals
+        ):
             frame = frame.f_back
         return frame.f_code.co_filename
     return ""
