@@ -81,6 +81,17 @@ def test_a_history_resumes_and_takes_at_most_three_times_torch_saves_bytes(tmp_p
     assert exactly(seen_by_dcp) == exactly(dict(expected) if kind == "tensors" else expected)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_torchs_tools_read_a_short_history_of_any_dtype(tmp_path):
+    dtypes = torch.float8_e4m3fn, torch.float8_e5m2, torch.uint16, torch.uint32, torch.bool, torch.float16
+    log = {str(each): [torch.ones(()).to(each)] * LONG for each in dtypes}
+    with ft.Run(tmp_path / "checkpoints", {"log": log}) as run:
+        for _ in run.steps(1):
+            path = run.save(wait=True)
+    dcp_to_torch_save(path, plain := tmp_path / "plain.pt")
+    assert exactly(torch.load(plain, weights_only=False)["log"]) == exactly(log)
+
+
 def test_each_tensor_of_a_history_has_memory_of_its_own():
     first, *_ = pack([torch.ones(2)] * LONG).unpack(lambda _: "cpu")
     assert first.untyped_storage().nbytes() == 8

@@ -101,13 +101,18 @@ def _crc(values: bytes) -> bytes:
 
 
 def _value_archive(value: object) -> bytes:
+    is_short = len(outline := json.dumps(tree.outline(value))) <= _SHORT_OUTLINE
+    return (_remembered_archive if is_short else _archive_of)(outline)
+
+
+def _archive_of(outline: str) -> bytes:
     """`torch.save` calls Python code for each object, which a long value with no tensors in it can do without."""
-    if len(text := json.dumps(outline := tree.outline(value))) <= _SHORT_OUTLINE:
-        return _leaf_archive(text)
     devices = collections.defaultdict[str, str](lambda: "cpu")
-    value, file = tree.join(outline, place=devices.__getitem__), io.BytesIO()
-    if devices:
+    value, file = tree.join(json.loads(outline), place=devices.__getitem__), io.BytesIO()
+    if devices:  # it has packed tensors, and torch cannot read every dtype back from its older format
         torch.save(value, file)
+    elif len(outline) <= _SHORT_OUTLINE:
+        torch_private.save_as_pickle(value, file)
     else:
         with zipfile.ZipFile(file, "w") as archive:
             archive.writestr(
@@ -117,10 +122,7 @@ def _value_archive(value: object) -> bytes:
     return file.getvalue()
 
 
-@functools.lru_cache(maxsize=256)
-def _leaf_archive(outline: str) -> bytes:
-    torch_private.save_as_pickle(tree.join(json.loads(outline)), file := io.BytesIO())
-    return file.getvalue()
+_remembered_archive = functools.lru_cache(maxsize=256)(_archive_of)
 
 
 def _leaves(value: object, path: DcpPath = ()) -> Iterator[tuple[DcpPath, object]]:
