@@ -127,6 +127,9 @@ ON_DISK = {
     "score": ("Path('score').write_text('1'); Path('score').read_text()", "Path('score').write_text('22')"),
     "trials": ("os.makedirs('trials'); list(Path('trials').glob('*'))", "Path('trials/0').touch()"),
     "scratch": ("folder = tempfile.TemporaryDirectory('scratch')", "folder.cleanup()"),
+    ".npy": ("file, name = tempfile.mkstemp('.npy'); os.close(file)", "os.remove(name)"),
+    "vocabulary": ("Path('vocabulary').write_text('a')", "os.remove('vocabulary')"),
+    "read.log": ("log = open('read.log', 'a'); Path('read.log').read_text()", "print(file=log, flush=True)"),
     "rotated.log": ("log = open('rotated.log', 'a')", "os.rename('rotated.log', 'old')"),
 }
 
@@ -142,9 +145,43 @@ def test_a_set_up_whose_files_have_changed_is_done_again(job):
             exec(before)
     """
     step = "if rank == 0 and done == 1: time.sleep(0.02); exec(after)  # a file's time is a few milliseconds coarse"
-    start(job, kills=len(ON_DISK) + 1, steps=20, setup=setup, step=step).finish()
+    start(job, kills=len(ON_DISK) + 1, steps=30, setup=setup, step=step).finish()
     assert skipped_setups(job) == [False] * (len(ON_DISK) + 1) + [True]
     assert [name for name, reason in zip(ON_DISK, reasons(job), strict=True) if f"{name} in it" not in reason] == []
+
+
+def test_logs_a_closed_pool_and_a_batch_from_a_worker_do_not_cost_the_fork(job):
+    setup = """
+        import logging.handlers, multiprocessing, pathlib
+        log = logging.getLogger("own")
+        log.addHandler(logging.handlers.RotatingFileHandler(f"rotating-{rank}", maxBytes=10**6))
+        log.error("set-up")
+        resolved = pathlib.Path("resolved").resolve()
+        is_new, table = not os.path.exists(f"table-{rank}"), open(f"table-{rank}", "a")
+        table.write("header\\n" * is_new)
+        pool = multiprocessing.Pool(1)
+        pool.map(abs, [1])
+        pool.close()
+        batch = next(iter(torch.utils.data.DataLoader(torch.arange(4), 2, num_workers=1)))
+    """
+    joined = """
+        note("batch", found=[batch.tolist(), batch.is_shared()])
+        batch += 1
+        time.sleep(0.02)  # a file's time is a few milliseconds coarse
+        log.error("joined")
+        resolved.write_text(str(attempt))
+        print(attempt, file=table, flush=True)
+    """
+    start(job, kills=2, setup=setup, joined=joined).finish()
+    assert (skipped_setups(job), reasons(job)) == ([False, True, True], [])
+    assert [each["found"] for each in job.notes("batch")] == [[[0, 1], True]] * 6
+    assert (job.folder / "table-0").read_text() == "header\n0\n1\n2\n"
+
+
+def test_each_attempt_starts_its_own_timer_for_tracebacks(job):
+    setup = "import faulthandler; faulthandler.dump_traceback_later(999); note('timer')"
+    start(job, kills=1, setup=setup, end="faulthandler.cancel_dump_traceback_later()").finish()
+    assert (skipped_setups(job), len(job.notes("setup")), len(job.notes("timer"))) == ([False, True], 2, 4)
 
 
 def test_the_fork_comes_before_the_script_reads_what_belongs_to_its_attempt(job):

@@ -89,6 +89,8 @@ def _find_objects() -> dict[str, list[Any]]:
 
 def _release_if_ended(pool: Any) -> None:
     """After `with Pool() as pool`, the variable keeps the pipes and semaphores of a pool that can take no more work."""
+    if getattr(pool, "_state", None) == "CLOSE" and not pool._cache:  # its workers are about to exit
+        pool.join()
     if (handler := getattr(pool, "_result_handler", None)) and not handler.is_alive():
         pool.terminate()
         names = ("_inqueue", "_outqueue", "_quick_put", "_quick_get", "_change_notifier")

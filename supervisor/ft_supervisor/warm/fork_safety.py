@@ -1,8 +1,10 @@
 """Finds what a script's set-up holds that a fork would lose, or would share with the ranks that die before it wakes."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
+import re
 import signal
 import stat
 import sys
@@ -16,6 +18,8 @@ from ft_worker.startup import install
 
 _PLAIN_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/pts/")
 _STREAMS = (1, 2)
+_TENSOR = re.compile(r"/dev/shm/torch_\w+ \(deleted\)")  # such as a batch that a loader's worker has sent
+_MOST_TENSOR_BYTES = 2**30  # of which a fork keeps a copy
 
 
 class _OpenFile(NamedTuple):
@@ -23,6 +27,12 @@ class _OpenFile(NamedTuple):
     path: str
     mode: int
     identity: tuple[int, int]  # device and inode
+
+
+class _Mapping(NamedTuple):
+    start: int
+    end: int
+    name: str
 
 
 class Resources:
@@ -48,8 +58,11 @@ class Resources:
         for each in self._scripts_files():
             if problem := _problem_of(each, text_files):
                 return problem
-        if mappings := sorted(_shared_mappings() - self._mappings):
-            return f"the shared memory {mappings[0][1]}"
+        mappings = sorted(_shared_mappings() - self._mappings)
+        if others := [each.name for each in mappings if not _TENSOR.fullmatch(each.name)]:
+            return f"the shared memory {others[0].removesuffix(' (deleted)')}"
+        if sum(each.end - each.start for each in mappings) > _MOST_TENSOR_BYTES:
+            return f"more than {_MOST_TENSOR_BYTES >> 30} GiB of tensors in shared memory"
         if self._has_other_threads():
             import_safety.call_in_fork(str)  # OpenBLAS ends its threads at a fork
             if self._has_other_threads():
@@ -63,6 +76,14 @@ class Resources:
         with contextlib.suppress(OSError):
             found[os.getcwd()] = os.stat(".").st_ino
         return found
+
+    def logs(self) -> set[str]:
+        return {each.path for each in self._scripts_files() if _flags_of(each) & os.O_WRONLY}
+
+    def shared_tensors(self) -> dict[int, bytes]:
+        """Return a copy of the memory of each, by its address."""
+        mappings = _shared_mappings() - self._mappings
+        return {each.start: ctypes.string_at(each.start, each.end - each.start) for each in mappings}
 
     def offsets(self) -> dict[int, int]:
         """Return the position in each file that is being read. One that is being written goes on at its end."""
@@ -98,7 +119,7 @@ class Resources:
 def _problem_of(file: _OpenFile, text_files: Collection[int]) -> str | None:
     if stat.S_ISSOCK(file.mode):
         return "a connection"
-    if stat.S_ISDIR(file.mode) or file.path.startswith(_PLAIN_DEVICES):
+    if stat.S_ISDIR(file.mode) or file.path.startswith(_PLAIN_DEVICES) or _TENSOR.fullmatch(file.path):
         return None
     if not stat.S_ISREG(file.mode) or not file.path.startswith("/"):
         return f"{file.path} open" if file.path.startswith("/dev/") else "a pipe or an event loop"
@@ -128,11 +149,12 @@ def _open_files() -> list[_OpenFile]:
     return found
 
 
-def _shared_mappings() -> set[tuple[str, str]]:
-    """Return the address and the name of each that this process may write."""
+def _shared_mappings() -> set[_Mapping]:
+    """Return those that this process may write."""
     with open("/proc/self/maps", errors="replace") as file:
         rows = [line.split(maxsplit=5) for line in file if " rw-s " in line and slot.PROBES_NAME not in line]
-    return {(row[0], row[-1].strip().removesuffix(" (deleted)")) for row in rows}
+    ranges = [(row[0].split("-"), row[-1].strip()) for row in rows]
+    return {_Mapping(int(start, 16), int(end, 16), name) for (start, end), name in ranges}
 
 
 def _has_children() -> bool:

@@ -8,7 +8,7 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _MOST_PATHS = 2048  # of each kind, since a restart looks at them all. A set-up reads its data before its own state
 _FRAMEWORKS_CHECKPOINT = re.compile(r"(\.ckpt|/checkpoint-\d+)(/|$)")
@@ -18,20 +18,24 @@ _NO_FILES = ("/proc/", "/sys/", "/dev/pts/", "/dev/fd/")
 class SetupFiles:
     def __init__(self) -> None:
         self._read: dict[str, object] = {}  # with what each was at the end of the set-up
+        self._asked: dict[str, object] = {}
         self._listed: dict[str, object] = {}
         self._made: dict[str, object] = {}
         self._needed: dict[str, int | None] = {}  # with the inode, for a file that is open
         self._is_fit = False
 
     def note_read(self, path: object) -> None:
-        """The script reads the file, or asks whether it exists."""
         _add(self._read, path)
+
+    def note_asked(self, path: object) -> None:
+        """The script asks whether the file exists. A library that is not watched may then read it."""
+        _add(self._asked, path)
 
     def note_listed(self, path: object) -> None:
         _add(self._listed, path)
 
-    def note_made(self, folder: object) -> None:
-        _add(self._made, folder)
+    def note_made(self, path: object) -> None:
+        _add(self._made, path)
 
     def note_fit(self, checkpoint: object) -> None:
         """Forget the script's search for a checkpoint of its framework's, since the launcher's own state replaces that.
@@ -39,11 +43,16 @@ class SetupFiles:
         The `checkpoint` that it has found must still be there, because the framework opens it first.
         """
         self._is_fit, self._listed = True, {}
-        self._read = {path: None for path in self._read if not _FRAMEWORKS_CHECKPOINT.search(path)}
+        self._read, self._asked = (
+            {path: None for path in paths if not _FRAMEWORKS_CHECKPOINT.search(path)}
+            for paths in (self._read, self._asked)
+        )
         self._needed = dict.fromkeys(filter(os.path.exists, _absolute(checkpoint)))
 
-    def note_end_of_setup(self, open_files: dict[str, int]) -> None:
-        self._read = {path: _version_of(path) for path in self._read}
+    def note_end_of_setup(self, open_files: dict[str, int], logs: Collection[str]) -> None:
+        """`logs` are the open files that go on at their end, whatever the script has asked about them."""
+        asked = [path for path in self._asked if os.path.realpath(path) not in logs] if logs else self._asked
+        self._read = {path: _version_of(path) for path in (*self._read, *asked)}
         self._listed = {path: _names_in(path) for path in self._listed}
         made = [*self._made, *(os.path.join(folder, name) for folder in self._made for name in _names_in(folder))]
         self._needed |= {**dict.fromkeys(filter(os.path.exists, made[:_MOST_PATHS])), **open_files}

@@ -6,6 +6,7 @@ itself. Like the template, it forks a standby ahead of time, and that standby re
 """
 
 import contextlib
+import ctypes
 import gc
 import os
 import signal
@@ -92,11 +93,12 @@ class SetupFork:
                 if problem := self._resources.problem(objects.text_files):
                     self.refuse(f"has {problem} at the end of its set-up, which a fork cannot take along")
                     return False
-            self._files.note_end_of_setup(self._resources.paths())
+            self._files.note_end_of_setup(self._resources.paths(), self._resources.logs())
             return self._fork()
 
     def _fork(self) -> bool:
         offsets, streams, restore_seeding = self._resources.offsets(), self._resources.streams(), seeding.save()
+        tensors = self._resources.shared_tensors()
         size, now = max(linux.anonymous_bytes() - self._memory, 0), time.time()
         with _undisturbed():
             ours, theirs = socket.socketpair()
@@ -114,6 +116,8 @@ class SetupFork:
                 start = standby.become_rank(standby.serve(channel, self._answer), streams)
             for fd, offset in offsets.items():  # the earlier ranks have shared each position with this process
                 os.lseek(fd, offset, os.SEEK_SET)
+            for address, content in tensors.items():  # and this memory
+                ctypes.memmove(address, content, len(content))
             for name, value in start.variables.items():
                 if os.environ.get(name) == self._variables.get(name):  # the script has not chosen its own
                     os.environ[name] = value

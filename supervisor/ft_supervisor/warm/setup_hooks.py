@@ -5,6 +5,7 @@ Nearly all hooks are taken out again at the fork, so training does not pay for t
 
 import builtins
 import contextlib
+import faulthandler
 import functools
 import io
 import os
@@ -36,6 +37,8 @@ def install(fork: "SetupFork", files: SetupFiles, undo: contextlib.ExitStack) ->
     hooks = _Hooks(undo)
     _watch_variables(fork, undo)
     _watch_files(files, hooks)
+    # Its thread has no name, and a fork would wait for that thread for ever, at the latest when it exits.
+    hooks.add(faulthandler, "dump_traceback_later", lambda *_, **__: fork.fork_before("dump_traceback_later"))
 
     def watch_torch(torch: ModuleType) -> None:
         for owner, name in torch_private.cuda_starts():
@@ -113,23 +116,39 @@ def _watch_variables(fork: "SetupFork", undo: contextlib.ExitStack) -> None:
 
 
 def _watch_files(files: SetupFiles, hooks: _Hooks) -> None:
+    def is_for_script(frame: FrameType) -> bool:
+        caller = _caller(frame)
+        return user_code.is_user_file(caller.f_code.co_filename) or _module_of(caller).startswith(_LOADERS)
+
     def watching(note: Callable[[Any], None]) -> Callable[..., None]:
-        def before(path: object = ".", mode: object = "r", *_: object, **options: object) -> None:
-            if options.get("dir_fd") is None and not (isinstance(mode, str) and set(mode) & set("wxa")):
-                caller = _caller(sys._getframe(2))
-                if user_code.is_user_file(caller.f_code.co_filename) or _module_of(caller).startswith(_LOADERS):
-                    note(options.get("file", path))
+        def before(path: object = ".", *_: object, **options: object) -> None:
+            if options.get("dir_fd") is None and is_for_script(frame := sys._getframe(2)) and not _resolves(frame):
+                note(path)
 
         return before
 
+    def before_open(file: object = None, mode: object = "r", *_: object, **__: object) -> None:
+        if is_for_script(sys._getframe(2)):
+            (files.note_made if isinstance(mode, str) and set(mode) & set("wxa") else files.note_read)(file)
+
+    def before_os_open(path: object = None, *_: object, **__: object) -> None:
+        if _module_of(sys._getframe(2)) == "tempfile":
+            files.note_made(path)
+
     # Python 3.10's pathlib has references of its own to these functions.
     for owner in filter(None, (os, getattr(pathlib, "_normal_accessor", None))):
-        hooks.add(owner, "stat", watching(files.note_read))
+        hooks.add(owner, "stat", watching(files.note_asked))
         hooks.add(owner, "listdir", watching(files.note_listed))
         hooks.add(owner, "scandir", watching(files.note_listed))
         hooks.add(owner, "mkdir", lambda path, *_, **__: files.note_made(path))
     for module in (builtins, io):
-        hooks.add(module, "open", watching(files.note_read))
+        hooks.add(module, "open", before_open)
+    hooks.add(os, "open", before_os_open)
+
+
+def _resolves(frame: FrameType) -> bool:
+    """`Path.resolve` looks at the file, but does not tell what it has found."""
+    return any(each and each.f_code is pathlib.Path.resolve.__code__ for each in (frame, frame.f_back))
 
 
 def _caller(frame: FrameType) -> FrameType:
