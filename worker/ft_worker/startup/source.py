@@ -19,7 +19,7 @@ _is_restart = False
 _own: set[str] = set()  # files that this process has written or reloads, which it must get as they are
 _by_path: dict[str, str] = {}  # digests of what has run
 _by_module: dict[str, str] = {}
-_scanned: set[str] = set()
+_scanned = {"__mp_main__"}  # multiprocessing's second name for the script
 
 
 def connect(table_fd: int | None) -> bool:
