@@ -36,6 +36,16 @@ def test_a_state_of_many_tensors_is_rescued_in_its_first_steps_and_after_a_kill_
     assert resumes(job) == [(2, "rescued"), (3, "rescued")]
 
 
+def test_a_save_in_an_attempts_first_steps_does_not_hold_up_its_snapshots(job):
+    at = {
+        "net": "for n in range(300): net.register_buffer(f'extra{n}', torch.zeros(1))",
+        "after_step": "if step == 2: run.save()\n"
+        "if step == 12: note('interval', boundaries=run._session._saver.interval.boundaries)",
+    }
+    job.train(at=at, epochs=1, batches=12, save_every=None).finish()
+    assert [each["boundaries"] > 0 for each in job.notes("interval")] == [True, True]
+
+
 def test_a_large_first_snapshot_waits_for_its_memory_and_no_longer(job):
     at = {
         "net": "net.large = nn.Parameter(torch.zeros(1 << 12, 9 << 10))",

@@ -68,6 +68,7 @@ class StateSaver:
         self._size: SnapshotSize | None = None
         self._sequence = self._boundaries = self._since_snapshot = 0
         self._is_put_off = False  # the first snapshot
+        self._is_timed = False
         self._labels: Labels = {}
         self._began = self._left_at = self._boundary_at = self._longest_step = 0.0
 
@@ -128,7 +129,9 @@ class StateSaver:
         self._boundaries += 1
         if self._boundaries == _PRUNE_AT:
             self.node_client.prune(0)
-        is_due = self._has_first_snapshot_advanced() or self._boundaries == 3 or self._boundaries % _RETUNE_EVERY == 0
+        # A step is first timed by the third boundary, or later after a save, since the steps beside one are left out.
+        is_newly_timed, self._is_timed = bool(self._tuner.steps) != self._is_timed, bool(self._tuner.steps)
+        is_due = self._has_first_snapshot_advanced() or is_newly_timed or self._boundaries % _RETUNE_EVERY == 0
         if not (is_due and self._size and self._peers.rank == 0):
             return None
         interval = self._interval_for(self._size) if self._snapshots.is_shared else SnapshotInterval()
