@@ -101,6 +101,7 @@ LEFT_BEHIND = {
     "a lock on": "fcntl.flock(kept := open('locked', 'a'), fcntl.LOCK_EX)",
     "an alarm": "signal.alarm(999)",
     "native threads": "for _ in range(64): _thread.start_new_thread(time.sleep, (999,))",
+    "where the read of MASTER_PORT at": "kept = os.pipe(); os.getenv('MASTER_PORT')",
     "running in the background": "os.system('sleep 999 &')",
 }
 
@@ -365,3 +366,14 @@ def test_a_lightning_script_skips_all_that_comes_before_fit(make_job, callback):
     (rows,), (clean_rows,) = ([path.read_text() for path in each.folder.glob("csv/*/*/metrics.csv")] for each in jobs)
     assert rows == clean_rows
     assert len(list(job.folder.glob("board/*/*"))) == len(list(clean.folder.glob("board/*/*"))) == 1
+
+
+@pytest.mark.long
+def test_a_lightning_logger_keeps_its_folder_if_the_set_up_ends_before_it_is_first_used(job):
+    script = LIGHTNING.replace(
+        'loggers[1].experiment.add_text("set-up", "done")',
+        'torch.distributed.init_process_group("gloo"); [each.log_hyperparams({}) for each in loggers]',
+    )
+    job.start(job.write("fit.py", script), "none", 5, 11, ranks=1).finish()
+    assert skipped_setups(job) == [False, True, True]
+    assert [each.name for each in job.folder.glob("*/lightning_logs/*")] == ["version_0"] * 2

@@ -68,8 +68,9 @@ class SetupFork:
             frames = [
                 (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_stack(None)
             ]
-            self._fork_once()
-            self._early = f"{what} at {user_code.place_in(frames[::-1])}", time.monotonic()
+            what = f"{what} at {user_code.place_in(frames[::-1])}"
+            self._fork_once(f"where {what} ends its set-up")
+            self._early = what, time.monotonic()
 
     def refuse(self, reason: str) -> None:
         """`reason` follows the words "rank 3"."""
@@ -78,7 +79,7 @@ class SetupFork:
             self._hooks.close()
             client.send({"kind": "setup_repeated", "reason": reason, "is_whole": True})
 
-    def _fork_once(self) -> bool:
+    def _fork_once(self, where: str = "at the end of its set-up") -> bool:
         if not self._is_due or os.getpid() != self._pid:  # a child of the script's has the hooks too
             return False
         self._is_due = False
@@ -91,10 +92,13 @@ class SetupFork:
             if self._resources.problem(objects.text_files):
                 gc.collect()  # it may be garbage that holds a connection
                 if problem := self._resources.problem(objects.text_files):
-                    self.refuse(f"has {problem} at the end of its set-up, which a fork cannot take along")
+                    self.refuse(f"has {problem} {where}, which a fork cannot take along")
                     return False
             self._files.note_end_of_setup(self._resources.paths(), self._resources.logs())
-            return self._fork()
+            is_later_attempt = self._fork()
+        for callback in setup_end.in_later_attempt if is_later_attempt else ():
+            callback()
+        return is_later_attempt
 
     def _fork(self) -> bool:
         offsets, streams, restore_seeding = self._resources.offsets(), self._resources.streams(), seeding.save()

@@ -4,6 +4,7 @@ Each call may return a second time, in that fork, when it has become the same ra
 not have read the attempt or the pid before.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
 
@@ -16,6 +17,7 @@ class Listener(Protocol):
 
 
 listener: Listener | None = None
+in_later_attempt: list[Callable[[], None]] = []  # called first in each rank that comes from the fork
 
 
 def reach() -> None:

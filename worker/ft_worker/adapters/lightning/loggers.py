@@ -13,6 +13,7 @@ import itertools
 import json
 import locale
 import os
+import weakref
 from collections import Counter
 from pathlib import Path
 from types import ModuleType
@@ -103,8 +104,16 @@ def _adapt_logger(kind: Any) -> None:
             logger.ft_name, logger.ft_own = [kind.__name__, _made[kind.__name__]], private.folder_of(logger)
             logger.ft_has_moved, _made[kind.__name__] = "", _made[kind.__name__] + 1
             _move_at_once(logger, place)
+            setup_end.in_later_attempt.append(functools.partial(_move_if_unused, weakref.ref(logger)))
 
     kind.__init__ = init
+
+
+def _move_if_unused(reference: "weakref.ref[Any]") -> None:
+    """A logger from before the set-up's fork has been made when there was no earlier attempt."""
+    logger, place = reference(), places.in_run_folder("lightning", "fit")
+    if logger is not None and place and private.folder_of(logger)[2] is None:
+        _move_at_once(logger, place)
 
 
 def _move_at_once(logger: Any, place: places.Place) -> None:
