@@ -377,3 +377,22 @@ def test_a_lightning_logger_keeps_its_folder_if_the_set_up_ends_before_it_is_fir
     job.start(job.write("fit.py", script), "none", 5, 11, ranks=1).finish()
     assert skipped_setups(job) == [False, True, True]
     assert [each.name for each in job.folder.glob("*/lightning_logs/*")] == ["version_0"] * 2
+
+
+TRAINER = """
+    import os, torch
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+    from transformers.trainer_utils import get_last_checkpoint
+    print("set-up")
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
+    data = [{"input_ids": each, "labels": each} for each in torch.randint(8, (32, 4))]
+    last = get_last_checkpoint("out") if os.path.isdir("out") else None
+    arguments = TrainingArguments("out", max_steps=8, save_steps=2, use_cpu=True, ddp_backend="gloo")
+    Trainer(model, arguments, train_dataset=data).train(resume_from_checkpoint=last)
+"""
+
+
+@pytest.mark.long
+def test_a_trainer_script_that_looks_for_its_checkpoint_skips_all_before_its_training_arguments(job):
+    job.start("--ft-inject", "kill:rank=1:step=6", job.write("train.py", TRAINER)).finish()
+    assert (skipped_setups(job), reasons(job), job.stdout.count("set-up")) == ([False, True], [], 2)

@@ -94,6 +94,8 @@ class SetupFork:
                 if problem := self._resources.problem(objects.text_files):
                     self.refuse(f"has {problem} {where}, which a fork cannot take along")
                     return False
+            if _is_in_training_arguments():  # Trainer's adapter replaces a checkpoint that has been removed
+                self._files.note_fit(None)
             self._files.note_end_of_setup(self._resources.paths(), self._resources.logs())
             is_later_attempt = self._fork()
         for callback in setup_end.in_later_attempt if is_later_attempt else ():
@@ -131,6 +133,10 @@ class SetupFork:
 
     def _answer(self, request: Any) -> dict[str, object]:
         return {"kind": "checked", "changed": self._files.first_changed(request["since"])}
+
+
+def _is_in_training_arguments() -> bool:
+    return any(each.f_globals.get("__name__") == "transformers.training_args" for each, _ in traceback.walk_stack(None))
 
 
 def _register(size: int, forked_at: float) -> socket.socket:
