@@ -3,7 +3,7 @@
 import contextlib
 import json
 import socket
-from typing import get_args, get_origin
+from typing import Literal, get_args, get_origin
 
 import msgspec
 from hypothesis import given
@@ -20,12 +20,21 @@ TYPES = {kind: each for each in get_args(RankMessage) for kind in get_args(each.
 def field_types(kind):
     """A `TypedDict` is a plain dict at run time."""
     fields = {name: get_origin(each) or each for name, each in TYPES[kind].__annotations__.items() if name != "kind"}
-    return {name: dict if issubclass(each, dict) else each for name, each in fields.items()}
+    return {name: str if each is Literal else dict if issubclass(each, dict) else each for name, each in fields.items()}
+
+
+def plain_message(kind):
+    choices = {name: each for name, each in TYPES[kind].__annotations__.items() if get_origin(each) is Literal}
+    message = {name: each() for name, each in field_types(kind).items()}
+    return message | {name: get_args(each)[0] for name, each in choices.items()} | {"kind": kind}
+
+
+MESSAGES = {kind: plain_message(kind) for kind in TYPES}
 
 
 @given(st.sampled_from(sorted(TYPES)), st.data())
 def test_a_message_has_its_kinds_fields_or_is_refused(kind, data):
-    message = {"kind": kind} | {name: each() for name, each in field_types(kind).items()}
+    message = dict(MESSAGES[kind])
     message |= data.draw(st.dictionaries(st.sampled_from(sorted(message)), json_values, max_size=2))
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ours, theirs, contextlib.suppress(ValueError, EOFError, msgspec.ValidationError):
