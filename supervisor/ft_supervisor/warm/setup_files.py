@@ -43,10 +43,9 @@ class SetupFiles:
         The `checkpoint` that it has found must still be there, because the framework opens it first.
         """
         self._is_fit, self._listed = True, {}
-        self._read, self._asked = (
-            {path: None for path in paths if not _FRAMEWORKS_CHECKPOINT.search(path)}
-            for paths in (self._read, self._asked)
-        )
+        for paths in (self._read, self._asked):
+            for path in [*filter(_FRAMEWORKS_CHECKPOINT.search, paths)]:
+                del paths[path]
         self._needed = dict.fromkeys(filter(os.path.exists, _absolute(checkpoint)))
 
     def note_end_of_setup(self, open_files: dict[str, int], logs: Collection[str]) -> None:
