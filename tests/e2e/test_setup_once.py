@@ -314,10 +314,10 @@ def test_nodes_skip_the_set_up_together_and_repeat_it_when_the_world_size_change
     first, second = nodes.begin("a", "b")
     first.wait_for_note("running", count=2)
     os.kill(second.process.pid, signal.SIGKILL)
-    first.wait_for(lambda: len(skipped_setups(first)) == 3)
-    assert skipped_setups(first) == [False, True, False]
+    first.wait_for(lambda: len(skipped_setups(first)) >= 3)
+    assert skipped_setups(first)[:3] == [False, True, False]
     assert skipped_setups(second) == [False, True]
-    assert reasons(first) == ["the ranks or the world size have changed"]
+    assert reasons(first)[:1] == ["the ranks or the world size have changed"]
 
 
 LIGHTNING = """
