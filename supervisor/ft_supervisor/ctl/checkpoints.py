@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +11,8 @@ from rich import filesize
 from rich.table import Table
 
 from ft_supervisor.config import values
-from ft_supervisor.terminal import console_for
+from ft_supervisor.ctl import checkpoint_folders
+from ft_supervisor.terminal import console_for, one_line
 from ft_supervisor.text import clock
 from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.manifest import Manifest
@@ -32,15 +33,21 @@ class _Row(msgspec.Struct, kw_only=True):
 
 
 def show(path: Path, verify: bool, as_json: bool) -> int:
-    rows = [_row(each.path, verify) for each in folder.locate(path)]
+    folders = checkpoint_folders.find(path)
+    rows = [_row(entry.path, verify) for each in reversed(folders) for entry in folder.locate(each)]
     rows = [each for each in rows if folder.is_checkpoint(Path(each.path))]  # a live job may have just pruned one
     if as_json:
         print(json.dumps(msgspec.to_builtins(rows), indent=1))
     else:
         console = console_for()
-        console.print(_table(rows, "valid" if verify else "not verified") if rows else f"{path} holds no checkpoint.")
-        for damaged in folder.set_aside_in(path):
-            console.print(f"{damaged.name} was found damaged by a job, and set aside.")
+
+        def name_of(checkpoint: Path) -> str:
+            return one_line(checkpoint.name if folders == [path] else checkpoint)
+
+        table = _table(rows, "valid" if verify else "not verified", name_of)
+        console.print(table if rows else f"{path} holds no checkpoint.")
+        for damaged in (each for parent in folders for each in folder.set_aside_in(parent)):
+            console.print(f"{name_of(damaged)} was found damaged by a job, and set aside.")
     return 1 if verify and (not rows or any(row.problem for row in rows)) else 0
 
 
@@ -58,15 +65,16 @@ def _row(checkpoint: Path, verify: bool) -> _Row:
     return row
 
 
-def _table(rows: list[_Row], good_state: str) -> Table:
+def _table(rows: list[_Row], good_state: str, name_of: Callable[[Path], str]) -> Table:
     table = Table("checkpoint", "step", "ranks", "size", "saved", "metric", "state", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
     for row in rows:
         facts = ["?"] * 5
         if row.bytes is not None and row.created is not None:
             metric = "" if row.metric is None else f"{row.metric:g}"
             facts = [str(row.step), str(row.world_size), filesize.decimal(row.bytes), clock(row.created), metric]
         state = f"unusable: {row.problem}" if row.problem else good_state + ", kept for good" * bool(row.is_permanent)
-        table.add_row(Path(row.path).name, *facts, state, style="red" if row.problem else None)
+        table.add_row(name_of(Path(row.path)), *facts, state, style="red" if row.problem else None)
     return table
 
 
@@ -82,7 +90,7 @@ def export(
 
     from ft_worker import load_checkpoint
 
-    whole = load_checkpoint(path, best=best, rank=rank)
+    whole = load_checkpoint(checkpoint_folders.newest(path), best=best, rank=rank)
     if only is not None and only not in whole:
         hint = f"; did you mean {values.nearest(only, whole)}?" if whole else ""
         raise CheckpointError(f"the checkpoint has no state {only!r}{hint}")

@@ -112,12 +112,12 @@ def _parser() -> argparse.ArgumentParser:
     }.items():
         parser = actions.add_parser(name, help=meaning, description=meaning)
         parser.set_defaults(act=checkpoints.show, verify=name == "verify")
-        parser.add_argument("path", type=Path, help="a checkpoint, or a folder of them")
+        parser.add_argument("path", type=Path, help="a checkpoint, a folder of them, or a run's id or log folder")
         _add_json(parser, "print a JSON list")
 
     meaning = "write a checkpoint as one file, for torch.load or, with its tensors only, for safetensors"
     parser = add("export", checkpoints.export, meaning)
-    parser.add_argument("path", type=Path, help="a checkpoint, or a folder, of which the newest valid one is taken")
+    parser.add_argument("path", type=Path, help="a checkpoint. Or a folder or a run, for its newest valid one")
     parser.add_argument("file", type=Path, help="ends in .pt or .safetensors")
     parser.add_argument("--only", metavar="NAME", help="one entry of Run's state, such as model")
     parser.add_argument("--best", choices=["min", "max"], help="take the checkpoint with this metric instead")

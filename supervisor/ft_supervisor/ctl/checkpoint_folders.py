@@ -1,0 +1,63 @@
+"""Finds the folders of checkpoints that a path or a run id stands for."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ft_supervisor.config import log_root
+from ft_supervisor.events import reader, schema
+from ft_supervisor.terminal import say
+from ft_worker.checkpoint import disk, folder
+
+_FIT = re.compile(r"(fit|train)-\d+")
+# Folders that lead to fits. Nothing else is searched, since a data set may lie beside them.
+_ABOVE_FITS = re.compile(r"state|lightning|transformers|command-.*")
+
+
+def find(path: Path) -> list[Path]:
+    """Return them in the order in which they were last saved to, or just `path` if it stands for no other.
+
+    A run's folder, its log folder and its id stand for the folder of each fit, and those that the event log names.
+    """
+    if not os.path.lexists(path) and len(path.parts) == 1:
+        runs = (root / path for root in (Path(log_root.DEFAULT), Path(log_root.choose())))
+        path = next(filter(Path.is_dir, runs), path)
+    if folder.locate(path):
+        return [path]
+    by_real_path = {each.resolve(): each for each in (*_reported(path), *_fits_in(path))}
+    times = {each: _last_saved(entries) for each in by_real_path.values() if (entries := folder.entries(each))}
+    return sorted(times, key=lambda each: (times[each], each)) or [path]
+
+
+def newest(path: Path) -> Path:
+    """Return the one that was last saved to. If there are others, say which it is."""
+    *others, last = find(path)
+    if others:
+        say(f"{path} has checkpoints in {len(others) + 1} folders. Taking {last}, which was saved to last.")
+    return last
+
+
+def _fits_in(parent: Path) -> Iterator[Path]:
+    for path in disk.glob(parent, "*"):
+        if _FIT.fullmatch(path.name) and os.path.isdir(path):
+            yield path
+        elif _ABOVE_FITS.fullmatch(path.name) or _ABOVE_FITS.fullmatch(parent.absolute().name):
+            yield from _fits_in(path)
+
+
+def _reported(log_folder: Path) -> list[Path]:
+    """In a copy of a log folder, leave out what lies in the original. `_fits_in` finds the copies."""
+    found: set[Path] = set()
+    originals: set[str] = set()
+    for event in reader.stream_events(log_folder):
+        if isinstance(event, schema.JobStarted):
+            if event.logs and os.path.realpath(event.logs) != os.path.realpath((log_folder / event.file).parent):
+                originals.add(event.logs)
+        elif isinstance(event, schema.Saved | schema.Resumed) and event.path:
+            found.add(Path(event.path).parent)
+    return [each for each in found if os.path.isdir(each) and not any(map(each.is_relative_to, originals))]
+
+
+def _last_saved(entries: list[folder.Entry]) -> float:
+    return max((each.manifest.created for each in entries if each.manifest), default=0.0)
