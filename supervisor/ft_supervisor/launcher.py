@@ -59,7 +59,7 @@ def main() -> NoReturn:
             if spec.rendezvous
             else AttemptStores(spec.store_host, spec.store_port, environment.shares_store)
         )
-        sidecar = Sidecar(spec.settings, inherited)  # first, since the event command is to inherit the user's limit
+        sidecar = Sidecar(spec, inherited)  # first, since the event command is to inherit the user's limit
         about_open_files = open_files.check(spec, file_limit.raise_own())
     except BadInput as error:
         _refuse(str(error), exit_codes.BAD_INPUT)
@@ -102,6 +102,7 @@ def main() -> NoReturn:
     node = None
     try:
         node = Node(spec, environment, store_access, log, my_guard, signals)
+        sidecar.follow_nodes(node.rdzv)
         if liveness_server:
             liveness_server.follow(node.loop)
         status = _run_job(node, inherited)

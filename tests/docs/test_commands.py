@@ -23,6 +23,7 @@ from ft_supervisor.config.yaml_file import read_settings
 from ft_supervisor.ctl import main as ftctl
 from support.harness import ROOT, loopback_addresses
 from support.manual import BLOCKS, COMMANDS, INLINE, adapted, block, events, run, start, write_program, write_toy
+from support.webhook import WebhookServer
 
 # The reason, and the test file that comes closest to running it.
 NOT_RUN = {
@@ -177,6 +178,13 @@ def test_a_health_command_that_fails_keeps_the_ranks_from_starting(job):
     write_program(job, "check_node.sh", "#!/bin/sh\necho the fan has stopped; exit 1")
     start(job, "ft_launcher --nproc-per-node 8 --ft-health-command ./check_node.sh train.py").finish(93)
     assert ("the fan has stopped" in job.stderr, job.stdout) == (True, "")
+
+
+def test_the_webhook_hears_of_the_end(job):
+    job.write("train.py", "")
+    with WebhookServer() as server:
+        run(job, 'ft_launcher --ft-notify "$WEBHOOK_URL" train.py', {"$WEBHOOK_URL": server.url})
+    assert [each.partition(" has ")[2] for each in server.asked] == ["ended, with exit code 0: finished."]
 
 
 def test_the_event_command_mails_a_fault(job):

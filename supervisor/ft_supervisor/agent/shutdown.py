@@ -12,6 +12,8 @@ from ft_supervisor.snapshot_store import exit_save
 from ft_supervisor.text import shell_join
 from ft_worker.protocol import exit_codes
 
+_WEBHOOK = "$WEBHOOK_URL"
+
 
 class ExitStatus(NamedTuple):
     exit_code: int
@@ -85,4 +87,8 @@ class Shutdown:
         arguments = self._arguments
         if (run_id := run_folder.run_id_to_resume(self._spec)) not in (None, self._spec.settings.run_id):
             arguments = command_line.with_setting(arguments, "run_id", str(run_id))
-        return shell_join([*self._program, *arguments])
+        if "notify" in command_line.parse(arguments, {}).ft:  # the console is often kept as a log
+            arguments = command_line.with_setting(arguments, "notify", _WEBHOOK)
+        return shell_join([*self._program, *arguments]).replace(
+            f"--ft-notify '{_WEBHOOK}'", f'--ft-notify "{_WEBHOOK}"'
+        )

@@ -159,6 +159,7 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
 def _settings(given: dict[str, Any]) -> Settings:
     known = {key: value for key, value in given.items() if key in KEYS}
     in_json = {key: value for key, value in known.items() if not isinstance(value, frozenset | tuple)}
+    in_json.pop("notify", None)  # ranks get these, and a script may print them
     return Settings(**known, given=in_json)
 
 

@@ -129,6 +129,9 @@ class Settings:
     """Looks for stragglers under NCCL too. That patches DDP and `Work.wait`, and has never run under NCCL."""
     metrics_port: Annotated[tuple[str, int] | None, values.listener, "[ADDRESS:]PORT"] = None
     """Serves [Prometheus metrics](monitoring.md#metrics) on `PORT` of loopback, or on `ADDRESS:PORT`."""
+    notify: Annotated[str, values.webhook, "URL"] = field(default="", repr=False)
+    """A Slack-style webhook that [is told](monitoring.md#notifications) of faults, stalls, stragglers and the job's
+    end."""
     event_command: _Command = ""
     """A shell command that [is given each event](monitoring.md#the-event-command), as JSON."""
     event_command_timeout: _Duration = 30.0

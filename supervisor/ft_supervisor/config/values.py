@@ -5,6 +5,7 @@ import math
 import os
 import re
 import signal
+import urllib.parse
 from collections.abc import Callable, Iterable
 
 from ft_worker.protocol.durations import parse_duration as duration
@@ -204,6 +205,21 @@ def _endpoint(value: str) -> tuple[str, int | None]:
     if not match:
         raise ValueError(f"{value!r} is not host or host:port")
     return match[1], integer(0, 65535)(match[2]) if match[2] else None
+
+
+def webhook(value: str) -> str:
+    """The URL is a secret, so no error repeats any of it."""
+    url = text_or_nothing(value).strip()
+    try:
+        parts = urllib.parse.urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if url and not (is_valid and re.fullmatch(r"[!-~]+", url)):
+        raise ValueError("it is not a URL such as https://host/path, in ASCII and without spaces")
+    if "@" in parts.netloc:
+        raise ValueError("it takes no login before the host")
+    return url
 
 
 def listener(value: str) -> tuple[str, int] | None:

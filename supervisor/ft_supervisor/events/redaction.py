@@ -26,6 +26,7 @@ _NAMED = re.compile(r"""([\w.-]+)["']?\s*[=:]\s*["']?(?:Bearer |Basic )?([^\s"'&
 _IN_A_URL = re.compile(r"://[^/:@\s]*:([^@\s]+)@")
 _WORD = re.compile(r"[\w+~-]{8,}")
 _MAX_COMMANDS = 64
+_SHORTEST_WEBHOOK = 12  # a path such as /hook is no secret
 _SHORTEST_CUT, _MIN_PIECE = 200, 6  # characters of a text that may have been cut, and of a value at the cut
 _MAX_SEARCHED = 4096  # characters of a value, for the secrets inside it
 
@@ -44,6 +45,9 @@ class Redactor:
     @classmethod
     def for_job(cls, spec: JobSpec, environment: Mapping[str, str]) -> "Redactor":
         arguments = [*spec.program.args, spec.settings.event_command, spec.settings.health_command]
+        webhook = spec.settings.notify
+        for part in (webhook, urllib.parse.urlsplit(webhook).path):  # an HTTP client's error may quote only the path
+            arguments += ["--secret", part] * (len(part) >= _SHORTEST_WEBHOOK)
         return cls(arguments, environment, [spec.run_id, spec.role, os.path.abspath(spec.program.target)])
 
     def add(self, arguments: Iterable[str], public: Iterable[str] = ()) -> None:

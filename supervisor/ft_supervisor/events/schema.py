@@ -399,7 +399,7 @@ class Warning(Event, tag="warning"):
 
 
 class JobEnded(Event, tag="job_ended"):
-    """This launcher exits."""
+    """This launcher exits. If it [was killed](monitoring.md#a-killed-launcher), only the event command gets this."""
 
     exit_code: int | None  # never null, unless the log is damaged
     summary: str  # the console's last line

@@ -1,1 +1,1 @@
-"""A process beside the launcher that serves the metrics and runs the event command, so that neither can delay it."""
+"""A process beside the launcher for the metrics, the event command and the webhook, so that none can delay it."""

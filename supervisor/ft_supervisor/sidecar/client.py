@@ -12,14 +12,17 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 
 import msgspec
 
 from ft_supervisor import network
-from ft_supervisor.config.settings import Settings
+from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.events.schema import Record
+from ft_supervisor.policy.notifications import Speaker, speaker
 from ft_supervisor.processes.guard import Guard
+from ft_supervisor.rendezvous.handler import RendezvousHandler
 
 COMMANDS_DONE, SCRAPED = b"c", b"s"  # what the sidecar says after the last event
 LONGEST_SCRAPE_INTERVAL = 65.0  # Prometheus's default, and time to spare
@@ -34,28 +37,42 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 class Sidecar:
-    """Make it before the guard, so that it is outside the tree that a restart ends. It exits when its input closes."""
+    """Make it before the guard, so that it is outside the tree that a restart ends, and outlives a killed launcher."""
 
-    def __init__(self, settings: Settings, environment: dict[str, str]) -> None:
+    def __init__(self, spec: JobSpec, environment: dict[str, str]) -> None:
         """Start a process only if the settings need one. Raise BadInput if the metrics' port cannot be opened."""
+        settings = spec.settings
         listener = _listen(*settings.metrics_port) if settings.metrics_port else None
         self.address: tuple[str, int] | None = listener.getsockname()[:2] if listener else None
         self.deadline = math.inf  # of a stop
         self._unsent = bytearray()
         self._news = b""
         self._is_gone = self._has_warned = False
-        self._is_needed = bool(listener or settings.event_command)
+        self._is_needed = bool(listener or settings.event_command or settings.notify)
+        self._speaker = Speaker() if settings.notify else None
         if self._is_needed:
             fd = listener.detach() if listener else None
             self._start(fd, environment)
-            # Not as arguments, which all users can read: a command may hold a token.
-            self._send({"listener": fd, "command": settings.event_command, "timeout": settings.event_command_timeout})
+            # Not as arguments, which all users can read: a command may hold a token, and the URL is one.
+            given = {"command": settings.event_command, "timeout": settings.event_command_timeout}
+            self._send({**given, "listener": fd, "webhook": settings.notify, "is_single_node": not spec.rendezvous})
 
     def follow(self, log: EventLog) -> None:
         """Send it the log's events from now on."""
         if self._is_needed:
             log.exporters.append(lambda record: self._export(record, log))
             log.send_sample = (lambda sample: self._send(msgspec.to_builtins(sample))) if self.address else None
+
+    def follow_nodes(self, rdzv: RendezvousHandler) -> None:
+        """Keep it told of what it is to post for the whole job, since it cannot ask once this process has died."""
+
+        def on_update(*_: object) -> None:
+            if (new := speaker(rdzv.job_state, rdzv.this_node)) != self._speaker:
+                self._speaker = new
+                self._send({"kind": "speaker", "fields": asdict(new)})
+
+        if self._speaker and not rdzv.is_single_node:
+            rdzv.listeners.insert(0, on_update)
 
     def wait_for_last_scrape(self, guard: Guard) -> None:
         """Call it after the last event. It returns at once unless Prometheus scrapes this launcher.
@@ -97,7 +114,7 @@ class Sidecar:
         if self._is_gone and COMMANDS_DONE not in self._news and not self._has_warned:
             self._has_warned = True
             outcome = "It has missed the job's end" if is_last else "The job goes on"
-            log.warn(f"the process that serves metrics and runs the event command has died. {outcome}.")
+            log.warn(f"the process that notifies, serves metrics and runs the event command has died. {outcome}.")
 
     def _wait_for(self, news: bytes, timeout: float, is_interrupted: Callable[[], bool] = bool) -> None:
         deadline = min(time.monotonic() + timeout, self.deadline)

@@ -14,6 +14,7 @@ from ft_worker.protocol import ipc
 from ft_worker.protocol.files import open_private
 
 _MAX_WAITING = 1000
+_TIME_FOR_EARLIER, _TIME_FOR_LAST = 5.0, 30.0  # after the launcher has died
 _TOO_FREQUENT = ("steps", "step_sample")
 
 
@@ -39,8 +40,22 @@ class EventCommand:
                 self._waiting.task_done()
         self._waiting.put(record)
 
-    def wait(self) -> None:
-        self._waiting.join()
+    def wait(self, timeout: float | None = None) -> bool:
+        """Return whether every command has ended."""
+        with self._waiting.all_tasks_done:
+            return self._waiting.all_tasks_done.wait_for(lambda: not self._waiting.unfinished_tasks, timeout)
+
+    def handle_death(self, end: Record) -> None:
+        """Run the command for this last event, also where the earlier ones would take too long."""
+        if not self.wait(_TIME_FOR_EARLIER):
+            with contextlib.suppress(queue.Empty):
+                while True:
+                    self._report_failure(self._waiting.get_nowait(), "was skipped, since the launcher has died")
+                    self._waiting.task_done()
+            with self._is_starting:
+                self._kill()
+        self.handle(end)
+        self.wait(_TIME_FOR_LAST)
 
     def abandon(self) -> None:
         """End the command that is running, and start no other."""

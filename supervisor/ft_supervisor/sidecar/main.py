@@ -1,6 +1,7 @@
 """The sidecar's own process. Its input is a line of settings, and then the events.
 
-After the last event it writes a byte for each of the two things that the launcher waits for, and then exits.
+After the last event it writes a byte for each of the two things that the launcher waits for, and then exits. If its
+input closes before that event, the launcher has died, and the sidecar makes the event itself.
 """
 
 import contextlib
@@ -10,14 +11,19 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from ft_supervisor.events import reader, schema
+from ft_supervisor.policy.notifications import Speaker
 from ft_supervisor.processes.spawn import STOP_SIGNALS
 from ft_supervisor.sidecar.client import COMMANDS_DONE, SCRAPED
 from ft_supervisor.sidecar.command import EventCommand
+from ft_supervisor.sidecar.webhook import Webhook
 
 _NICENESS = 5
+_TIME_TO_POST, _TIME_TO_POST_A_DEATH = 3.0, 15.0  # the launcher waits for the first
 
 
 def main() -> NoReturn:
@@ -30,8 +36,17 @@ def main() -> NoReturn:
     os.nice(_NICENESS)
     settings = json.loads(sys.stdin.buffer.readline() or os._exit(0))
     command = EventCommand(settings["command"], settings["timeout"]) if settings["command"] else None
-    handlers = [command.handle] if command else []
-    waits: dict[bytes, Callable[[], object]] = {COMMANDS_DONE: command.wait if command else bool, SCRAPED: bool}
+    webhook = Webhook(settings["webhook"]) if settings["webhook"] else None
+    handlers = [each.handle for each in (command, webhook) if each]
+
+    def finish_telling() -> None:
+        if webhook:
+            webhook.wait(_TIME_TO_POST)
+        if command:
+            command.wait()
+
+    waits: dict[bytes, Callable[[], object]] = {COMMANDS_DONE: finish_telling, SCRAPED: bool}
+    server = None
     if settings["listener"] is not None:
         from ft_supervisor.sidecar.server import MetricsServer
 
@@ -46,16 +61,39 @@ def main() -> NoReturn:
             os.write(sys.stdout.fileno(), news)
         all_done.wait()
 
+    last, has_ended = None, False
     try:
-        for line in sys.stdin.buffer:
-            if line.endswith(b"\n"):
-                record = json.loads(line)
-                for handle in handlers:
-                    handle(record)
-                if record["kind"] == "job_ended":
-                    for news in waits:
-                        threading.Thread(target=report_when_done, args=(news,), daemon=True).start()
+        for record in (json.loads(line) for line in sys.stdin.buffer if line.endswith(b"\n")):
+            if webhook and record["kind"] == "speaker":
+                webhook.speaker = Speaker(**record["fields"])
+                continue
+            for handle in handlers:
+                handle(record)
+            last = last if record["kind"] == "step_sample" else record
+            if record["kind"] == "job_ended":
+                has_ended = True
+                for news in waits:
+                    threading.Thread(target=report_when_done, args=(news,), daemon=True).start()
+        if last and not has_ended:
+            if server:
+                server.shutdown()
+                server.server_close()  # the next launch needs the port
+            _tell_of_death(reader.upgrade(last), settings["is_single_node"], command, webhook)
     finally:
         if command:
             command.abandon()
     os._exit(0)
+
+
+def _tell_of_death(
+    last: schema.Event, is_single_node: bool, command: EventCommand | None, webhook: Webhook | None
+) -> None:
+    summary = f"the launcher on {last.node} was killed, and {'the job' if is_single_node else 'its ranks'} with it."
+    end = schema.JobEnded(128 + signal.SIGKILL, summary, closes_job=is_single_node)
+    end.time, end.run, end.node, end.attempt = time.time(), last.run, last.node, last.attempt
+    if webhook:
+        webhook.handle_death(end)
+    if command:
+        command.handle_death(schema.to_record(end))
+    if webhook:
+        webhook.wait(_TIME_TO_POST_A_DEATH)
