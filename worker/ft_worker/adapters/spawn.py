@@ -39,8 +39,9 @@ def _reporting(function: Callable[..., object]) -> Callable[..., object]:
         _announce(index, group="")
         try:
             return function(index, *arguments)
-        except Exception as error:
-            client.send({"kind": "uncaught", "error": exceptions.describe(error)})
+        except (Exception, SystemExit) as error:
+            if isinstance(exceptions.behind_exit(error), Exception) and (code := exceptions.exit_code_of(error)):
+                client.send({"kind": "uncaught", "error": exceptions.describe(error, code)})
             raise
 
     return spawned

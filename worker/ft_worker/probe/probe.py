@@ -7,6 +7,7 @@ While the rank makes steps, the launcher only reads their count from shared memo
 import _thread
 import atexit
 import contextlib
+import functools
 import os
 import select
 import signal
@@ -14,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from ft_worker import active_session
 from ft_worker.probe.stacks import FlightRecorder, StackReader
@@ -49,6 +50,7 @@ class _Probe:
         self.start_sampler: StartSampler | None = StartSampler()
         self._is_answering = threading.Lock()
         self._has_reported = False
+        self.last_exit: messages.ExceptionInfo | None = None  # the script may have caught that SystemExit
         self._has_faults = threading.Event()
 
     def start(self) -> None:
@@ -57,7 +59,7 @@ class _Probe:
         # A `_thread` does not show in `threading.enumerate`. It inherits this mask, so it takes none of the signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            threading._register_atexit(self._report_uncaught)  # type: ignore[attr-defined]  # before threads are joined
+            threading._register_atexit(self._report_end)  # type: ignore[attr-defined]  # before threads are joined
             _thread.start_new_thread(self._serve, ())
         except RuntimeError as error:  # the process is exiting, or may not have another thread
             self._end(error)
@@ -166,6 +168,11 @@ class _Probe:
         client.shut_down(self.connection)
         self._has_faults.set()
 
+    def _report_end(self) -> None:
+        self._report_uncaught()
+        if self.last_exit and not self._has_reported and os.getpid() == self._pid:
+            client.send({"kind": "error", "error": self.last_exit})
+
     def _report_uncaught(self) -> None:
         error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
         # pytest and consoles also set these, for an exception that they have caught further down the stack.
@@ -189,6 +196,8 @@ _triggers: "Triggers | None" = None
 def install() -> None:
     when_imported("torch", _watch_torch)
     os.register_at_fork(after_in_child=_forget)
+    if client.is_supervised():  # a warm rank's SystemExit passes through `startup.script`
+        _watch_exit()
     if os.getsid(0) == os.getpid():  # a rank leads its session. Its children attach once they join a process group
         attach()
 
@@ -202,6 +211,24 @@ def attach() -> None:
                 client.shut_down(_probe.connection)
             _probe = _Probe()
             _probe.start()
+
+
+def _watch_exit() -> None:
+    """Python keeps no trace of a SystemExit, and so none of the exception that the script was handling."""
+    plain = sys.exit
+
+    @functools.wraps(plain)
+    def exit(status: str | int | None = None, /) -> NoReturn:
+        try:
+            plain(status)
+        except SystemExit as error:
+            if _probe and threading.current_thread() is threading.main_thread():
+                code = exceptions.exit_code_of(error)
+                is_failure = code and exceptions.behind_exit(error) is not error
+                _probe.last_exit = exceptions.describe(error, code) if is_failure else None
+            raise
+
+    sys.exit = exit
 
 
 def descriptors() -> list[int]:

@@ -8,10 +8,12 @@ import time
 import traceback
 from collections.abc import Iterator
 
-from ft_worker.protocol import user_code
+from ft_worker.protocol import exit_codes, user_code
 from ft_worker.protocol.messages import ExceptionInfo
 
 _MAX_TEXT = 2000
+_STOPS = (exit_codes.STOPPED, exit_codes.INTERRUPTED)
+_CLICKS_EXIT = re.compile(r"(click|typer)\b.*\.(Exit|Abort)")  # which its `main` turns into `sys.exit`
 # A DataLoader, `mp.spawn` and process pools quote another process's exception in this way.
 _QUOTED = re.compile(r"(?:^|\bCaught )(?:[\w.]+\.)?([A-Z]\w+)(?:: | in |$)", re.MULTILINE)
 _TIMEOUT = re.compile(r"Time[dD]?[oO]ut")  # many libraries' timeout classes do not derive from OSError
@@ -20,7 +22,8 @@ _TIMED_OUT = re.compile(r"\btimed out\b|\b(wait|operation) timeout\b", re.IGNORE
 
 
 def describe(error: BaseException, exit_code: int = 1) -> ExceptionInfo:
-    """Describe an exception that is about to end this rank with `exit_code`."""
+    """Describe an exception that is about to end this rank with `exit_code`, or the one that it stands for."""
+    outage, error = is_outage(error), error if exit_code in _STOPS else behind_exit(error)
     frames = traceback.extract_tb(error.__traceback__)
     return {
         "type": type(error).__name__,
@@ -29,8 +32,31 @@ def describe(error: BaseException, exit_code: int = 1) -> ExceptionInfo:
         "stack": "".join(frames.format())[-2 * _MAX_TEXT :],
         "at": time.monotonic(),
         "exit_code": exit_code,
-        "is_outage": is_outage(error),
+        "is_outage": outage,
     }
+
+
+def behind_exit(error: BaseException) -> BaseException:
+    """Return the exception that was being handled when a SystemExit was raised, or else `error` itself.
+
+    Hydra, click, absl and many scripts print an exception and then call `sys.exit`.
+    """
+    if not isinstance(error, SystemExit):
+        return error
+    for each in (*_shown_by_click(error), *_chain(error)):
+        kind = type(each)
+        if not isinstance(each, SystemExit) and not _CLICKS_EXIT.fullmatch(f"{kind.__module__}.{kind.__name__}"):
+            return each if isinstance(each, Exception) else error
+    return error
+
+
+def _shown_by_click(error: SystemExit) -> Iterator[Exception]:
+    """click 8.5 exits after its `except` block, and by then has only the exception's method `show`."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in (*frames, *(each.f_back for each in frames[:1])):
+        if frame and frame.f_globals.get("__name__") == "click.core":
+            shown = getattr(frame.f_locals.get("report"), "__self__", None)
+            yield from [shown] if isinstance(shown, Exception) else []
 
 
 def exit_code_of(error: BaseException) -> int:
