@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from ft_supervisor.agent.job import Job
 from ft_supervisor.agent.shutdown import ExitStatus, Shutdown
-from ft_supervisor.config import log_root, run_folder, slurm
+from ft_supervisor.config import log_root, other_launchers, run_folder, slurm
 from ft_supervisor.config.job_spec import JobSpec, job_spec
 from ft_supervisor.control.server import ControlServer
 from ft_supervisor.errors import BadInput
@@ -51,7 +51,9 @@ def main() -> NoReturn:
     # Signals are blocked until the guard runs. A thread that a library starts before then keeps them blocked.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        spec = job_spec(sys.argv[1:], inherited)
+        arguments, inherited = other_launchers.expand(sys.argv[1:], inherited)
+        os.environ.update(inherited)  # the health checks must see the GPUs that such a launcher has chosen
+        spec = job_spec(arguments, inherited)
         environment = Environment(spec, inherited)
         liveness_server = liveness.open_for(spec, inherited)
         store_access = (
@@ -76,7 +78,7 @@ def main() -> NoReturn:
     try:
         if isinstance(store_access, StoreConnector) and spec.is_run_id_new:  # use the first node's run id
             store_access.connect(spec.run_id, my_guard.is_signalled_within)
-            spec = job_spec(sys.argv[1:], inherited, store_access.run_id)
+            spec = job_spec(arguments, inherited, store_access.run_id)
         if spec.logs.temporary_root:
             log_root.make(spec.logs.temporary_root)
         spec, about_other_jobs = run_folder.claim(spec, inherited)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from ft_supervisor.config import command_line, faults
+from ft_supervisor.config import command_line, faults, other_launchers
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.drill import launch
 from ft_supervisor.drill.launch import Launch
@@ -26,10 +26,11 @@ _TAIL_BYTES = 8192  # the end of a trace, which holds at least one whole row
 class Runs:
     def __init__(self, arguments: Sequence[str], root: Path, changes_folder: bool) -> None:
         """Raise BadInput, with nothing written, unless the job can be drilled."""
-        line = command_line.parse(list(arguments), os.environ)
+        arguments, variables = other_launchers.expand(list(arguments), os.environ)
+        line = command_line.parse(arguments, os.environ)
         if line.torchrun["nnodes"][0] > 1:
             raise BadInput("a drill runs on one node. Give it --nnodes 1")
-        self.spec = job_spec(list(arguments), os.environ)
+        self.spec = job_spec(arguments, variables)
         if not (changes_folder or any(launch.PLACEHOLDER in each for each in arguments)):
             raise BadInput(
                 "each run needs its own checkpoint folder: put {dir} in the script's arguments, "
@@ -37,7 +38,7 @@ class Runs:
             )
         self._arguments, self._changes_folder = list(arguments), changes_folder
         # A drill's runs are no experiments, and must leave nothing beside the script.
-        self._variables = {"WANDB_MODE": "offline", "PYTHONDONTWRITEBYTECODE": "1"}
+        self._variables = variables | {"WANDB_MODE": "offline", "PYTHONDONTWRITEBYTECODE": "1"}
         if changes_folder:
             self._make_paths_absolute(line)
         self.folder = root.absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
@@ -73,7 +74,9 @@ class Runs:
         if path := line.ft.get("cfg_path"):
             flags += ["--ft-cfg-path", os.path.abspath(path)]
         if self.spec.program.kind == "module":
-            self._variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getcwd(), os.environ.get("PYTHONPATH")]))
+            self._variables["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [os.getcwd(), self._variables.get("PYTHONPATH")])
+            )
         elif self.spec.program.kind != "executable" or os.sep in script[0]:
             script[0] = os.path.abspath(script[0])
         self._arguments = flags + script
