@@ -333,6 +333,19 @@ def share_agent_store_if(is_agents: Callable[[int], bool]) -> None:
     rendezvous._create_c10d_store = create
 
 
+def prefix_default_store(prefix: Callable[[], str]) -> None:
+    """Have each new default process group keep its keys under `prefix()`, unless that is empty."""
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    original = rendezvous._create_c10d_store
+
+    @functools.wraps(original)
+    def create(*arguments: Any, **options: Any) -> Any:
+        store = original(*arguments, **options)
+        return dist.PrefixStore(prefix(), store) if prefix() else store
+
+    rendezvous._create_c10d_store = create
+
+
 def wrap_spawned_functions(wrap: Callable[[Callable[..., object]], Callable[..., object]]) -> None:
     """Have a child of `mp.spawn` run its function through `wrap`."""
     spawn: Any = sys.modules["torch.multiprocessing.spawn"]

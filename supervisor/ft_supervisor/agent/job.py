@@ -66,6 +66,7 @@ class Job:
         rdzv = self._rdzv
         problem = self._get_ready()  # before it joins, so that nobody waits for this node
         rdzv.join()
+        self._node.agreed_values.share_stored()
         is_checked = not rdzv.job_state.is_running
         while True:
             rdzv.wait_for_attempt_end()

@@ -25,14 +25,14 @@ from ft_supervisor.errors import BadInput
 from ft_worker.checkpoint import disk
 from ft_worker.errors import DiskError
 from ft_worker.protocol import files
-from ft_worker.protocol.files import FINISHED, LAUNCH
+from ft_worker.protocol.files import AGREED, FINISHED, LAUNCH
 
 if TYPE_CHECKING:
     from ft_supervisor.config.job_spec import JobSpec
 
 _LOCK = "lock"
 _CHOOSING, _LIVE = 0, 1  # bytes of that file
-_HOLDS_NO_TRAINING = re.compile(rf"({LAUNCH}|{FINISHED}|{_LOCK}|seed|wandb|command-).*")
+_HOLDS_NO_TRAINING = re.compile(rf"({AGREED}|{LAUNCH}|{FINISHED}|{_LOCK}|seed|wandb|command-).*")
 _UID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -104,7 +104,8 @@ def _claim(spec: "JobSpec", own: _Launch, environment: Mapping[str, str]) -> tup
 def run_id_to_resume(spec: "JobSpec") -> str | None:
     """Return what `--ft-run-id` must be for a launch to go on with this one, or None if nothing depends on that."""
     with contextlib.suppress(OSError):  # the launcher is ending, and does not wait for the disk
-        if not any(each == "wandb" or not _HOLDS_NO_TRAINING.fullmatch(each) for each in _names_in(spec.run_folder)):
+        names = _names_in(spec.run_folder)
+        if not any(each in (AGREED, "wandb") or not _HOLDS_NO_TRAINING.fullmatch(each) for each in names):
             return None
     return _named_part(spec).name
 

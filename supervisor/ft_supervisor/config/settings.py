@@ -64,8 +64,9 @@ class Settings:
     """`collective_timeout`, `idle_timeout` and `stall_warning` grow to this many times the job's longest time without
     progress."""
     adapters: Annotated[frozenset[str], values.some_of(*ADAPTERS), "NAME,..."] = frozenset(ADAPTERS)
-    """The libraries that get support with no edit to the script: any of [`lightning`](lightning.md),
-    [`nvidia`](from-nvidia.md), [`spawn`](launcher.md#scripts-that-spawn-their-own-ranks),
+    """The libraries that get support with no edit to the script: any of [`hydra`](other-launchers.md#hydra),
+    [`lightning`](lightning.md), [`nvidia`](from-nvidia.md),
+    [`spawn`](launcher.md#scripts-that-spawn-their-own-ranks),
     [`transformers`](huggingface.md) and [`wandb`](from-torchrun.md#wandb), or `none`."""
     rank_termination_signal: Annotated[signal.Signals, values.signal_name, "SIGNAL"] = signal.SIGKILL
     """The signal that ends the ranks before a restart. After any but SIGKILL, they have `--shutdown-timeout` to

@@ -68,7 +68,7 @@ class Attempt:
         self.uses_run: bool = assignment.uses_run
         self.saved_step: int | None = previous.saved_step if previous else None
         self._node, self._injector, self._is_after_setup = node, injector, assignment.is_after_setup
-        self._startup = StartupRequests(node.source, node.loop)
+        self._startup = StartupRequests(node.source, node.agreed_values, node.loop)
         self._max_restarts = node.rdzv.job_state.history.most_restarts(node.spec.budget)
         self._run_count = 0
         self._folder: str | None = None  # the checkpoint folder that a rank has locked last
@@ -211,7 +211,7 @@ class Attempt:
                 node.setup_forks.note_repeated(rank.number, message)
             case "fault_due":
                 self._injector.handle_message(message, request, rank)
-            case "list_source" | "source_unseen" | "check_source" | "name_process":
+            case "list_source" | "source_unseen" | "check_source" | "name_process" | "propose":
                 self._startup.handle_message(message, request, started)
                 self.refusal = self._startup.refused.get(started, self.refusal)
             case _:

@@ -12,6 +12,7 @@ from ft_supervisor.config.job_spec import JobSpec
 from ft_supervisor.errors import BadInput
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.health.runner import HealthChecker
+from ft_supervisor.node.agreed_values import AgreedValues
 from ft_supervisor.node.attempt_store import AttemptStores
 from ft_supervisor.node.kept_source import KeptSource
 from ft_supervisor.node.membership_log import MembershipLog
@@ -62,6 +63,7 @@ class Node:
             self.rdzv.lease.on_change = self._on_lease_change
         self.rdzv.is_cancelled = self._must_stop_waiting
         self.source = KeptSource(spec.program, environment.common["PYTHONPATH"], self.rdzv, self.loop)
+        self.agreed_values = AgreedValues(spec, self.rdzv)
         self.stop.on_local_request = self.rdzv.request_stop
         node_timeout = spec.rendezvous.node_timeout if spec.rendezvous else 0.0
         self.rdzv.listeners.append(MembershipLog(self.rdzv, self.stop, log, node_timeout).on_update)

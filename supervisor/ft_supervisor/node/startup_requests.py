@@ -1,8 +1,9 @@
-"""Answers what `ft_worker.startup` asks in an attempt's processes: which source to run, and how each is named."""
+"""Answers what `ft_worker.startup` asks in an attempt's processes: which source to run, names, and agreed values."""
 
 import signal
 from collections import Counter
 
+from ft_supervisor.node.agreed_values import AgreedValues
 from ft_supervisor.node.kept_source import KeptSource, SourceChanged
 from ft_supervisor.processes import tree
 from ft_supervisor.processes.loop import Loop
@@ -14,10 +15,11 @@ _EXIT_TIME = 5.0  # for a rank that has been refused a file
 
 
 class StartupRequests:
-    def __init__(self, source: KeptSource, loop: Loop) -> None:
+    def __init__(self, source: KeptSource, agreed: AgreedValues, loop: Loop) -> None:
         self.refused: dict[Rank, str] = {}  # with the reason
-        self._source, self._loop = source, loop
+        self._source, self._agreed, self._loop = source, agreed, loop
         self._programs = Counter[str]()  # how often each rank has started each
+        self._proposals = Counter[tuple[int, str]]()  # by rank and name
 
     def handle_message(self, message: messages.StartupMessage, request: Request, started: Rank) -> None:
         """`started` is the rank that the sender is, or comes from."""
@@ -25,6 +27,9 @@ class StartupRequests:
             self._check_source(message, request, started)
         elif message["kind"] == "name_process":
             request.send_reply({"name": self._name(started, request.sender_pid, message["program"])})
+        elif message["kind"] == "propose":  # a shell script that repeats a command gets a new value each time
+            self._proposals[key := (started.number, message["name"])] += 1
+            self._agreed.propose(f"{message['name']} {self._proposals[key]}", message["value"], request)
         elif message["kind"] == "list_source":
             _reply_with_file(request, None, self._source.table())
         else:

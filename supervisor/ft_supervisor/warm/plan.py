@@ -20,7 +20,7 @@ from ft_worker.startup import script
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _WITH_TORCH = ("torch", "torchmetrics", *_LIGHTNING, "accelerate", "peft")
-_KNOWN_LIBRARIES = {*_WITH_TORCH, "numpy", "transformers", "datasets", "wandb", "ft_worker"}
+_KNOWN_LIBRARIES = {*_WITH_TORCH, "numpy", "transformers", "datasets", "wandb", "hydra", "omegaconf", "ft_worker"}
 _COMPILES = re.compile(r"torch[._-]compile\b|(?:model|net|module)\.compile\(")
 # The beginnings of variables that torch reads when it uses them, and never while it is imported.
 READ_ON_USE = (

@@ -15,7 +15,7 @@ SEED = "FT_SUPERVISOR_SEED"
 RESUME_ANYWAY = "FT_RESUME_ANYWAY"  # under another launcher, users set it themselves
 HAS_FAULTS = "FT_SUPERVISOR_HAS_FAULTS"  # a rank must wait for its injected faults before it starts
 DRILL_FOLDER = "FT_DRILL_FOLDER"  # from `ftctl drill`, through the launcher
-ADAPTERS = ("lightning", "nvidia", "spawn", "transformers", "wandb")
+ADAPTERS = ("hydra", "lightning", "nvidia", "spawn", "transformers", "wandb")
 STARTUP_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup", "path")
 
 

@@ -6,6 +6,7 @@ import stat
 import zlib
 
 # In a run folder.
+AGREED = "agreed.json"  # the values that ranks have proposed, such as the time in the name of Hydra's folder
 FINISHED = "finished"  # it is there once the job's script has run to its end
 LAUNCH = "launch.json"  # its "run_id" is what `--ft-run-id` takes to go on with the job
 

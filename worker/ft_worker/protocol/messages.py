@@ -175,6 +175,18 @@ class NameProcessReply(TypedDict):
     name: str | None
 
 
+class Propose(TypedDict):
+    """Asks for the value that a name has in the whole run. The first that is proposed for it stands."""
+
+    kind: Literal["propose"]
+    name: str
+    value: str
+
+
+class ProposeReply(TypedDict):
+    value: str
+
+
 # About a checkpoint folder, and the snapshots that the launcher holds for it.
 
 
@@ -396,7 +408,7 @@ class ProbeFailed(TypedDict):  # the probe's last message
 
 Report = Began | Resumed | Saved | SaveFailed | Text  # what the user is told
 SaveMessage = Saving | Duration | AdviseOnSave
-StartupMessage = SourceList | CheckSource | NameProcess
+StartupMessage = SourceList | CheckSource | NameProcess | Propose
 BufferMessage = OpenBuffers | ReleaseBuffers | RegisterRanks | ListSnapshots | FetchSnapshot | PruneSnapshots
 FolderMessage = LockFolder | GetSnapshotSettings | Diverged | AwaitCompiled | BufferMessage
 ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | GiveUp | FaultDue
@@ -404,6 +416,6 @@ SetupMessage = SetupForked | SetupRepeated
 # All that the launcher receives.
 RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | SetupMessage | FolderMessage
 FolderReply = LockReply | SnapshotSettings | DivergedReply | ListSnapshotsReply | FetchSnapshotReply
-Reply = MonitorSettings | FaultDueReply | SaveAdvice | CheckSourceReply | NameProcessReply | FolderReply
+Reply = MonitorSettings | FaultDueReply | SaveAdvice | CheckSourceReply | NameProcessReply | ProposeReply | FolderReply
 ToProbe = ProbeCommand | TakeSample | Inject
 FromProbe = ProbeSample | StartTimed | ProbeFailed

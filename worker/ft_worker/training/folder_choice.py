@@ -1,7 +1,7 @@
 """Chooses the folder of a `Run`'s checkpoints, and refuses one in which they would be lost or missed.
 
-Hydra, and many scripts, name their output folder after the time, so a restart names another. Each folder that a
-program has used therefore has a record in the launcher's run folder, by which the restart finds the earlier one.
+Many scripts name their output folder after the time, so a restart names another. Each folder that a program has used
+therefore has a record in the launcher's run folder, by which the restart finds the earlier one.
 """
 
 import contextlib
