@@ -1,5 +1,6 @@
 """`ft_launcher`: checks everything that it was given, and only then builds the objects that run the job."""
 
+import functools
 import io
 import logging
 import math
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -45,7 +46,9 @@ _LONGEST_SOCKET_FOLDER = 70  # a socket's path has 107 bytes at most
 _KILL_TIMEOUT, _OUTPUT_TIMEOUT, _OUTPUT_TIMEOUT_IN_A_STOP, _MIN_TIMEOUT = 3.5, 5.0, 1.0, 0.2
 
 
-def main() -> NoReturn:
+def main(tell_caller: Callable[[schema.Event], None] | None = None) -> NoReturn:
+    """`tell_caller` comes from `ft_supervisor.launch`. It gets each event, and a `JobEnded` for a refusal too."""
+    refuse = functools.partial(_refuse, tell_caller)
     inherited = dict(os.environ)  # before an import adds to it
     _open_standard_streams()
     # Signals are blocked until the guard runs. A thread that a library starts before then keeps them blocked.
@@ -64,7 +67,7 @@ def main() -> NoReturn:
         sidecar = Sidecar(spec, inherited)  # first, since the event command is to inherit the user's limit
         about_open_files = open_files.check(spec, file_limit.raise_own())
     except BadInput as error:
-        _refuse(str(error), exit_codes.BAD_INPUT)
+        refuse(str(error), exit_codes.BAD_INPUT)
 
     temporary = tempfile.gettempdir()
     folder = tempfile.mkdtemp(
@@ -84,12 +87,13 @@ def main() -> NoReturn:
         spec, about_other_jobs = run_folder.claim(spec, inherited)
         environment = Environment(spec, inherited)
         log = _open_log(spec, inherited)
+        log.tell_caller = tell_caller
     except BadInput as error:
-        _refuse(str(error), exit_codes.BAD_INPUT)
+        refuse(str(error), exit_codes.BAD_INPUT)
     except RendezvousClosed as error:
-        _refuse(str(error) or "stopped before the job had begun.", error.exit_code)
+        refuse(str(error) or "stopped before the job had begun.", error.exit_code)
     except Exception as error:
-        _refuse(_report_bug(error), exit_codes.INTERNAL_ERROR)
+        refuse(_report_bug(error), exit_codes.INTERNAL_ERROR)
     environment.place_sockets_in(folder)
 
     sidecar.follow(log)
@@ -130,7 +134,9 @@ def _report_bug(error: Exception) -> str:
     return f"the launcher itself failed with {type(error).__name__}, and has ended the job."
 
 
-def _refuse(reason: str, exit_code: int) -> NoReturn:
+def _refuse(tell_caller: Callable[[schema.Event], None] | None, reason: str, exit_code: int) -> NoReturn:
+    if tell_caller:
+        tell_caller(schema.JobEnded(exit_code, reason, False))
     console.say(" ".join(reason.splitlines()))
     STDERR.drain(_OUTPUT_TIMEOUT)
     os._exit(exit_code)

@@ -47,11 +47,11 @@ class Shutdown:
         node, command = self._node, self._command()
         if reason is None or not str(reason):
             left = f"{node.stop.cause}: this node has left the job."
-            return ExitStatus(self._stop_code(), f"{left} To join again or resume, run: {command}")
+            return ExitStatus(self._stop_code(), f"{left} To join again or resume, {command}")
         if reason.exit_code != exit_codes.STOPPED:
             return ExitStatus(reason.exit_code, str(reason))
         how = "To resume from the last checkpoint" if has_run else "To try again"
-        return ExitStatus(reason.exit_code, f"{reason} {how}, run: {command}")
+        return ExitStatus(reason.exit_code, f"{reason} {how}, {command}")
 
     def _save(self, end: JobEnd) -> list[int]:
         node, saves = self._node, self._node.saves
@@ -80,15 +80,16 @@ class Shutdown:
             how = "Nothing has been saved. To start again"
         else:
             how = f"To resume from step {saved_step}"
-        return f"{how}, run: {self._command()}"
+        return f"{how}, {self._command()}"
 
     def _command(self) -> str:
-        """Return the command that resumes. It names the run id, since what the adapters keep belongs to that."""
+        """Say which command resumes. It names the run id, since what the adapters keep belongs to that."""
+        if self._node.log.tell_caller:
+            return "make the same call of ft_supervisor.launch again."
         arguments = self._arguments
         if (run_id := run_folder.run_id_to_resume(self._spec)) not in (None, self._spec.settings.run_id):
             arguments = command_line.with_setting(arguments, "run_id", str(run_id))
         if "notify" in command_line.parse(arguments, {}).ft:  # the console is often kept as a log
             arguments = command_line.with_setting(arguments, "notify", _WEBHOOK)
-        return shell_join([*self._program, *arguments]).replace(
-            f"--ft-notify '{_WEBHOOK}'", f'--ft-notify "{_WEBHOOK}"'
-        )
+        command = shell_join([*self._program, *arguments])
+        return "run: " + command.replace(f"--ft-notify '{_WEBHOOK}'", f'--ft-notify "{_WEBHOOK}"')

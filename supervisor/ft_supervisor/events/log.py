@@ -29,10 +29,11 @@ class EventLog:
         self.attempt = 0
         self.node = socket.gethostname()
         self.redactor = Redactor()
-        # Each event goes to these, in this order. Only the console gets it with its secrets.
+        # Each event goes to these, in this order. Only the console and the caller get it with its secrets.
         self.exporters: list[Callable[[Record], None]] = []
         self.handlers: list[Callable[[Event], None]] = []
         self.console: Callable[[Event], None] = lambda _: None
+        self.tell_caller: Callable[[Event], None] | None = None  # set under `ft_supervisor.launch`
         self.send_sample: Callable[[schema.StepSample], None] | None = None  # set while metrics are served
         self._run_id, self._folder, self._has_others = run_id, folder, has_others
         self._has_failed = False
@@ -56,6 +57,8 @@ class EventLog:
         for handle in self.handlers:
             handle(redacted)
         self.console(event)
+        if self.tell_caller:
+            self.tell_caller(event)
         if problem and not self._has_failed:
             self._has_failed = True
             self.warn(f"cannot write to {self._path}: {problem}. The job goes on.")

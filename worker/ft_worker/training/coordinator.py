@@ -19,6 +19,7 @@ import msgspec
 from ft_worker import torch_private
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
+from ft_worker.training import submitit_task
 from ft_worker.training.schedule import SnapshotInterval
 
 _FIRST_WAIT, _LONGEST_WAIT = 1.0, 8.0  # seconds, for the other ranks at a `run.save()`, before asking where they are
@@ -223,6 +224,7 @@ class StopSignals:
         self.received = 0
         self._on_stop = on_stop
         self._was_interrupted = False
+        self.submitit_task = submitit_task.Task.of_this_process()
         self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals():
@@ -251,11 +253,14 @@ class StopSignals:
         if not self.received:
             self.received = number
             self._on_stop(number)
+        elif self.submitit_task and number == signal.SIGTERM:
+            self.submitit_task.requeue_if_out_of_time()
 
 
 def stop_signals() -> set[signal.Signals]:
     forwarded = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "").replace(" ", "").split(",")
     named = {signal.Signals[name] for name in forwarded if name in signal.Signals.__members__}
+    named |= submitit_task.warning_signals()
     return ({signal.SIGTERM, signal.SIGUSR1, signal.SIGINT} | named) - {signal.SIGKILL, signal.SIGSTOP}
 
 

@@ -327,9 +327,13 @@ class Session(abc.ABC, Generic[LoopsT]):
         if self._peers.rank == 0 and not client.is_supervised():
             name = signal.Signals(stop_signal).name
             print_line(f"stopped by {name} at step {self.steps.total}. The same command resumes.")
-        self._peers.broadcast(None)  # torchrun ends all ranks when one exits with an error code
-        self._peers.leave()
-        self.signals.ignore_from_now_on()
+        try:
+            if task := self.signals.submitit_task:
+                task.requeue_after(stop_signal)
+        finally:
+            self._peers.broadcast(None)  # torchrun, and srun if so set, end all ranks when one exits with an error code
+            self._peers.leave()
+            self.signals.ignore_from_now_on()
         raise SystemExit(exit_codes.INTERRUPTED if stop_signal == signal.SIGINT else exit_codes.STOPPED)
 
 

@@ -1,0 +1,1 @@
+"""`ft_supervisor.launch`, which turns a call of a function into a script, and runs the ordinary launcher on that."""
