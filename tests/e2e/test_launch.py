@@ -235,3 +235,40 @@ def test_a_notebook_resumes_its_own_fit_in_a_new_kernel_and_no_other(job):
     assert steps() == list(range(last + 1, 25))
     assert notebook.run(launch.format(1.0))["shown"].partition("result")[2] == resumed != ""
     assert steps() == list(range(1, 25))
+
+
+@pytest.mark.long
+def test_an_unchanged_trainer_resumes_with_the_same_call(job, make_job):
+    script = """
+        import hashlib, os, signal, torch, ft_supervisor
+        from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+        class Faults(TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                if state.is_world_process_zero:
+                    print("step", state.global_step)
+                    if os.path.exists(name := f"at-{state.global_step}"):
+                        number = int(open(name).read())
+                        os.remove(name)
+                        os.kill(os.getpid(), number)
+
+        def train(data):
+            model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1))
+            options = TrainingArguments("out", max_steps=12, use_cpu=True, disable_tqdm=True, report_to="none")
+            Trainer(model, options, train_dataset=data, callbacks=[Faults()]).train()
+            return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in model.parameters())).hexdigest()
+
+        torch.manual_seed(0)
+        data = [{"input_ids": each, "labels": each} for each in torch.randint(16, (64, 6))]
+        print(ft_supervisor.launch(train, args=[data], nproc_per_node=2, log_dir="logs", ft_seed=os.getenv("SEED")))
+    """
+    clean = make_job("clean")
+    clean.env["SEED"] = job.env["SEED"] = "1"
+    job.write("at-3", str(int(signal.SIGKILL)))
+    job.write("at-7", str(int(signal.SIGTERM)))
+    last = run(job, script).finish(75).stdout.split()[-1]
+    del job.env["SEED"]  # the model is unseeded, and the run keeps its seed
+    lines = run(job, script).finish().stdout.splitlines()
+    assert [each for each in lines if each.startswith("step")] == [f"step {n}" for n in range(int(last) + 1, 13)]
+    assert lines[-1] == run(clean, script).finish().stdout.splitlines()[-1]
+    assert (len(job.events("fault")), job.events("not_preloaded")) == (1, [])

@@ -82,8 +82,8 @@ def launch(
             _leave_stopped(ended, task)
         if ended.exit_code:
             raise _failure(ended, outcomes, call)
-        if ended.signals and not task:  # it came as the job finished, and is still meant for the caller
-            _leave_stopped(ended, None)
+        if ended.signals:  # it came as the job finished, and is still meant for the caller
+            _leave_stopped(ended, task)
         return cast("dict[int, _T]", _results(ended, outcomes, call))
 
 
