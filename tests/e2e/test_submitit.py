@@ -26,7 +26,8 @@ executor.update_parameters(timeout_min=60, **{parameters!r})
 job = executor.submit(Task())
 print(job.job_id, flush=True)
 """
-AS_RANK = "submitit.helpers.TorchDistributedEnvironment().export(); os.environ['OMP_NUM_THREADS'] = '1'; "
+AS_RANK = "submitit.helpers.TorchDistributedEnvironment().export(); "
+WAYS = {"run": AS_RANK + "toy({!r})", "launch": "ft_supervisor.launch(toy, args=[{!r}])"}
 
 
 def submit(job, body, cluster, functions=TOY_FUNCTION, **parameters):
@@ -53,12 +54,17 @@ def events(job, kind):
     return [row for path in job.folder.glob("**/events*.jsonl") for row in read_lines(path) if row["kind"] == kind]
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(("warning", "sent"), [("USR2", "SIGUSR2"), ("USR2", "SIGTERM"), ("XCPU", "SIGXCPU")])
-@pytest.mark.parametrize("way", ["toy({!r})", "ft_supervisor.launch(toy, args=[{!r}])"])
+@pytest.mark.parametrize(
+    ("way", "warning", "sent"),
+    [
+        pytest.param(way, warning, sent, marks=() if (way, sent) == ("run", "SIGUSR2") else pytest.mark.long)
+        for way in WAYS
+        for warning, sent in [("USR2", "SIGUSR2"), ("USR2", "SIGTERM"), ("XCPU", "SIGXCPU")]
+    ],
+)
 def test_the_local_executor_requeues_after_the_save(job, clean_outcome, way, warning, sent):
     job.env["SUBMITIT_PREEMPT_SIGNAL"] = warning
-    body = "open('task', 'w').write(str(os.getpid())); " + AS_RANK * way.startswith("toy") + way
+    body = "open('task', 'w').write(str(os.getpid())); " + WAYS[way]
     submit(job, body.format(toy_settings(WAITS_FOR_A_SIGNAL)), "local")
     wait(job, lambda: job.notes("paused"))
     os.kill(int((job.folder / "task").read_text()), signal.Signals[sent])
@@ -91,7 +97,8 @@ def end_of(cluster, job, number):
     return cluster.wait_for(look, lambda: explain(job))
 
 
-@pytest.mark.parametrize("sent", ["USR2", pytest.param("TERM", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("sent", ["USR2", "TERM"])
 def test_tasks_that_are_ranks_save_and_are_requeued_once(job, cluster, clean_outcome, sent):
     body = f"{AS_RANK}toy({toy_settings(WAITS_FOR_A_SIGNAL, workers=int(sent == 'TERM'))!r})"
     number = submit(job, body, "slurm", nodes=2, slurm_srun_args=["--kill-on-bad-exit=1"])
@@ -103,9 +110,9 @@ def test_tasks_that_are_ranks_save_and_are_requeued_once(job, cluster, clean_out
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("way", ["toy({!r})", "ft_supervisor.launch(toy, args=[{!r}])"])
+@pytest.mark.parametrize("way", WAYS)
 def test_a_cancelled_job_saves_and_stays_cancelled(job, cluster, way):
-    number = submit(job, (AS_RANK * way.startswith("toy") + way).format(toy_settings(WAITS_FOR_A_SIGNAL)), "slurm")
+    number = submit(job, WAYS[way].format(toy_settings(WAITS_FOR_A_SIGNAL)), "slurm")
     wait(job, lambda: job.notes("paused"))
     cluster.run("scancel", number)
     assert end_of(cluster, job, number) == ("CANCELLED", 0), explain(job)
