@@ -18,10 +18,11 @@ test: test-all
 test-all: .venv/test lint
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(SELECTION)
 
+# import-linter needs Python 3.11.
 lint: .venv/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports
+	$(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 11))' || $(BIN)/lint-imports
 	$(BIN)/mypy
 
 bench: .venv-bench/ready

@@ -91,7 +91,7 @@ def main(tell_caller: Callable[[schema.Event], None] | None = None) -> NoReturn:
     except BadInput as error:
         refuse(str(error), exit_codes.BAD_INPUT)
     except RendezvousClosed as error:
-        refuse(str(error) or "stopped before the job had begun.", error.exit_code)
+        refuse(str(error) or "stopped before the job had begun.", spec.exit_code_for(error.exit_code))
     except Exception as error:
         refuse(_report_bug(error), exit_codes.INTERNAL_ERROR)
     environment.place_sockets_in(folder)
@@ -194,4 +194,5 @@ def _exit(node: Node | None, log: EventLog, sidecar: Sidecar, my_guard: guard.Gu
     if not (node and node.stop.is_urgent):
         sidecar.wait_for_last_scrape(my_guard)
     STDERR.drain(at_most(output_timeout))
-    os._exit(status.exit_code)  # Python's own shutdown, with torch loaded, would take much of a short grace period
+    # Python's own shutdown, with torch loaded, would take much of a short grace period.
+    os._exit(node.spec.exit_code_for(status.exit_code) if node else status.exit_code)

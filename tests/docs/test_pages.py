@@ -33,7 +33,7 @@ def test_the_readme_lists_each_page():
 
 def test_each_flag_of_ours_that_is_named_exists():
     text = "".join(page.read_text() for page in PAGES if page.name != "from-nvidia.md")
-    assert {each.replace("-", "_") for each in re.findall(r"--ft-([a-z-]+)", text)} <= {*KEYS, "cfg_path"}
+    assert {each.replace("-", "_") for each in re.findall(r"--ft-([a-z-]+)", text)} <= set(command_line._ALL_FT_FLAGS)
 
 
 def test_each_message_that_is_explained_is_one_that_the_product_prints():

@@ -1,11 +1,15 @@
 """Scripts for nvidia-resiliency-ext under our launcher, and `Run` under theirs."""
 
-import json
+import importlib.util
+import subprocess
 import sys
 import venv
 from importlib import metadata
 
 import pytest
+
+from support.environments import python_with_nvidias
+from support.harness import ROOT
 
 THEIR_LAUNCHER = [sys.executable, "-m", "nvidia_resiliency_ext.fault_tolerance.launcher"]
 LOOPBACK = ("--standalone", "--local-addr", "127.0.0.1")
@@ -35,7 +39,7 @@ def test_a_script_gets_our_client_whether_or_not_their_package_is_installed(job,
         venv.create(job.folder / "bare", symlinks=True)
         job.env["PYTHON_EXEC"] = str(job.folder / "bare" / "bin" / "python")
     job.write("probe.py", "import importlib.util as u\nIS_INSTALLED = bool(u.find_spec('nvidia_resiliency_ext'))")
-    flags = ("--ft-param-rank_heartbeat_timeout", 0.2, "--ft-rdzv-impl", "legacy", "--ft-numa_bind_strict", "no")
+    flags = ("--ft-param-rank_heartbeat_timeout", 0.2, "--ft-timeout-dump-tools=gdb", "--ft-numa_bind_strict", "no")
     job.start(*flags, job.write("train.py", HANGS_THEN_GIVES_UP), ranks=1).finish(93)
     has_heartbeat_defaults = not is_installed or metadata.version("nvidia-resiliency-ext").startswith(("0.4", "0.5"))
     assert job.stdout == f"{is_installed} {has_heartbeat_defaults} False\n" * 2
@@ -43,7 +47,7 @@ def test_a_script_gets_our_client_whether_or_not_their_package_is_installed(job,
     assert [each["is_warm"] for each in job.events("attempt_started")] == [is_installed] * 2  # PYTHON_EXEC is cold
     assert job.events("not_preloaded") == []
     assert "ExcludeThisNode" in job.stderr
-    assert job.stderr.count("have no effect here: rdzv_impl, numa_bind_strict.") == 1
+    assert job.stderr.count("have no effect here: timeout_dump_tools, numa_bind_strict.") == 1
 
 
 @pytest.mark.nvrx
@@ -60,6 +64,8 @@ def test_the_names_that_we_do_not_replace_come_from_their_package(job):
 
 @pytest.mark.nvrx
 def test_their_lightning_callbacks_and_the_rest_of_their_package_work(job):
+    if not importlib.util.find_spec("nvidia_resiliency_ext.ptl_resiliency"):
+        pytest.skip("release 0.7.1 has removed the callbacks and inprocess")
     script = """
         import json
         import lightning, torch
@@ -111,16 +117,14 @@ def test_their_lightning_callbacks_and_the_rest_of_their_package_work(job):
 @pytest.mark.nvrx
 def test_under_their_launcher_run_outlasts_the_timeouts_in_a_section_and_a_save_but_not_in_a_hang(job):
     settings = {
-        "initial_rank_heartbeat_timeout": 100,
-        "rank_heartbeat_timeout": 2,
-        "rank_section_timeouts": {"step": 2},
-        "rank_out_of_section_timeout": 2,
-        "workload_check_interval": 0.1,
-        "rank_termination_signal": "SIGURG",  # which does nothing, so that one job can show each timeout
-        "num_warmup_iterations": 0,
-        "enable_nic_monitor": False,
+        "initial-rank-heartbeat-timeout": 100,
+        "rank-heartbeat-timeout": 2,
+        "rank-section-timeouts": "step:2",
+        "rank-out-of-section-timeout": 2,
+        "workload-check-interval": 0.1,
+        "rank-termination-signal": "SIGURG",  # which does nothing, so that one job can show each timeout
+        "enable-nic-monitor": False,
     }
-    job.write("ft.yaml", json.dumps({"fault_tolerance": settings}))
     at = {
         "start": "def wait_for(text):\n while text not in open('stderr').read(): time.sleep(0.02)",
         "run": "import nvidia_resiliency_ext.fault_tolerance; dist.barrier()",  # so that no rank is late
@@ -147,9 +151,48 @@ dist.barrier()
 die()
 """,
     }
-    flags = (*LOOPBACK, "--max-restarts", 1, "--workers-stop-timeout", 1, "--ft-cfg-path", "ft.yaml")
+    flags = (*LOOPBACK, "--max-restarts", 1, "--workers-stop-timeout", 1)
+    flags += tuple(f"--ft-{key}={value}" for key, value in settings.items())
     job.train(*flags, at=at, launcher=THEIR_LAUNCHER, epochs=1, save_every=None)
     job.wait_for(lambda: job.process.poll() is not None)
     assert ["Timeout is" in note["log"] or "Did not get" in note["log"] for note in job.notes("healthy")] == [False] * 2
     assert "the script uses NVIDIA's client itself" in job.stderr
     assert job.notes("entered", attempt=1) == []
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("release", ["0.6.0", "0.7.0", "0.7.1"])
+def test_the_tests_that_use_their_package_pass_with_its_later_releases(release, tmp_path):
+    command = [python_with_nvidias(release), "-m", "pytest", "-q", "-m", "nvrx and not long", f"--basetemp={tmp_path}"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-9000:]
+
+
+RANK = ("--no-python", "sh", "-c", "echo $GROUP_RANK of $WORLD_SIZE")
+
+
+@pytest.mark.parametrize(
+    ("flags", "of_second"),
+    [
+        ("--rdzv-endpoint={}:29400 --rdzv-id=job", ""),
+        pytest.param("--master-addr={}", "", marks=pytest.mark.long),
+        pytest.param("--rdzv-backend=c10d --master-addr={} --master-port=1234", "", marks=pytest.mark.long),
+        ("--master-addr={}", "--node-rank=1"),  # torchrun's, whose node 0 need not give its number
+    ],
+)
+def test_nodes_meet_with_no_backend_or_with_no_endpoint(nodes, flags, of_second):
+    nodes.rendezvous_flags = ["--nnodes=2", *flags.format(nodes.address).split()]
+    nodes.will_run(*RANK)
+    first, second = nodes.start(nodes.new("first")), nodes.launch(nodes.new("second"), *of_second.split())
+    assert (first.finish().stdout, second.finish().stdout) == ("0 of 2\n", "1 of 2\n")
+
+
+def test_with_their_barrier_further_nodes_are_spares_and_all_exit_with_the_given_code(nodes):
+    flags = ["--nnodes=1:2", "--ft-rdzv-impl=barrier", "--ft-no-restart-exit-code=42"]
+    nodes.rendezvous_flags = [*flags, f"--rdzv-endpoint={nodes.endpoint}"]
+    nodes.will_run(*RANK[:-1], f"{RANK[-1]}; until [ -e go ]; do sleep 0.02; done; exit 93")
+    first, spare = nodes.begin("first", "spare")
+    first.wait_for(lambda: first.stdout)
+    assert (first.go_on().finish(42).stdout, spare.finish(42).stdout) == ("0 of 1\n", "")
+    assert first.events("job_ended")[0]["exit_code"] == 93

@@ -13,7 +13,7 @@ import pytest
 from support import slurm_cluster
 from support.disks import Disk
 from support.ftctl import ftctl
-from support.harness import LAUNCHER, ROOT, TOY, read_lines
+from support.harness import LAUNCHER, ROOT, TOY, loopback_addresses, read_lines
 from support.slow_saves import HEAVY, SCALED_LAUNCHER, SHORT_GRACE, SIZE
 
 pytestmark = pytest.mark.skipif(bool(slurm_cluster.why_unavailable()), reason=str(slurm_cluster.why_unavailable()))
@@ -290,3 +290,11 @@ def test_the_container_job_learns_its_time_limit_and_is_requeued_by_its_batch_sc
     slurm.wait_for(slurm.launchers)
     assert slurm.wait_for_requeue() == []
     assert slurm.events("time_limit")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("flags", ["--rdzv-endpoint={}:29400 --rdzv-id=job", "--master-addr={} --ft-segment=1"])
+def test_nvidias_lines_start_the_tasks_in_slurms_order(slurm, flags):
+    flags = "--nnodes=2", *flags.format(*loopback_addresses(1)).split()
+    slurm.submit("plain", *flags, *WAITS[:-1], WAITS[-1].replace(" of ", " is $SLURM_PROCID of "))
+    assert sorted(slurm.wait_for_ranks(2)) == ["0 is 0 of 2", "1 is 1 of 2"]

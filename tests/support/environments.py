@@ -36,7 +36,8 @@ def python_with_nvidias(release):
 
     Its later wheels ask for a newer Python and glibc than their Python code needs, so pip is told that it has those.
     """
-    base = python_with("defusedxml", "fastapi", "grpcio", "httpx", "pydantic-settings", "slowapi", "uvicorn")
+    needed = ("defusedxml", "fastapi", "grpcio", "httpx", "pydantic-settings", "slowapi", "uvicorn")
+    base = python_with("nv-one-logger-training-telemetry") if release.startswith("0.5") else python_with(*needed)
     requirement = f"nvidia-resiliency-ext=={release}"
     flags = [f"--platform=manylinux_2_{minor}_{platform.machine()}" for minor in (31, 39)]
     flags += ["--python-version=3.12", "--no-deps", "--upgrade", requirement]

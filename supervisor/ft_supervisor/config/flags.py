@@ -28,7 +28,7 @@ _STARTS = ("spawn", "fork", "forkserver")
 TORCHRUN_FLAGS = [
     Flag("nnodes", values.node_range, "1:1", "N|MIN:MAX", "Number of nodes. Those beyond MAX wait as spares"),
     Flag("nproc_per_node", str, "1", "N|auto|cpu|gpu|xpu", "Ranks on this node"),
-    Flag("rdzv_backend", str, "static", "NAME", "static, c10d or etcd"),
+    Flag("rdzv_backend", str, "static", "NAME", "static, c10d or etcd. Several nodes with no --node-rank take c10d"),
     Flag("rdzv_endpoint", values.endpoints, "", "HOST:PORT", "Where the nodes meet. With etcd, a list of members"),
     Flag("rdzv_id", str, "none", "ID", "Names the job on the store, and the run unless --ft-run-id does"),
     Flag("rdzv_conf", values.pairs, "", "KEY=VALUE,...", "Such as join_timeout, last_call_timeout and is_host"),
@@ -55,13 +55,13 @@ TORCHRUN_FLAGS = [
     Flag("duplicate_stdout_filters", values.filters, "", "TEXT,...", "Copy teed stdout lines with these to a file"),
     Flag("duplicate_stderr_filters", values.filters, "", "TEXT,...", "Copy teed stderr lines with these to a file"),
     Flag("node_rank", values.integer(0), "0", "N", "With static, this node's number"),
-    Flag("master_addr", str, "127.0.0.1", "HOST", "With static, the address of node 0"),
+    Flag("master_addr", str, "127.0.0.1", "HOST", "Where the nodes meet if no endpoint is given. With static, node 0"),
     Flag(
         "master_port",
         values.integer(0, 65535),
         None,
         "PORT",
-        "With static, its port. Default: 29500, or for one node a free one",
+        "Its port. Default: 29500, or for one node a free one",
     ),
     Flag("local_addr", str, None, "HOST", "The address by which other nodes reach this one"),
     Flag("logs_specs", str, None, "NAME", "A torchrun.logs_specs plug-in that lays out the logs"),
@@ -85,7 +85,7 @@ TORCHRUN_FLAGS = [
 ]
 
 
-# These keys of nvidia-resiliency-ext 0.2 to 0.7 have no effect here.
+# These keys of nvidia-resiliency-ext 0.2 to 0.7.1 have no effect here.
 # They get a warning, where a misspelling gets an error.
 NVIDIA_IGNORED_KEYS = (FaultToleranceConfig.__annotations__.keys() - KEYS) | {
     # Flags that its config class lacks.
@@ -103,10 +103,25 @@ NVIDIA_IGNORED_KEYS = (FaultToleranceConfig.__annotations__.keys() - KEYS) | {
     "log_server_graceful_shutdown_timeout",
     "log_server_log_prefix",
     "log_server_port",
-    "no_restart_exit_code",
     "node_health_check_endpoint",
     "nvrx_logfile",
     "per_cycle_applog_prefix",
+    "timeout_dump",
+    "timeout_dump_capture_timeout",
+    "timeout_dump_cuda_gdb",
+    "timeout_dump_cuda_gdb_command_file",
+    "timeout_dump_cuda_gdb_mode",
+    "timeout_dump_enabled",
+    "timeout_dump_gdb",
+    "timeout_dump_gdb_command_file",
+    "timeout_dump_local_root",
+    "timeout_dump_max_capture_bytes",
+    "timeout_dump_poll_interval",
+    "timeout_dump_pyspy",
+    "timeout_dump_sections",
+    "timeout_dump_shutdown_grace",
+    "timeout_dump_tools",
+    "timeout_dump_upload_attempts",
     "rdzv_impl",
     # NeMo keeps its own settings in the same section.
     "additional_ft_launcher_args",

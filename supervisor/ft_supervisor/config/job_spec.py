@@ -18,6 +18,7 @@ from ft_supervisor.config.rendezvous import RendezvousSettings, rendezvous
 from ft_supervisor.config.settings import KEYS, Settings
 from ft_supervisor.errors import BadInput
 from ft_supervisor.policy.restarts import RestartBudget
+from ft_worker.protocol import exit_codes
 
 DEFAULT_GRACE = 30.0  # seconds, as under torchrun
 _ALWAYS_STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
@@ -85,6 +86,9 @@ class JobSpec:
         futile, outage = self.settings.max_no_progress_cycles, self.settings.outage_timeout
         return RestartBudget(self.max_restarts, self.is_max_restarts_given, futile, outage)
 
+    def exit_code_for(self, code: int) -> int:
+        return self.settings.no_restart_exit_code if code == exit_codes.UNRECOVERABLE else code
+
     @property
     def stop_signals(self) -> set[signal.Signals]:
         return _ALWAYS_STOP | set(self.passed_on_signals)
@@ -99,6 +103,8 @@ def job_spec(arguments: list[str], environment: Mapping[str, str], new_run_id: s
         given = yaml_file.read_settings(path, is_optional=is_optional) | given
     if given.get("restart_policy") == "any-failed":  # which is what this launcher does
         del given["restart_policy"]
+    if given.get("rdzv_impl") in ("barrier", "legacy"):  # it says what --nnodes means
+        del given["rdzv_impl"]
     settings = _settings(given)
     filled_in, task = slurm.fill_in(line, environment)
     rdzv = rendezvous(filled_in, settings, task)

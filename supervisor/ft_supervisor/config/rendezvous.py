@@ -10,6 +10,7 @@ from ft_supervisor.config import command_line, values
 from ft_supervisor.config.command_line import CommandLine
 from ft_supervisor.config.settings import Settings
 from ft_supervisor.errors import BadInput
+from ft_worker.monitor.config import installed_release
 
 _T = TypeVar("_T")
 PORTS = {"static": 29500, "c10d": 29400, "etcd": 2379, "etcd-v2": 2379}
@@ -62,6 +63,8 @@ def rendezvous(line: CommandLine, settings: Settings, task: int | None) -> Rende
     """Return None for a job of one node, which needs none. `task` is the scheduler's number for this node."""
     flags = line.torchrun
     (min_nodes, max_nodes), backend = flags["nnodes"], flags["rdzv_backend"]
+    if _is_backend_implied(line):
+        backend = "c10d"
     if flags["standalone"]:
         if min_nodes > 1:
             raise BadInput(f"--standalone runs one node, and --nnodes asks for at least {min_nodes}")
@@ -83,11 +86,14 @@ def rendezvous(line: CommandLine, settings: Settings, task: int | None) -> Rende
     attempts = options.take(values.integer(1), None, "keep_alive_max_attempt")
     torchruns_timeout = (interval or 5.0) * (attempts or 3) if interval or attempts else None
     node_timeout = settings.node_timeout or torchruns_timeout or _NODE_TIMEOUT
-    join_timeout = options.take(values.duration, 600.0, "join_timeout", "timeout")
+    join_timeout = max(
+        options.take(values.duration, 600.0, "join_timeout", "timeout"),
+        options.take(values.duration_or_zero, 0.0, "store_connect_wait_seconds"),  # NVIDIA's
+    )
     return RendezvousSettings(
         min_nodes,
-        max_nodes,
-        _endpoints(line, is_etcd),
+        min_nodes if _trains_on_min_nodes(line) else max_nodes,
+        _endpoints(line, backend),
         key=flags["rdzv_id"] if flags["rdzv_id"] != "none" else settings.run_id or "none",
         backend="static" if is_static else "etcd" if is_etcd else "c10d",
         is_host=not is_etcd and options.take(values.switch, flags["node_rank"] == 0 if is_static else None, "is_host"),
@@ -105,6 +111,22 @@ def rendezvous(line: CommandLine, settings: Settings, task: int | None) -> Rende
     )
 
 
+def _is_backend_implied(line: CommandLine) -> bool:
+    """NVIDIA's default is c10d. Under torchrun's, which is static, nodes with no number would all be node 0.
+
+    torchrun's node 0 may leave its number out. It then takes c10d too, and the numbered nodes still join it.
+    """
+    return line.torchrun["nnodes"][1] > 1 and not line.given & {"rdzv_backend", "node_rank"}
+
+
+def _trains_on_min_nodes(line: CommandLine) -> bool:
+    """NVIDIA's barrier rendezvous, its default from release 0.6, keeps all nodes beyond MIN as spares."""
+    if "rdzv_impl" in line.ft:
+        return bool(line.ft["rdzv_impl"] == "barrier")
+    is_only_nvidias = _is_backend_implied(line) and bool(line.given & {"rdzv_endpoint", "master_addr"})
+    return "segment" in line.ft or (is_only_nvidias and (installed_release() or ()) >= (0, 6))
+
+
 class _Options:
     def __init__(self, given: Mapping[str, str]) -> None:
         self.left = dict(given)
@@ -115,11 +137,12 @@ class _Options:
         return found[0] if found else default
 
 
-def _endpoints(line: CommandLine, is_etcd: bool) -> tuple[tuple[str, int], ...]:
-    flags = line.torchrun
-    backend, given = flags["rdzv_backend"], flags["rdzv_endpoint"]
-    if not given:
-        given = [(flags["master_addr"], flags["master_port"])] if backend == "static" else [("localhost", None)]
+def _endpoints(line: CommandLine, backend: str) -> tuple[tuple[str, int], ...]:
+    flags, is_etcd = line.torchrun, backend.startswith("etcd")
+    # torchrun's c10d goes to localhost whatever --master-addr says, and NVIDIA's goes there.
+    is_at_master = flags["rdzv_backend"] == "static" or (not is_etcd and line.given & {"master_addr", "master_port"})
+    master = flags["master_addr"], PORTS["static"] if flags["master_port"] is None else flags["master_port"]
+    given = flags["rdzv_endpoint"] or [master if is_at_master else ("localhost", None)]
     if len(given) > 1 and not is_etcd:
         raise BadInput("--rdzv-endpoint lists several addresses, which only etcd has")
     if any(port == 0 for _, port in given):

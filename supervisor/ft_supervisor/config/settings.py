@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
 from ft_supervisor.config import faults, values
+from ft_worker.protocol import exit_codes
 from ft_worker.protocol.env_vars import ADAPTERS
 
 _Timeout = Annotated[float | None, values.timeout, "DURATION"]
@@ -79,6 +80,8 @@ class Settings:
     them like other faults."""
     fatal_exit_codes: Annotated[frozenset[int], values.integers(1, 255), "CODE,..."] = frozenset()
     """If a rank exits with one of these codes, or with 93, the job is not restarted."""
+    no_restart_exit_code: Annotated[int, values.integer(0, 255), "CODE"] = exit_codes.UNRECOVERABLE
+    """The launcher exits with this code in place of 93. The event log and the metrics still say 93."""
     warm_start: _Switch = True
     """Forks ranks from [a process that has imported their libraries](warm-start.md). `off` starts each in a new
     interpreter."""

@@ -39,11 +39,13 @@ def fill_in(line: CommandLine, environment: Mapping[str, str]) -> tuple[CommandL
         return command_line.read(values.integer(0, 2**32), environment.get(name) or default, name)
 
     # With --pty, only the first task is the user's shell.
-    if "SLURM_STEP_NODELIST" not in environment or "SLURM_PTY_PORT" in environment or _has_rendezvous_flags(line):
+    if "SLURM_STEP_NODELIST" not in environment or "SLURM_PTY_PORT" in environment:
         return line, None
     if (step := number("SLURM_STEP_ID")) >= _FIRST_SPECIAL_STEP:
         return line, None
     flags, tasks, nodes = line.torchrun, number("SLURM_STEP_NUM_TASKS", "1"), number("SLURM_STEP_NUM_NODES", "1")
+    if _has_rendezvous_flags(line):  # a step with fewer tasks is a part of the job, as in a job array
+        return line, number("SLURM_PROCID") if tasks >= flags["nnodes"][1] > 1 else None
     least, most = flags["nnodes"] if "nnodes" in line.given else (nodes, nodes)
     if tasks > nodes and most != tasks:
         raise BadInput(
@@ -66,7 +68,7 @@ def fill_in(line: CommandLine, environment: Mapping[str, str]) -> tuple[CommandL
         "rdzv_id": f"slurm-{job}-{restarts}-{step}",
         "rdzv_conf": {"is_host": str(is_host), **flags["rdzv_conf"]},
     }
-    return replace(line, torchrun=flags | filled_in), number("SLURM_PROCID")
+    return replace(line, torchrun=flags | filled_in, given=line.given | {"rdzv_backend"}), number("SLURM_PROCID")
 
 
 def _has_rendezvous_flags(line: CommandLine) -> bool:

@@ -71,8 +71,8 @@ def integer(least: int, most: int = 2**31) -> Callable[[str], int]:
 
 
 def count_or_never(value: str) -> int:
-    """NVIDIA's launcher takes -1 for never, as well as 0."""
-    return 0 if value.strip() == "-1" else integer(0)(value)
+    """NVIDIA's launcher takes any negative number for never, as well as 0."""
+    return 0 if re.fullmatch(r"-\d+", value.strip()) else integer(0)(value)
 
 
 def integers(least: int, most: int = 2**31) -> Callable[[str], frozenset[int]]:

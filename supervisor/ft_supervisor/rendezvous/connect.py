@@ -67,7 +67,10 @@ class StoreConnector:
         while not trying.done() and (waited := time.monotonic() - began) <= timeout:
             if waited > _TELL_USER_AFTER and not has_said:
                 has_said = True
-                console.say(f"{problem} yet: {self._problem}. Trying for {timeout:g} s (--rdzv-conf join_timeout).")
+                may_host = settings.is_host is None and not self.hosts_store
+                advice = " If that address leads to this node, add --rdzv-conf is_host=1." * may_host
+                waiting = f"Trying for {timeout:g} s (--rdzv-conf join_timeout)."
+                console.say(f"{problem} yet: {self._problem}. {waiting}{advice}")
             if is_stopped_within(0.01):
                 raise RendezvousClosed(exit_codes.STOPPED, "")
         if not trying.done():

@@ -1,14 +1,12 @@
 """Durations, flags and YAML."""
 
 import codecs
-import importlib
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ft_supervisor.config import command_line, yaml_file
-from ft_supervisor.config import flags as nvidia
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.config.settings import KEYS
 from ft_supervisor.errors import BadInput
@@ -101,63 +99,9 @@ def test_modules_to_preload_are_a_list_or_between_commas(read):
         assert read(f"fault_tolerance:\n  preload: {value}") == {"preload": ("os.path", "json")}
 
 
-def test_a_key_of_nvidias_that_has_no_effect_is_noted_and_not_refused(tmp_path):
-    (tmp_path / "ft.yaml").write_text(CLEAN + "  numa_bind_strict: true\n")
-    assert job_spec(["--ft-cfg-path", str(tmp_path / "ft.yaml"), __file__], {}).ignored_keys == ["numa_bind_strict"]
-
-
 @pytest.mark.parametrize("flag", ["--ft-safety-factor", "--ft_safety_factor", "--ft-param-safety_factor"])
 def test_the_spellings_of_a_setting(flag):
     assert job_spec([flag, "3", __file__], {}).settings.safety_factor == 3
-
-
-@pytest.mark.slow
-@pytest.mark.nvrx
-def test_every_spelling_of_nvidias_launcher_is_read(monkeypatch):
-    from nvidia_resiliency_ext.fault_tolerance import launcher
-
-    monkeypatch.setattr("sys.argv", ["ft_launcher"])
-    special = {
-        "ft_rank_section_timeouts": "a:3",
-        "ft_log_level": "DBG",
-        "rdzv_conf": "a=1",
-        "ft_enable_nic_monitor": "1",
-    }
-    for action in launcher.get_args_parser()._actions:
-        value = [] if action.nargs == 0 else [special.get(action.dest) or (action.choices or "3")[-1]]
-        for spelling in set(action.option_strings) - {"-h", "--help"}:
-            line = command_line.parse([spelling, *value, "x.py"], {})
-            assert line.script == "x.py"
-            assert list(line.ft) == [action.dest.removeprefix("ft_")] or action.dest in line.torchrun
-
-
-@pytest.mark.parametrize(
-    "module",
-    [
-        pytest.param("nvidia_resiliency_ext.fault_tolerance", marks=[pytest.mark.nvrx, pytest.mark.slow]),
-        "ft_worker.monitor.config",
-    ],
-)
-def test_a_file_with_every_key_of_nvidias_is_read(tmp_path, module):
-    kind = importlib.import_module(module).FaultToleranceConfig
-    kind(rank_heartbeat_timeout=7).to_yaml_file(tmp_path / "ft.yaml")
-    spec = job_spec([__file__], {"PET_FT_CFG_PATH": str(tmp_path / "ft.yaml")})
-    assert spec.settings.rank_heartbeat_timeout == 7
-    assert set(spec.ignored_keys) == vars(kind()).keys() & nvidia.NVIDIA_IGNORED_KEYS
-
-
-def test_nvidias_other_flags_act_or_are_noted(tmp_path):
-    flags = "--term-timeout 90 --restart-policy any-failed --ft-max_no_progress_cycles -1 --workers_stop_timeout 5"
-    spec = job_spec([*flags.split(), "--ft_storage_health_check_path", "/x", "--ft-rdzv-impl=legacy", __file__], {})
-    assert (spec.grace, spec.settings.max_no_progress_cycles) == (90, 0)
-    assert spec.ignored_keys == ["workers_stop_timeout", "rdzv_impl"]
-    assert spec.settings.storage_healthcheck_path == "/x"
-    assert job_spec(["--ft-restart-policy", "min-healthy", __file__], {}).ignored_keys == ["restart_policy"]
-    (tmp_path / "train.yaml").write_text("log_level: INFO\n")
-    arguments = ["--fault-tol-cfg-path", str(tmp_path / "train.yaml"), __file__]
-    assert job_spec(["--ignore-missing-fault-tol-cfg", *arguments], {}).ignored_keys == []
-    with pytest.raises(BadInput, match="no fault_tolerance section"):
-        job_spec(arguments, {})
 
 
 def test_what_follows_the_script_is_the_scripts():

@@ -10,6 +10,7 @@ import signal
 import pytest
 
 import ft_worker as ft
+from ft_worker.adapters.nvidia import client as under_their_name
 from ft_worker.monitor import heartbeat
 from ft_worker.monitor.config import FaultToleranceConfig
 
@@ -71,6 +72,8 @@ def test_the_spellings_and_the_state_of_release_0_2(clock, client):
 @pytest.mark.nvrx
 @pytest.mark.slow
 def test_our_config_and_nvidias_read_each_others_files_and_the_same_arguments(tmp_path, nvrx):
+    if not hasattr(nvrx.FaultToleranceConfig, "to_yaml_file"):
+        pytest.skip("release 0.7.1 has dropped the YAML file")
     path = tmp_path / "ft.yaml"
     given = {"rank_heartbeat_timeout": None, "rank_termination_signal": "sigterm", "log_level": "dbg", "other": 1}
     arguments = argparse.Namespace(ft_cfg_path=path, ft_safety_factor=2.0, ft_rank_section_timeouts="a:1, b:none")
@@ -135,3 +138,23 @@ def test_use_out_of_order_gets_a_clear_error(client):
     }.items():
         with pytest.raises(ft.RankMonitorClientError, match=cause):
             misuse()
+
+
+@pytest.mark.parametrize("release", [(0, 4), (0, 5), None])
+def test_under_nvidias_name_a_section_out_of_order_raises_only_where_their_client_would(monkeypatch, caplog, release):
+    monkeypatch.setattr(under_their_name, "_RELEASE", release)
+    client = under_their_name.RankMonitorClient()
+    with pytest.raises(ft.RankMonitorClientError, match="not initialized"):
+        client.start_section("other")
+    client.cfg.rank_section_timeouts = {"step": 5}
+    client.init_workload_monitoring()
+    for action in (client.end_section, client.start_section, client.start_section, client.end_section):
+        action("other")
+    assert (client.heartbeat_writer.open_sections, caplog.messages) == ({}, [])
+    if release == (0, 4):
+        with pytest.raises(ft.RankMonitorClientError, match="'step' is not open"):
+            client.end_section("step")
+    else:
+        client.end_section("step")
+        assert caplog.messages == ["section 'step' is not open, so the call is skipped."]
+    client.shutdown_workload_monitoring()

@@ -1,10 +1,12 @@
-"""`FaultToleranceConfig`: the keys and methods of NVIDIA's class, from release 0.2 to 0.7."""
+"""`FaultToleranceConfig`: the keys and methods of NVIDIA's class, from release 0.2 to 0.7.1."""
 
 import logging
 import os
+import re
 import signal
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
+from types import SimpleNamespace
 from typing import Any
 
 from ft_worker.protocol.durations import parse_duration
@@ -64,6 +66,10 @@ class FaultToleranceConfig:
     def is_progress_tracking_enabled(self) -> bool:
         return self.max_no_progress_cycles > 0
 
+    @property
+    def timeout_dump(self) -> SimpleNamespace:
+        return SimpleNamespace(enabled=False)
+
     @classmethod
     def from_kwargs(cls, ignore_not_recognized: bool = True, **kwargs: Any) -> "FaultToleranceConfig":
         known = {each.name for each in fields(cls)}
@@ -97,6 +103,16 @@ class FaultToleranceConfig:
         section = asdict(self) | {"rank_termination_signal": self.rank_termination_signal.name}
         with open(cfg_path, "w") as file:
             yaml.safe_dump({_SECTION: section}, file)
+
+
+def installed_release() -> tuple[int, ...] | None:
+    """Return the first two numbers of the release of NVIDIA's package, if that is installed."""
+    from importlib import metadata  # imported late, since most ranks never ask
+
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version("nvidia-resiliency-ext"))[:2]))
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _read_section(path: str | os.PathLike[str]) -> dict[str, Any] | None:
