@@ -5,7 +5,10 @@ import json
 import re
 import threading
 
-from support.harness import RESCUE_ONLY, ROOT
+import pytest
+
+from support.charts import chart_in
+from support.harness import DISK_ONLY, RESCUE_ONLY, ROOT
 
 
 def test_a_trainer_that_is_killed_frozen_hung_and_stopped_ends_as_one_that_is_left_alone(job):
@@ -109,3 +112,31 @@ def test_a_restart_asks_the_hub_only_for_what_the_cache_has_lost_and_after_train
     after_marks = re.findall(r"/mark/(\w+)(.*?)(?=/mark/|$)", " ".join(hub.paths))
     assert {when: "me/it" in asked for when, asked in after_marks} == {"0": True, "1": False, "2": True, "end": True}
     assert [each["step"] for each in job.events("resumed")] == [1, 2]
+
+
+WITH_TENSORBOARD = """
+import os, time
+from transformers.integrations import integration_utils
+from support.hf_trainings import EVALUATES, make_trainer, strike_once
+
+integration_utils.default_logdir = lambda: f"runs/{time.time_ns()}"  # its own names differ only by the second
+options = EVALUATES | {"report_to": "tensorboard", "logging_steps": 1, "num_train_epochs": 4}
+trainer = make_trainer("out", lambda *at: strike_once("it", *at), **options)
+trainer.train()
+trainer = make_trainer("clean", **options)
+type(trainer).train.__wrapped__(trainer)
+"""
+
+
+@pytest.mark.long
+def test_tensorboard_has_one_run_with_each_point_once(job):
+    """The faults come before the first step, between a step's log and its evaluation, and after steps that are lost."""
+    faults = {"0 it update 1": "SIGKILL", "0 it evaluation 2": "SIGKILL", "0 it step 4": "SIGTERM"}
+    job.env |= {"FAULTS": json.dumps(faults | {"0 it step 9": "SIGKILL"}), "PYTHONPATH": str(ROOT / "tests")}
+    command = "--rdzv-id", 1, job.write("train.py", WITH_TENSORBOARD)
+    job.start("--ft-snapshot-budget", 100, *command, ranks=1).finish(75)
+    job.start(*DISK_ONLY, *command, ranks=1).finish()
+    assert len({each["step"] for each in job.events("resumed")}) == 1
+    (run,) = job.folder.glob("out/runs/*")
+    assert chart_in(run) == chart_in(max(job.folder.glob("clean/runs/*")))
+    assert [step for tag, step, _ in chart_in(run) if tag == "train/loss"] == [*range(1, 13)]

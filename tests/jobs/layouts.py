@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.parallel import DistributedDataParallel
 
 import ft_worker as ft
-from ft_supervisor.ctl.checkpoints import export
+from ft_supervisor.ctl.export import export
 
 dist.init_process_group("gloo")
 rank, cpu = dist.get_rank(), torch.device("cpu")

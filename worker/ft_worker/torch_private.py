@@ -370,6 +370,16 @@ def has_stock_state(module: torch.nn.Module) -> bool:
     return is_stock and not (module._state_dict_hooks or module._state_dict_pre_hooks)
 
 
+@contextlib.contextmanager
+def saving_with(module: torch.nn.Module, save: Callable[[dict[str, torch.Tensor], str, bool], None]) -> Iterator[None]:
+    """In this scope, `save` adds the module's own entries to a state dict. It gets that, the prefix and `keep_vars`."""
+    vars(module)["_save_to_state_dict"] = save
+    try:
+        yield
+    finally:
+        del vars(module)["_save_to_state_dict"]
+
+
 def has_stock_loading(model: torch.nn.Module) -> bool:
     """Say whether its `load_state_dict` runs only torch's own code."""
     code: list[object] = [model.load_state_dict]

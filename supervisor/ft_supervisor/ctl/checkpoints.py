@@ -1,16 +1,13 @@
-"""`ftctl checkpoints` and `ftctl export`. They only read checkpoints, so they are safe beside a live job."""
+"""`ftctl checkpoints`. It only reads checkpoints, so it is safe beside a live job."""
 
 import json
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 from rich import filesize
 from rich.table import Table
 
-from ft_supervisor.config import values
 from ft_supervisor.ctl import checkpoint_folders
 from ft_supervisor.terminal import console_for, one_line
 from ft_supervisor.text import clock
@@ -76,52 +73,3 @@ def _table(rows: list[_Row], good_state: str, name_of: Callable[[Path], str]) ->
         state = f"unusable: {row.problem}" if row.problem else good_state + ", kept for good" * bool(row.is_permanent)
         table.add_row(name_of(Path(row.path)), *facts, state, style="red" if row.problem else None)
     return table
-
-
-def export(
-    path: Path, file: Path, only: str | None, best: Literal["min", "max"] | None, rank: int | None = None
-) -> int:
-    """Write a checkpoint as one plain file. Unless all of it can be written, raise CheckpointError and leave `file`."""
-    if file.suffix not in (".pt", ".pth", ".safetensors"):
-        raise CheckpointError(f"{file} must end in .pt or .safetensors")
-    if not file.absolute().parent.is_dir():
-        raise CheckpointError(f"there is no folder {file.parent}")
-    import torch
-
-    from ft_worker import load_checkpoint
-
-    whole = load_checkpoint(checkpoint_folders.newest(path), best=best, rank=rank)
-    if only is not None and only not in whole:
-        hint = f"; did you mean {values.nearest(only, whole)}?" if whole else ""
-        raise CheckpointError(f"the checkpoint has no state {only!r}{hint}")
-    state = whole if only is None else whole[only]
-    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
-    try:
-        if file.suffix == ".safetensors":
-            from safetensors.torch import save_file
-
-            tensors, seen = {}, set()
-            for key, each in _leaves(state):
-                if isinstance(each, torch.Tensor):
-                    dense = each.to_dense().contiguous()
-                    tensors[key] = dense.clone() if dense.data_ptr() in seen else dense  # it refuses tied weights
-                    seen.add(dense.data_ptr())
-            save_file(tensors, partial, metadata={"format": "pt"})
-        else:
-            torch.save(state, partial)
-        with open(partial, "rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(file)
-    except Exception as error:  # safetensors and torch each have their own exception for a full disk
-        raise CheckpointError(f"cannot write {file}: {' '.join(str(error).split())}") from error
-    finally:
-        partial.unlink(missing_ok=True)
-    return 0
-
-
-def _leaves(value: object, prefix: str = "") -> Iterator[tuple[str, object]]:
-    if isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, f"{prefix}{key}.")
-    else:
-        yield prefix.removesuffix("."), value

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ft_supervisor.control.actions import Failed
-from ft_supervisor.ctl import checkpoints, doctor, drill, live, report, selftest, store
+from ft_supervisor.ctl import checkpoints, doctor, drill, export, live, report, selftest, store
 from ft_supervisor.errors import BadInput
 from ft_supervisor.terminal import one_line
 from ft_worker.errors import CheckpointError
@@ -115,10 +115,10 @@ def _parser() -> argparse.ArgumentParser:
         parser.add_argument("path", type=Path, help="a checkpoint, a folder of them, or a run's id or log folder")
         _add_json(parser, "print a JSON list")
 
-    meaning = "write a checkpoint as one file, for torch.load or, with its tensors only, for safetensors"
-    parser = add("export", checkpoints.export, meaning)
+    meaning = "write a checkpoint as one file, for torch.load or safetensors, or as a folder for from_pretrained"
+    parser = add("export", export.export, meaning)
     parser.add_argument("path", type=Path, help="a checkpoint. Or a folder or a run, for its newest valid one")
-    parser.add_argument("file", type=Path, help="ends in .pt or .safetensors")
+    parser.add_argument("target", type=Path, help="a .pt or .safetensors file, or a new folder for a Trainer's model")
     parser.add_argument("--only", metavar="NAME", help="one entry of Run's state, such as model")
     parser.add_argument("--best", choices=["min", "max"], help="take the checkpoint with this metric instead")
     parser.add_argument("--rank", type=int, metavar="N", help="take this rank's part, such as a stage of a pipeline")

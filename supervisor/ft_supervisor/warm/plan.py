@@ -20,7 +20,11 @@ from ft_worker.startup import script
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 _WITH_TORCH = ("torch", "torchmetrics", *_LIGHTNING, "accelerate", "peft")
-_KNOWN_LIBRARIES = {*_WITH_TORCH, "numpy", "transformers", "datasets", "wandb", "hydra", "omegaconf", "ft_worker"}
+_KNOWN_LIBRARIES = {
+    *(*_WITH_TORCH, "numpy", "transformers", "trl", "datasets"),
+    *("wandb", "hydra", "omegaconf", "ft_worker"),
+}
+_TRAINER = re.compile(r"(transformers|trl)\.[\w.]*Trainer")
 _COMPILES = re.compile(r"torch[._-]compile\b|(?:model|net|module)\.compile\(")
 # The beginnings of variables that torch reads when it uses them, and never while it is imported.
 READ_ON_USE = (
@@ -49,12 +53,13 @@ def make_plan(spec: JobSpec, python_path: str) -> Plan:
     if program.kind == "run_path":
         reader.add_import("torch.distributed.elastic.multiprocessing.errors")
     (reader.read_module if program.kind == "module" else reader.read_script)(program.target)
-    with_torch = [each for each in (*_WITH_TORCH, "transformers.Trainer", "ft_worker.Run") if each in reader.imports]
+    trainers = list(filter(_TRAINER.fullmatch, reader.imports))
+    with_torch = [each for each in (*_WITH_TORCH, *trainers, "ft_worker.Run") if each in reader.imports]
     # After torch, a variable with a computed name can matter to its further modules only if it is one of torch's own.
     is_torch_first = any(ANYTHING not in reader.changes_before(each) for each in with_torch)
     spelled = re.findall(r"\b(?:PY)?TORCH\w+", configuration + text_of(reader.files)) if is_torch_first else None
     unasked = [*torch_private.LAZY_MODULES] if with_torch or "transformers" in reader.imports else []
-    unasked += ["ft_worker.Run"] if {*_LIGHTNING, "transformers.Trainer"} & {*with_torch} else []  # for our adapters
+    unasked += ["ft_worker.Run"] if {*_LIGHTNING, *trainers} & {*with_torch} else []  # for our adapters
     if unasked and spec.settings.compile_once and _may_preload_compiler(configuration + text_of(reader.files)):
         unasked += torch_private.COMPILER_MODULES
     missing = [name for name in named if not ((found := reader.find(top_of(name))) and is_library(found))]

@@ -27,7 +27,7 @@ _LOGGING, _MAIN = "<logging>", "<main>"
 _MOST_BYTES = 1_000_000  # of source, after which a module is read in full only if it may change something
 _MAY_CHANGE = re.compile(rb"environ(\[.*\] *\+?=[^=]| *\|=| as |\n|\.(update|setdefault|pop))|putenv|sys\.path|dotenv")
 _IMPORT_LINE = re.compile(rb"\n((?:from [\w.]+ )?import (?:\([^)]*\)|[\w., *]+))")
-_LAZY_PACKAGES = ("transformers", "ft_worker")  # reading an attribute of theirs is an import
+_LAZY_PACKAGES = ("transformers", "trl", "ft_worker")  # reading an attribute of theirs is an import
 _CHANGED_BY_CALL = dict.fromkeys(("seed", "set_seed", "seed_everything"), SEED)
 _CHANGED_BY_CALL |= dict.fromkeys(("setup_root", "autosetup", "addsitedir"), ANYTHING)
 _HARMLESS_CALLS = {"getLogger", "filterwarnings", "simplefilter", "getenv", "TypeVar", "namedtuple", "field"}

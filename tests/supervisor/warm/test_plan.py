@@ -26,7 +26,7 @@ def plan(tmp_path, monkeypatch):
     site = str(tmp_path / "site-packages")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(site)
-    for library in ("lib", "lightning", "transformers", "datasets", "peft", "wandb"):
+    for library in ("lib", "lightning", "transformers", "datasets", "peft", "trl", "wandb"):
         write(f"site-packages/{library}/__init__.py", "")
     write("quiet.py", "name = 1\nif __name__ == '__main__':\n    main()")
     write("busy.py", "def set_up(): pass\nset_up()")
@@ -283,3 +283,9 @@ def test_reading_imports_nothing_and_survives_source_that_does_not_compile(plan)
 )
 def test_inductor_is_preloaded_for_a_script_that_compiles(plan, line, flags, is_preloaded):
     assert ("torch._inductor.compile_fx" in plan(f"import re, torch\n{line}", *flags, "train.py")) == is_preloaded
+
+
+@pytest.mark.parametrize("use", ["from trl import SFTTrainer", "import trl\ntrl.SFTTrainer()"])
+def test_trls_trainer_is_preloaded_with_the_adapter(plan, use):
+    imports = plan(f"print()\n{use}")
+    assert all(is_plain(imports[name]) for name in ("trl.SFTTrainer", "torch._dynamo", "ft_worker.Run"))

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves
 
 import ft_worker as ft
@@ -24,7 +25,9 @@ from ft_worker.errors import CheckpointError
 from ft_worker.protocol import client
 from ft_worker.state import tree
 from ft_worker.training.coordinator import stop_signals
+from support.charts import chart_in
 from support.disks import bytes_added
+from support.ftctl import ftctl
 from support.harness import DATA
 
 pytestmark = pytest.mark.slow
@@ -376,3 +379,167 @@ def test_a_long_log_history_comes_back_whatever_a_callback_does_to_its_end():
         _LogHistory(trainer_with(back := [])).load_state_dict(tree.from_text(text))
         assert back == entries
     assert len(text) < 40 * len(entries)
+
+
+def llama(**options):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, **options))
+
+
+def mixtral():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    return MixtralForCausalLM(MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_local_experts=2))
+
+
+def with_own_head():
+    model = llama()
+
+    class Own(type(model)):
+        def __init__(self, config):
+            super().__init__(config)
+            self.lm_head = torch.nn.Sequential(torch.nn.Linear(8, 32))
+            self.post_init()
+
+    return Own(model.config)
+
+
+def pretrained(**options):
+    llama(**options).save_pretrained("base")
+    return type(llama()).from_pretrained("base")
+
+
+def with_lora(model, **options):
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], **options))
+
+
+def with_more_tokens_and_a_thawed_norm():
+    (model := pretrained()).resize_token_embeddings(40)
+    (model := with_lora(model)).get_base_model().model.norm.requires_grad_()
+    return model
+
+
+def with_soft_prompt():
+    import peft
+
+    return peft.get_peft_model(pretrained(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+
+def with_added_adapter():
+    import peft
+
+    (model := pretrained()).add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    return model
+
+
+EXPORTED = {
+    "tied weights": lambda: llama(tie_word_embeddings=True).bfloat16(),
+    "LoRA and a head": lambda: with_lora(pretrained(), modules_to_save=["lm_head"], task_type="CAUSAL_LM"),
+    "experts that are fused and renamed": mixtral,
+    "the script's own class": with_own_head,
+    "LoRA and tied tokens": lambda: with_lora(pretrained(tie_word_embeddings=True), trainable_token_indices=[1, 2]),
+    "LoRA and changes to the base": with_more_tokens_and_a_thawed_norm,
+    "a soft prompt": with_soft_prompt,
+    "add_adapter": with_added_adapter,
+}
+
+
+def stopped_with(hf, folder, make_model, **options):
+    """Return the live model, as it is after a stop."""
+    models = []
+
+    def train(trainer):
+        models.append(make_model())
+        callbacks = [trainer.pop_callback(hf.Striker)]
+        return hf.Trainer(models[0], trainer.args, train_dataset=hf.Texts(10), callbacks=callbacks, **options).train()
+
+    assert attempt(hf, folder / "out", ("step", 3), train) is None
+    return models[0].eval()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.long] * (at > 1)) for at, each in enumerate(EXPORTED)]
+)
+def test_an_exported_folder_loads_as_the_live_model(hf, tmp_path, monkeypatch, name):
+    import peft
+    import tokenizers
+    import transformers
+
+    monkeypatch.chdir(tmp_path)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1}, "?"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    live = stopped_with(hf, tmp_path, EXPORTED[name], processing_class=tokenizer, data_collator=hf.Masker())
+    umask = os.umask(0o027)
+    try:
+        ftctl("export", "transformers", "model-1.5")
+        ftctl("export", "transformers", "all.safetensors")
+    finally:
+        os.umask(umask)
+    if os.path.exists("base"):
+        (base := type(llama()).from_pretrained("base")).resize_token_embeddings(live.config.vocab_size)
+        loaded = peft.PeftModel.from_pretrained(base, "model-1.5")
+    else:
+        loaded = type(live).from_pretrained("model-1.5")
+    assert torch.equal(loaded.eval()(hf.ROWS).logits, live(hf.ROWS).logits)
+    assert transformers.AutoTokenizer.from_pretrained("model-1.5")("a").input_ids == [1]
+    written = [*tmp_path.glob("model-1.5/*"), tmp_path / "all.safetensors"]
+    assert {each.stat().st_mode & 0o777 for each in written} == {0o640}
+
+    live.save_pretrained("own")
+    ours, theirs = (load_file(next(tmp_path.glob(f"{each}/*.safetensors"))).keys() for each in ("model-1.5", "own"))
+    assert {*ours} - {*theirs} == ({"base_model.model.model.norm.weight"} if "changes" in name else set())
+    assert {*theirs} <= {*ours}
+    assert "is there already" in ftctl("export", "transformers", "own", exit_code=2).stderr
+
+
+def test_a_model_that_no_library_can_load_trains_and_is_exported_only_as_a_file(hf, tmp_path):
+    class Plain(torch.nn.Embedding):
+        def forward(self, input_ids, labels):
+            return {"loss": super().forward(input_ids).sum()}
+
+    stopped_with(hf, tmp_path, lambda: Plain(32, 2))
+    assert "Plain is neither" in ftctl("export", tmp_path / "transformers", tmp_path / "it", exit_code=2).stderr
+    assert not (tmp_path / "it").exists()
+    ftctl("export", tmp_path / "transformers", tmp_path / "it.pt")
+
+
+@pytest.mark.parametrize("cause", ["vLLM", "quantized"])
+def test_a_training_with_state_that_cannot_be_reached_says_so(hf, tmp_path, capsys, cause):
+    def train(trainer):
+        trainer.args.use_vllm, trainer.model.is_quantized = cause == "vLLM", cause == "quantized"
+        return trainer.train()
+
+    attempt(hf, tmp_path / "out", script=train, max_steps=1)
+    assert cause in capsys.readouterr().err
+    assert not list(tmp_path.rglob("step-*"))
+
+
+def test_a_resumed_training_goes_on_in_its_tensorboard_log_and_leaves_another_alone(hf, tmp_path, monkeypatch):
+    from torch.utils.tensorboard import SummaryWriter
+
+    def logging_in(name, *stop, run=attempt):
+        monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(tmp_path / name))
+        return run(hf, tmp_path, *stop, **EACH_EPOCH, report_to="tensorboard")
+
+    def end_epoch_and_fail(trainer, *arguments, **options):
+        original(trainer, *arguments, **options)
+        raise InterruptedError
+
+    logging_in("clean log", run=left_alone)
+    logging_in("first", ("step", 3))
+    original = hf.Trainer.evaluate
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(hf.Trainer, "evaluate", end_epoch_and_fail)
+        logging_in("second")
+    with SummaryWriter(tmp_path / "first") as other:
+        other.add_scalar("other", 1, 99)
+    logging_in("third")
+    logging_in("after the end")
+    assert [each for each in chart_in(tmp_path / "first") if each[0] != "other"] == chart_in(tmp_path / "clean log")
+    assert ("other", 99, 1) in chart_in(tmp_path / "first")
+    assert {each.parent.name for each in tmp_path.glob("*/events.*")} == {"first", "clean log"}

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import ft_worker as ft
-from ft_supervisor.ctl.checkpoints import export
+from ft_supervisor.ctl.export import export
 from ft_worker.state.stateful import OptimizerStateful
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import pickle
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
@@ -35,6 +35,11 @@ def load_checkpoint(
     lowest or highest metric. Tensors are whole and on the CPU. Where ranks differed, as BatchNorm's buffers do, the
     values are those of `rank`, or of rank 0. Where each had its own part of a model, `rank` is needed.
     """
+    return open_checkpoint(path, best).read_state(rank)
+
+
+def open_checkpoint(path: str | os.PathLike[str], best: Literal["min", "max"] | None) -> "CheckpointReader":
+    """Verify the checkpoint that `load_checkpoint` describes."""
     if best not in (None, "min", "max"):
         raise ValueError(f'best is {best!r}, and must be "min" or "max"')
     damage, found = [], folder.locate(Path(path))
@@ -47,8 +52,8 @@ def load_checkpoint(
             damage.append(f"{checkpoint} is damaged: {error}")
             continue
         for line in damage:
-            warnings.warn(f"{line}. Reading {checkpoint.name} instead.", stacklevel=2)
-        return CheckpointReader(checkpoint, manifest.world_size).read_state(rank)
+            warnings.warn(f"{line}. Reading {checkpoint.name} instead.", stacklevel=3)
+        return CheckpointReader(checkpoint, manifest.world_size)
     raise CheckpointError("; ".join(damage) or f"{path} holds no checkpoint{' with a metric' * bool(best)}")
 
 
@@ -59,7 +64,8 @@ class CheckpointReader:
         self.path, self.world_size = path, world_size
         self._files = archives.Files(path)
 
-    def read_state(self, rank: int | None) -> dict[str, StateDict]:
+    def read_state(self, rank: int | None, keys: Container[str] | None = None) -> dict[str, StateDict]:
+        """If `keys` are given, None stands for every other tensor."""
         ranks = f"from 0 to {self.world_size - 1}"
         if rank is None and (key := self._weight_of_another_rank()):
             raise CheckpointError(
@@ -72,7 +78,8 @@ class CheckpointReader:
         outline = json.loads((own := self.read_rank_file(rank or 0))["state"])
         saved = restore.saved_tensors(self, own, tree.specs_in(outline))
         with contextlib.closing(self):
-            state: dict[str, StateDict] = tree.join(outline, lambda spec: saved[spec["key"]].read())
+            tensors = {key: each.read() for key, each in saved.items() if keys is None or key in keys}
+        state: dict[str, StateDict] = tree.join(outline, lambda spec: tensors.get(spec["key"]))
         if isinstance(about := state.get("about"), dict) and {"model", "numbers"} <= about.keys():
             about.pop("command", None)  # an adapter stored it in format 2, and its arguments may hold secrets
         return state

@@ -64,7 +64,7 @@ class Replicas:
 
     def digests(self) -> list[str]:
         """Return a digest that every element of the parameters enters, and one of the optimizer state."""
-        return [_digest(self._parameters), _digest(list(self._optimizer_state()))]
+        return [digest_of(self._parameters), digest_of(list(self._optimizer_state()))]
 
     def trust_only(self, parameters: bool, optimizer_state: bool) -> bool:
         """Stop treating as replicas what the digests show to differ. Return whether that changes anything."""
@@ -226,7 +226,8 @@ def _piece(tensor: torch.Tensor, cut: slice | int) -> torch.Tensor:
     return tensor.detach()[cut] if isinstance(cut, slice) else torch_private.local_shards(tensor)[cut]
 
 
-def _digest(tensors: list[torch.Tensor]) -> str:
+def digest_of(tensors: list[torch.Tensor]) -> str:
+    """Every element enters it, and it is the same on any device."""
     digest, is_small = xxhash.xxh3_128(), sum(each.numel() for each in tensors) < _ALL_BELOW
     for tensor in tensors:
         flat = tensor.detach().reshape(-1)

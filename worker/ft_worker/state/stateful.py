@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
@@ -140,6 +141,24 @@ class _Zero(OptimizerStateful):
             group.update(settings)
 
 
+class _Paged(OptimizerStateful):
+    """One of bitsandbytes' paged optimizers. Its own loading moves all state to the GPU, which may have no room."""
+
+    def _load_own(self, state: StateDict, may_cast: bool) -> None:
+        optimizer, number = self.owner, itertools.count()
+        optimizer.check_overrides()
+        for group_index, group in enumerate(optimizer.param_groups):
+            for index, parameter in enumerate(group["params"]):
+                if state["state"].get(next(number)) and not optimizer.state.get(parameter):
+                    optimizer.init_state(group, parameter, group_index, index)
+        paged = dict(optimizer.state)
+        optimizer.load_state_dict(state, move_to_device=False)
+        for parameter, entries in optimizer.state.items():
+            for key, own in paged.get(parameter, {}).items():
+                if isinstance(own, torch.Tensor) and key in entries and own.dtype == entries[key].dtype:
+                    entries[key] = own.copy_(entries[key])
+
+
 class _Fsdp1(Stateful):
     """FSDP1 keeps flat shards that mean nothing to another number of ranks. These are shards of each parameter."""
 
@@ -230,6 +249,8 @@ def _part(name: str, owner: object, fsdp1_models: list[torch.nn.Module], named: 
             return Fsdp1Optimizer(owner, model)
     if is_instance(owner, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         return _Zero(owner)
+    if is_instance(owner, "bitsandbytes.optim.optimizer", "Optimizer8bit") and vars(owner)["is_paged"]:
+        return _Paged(owner)
     if isinstance(owner, torch.optim.Optimizer):
         return OptimizerStateful(owner)
     if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):

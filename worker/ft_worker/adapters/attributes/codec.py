@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ft_worker.adapters import quantized
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.attributes.origins import Origins, device_of
 from ft_worker.adapters.attributes.plain import inventory_of
@@ -112,7 +113,7 @@ class Encoder:
 
     def _state_of(self, value: Any) -> Any:
         try:
-            state = value.state_dict()
+            state = quantized.without_weights(value).state_dict()
             self.elements += sum(each.numel() for each in serialize(state)[1])
         except (CheckpointError, *kinds.STATE_ERRORS):
             raise Unsaveable(type(value)) from None
@@ -221,12 +222,12 @@ class Decoder:
             case ("stateful", path, state):
                 self._made[path] = owner = _found(self._origins.objects.get(path))
                 self._origins.written.add(path)
-                owner.load_state_dict(state)
+                quantized.without_weights(owner).load_state_dict(state)
                 return owner
             case ("copy", label, path, device, modes, state):
                 own = self._origins.objects.get(label)
                 self._made[label] = module = _found(self._origins.copy_of(path, device) if own is None else own)
-                module.load_state_dict(state)
+                quantized.without_weights(module).load_state_dict(state)
                 Modes(module).load_state_dict(modes)
                 return module
             case ("generator", label, kind, state):

@@ -20,6 +20,7 @@ import torch
 import xxhash
 
 from ft_worker import torch_private
+from ft_worker.adapters import quantized
 from ft_worker.adapters.attributes import kinds
 from ft_worker.adapters.implicit_state import is_generator
 from ft_worker.errors import CheckpointError
@@ -170,7 +171,8 @@ class Origins:
             sample = value if is_small else value.flat[np.linspace(0, value.size - 1, _SMALL, dtype=np.int64)]
             return xxhash.xxh3_64_intdigest(np.ascontiguousarray(sample).reshape(-1).view(np.uint8).data)
         try:
-            return _fingerprint_of_saveable(value if isinstance(value, torch.Tensor) else value.state_dict())
+            state = value if isinstance(value, torch.Tensor) else quantized.without_weights(value).state_dict()
+            return _fingerprint_of_saveable(state)
         except Exception:  # a `state_dict` that the script never calls itself may fail in any way
             return None
 

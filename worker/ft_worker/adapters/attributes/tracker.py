@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ft_worker.adapters import quantized
 from ft_worker.adapters.attributes import changes, kinds
 from ft_worker.adapters.attributes.changes import AttributeTable, Submodules, UntouchedTables
 from ft_worker.adapters.attributes.codec import KEEP_CURRENT, Decoder, Encoder, MissingObject, Unsaveable
@@ -77,6 +78,7 @@ class AttributeTracker:
         for path, module in changes.layers_of(model):
             own = f"{name}.{path}" if path else name
             views = [key for key, value in vars(module).items() if is_flat and isinstance(value, torch.Tensor)]
+            views += quantized.CACHES * quantized.is_layer(module)
             self.add(own, module, has_own_state=has_own_state and not path, ignored=views, also=named if path else ())
             if not has_own_state:
                 self._submodules.add(own, module)

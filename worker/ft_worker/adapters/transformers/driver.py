@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import distributed
-from ft_worker.adapters import patching
+from ft_worker.adapters import patching, quantized
 from ft_worker.adapters.auto_session import AutoSession, Driver, Fit
-from ft_worker.adapters.transformers import hub_cache, private
+from ft_worker.adapters.transformers import hub_cache, pretrained, private, tensorboard, trl
 from ft_worker.adapters.transformers.loops import TrainerLoops
 from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
 from ft_worker.adapters.transformers.private import Call, Epoch, StepMetrics
@@ -67,11 +67,9 @@ class TrainerDriver(Driver[TrainerLoops]):
     def problem(self) -> str:
         if (name := type(unwrapped(self._trainer.optimizer)).__name__) in _UNSAVEABLE_OPTIMIZERS:
             return f"{name} does not give its state"
-        if getattr(self._trainer.model, "is_quantized", False):
-            return "the model is quantized"
         if any(isinstance(each, DTensor) for each in self._trainer.model.parameters()):
             return "the model is sharded"
-        return ""
+        return quantized.problem(self._trainer.model) or trl.problem(self._trainer)
 
     def state(self, on_unsaved: Callable[[str], None]) -> TrainingState:
         self._state, self._structure = TrainingState(self._trainer, on_unsaved), self._structure_now()
@@ -83,9 +81,13 @@ class TrainerDriver(Driver[TrainerLoops]):
         base = next(each for each in type(arguments).__mro__ if each.__module__.startswith("transformers."))
         added = {each.name for each in dataclasses.fields(arguments)} - {each.name for each in dataclasses.fields(base)}
         settings = {name: getattr(arguments, name, None) for name in (*_HYPERPARAMETERS, *sorted(added))}
-        return [self._trainer.lr_scheduler], [self._trainer.train_dataset], settings
+        model = unwrapped(self._trainer.model)
+        unsaved = {"the digest of the quantized weights": quantized.digest(model), **trl.digests(self._trainer)}
+        adapters = {"peft_config": getattr(model, "peft_config", {})}
+        return [self._trainer.lr_scheduler], [self._trainer.train_dataset], unsaved | settings | adapters
 
     def loops(self, session: Session[Any]) -> TrainerLoops:
+        self._folder, self._check = session.folder, session.check
         return TrainerLoops(session, self._trainer, session.check, self._state.attributes)
 
     def ddp_modules(self) -> list[DistributedDataParallel]:
@@ -169,6 +171,9 @@ class TrainerDriver(Driver[TrainerLoops]):
         self._undo.enter_context(self._session)
         if loops := self._session.loops:
             hub_cache.on_training_begun()
+            if distributed.rank() == 0:
+                pretrained.keep(self._trainer, self._folder, is_restart=self._check.saved == self._check.identity)
+                tensorboard.continue_log(self._trainer, self._folder, loops.is_undone if loops.is_resuming else None)
             loops.begin_training()
             if loops.is_resuming:  # Trainer must not skip or load anything in a later epoch
                 self._has_resumed, self._start = True, (-1, 0)

@@ -6,6 +6,7 @@ the loss and the batch that was read ahead. A resumed training starts like a new
 `on_epoch_begin`, and is put back to the saved state when its loop begins to iterate.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,6 +43,12 @@ class TrainerLoops(Loops):
         """None if the training had finished."""
         return None if self.position.stage == _FINISHED else self.position.epoch
 
+    def is_undone(self, event: Any) -> bool:
+        """Whether a logger's event came after the state that resumes. Older releases did not save the time."""
+        if "time" in self._own:
+            return bool(event.wall_time > self._own["time"])
+        return bool(event.step > self._trainer.state.global_step)
+
     def resume(self, progress: Progress) -> None:
         super().resume(progress)
         self._own = saved = progress["transformers"]
@@ -71,6 +78,7 @@ class TrainerLoops(Loops):
             "layout": self._batching,
             "max_steps": trainer.state.max_steps,
             "output": self.output,
+            "time": time.time(),
         }
         return super().progress_at(position) | {"transformers": own}
 

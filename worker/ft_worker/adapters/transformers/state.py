@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from ft_worker.adapters import quantized
 from ft_worker.adapters.attributes.changes import model_state_members
 from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.extra_state import FitState, StateFilter, describe
 from ft_worker.adapters.implicit_state import Modes, restore_generator
-from ft_worker.adapters.transformers import private
+from ft_worker.adapters.transformers import private, trl
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
@@ -41,7 +42,8 @@ class TrainingState(FitState):
         super().__init__(
             {
                 "attributes": script_attributes,
-                "model": model,
+                "model": quantized.without_weights(model),
+                **({"repacked": quantized.RepackedWeights(model)} if quantized.layers_of(model) else {}),
                 "optimizer": optimizer,
                 "trainer": _TrainerParts(trainer, self.attributes),
                 "log": _LogHistory(trainer),
@@ -155,7 +157,7 @@ class _ScriptAttributes(Stateful):
         attributes = AttributeTracker([each for each in elsewhere if each[1] is not None], on_unsaved)
         super().__init__(attributes)
         attributes.add_model("model", model)
-        attributes.add("trainer", trainer, ignored=private.stock_attributes())
+        attributes.add("trainer", trainer, ignored=private.stock_attributes() | trl.unsaved_attributes(trainer))
         for name, each in list(self._owners.items())[1:]:
             # Trainer may have loaded these from a checkpoint, and from a later one in a later attempt.
             always = each.state().get("attributes", ()) if isinstance(each, exportable) else ()
