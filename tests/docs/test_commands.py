@@ -31,6 +31,7 @@ NOT_RUN = {
     "docker build -f deploy/Dockerfile -t ft-train .": ("needs a container engine", "deploy/test_files.py"),
     "kubectl apply -f deploy/kubernetes/job.yaml": ("needs a cluster", "e2e/test_deploy.py"),
     "sbatch deploy/slurm/plain.sbatch train.py": ("needs a Slurm with GPUs", "e2e/test_slurm.py"),
+    "wandb sync wandb/offline-run-*": ("is run there", "e2e/test_wandb_online.py"),
     "ftctl selftest": ("is run there", "e2e/test_selftest.py"),
     "ftctl selftest --only ddp --ft-rescue on --ft-snapshot-budget 0": ("is run there", "e2e/test_selftest.py"),
     "srun --nodes 2 --ntasks-per-node 1 --gpus-per-node 8 ftctl selftest --folder $SCRATCH": (

@@ -59,7 +59,7 @@ def ids(job, kind, **fields):
 
 
 @pytest.mark.real_template
-def test_a_warm_restart_and_a_rerun_continue_each_ranks_run_and_another_run_id_does_not(job):
+def test_a_warm_restart_continues_each_ranks_run_and_a_finished_script_that_runs_again_does_not(job):
     script = job.write("train.py", ONE_RUN_FOR_EACH_RANK)
     job.start("--max-restarts", 10, "--ft-run-id", "first", script).wait_for_note("run", 2)
     services = [each for each, name in ask_each(job.processes(), psutil.Process.name).items() if name == "wandb-core"]
@@ -76,11 +76,10 @@ def test_a_warm_restart_and_a_rerun_continue_each_ranks_run_and_another_run_id_d
     assert [len(set(ids(job, "run", rank=rank))) for rank in (0, 1)] == [1, 1]
     assert len(list(job.folder.glob("output/*"))) == 2
 
-    for run_id in ("first", "second"):
-        job.start("--ft-run-id", run_id, script, ranks=1).finish()
-    first, _, rerun, other = ids(job, "run", rank=0)
-    assert first == rerun != other
-    assert len(list(job.folder.glob(f"wandb/offline-run-*-{first}*"))) == 3
+    job.start("--ft-run-id", "first", script, ranks=1).finish()
+    first, _, rerun = ids(job, "run", rank=0)
+    assert first != rerun
+    assert len(list(job.folder.glob(f"wandb/offline-run-*-{first}*"))) == 2
 
 
 def test_separate_runs_stay_separate_and_the_users_choice_stands(job):
@@ -93,7 +92,7 @@ def test_separate_runs_stay_separate_and_the_users_choice_stands(job):
     for kind in ("argument", "settings", "dict", "variable"):
         assert ids(job, kind) == [f"{kind}0", f"{kind}1"]
     for kind in ("never", "never by variable", "sweep"):
-        assert len(set(ids(job, kind))) == 2
+        assert ids(job, kind) == ids(job, kind)[:1] * 2
 
 
 def test_a_launch_that_only_reuses_the_run_id_begins_a_run_of_its_own(job):

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from pathlib import Path
 
 
@@ -20,3 +21,4 @@ class Session(Protocol):
 
 
 session: Session | None = None
+divergence_listeners: "list[Callable[[], None]]" = []  # called before a restart that goes back to a finite state

@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from ft_supervisor.agent import wandb_services
 from ft_supervisor.agent.graceful_stop import StopDeadline, stop_ranks
 from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node
@@ -27,6 +28,7 @@ def end_ranks(attempt: Attempt, result: AttemptResult, node: Node) -> str | None
             _rescue(attempt, None, node)
     elif result.why in ("fault", "lost"):
         _recover(attempt, result, node)
+    wandb_services.let_finish(node)
     defect = kill(attempt, node)
     if result.give_up and result.fault and result.node == node.rdzv.this_node.id:
         culprit = result.fault.culprit

@@ -68,7 +68,7 @@ class Settings:
     """The libraries that get support with no edit to the script: any of [`hydra`](other-launchers.md#hydra),
     [`lightning`](lightning.md), [`nvidia`](from-nvidia.md),
     [`spawn`](launcher.md#scripts-that-spawn-their-own-ranks),
-    [`transformers`](huggingface.md) and [`wandb`](from-torchrun.md#wandb), or `none`."""
+    [`transformers`](huggingface.md) and [`wandb`](wandb.md), or `none`."""
     rank_termination_signal: Annotated[signal.Signals, values.signal_name, "SIGNAL"] = signal.SIGKILL
     """The signal that ends the ranks before a restart. After any but SIGKILL, they have `--shutdown-timeout` to
     exit."""

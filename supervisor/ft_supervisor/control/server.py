@@ -41,6 +41,7 @@ class ControlServer:
     def begin(self, attempt: Attempt) -> None:
         self.injector.begin(attempt)
         self._collector.begin(attempt)
+        attempt.stop_job = self._interrupt
 
     def _read(self, connection: socket.socket) -> None:
         def reply(answer: Answer) -> None:
@@ -81,8 +82,7 @@ class ControlServer:
                 rdzv.broadcast(request)
                 reply(Answer())
             case protocol.Stop():
-                self._name_the_stop(request)
-                rdzv.broadcast(request)  # before the stop itself, so that every node knows where that comes from
+                self._announce(request)
                 self._node.stop.request(signal.SIGUSR1)
                 reply(Answer())
             case protocol.Drain():
@@ -115,6 +115,16 @@ class ControlServer:
         for rank in self._node.group.living if self._node.group else ():
             if rank.number == 0 and rank.probe:
                 rank.probe.send({"kind": "save"})
+
+    def _interrupt(self, cause: str) -> None:
+        """Stop all nodes as for Ctrl-C, after which Slurm does not requeue the job."""
+        self._announce(protocol.Stop(cause))
+        self._node.rdzv.stop_job(signal.SIGINT)
+        self._node.stop.follow(signal.SIGINT)
+
+    def _announce(self, request: protocol.Stop) -> None:
+        self._name_the_stop(request)
+        self._node.rdzv.broadcast(request)  # before the stop itself, so that every node knows where that comes from
 
     def _name_the_stop(self, request: protocol.Stop) -> None:
         if not self._node.stop:

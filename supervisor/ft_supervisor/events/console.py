@@ -103,7 +103,7 @@ def describe(event: Event) -> tuple[int, str]:
             return WARNING, f"ranks will import {event.module} themselves: {event.reason}."
         case schema.StopRequested():
             source = f" to node {event.source}" * bool(event.source) if event.rank is None else f" to rank {event.rank}"
-            again = " Press Ctrl-C again to kill them." * (event.signal == "SIGINT")
+            again = " Press Ctrl-C again to kill them." * (event.signal == "SIGINT" and not event.command)
             cause = event.command or event.signal + source
             return INFO, f"{cause}: the ranks have {event.grace:g} s to save and stop.{again}"
         case schema.TimeLimit():

@@ -198,7 +198,7 @@ class StopRequested(Event, tag="stop_requested"):
     signal: str
     rank: int | None  # that got the signal, or null for a launcher
     grace: Seconds
-    command: str | None  # `ftctl stop` or the health command, if one of them made the request
+    command: str | None  # `ftctl stop`, the health command or wandb's Stop button, if one of them asked
     source: str = ""  # the node that got the request, if it is another one
 
 

@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -65,6 +66,7 @@ class Attempt:
         self.exclusion: str | None = None  # why a rank has asked that this node run no further attempt
         self.failed_at: float | None = None
         self.stop_signal: tuple[int, int] | None = None  # a signal that has come to a rank, and that rank
+        self.stop_job: Callable[[str], None] = lambda cause: None  # the control server's way to stop all nodes
         self.uses_run: bool = assignment.uses_run
         self.saved_step: int | None = previous.saved_step if previous else None
         self._node, self._injector, self._is_after_setup = node, injector, assignment.is_after_setup
@@ -191,6 +193,8 @@ class Attempt:
                 self.group.note_exit(message["pid"], message["status"])
             case "stop":
                 self._on_stop_signal(rank, message["signal"])
+            case "stop_job":
+                self.stop_job(message["cause"])
             case "no_restart" | "node_unhealthy" | "exclude_node":
                 self._on_give_up(message)
             case "began" | "resumed":

@@ -97,6 +97,10 @@ class RendezvousHandler:
     def request_stop(self, signal: int) -> None:
         self._submit((updates.LeaveJob if signal in LEAVING_SIGNALS else updates.StopJob)(self.this_node.id, signal))
 
+    def stop_job(self, signal: int) -> None:
+        """Stop all nodes, also as for a signal with which one node would only leave."""
+        self._submit(updates.StopJob(self.this_node.id, signal))
+
     def cordon(self, reason: str) -> None:
         """Have a spare replace this node at a step boundary, as soon as there is one."""
         self._submit(updates.CordonNode(self.this_node.id, reason))

@@ -76,6 +76,11 @@ class StopSignal(TypedDict):
     signal: int
 
 
+class StopJob(TypedDict):  # a person wants the whole job stopped, as with Ctrl-C
+    kind: Literal["stop_job"]
+    cause: str
+
+
 class GiveUp(TypedDict):
     # The job must not be restarted, this node must leave it at once, or it must be drained.
     kind: Literal["no_restart", "node_unhealthy", "exclude_node"]
@@ -411,7 +416,7 @@ SaveMessage = Saving | Duration | AdviseOnSave
 StartupMessage = SourceList | CheckSource | NameProcess | Propose
 BufferMessage = OpenBuffers | ReleaseBuffers | RegisterRanks | ListSnapshots | FetchSnapshot | PruneSnapshots
 FolderMessage = LockFolder | GetSnapshotSettings | Diverged | AwaitCompiled | BufferMessage
-ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | GiveUp | FaultDue
+ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | StopJob | GiveUp | FaultDue
 SetupMessage = SetupForked | SetupRepeated
 # All that the launcher receives.
 RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | SetupMessage | FolderMessage

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ft_worker import torch_private
+from ft_worker import active_session, torch_private
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
@@ -133,6 +133,8 @@ def divergence_error(count: int, step: int, problem: str) -> FloatingPointError 
     """`count` attempts have diverged, or 0 with no launcher. The error is an ordinary fault if the job may go back."""
     found = f"the state of step {step} is not finite: {problem}"
     if count == 1:
+        for listener in active_session.divergence_listeners:
+            listener()
         return FloatingPointError(f"{found}. The job goes back to its newest finite state, once")
     return CheckpointError(f"{found}{'. The job has gone back once already' * (count > 1)}. {_ADVICE}")
 

@@ -1,76 +1,28 @@
-"""Gives `wandb.init` the id of the run that an earlier attempt began, unless the user has chosen otherwise.
-
-A restarted script may skip the runs that it has completed, so the order of its calls says nothing. They are known by
-their arguments instead, and in doubt a call begins a new run: two runs can be shown together, but one cannot be split.
-"""
+"""Lets a script's first call of `wandb.init` choose its run, and gives that run to the same call in later attempts."""
 
 import contextlib
 import functools
-import hashlib
 import inspect
-import json
-import multiprocessing
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ft_worker.adapters import places, record_files
+from ft_worker import active_session
+from ft_worker.adapters import places
+from ft_worker.adapters.wandb import journal, records
+from ft_worker.adapters.wandb.arguments import Arguments
+from ft_worker.adapters.wandb.records import Call, Record
 from ft_worker.protocol import client, env_vars
 
-# wandb's settings, by the argument of `init` that sets them.
-_SETTINGS = {"id": "run_id", "name": "run_name", "group": "run_group", "job_type": "run_job_type"}
-_USER_CHOICES = ("id", "resume_from", "fork_from", "sweep_id", "launch")
-_ADDRESS = re.compile(" at 0x[0-9a-f]+")
+_ONLINE = ("online", "run")
+_IS_GONE = ("has not been initialized", "does not exist", "and deleted")  # in wandb's errors, which have no codes
 
 _paths: dict[str, str] = {}  # of the records of this process's runs, by id
+_checkpoints: dict[str, object] = {}  # the folder that each has in its record
 _continued: set[str] = set()
-
-
-@dataclass
-class Call:
-    """Each field is a digest, since a config may hold secrets."""
-
-    place: str  # the program, the process and the project
-    details: str  # the run's name, group, job type and config, and the program's arguments
-    floats: str  # those in the config
-
-
-@dataclass
-class Record:
-    id: str
-    call: Call
-    attempt: str  # the last one that used it
-    is_finished: bool = False
-    launch: str = ""
-
-
-def to_continue(records: list[Record], call: Call, attempt: str, is_restart: bool) -> Record | None:
-    found = [each for each in records if each.call == call]
-    latest = [each for each in records if each.attempt == records[-1].attempt]
-    # Names and folders often hold the time or a new uuid, so the only run of the last attempt need not match.
-    if not found and len(latest) == 1 and not latest[0].is_finished and latest[0].call.place == call.place:
-        is_another_trial = is_restart and latest[0].call.floats != call.floats  # the same command has drawn new values
-        found = [] if is_another_trial else latest
-    return found[0] if len(found) == 1 and found[0].attempt != attempt else None
-
-
-def _put(records: list[Record], record: Record) -> None:
-    records[:] = [*(each for each in records if each.id != record.id), record]
-
-
-@contextlib.contextmanager
-def _editing(path: str) -> Iterator[list[Record]]:
-    """Yield the file's records, in the order of their last use, and save them afterwards."""
-    with record_files.locked(Path(f"{path}.lock")):
-        records = []
-        with contextlib.suppress(FileNotFoundError), open(path) as file:
-            records = [Record(**row | {"call": Call(**row["call"])}) for row in json.load(file)]
-        yield records
-        record_files.write(Path(path), json.dumps([asdict(each) for each in records]))
 
 
 def wrap(wandb: Any) -> None:
@@ -78,89 +30,172 @@ def wrap(wandb: Any) -> None:
     run_class = wandb.sdk.wandb_run.Run
 
     @functools.wraps(original)
-    def init(*arguments: Any, **options: Any) -> Any:
+    def init(*positional: Any, **options: Any) -> Any:
         call = None
-        with _never_failing():
-            call = _call_to_track(wandb, signature, arguments, options)
-        if call is None:
-            return original(*arguments, **options)
-        return _start(original, signature.bind(*arguments, **options).arguments, call, wandb.run)
+        if client.is_supervised() and env_vars.run_folder() and (given := _bind(signature, positional, options)):
+            with _never_failing():
+                call = (arguments := Arguments(wandb, given.arguments)).call()
+        # Processes that share a run each have their part in it, and none of them resumes it.
+        if call is None or (call.id and arguments.setting("mode") == "shared"):
+            return original(*positional, **options)
+        return _start(wandb, original, arguments, call)
 
     wandb.init = init
     for name in ("finish", "__exit__"):
         setattr(run_class, name, _noting_the_finish(getattr(run_class, name)))
     _allow_changes_of(wandb.Config)
+    active_session.divergence_listeners.append(_note_a_divergence)
 
 
-def _call_to_track(
-    wandb: Any, signature: inspect.Signature, arguments: tuple[Any, ...], options: dict[str, Any]
-) -> Call | None:
+def _bind(signature: inspect.Signature, positional: Any, options: Any) -> inspect.BoundArguments | None:
+    with contextlib.suppress(TypeError):  # wandb says what is wrong
+        return signature.bind(*positional, **options)
+    return None
+
+
+def _start(wandb: Any, init: Callable[..., Any], arguments: Arguments, call: Call) -> Any:
+    path, active, earlier, claim = records.own_path(), wandb.run, None, None
+    shared = arguments.folder / f"ft-{records.digest(call, os.path.basename(path))}.json"
+    # The socket's folder is new at each launch.
+    attempt = records.digest(os.environ[env_vars.SOCKET], os.environ[env_vars.ATTEMPT])
+    with _never_failing(), records.editing(path) as known:
+        earlier = _earlier_run(known, call, attempt)
+        if not earlier and call.id and not any(each.has_id_of(call) for each in known):
+            earlier = records.left_by_another_job(shared) or (None if known else _from_another_node(arguments, call))
+        # `init` takes long enough for another process of the rank to ask too, or for a fault to come.
+        if earlier:
+            records.put(known, claim := replace(earlier, call=call, attempt=attempt, launch=places.launch()))
+            _continued.add(earlier.id)
+        elif active is None and (run_id := arguments.id_of_a_new_run()):
+            claim = Record(run_id, call, attempt, launch=places.launch(), job_end=records.job_end())
+            records.put(known, claim)
     try:
-        given = signature.bind(*arguments, **options).arguments
-    except TypeError:
-        return None  # wandb says what is wrong
-    if not (client.is_supervised() and env_vars.run_folder()):
-        return None
-    # The process's settings cover WANDB_* variables, settings files and `wandb.setup`.
-    sources = given.get("settings"), getattr(wandb.sdk.wandb_setup.singleton(), "settings", None)
+        if earlier:
+            run = _continue(wandb, init, arguments, earlier)
+        elif claim:
+            run = arguments.init_with(init, run_id=claim.id, resume=arguments.setting("resume"))
+        else:
+            run = init(**arguments.given)
+    except Exception:
+        _replace(path, claim, earlier)
+        raise
+    if run is active:  # wandb has returned a run that was open
+        _replace(path, claim, earlier)
+        return run
+    same = earlier if earlier and earlier.id == run.id else None
+    if run.settings.mode not in ("disabled", "shared"):
+        with _never_failing("a restart may leave a gap in wandb's charts"):
+            journal.begin(run, same, functools.partial(_note_the_session, run.id, shared))
+    with _never_failing():
+        if _replace(path, claim, _record_of(run, call, attempt, same)):
+            _paths[run.id] = path
+    return run
 
-    def setting(argument: str) -> Any:
-        key = _SETTINGS.get(argument, argument)
-        found = [each.get(key) if isinstance(each, Mapping) else getattr(each, key, None) for each in sources]
-        return next(filter(None, [given.get(argument), *found, os.environ.get(f"WANDB_{key.upper()}")]), None)
 
-    # With no id, "allow" chooses nothing, and Lightning always passes it.
-    if any(map(setting, _USER_CHOICES)) or setting("resume") not in (None, "allow"):
-        return None
-    config = dict(_leaves(wandb.helper.parse_config(given.get("config") or {})))
-    process = multiprocessing.current_process().name  # `mp.spawn` numbers its children
-    return Call(
-        place=_digest(
-            os.path.basename(sys.argv[0]), "Pool" in process or process, *map(setting, ("entity", "project"))
-        ),
-        details=_digest(*map(setting, ("name", "group", "job_type")), sorted(config.items()), sys.argv[1:]),
-        floats=_digest(sorted(item for item in config.items() if isinstance(item[1], float))),
+def _replace(path: str, claim: Record | None, record: Record | None) -> bool:
+    with _never_failing():
+        with records.editing(path) as known:
+            known[:] = [each for each in known if each != claim]
+            if record:
+                records.put(known, record)
+        return True
+    return False
+
+
+def _earlier_run(known: list[Record], call: Call, attempt: str) -> Record | None:
+    launch = places.launch()
+    ours = [each for each in known if each.launch == launch]
+    if not any(each.call == call for each in ours):
+        # Whether a launch that has not asked to go on is the same training shows only later, unless it names the run.
+        if env_vars.goes_on():
+            known[:] = [each for each in known if each.launch == launch or records.resumes(each)]
+            ours = known
+        else:
+            ours = [each for each in known if each in ours or (each.has_id_of(call) and records.resumes(each))]
+    earlier = records.to_continue(ours, call, attempt, is_restart=any(each.launch == launch for each in ours))
+    if not earlier and sum(each.call == call and each.attempt != attempt for each in ours) > 1:
+        text = "several earlier wandb runs have the same name and config, so none is continued."
+        client.notice(f"{text} Give each its own name or id.")
+    return earlier
+
+
+def _from_another_node(arguments: Arguments, call: Call) -> Record | None:
+    """Where nodes share no log folder, the rank's records may be on the node that had it before."""
+    has_moved = env_vars.job() and os.environ[env_vars.ATTEMPT] != "0"
+    return Record(run_id, call, "") if has_moved and (run_id := arguments.plain_id) else None
+
+
+def _continue(wandb: Any, init: Callable[..., Any], arguments: Arguments, earlier: Record) -> Any:
+    start = functools.partial(arguments.init_with, init)
+    is_on_server = earlier.is_online and arguments.setting("mode") in _ONLINE and wandb.run is None
+    try:
+        # With "must", wandb tells at once that a run is gone. With "allow" it would try to make it again for 90 s.
+        run = start(run_id=earlier.id, resume="must" if is_on_server else "allow")
+    except wandb.Error as error:
+        if not any(each in str(error) for each in _IS_GONE):
+            raise
+        client.notice(f"the wandb run {earlier.id} has been deleted, so the job goes on in a new one.")
+        return start()
+    if not (is_on_server and (step := journal.diverged_at(earlier)) and journal.next_step(run) > step):
+        return run
+    run.finish(exit_code=1)  # wandb would keep the rows that are not finite, and drop those of the redone steps
+    try:
+        return start(run_id=earlier.id, resume_from=f"{earlier.id}?_step={step - 1}")
+    except wandb.Error:
+        client.notice(f"wandb does not rewind its run, so the charts keep the diverged steps from {step} on.")
+        with contextlib.suppress(AttributeError):  # older releases free the id of a failed `init` themselves
+            wandb.setup().assert_service().inform_finish(earlier.id)
+        return start(run_id=earlier.id, resume="allow")
+
+
+def _record_of(run: Any, call: Call, attempt: str, earlier: Record | None) -> Record:
+    return Record(
+        run.id,
+        call,
+        attempt,
+        launch=places.launch(),
+        is_online=run.settings.mode in _ONLINE,
+        files="" if run.disabled else run.dir,
+        rows=str(journal.path_of(run.id)),
+        checkpoints=earlier.checkpoints if earlier else "",
+        job_end=records.job_end(),
     )
 
 
-def _start(init: Callable[..., Any], given: dict[str, Any], call: Call, active: object) -> Any:
-    path, launch, earlier, run = _records_path(), places.launch(), None, None
-    # The socket's folder is new at each launch.
-    attempt = _digest(os.environ[env_vars.SOCKET], number := os.environ[env_vars.ATTEMPT])
-    with _never_failing(), _editing(path) as known:
-        # Whether a launch that has not asked to go on is the same training shows only later, if at all.
-        ours = [each for each in known if each.launch == launch]
-        if env_vars.goes_on() and not any(each.call == call for each in ours):
-            ours = known
-        if earlier := to_continue(ours, call, attempt, is_restart=number != "0"):
-            # Recorded before `init`, which takes long enough for another process of the rank to ask too.
-            _put(known, Record(earlier.id, call, attempt, launch=launch))
-            given |= {"id": earlier.id, "resume": "allow"}
-            _continued.add(earlier.id)
-        elif sum(each.call == call and each.attempt != attempt for each in ours) > 1:
-            text = "several earlier wandb runs have the same name and config, so none is continued."
-            client.notice(f"{text} Give each its own name or id.")
-    try:
-        run = init(**given)
-    finally:
-        with _never_failing(), _editing(path) as known:
-            if run is not None and run is not active and run.id not in _paths:
-                _put(known, Record(run.id, call, attempt, launch=launch))
-                _paths[run.id] = path
-            elif earlier:  # it has failed, or has returned a run that was open
-                _put(known, earlier)
-    return run
+def _note_the_session(run_id: str, shared: Path) -> None:
+    if (session := active_session.session) and run_id in _paths and _checkpoints.get(run_id) != session.folder:
+        _checkpoints[run_id] = session.folder
+        with _never_failing(), _editing(run_id) as record:
+            record.checkpoints = os.path.abspath(session.folder)
+            records.leave_for_other_jobs(shared, record)
+
+
+def _note_a_divergence() -> None:
+    for run_id in _checkpoints:
+        with _never_failing(), _editing(run_id) as record:
+            record.has_diverged = True
+
+
+@contextlib.contextmanager
+def _editing(run_id: str) -> Iterator[Record]:
+    with records.editing(_paths[run_id]) as known:
+        yield {each.id: each for each in known}[run_id]
 
 
 def _noting_the_finish(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def finish(run: Any, *arguments: Any, **options: Any) -> Any:
-        has_failed = sys.exc_info()[0] or options.get("exit_code") or any(arguments[:1])
-        if not has_failed and (path := _paths.get(run.id)):
-            with _never_failing(), _editing(path) as known:
-                for each in known:
-                    each.is_finished |= each.id == run.id
-        return original(run, *arguments, **options)
+        if run.id not in _paths:
+            return original(run, *arguments, **options)
+        if not (sys.exc_info()[0] or options.get("exit_code") or any(arguments[:1])):
+            with _never_failing(), _editing(run.id) as record:
+                record.is_finished = True
+        try:
+            return original(run, *arguments, **options)
+        except ConnectionError:  # it would take the place of the exception with which the script stops
+            client.notice(journal.SERVICE_HAS_ENDED)
+        finally:
+            journal.end(run.id)
 
     return finish
 
@@ -176,27 +211,9 @@ def _allow_changes_of(config_class: Any) -> None:
     config_class._sanitize = sanitize
 
 
-def _records_path() -> str:
-    """Ranks that a script starts itself share the launcher's number, and most have variables of their own."""
-    own = _digest(os.environ.get("RANK"), os.environ.get("LOCAL_RANK"))
-    return os.path.join(env_vars.run_folder() or "", "wandb", f"rank-{os.environ[env_vars.RANK]}-{own}.json")
-
-
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, object]]:
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{path}/{key}")
-    else:
-        yield path, value if isinstance(value, float) else _ADDRESS.sub("", repr(value))
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
-
-
 @contextlib.contextmanager
-def _never_failing() -> Iterator[None]:
+def _never_failing(cost: str = "a restart will begin a new wandb run") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        client.notice(f"a restart will begin a new wandb run: {type(error).__name__}: {error}.")
+        client.notice(f"{cost}: {type(error).__name__}: {error}.")
