@@ -128,7 +128,7 @@ def test_under_their_launcher_run_outlasts_the_timeouts_in_a_section_and_a_save_
     at = {
         "start": "def wait_for(text):\n while text not in open('stderr').read(): time.sleep(0.02)",
         "run": "import nvidia_resiliency_ext.fault_tolerance; dist.barrier()",  # so that no rank is late
-        "entered": "second = ft.RankMonitorClient(); second.init_workload_monitoring()",
+        "entered": "second = ft.RankMonitorClient(); second.init_workload_monitoring(num_warmup_iters=0)",
         "after_step": """
 if step == 2 and rank == 0:
     with run.section("validate"):
