@@ -176,7 +176,7 @@ def test_a_known_library_is_left_out_only_if_it_reads_a_variable_that_the_script
     assert sorted(run_once(job, script, ranks=2)) == ["home0,True,False", "home1,True,False"]
     assert left_out(job) == {
         "datasets": "importing it reads HF_HOME, which train.py:3 may change first",
-        "accelerate": "importing it imports datasets, which is never preloaded",
+        "accelerate": "importing it imports datasets, which cannot be preloaded either",
     }
 
 

@@ -100,7 +100,10 @@ def describe(event: Event) -> tuple[int, str]:
         case schema.SetupRepeated():
             return WARNING, f"the restart repeats the set-up: {event.reason}."
         case schema.NotPreloaded():
-            return WARNING, f"ranks will import {event.module} themselves: {event.reason}."
+            # The template asks for parts of these that the script does not name.
+            package, dot, _ = event.module.partition(".")
+            what = f"a part of {package}" if dot and package in ("torch", "ft_worker") else event.module
+            return WARNING, f"ranks will import {what} themselves: {event.reason}."
         case schema.StopRequested():
             source = f" to node {event.source}" * bool(event.source) if event.rank is None else f" to rank {event.rank}"
             again = " Press Ctrl-C again to kill them." * (event.signal == "SIGINT" and not event.command)

@@ -80,8 +80,10 @@ class Preloader:
             draws = {name: words for name, words in effects.draws().items() if words}
         loaded = [name for name in list(sys.modules) if name not in before]
         for name in loaded:
-            if name in self.left_out or libraries.is_user_code(name):
-                raise UnsafeImport(f"imports {name}, which is never preloaded")
+            if name in self.left_out:
+                raise UnsafeImport(f"imports {name}, which cannot be preloaded either")
+            if libraries.is_user_code(name):
+                raise UnsafeImport(f"imports {name}, which is your own code, and so runs only in the ranks")
         if hidden := libraries.shadowed(loaded, self._first_folders):
             raise UnsafeImport(f"imports {hidden}, of which the script puts another copy on sys.path")
         if draws and source.seeded_at:
@@ -133,7 +135,7 @@ class _Trial:
 
     def _on_audit(self, event: str, arguments: tuple[object, ...]) -> None:
         if event == "import" and arguments[0] in self._preloader.left_out:
-            self._fail(f"imports {arguments[0]}, which is never preloaded")
+            self._fail(f"imports {arguments[0]}, which cannot be preloaded either")
         # Some versions of torch write a generated module to a temporary folder, and are done with it.
         if event in ("tempfile.mkdtemp", "tempfile.mkstemp") and libraries.top_of(_caller()) != "torch":
             self._temporary.append(os.path.abspath(str(arguments[0])))
