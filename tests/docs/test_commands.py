@@ -98,7 +98,7 @@ def test_no_block_escapes_by_its_language():
         r"^ *(\$|\.venv/\S+|ft_launcher|ftctl|make|pip|python3?|torchrun|s(run|batch)|docker|kubectl) "
     )
     for each in BLOCKS:
-        assert each.language in ("sh", "python", "yaml", "json", ""), each
+        assert each.language in ("sh", "python", "yaml", "json", "diff", ""), each
         assert each.language or not any(map(command.match, each.text.splitlines())), f"mark it as sh: {each}"
 
 

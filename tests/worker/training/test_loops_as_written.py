@@ -333,3 +333,22 @@ def test_the_heap_is_walked_at_the_entry_the_first_loop_and_the_first_boundary_a
     script.kept = torch.optim.lr_scheduler.StepLR(script.optimizer, 2)  # the state lacks it, so it may be garbage
     script.execute(lambda script, run: [script.step() for _ in run.epochs(3) for _ in run.steps(2)])
     assert len(walks) == 3
+
+
+def test_a_carried_batch_and_a_metric_before_the_step_are_each_told_once(tmp_path, capsys):
+    def loops(script, run):
+        ahead = torch.randn(2)
+        for _ in run.steps(3):
+            run.save(metric=1.0)
+            output, ahead = script.model(ahead), torch.randn(2)
+            script.step(output.detach().expand(2))
+
+    Script(tmp_path).execute(loops)
+    said = capsys.readouterr().err
+    assert said.count("depends on `ahead`, which the loop at test_loops_as_written.py:") == 1
+    assert said.count("run.save(metric=...) was called in a batch whose optimizer had not stepped") == 1
+
+
+def test_a_call_outside_the_block_is_named(tmp_path):
+    with pytest.raises(RuntimeError, match=r"^run\.steps\(\) works inside its `with` block only"):
+        ft.Run(tmp_path, {}).steps(3)

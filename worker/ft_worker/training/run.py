@@ -65,23 +65,23 @@ class Run:
     @property
     def batch(self) -> int:
         """The index of the batch under way in its loop. It goes on after a resume."""
-        return self._entered().loops.position.done
+        return self._entered("run.batch").loops.position.done
 
     def epochs(self, count: int) -> Iterator[int]:
         """Like `range(count)`, from the epoch that was under way."""
-        return self._entered().loops.epochs(count)
+        return self._entered("run.epochs()").loops.epochs(count)
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
         """Yield the loader's batches that have not been trained on. Heartbeat, save and stop happen between them."""
-        return self._entered().loops.batches(loader)
+        return self._entered("run.batches()").loops.batches(loader)
 
     def enumerate(self, loop: Iterable[T], start: int = 0) -> Iterator[tuple[int, T]]:
         """Like `enumerate` around `run.batches`, `run.steps` or `run.epochs`, with indices that survive a resume."""
-        return self._entered().loops.enumerate(loop, start)
+        return self._entered("run.enumerate()").loops.enumerate(loop, start)
 
     def steps(self, count: int) -> Iterator[int]:
         """Like `range(count)`, from the first turn that was not finished. For loops that have no loader."""
-        return self._entered().loops.steps(count)
+        return self._entered("run.steps()").loops.steps(count)
 
     @contextlib.contextmanager
     def section(self, name: str, timeout: float | str | None = None) -> Iterator[None]:
@@ -89,7 +89,7 @@ class Run:
 
         Without `timeout`, the launcher's setting for a section of this name applies. Without that, there is no limit.
         """
-        self._entered()
+        self._entered("run.section()")
         with own_timeout(self.monitor, name, None if timeout is None else parse_duration(timeout)):
             yield
 
@@ -103,7 +103,7 @@ class Run:
             metric: Ranks the checkpoint for `keep_best`. Rank 0's value counts.
             wait: Return the checkpoint's path once it is on disk, and raise OSError if it cannot be written.
         """
-        return self._entered().save(None if metric is None else float(metric), wait)
+        return self._entered("run.save()").save(None if metric is None else float(metric), wait)
 
     def __enter__(self) -> "Run":
         if self._is_entered:
@@ -117,11 +117,11 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self._entered().__exit__(kind, error, traceback)
+            self._entered("leaving Run").__exit__(kind, error, traceback)
         finally:
             self._is_entered = False
 
-    def _entered(self) -> RunSession:
+    def _entered(self, call: str) -> RunSession:
         if self._session is None or not self._is_entered:
-            raise RuntimeError("Run works inside its `with` block only")
+            raise RuntimeError(f"{call} works inside its `with` block only. Put it under `with ft.Run(...) as run:`")
         return self._session

@@ -22,7 +22,7 @@ from ft_worker.protocol.client import how_to_resume_anyway, notice
 from ft_worker.state import rng
 from ft_worker.state.serialize import fingerprint
 from ft_worker.state.state import State
-from ft_worker.training import folder_choice, resume
+from ft_worker.training import carried_variables, folder_choice, resume
 from ft_worker.training.dataset_check import DatasetCheck, fingerprint_of
 from ft_worker.training.heap_scan import HeapScanner
 from ft_worker.training.loop_checks import IteratorCheck, PersistentLoaders
@@ -76,6 +76,11 @@ class RunSession(Session[RunLoops]):
         if loops.is_in_batch and steps.batch_ends_on_boundary:
             step, position = steps.total_with_this_batch(), position._replace(done=position.done + 1)
         elif loops.is_in_batch or self._peers.decide(steps.has_waiting_gradients(), any):
+            if metric is not None and loops.is_in_batch and self._peers.rank == 0:
+                notice(
+                    "run.save(metric=...) was called in a batch whose optimizer had not stepped, so the checkpoint has "
+                    "the weights of the next step. To keep those that were measured, evaluate and save after the step."
+                )
             self._schedule.defer(metric)
             return None
         elif loops.is_in_epoch_tail:
@@ -204,6 +209,8 @@ class RunSession(Session[RunLoops]):
         self._iterators.on_training(self.steps.total, has_loader=self._has_loader)
         self._missing.check()
         self._datasets.on_training()
+        if self._peers.rank == 0:
+            carried_variables.check()
         if not self._has_trained and self._peers.rank == 0:
             folder_choice.remember(self.folder, is_finished=False)
         self._has_trained = True
