@@ -26,7 +26,7 @@ def end_ranks(attempt: Attempt, result: AttemptResult, node: Node) -> str | None
         stop_ranks(attempt, node)
         if not node.stop.is_out_of_time:
             _rescue(attempt, None, node)
-    elif result.why in ("fault", "lost"):
+    elif result.why in ("fault", "lost", "restart"):
         _recover(attempt, result, node)
     wandb_services.let_finish(node)
     defect = kill(attempt, node)

@@ -1,4 +1,4 @@
-"""Asks a running job to save, to stop, to drain a node or to have a fault, and waits for the result."""
+"""Asks a running job to save, to stop, to restart, to drain a node or to have a fault, and waits for the result."""
 
 import time
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ from ft_supervisor.errors import BadInput
 from ft_supervisor.events.console import describe_drain
 from ft_supervisor.events.schema import Drained, Injected
 from ft_supervisor.text import listed
+from ft_worker.protocol import exit_codes
 from ft_worker.protocol.messages import Injection
 
 _POLL = 0.05
-_LAG = 3.0  # seconds by which another node's status may be out of date
 _MAX_LISTED = 10
 
 
@@ -51,7 +51,7 @@ def is_saved(before: JobStatus, now: JobStatus, waited: float) -> bool:
     if not (checkpoint := now.checkpoint) or checkpoint.step < _furthest_step(before):
         return False
     is_new = not before.checkpoint or before.checkpoint.path != checkpoint.path
-    return is_new or (checkpoint.step >= _furthest_step(now) and (waited >= _LAG or not now.ranks))
+    return is_new or (checkpoint.step >= _furthest_step(now) and (waited >= protocol.LAG or not now.ranks))
 
 
 def _furthest_step(now: JobStatus) -> int:
@@ -65,6 +65,26 @@ def stop(client: ControlClient, *, wait: bool = True) -> str | None:
         if (summary := status(client).summary) is not None:
             return summary
         time.sleep(_POLL)
+    return None
+
+
+def restart(client: ControlClient, *, is_forced: bool, wait: bool = True) -> JobStatus | None:
+    """Return the status once the new ranks have started, and have resumed if the launcher keeps their state."""
+    client.ask(request := protocol.Restart(_wait_until_started(client).attempt or 0, is_forced))
+    while wait:
+        time.sleep(_POLL)
+        now = status(client)
+        if now.exit_code == exit_codes.FINISHED and now.attempt != request.attempt:
+            return now
+        if now.summary is not None:
+            raise Failed(f"the job ended before it had restarted: {now.summary}")
+        if now.state == "running" and now.attempt != request.attempt and (now.resumed or not now.uses_run):
+            return now
+        if now.state == "running" and any(each.state == "stalled" for each in now.ranks):
+            try:
+                client.ask(request)  # to learn whether it would wait for good
+            except BadInput as error:
+                raise Failed(f"the restart is still to come: {error}") from None
     return None
 
 

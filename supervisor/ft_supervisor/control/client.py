@@ -15,7 +15,7 @@ import psutil
 from msgspec.structs import replace
 
 from ft_supervisor.control import protocol
-from ft_supervisor.control.protocol import Answer, Checkpoint, NodeStatus, RankStatus, Request, checkpoint_in
+from ft_supervisor.control.protocol import Answer, Checkpoint, NodeStatus, RankStatus, Request, Resume, checkpoint_in
 from ft_supervisor.errors import BadInput
 from ft_supervisor.events.reader import log_files, stream_events, stream_records
 from ft_supervisor.events.schema import Drained, Event, Injected, JobEnded, JobStarted, Listening
@@ -49,6 +49,7 @@ class JobStatus(msgspec.Struct):
     seconds_left: float | None = None
     checkpoint: Checkpoint | None = None
     failed_save: str | None = None
+    resumed: Resume | None = None
     exit_code: int | None = None
     summary: str | None = None  # None exactly while a launcher answers
     ranks: list[RankStatus] = []
@@ -233,6 +234,7 @@ def _status_of_nodes(run: str, nodes: dict[str, NodeStatus]) -> JobStatus:
         seconds_left=max(total - step, 0) * step_time if total and step_time and step is not None else None,
         checkpoint=max((each.checkpoint for each in nodes.values()), key=lambda latest: latest[0])[1],
         failed_save=max((each.failed_save for each in nodes.values()), key=lambda latest: latest[0])[1],
+        resumed=next((each.resumed for each in members.values() if each.resumed), None),
         ranks=sorted(ranks, key=lambda each: each.rank),
         idle_nodes=sorted(fresh - set(members)) if members else [],
     )

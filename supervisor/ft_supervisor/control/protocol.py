@@ -14,8 +14,11 @@ from msgspec import Struct
 from ft_supervisor.config import faults
 from ft_supervisor.errors import BadInput
 from ft_supervisor.events import schema
+from ft_supervisor.policy.restarts import Resumability
 from ft_worker.protocol import ipc
 from ft_worker.protocol.messages import Injection
+
+LAG = 3.0  # seconds by which another node's status may be out of date
 
 
 class Request(Struct, tag_field="kind", kw_only=True):
@@ -38,6 +41,11 @@ class Drain(Request, tag="drain"):
     node: str  # as the user has named it, or its id
 
 
+class Restart(Request, tag="restart"):
+    attempt: int  # that is to end, so that a request which is repeated ends no other
+    is_forced: bool
+
+
 class Inject(Request, tag="inject"):
     fault: str
     fields: dict[str, str]
@@ -55,13 +63,18 @@ class GetOutcome(Request, tag="outcome"):
     name: str
 
 
-AnyRequest = GetStatus | Save | Stop | Drain | Inject | GetOutcome
+AnyRequest = GetStatus | Save | Stop | Drain | Restart | Inject | GetOutcome
 
 
 class Checkpoint(Struct):
     step: int
     path: str
     time: float | None  # when it was saved. None for one that the job has resumed from
+
+
+class Resume(Struct):
+    step: int
+    steps_lost: int
 
 
 class RankStatus(Struct, kw_only=True):
@@ -92,6 +105,9 @@ class NodeStatus(Struct):
     checkpoint: tuple[float, Checkpoint | None]
     failed_save: tuple[float, str | None]
     ranks: list[RankStatus]
+    resumed: Resume | None = None  # in this attempt
+    resumability: Resumability = Resumability.UNKNOWN
+    lacks_state: bool = False  # only known while it is stalled
 
 
 class Outcome(Struct):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from ft_supervisor.control import protocol
+from ft_supervisor.control import protocol, restarter
 from ft_supervisor.control.drainer import Drainer
 from ft_supervisor.control.injector import FaultInjector, FaultRequested, comes_from_outside
 from ft_supervisor.control.protocol import Answer, NodeStatus
@@ -71,10 +71,10 @@ class ControlServer:
             case _ if not (rdzv.has_lease or request.is_last_resort):
                 reply(Answer(is_cut_off=True))
             case protocol.GetStatus():
-                self._reply_with_status(reply)
+                self._with_statuses(lambda nodes: reply(self._status(nodes)))
             case protocol.Drain() if request.node in rdzv.job_state.drains:  # `ftctl` waits, also through an outage
                 reply(self._drainer.serve(request))
-            case protocol.Save() | protocol.Drain() | protocol.Inject() if not rdzv.has_lease:
+            case protocol.Save() | protocol.Drain() | protocol.Restart() | protocol.Inject() if not rdzv.has_lease:
                 raise BadInput("this machine's launcher is not in touch with the job's other nodes")
             case protocol.Save() if not self._has_probes:
                 raise BadInput(f"this job cannot be asked to save: {_NO_PROBE}")
@@ -87,6 +87,8 @@ class ControlServer:
                 reply(Answer())
             case protocol.Drain():
                 reply(self._drainer.serve(request))
+            case protocol.Restart():
+                self._restart(request, reply, may_look_again=not rdzv.is_single_node)
             case protocol.Inject():
                 fault = request.read()
                 if not (self._has_probes or comes_from_outside(fault)):
@@ -96,17 +98,30 @@ class ControlServer:
             case protocol.GetOutcome(name=name):
                 reply(Answer(is_waiting=name in injector.waiting, outcome=injector.outcomes.get(name)))
 
-    def _reply_with_status(self, reply: Callable[[Answer], None]) -> None:
-        """Reply once the other nodes' statuses are read, or the store has not answered in time."""
+    def _restart(self, request: protocol.Restart, reply: Callable[[Answer], None], may_look_again: bool) -> None:
+        """Another node's status may be from before its ranks entered `Run`, so a refusal waits for a newer one."""
+
+        def on_statuses(nodes: dict[str, NodeStatus]) -> None:
+            if (answer := restarter.serve(self._node, request, nodes.values())).refusal and may_look_again:
+                self._node.loop.after(protocol.LAG, lambda: self._restart(request, reply, may_look_again=False))
+            else:
+                reply(answer)
+
+        self._with_statuses(on_statuses)
+
+    def _status(self, nodes: dict[str, NodeStatus]) -> Answer:
+        names = self._drainer.names_at
+        return Answer(nodes=nodes, draining=names("draining"), drained=names("drained"))
+
+    def _with_statuses(self, then: Callable[[dict[str, NodeStatus]], None]) -> None:
+        """Call back once the other nodes' statuses are read, or the store has not answered in time."""
         rdzv, is_answered = self._node.rdzv, False
 
         def on_statuses(nodes: dict[str, NodeStatus]) -> None:
             nonlocal is_answered
             if not is_answered:
                 is_answered = True
-                nodes = nodes | {rdzv.this_node.name: self._collector.sample()}
-                names = self._drainer.names_at
-                reply(Answer(nodes=nodes, draining=names("draining"), drained=names("drained")))
+                then(nodes | {rdzv.this_node.name: self._collector.sample()})
 
         rdzv.read_statuses(NodeStatus, on_statuses)
         self._node.loop.after(_STORE_TIMEOUT, lambda: on_statuses({}))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from ft_supervisor.control.protocol import Checkpoint, NodeStatus, RankStatus, checkpoint_in
+from ft_supervisor.control.protocol import Checkpoint, NodeStatus, RankStatus, Resume, checkpoint_in
 from ft_supervisor.events import schema
 from ft_supervisor.node.attempt import Attempt
 from ft_supervisor.node.node import Node
@@ -82,11 +82,12 @@ class StatusCollector:
         self._histories: dict[Rank, deque[tuple[float, int]]] = {}  # when each of the latest steps was seen
         self._checkpoint: tuple[float, Checkpoint | None] = 0.0, None
         self._failed_save: tuple[float, str | None] = 0.0, None
+        self._resumed: Resume | None = None
         node.log.handlers.append(self._on_event)
         self._publish()
 
     def begin(self, attempt: Attempt) -> None:
-        self._attempt, self._histories = attempt, {}
+        self._attempt, self._histories, self._resumed = attempt, {}, None
 
     def sample(self) -> NodeStatus:
         node, attempt, now = self._node, self._attempt, time.monotonic()
@@ -105,6 +106,9 @@ class StatusCollector:
             checkpoint=self._checkpoint,
             failed_save=self._failed_save,
             ranks=[self._rank_status(rank, now) for rank in ranks],
+            resumed=self._resumed,
+            resumability=attempt.resumability() if attempt else restarts.Resumability.UNKNOWN,
+            lacks_state=attempt is not None and attempt.awaited is not None and attempt.lacks_state(),
         )
 
     def _state(self) -> str:
@@ -119,6 +123,8 @@ class StatusCollector:
         self._node.loop.after(_PERIOD, self._publish)
 
     def _on_event(self, event: schema.Event) -> None:
+        if isinstance(event, schema.Began | schema.Resumed):
+            self._resumed = Resume(event.step if isinstance(event, schema.Resumed) else 0, event.steps_lost)
         if checkpoint := checkpoint_in(event):
             self._checkpoint, self._failed_save = (event.time, checkpoint), (event.time, None)
         elif isinstance(event, schema.SaveFailed):
@@ -141,6 +147,8 @@ class StatusCollector:
         # Before its first heartbeat a client's silence counts from its start. With no client, a step stands in for one.
         silent_since = (heartbeat or reading.attached_at) if reading else ended if history else None
         state = "frozen" if rank.stopped_since is not None else "running"
+        if state == "running" and self._attempt and (awaited := self._attempt.awaited) is not None:
+            state = "waiting" if awaited and rank.number not in awaited else "stalled"
         if rank.status is not None:
             state = "stopped" if self._was_asked_to_exit(rank.status) else "failed" if rank.status else "done"
         return RankStatus(

@@ -1,4 +1,4 @@
-"""The commands for a running job: `ftctl status`, `save`, `stop`, `drain` and `inject`."""
+"""The commands for a running job: `ftctl status`, `save`, `stop`, `restart`, `drain` and `inject`."""
 
 import json
 import time
@@ -19,10 +19,12 @@ from ft_supervisor.ctl.log_folder import find_run
 from ft_supervisor.errors import BadInput
 from ft_supervisor.events.console import describe_drain
 from ft_supervisor.terminal import console_for, duration, one_line
+from ft_supervisor.text import count
 
 _INJECT_TIMEOUT = 10.0  # for a rank to reach its next step
 _WATCH_PERIOD = 1.0
-_COLOURS = {"running": "green", "done": "green", "ended": "default", "frozen": "red", "failed": "red", "gone": "red"}
+_COLOURS = {"running": "green", "done": "green", "ended": "default"}
+_COLOURS |= dict.fromkeys(("frozen", "stalled", "failed", "gone"), "red")
 _LINES_AROUND_THE_RANKS = 8
 
 
@@ -34,6 +36,19 @@ def save(run: str | None, no_wait: bool) -> int:
 
 def stop(run: str | None, no_wait: bool) -> int:
     print(one_line(actions.stop(ControlClient(find_run(run)), wait=not no_wait) or "the job is stopping."))
+    return 0
+
+
+def restart(run: str | None, no_wait: bool, force: bool) -> int:
+    now = actions.restart(ControlClient(find_run(run)), is_forced=force, wait=not no_wait)
+    if now is None:
+        print("the job is restarting.")
+    elif now.summary is not None:
+        print("restarted the job, and it has finished since.")
+    elif now.resumed:
+        print(f"restarted the job from step {now.resumed.step}. {count(now.resumed.steps_lost, 'step')} lost.")
+    else:
+        print("restarted the job. It goes on from whatever the script itself has saved.")
     return 0
 
 
@@ -130,7 +145,7 @@ def _table(ranks: list[RankStatus], max_ranks: int | None) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     for name in ("rank", "node", "state", "step", "step time", "section", "heartbeat", "limit"):
         table.add_column(name, justify="left" if name in ("node", "state", "section") else "right", overflow="fold")
-    shown = sorted(ranks, key=lambda each: (each.state == "running", each.step or 0))[:max_ranks]
+    shown = sorted(ranks, key=lambda each: (each.state in ("running", "waiting"), each.step or 0))[:max_ranks]
     for rank in sorted(shown, key=lambda each: each.rank):
         is_alive, section = rank.state not in ("done", "stopped", "failed"), "-"
         if rank.section is not None and is_alive:

@@ -63,8 +63,12 @@ def _parser() -> argparse.ArgumentParser:
 
     draining = add("drain", live.drain, "have a spare take over a node's ranks, or the job shrink, and wait for that")
     draining.add_argument("node", help="its name in `ftctl status`, its host or address, or its node rank")
+    restarting = add("restart", live.restart, "start the ranks again from the newest state, and wait for that")
+    meaning = "do not wait for the ranks to save, and restart even a job that would lose its training"
+    restarting.add_argument("--force", action="store_true", help=meaning)
     for parser in (
         draining,
+        restarting,
         add("save", live.save, "have the job write a checkpoint at its next step, and wait for that"),
         add("stop", live.stop, "have the job save and stop on all nodes, and wait for that"),
     ):

@@ -53,6 +53,8 @@ def describe(event: Event) -> tuple[int, str]:
         case schema.Began() | schema.Resumed() if event.after_fault is not None:
             start, lost = _rank_line(event).removesuffix("."), f"{count(event.steps_lost, 'step')} lost."
             return INFO, f"{start} in {seconds(event.after_fault)}. {lost}{_restart(event)}"
+        case schema.Began() | schema.Resumed() if event.steps_lost:
+            return INFO, f"{_rank_line(event)} {count(event.steps_lost, 'step')} lost."
         case schema.Began() | schema.Resumed() | schema.Saved(is_from_launcher=True):
             return INFO, _rank_line(event)
         case schema.SaveFailed():
@@ -109,6 +111,8 @@ def describe(event: Event) -> tuple[int, str]:
             again = " Press Ctrl-C again to kill them." * (event.signal == "SIGINT" and not event.command)
             cause = event.command or event.signal + source
             return INFO, f"{cause}: the ranks have {event.grace:g} s to save and stop.{again}"
+        case schema.RestartRequested():
+            return INFO, "ftctl restart: the ranks save if they can, and start again."
         case schema.TimeLimit():
             return INFO, f"Slurm job {event.job} has {event.seconds_left:.0f} s left: stopping, as on SIGUSR1."
         case schema.Requeue(is_requeued=False):

@@ -202,6 +202,10 @@ class StopRequested(Event, tag="stop_requested"):
     source: str = ""  # the node that got the request, if it is another one
 
 
+class RestartRequested(Event, tag="restart_requested"):
+    """[`ftctl restart`](ftctl.md#restart) is about to end the attempt. That is no fault."""
+
+
 class Injected(Event, tag="injected"):
     """A fault is about to be caused on purpose."""
 

@@ -19,7 +19,6 @@ from ft_supervisor.policy import attribution, hangs, restarts
 from ft_supervisor.policy.analysis import AnalysisRules, FaultAnalysis, NodeReport, NodeTimers
 from ft_supervisor.policy.attribution import Evidence
 from ft_supervisor.policy.hangs import Deadline
-from ft_supervisor.policy.restarts import Resumability
 from ft_supervisor.policy.updates import AnalysisReason, AttemptResult, CollectEvidence, KeepRunning
 
 # A check that comes this late means that the launcher itself was not running. A frozen cgroup gets no SIGCONT.
@@ -43,7 +42,7 @@ class RankMonitor:
             self._stalls = StallDetector(node, self._group, attempt.assignment.world_size, self._is_interrupted)
         self._oom_kills = OomKills()
         self._noticed_at = 0.0  # when something was last noticed, before the evidence was gathered
-        self._has_finished = self._has_timeout = False
+        self._has_finished = self._has_timeout = self._has_reported_stuck = False
         self._cleared_at, self._quiet_for = -math.inf, 0.0  # the last analysis with no hang, and its next deadline
         self._reports: Mapping[str, NodeReport] = {}  # of the last round. Only the node that decided has them all
 
@@ -57,6 +56,12 @@ class RankMonitor:
     def _is_interrupted(self) -> bool:
         """Say whether there is something more urgent than a stack sample."""
         return bool(self._rdzv.job_state.stop or self._node.stop or self._attempt.is_broken)
+
+    def _is_stalled(self) -> bool:
+        return self._stalls is not None and self._stalls.is_still_stalled(time.monotonic(), self._has_timeout)
+
+    def _is_stuck(self) -> bool:
+        return bool(self._rdzv.job_state.restart) and self._is_stalled() and not self._node.saves.is_writing
 
     def _wait_for_analysis(self) -> None:
         node, rdzv, attempt, due = self._node, self._rdzv, self._attempt, time.monotonic()
@@ -83,6 +88,11 @@ class RankMonitor:
                 why = "overdue" if any(each <= now for each in times) else None
                 if self._stalls and self._stalls.is_warning_due:
                     why = why or "stall"
+                if attempt.awaited is not None and not self._is_stalled():
+                    attempt.awaited = None
+                if self._is_stuck() and not self._has_reported_stuck:
+                    why = why or "other"
+                self._has_reported_stuck &= self._is_stuck()
                 due = min([now + node.spec.check_interval, *(each for each in times if each > now)])
                 due = max(due, min(time.monotonic(), now + _LONGEST_CHECK))
             if why:
@@ -153,6 +163,7 @@ class RankMonitor:
         stall = None
         if stalls and self._rdzv.job_state.pending_analysis == "stall":
             stall, stalls.is_warning_due = stalls.stall(time.monotonic(), self._has_timeout), False
+        self._has_reported_stuck = self._is_stuck()
         return NodeReport(
             evidence,
             "redo" if attempt.defect is not None else "failed" if failures else state,
@@ -168,14 +179,11 @@ class RankMonitor:
             progress_at=stalls.clock.progress_at if stalls else None,
             timers=timers,
             stall=stall,
-            resume=self._resumability(),
+            resume=attempt.resumability(),
             seconds=time.monotonic() - self._node.attempt_ended_at,
+            is_stuck=self._has_reported_stuck,
+            lacks_state=self._has_reported_stuck and attempt.lacks_state(),
         )
-
-    def _resumability(self) -> Resumability:
-        """An attempt that has not come as far as `Run` yet is judged by those before it."""
-        earlier = Resumability.EARLIER if self._node.could_resume or self._attempt.uses_run else Resumability.UNKNOWN
-        return max([earlier, *(rank.resumability() for rank in self._group.all_ranks)])
 
     def _collect_evidence(self, update: CollectEvidence, report: NodeReport) -> None:
         node = self._node
@@ -192,6 +200,7 @@ class RankMonitor:
         if update.reassignment == "wrap_up":
             self._attempt.wrap_up()
         if update.is_stalled:
+            self._attempt.awaited = {rank for first, last in update.awaited for rank in range(first, last + 1)}
             reports = [each for each in self._reports.values() if each.has_trainers] or [*self._reports.values()]
             awaited = attribution.awaited(self._evidence())
             event = schema.Stall(
@@ -206,7 +215,7 @@ class RankMonitor:
 
     def _record_result(self, result: AttemptResult) -> None:
         node, attempt = self._node, self._attempt
-        node.could_resume, node.attempt_ended_at = self._resumability().is_possible, time.monotonic()
+        node.could_resume, node.attempt_ended_at = attempt.resumability().is_possible, time.monotonic()
         if result.why in ("fault", "lost"):
             node.log.emit(fault_event(result, self._evidence(), node))
             attempt.failed_at = attempt.failed_at or self._noticed_at

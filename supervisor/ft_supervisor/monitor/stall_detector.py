@@ -58,6 +58,10 @@ class StallDetector:
         is_idle = self.clock.is_idle(self._sampled_at)  # py-spy may have taken seconds since
         return StallStatus(self.clock.is_stalled(now, self._shows_progress(), has_timeout), is_idle)
 
+    def is_still_stalled(self, now: float, has_timeout: bool) -> bool:
+        self._read_markers(now)
+        return self.clock.is_still_stalled(now, self._shows_progress(), has_timeout)
+
     def is_asleep(self, now: float) -> bool:
         """A rank that polls is awake now and then, so one sample is not enough."""
         since = now - (self._limits.idle or 0.0)

@@ -15,6 +15,7 @@ from ft_supervisor.node.kept_source import SourceChanged
 from ft_supervisor.node.node import Node
 from ft_supervisor.node.startup_requests import StartupRequests
 from ft_supervisor.policy.attribution import RankError
+from ft_supervisor.policy.restarts import Resumability
 from ft_supervisor.policy.updates import Assignment, RunStarted
 from ft_supervisor.processes import linux, tree
 from ft_supervisor.ranks.environment import NodeAssignment
@@ -67,6 +68,7 @@ class Attempt:
         self.failed_at: float | None = None
         self.stop_signal: tuple[int, int] | None = None  # a signal that has come to a rank, and that rank
         self.stop_job: Callable[[str], None] = lambda cause: None  # the control server's way to stop all nodes
+        self.awaited: set[int] | None = None  # while the job is stalled: the ranks that others wait for, if any
         self.uses_run: bool = assignment.uses_run
         self.saved_step: int | None = previous.saved_step if previous else None
         self._node, self._injector, self._is_after_setup = node, injector, assignment.is_after_setup
@@ -145,6 +147,16 @@ class Attempt:
         """Have the ranks save and exit at their next boundary."""
         for rank in self.group.trainers:
             tree.send(rank.pid, signal.SIGTERM)
+
+    def resumability(self) -> Resumability:
+        """An attempt that has not come as far as `Run` yet is judged by those before it."""
+        earlier = Resumability.EARLIER if self._node.could_resume or self.uses_run else Resumability.UNKNOWN
+        return max([earlier, *(rank.resumability() for rank in self.group.all_ranks)])
+
+    def lacks_state(self) -> bool:
+        """Say whether `Run` has made steps, and this node knows of no checkpoint, snapshot or rescue."""
+        has_state = self.saved_step is not None or self.rescuers or self._node.saves.pace.bytes_in_memory
+        return not has_state and self.uses_run and self.last_step() > 0
 
     def last_step(self) -> int:
         return max((rank.step or 0 for rank in self.group.all_ranks), default=0)

@@ -1,4 +1,4 @@
-"""Logs the nodes that join the job, leave it or are drained, and passes a stop of the whole job on to this node."""
+"""Logs the nodes that join, leave or are drained and a restart on request, and passes a job's stop on to this node."""
 
 from collections.abc import Mapping
 
@@ -13,6 +13,7 @@ from ft_supervisor.rendezvous.handler import RendezvousHandler
 class MembershipLog:
     def __init__(self, rdzv: RendezvousHandler, stop: StopRequest, log: EventLog, node_timeout: float) -> None:
         self._rdzv, self._stop, self._log, self._node_timeout = rdzv, stop, log, node_timeout
+        self._is_restarting = False
 
     def on_update(self, entry: updates.LogEntry, before: Mapping[str, updates.NodeDesc]) -> None:
         """`before` has the job's nodes as they were before the update."""
@@ -23,6 +24,9 @@ class MembershipLog:
         if stop := state.stop:
             rank = update.stop[1] if isinstance(update, updates.AttemptResult) and update.stop else None
             self._stop.follow(stop.signal, rank, source="" if stop.node == me else state.name_of(stop.node))
+        was_restarting, self._is_restarting = self._is_restarting, state.restart is not None
+        if state.restart is update and not was_restarting:  # once, even if it is forced later
+            log.emit(schema.RestartRequested(is_echo=is_echo))
         if state.end or self._rdzv.is_single_node:
             return
         match update:

@@ -67,6 +67,8 @@ class NodeReport:
     stall: StallStatus | None = None  # when it is about a stall
     resume: Resumability = Resumability.UNKNOWN
     seconds: float = 0.0  # since the attempt before ended
+    is_stuck: bool = False  # a restart has been asked for, and its ranks are stalled and write no checkpoint
+    lacks_state: bool = False
 
 
 class FaultAnalysis:
@@ -104,6 +106,8 @@ class FaultAnalysis:
             return self._analyze_failure()
         if states == {"finished"}:
             return AttemptResult("finished")
+        if job.is_restart_forced or self._is_stuck():
+            return self._without_fault("restart")
         if all(each.timers for each in self._reports):
             return self._analyze_deadlines()
         if all(each.stall for each in self._reports):
@@ -115,7 +119,12 @@ class FaultAnalysis:
         can_wrap_up = all(each.can_wrap_up for each in self._reports)
         return KeepRunning(reassignment="wrap_up") if can_wrap_up else AttemptResult("change")
 
-    def _without_fault(self, why: Literal["lost", "stop", "change"]) -> AttemptResult:
+    def _is_stuck(self) -> bool:
+        """Say whether a restart waits in vain for a boundary, and has a state to resume from without one."""
+        at_work = [each for each in self._reports if each.has_trainers] or self._reports
+        return all(each.is_stuck for each in at_work) and not all(each.lacks_state for each in at_work)
+
+    def _without_fault(self, why: Literal["lost", "stop", "change", "restart"]) -> AttemptResult:
         return AttemptResult(why, progressed=self._progressed, last_step=self._last_step)
 
     def _on_signal(self, node: str, stop: tuple[int, int]) -> CollectEvidence | AttemptResult:
@@ -199,7 +208,9 @@ class FaultAnalysis:
 
     def _analyze_stall(self) -> KeepRunning | CollectEvidence:
         if self._was_thorough:
-            return KeepRunning(is_stalled=True)
+            return KeepRunning(
+                is_stalled=True, awaited=_spans([each.rank for each in attribution.awaited(self._ranks)])
+            )
         if all(each.stall and each.stall.is_due for each in self._reports if each.has_trainers):
             return CollectEvidence("stall", is_thorough=True, has_been_thorough=True)
         return KeepRunning()

@@ -47,6 +47,7 @@ class JobState:
         self.is_resuming = False  # the last attempt's ranks may yet ask the former members for state
         self.pending_analysis: AnalysisReason | None = None
         self.reassignment: str | None = None
+        self.restart: updates.RestartAttempt | None = None  # that has been asked for in the last attempt
         self.last_result: AttemptResult | None = None
         self.stop: StopJob | None = None
         self.end: updates.JobEnd | None = None
@@ -75,8 +76,13 @@ class JobState:
 
     @property
     def is_handing_over(self) -> bool:
-        """Say whether the attempt is about to end for a drain. A fault that comes first then uses up no restart."""
-        return self.reassignment != "never" and any(self.group_rank_of(each) is not None for each in self.draining)
+        """Say whether the attempt is about to end on request. A fault that comes first then uses up no restart."""
+        is_asked = bool(self.restart) or any(self.group_rank_of(each) is not None for each in self.draining)
+        return self.reassignment != "never" and is_asked
+
+    @property
+    def is_restart_forced(self) -> bool:
+        return self.restart is not None and self.restart.is_forced
 
     @property
     def is_ending(self) -> bool:
@@ -85,7 +91,7 @@ class JobState:
 
     @property
     def is_reassignment_due(self) -> bool:
-        """Say whether a spare should become a member now, or a member should give up its ranks."""
+        """Say whether a spare should become a member now, or a member should give up or restart its ranks."""
         has_room = len(self.members) < self.terms.max_nodes or bool(self.cordoned)
         return self.reassignment is None and (self.is_handing_over or (has_room and bool(self.spares)))
 
@@ -116,6 +122,9 @@ class JobState:
                 return bool(self.stop or self.end) or update.node not in self.nodes
             case updates.DrainNode():
                 return self.drain_refusal(update.node) is not None
+            case updates.RestartAttempt():
+                is_new = self.restart is None or update.is_forced > self.restart.is_forced
+                return not (is_new and self.is_running and update.attempt == self.attempt) or self.is_ending
         return False
 
     def apply(self, update: Update) -> None:
@@ -136,6 +145,9 @@ class JobState:
             case updates.DrainNode(node, reason, is_unhealthy) if not self.is_obsolete(update):
                 self.drains[node] = Drain(self.nodes[node], reason, is_unhealthy, self.position)
                 self._finish_drains()
+            case updates.RestartAttempt() if not self.is_obsolete(update):
+                self.restart = update
+                self._start_analysis("other")
             case updates.Broadcast(updates.SHARE_VALUES, values):
                 self.shared_values = values | self.shared_values
             case updates.Broadcast(updates.RunStarted.__name__, {"attempt": self.attempt, "step": int(step)}):
@@ -151,7 +163,7 @@ class JobState:
                 self._begin_attempt(update)
             case updates.JobEnd():
                 self.end = update
-        if self.is_running and (self.stop or self.leaving or self.lost or self.is_reassignment_due):
+        if self.stop or self.leaving or self.lost or self.is_reassignment_due or self.is_restart_forced:
             self._start_analysis("other")
 
     def _start_analysis(self, why: AnalysisReason) -> None:
@@ -251,7 +263,7 @@ class JobState:
         self._hand_over(before)
         self.generation += not (self.last_result and self.last_result.why == "redo")
         self.attempt, self.is_running, self.unhealthy = self.attempt + 1, True, assignment.unhealthy
-        self.lost, self.reassignment, self.last_result = [], None, None
+        self.lost, self.reassignment, self.restart, self.last_result = [], None, None, None
 
 
 def disagreement(job: JobTerms, node: JobTerms, name: str) -> str | None:

@@ -129,6 +129,11 @@ class StallClock:
         since = self.progress_at if shows_progress and not has_timeout else self.active_at
         return self._limits.warning is not None and now - since >= self._scaled(self._limits.warning)
 
+    def is_still_stalled(self, now: float, shows_progress: bool, has_timeout: bool) -> bool:
+        """Unlike `is_stalled`, this stays true through a suspension, until there is progress."""
+        has_lasted = self._has_warned and shows_progress and not has_timeout
+        return has_lasted or self.is_stalled(now, shows_progress, has_timeout)
+
     def _setup_limit(self, collective: float) -> float:
         """It is twice the wait of the attempt before, at least, so a set-up that is only slow gets through in the end.
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from ft_supervisor.policy.attribution import Fault
 from ft_supervisor.policy.restarts import GiveUp
 
-PROTOCOL = 5  # raise it whenever anything changes in what nodes tell each other
+PROTOCOL = 6  # raise it whenever anything changes in what nodes tell each other
 SHARE_VALUES = "settle"  # the kind of broadcast that adds to `JobState.shared_values`
 
 AnalysisReason = Literal["failure", "overdue", "stall", "other"]
@@ -82,6 +82,13 @@ class DrainNode(Struct, frozen=True, tag="Drain"):
     is_unhealthy: bool = False
 
 
+class RestartAttempt(Struct, frozen=True, tag="Restart"):
+    """Ends an attempt with no fault: at the next step boundary, or at once if the job is stalled."""
+
+    attempt: int
+    is_forced: bool = False  # at once in any case
+
+
 class RequestAnalysis(Struct, frozen=True, tag="Call"):
     """Starts a round in which the members report on the attempt."""
 
@@ -106,6 +113,7 @@ class KeepRunning(Struct, frozen=True, tag="CarryOn", rename={"reassignment": "c
     quiet_for: float | None = None  # seconds until the next deadline, if the round was about deadlines
     reassignment: Literal["wrap_up", "never"] | None = None  # when a spare may join: at a step boundary, or never
     is_stalled: bool = False
+    awaited: list[tuple[int, int]] = []  # in a stall, the ranks that others wait for, as first and last ranks
 
 
 class CollectEvidence(Struct, frozen=True, tag="LookAgain"):
@@ -119,9 +127,12 @@ class CollectEvidence(Struct, frozen=True, tag="LookAgain"):
 
 
 class AttemptResult(Struct, frozen=True, tag="Verdict", rename={"is_cordoned": "is_shunned"}):
-    """Ends an attempt. With "change" its nodes are assigned anew, and with "redo" one of them cannot run ranks."""
+    """Ends an attempt. With "change" its nodes are assigned anew, and with "redo" one of them cannot run ranks.
 
-    why: Literal["finished", "fault", "lost", "stop", "change", "redo"]
+    With "restart" the ranks are ended as after a fault, since a restart that was asked for cannot wait for them.
+    """
+
+    why: Literal["finished", "fault", "lost", "stop", "change", "redo", "restart"]
     fault: Fault | None = None
     node: str = ""  # the culprit's, or that of the rank that got the signal
     others: list[tuple[int, int]] = []  # the victims, as first and last ranks
@@ -159,7 +170,7 @@ class JobEnd(Struct, frozen=True, tag="End"):
 
 
 RoundResult = KeepRunning | CollectEvidence | AttemptResult | Assignment | JobEnd
-_Request = LeaveJob | StopJob | CordonNode | DrainNode | RequestAnalysis | Broadcast
+_Request = LeaveJob | StopJob | CordonNode | DrainNode | RestartAttempt | RequestAnalysis | Broadcast
 Update = CreateJob | AdmitNodes | RemoveNodes | _Request | RoundResult
 
 

@@ -109,6 +109,9 @@ class RendezvousHandler:
         """Have the job go on without that node from the next step boundary, if it can."""
         self._submit(updates.DrainNode(node, reason, is_unhealthy))
 
+    def request_restart(self, is_forced: bool) -> None:
+        self._submit(updates.RestartAttempt(self.job_state.attempt, is_forced))
+
     def share_values(self, values: Mapping[str, object]) -> None:
         """Add to every node's `job_state.shared_values`."""
         self._submit(updates.Broadcast(updates.SHARE_VALUES, dict(values)))

@@ -122,6 +122,7 @@ class _Builder:
         self._pending: list[tuple[int, Attempt]] = []  # with their launches' numbers
         self._faults, self._changes = Spool[FaultEntry](), Spool[ChangeEntry]()
         self._stragglers, self._starts = Spool[StragglerEntry](), Spool[StartEntry]()
+        self._requests = Spool[model.RequestEntry]()
         self._nodes, self._read_nodes = set[str](), set[str]()
         self._step_times = Counter[float]()
         self._step: int | None = None
@@ -173,6 +174,7 @@ class _Builder:
             faults=self._faults,
             stragglers=self._stragglers,
             changes=self._changes,
+            requested_restarts=self._requests,
             starts=self._starts,
             warnings=listed,
             earlier_warnings=earlier,
@@ -206,13 +208,14 @@ class _Builder:
         return None
 
     def _make_entries(self, count: int) -> None:
-        """Make the fault and change entries of the first `count` pending attempts."""
+        """Make the entries of the first `count` pending attempts."""
         for index, (launch, attempt) in enumerate(self._pending[:count]):
             next_launch, following = self._pending[index + 1] if index + 1 < len(self._pending) else (None, None)
             if attempt.fault is not None:
                 fault = model.fault_entry(attempt, self._timeline, launch, following, self._totals.has_steps)
                 self._faults.append(fault)
                 self._totals.add_fault(fault)
+            self._requests.extend(filter(None, [model.request_entry(attempt, self._timeline, launch)]))
             if following and next_launch == launch:
                 self._changes.extend(filter(None, [model.change_entry(attempt, following, self._timeline, launch)]))
         del self._pending[:count]

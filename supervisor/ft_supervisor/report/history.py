@@ -85,6 +85,7 @@ class Attempt:
     members: list[str] = field(default_factory=list)  # also those whose logs are not here
     size: int = 0  # the number of ranks. 0 if no log tells
     fault: schema.Fault | None = None
+    restart_requested_at: float | None = None
     resumed: schema.Began | schema.Resumed | None = None
     start: schema.StartTimed | None = None  # of the node that the others have waited for
     is_after_setup: bool = True  # on all its nodes
@@ -120,6 +121,8 @@ class Attempt:
                 self.start = event
             case schema.SetupRepeated() if not self.start:  # else it is about the next attempt
                 self.why_setup_repeated = event.reason
+            case schema.RestartRequested():
+                self.restart_requested_at = self.restart_requested_at or event.time
             case schema.Stall():
                 self.stalls[event.node] += 1
             case schema.Straggler():

@@ -67,6 +67,17 @@ class ChangeEntry:
     drained: list[str]  # of those that went
 
 
+@dataclass(frozen=True)
+class RequestEntry:
+    """A restart that was asked for."""
+
+    time: float
+    launch: int
+    attempt: int  # that it has ended
+    cost: float | None  # None if a fault came first, whose cost it is
+    steps_redone: int | None
+
+
 @dataclass
 class WarningEntry:
     """Something that went wrong and is no fault: a failed save, a damaged checkpoint, a rank that spins."""
@@ -96,6 +107,7 @@ class Report:
     faults: Spool[FaultEntry]
     stragglers: Spool[StragglerEntry]
     changes: Spool[ChangeEntry]
+    requested_restarts: Spool[RequestEntry]
     starts: Spool[StartEntry]
     warnings: list[WarningEntry]
     earlier_warnings: int  # where there are too many to list
@@ -208,6 +220,14 @@ def change_entry(before: Attempt, attempt: Attempt, timeline: Timeline, launch: 
     seconds = None if before.fault else cost.restart + cost.redone
     drained = (old - new) & before.draining.difference(before.fault.lost_nodes if before.fault else ())
     return ChangeEntry(attempt.started, launch, attempt.number, *who, ranks, seconds, sorted(drained))
+
+
+def request_entry(attempt: Attempt, timeline: Timeline, launch: int) -> RequestEntry | None:
+    if attempt.restart_requested_at is None:
+        return None
+    cost = timeline.costs[attempt]
+    seconds = None if attempt.fault else cost.restart + cost.redone
+    return RequestEntry(attempt.restart_requested_at, launch, attempt.number, seconds, cost.steps_redone)
 
 
 def warning_entry(event: schema.Event) -> WarningEntry | None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from ft_supervisor.report.model import ChangeEntry, FaultEntry, Report, StragglerEntry, Totals
+from ft_supervisor.report.model import ChangeEntry, FaultEntry, Report, RequestEntry, StragglerEntry, Totals
 from ft_supervisor.report.starts import STAGES, SlowLine, StartEntry
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.text import clock, name_nodes, plural
@@ -39,11 +39,11 @@ def outcome(report: Report, is_running: bool) -> str:
     return f"Running. This is as of {last}." if is_running else f"Its launcher left no end. The last event: {last}."
 
 
-def which_attempt(entry: FaultEntry | StartEntry, report: Report) -> str:
+def which_attempt(entry: FaultEntry | StartEntry | RequestEntry, report: Report) -> str:
     return f"launch {entry.launch + 1}, " * (report.launches > 1) + f"attempt {entry.attempt}"
 
 
-def steps_redone(fault: FaultEntry) -> str:
+def steps_redone(fault: FaultEntry | RequestEntry) -> str:
     if fault.steps_redone is None:
         return "an unknown number of steps"
     return count(fault.steps_redone, "step")
@@ -126,6 +126,16 @@ def _change(entry: ChangeEntry) -> str:
     moves = (f"{name_nodes(nodes)} {verb}" for verb, nodes in groups.items() if nodes)
     why = "after the fault" if entry.cost is None else f"with no fault, at a cost of {duration(entry.cost)}"
     return f"{' and '.join(moves)} {why}. Attempt {entry.attempt} has {count(entry.ranks, 'rank')}."
+
+
+def requested_restarts(report: Report) -> tuple[str, list[tuple[float, str]]]:
+    """Return their title, and the time and the line of each of the latest."""
+    lines = []
+    for _, each in report.requested_restarts.latest(MAX_LISTED):
+        what = "A fault came first" if each.cost is None else f"Cost {duration(each.cost)}"
+        redone = f", with {steps_redone(each)} redone" * (each.cost is not None)
+        lines.append((each.time, f"ftctl restart in {which_attempt(each, report)}. {what}{redone}."))
+    return f"{title(len(report.requested_restarts), 'restart')} on request", lines
 
 
 def lists(report: Report) -> list[list[tuple[float, str]]]:

@@ -55,6 +55,7 @@ def show(report: Report, totals: Totals, is_running: bool, console: Console) -> 
         (phrases.restarts_title(report), phrases.restarts(report)),
         (phrases.title(len(report.stragglers), "straggler"), stragglers),
         (f"{phrases.title(len(report.changes), 'change')} of nodes", changes),
+        phrases.requested_restarts(report),
         (phrases.warnings_title(report), warnings),
     ):
         if entries:

@@ -19,7 +19,7 @@ from ft_supervisor.report.timeline import Timeline
 
 _MAX_STRETCHES = 128
 _MAX_LOG_BYTES = 4 << 20  # about 0.1 s of a grace period. Of a longer log, only this node's launch is summed up
-_OF_AN_ATTEMPT = (schema.Began, schema.Resumed, schema.Steps, schema.Fault, schema.NodeLost)
+_OF_AN_ATTEMPT = (schema.Began, schema.Resumed, schema.Steps, schema.Fault, schema.NodeLost, schema.RestartRequested)
 _OF_A_LAUNCH = (schema.AttemptStarted, schema.Stall, schema.JobEnded, schema.Membership, schema.Joined, schema.NodeLeft)
 
 

@@ -112,6 +112,8 @@ class Timeline:
         else:
             if not stretches and (is_last or not self._worked_last):
                 self._cover(until, rest, attempt)
+            if attempt.restart_requested_at:  # a stall that has lasted until then is no cost of the restart
+                self._cover(attempt.restart_requested_at, "paused" if stretches else "unseen", attempt)
             cost = Cost(self.end)
         self.costs[attempt], self._last = cost, attempt
 

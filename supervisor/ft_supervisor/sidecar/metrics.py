@@ -49,6 +49,7 @@ class Metrics(Collector):
         self._values: dict[str, float | None] = {}
         self._faults = Counter[Labels]()
         self._stalls = self._save_failures = 0
+        self._requests = Counter[Labels]()
         self._drains = Counter[Labels]()
         self._has_ranks = self._is_spare = False
         self._end: tuple[str, float] | None = None  # how and when the job has ended for this node
@@ -108,6 +109,8 @@ class Metrics(Collector):
                 self._drains[(("drained_node", event.target),)] += 1
             case schema.Fault():
                 self._faults[("cause", event.diagnosis), ("culprit_node", event.culprit_node)] += 1
+            case schema.RestartRequested():
+                self._requests[()] += 1
             case schema.Stall():
                 self._stalls += 1
             case schema.Straggler():
@@ -142,6 +145,7 @@ class Metrics(Collector):
         yield self._family("ft_end_timestamp_seconds", "When the job finished, failed or was asked to stop", end)
         yield self._family("ft_save_failures_total", "Saves that have failed", {(): self._save_failures})
         yield self._family("ft_drains_total", "Nodes that have been drained", self._drains)
+        yield self._family("ft_requested_restarts_total", "Restarts that were asked for", self._requests)
         yield self._family("ft_stalls_total", "Warnings that the job makes no progress", {(): self._stalls})
 
     def _family(self, name: str, meaning: str, samples: Mapping[Labels, float]) -> Metric:

@@ -74,6 +74,7 @@ STORED = [
     {"type": "Stop", "node": "a", "signal": 10},
     {"type": "GiveWay", "node": "a", "reason": "it is slow"},
     {"type": "Drain", "node": "a", "reason": "ftctl drain", "is_unhealthy": False},  # from protocol 4 on
+    {"type": "Restart", "attempt": 0, "is_forced": False},  # from protocol 6 on
     {"type": "Call", "why": "overdue"},
     {"type": "Tell", "kind": "settle", "fields": {"seed": 1}},
     {"type": "CarryOn", "quiet_for": 1.0, "change": "wrap_up", "is_stalled": True},

@@ -225,3 +225,16 @@ def test_an_earlier_releases_log_opens_with_torn_lines_and_unknown_kinds(tmp_pat
     assert (
         ftctl("report", "odl", exit_code=2).stderr == "ftctl: there is no run 'odl'. The runs under ft_logs/ are old\n"
     )
+
+
+def test_a_restart_on_request_is_no_fault_and_is_not_charged_for_the_stall_before_it():
+    report = report_from(
+        [
+            *(event(0, "job_started"), *assigned(1, 0, "ab"), steps(3, 1, 1), steps(12, 10, 9)),
+            *(*on_each("ab", 1012, "restart_requested"), *assigned(1013, 1, "ab")),
+            *(steps(1016, 10, 1, "a", 1), event(1016, "job_ended", "a", 1, exit_code=0, summary="finished.")),
+        ]
+    )
+    assert [(each.time, each.cost, each.steps_redone) for each in report.requested_restarts] == [(1012, 5, 1)]
+    assert (report.seconds["paused"], report.seconds["restart"]) == (1000, 4)
+    assert not (report.faults or report.changes)
