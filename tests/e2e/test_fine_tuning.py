@@ -41,7 +41,8 @@ def launch(job, *cases, flags=()):
         "4-bit 4-bit-evaluates 8-bit dpo-4-bit",
         "dpo dpo-precomputed reward kto",
         "grpo grpo-lora rloo distillation",
-        "cpo orpo gkd",
+        "cpo orpo gkd gold",
+        "iw-opd gmpo sdft sdpo",
     ],
 )
 def test_a_fine_tuning_that_is_killed_and_stopped_ends_as_one_that_is_left_alone(job, cases):
@@ -82,7 +83,7 @@ def logits(folder):
 step = int(sys.argv[2])
 assert torch.equal(logits("exported"), logits(f"{sys.argv[1]}/checkpoint-{step}"))
 assert not torch.equal(logits("exported"), logits(f"{sys.argv[1]}/checkpoint-{step - 1}"))
-assert transformers.AutoTokenizer.from_pretrained("exported")("a b").input_ids == [2, 3]
+assert transformers.AutoTokenizer.from_pretrained("exported")("ab").input_ids == [2, 3]
 peft.AutoPeftModelForCausalLM.from_pretrained("exported")
 """
 
@@ -107,7 +108,8 @@ class Paged(bitsandbytes.optim.PagedAdamW8bit):
         return buffer
 
 def stepped(optimizer):
-    (weights := optimizer.param_groups[0]["params"][0]).grad = weights.detach().sin()
+    (weights,) = optimizer.param_groups[0]["params"]
+    weights.grad = weights.detach().sin()
     optimizer.step()
     return weights.detach().clone()
 

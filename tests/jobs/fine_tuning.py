@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset, load_from_disk
 from peft import LoraConfig
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
@@ -43,20 +43,21 @@ from trl import (
     SFTConfig,
     SFTTrainer,
 )
-from trl.experimental import cpo, gkd, orpo
+from trl.experimental import cpo, gkd, gmpo, gold, iw_opd, orpo, sdft, sdpo
 
-WORDS = ["<pad>", "<eos>", *"abcdefghijklmnopqrstuvwxyz"]
+WORDS = ["<pad>", "<eos>", *"abcdefghijklmnopqrstuvwxyz", "\u0120"]  # the last is a space
 PROBE = torch.arange(2, 10).unsqueeze(0)
 FOUR_BITS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 EVALUATES = {"eval_strategy": "steps", "eval_steps": 2}
 # A round of generation lasts for two steps, so the faults in steps 2 and 6 come in the middle of one.
 GENERATES = {"num_generations": 2, "max_completion_length": 5, "num_iterations": 2, "beta": 0.1}
+TEACHES_ITSELF = {"num_generations": 2, "max_completion_length": 5, "teacher_model_kind": "ema", "distillation_topk": 4}
 SYNCS = {"sync_ref_model": True, "ref_model_sync_steps": 2}
 
 
 def make_base(folder, seed, **options):
-    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<pad>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = Tokenizer(models.BPE({word: at for at, word in enumerate(WORDS)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<eos>")
     wrapped.chat_template = "{% for each in messages %}{{ each.content }} {% endfor %}"
     wrapped.save_pretrained(folder)
@@ -80,7 +81,7 @@ def data(*columns, length=24):
     generator = random.Random(0)
 
     def value(column):
-        text = " " + " ".join(generator.choices(WORDS[2:], k=generator.randint(2, 6)))
+        text = " " + " ".join(generator.choices(WORDS[2:-1], k=generator.randint(2, 6)))
         turns = [{"role": "user", "content": text}, {"role": "assistant", "content": text}]
         return {"label": generator.random() < 0.5, "messages": turns}.get(column, text)
 
@@ -103,9 +104,13 @@ def with_prompts(kind, config, options, model=None, **arguments):
     return kind, config, model or base(), ("prompt",), options, arguments
 
 
+def with_teacher(kind, config, **arguments):
+    return kind, config, base(), ("messages",), {"teacher_model": base("other")}, arguments
+
+
 CASES = {
     "sft-lora": lambda: sft(peft_config=lora(modules_to_save=["lm_head"]), **EVALUATES),
-    "sft-packing": lambda: sft(packing=True, packing_strategy="wrapped", max_length=4, neftune_noise_alpha=5),
+    "sft-packing": lambda: sft(packing=True, packing_strategy="wrapped", max_length=8, neftune_noise_alpha=5),
     "sft-stream": lambda: sft(peft_config=lora(use_dora=True), columns=("prompt", "completion"), is_stream=True),
     "sft-bema": lambda: sft(callbacks=[BEMACallback(update_freq=1)]),
     "4-bit": lambda: sft(base("other", **FOUR_BITS), lora(), optim="paged_adamw_8bit", bf16=True),
@@ -136,14 +141,25 @@ CASES = {
     ),
     "cpo": lambda: with_pairs(cpo.CPOTrainer, cpo.CPOConfig, remove_unused_columns=False),
     "orpo": lambda: with_pairs(orpo.ORPOTrainer, orpo.ORPOConfig, remove_unused_columns=False),
-    "gkd": lambda: (
-        gkd.GKDTrainer,
-        gkd.GKDConfig,
-        base(),
-        ("messages",),
-        {"teacher_model": base("other")},
-        {"max_new_tokens": 4},
+    "gkd": lambda: with_teacher(gkd.GKDTrainer, gkd.GKDConfig, max_new_tokens=4),
+    "gold": lambda: with_teacher(gold.GOLDTrainer, gold.GOLDConfig, max_completion_length=4),
+    "iw-opd": lambda: with_teacher(iw_opd.IWOPDTrainer, iw_opd.IWOPDConfig, max_completion_length=4),
+    "gmpo": lambda: with_prompts(
+        gmpo.GMPOTrainer,
+        gmpo.GMPOConfig,
+        {"reward_funcs": base(kind=AutoModelForSequenceClassification)},
+        **GENERATES,
+        log_completions=True,
     ),
+    "sdft": lambda: (
+        sdft.SDFTTrainer,
+        sdft.SDFTConfig,
+        base(),
+        ("prompt", "privileged_context"),
+        {"peft_config": lora()},
+        TEACHES_ITSELF,
+    ),
+    "sdpo": lambda: with_prompts(sdpo.SDPOTrainer, sdpo.SDPOConfig, {"reward_funcs": reward}, **TEACHES_ITSELF),
 }
 
 

@@ -11,6 +11,7 @@ import xxhash
 
 from ft_worker.adapters import quantized
 from ft_worker.state.placement import digest_of, is_plain
+from ft_worker.state.stateful import unwrapped
 
 _OTHER_MODELS = ("ref_model", "teacher_model", "reward_funcs")
 # By the argument that turns it on.
@@ -28,9 +29,10 @@ def digests(trainer: Any) -> dict[str, int]:
     found = {}
     for name in _OTHER_MODELS if _is_trls(trainer) else ():
         held = getattr(trainer, name, None)
-        if models := [each for each in (held if type(held) is list else [held]) if isinstance(each, torch.nn.Module)]:
+        models = [each for each in (held if type(held) is list else [held]) if isinstance(each, torch.nn.Module)]
+        if models := [each for each in models if unwrapped(each) is not unwrapped(trainer.model)]:
             weights = [each for model in models for each in model.parameters() if is_plain(each) and not each.is_meta]
-            text = f"{digest_of([*weights])} {[*map(quantized.digest, models)]}"
+            text = f"{digest_of(weights)} {[*map(quantized.digest, models)]}"
             found[f"the digest of {name}"] = xxhash.xxh3_64_intdigest(text.encode())
     return found
 
