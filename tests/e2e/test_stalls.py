@@ -256,3 +256,11 @@ def test_being_watched_makes_torch_compile_compile_nothing_more(job):
     """
     flags = "--ft-stall-warning", 1, "--monitor-interval", 0.05
     assert job.start(*flags, job.write("compiled.py", script), ranks=1).finish().stdout == "2\n"
+
+
+@pytest.mark.long
+def test_a_rank_that_waits_inside_run_is_shown_in_the_call_that_the_script_has_made(job):
+    job.train("--ft-stall-warning", 1, at={"before_leaving": "rank and pause()"}, epochs=1, batches=2)
+    job.wait_for_pause()
+    job.wait_for(lambda: any(each["ranks"][0]["waits_in"] == "the end of Run" for each in job.events("stall")))
+    job.go_on().finish()

@@ -93,7 +93,7 @@ def _logged_rank(rank: Evidence, sample: StackSample) -> schema.RankEvidence:
         optimizer_steps=rank.optimizer_steps,
         place=rank.place,
         error=_logged_error(rank.error),
-        waits_in=sample.waits_in,
+        waits_in=sample.waits_in_for_user,
         pending=[schema.Collective(each.name, each.group, each.number, each.shapes) for each in sample.pending],
         threads=[schema.Thread(each.name, list(each.frames), list(each.native)) for each in sample.threads],
     )

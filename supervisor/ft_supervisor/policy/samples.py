@@ -9,6 +9,9 @@ from ft_worker.protocol.user_code import Frame, place_in
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/debugpy/server/", "/IPython/terminal/")
 _PICKLING = ("_object_to_tensor", "_tensor_to_object")  # inside a collective of objects, and no wait
 _BETWEEN_TWO = ("send", "recv", "isend", "irecv", "batch_isend_irecv", "monitored_barrier")
+_FILES_OF_RUN = ("/ft_worker/training/run.py", "/ft_worker/training/run_loops.py")
+_CALLS_OF_RUN = {"__enter__": "the start of Run", "__exit__": "the end of Run"}
+_CALLS_OF_RUN |= {each: f"run.{each}()" for each in ("save", "epochs", "batches", "steps")}
 _NCCLS_TIMEOUT = 600.0  # torch's default
 
 
@@ -84,6 +87,14 @@ class StackSample:
         if self.main and self.is_in_store_wait:
             return self.main[-1][2]
         return next(iter(self._calls), None) or self._native_wait
+
+    @property
+    def waits_in_for_user(self) -> str | None:
+        """As `waits_in`, but a wait inside our own code has the name of the call that the script has made."""
+        if self.pending or not self.is_in_store_wait or not any("/ft_worker/" in file for file, _, _ in self.main):
+            return self.waits_in
+        calls = (function for file, _, function in self.main if file.endswith(_FILES_OF_RUN))
+        return next((_CALLS_OF_RUN[each] for each in calls if each in _CALLS_OF_RUN), "ft_worker")
 
     @property
     def is_between_two(self) -> bool:

@@ -9,6 +9,7 @@ from ft_supervisor.text import clock, name_nodes, plural
 
 MAX_LISTED = 1000  # faults, stragglers or changes. The JSON has all
 _MAX_WARNINGS = 20
+_SLOW_IMPORT = 0.1  # seconds
 
 
 def duration(seconds: float) -> str:
@@ -94,8 +95,21 @@ def lines_in(stage: str, start: StartEntry) -> list[SlowLine]:
 
 def advice(start: StartEntry) -> list[str]:
     """Return what to change, and what that would save."""
-    if not start.saving:
-        return []
+    return [*_about_imports(start), *(_about_the_setup(start) if start.saving else ())]
+
+
+def _about_imports(start: StartEntry) -> list[str]:
+    """A first start also waits for imports that no restart repeats."""
+    slow = (each for each in start.lines if each.code.startswith(("import ", "from ")) and each.seconds >= _SLOW_IMPORT)
+    return [
+        f"{each.place}, `{each.code}`, is not preloaded. If it is a library, and the launcher has not said why, it "
+        "comes after the script's first imports. Move it there, or name it with --ft-preload."
+        for each in slow
+        if start.is_restart
+    ]
+
+
+def _about_the_setup(start: StartEntry) -> list[str]:
     lines, moved = [], sorted((each for each in start.lines if each.can_move), key=lambda each: (each.file, each.line))
     from_moving = sum(each.seconds for each in moved)
     if not start.is_managed:

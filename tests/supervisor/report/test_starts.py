@@ -15,9 +15,9 @@ def line(number, text):
     return {"file": "/code/train.py", "number": number, "text": text}
 
 
-def timed(time, attempt, setup, data=8.0, node="a", is_managed=True):
+def timed(time, attempt, setup, data=8.0, node="a", is_managed=True, code="tokenize()"):
     lines = [
-        {"line": line(3, "tokenize()"), "stage": "setup", "seconds": setup, "can_move": False},
+        {"line": line(3, code), "stage": "setup", "seconds": setup, "can_move": False},
         {"line": line(7, "data = read() <b>"), "stage": "model", "seconds": data, "can_move": True},
         {"line": line(9, "DDP(net)"), "stage": "model", "seconds": 9.0 - data, "can_move": False},
     ]
@@ -86,3 +86,8 @@ def test_a_setup_of_which_a_part_runs_again_is_shown_with_its_reason(tmp_path):
     reason = event(22, "setup_repeated", 1, reason="rank 0 reads MASTER_PORT")
     (_, restart), text = report(tmp_path, reason, started(22, 1, is_after_setup=True), *timed(37, 1, 4.0))
     assert restart["saving"] == 12 and "Part of the set-up ran again: rank 0 reads MASTER_PORT." in text
+
+
+def test_a_slow_import_that_a_restart_repeats_is_explained(tmp_path):
+    _, text = report(tmp_path, started(22, 1), *timed(37, 1, 4.0, is_managed=False, code="import timm"))
+    assert "train.py:3, `import timm`, is not preloaded" in text and "--ft-preload" in text

@@ -79,7 +79,7 @@ class RunSession(Session[RunLoops]):
             if metric is not None and loops.is_in_batch and self._peers.rank == 0:
                 notice(
                     "run.save(metric=...) was called in a batch whose optimizer had not stepped, so the checkpoint has "
-                    "the weights of the next step. To keep those that were measured, evaluate and save after the step."
+                    "the weights of the next step. Unless a GradScaler has skipped the step, evaluate after it."
                 )
             self._schedule.defer(metric)
             return None
