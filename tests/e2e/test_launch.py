@@ -1,6 +1,7 @@
 """`ft_supervisor.launch`, from a script and from a notebook."""
 
 import json
+import os
 import signal
 import sys
 
@@ -61,6 +62,28 @@ def test_the_callers_death_saves_and_leaves_nothing(job, clean_outcome, is_redir
     run(job, script).finish()
     assert job.outcome == clean_outcome()
     assert_no_step_redone(job, since=1)
+
+
+@pytest.mark.long
+def test_sigint_to_every_process_saves(job):
+    def interrupt():
+        os.kill(job.wait_for_event("job_started")["pid"], signal.SIGINT)
+        job.process.send_signal(signal.SIGINT)
+
+    run(job, toy_script({"after_step": "step == 9 and pause()"}))
+    stop_at_the_pause(job, interrupt)
+    assert job.finish(-signal.SIGINT).last_line == "KeyboardInterrupt"
+    assert job.events("warning") == []
+    assert job.events("saved")[-1]["step"] == job.notes("step")[-1]["step"]
+
+
+@pytest.mark.long
+def test_further_interrupts_end_ranks_that_do_not_stop(job):
+    script = f"{TOY_FUNCTION}\nft_supervisor.launch(toy, args=sys.argv[1:], shutdown_timeout='1h')"
+    run(job, script, toy_settings({"after_step": "pause()"})).wait_for_pause()
+    wait_until(lambda: job.process.send_signal(signal.SIGINT) or job.has_ended(), job.explain, interval=0.5)
+    assert "KeyboardInterrupt" in job.stderr
+    assert job.processes() == []
 
 
 @pytest.mark.long

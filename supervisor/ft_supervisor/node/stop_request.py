@@ -124,5 +124,7 @@ class StopRequest:
             if number == signal.SIGCONT:
                 self._loop.note_suspension()
             else:
-                self._interrupts += number == signal.SIGINT
+                # The caller of `launch` passes its own copy on, so a signal to all processes comes twice here too.
+                is_copy = self._log.tell_caller and self._interrupts and time.monotonic() < self.since + _SAME_MOMENT
+                self._interrupts += number == signal.SIGINT and not is_copy
                 self.request(number)
