@@ -91,7 +91,8 @@ def test_values_and_errors_come_back_as_the_callers_own_classes(job):
     job.write("helper.py", "def double(value): return 2 * value")
     job.write("far/away.py", "FACTOR = 5")
     script = """
-        import concurrent.futures, dataclasses, multiprocessing, os, sys, threading
+        import concurrent.futures, dataclasses, functools, multiprocessing, os, sys, threading
+        from os import environ
         import pytest
         import ft_supervisor, helper
         sys.path.append("far")
@@ -102,6 +103,7 @@ def test_values_and_errors_come_back_as_the_callers_own_classes(job):
         @dataclasses.dataclass
         class Result:
             value: int
+            @functools.cached_property
             def scaled(self):
                 return self.value * SCALE
 
@@ -111,12 +113,16 @@ def test_values_and_errors_come_back_as_the_callers_own_classes(job):
         def wrap(value):
             return Result(value)
 
+        @functools.cache
+        def count(to):
+            return to and 1 + count(to - 1)
+
         def make(offset):
             def work(first, *, second):
                 assert sys.argv[1:] == ["--flag"]
                 if os.environ["RANK"] == "2":
                     sys.exit()
-                value = helper.double(first) + second * away.FACTOR + offset + int(os.environ["RANK"])
+                value = helper.double(first) + second * away.FACTOR + offset + count(int(environ["RANK"]))
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
                     return pool.apply(wrap, [value])
             return work
@@ -129,7 +135,7 @@ def test_values_and_errors_come_back_as_the_callers_own_classes(job):
             results = pool.submit(ft_supervisor.launch, make(100), args=[1], kwargs={"second": 2}, nproc_per_node=3)
         assert results.result() == {0: Result(112), 1: Result(113), 2: None}
         SCALE = 2
-        assert Result(1).scaled() == 2
+        assert Result(1).scaled == 2
 
         with pytest.raises(ft_supervisor.JobFailed, match="(?s)rank 1 .* in fail.*Diverged: the loss is --f") as found:
             ft_supervisor.launch(fail, nproc_per_node=2, max_restarts=1, log_dir=os.devnull)

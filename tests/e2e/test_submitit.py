@@ -74,6 +74,20 @@ def test_the_local_executor_requeues_after_the_save(job, clean_outcome, way, war
     assert job.outcome == clean_outcome(ranks=1)
 
 
+@pytest.mark.long
+def test_a_stop_that_the_launcher_begins_is_requeued_too_and_restarts_are_warm(job, clean_outcome):
+    """It begins one before the time limit. The function's source is lost on its way to the task."""
+    at = {"after_step": f"(step, attempt) == (3, 0) and die()\n{WAITS_FOR_A_SIGNAL['after_step']}"}
+    submit(job, WAYS["launch"].format(toy_settings(at)), "local")
+    wait(job, lambda: job.notes("paused"))
+    os.kill(events(job, "job_started")[0]["pid"], signal.SIGUSR1)
+    wait(job, lambda: not job.processes())
+    assert events(job, "not_preloaded") == []
+    assert [each.get("is_after_setup", False) for each in events(job, "attempt_started")] == [False, True, False]
+    assert [each for each in steps_of(job) if each > 3] == list(range(4, 25)), explain(job)
+    assert job.outcome == clean_outcome(ranks=1)
+
+
 @pytest.fixture
 def cluster(job):
     if why := slurm_cluster.why_unavailable():

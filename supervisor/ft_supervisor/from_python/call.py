@@ -7,21 +7,24 @@ the call, and its text has the imports and the source that the pickle stands for
 
 import ast
 import contextlib
+import dis
+import functools
 import hashlib
 import inspect
 import linecache
 import marshal
+import os
 import re
 import sys
 import tokenize
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import IO
+from typing import IO, cast
 
 import cloudpickle
 import xxhash
 
-from ft_supervisor.from_python.rank import Call
+from ft_supervisor.from_python.rank import Call, with_cache
 from ft_worker.protocol.user_code import is_user_file
 
 _SCRIPT = """\
@@ -34,6 +37,7 @@ if False:  # the launcher reads this, to see what the function imports and what 
 {source}
     _
 """
+_BETWEEN_IMPORTS = re.compile("RESUME|MAKE_CELL|COPY_FREE_VARS|IMPORT_FROM|STORE_(FAST|DEREF)|POP_TOP|SWAP|ROT_TWO")
 _CLASS_ID = re.compile("[0-9a-f]{32}")  # cloudpickle draws one for each class in each process
 
 
@@ -57,17 +61,25 @@ class PickledCall:
         sources = {each.__code__.co_filename for each in functions}
         pickler.dump((self.definitions, {each: lines for each in sources if (lines := linecache.getlines(each))}))
         file.flush()
-        self.script = _script(self.name, survey.modules, functions)
+        self.script = _script(self.name, survey.modules, functions, [*_first_imports(call.function)])
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Adds what scripts commonly have, and cloudpickle gets wrong."""
+
     def reducer_override(self, value: object) -> object:
-        if isinstance(value, CodeType):  # cloudpickle would drop its file's name, which tracebacks need
+        if isinstance(value, CodeType):  # it would lose its file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if value is os.environ:  # a copy would have no RANK
+            return getattr, (os, "environ")
+        if isinstance(value, functools.cached_property):  # it has a lock before Python 3.12
+            return type(value), (value.func,), {"attrname": value.attrname}
+        if isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__":  # it would go by name
+            return with_cache, (value.__wrapped__, *value.cache_parameters().values())
         return super().reducer_override(value)
 
 
-class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
+class _Survey(_Pickler):
     """Finds what a call consists of, and a digest that another process would find for the same call too.
 
     The digest is that of a pickle which cannot be loaded. It has no addresses, paths of source or orders of sets.
@@ -89,6 +101,8 @@ class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
             return sorted(value, key=repr)
         if type(value) is list and all(isinstance(each, ModuleType) for each in value):
             return ()  # with a function, cloudpickle lists those submodules that happen to be imported
+        if type(value) is dict and "__firstlineno__" in value:  # of a class, from Python 3.13 on
+            return value | {"__firstlineno__": 0} if value["__firstlineno__"] else None
         if isinstance(value, CodeType):
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
         if isinstance(value, ModuleType):
@@ -109,7 +123,7 @@ class _Survey(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules.add(value.__module__)
             return reduced
         self.definitions.append(value)
-        make, arguments, *state = reduced
+        make, arguments, *state = cast("tuple[tuple[object, ...], ...]", reduced)
         return make, tuple(each for each in arguments if not (type(each) is str and _CLASS_ID.fullmatch(each))), *state
 
 
@@ -118,19 +132,33 @@ def _name_of(function: Callable[..., object]) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _script(name: str, modules: set[str], functions: list[FunctionType]) -> str:
+def _script(name: str, modules: set[str], functions: list[FunctionType], first_imports: list[str]) -> str:
     def is_the_users(module: str) -> bool:
         return is_user_file(getattr(sys.modules.get(module), "__file__", None) or "")
 
     names = [each for each in modules - {"__main__", "builtins"} if re.fullmatch(r"[^\W\d]\w*(\.[^\W\d]\w*)*", each)]
     # Some may be found only on the caller's `sys.path`, which the pickle brings.
     ordered = sorted(names, key=lambda each: (is_the_users(each), each))
-    imports = "".join(f"try:\n    __import__({each!r})\nexcept ImportError:\n    pass\n" for each in ordered)
+    statements = [*(f"__import__({each!r})" for each in ordered), *first_imports]
+    imports = "".join(f"try:\n    {each}\nexcept ImportError:\n    pass\n" for each in statements)
     bodies = [*filter(None, map(_body_of, functions))]
-    if {"ft_worker", "transformers"} & {each.partition(".")[0] for each in names}:
+    if re.search(r"\b(ft_worker|transformers)\b", imports):
         bodies.append("from ft_worker import Run")
     source = "\n".join(f"    {line}" for each in bodies for line in each.split("\n"))
     return _SCRIPT.format(name=name, imports=imports, source=source)
+
+
+def _first_imports(function: Callable[..., object]) -> Iterator[str]:
+    """Yield the imports with which it begins, from its bytecode: a function that submitit has sent has no source."""
+    constants: list[object] = []
+    for each in dis.get_instructions(function.__code__) if isinstance(function, FunctionType) else ():
+        if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants.append(each.argval)
+        elif each.opname == "IMPORT_NAME" and constants[-2] == 0:  # which is the level of a relative import
+            module, names = each.argval, constants[-1]
+            yield f"from {module} import {', '.join(names)}" if isinstance(names, tuple) else f"__import__({module!r})"
+        elif not _BETWEEN_IMPORTS.fullmatch(each.opname):
+            return
 
 
 def _body_of(function: FunctionType) -> str | None:

@@ -60,6 +60,10 @@ def main(namespace: dict[str, object]) -> None:
         leave("unpicklable", str(error))
 
 
+def with_cache(function: Callable[..., object], maxsize: int | None, typed: bool) -> object:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
 def read_outcome(file: IO[bytes], attempt: int) -> Outcome | None:
     """Return None if the rank has left none in that attempt."""
     with contextlib.suppress(EOFError, pickle.UnpicklingError):

@@ -1,6 +1,8 @@
 """What `launch` does before it starts anything: it checks its input, and names the call."""
 
+import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +15,8 @@ import pytest
 import ft_supervisor
 from ft_supervisor.config.job_spec import job_spec
 from ft_supervisor.from_python import keywords
+from ft_supervisor.from_python.call import PickledCall
+from ft_supervisor.from_python.rank import Call
 from ft_worker.protocol import env_vars
 
 
@@ -82,6 +86,13 @@ def test_a_rank_cannot_launch(monkeypatch):
     monkeypatch.setenv(env_vars.SOCKET, "socket")
     with pytest.raises(RuntimeError, match="inside a rank"):
         ft_supervisor.launch(print)
+
+
+def test_the_script_has_the_imports_with_which_a_function_without_source_begins():
+    source = "def work():\n import os.path as p\n from json import dump, load\n p.os.environ['A'] = '1'\n import wave"
+    exec(source, names := {})
+    script = PickledCall(Call(names["work"], (), {}), io.BytesIO()).script
+    assert re.findall(r"try:\n +(.*)", script)[-2:] == ["__import__('os.path')", "from json import dump, load"]
 
 
 CALL = """
