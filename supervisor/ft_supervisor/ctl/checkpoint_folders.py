@@ -8,6 +8,7 @@ from pathlib import Path
 from ft_supervisor.config import log_root
 from ft_supervisor.events import reader, schema
 from ft_supervisor.terminal import say
+from ft_worker.adapters.framework_checkpoints import FrameworkCheckpoints
 from ft_worker.checkpoint import disk, folder
 
 _FIT = re.compile(r"(fit|train)-\d+")
@@ -20,10 +21,7 @@ def find(path: Path) -> list[Path]:
 
     A run's folder, its log folder and its id stand for the folder of each fit, and those that the event log names.
     """
-    if not os.path.lexists(path) and len(path.parts) == 1:
-        runs = (root / path for root in (Path(log_root.DEFAULT), Path(log_root.choose())))
-        path = next(filter(Path.is_dir, runs), path)
-    if folder.locate(path):
+    if folder.locate(path := _folder_of(path)):
         return [path]
     by_real_path = {each.resolve(): each for each in (*_reported(path), *_fits_in(path))}
     times = {each: _last_saved(entries) for each in by_real_path.values() if (entries := folder.entries(each))}
@@ -36,6 +34,19 @@ def newest(path: Path) -> Path:
     if others:
         say(f"{path} has checkpoints in {len(others) + 1} folders. Taking {last}, which was saved to last.")
     return last
+
+
+def frameworks_own(path: Path) -> list[str]:
+    """Describe the newest checkpoint of each fit that resumes from its framework's own."""
+    lists = map(FrameworkCheckpoints, sorted({path := _folder_of(path), *_fits_in(path)}))
+    found = [(each.folder / last.path, last.step) for each in lists if (last := each.newest())]
+    return [f"{own} is step {step}, in the framework's own format." for own, step in found]
+
+
+def _folder_of(path: Path) -> Path:
+    if os.path.lexists(path) or len(path.parts) != 1:
+        return path
+    return next(filter(Path.is_dir, (Path(root, path) for root in (log_root.DEFAULT, log_root.choose()))), path)
 
 
 def _fits_in(parent: Path) -> Iterator[Path]:

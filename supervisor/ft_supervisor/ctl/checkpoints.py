@@ -42,7 +42,11 @@ def show(path: Path, verify: bool, as_json: bool) -> int:
             return one_line(checkpoint.name if folders == [path] else checkpoint)
 
         table = _table(rows, "valid" if verify else "not verified", name_of)
-        console.print(table if rows else f"{path} holds no checkpoint.")
+        lines = checkpoint_folders.frameworks_own(path)
+        if rows or not lines:
+            console.print(table if rows else f"{path} holds no checkpoint.")
+        for line in lines:
+            console.print(one_line(line), soft_wrap=True)
         for damaged in (each for parent in folders for each in folder.set_aside_in(parent)):
             console.print(f"{name_of(damaged)} was found damaged by a job, and set aside.")
     return 1 if verify and (not rows or any(row.problem for row in rows)) else 0

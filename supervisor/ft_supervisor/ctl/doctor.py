@@ -1,5 +1,6 @@
 """`ftctl doctor`: whether this machine can run a job, and what to do if not."""
 
+import functools
 import os
 import platform
 import shutil
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+from ft_supervisor.ctl import frameworks
 from ft_supervisor.ranks import py_spy
 from ft_supervisor.terminal import console_for
 
@@ -36,6 +38,7 @@ def examine(fix: bool) -> int:
         "/dev/shm": _shared_memory,
         "host name": _host_name,
         "py-spy": _py_spy,
+        **{name: functools.partial(_framework, name) for name in frameworks.installed()},
         "restart": _restart,
     }
     console, is_healthy = console_for(), True
@@ -46,7 +49,7 @@ def examine(fix: bool) -> int:
                 verdict, text = check()
         except (ImportError, OSError, RuntimeError, subprocess.SubprocessError) as error:
             verdict, text = "fail", " ".join(str(error).split())
-        console.print(f"{verdict:<5}{name:<13}{text}", style=_STYLES.get(verdict), soft_wrap=True)
+        console.print(f"{verdict:<5}{name:<19}{text}", style=_STYLES.get(verdict), soft_wrap=True)
         is_healthy &= verdict != "fail"
     return 0 if is_healthy else 1
 
@@ -125,6 +128,14 @@ def _py_spy() -> Finding:
         return "ok", "it reads a process's native frames"
     advice = "It needs kernel.yama.ptrace_scope at 0 or 1, and in some containers the capability SYS_PTRACE"
     return "warn", f"it cannot read a process ({problem}), so the reports of hangs will say less. {advice}"
+
+
+def _framework(name: str) -> Finding:
+    try:
+        is_exact, text = frameworks.resume_of(name)
+    except Exception as error:  # the job may not use it
+        return "warn", f"it cannot be imported: {' '.join(repr(error).split())}"
+    return "ok" if is_exact else "warn", text
 
 
 def _restart() -> Finding:

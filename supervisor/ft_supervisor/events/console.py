@@ -55,6 +55,8 @@ def describe(event: Event) -> tuple[int, str]:
             return INFO, f"{start} in {seconds(event.after_fault)}. {lost}{_restart(event)}"
         case schema.Began() | schema.Resumed() if event.steps_lost:
             return INFO, f"{_rank_line(event)} {count(event.steps_lost, 'step')} lost."
+        case schema.Began() if event.exact_fit:
+            return INFO, f"{_rank_line(event)} {event.exact_fit} resumes bit for bit, from the launcher's own state."
         case schema.Began() | schema.Resumed() | schema.Saved(is_from_launcher=True):
             return INFO, _rank_line(event)
         case schema.SaveFailed():

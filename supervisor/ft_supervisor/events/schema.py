@@ -125,6 +125,7 @@ class Began(AttemptProgress, tag="began"):
 
     folder: str
     steps_lost: int
+    exact_fit: str = ""  # the framework's call that trains, if its resume is exact
 
 
 class Resumed(AttemptProgress, tag="resumed"):

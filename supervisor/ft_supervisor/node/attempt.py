@@ -277,6 +277,7 @@ class Attempt:
         event: schema.Event
         if message["kind"] == "began":
             event = schema.Began(message["folder"], ended.step, after_fault=after, restart=restart, max_restarts=most)
+            event.exact_fit = message.get("exact_fit", "")
         else:
             source = message["step"], message["origin"], message["path"]
             lost = max(ended.step - message["step"], 0)

@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import signal
 import warnings
 
 import lightning as L
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ft_worker as ft
-from ft_worker.adapters import patching, places
+from ft_worker.adapters import places, releases
 from ft_worker.adapters.lightning import fit_patch, private
 from support.disks import bytes_added
 from support.lightning_fits import (
@@ -278,6 +279,45 @@ def test_after_a_fit_the_callbacks_are_the_scripts_own(tmp_path, adapted):
     assert list(tmp_path.glob("lightning/**/fit-0/step-*"))
 
 
+def test_with_lightnings_own_checkpoints_tuners_and_folds_keep_apart(tmp_path, adapted, monkeypatch):
+    monkeypatch.setattr(L.pytorch, "__version__", "2.3.0")
+    monkeypatch.setattr(places, "_process", "")
+    begun = []
+
+    class Tuned(L.LightningModule):
+        def __init__(self, fold, lr=0.1):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch, _index):
+            if self.trainer.max_epochs == 2 and self.trainer.max_steps == -1:
+                begun.append((self.hparams.fold, self.global_step))
+                if begun.count((1, 4)) == 1 and begun[-1] == (1, 4):
+                    signal.raise_signal(signal.SIGTERM)
+            return (self.net(batch) - 1).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.hparams.lr)
+
+    def script():
+        places._process += "+"
+        for fold in range(2):
+            L.seed_everything(fold, verbose=False)
+            model, loader, trainer = Tuned(fold), DataLoader(torch.ones(3, 1)), make_trainer(tmp_path, [], max_epochs=2)
+            Tuner(trainer).lr_find(model, loader, num_training=30)
+            trainer.fit(model, loader)
+            yield model.net.weight.item()
+
+    handler, first = signal.getsignal(signal.SIGTERM), script()
+    weight = next(first)
+    with pytest.raises(SystemExit, match="75"):
+        next(first)
+    signal.signal(signal.SIGTERM, handler)
+    assert [each == weight for each in script()] == [True, False]
+    assert begun == [(fold, step) for fold in range(2) for step in range(6)]
+
+
 def test_a_fit_inside_a_hook_never_gets_the_state_of_an_earlier_one(tmp_path, adapted, monkeypatch):
     trained = []
 
@@ -315,7 +355,7 @@ class Renews(Unscheduled):
 @pytest.mark.parametrize(
     ("kind", "version", "line"),
     [
-        (Unscheduled, "9.0.0", "not saved or resumed: lightning.pytorch is 9.0.0"),
+        (Unscheduled, "2.3.0", "not saved or resumed: lightning.pytorch 2.3.0 is older than 2.4"),
         (Lazy, L.__version__, "not saved or resumed: the module has lazy parameters"),
         (Renews, L.__version__, "has replaced its optimizers by step 5"),
     ],
@@ -351,7 +391,9 @@ def test_a_callback_that_an_earlier_release_has_pickled_saves_in_its_folder(tmp_
 def test_lightning_has_no_counter_or_field_that_a_resume_does_not_know(tmp_path):
     """The tests above call the other private names."""
     trainer, _ = fit(tmp_path, lambda: (Model(), {"max_steps": 1, "enable_checkpointing": True}))
-    assert not any(patching.why_version_unsupported(each, *private.VERSIONS) for each in (L.pytorch, pytorch_lightning))
+    assert [
+        name for each in (L.pytorch, pytorch_lightning) for name in releases.changed_names(each, private.RELEASES)
+    ] == []
 
     def trackers(path, node):
         if "ready" in node:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import ft_worker as ft
 from ft_worker import torch_private
-from ft_worker.adapters import patching, places
+from ft_worker.adapters import places, releases
 from ft_worker.adapters.transformers import private
 from ft_worker.adapters.transformers.state import _LogHistory
 from ft_worker.errors import CheckpointError
@@ -239,7 +239,8 @@ def test_a_training_that_cannot_be_resumed_says_why_and_has_the_same_result(hf, 
 
     def train(**options):
         found = attempt(hf, tmp_path, max_steps=2, **options)
-        (line,) = [each for each in capsys.readouterr().err.splitlines() if "saved" in each]
+        (line,) = [each for each in capsys.readouterr().err.splitlines() if "saved" in each or "exactly" in each]
+        shutil.rmtree(tmp_path / "transformers", ignore_errors=True)
         assert found == left_alone(hf, tmp_path, max_steps=2, **options)
         return line
 
@@ -248,8 +249,71 @@ def test_a_training_that_cannot_be_resumed_says_why_and_has_the_same_result(hf, 
     assert "hyperparameter search" in train(script=lambda trainer: search(trainer, monkeypatch))
     assert "nothing is saved from step 1 on" in train(callbacks=[Opaque()])
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.57.1")
-    assert "transformers is 4.57.1" in train()
-    assert not list(tmp_path.glob("transformers/**/step-*"))
+    assert "transformers 4.57.1 is older than 5.3" in train()
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "6.0.0")
+    monkeypatch.setattr(hf.Trainer, "_load_rng_state", lambda self, folder, rank: None)
+    assert "transformers 6.0.0 has changed Trainer._load_rng_state" in train()
+
+
+OWN_LOOP = {"auto_find_batch_size": True, "num_train_epochs": 3}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"save_strategy": "steps", "save_steps": 2, "save_only_model": True}, "BEST", {"eval_strategy": "epoch"}],
+    ids=["no saves", "only the model", "the best", "evaluations"],
+)
+def test_with_trainers_own_checkpoints_a_stop_loses_no_step_and_leaves_the_output_alone(hf, tmp_path, options):
+    options, begun = OWN_LOOP | (hf.BEST if options == "BEST" else options), []
+
+    class Counts(hf.TrainerCallback):
+        def on_step_begin(self, _args, state, *_, **__):
+            begun.append(state.global_step + 1)
+
+    for stop in steps(2, 6):
+        assert attempt(hf, tmp_path / "out", stop, callbacks=[Counts()], **options) is None
+    found = attempt(hf, tmp_path / "out", callbacks=[Counts()], **options)
+    assert begun == list(range(1, 10))
+    clean = left_alone(hf, tmp_path, **options)
+    assert found["best"][1] == clean["best"][1]
+    assert found["checkpoints"] == clean["checkpoints"]
+    assert [each["step"] for each in found["log"] if "eval_loss" in each] == [
+        each["step"] for each in clean["log"] if "eval_loss" in each
+    ]
+    assert len(list(tmp_path.glob("transformers/train-0/framework/step-*"))) <= 2
+
+
+def test_trainers_own_checkpoint_is_passed_over_if_damaged_and_refused_if_of_another_training(hf, tmp_path, capsys):
+    for stop in steps(1, 4):
+        attempt(hf, tmp_path, stop, **OWN_LOOP)
+    with pytest.raises(ft.CheckpointError, match=r"learning_rate is 0\.1, and was 0\.05"):
+        attempt(hf, tmp_path, learning_rate=0.1, **OWN_LOOP)
+    _, newer = sorted(tmp_path.glob("transformers/train-0/framework/step-*/*/optimizer.pt"))
+    newer.write_bytes(b"cut short")
+    capsys.readouterr()
+    attempt(hf, tmp_path, ("step", 2))  # nothing rules an exact resume out now, but the state is Trainer's
+    assert "resumed from step 1 (Trainer's own checkpoint" in capsys.readouterr().err
+    for each in tmp_path.glob("transformers/train-0/framework/step-*/*/optimizer.pt"):
+        each.unlink()
+    with pytest.raises(ft.CheckpointError, match="is whole"):
+        attempt(hf, tmp_path, **OWN_LOOP)
+
+
+def test_state_that_needs_an_exact_resume_is_not_dropped_by_a_set_up_that_has_none(hf, tmp_path):
+    attempt(hf, tmp_path, ("step", 2))
+    with pytest.raises(ft.CheckpointError, match="needs an exact resume, and auto_find_batch_size"):
+        attempt(hf, tmp_path, auto_find_batch_size=True)
+    assert attempt(hf, tmp_path) == left_alone(hf, tmp_path)
+
+
+def test_a_save_that_the_script_has_not_asked_for_cannot_fail_it(hf, tmp_path, capsys):
+    class Unsaveable(hf.Trainer):
+        def save_model(self, *_, **__):
+            raise RuntimeError("some tensors share memory")
+
+    found = attempt(hf, tmp_path, kind=Unsaveable, **OWN_LOOP)
+    assert "some tensors share memory" in capsys.readouterr().err
+    assert found == left_alone(hf, tmp_path, kind=Unsaveable, **OWN_LOOP)
 
 
 def search(trainer, monkeypatch):
@@ -264,7 +328,7 @@ def test_trainers_loop_has_the_private_names_and_the_order_that_the_adapter_reli
         called = [ast.unparse(each.func).rpartition(".")[2] for each in sorted(found, key=lambda each: each.lineno)]
         return tuple(each for each in called if each in names)
 
-    assert not patching.why_version_unsupported(sys.modules["transformers"], *private.VERSIONS)
+    assert list(releases.changed_names(sys.modules["transformers"], private.RELEASES)) == []
     outer = "_init_training_state", "on_train_begin", "_evaluate", "on_epoch_begin", "_run_epoch", "_finalize_training"
     assert calls(hf.Trainer._inner_training_loop, *outer) == outer
     follow = "_maybe_log_save_evaluate"

@@ -1,7 +1,8 @@
-"""`AutoSession`: a `Session` around one fit of a framework, which falls back to heartbeats where it cannot be had.
+"""`AutoSession`: a `Session` around one fit of a framework, which resumes it exactly.
 
 An adapter is one `Driver`. It patches its framework, enters an `AutoSession` around the fit, and tells the session's
-loops of each batch. All ranks must do so together.
+loops of each batch. All ranks must do so together. Where the fit's state cannot be saved, the adapter falls back on a
+`FrameworkSession`, and where its folder cannot be used, on heartbeats.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import distributed
 from ft_worker.adapters.extra_state import FitState
+from ft_worker.adapters.fit_data import FitData
 from ft_worker.adapters.fit_records import LoggerRecord, RecordKeeper
 from ft_worker.adapters.fit_start import FitStart
 from ft_worker.adapters.places import Place
@@ -22,7 +24,6 @@ from ft_worker.checkpoint.failures import failing_together
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError, DiskError, SaveFailed
-from ft_worker.identity import datasets
 from ft_worker.identity.identity import Identity, IdentityCheck
 from ft_worker.identity.schedules import Schedules
 from ft_worker.monitor.client import RankMonitorClient
@@ -33,10 +34,6 @@ from ft_worker.training.schedule import Schedule
 from ft_worker.training.session import LoopsT, Session
 
 LoopsT_co = TypeVar("LoopsT_co", bound=Loops, covariant=True)
-
-# The names of datasets' attributes that a fit has changed, such as a flag that is set on first use. After a restart
-# that fit may return at once and leave them as they were, so they are left out of the identity of the fits after it.
-_changed_by_fits: set[str] = set()
 
 
 class Driver(Protocol[LoopsT_co]):
@@ -78,16 +75,16 @@ class Fit(NamedTuple):
 
 
 class AutoSession(Generic[LoopsT]):
-    def __init__(self, driver: Driver[LoopsT], fit: Fit) -> None:
-        self.loops: LoopsT | None = None  # None while there are only heartbeats
+    def __init__(self, driver: Driver[LoopsT], fit: Fit, fall_back: Callable[[str], None]) -> None:
+        """`fall_back` gets the reason, if the fit's state turns out to be such that it cannot be saved."""
+        self.loops: LoopsT | None = None  # None while there is no exact resume
+        self._fall_back = fall_back
         self._driver, self._fit, self._records = driver, fit, RecordKeeper(fit.place, fit.start)
         self._session: Session[LoopsT] | None = None
-        self._datasets: list[tuple[Any, datasets.Fingerprint]] = []
 
     def __enter__(self) -> None:
-        """Resume the fit, or say why there are only heartbeats."""
-        if isinstance(session := self._make_session(), str):
-            use_heartbeats_only(self._fit.monitor, self._driver.name, session)
+        """Resume the fit, or fall back."""
+        if (session := self._make_session()) is None:
             return
         session.monitor.shutdown_workload_monitoring()  # steps before the fit, such as a tuner's, may have started it
         self._session, self.loops = session, session.loops  # already, since loading runs the script's hooks
@@ -109,43 +106,25 @@ class AutoSession(Generic[LoopsT]):
         if self._session is not None:
             self._session.leave()
             self._end(is_finished=False)
-            _fall_back(self._fit.monitor, message)
+            fall_back_to_heartbeats(self._fit.monitor, message)
 
     def check_finite(self) -> None:
         if self._session is not None:
             self._session.check_finite()
 
-    def _make_session(self) -> Session[LoopsT] | str:
-        """Return, on all ranks alike, a session or the reason why there can be none."""
+    def _make_session(self) -> Session[LoopsT] | None:
+        """Return a session on all ranks, or on none."""
         fit, training, peers = self._fit, self._inspect(), Peers.of_default_group()
         problem = peers.first_problem(training if isinstance(training, str) else "")
         if problem or isinstance(training, str):
-            return problem
-        (state, check), folder, loggers = training, "", list[LoggerRecord]()
-        with failing_together(peers, fit.place.folder):
-            try:
-                if peers.rank == 0:
-                    folder, loggers = self._records.find(check.identity)
-                    file_system.check(Path(folder))
-            except DiskError:
-                raise  # a fault. To go on with heartbeats only would train from step 0
-            except OSError as error:
-                problem = f"cannot keep checkpoints in {fit.place.folder}: {error.strerror}"
-            except CheckpointError as error:
-                problem = str(error)
-        problem, folder, loggers = peers.broadcast((problem, folder, loggers))
-        if problem and fit.is_required:
-            raise CheckpointError(problem)
-        if problem:
-            return problem
-        checkpoints = CheckpointManager(peers, Path(folder))
-        if env_vars.job() and not fit.is_required:
-            try:
-                checkpoints.claim()  # the nodes may not share the folder, and in the session that would be an error
-            except CheckpointError as error:
-                return str(error)
-        self._driver.on_fit_found(loggers)
-        return _FitSession(self._driver, fit, state, check, checkpoints)
+            self._fall_back(problem)
+            return None
+        state, check = training
+        if isinstance(claimed := claim_folder(fit, peers, lambda: self._records.find(check.identity)), str):
+            use_heartbeats_only(fit.monitor, self._driver.name, claimed)
+            return None
+        self._driver.on_fit_found(claimed[1])
+        return _FitSession(self._driver, fit, state, check, claimed[0])
 
     def _inspect(self) -> tuple[State, IdentityCheck] | str:
         """Return the fit's state and identity, or why it cannot be saved. An unchanged script must run even so."""
@@ -163,12 +142,8 @@ class AutoSession(Generic[LoopsT]):
             raise  # a fault, which another attempt may not meet
         except Exception as error:
             return str(error) if isinstance(error, CheckpointError | OSError) and str(error) else repr(error)
-        for each in identity.data:
-            for name in _changed_by_fits.intersection(each):
-                del each[name]
-        self._datasets = list(zip(data, identity.data, strict=True))
-        how_to_start_anew = "use another --ft-run-id" if self._fit.place.run_folder else "use another folder"
-        return state, IdentityCheck(identity, schedules, how_to_start_anew)
+        self._data = FitData(data, identity)
+        return state, IdentityCheck(identity, schedules, self._fit.place.how_to_start_anew)
 
     def _on_unsaved_attribute(self, cause: str) -> None:
         """One rank alone may find this, so the session goes on, and its state says what it lacks."""
@@ -186,9 +161,8 @@ class AutoSession(Generic[LoopsT]):
     def _end(self, *, is_finished: bool) -> None:
         self._forget_session()
         self._records.update(self._driver.logger_records(has_ended=True), is_finished=is_finished)
-        for dataset, before in self._datasets if is_finished else ():
-            now = datasets.fingerprint(dataset)
-            _changed_by_fits.update(name for name in before if now.get(name) != before[name])
+        if is_finished:
+            self._data.note_changes()
 
 
 class _FitSession(Session[LoopsT]):
@@ -197,7 +171,7 @@ class _FitSession(Session[LoopsT]):
     ) -> None:
         super().__init__(state, checkpoints.root, fit.schedule, fit.monitor)
         self._driver, self._is_required, self.check, self._checkpoints = driver, fit.is_required, check, checkpoints
-        self.loops = driver.loops(self)
+        self._fit_name, self.loops = driver.name, driver.loops(self)
 
     def _open_folder(self) -> CheckpointManager:
         return self._checkpoints
@@ -213,12 +187,42 @@ class _FitSession(Session[LoopsT]):
                 raise
 
 
+def claim_folder(
+    fit: Fit, peers: Peers, find: Callable[[], tuple[str, list[LoggerRecord]]]
+) -> tuple[CheckpointManager, list[LoggerRecord]] | str:
+    """Return, on all ranks alike, what rank 0 finds with `find`, or the reason why that folder cannot be used."""
+    problem, folder, loggers = "", "", list[LoggerRecord]()
+    with failing_together(peers, fit.place.folder):
+        try:
+            if peers.rank == 0:
+                folder, loggers = find()
+                file_system.check(Path(folder))
+        except DiskError:
+            raise  # a fault. To go on with heartbeats only would train from step 0
+        except OSError as error:
+            problem = f"cannot keep checkpoints in {fit.place.folder}: {error.strerror}"
+        except CheckpointError as error:
+            problem = str(error)
+    problem, folder, loggers = peers.broadcast((problem, folder, loggers))
+    if problem and fit.is_required:
+        raise CheckpointError(problem)
+    if problem:
+        return problem
+    checkpoints = CheckpointManager(peers, Path(folder))
+    if env_vars.job() and not fit.is_required:
+        try:
+            checkpoints.claim()  # the nodes may not share the folder, and in the session that would be an error
+        except CheckpointError as error:
+            return str(error)
+    return checkpoints, loggers
+
+
 def use_heartbeats_only(monitor: RankMonitorClient, name: str, problem: str) -> None:
     """For a fit that gets no session. By default the launcher then does not restart it."""
-    _fall_back(monitor, f"{name} sends heartbeats, but is not saved or resumed: {problem}.")
+    fall_back_to_heartbeats(monitor, f"{name} sends heartbeats, but is not saved or resumed: {problem}.")
 
 
-def _fall_back(monitor: RankMonitorClient, message: str) -> None:
+def fall_back_to_heartbeats(monitor: RankMonitorClient, message: str) -> None:
     if client.is_supervised() or distributed.rank() == 0:
         client.notice(message)
     if not monitor.is_initialized:

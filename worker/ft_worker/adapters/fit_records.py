@@ -94,6 +94,13 @@ class RecordKeeper:
                 _write(self._place, record)
 
 
+def earlier_folder(place: Place, identity: Identity, start: FitStart) -> Path | None:
+    """Return the folder that `RecordKeeper.find` will give this fit, unless it is a new one. Nothing is noted."""
+    with _editing(place) as known:
+        record = _choose(known, identity, start, place).record
+    return None if record is None else _folder_of(place, record)
+
+
 def _folder_of(place: Place, record: FitRecord) -> Path:
     return place.folder / f"{place.kind}-{record.number}"
 

@@ -5,9 +5,7 @@ A data module refers to its Trainer, so one among the `hparams` is enough for Li
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 
@@ -27,14 +25,6 @@ def mix_in(undo: contextlib.ExitStack, owner: Any, mixin: Any, listener: object)
     members |= {"ft_plain": kind, "ft_listener": listener, "__reduce_ex__": _reduce_as_original}
     undo.callback(setattr, owner, "__class__", kind)
     owner.__class__ = type(kind.__name__, (kind, mixin), members)
-
-
-def why_version_unsupported(package: ModuleType, oldest: tuple[int, int], newest: tuple[int, int]) -> str:
-    """Return "" if the package is of a release whose private names an adapter knows."""
-    version = getattr(package, "__version__", "")
-    if oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest:
-        return ""
-    return "{} is {}, and the supported versions are {}.{} to {}.{}".format(package.__name__, version, *oldest, *newest)
 
 
 class _Wrapper:

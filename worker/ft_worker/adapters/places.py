@@ -43,6 +43,10 @@ class Place:
         return self.run_folder is not None and not disk.exists(self.run_folder / files.FINISHED)
 
     @property
+    def how_to_start_anew(self) -> str:
+        return "use another --ft-run-id" if self.run_folder else "use another folder"
+
+    @property
     def flag(self) -> str:
         """The flag with which a later launch goes on with this job."""
         run_id = os.environ.get("TORCHELASTIC_RUN_ID", "")

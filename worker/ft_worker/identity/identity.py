@@ -47,14 +47,26 @@ class Identity(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, state: State, schedules: Schedules, data: Iterable[object], settings: object = None) -> "Identity":
         """Call it before state is loaded. `settings` are sorted into hyperparameters and options by their names."""
-        own, options = hyperparameters.sort(settings or {})
         modules = [part for part in state.parts.values() if isinstance(part.owner, torch.nn.Module)]
         # FSDP1's shapes depend on the number of ranks. Loading checks them.
-        shapes = [tuple(each.shape) for part in modules if not part.is_gathered for each in part.owner.parameters()]
+        weights = [each for part in modules if not part.is_gathered for each in part.owner.parameters()]
+        return cls.of_models([part.owner for part in modules], weights, schedules, data, settings)
+
+    @classmethod
+    def of_models(
+        cls,
+        models: list[torch.nn.Module],
+        weights: Iterable[torch.Tensor],
+        schedules: Schedules,
+        data: Iterable[object],
+        settings: object,
+    ) -> "Identity":
+        own, options = hyperparameters.sort(settings or {})
+        shapes = [tuple(each.shape) for each in weights]
         arguments = [each for each in sys.argv[1:] if not each.startswith(("--local-rank=", "--local_rank="))]
         return cls(
             f"{sum(map(math.prod, shapes))} parameters (shapes {files.digest(sorted(shapes))})" if shapes else "",
-            _layers([part.owner for part in modules]),
+            _layers(models),
             schedules.hyperparameters | own,
             schedules.rates,
             [datasets.fingerprint(each) for each in data],

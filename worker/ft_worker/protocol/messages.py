@@ -87,7 +87,11 @@ class GiveUp(TypedDict):
     reason: str
 
 
-class Began(TypedDict):
+class _OfFit(TypedDict, total=False):
+    exact_fit: str  # the framework's call that trains, such as "trainer.fit", if its resume is exact
+
+
+class Began(_OfFit):
     kind: Literal["began"]
     folder: str
 

@@ -63,8 +63,12 @@ def resume(
     state: State,
     check: restore.Check | None = None,
     is_wanted: IsWanted | None = None,
+    fit: str = "",
 ) -> ResumeResult:
-    """A state that is not wanted is passed over for an older one, and its checkpoint is left as it is."""
+    """A state that is not wanted is passed over for an older one, and its checkpoint is left as it is.
+
+    `fit` names the framework's call that trains, if it is one.
+    """
     memory = _InMemory()
     if pool is not None and node.is_multi_node:
         memory = _find_snapshot_on_all_nodes(peers, pool, node, is_wanted)
@@ -100,7 +104,7 @@ def resume(
         path = str(result.path or "")
         client.report({"kind": "resumed", "step": result.progress["step"], "origin": origin, "path": path})
     elif peers.rank == 0:
-        client.report({"kind": "began", "folder": str(checkpoints.root)})
+        client.report({"kind": "began", "folder": str(checkpoints.root), "exact_fit": fit})
     return result
 
 

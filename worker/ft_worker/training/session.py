@@ -10,7 +10,6 @@ import contextlib
 import functools
 import signal
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -24,13 +23,13 @@ from ft_worker.errors import CheckpointError, SaveFailed
 from ft_worker.identity.identity import IdentityCheck
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.monitor.sections import own_timeout
-from ft_worker.protocol import client, env_vars, exceptions, exit_codes, user_code
+from ft_worker.protocol import client, env_vars, exit_codes
 from ft_worker.protocol.client import notice_inexact, print_line
 from ft_worker.state import restore, rng
 from ft_worker.state.placement import Replicas
 from ft_worker.state.serialize import fingerprint
 from ft_worker.state.state import State
-from ft_worker.training import resume
+from ft_worker.training import exits, resume
 from ft_worker.training.coordinator import Coordinator, StopSignals
 from ft_worker.training.ddp import BucketOrder, replicated_parameters
 from ft_worker.training.loops import Loops, Position
@@ -48,6 +47,7 @@ class Session(abc.ABC, Generic[LoopsT]):
     """A context manager for all ranks, which can be entered once."""
 
     loops: LoopsT  # a subclass makes them
+    _fit_name = ""  # of the framework's call that trains
 
     def __init__(self, state: State, folder: Path, schedule: Schedule, monitor: RankMonitorClient) -> None:
         self.folder, self.steps, self.monitor = folder, StepCounter(state.optimizers), monitor
@@ -80,12 +80,9 @@ class Session(abc.ABC, Generic[LoopsT]):
     def leave(self, error: BaseException | None = None) -> None:
         """Give everything back without a last save."""
         with self._resources:
-            if error is not None and (code := _exit_code(error)):
-                info = exceptions.describe(error, code)
-                info["place"] = _place_of(error)
-                client.send({"kind": "error", "error": info})
-                if self._has_begun and code not in (exit_codes.STOPPED, exit_codes.INTERRUPTED):
-                    self._saver.after_exception()
+            code = 0 if error is None else exits.report(error)
+            if self._has_begun and code not in (0, exit_codes.STOPPED, exit_codes.INTERRUPTED):
+                self._saver.after_exception()
 
     def ask_to_save(self) -> None:
         """Have all ranks save at a coming boundary. Any thread may call it."""
@@ -125,7 +122,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._peers, self.folder = checkpoints.peers, checkpoints.root
         self._coordinator = Coordinator(self._peers)
         resources.callback(self._coordinator.close)
-        self.signals = StopSignals(self._on_stop_signal)
+        self.signals = StopSignals(functools.partial(exits.ask_to_stop, self._coordinator))
         resources.callback(self.signals.restore)
         resources.enter_context(shielding_forked_workers(self.signals.numbers))
         resources.callback(checkpoints.release)
@@ -162,7 +159,14 @@ class Session(abc.ABC, Generic[LoopsT]):
     def _load(self, is_wanted: resume.IsWanted | None = None) -> resume.ResumeResult:
         saver, verify = self._saver, self.check.verify
         return resume.resume(
-            self._peers, self._checkpoints, saver.pool, saver.node_client, self._state, verify, is_wanted
+            self._peers,
+            self._checkpoints,
+            saver.pool,
+            saver.node_client,
+            self._state,
+            verify,
+            is_wanted,
+            self._fit_name,
         )
 
     def _after_loading(self) -> None:
@@ -319,29 +323,8 @@ class Session(abc.ABC, Generic[LoopsT]):
         """
         return (ANY_LAUNCH if stop_signal else env_vars.launch()) if self.loops.has_ended_early else None
 
-    def _on_stop_signal(self, number: int) -> None:
-        client.send({"kind": "stop", "signal": number})
-        self._coordinator.ask_to_stop(number)
-
     def _stop(self, stop_signal: int) -> None:
         if self._peers.rank == 0 and not client.is_supervised():
             name = signal.Signals(stop_signal).name
             print_line(f"stopped by {name} at step {self.steps.total}. The same command resumes.")
-        try:
-            if task := self.signals.submitit_task:
-                task.requeue_after(stop_signal)
-        finally:
-            self._peers.broadcast(None)  # torchrun, and srun if so set, end all ranks when one exits with an error code
-            self._peers.leave()
-            self.signals.ignore_from_now_on()
-        raise SystemExit(exit_codes.INTERRUPTED if stop_signal == signal.SIGINT else exit_codes.STOPPED)
-
-
-def _place_of(error: BaseException) -> str:
-    """The traceback of an error in `__enter__` or `__exit__` has not reached the script yet."""
-    frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
-    return user_code.place_in([(each.filename, each.lineno or 0, each.name) for each in frames])[-1000:]
-
-
-def _exit_code(error: BaseException) -> int:
-    return exit_codes.UNRECOVERABLE if isinstance(error, CheckpointError) else exceptions.exit_code_of(error)
+        exits.after_stop(self._peers, self.signals, stop_signal)

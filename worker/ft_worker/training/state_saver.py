@@ -32,6 +32,7 @@ from ft_worker.state.state import State
 from ft_worker.training.background_writer import BackgroundWriter
 from ft_worker.training.resume import ResumeResult
 from ft_worker.training.schedule import IntervalTuner, SnapshotInterval, SnapshotSize
+from ft_worker.training.step_counter import LongestStep
 
 GetProgress = Callable[[], dict[str, object]]  # returns the entries of `progress.Progress`
 
@@ -39,7 +40,6 @@ _RETUNE_EVERY = 16  # boundaries
 _PRUNE_AT = 4  # by this boundary all ranks have snapshots of this attempt, and so have their mirrors
 _LAST_WAIT = 30.0  # after an exception, for a checkpoint that has no other copy
 _BRIEF_WAIT = 1.0  # for a checkpoint, before the ranks see whether a stop has a better use for the time
-_LONG_STEP, _MUCH_LONGER = 1.0, 1.1  # seconds, and the factor by which a step must beat the longest to be reported
 
 
 class StateSaver:
@@ -70,7 +70,8 @@ class StateSaver:
         self._is_put_off = False  # the first snapshot
         self._is_timed = False
         self._labels: Labels = {}
-        self._began = self._left_at = self._boundary_at = self._longest_step = 0.0
+        self._began = self._left_at = 0.0
+        self._longest_step = LongestStep()
 
     def begin(self, resumed: ResumeResult) -> None:
         self._sequence, self._began = resumed.first_sequence, time.time()
@@ -94,11 +95,7 @@ class StateSaver:
     def time_step(self) -> None:
         """Call it at each boundary. The launcher learns how long a stop may have to wait for the next."""
         self._background.go_on()
-        before, self._boundary_at = self._boundary_at, time.monotonic()
-        if before and self._boundary_at - before > max(_LONG_STEP, _MUCH_LONGER * self._longest_step):
-            self._longest_step = self._boundary_at - before
-            if self.node_client.index == 0:
-                client.send({"kind": "longest_step", "seconds": self._longest_step})
+        self._longest_step.at_boundary(is_told=self.node_client.index == 0)
 
     def at_boundary(self, step: int, progress: GetProgress, stepped_at: float) -> None:
         """Write a snapshot or a record if one is due, also with no room left: FSDP1 gathers state from all ranks."""

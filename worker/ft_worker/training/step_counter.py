@@ -7,9 +7,26 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 
 from ft_worker import torch_private
+from ft_worker.protocol import client
 
 # An optimizer that has not stepped for this many batches of the others' is taken to be at rest, not accumulating.
 _LONGEST_ACCUMULATION = 64
+_LONG_STEP, _MUCH_LONGER = 1.0, 1.1  # seconds, and the factor by which a step must beat the longest to be reported
+
+
+class LongestStep:
+    """Tells the launcher how long a stop may have to wait for the next boundary."""
+
+    def __init__(self) -> None:
+        self._boundary_at = self._seconds = 0.0
+
+    def at_boundary(self, *, is_told: bool) -> None:
+        """`is_told` is true on one rank of each node."""
+        before, self._boundary_at = self._boundary_at, time.monotonic()
+        if before and self._boundary_at - before > max(_LONG_STEP, _MUCH_LONGER * self._seconds):
+            self._seconds = self._boundary_at - before
+            if is_told:
+                client.send({"kind": "longest_step", "seconds": self._seconds})
 
 
 class StepCounter:

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
@@ -18,7 +18,11 @@ from ft_worker.monitor.sections import end_if_open
 from ft_worker.protocol import client, env_vars
 from ft_worker.training.schedule import Schedule
 
-_NOT_PICKLED = {"_monitor": None, "_undo": None}
+if TYPE_CHECKING:
+    from ft_worker.adapters.framework_session import Resume
+    from ft_worker.adapters.lightning.fallback import LightningFallback
+
+_NOT_PICKLED = {"_monitor": None, "_undo": None, "_fallback": None}
 
 
 class LightningCallback:
@@ -34,6 +38,7 @@ class LightningCallback:
     """
 
     is_added_by_launcher = False
+    _fallback: "LightningFallback | None" = None
 
     def __new__(cls, *_args: Any, **_kwargs: Any) -> "LightningCallback":
         if not (bases := tuple(sys.modules[name].Callback for name in PACKAGES if name in sys.modules)):
@@ -48,7 +53,7 @@ class LightningCallback:
         self._schedule = functools.partial(Schedule, save_every, keep)
         self._schedule()  # refuses bad arguments now
         self._place = None if folder is None else _checked_place(folder)
-        self._next: tuple[places.Place, FitStart] | None = None  # from `Trainer.fit`, under `ft_launcher`
+        self._next: tuple[places.Place, FitStart, Resume] | None = None  # from `ft_launcher`'s `Trainer.fit`
         self._monitor: RankMonitorClient | None = None
         self._undo: contextlib.ExitStack | None = None
 
@@ -61,10 +66,15 @@ class LightningCallback:
             state |= {"_place": state["_folder"] and _checked_place(state.pop("_folder")), "_next": None}
         vars(self).update(state)
 
-    def prepare_fit(self, place: places.Place, start: FitStart) -> places.Place:
-        """`ft_launcher`'s patch of `Trainer.fit` calls it. Return where the fit will keep its state."""
-        self._next = place, start
-        return self._own_place() or place
+    def own_place(self) -> places.Place | None:
+        """Return the folder that the script has named, if any. It may have done so in an earlier attempt's set-up."""
+        if self._place is None or not client.is_supervised():
+            return self._place
+        return places.in_own_folder(self._place.folder, self._place.kind)
+
+    def prepare_fit(self, place: places.Place, start: FitStart, resume: "Resume") -> None:
+        """`ft_launcher`'s patch of `Trainer.fit` calls it."""
+        self._next = place, start, resume
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         # Only now, since they bring in DCP.
@@ -75,26 +85,38 @@ class LightningCallback:
         first = next(each for each in trainer.callbacks if isinstance(each, LightningCallback))
         if stage != "fit" or self is not first:
             return
-        (place, start), self._next = self._next or (places.in_run_folder("lightning", "fit"), None), None
-        if (place := self._own_place() or place) is None:  # inside another fit
+        (place, start, resume), self._next = self._next or (places.in_run_folder("lightning", "fit"), None, None), None
+        if (place := self.own_place() or place) is None:  # inside another fit
             return
         start = start or start_of_fit(trainer, module, trainer.datamodule, None)
         self._monitor, self._undo = AdapterClient(), contextlib.ExitStack()
         self._undo.callback(self._monitor.shutdown_workload_monitoring)
         fit = Fit(place, start, self._schedule(), self._monitor, is_required=not self.is_added_by_launcher)
-        driver.attach(self._undo, trainer, fit)
+        self._fallback = driver.attach(self._undo, trainer, fit, resume)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._end()
 
-    def on_exception(self, *_: Any, **__: Any) -> None:
-        self._end()
+    def on_exception(self, _trainer: Any, _module: Any, exception: BaseException) -> None:
+        self._end(exception)
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_fit_start(self, *_: Any, **__: Any) -> None:
+        if self._fallback:
+            self._fallback.begin_fit()
+
+    def on_train_start(self, *_: Any, **__: Any) -> None:
+        if self._fallback:
+            self._fallback.begin_training()
+
+    def on_train_batch_start(self, _trainer: Any, _module: Any, _batch: Any, batch_idx: int, *_: Any) -> None:
+        if self._fallback:
+            self._fallback.begin_batch(batch_idx)
         self._open("step")
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
         self._close("step")
+        if self._fallback:
+            self._fallback.end_batch()
         if self._monitor is not None and self._monitor.is_initialized:
             self._monitor.send_heartbeat()
 
@@ -111,12 +133,6 @@ class LightningCallback:
     def on_validation_end(self, *_: Any, **__: Any) -> None:
         self._close("validation")
 
-    def _own_place(self) -> places.Place | None:
-        """The callback may have been made in the set-up of an earlier attempt."""
-        if self._place is None or not client.is_supervised():
-            return self._place
-        return places.in_own_folder(self._place.folder, self._place.kind)
-
     def _open(self, section: str) -> None:
         if self._monitor is not None:
             if not self._monitor.is_initialized:  # a fit that cannot be resumed is monitored all the same
@@ -128,10 +144,10 @@ class LightningCallback:
         if self._monitor is not None:
             end_if_open(self._monitor, section)
 
-    def _end(self) -> None:
-        undo, self._undo, self._monitor = self._undo, None, None
+    def _end(self, error: BaseException | None = None) -> None:
+        undo, self._undo, self._monitor, self._fallback = self._undo, None, None, None
         if undo is not None:
-            undo.close()
+            undo.__exit__(None if error is None else type(error), error, None)
 
 
 def _checked_place(folder: str | os.PathLike[str]) -> places.Place:

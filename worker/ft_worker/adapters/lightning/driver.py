@@ -10,11 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import SubsetRandomSampler
 
 from ft_worker import distributed
-from ft_worker.adapters import patching
+from ft_worker.adapters import patching, releases
 from ft_worker.adapters.auto_session import AutoSession, Driver, Fit, use_heartbeats_only
 from ft_worker.adapters.fit_records import LoggerRecord
+from ft_worker.adapters.framework_session import FrameworkSession, Resume
 from ft_worker.adapters.lightning import loggers, private
 from ft_worker.adapters.lightning.dataloader import ResumableLoaders
+from ft_worker.adapters.lightning.fallback import LightningFallback
 from ft_worker.adapters.lightning.loops import LightningLoops, conditions_of_load
 from ft_worker.adapters.lightning.state import LightningState
 from ft_worker.data.workers import shielding_forked_workers
@@ -25,35 +27,49 @@ from ft_worker.training.session import Session
 _STRATEGIES = ("SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
 
 
-def attach(undo: contextlib.ExitStack, trainer: Any, fit: Fit) -> None:
-    """Call it in the `setup` hook, since `configure_optimizers` may already begin the first pass over the data."""
-    if problem := _why_unsupported(trainer):
+def attach(undo: contextlib.ExitStack, trainer: Any, fit: Fit, resume: Resume | None) -> LightningFallback | None:
+    """Call it in the `setup` hook, since `configure_optimizers` may already begin the first pass over the data.
+
+    `resume` is None if `Trainer.fit` is not patched, so that nothing could give it a checkpoint.
+    """
+    fallback = None
+
+    def use_heartbeats(problem: str) -> None:
         use_heartbeats_only(fit.monitor, LightningDriver.name, problem)
         loggers.drop_rows(None, trainer.loggers)
+
+    if trainer.world_size != distributed.world_size():
+        use_heartbeats(f"the Trainer uses {trainer.world_size} of the job's {distributed.world_size()} ranks")
     elif not trainer.fast_dev_run:
-        private.add_listener(undo, trainer, driver := LightningDriver(trainer, fit))
-        patching.wrap(undo, trainer, "save_checkpoint", driver.save)
+        fall_back: Callable[[str], None] = use_heartbeats
+        if resume is not None:
+            session = FrameworkSession(undo, LightningDriver.name, "Lightning", fit, resume)
+            fallback, fall_back = LightningFallback(undo, trainer, session, resume), session.use
+        if problem := _why_unsupported(trainer) or (resume and resume.problem):
+            fall_back(problem)
+        else:
+            private.add_listener(undo, trainer, driver := LightningDriver(trainer, fit, fall_back))
+            patching.wrap(undo, trainer, "save_checkpoint", driver.save)
     patching.wrap(undo, trainer, "save_checkpoint", functools.partial(in_checkpoint_section, fit.monitor))
+    return fallback
 
 
 def _why_unsupported(trainer: Any) -> str:
     """Return what rules out patching the loops at all, or ""."""
     package, strategy = private.package_of(trainer), trainer.strategy
-    if problem := patching.why_version_unsupported(package, *private.VERSIONS):
+    if problem := releases.problem(package, private.RELEASES):
         return problem
     kinds = tuple(getattr(package.strategies, name, ()) for name in _STRATEGIES)
     if not isinstance(strategy, kinds) or strategy.handles_gradient_accumulation or strategy.root_device.type == "xla":
-        return f"{type(strategy).__name__} is not supported"
-    if trainer.world_size != distributed.world_size():
-        return f"the Trainer uses {trainer.world_size} of the job's {distributed.world_size()} ranks"
+        return f"its strategy is {type(strategy).__name__}"
     return ""
 
 
 class LightningDriver(Driver[LightningLoops]):
     name, first_hook = "trainer.fit", "on_train_start"
 
-    def __init__(self, trainer: Any, fit: Fit) -> None:
-        self._trainer, self._session = trainer, AutoSession(self, fit)
+    def __init__(self, trainer: Any, fit: Fit, fall_back: Callable[[str], None]) -> None:
+        self._trainer, self._session = trainer, AutoSession(self, fit, fall_back)
         self._loaders = ResumableLoaders(lambda: fit.monitor.heartbeat_writer.excuse_silence())
         self._is_loading = self._has_put_off_first_pass = False
 

@@ -191,6 +191,12 @@ def count_rows(loggers: list[Any]) -> list[int]:
     return [each.ft_rows for each in private.csv_writers(loggers)]
 
 
+def write_rows(loggers: list[Any]) -> None:
+    for writer in private.csv_writers(loggers):
+        with contextlib.suppress(OSError):
+            writer.save()
+
+
 def keep_rows(counts: list[int], loggers: list[Any]) -> None:
     """The first `counts` rows are those of a fit that had finished, and will not be logged again."""
     for writer, count in zip(private.csv_writers(loggers), counts, strict=False):

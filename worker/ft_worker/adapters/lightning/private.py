@@ -14,11 +14,10 @@ import torch
 
 from ft_worker.adapters import patching
 from ft_worker.adapters.lightning import PACKAGES
+from ft_worker.adapters.releases import Releases
 
 if TYPE_CHECKING:
     from ft_worker.adapters.lightning.driver import LightningDriver
-
-VERSIONS = (2, 4), (2, 6)  # the oldest and the newest that are supported
 
 _TRACKERS = {
     f"{path}.{which}": operator.attrgetter(f"{path}.{which}")
@@ -44,6 +43,51 @@ _LATE_VALUES = ("accumulate_grad_batches", "fit_loop._restarting", "_logger_conn
 _SHOWN_METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 _OF_A_RESULT = ("has_reset", "_update_count", "_forward_cache")
 _OF_MODEL_CHECKPOINT = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
+
+OLDEST_PUBLIC_API = 1, 6  # `trainer.strategy` came then
+RELEASES = Releases(
+    oldest=(2, 4),
+    newest=(2, 6),
+    names={
+        "trainer.trainer:Trainer": "_run_stage() _run_sanity_check() _logger_connector",
+        "trainer.trainer:Trainer._run": "_run_stage",
+        "trainer.trainer:Trainer._run_stage": "_run_sanity_check run",
+        "loops.fit_loop": "_set_sampler_epoch(dataloader,epoch)",
+        "loops.fit_loop:_FitLoop": """skip done _should_accumulate() epoch_progress epoch_loop _restarting _data_fetcher
+            _combined_loader _combined_loader_states_to_load _should_reload_train_dl _last_train_dl_reload_epoch""",
+        "loops.fit_loop:_FitLoop.run": "setup_data skip on_run_start done on_advance_start on_advance_end",
+        "loops.fit_loop:_FitLoop.setup_data": "_load_combined_loader_states",
+        "loops.training_epoch_loop:_TrainingEpochLoop": """done batch_progress scheduler_progress val_loop _results
+            automatic_optimization manual_optimization _batches_that_stepped
+            on_advance_end(data_fetcher) _should_check_val_fx(data_fetcher)""",
+        "loops.training_epoch_loop:_TrainingEpochLoop.run": "on_run_start on_advance_end",
+        "loops.evaluation_loop:_EvaluationLoop": """setup_data() batch_progress _seen_batches_per_dataloader
+            _combined_loader _should_reload_val_dl _last_val_dl_reload_epoch""",
+        "loops.optimization.automatic:_AutomaticOptimization": "optim_progress",
+        "loops.optimization.manual:_ManualOptimization": "optim_step_progress",
+        "loops.progress:_BatchProgress": "total current is_last_batch",
+        "loops.progress:_ProcessedTracker": "processed completed",
+        "loops.progress:_OptimizerProgress": "step zero_grad",
+        "loops.fetchers:_PrefetchDataFetcher": "fetched done batches combined_loader",
+        "utilities.combined_loader:CombinedLoader": "_flattened flattened _iterator",
+        "utilities.combined_loader:_MaxSizeCycle": "_idx _consumed",
+        "trainer.connectors.logger_connector.logger_connector:_LoggerConnector": " ".join(
+            (*_SHOWN_METRICS, "_first_loop_iter")
+        ),
+        "trainer.connectors.logger_connector.result": "_Sync _ResultMetric",
+        "trainer.connectors.logger_connector.result:_Metadata": "reduce_fx sync _sync metric_attribute",
+        "trainer.connectors.logger_connector.result:_Sync": "should rank_zero_only group _group",
+        "trainer.connectors.logger_connector.result:_ResultMetric": "meta is_tensor has_reset _defaults _update_count",
+        "trainer.connectors.accelerator_connector:_AcceleratorConnector": """_choose_and_init_cluster_environment()
+            _cluster_environment_flag _num_nodes_flag _parallel_devices""",
+        "strategies.launchers.subprocess_script": "_launch_process_observer",
+        "strategies.launchers": "_MultiProcessingLauncher",
+        "callbacks:ModelCheckpoint": " ".join(_OF_MODEL_CHECKPOINT),
+        "loggers:TensorBoardLogger": "_root_dir _name _version _experiment",
+        "loggers:CSVLogger": "_root_dir _name _version _experiment",
+        "loggers.csv_logs:ExperimentWriter": "_check_log_dir_exists() metrics_keys metrics_file_path",
+    },
+)
 
 
 def package_of(trainer: Any) -> ModuleType:
@@ -150,6 +194,29 @@ def forget_own_restart(trainer: Any) -> None:
         if hasattr(loop, "on_iteration_done"):  # from 2.5 on
             loop.on_iteration_done()
     fit_loop._combined_loader_states_to_load = []
+
+
+def mend_own_restart(undo: contextlib.ExitStack, trainer: Any, *, is_at_batch_start: bool) -> None:
+    """Keep Lightning's restart in mid-epoch from changing the schedule. A release may lack these names.
+
+    Left alone, it steps the epoch's schedulers twice and the plateau ones not at all. Depending on the release and the
+    checkpoint, it also repeats a validation, and trains a batch too many or too few.
+    """
+
+    def begin_batches(original: Callable[[], None]) -> None:
+        original()
+        for loop in loops:
+            loop._restarting = False
+
+    with contextlib.suppress(AttributeError):
+        fit_loop, epoch_loop, _ = _loops(trainer)
+        loops, progress = [fit_loop, *[epoch_loop] * is_at_batch_start], epoch_loop.batch_progress
+        patching.wrap(undo, epoch_loop, "on_run_start", begin_batches)
+        if is_at_batch_start:
+            progress.is_last_batch = False
+        elif not hasattr(epoch_loop, "restarted_on_train_batch_end"):  # from 2.5 on it does this itself
+            for tracker in (progress.current, progress.total):
+                tracker.completed = tracker.processed
 
 
 def epoch_of(trainer: Any) -> int:
@@ -322,6 +389,11 @@ def override_killing_of_ranks(package: ModuleType, end: Callable[[list[Any]], No
     launcher = sys.modules[f"{package.__name__}.strategies.launchers.subprocess_script"]
     observer = sys.modules[launcher._launch_process_observer.__module__]._ChildProcessObserver
     observer._terminate_all = lambda thread: end(thread._child_processes)
+
+
+def is_tuning(trainer: Any) -> bool:
+    """A `Tuner` calls `fit` with a callback that ends it before the training."""
+    return any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
 
 
 def only_waits_for_ranks(trainer: Any) -> bool:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import distributed
-from ft_worker.adapters import patching, quantized
+from ft_worker.adapters import patching, quantized, releases
 from ft_worker.adapters.auto_session import AutoSession, Driver, Fit
 from ft_worker.adapters.transformers import hub_cache, pretrained, private, tensorboard, trl
 from ft_worker.adapters.transformers.loops import TrainerLoops
@@ -32,30 +32,51 @@ _HYPERPARAMETERS = (
 )
 
 
-def why_unsupported(trainer: Any, *, is_trial: bool) -> str:
-    """Return what rules out patching the loop at all, or "". It is the same on all ranks, and asks none of them."""
-    if problem := patching.why_version_unsupported(sys.modules["transformers"], *private.VERSIONS):
-        return problem
+def why_unresumable(trainer: Any, *, is_trial: bool) -> str:
+    """Return what rules out any resume, or "". It is the same on all ranks, and asks none of them."""
     if is_trial:
         return "it is a trial of a hyperparameter search"
-    if trainer.args.auto_find_batch_size:
-        return "auto_find_batch_size may start it again with other batches"
-    if (kind := trainer.accelerator.distributed_type.value) not in _DISTRIBUTED_TYPES:
-        return f"Accelerate's distributed type {kind} is not supported"
-    if private.has_own_loop(trainer):
-        return f"{type(trainer).__name__} has a training loop of its own"
     if (used := trainer.args.world_size) != distributed.world_size():
         return f"the Trainer uses {used} of the job's {distributed.world_size()} ranks"
     return ""
 
 
+def why_unsupported(trainer: Any) -> str:
+    """As `why_unresumable`, for what rules out patching the loop."""
+    if problem := releases.problem(sys.modules["transformers"], private.RELEASES):
+        return problem
+    if trainer.args.auto_find_batch_size:
+        return "auto_find_batch_size may start it again with other batches"
+    if (kind := trainer.accelerator.distributed_type.value) not in _DISTRIBUTED_TYPES:
+        return f"Accelerate's distributed type is {kind}"
+    if private.has_own_loop(trainer):
+        return f"{type(trainer).__name__} has a training loop of its own"
+    return ""
+
+
+def settings_of(trainer: Any, *others: str) -> dict[str, Any]:
+    """Any argument that a subclass of `TrainingArguments` has added counts too."""
+    arguments = trainer.args
+    base = next(each for each in type(arguments).__mro__ if each.__module__.startswith("transformers."))
+    added = {each.name for each in dataclasses.fields(arguments)} - {each.name for each in dataclasses.fields(base)}
+    settings = {name: getattr(arguments, name, None) for name in (*_HYPERPARAMETERS, *others, *sorted(added))}
+    return settings | {"peft_config": getattr(unwrapped(trainer.model), "peft_config", {})}
+
+
 class TrainerDriver(Driver[TrainerLoops]):
     name, first_hook = "trainer.train", "on_train_begin"
 
-    def __init__(self, undo: contextlib.ExitStack, trainer: Any, fit: Fit, own_checkpoints: OwnCheckpoints) -> None:
+    def __init__(
+        self,
+        undo: contextlib.ExitStack,
+        trainer: Any,
+        fit: Fit,
+        own_checkpoints: OwnCheckpoints,
+        fall_back: Callable[[str], None],
+    ) -> None:
         """Patch the Trainer until `undo` closes. The session begins after `on_train_begin`, and ends with `undo`."""
         self._trainer, self._own_checkpoints = trainer, own_checkpoints
-        self._session, self._undo = AutoSession(self, fit), undo
+        self._session, self._undo = AutoSession(self, fit, fall_back), undo
         self._start = 0, 0  # the epoch and batch of the checkpoint that Trainer has loaded
         self._epoch = -1  # the last that Trainer has begun
         self._has_resumed = self._has_checked_state = False
@@ -76,15 +97,9 @@ class TrainerDriver(Driver[TrainerLoops]):
         return self._state
 
     def identity(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
-        """Any argument that a subclass of `TrainingArguments` has added counts too."""
-        arguments = self._trainer.args
-        base = next(each for each in type(arguments).__mro__ if each.__module__.startswith("transformers."))
-        added = {each.name for each in dataclasses.fields(arguments)} - {each.name for each in dataclasses.fields(base)}
-        settings = {name: getattr(arguments, name, None) for name in (*_HYPERPARAMETERS, *sorted(added))}
         model = unwrapped(self._trainer.model)
         unsaved = {"the digest of the quantized weights": quantized.digest(model), **trl.digests(self._trainer)}
-        adapters = {"peft_config": getattr(model, "peft_config", {})}
-        return [self._trainer.lr_scheduler], [self._trainer.train_dataset], unsaved | settings | adapters
+        return [self._trainer.lr_scheduler], [self._trainer.train_dataset], unsaved | settings_of(self._trainer)
 
     def loops(self, session: Session[Any]) -> TrainerLoops:
         self._folder, self._check = session.folder, session.check
@@ -122,7 +137,7 @@ class TrainerDriver(Driver[TrainerLoops]):
 
     def save(self, original: Call) -> None:
         self._session.check_finite()
-        self._own_checkpoints.write(original)
+        original()
 
     def finalize(self, original: Call) -> Any:
         if (loops := self._session.loops) and loops.output is not None:

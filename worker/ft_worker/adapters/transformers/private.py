@@ -15,15 +15,34 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ft_worker.adapters import patching
+from ft_worker.adapters.releases import Releases
 
 if TYPE_CHECKING:
     from ft_worker.adapters.transformers.driver import TrainerDriver
 
-VERSIONS = (5, 3), (5, 27)  # the oldest and the newest that are supported
-
+SAVE = "_save_checkpoint"
 _LOOPS = ("_inner_training_loop", "_run_epoch")
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
 _STARTS = ("_initial_num_input_tokens_seen", "_initial_global_step")  # older versions lack the second
+_OF_AN_EPOCH = "model epoch train_dataloader trial ignore_keys_for_eval start_time resume_from_checkpoint"
+_OF_AN_EPOCH += " epochs_trained steps_trained_in_current_epoch"  # all are passed by name
+
+RELEASES = Releases(
+    oldest=(5, 3),
+    newest=(5, 27),
+    names={
+        "trainer:Trainer": f"""{" ".join(_SUMS)} {SAVE} _evaluate _load_rng_state(checkpoint) _eval_dataloaders
+            _maybe_log_save_evaluate(tr_loss,grad_norm,model,trial,epoch,ignore_keys_for_eval,start_time,learning_rate)
+            """,
+        "trainer:Trainer._inner_training_loop": f"""
+            _init_training_state on_train_begin on_epoch_begin _run_epoch _finalize_training {_OF_AN_EPOCH}""",
+        "trainer:Trainer._run_epoch": f"""{_OF_AN_EPOCH} get_batch_samples on_step_begin
+            on_step_end on_substep_end on_epoch_end
+            _maybe_log_save_evaluate learning_rate _load_rng_state get_resumed_dataloader ignore_data_skip""",
+        "trainer:Trainer._maybe_log_save_evaluate": f"_evaluate {SAVE}",
+        "trainer_callback:CallbackHandler.on_step_end": "call_event",
+    },
+)
 
 Call = Callable[[], Any]
 
@@ -44,7 +63,7 @@ def has_own_loop(trainer: Any) -> bool:
 
 def savers_of(trainer: Any) -> list[str]:
     """Return the methods that write or read Trainer's own checkpoints during a training."""
-    return [name for name in ("_save_checkpoint", "_load_best_model") if hasattr(trainer, name)]
+    return [name for name in (SAVE, "_load_best_model") if hasattr(trainer, name)]
 
 
 def add_listener(undo: contextlib.ExitStack, trainer: Any, listener: "TrainerDriver") -> None:
@@ -59,7 +78,7 @@ def add_listener(undo: contextlib.ExitStack, trainer: Any, listener: "TrainerDri
     patching.wrap(undo, trainer, "_run_epoch", lambda original: listener.run_epoch(Epoch(trainer, original)))
     patching.wrap(undo, trainer, "_maybe_log_save_evaluate", follow_step)
     patching.wrap(undo, trainer, "_evaluate", listener.evaluate)
-    patching.wrap(undo, trainer, "_save_checkpoint", listener.save)
+    patching.wrap(undo, trainer, SAVE, listener.save)
     patching.wrap(undo, trainer, "_finalize_training", listener.finalize)
 
 

@@ -5,12 +5,15 @@ import functools
 import inspect
 from typing import Any
 
-from ft_worker import active_session
-from ft_worker.adapters import patching, places
+from ft_worker import active_session, distributed
+from ft_worker.adapters import framework_session, patching, places
 from ft_worker.adapters.auto_session import Fit, use_heartbeats_only
+from ft_worker.adapters.fit_data import FitOutline
 from ft_worker.adapters.fit_start import start_of
+from ft_worker.adapters.framework_session import FrameworkSession
 from ft_worker.adapters.transformers import private
-from ft_worker.adapters.transformers.driver import TrainerDriver, why_unsupported
+from ft_worker.adapters.transformers.driver import TrainerDriver, settings_of, why_unresumable, why_unsupported
+from ft_worker.adapters.transformers.fallback import TrainerFallback, allow_loading_on_cpu_ranks
 from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
 from ft_worker.monitor import sections
 from ft_worker.monitor.client import AdapterClient, RankMonitorClient
@@ -18,6 +21,7 @@ from ft_worker.startup import setup_end
 from ft_worker.training.schedule import Schedule
 
 _SAVE_EVERY, _KEEP = "10m", 2
+_OF_THE_OPTIMIZER = ("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _ENDS_OF_STEP = ("on_step_end", "on_epoch_end")  # a callback can end an epoch between the batches of a step
 _ENDS_OF_BATCH = ("on_step_end", "on_substep_end", "on_prediction_step")
 
@@ -33,18 +37,35 @@ def adapt(trainer_class: Any) -> None:
         call = signature.bind(trainer, *args, **kwargs)
         with places.inside_fit(), contextlib.ExitStack() as undo:
             monitor = _add_heartbeats(undo, trainer)
-            if problem := why_unsupported(trainer, is_trial=call.arguments.get("trial") is not None):
+            if problem := why_unresumable(trainer, is_trial=call.arguments.get("trial") is not None):
                 use_heartbeats_only(monitor, TrainerDriver.name, problem)
             else:
-                own, given = OwnCheckpoints(trainer, place.folder), call.arguments.get("resume_from_checkpoint")
-                call.arguments["resume_from_checkpoint"] = own.choose_intact(given)
-                start = start_of(trainer.model, {}, [trainer.args, trainer.model, trainer.train_dataset], [], given)
-                fit = Fit(place, start, Schedule(_SAVE_EVERY, _KEEP), monitor, is_required=False)
-                TrainerDriver(undo, trainer, fit, own)  # it patches the Trainer
+                given = call.arguments.get("resume_from_checkpoint")
+                call.arguments["resume_from_checkpoint"] = _add_session(undo, trainer, place, monitor, given)
             return original(*call.args, **call.kwargs)
 
     trainer_class.train = train
     private.fill_caches()
+
+
+def _add_session(
+    undo: contextlib.ExitStack, trainer: Any, place: places.Place, monitor: RankMonitorClient, given: Any
+) -> Any:
+    """Patch the Trainer. Return the checkpoint that it is to load in the place of the one that the script has given."""
+    start = start_of(trainer.model, {}, [trainer.args, trainer.model, trainer.train_dataset], [], given)
+    fit = Fit(place, start, Schedule(_SAVE_EVERY, _KEEP), monitor, is_required=False)
+    outline = FitOutline.of(trainer.model, [trainer.train_dataset], settings_of(trainer, *_OF_THE_OPTIMIZER))
+    resume = framework_session.choose(place, start, outline, distributed.rank(), distributed.world_size())
+    session = FrameworkSession(undo, TrainerDriver.name, "Trainer", fit, resume)
+    TrainerFallback(undo, trainer, session, own := OwnCheckpoints(trainer, place.folder))
+    if resume.path:
+        allow_loading_on_cpu_ranks()
+        return resume.path
+    if problem := why_unsupported(trainer):
+        session.use(problem)
+    else:
+        TrainerDriver(undo, trainer, fit, own, session.use)
+    return own.choose_intact(given)
 
 
 def _add_heartbeats(undo: contextlib.ExitStack, trainer: Any) -> RankMonitorClient:

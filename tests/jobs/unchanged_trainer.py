@@ -1,0 +1,28 @@
+"""A `Trainer` script that runs on transformers 4 and 5, and knows nothing of the launcher.
+
+Its argument is JSON: "faults" has a signal's name by rank and step, and "arguments" are for `TrainingArguments`.
+"""
+
+import json
+import sys
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
+from unchanged_notes import note_end, note_step
+
+SETTINGS = json.loads(sys.argv[1])
+
+
+class Notes(TrainerCallback):
+    def on_pre_optimizer_step(self, _args, state, *_, **__):
+        note_step(state.global_step + 1, SETTINGS)
+
+
+set_seed(1)
+model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1))
+data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (80, 6))]
+usual = {"max_steps": 24, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "learning_rate": 0.05}
+usual |= {"save_strategy": "no", "use_cpu": True, "disable_tqdm": True, "report_to": "none"}
+arguments = TrainingArguments("out", **usual | SETTINGS.get("arguments", {}))
+trainer = Trainer(model, args=arguments, train_dataset=data, eval_dataset=data[:4], callbacks=[Notes()])
+note_end(model, trainer.train().global_step)

@@ -1,0 +1,120 @@
+"""Has Trainer write its own checkpoints for a `FrameworkSession`, through `TrainerControl`.
+
+Those that the script has not asked for go to the fit's folder. In its output folder they would push the script's own
+out under `save_total_limit`, or else pile up.
+"""
+
+import contextlib
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ft_worker.adapters import patching
+from ft_worker.adapters.framework_session import FrameworkSession
+from ft_worker.adapters.transformers import private
+from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
+from ft_worker.adapters.transformers.private import Call
+
+_AFTER_TORCHS_OWN = 97  # a priority among `torch.load`'s ways to place a tensor
+
+
+@functools.cache
+def allow_loading_on_cpu_ranks() -> None:
+    """With several ranks on the CPU, Trainer loads its optimizer to the device "cpu:0", which `torch.load` refuses."""
+    torch.serialization.register_package(
+        _AFTER_TORCHS_OWN, lambda _: None, lambda storage, device: storage if device.startswith("cpu:") else None
+    )
+
+
+class TrainerFallback:
+    def __init__(
+        self, undo: contextlib.ExitStack, trainer: Any, session: FrameworkSession, own: OwnCheckpoints
+    ) -> None:
+        self._trainer, self._session, self._own = trainer, session, own
+        self._redirection = undo.enter_context(contextlib.ExitStack())
+        self._folder: Path | None = None  # while a save is under way that the script has not asked for
+        self._error: Exception | None = None
+        self._began, self._has_put_off = 0.0, False
+        patching.wrap(undo, trainer.callback_handler, "call_event", self._on_event)
+        if hasattr(trainer, private.SAVE):
+            patching.wrap(undo, trainer, private.SAVE, self._save)
+
+    def _on_event(self, original: Any) -> Any:
+        event = original.args[0]
+        self._redirection.close()  # callbacks see the script's arguments
+        if self._folder is not None and event != "on_log":
+            self._end_our_save(self._folder, is_written=event == "on_save")
+            if event == "on_save":
+                return self._trainer.control
+        control = original()
+        if event == "on_epoch_begin":
+            self._session.begin(self._trainer.state.global_step, [])
+        elif event == "on_train_end":
+            self._session.finish([])
+        elif event == "on_step_end" and self._session.is_running:
+            self._end_step(control)
+        elif event == "on_save" and self._session.is_running:
+            self._end_scripts_save(control)
+        if self._folder is not None:
+            self._redirect(self._folder)
+        return control
+
+    def _end_step(self, control: Any) -> None:
+        """A step that ends the training is never saved, since Trainer would take one more after loading it."""
+        state, session = self._trainer.state, self._session
+        session.count_step(state.global_step)
+        self._began = time.monotonic()
+        if control.should_training_stop:
+            return
+        is_last_but_one = state.global_step == state.max_steps - 1  # all that a restart after the training redoes
+        if not session.at_boundary(state.global_step) and not is_last_but_one:
+            return
+        if control.should_save and not self._is_model_only():
+            return  # the script's will do
+        # Trainer does not make up for an evaluation, a save or an epoch's end that was due after the step it loads.
+        is_busy = control.should_evaluate or control.should_save
+        if (is_busy or float(state.epoch).is_integer()) and not self._has_put_off and not is_last_but_one:
+            self._has_put_off = True
+        elif not is_busy or session.is_stopping:
+            control.should_evaluate, control.should_save = False, True
+            self._folder, self._has_put_off = session.new_folder(state.global_step), False
+
+    def _redirect(self, folder: Path) -> None:
+        arguments = {
+            "output_dir": str(folder),
+            "save_total_limit": None,
+            "save_only_model": False,
+            "push_to_hub": False,
+        }
+        for owner, values in (self._trainer.args, arguments), (self._trainer.state, {"best_global_step": None}):
+            for name in values.keys() & vars(owner).keys():
+                self._redirection.callback(vars(owner).__setitem__, name, vars(owner)[name])
+                vars(owner)[name] = values[name]  # some releases freeze the arguments
+
+    def _save(self, original: Call) -> None:
+        if self._folder is None:
+            self._began = time.monotonic()
+            self._own.write(original)
+            return
+        try:
+            original()
+        except Exception as error:
+            self._error = error
+
+    def _end_our_save(self, folder: Path, *, is_written: bool) -> None:
+        step, error = self._trainer.state.global_step, self._error
+        self._folder, self._error, self._trainer.control.should_save = None, None, False
+        error = error if is_written else RuntimeError("its loop does not heed TrainerControl.should_save")
+        self._session.on_saved(step, folder / f"checkpoint-{step}", self._began, {}, error)
+
+    def _end_scripts_save(self, control: Any) -> None:
+        arguments, step = self._trainer.args, self._trainer.state.global_step
+        if not self._is_model_only() and not control.should_training_stop:
+            self._has_put_off = False
+            self._session.on_saved(step, Path(arguments.output_dir, f"checkpoint-{step}"), self._began, {}, None)
+
+    def _is_model_only(self) -> bool:
+        return getattr(self._trainer.args, "save_only_model", False)
