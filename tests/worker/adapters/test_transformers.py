@@ -607,3 +607,11 @@ def test_a_resumed_training_goes_on_in_its_tensorboard_log_and_leaves_another_al
     assert [each for each in chart_in(tmp_path / "first") if each[0] != "other"] == chart_in(tmp_path / "clean log")
     assert ("other", 99, 1) in chart_in(tmp_path / "first")
     assert {each.parent.name for each in tmp_path.glob("*/events.*")} == {"first", "clean log"}
+
+
+def test_with_trainers_own_checkpoints_tensorboard_has_one_run_too(hf, tmp_path, monkeypatch):
+    for name, stop, run in ("clean log", (), left_alone), ("first", [("step", 4)], attempt), ("second", (), attempt):
+        monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(tmp_path / name))
+        run(hf, tmp_path, *stop, **OWN_LOOP, report_to="tensorboard")
+    points = [[each[:2] for each in chart_in(tmp_path / name)] for name in ("first", "clean log")]
+    assert (points[0] == points[1], (tmp_path / "second").exists()) == (True, False)

@@ -35,6 +35,10 @@ class Checkpoint(msgspec.Struct, frozen=True):
         return not os.path.isabs(self.path)
 
 
+def are_in(fit_folder: Path) -> bool:
+    return disk.exists(fit_folder / SUBFOLDER / _LIST)
+
+
 class FrameworkCheckpoints:
     def __init__(self, fit_folder: Path) -> None:
         self.folder = fit_folder / SUBFOLDER

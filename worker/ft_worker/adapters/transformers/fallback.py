@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
+from ft_worker import distributed
 from ft_worker.adapters import patching
 from ft_worker.adapters.framework_session import FrameworkSession
-from ft_worker.adapters.transformers import private
+from ft_worker.adapters.transformers import hub_cache, private, tensorboard
 from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
 from ft_worker.adapters.transformers.private import Call
 
@@ -50,8 +51,8 @@ class TrainerFallback:
             if event == "on_save":
                 return self._trainer.control
         control = original()
-        if event == "on_epoch_begin":
-            self._session.begin(self._trainer.state.global_step, [])
+        if event == "on_epoch_begin" and self._session.problem:
+            self._begin()
         elif event == "on_train_end":
             self._session.finish([])
         elif event == "on_step_end" and self._session.is_running:
@@ -61,6 +62,13 @@ class TrainerFallback:
         if self._folder is not None:
             self._redirect(self._folder)
         return control
+
+    def _begin(self) -> None:
+        session, step = self._session, self._trainer.state.global_step
+        session.begin(step, [])
+        hub_cache.on_training_begun()
+        if session.is_running and distributed.rank() == 0:
+            tensorboard.continue_log(self._trainer, session.folder, (lambda event: event.step > step) if step else None)
 
     def _end_step(self, control: Any) -> None:
         """A step that ends the training is never saved, since Trainer would take one more after loading it."""

@@ -63,10 +63,13 @@ def resumes(record: Record) -> bool:
     """Say whether the training that an earlier launch has logged to this run goes on, and does not start anew."""
     if not record.checkpoints:
         return job_end() in (0, record.job_end)
-    from ft_worker.checkpoint.folder import has_checkpoint_name  # a plain script's environment may lack its imports
+    # A plain script's environment may lack their imports.
+    from ft_worker.adapters import framework_checkpoints
+    from ft_worker.checkpoint.folder import has_checkpoint_name
 
     with disk.suppress_answers():
-        return any(map(has_checkpoint_name, os.listdir(record.checkpoints)))
+        has_ours = any(map(has_checkpoint_name, os.listdir(record.checkpoints)))
+        return has_ours or framework_checkpoints.are_in(Path(record.checkpoints))
     return False
 
 
