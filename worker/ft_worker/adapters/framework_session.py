@@ -11,7 +11,7 @@ import os
 import secrets
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -34,6 +34,8 @@ from ft_worker.training import exits
 from ft_worker.training.coordinator import Coordinator, StopSignals, stop_signals
 from ft_worker.training.folder_choice import has_checkpoints
 from ft_worker.training.step_counter import LongestStep
+
+T = TypeVar("T")
 
 _WEIGHTS_ONLY_OFF = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
 
@@ -61,7 +63,7 @@ def choose(place: Place, start: FitStart, outline: FitOutline, rank: int, size: 
             found = list(_find(place, start, outline)[1:])
         except CheckpointError as error:
             refusal = str(error)
-    refusal, found = _peers_before_fit(rank, size).broadcast((refusal, found))
+    refusal, found = _from_rank_0((refusal, found), rank, size)
     if refusal:
         exits.report(failure := CheckpointError(refusal))
         raise failure
@@ -78,13 +80,15 @@ def _find(place: Place, start: FitStart, outline: FitOutline) -> Resume:
     return Resume(outline, newest.notes["problem"], path, newest.step, newest.seconds, newest.written_at, newest.notes)
 
 
-def _peers_before_fit(rank: int, size: int) -> Peers:
-    if size == 1:
-        return Peers.alone()
-    if distributed.has_group():
-        return Peers.of_default_group()
+def _from_rank_0(value: T, rank: int, size: int) -> T:
+    """With no group, rank 0 does not wait, since it may have yet to start the other ranks."""
+    if size == 1 or distributed.has_group():
+        return value if size == 1 else Peers.of_default_group().broadcast(value)
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ[env_vars.STORE_PORT]), wait_for_workers=False)
-    return Peers(store, rank, size, f"ft/fit/{store.add(f'ft/fits of/{rank}', 1)}")
+    peers, key = Peers(store, rank, size, "ft/fit"), str(store.add(f"ft/fits of/{rank}", 1))
+    if rank == 0:
+        peers.post(key, value)
+    return cast(T, peers.wait_for(key))
 
 
 @dataclasses.dataclass

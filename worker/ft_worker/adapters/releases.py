@@ -52,7 +52,7 @@ def _lacks(owner: Any, wanted: str) -> bool:
         return not hasattr(owner, name) and name not in _used_by(owner)
     if not callable(function := getattr(owner, name, None)):
         return True
-    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    parameters = list(inspect.signature(function).parameters.values())[isinstance(owner, type) :]  # without `self`
     ours = listed.split(",") if listed else []
     others = [each for each in parameters[len(ours) :] if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     return [each.name for each in parameters[: len(ours)]] != ours or any(each.default is each.empty for each in others)
