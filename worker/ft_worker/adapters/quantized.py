@@ -45,7 +45,7 @@ def without_weights(owner: Any) -> Any:
 
 def digest(model: torch.nn.Module) -> int | None:
     """Return a digest of the quantized weights and of how they are decoded, or None if there are none."""
-    if not (layers := layers_of(model)):
+    if not (layers := [each for each in layers_of(model) if not each.weight.is_meta]):
         return None
     tensors, settings, means = [each.weight.data for each in layers], list[object](), 0.0
     for layer in layers:

@@ -226,7 +226,7 @@ def _piece(tensor: torch.Tensor, cut: slice | int) -> torch.Tensor:
     return tensor.detach()[cut] if isinstance(cut, slice) else torch_private.local_shards(tensor)[cut]
 
 
-def digest_of(tensors: list[torch.Tensor]) -> str:
+def digest_of(tensors: Sequence[torch.Tensor]) -> str:
     """Every element enters it, and it is the same on any device."""
     digest, is_small = xxhash.xxh3_128(), sum(each.numel() for each in tensors) < _ALL_BELOW
     for tensor in tensors:
