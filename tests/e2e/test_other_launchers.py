@@ -163,3 +163,61 @@ def test_the_hosts_of_a_hostfile_form_one_job_if_each_runs_the_command(nodes):
         for _, arguments, _, each in shown(*(each.finish() for each in nodes.all))
     ]
     assert found == [(["--local_rank=0"], "0", "3"), (["--local_rank=1"], "0", "3"), (["--local_rank=0"], "1", "3")]
+
+
+@long
+def test_accelerate_may_hand_its_machines_to_deepspeeds_launcher(nodes):
+    zero = {"zero_stage": 2, "deepspeed_hostfile": "hosts", "deepspeed_multinode_launcher": "nossh"}
+    settings = ZERO | {"num_machines": 2, "deepspeed_config": zero}
+    settings |= {"main_process_ip": nodes.address, "main_process_port": free_port()}
+    for number, node in enumerate(map(nodes.new, "ab")):
+        node.write("hosts", "127.0.0.1 slots=1\n127.0.0.2 slots=1")
+        command = *with_file(node, settings), "--machine_rank", number, node.write("shows.py", SHOWS)
+        node.execute(*launcher_with("deepspeed"), "--log-dir", "logs", *command)
+    found = [each[3] for each in shown(*(each.finish() for each in nodes.all))]
+    assert [(each["CROSS_RANK"], each["ACCELERATE_DEEPSPEED_ZERO_STAGE"]) for each in found] == [("0", "2"), ("1", "2")]
+    assert all(each.events("attempt_started") for each in nodes.all)
+
+
+ENGINE = """
+import argparse, os, signal, time
+import deepspeed, torch
+
+parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
+parser.add_argument("--local_rank", type=int, required=True)
+parser.add_argument("--faults", action="store_true")
+options = parser.parse_args()
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled, which takes minutes
+torch.manual_seed(0)
+net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+engine, *_ = deepspeed.initialize(options, net, model_parameters=net.parameters())
+engine.load_checkpoint("checkpoints")
+while (step := engine.global_steps) < 8:
+    if options.faults and (options.local_rank, step) == (1, 3) and not os.path.exists("killed"):
+        open("killed", "w").close()
+        os.kill(os.getpid(), signal.SIGKILL)
+    if options.faults and (options.local_rank, step) == (1, 5) and not os.path.exists("paused"):
+        open("paused", "w").close()
+        time.sleep(900)
+    engine.backward(engine(torch.arange(8.0).add(step * 2 + options.local_rank).sin().view(2, 4)).square().mean())
+    engine.step()
+    engine.save_checkpoint("checkpoints")
+os.write(1, f"shown {[each.flatten().tolist() for each in net.parameters()]}\\n".encode())
+"""
+
+
+@long
+def test_deepspeeds_engine_resumes_from_its_own_checkpoints_to_the_bits_that_deepspeed_gives(job, make_job):
+    config = {"train_batch_size": 4, "zero_optimization": {"stage": 1}}
+    config["optimizer"] = {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}
+    command = "--num_gpus", 2, "--master_port", free_port(), "train.py", "--deepspeed_config", "zero.json"
+    for each in (job, clean := make_job("clean")):
+        each.write("train.py", ENGINE)
+        each.write("zero.json", json.dumps(config))
+    clean.execute(deepspeed(), *command).finish()
+    launcher = *launcher_with("deepspeed"), "--log-dir", "logs", "--max-restarts", 1, "deepspeed"
+    job.execute(*launcher, *command, "--faults").wait_for((job.folder / "paused").exists)
+    job.process.send_signal(signal.SIGTERM)
+    job.finish(75).execute(*launcher, *command, "--faults").finish()
+    assert shown(job) == shown(clean) != []
+    assert [each["is_warm"] for each in job.events("attempt_started")] == [True] * 3

@@ -51,9 +51,11 @@ def _adapt_calls(module: ModuleType) -> None:
 
 
 def _adapt_jobs(utils: ModuleType) -> None:
+    import inspect
     from datetime import datetime
 
     plain_setup, plain_run, omegaconf = utils.setup_globals, utils.run_job, utils.OmegaConf
+    register, failed = omegaconf.register_new_resolver, utils.JobStatus.FAILED  # Hydra 1.0 has neither
 
     def now(pattern: str, *, _root_: Any) -> Any:
         cache = omegaconf.get_cache(_root_)  # OmegaConf does not cache for a resolver that takes the root
@@ -64,21 +66,22 @@ def _adapt_jobs(utils: ModuleType) -> None:
     @functools.wraps(plain_setup)
     def setup_globals() -> None:
         plain_setup()
-        omegaconf.register_new_resolver("now", now, replace=True)
+        register("now", now, replace=True)
 
     @functools.wraps(plain_run)
-    def run_job(task_function: Any, config: Any, *arguments: Any, **options: Any) -> Any:
+    def run_job(*arguments: Any, **options: Any) -> Any:
+        config = inspect.signature(plain_run).bind(*arguments, **options).arguments["config"]
         agreed, number = _Calls.time, omegaconf.select(config, "hydra.job.num")  # only a sweep's trainings have one
         if agreed is None:  # a launcher plug-in has sent the training to another process
-            return plain_run(task_function, config, *arguments, **options)
+            return plain_run(*arguments, **options)
         omegaconf.get_cache(config)[_TIME] = {(): agreed if number is None else _agreed_time(str(number))}
         key = f"hydra/{_Calls.count}/{number}"
         _Calls.time, _Calls.sweep_prefix = None, key if number else ""
         try:
-            result = plain_run(task_function, config, *arguments, **options)
+            result = plain_run(*arguments, **options)
         finally:
             _Calls.time, _Calls.sweep_prefix = agreed, ""
-        if number is not None and result.status is utils.JobStatus.FAILED:
+        if number is not None and result.status is failed:
             _raise_unless_all_failed(result, key)
         return result
 

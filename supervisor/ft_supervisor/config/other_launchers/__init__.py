@@ -47,7 +47,8 @@ def _read_in_fork(tool: str, arguments: list[str], environment: Mapping[str, str
 
 
 def _answer(connection: Connection, tool: str, arguments: list[str], environment: Mapping[str, str]) -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # any other stop waits for the launcher
     os.environ.clear()
     os.environ.update(environment)
     try:

@@ -46,7 +46,7 @@ def read(arguments: list[str]) -> Launch:
 
     vars(torchrun).update(run=run)
     vars(tool).update(dict.fromkeys(_ELSEWHERE, refuse), simple_launcher=run_one)
-    started = first_process_of(tool, lambda: tool.launch_command(given))
+    started = first_process_of(given.training_script, lambda: tool.launch_command(given))
     if started.command:  # on several machines, it may leave the rest to DeepSpeed's launcher
         os.environ.update(started.variables)
         launch = deepspeed.read(started.command[1:])

@@ -31,12 +31,12 @@ def read(arguments: list[str]) -> Launch:
             "host, and give `deepspeed` --no_ssh --node_rank N --master_addr HOST. In Accelerate's file, set "
             "deepspeed_multinode_launcher to standard"
         )
-    command = first_process_of(runner, lambda: runner.main(arguments)).command
+    command = first_process_of(given.user_script, lambda: runner.main(arguments)).command
     sys.argv[:] = command[command.index(node.__name__) :]
     options = node.parse_args()
     logs, options.enable_each_rank_log = options.enable_each_rank_log, "None"
     vars(node).update(parse_args=lambda: options)
-    variables = first_process_of(node, node.main).variables
+    variables = first_process_of(given.user_script, node.main).variables
     flags = {
         "nnodes": variables["CROSS_SIZE"],
         "node_rank": options.node_rank,

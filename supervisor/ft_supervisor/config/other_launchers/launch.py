@@ -1,10 +1,8 @@
 """What another launcher would start, and the way to stop that launcher just before it does."""
 
-import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from types import ModuleType, SimpleNamespace
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 # The launcher sets these for each rank and attempt.
 _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -24,13 +22,15 @@ class Started(BaseException):
         self.command, self.variables = list(command), dict(variables)
 
 
-def first_process_of(module: ModuleType, main: Callable[[], object]) -> Started:
-    """Run `main` until the code of `module` would start a process."""
+def first_process_of(script: str, main: Callable[[], object]) -> Started:
+    """Run `main` until it would start a process with `script` among its arguments. Only for a fork that ends soon."""
 
-    def popen(command: list[str], *, env: Mapping[str, str], **_: object) -> NoReturn:
-        raise Started(command, env)
+    def stop(event: str, details: tuple[object, ...]) -> None:
+        match event, details:
+            case "subprocess.Popen", (_, list(command), _, dict(variables)) if script in command:
+                raise Started(command, variables)
 
-    vars(module).update(subprocess=SimpleNamespace(**vars(subprocess) | {"Popen": popen}))
+    sys.addaudithook(stop)
     try:
         main()
     except Started as started:
