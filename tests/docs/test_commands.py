@@ -39,7 +39,7 @@ NOT_RUN = {
         "e2e/test_selftest.py",
     ),
     "ft_launcher --nproc-per-node 2 examples/hf_trainer.py": ("downloads a model", "e2e/test_transformers.py"),
-    "ftctl export ft_logs/my-run my-model": ("needs a fine-tuning", "e2e/test_fine_tuning.py"),
+    "ftctl export my-run my-model": ("needs a fine-tuning", "e2e/test_fine_tuning.py"),
     "ft_launcher --nproc-per-node 2 examples/accelerate_loop.py": ("is run there", "e2e/test_transformers.py"),
 }
 # These take minutes, and `make test` would run this file.

@@ -60,7 +60,9 @@ def settings_of(trainer: Any, *others: str) -> dict[str, Any]:
     base = next(each for each in type(arguments).__mro__ if each.__module__.startswith("transformers."))
     added = {each.name for each in dataclasses.fields(arguments)} - {each.name for each in dataclasses.fields(base)}
     settings = {name: getattr(arguments, name, None) for name in (*_HYPERPARAMETERS, *others, *sorted(added))}
-    return settings | {"peft_config": getattr(unwrapped(trainer.model), "peft_config", {})}
+    model = unwrapped(trainer.model)
+    unsaved = {"the digest of the quantized weights": quantized.digest(model)}
+    return unsaved | settings | {"peft_config": getattr(model, "peft_config", {})}
 
 
 class TrainerDriver(Driver[TrainerLoops]):
@@ -97,9 +99,8 @@ class TrainerDriver(Driver[TrainerLoops]):
         return self._state
 
     def identity(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
-        model = unwrapped(self._trainer.model)
-        unsaved = {"the digest of the quantized weights": quantized.digest(model), **trl.digests(self._trainer)}
-        return [self._trainer.lr_scheduler], [self._trainer.train_dataset], unsaved | settings_of(self._trainer)
+        trainer = self._trainer
+        return [trainer.lr_scheduler], [trainer.train_dataset], trl.digests(trainer) | settings_of(trainer)
 
     def loops(self, session: Session[Any]) -> TrainerLoops:
         self._folder, self._check = session.folder, session.check
