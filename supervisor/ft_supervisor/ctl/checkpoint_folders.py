@@ -10,6 +10,7 @@ from ft_supervisor.events import reader, schema
 from ft_supervisor.terminal import say
 from ft_worker.adapters.framework_checkpoints import FrameworkCheckpoints
 from ft_worker.checkpoint import disk, folder
+from ft_worker.errors import CheckpointError
 
 _FIT = re.compile(r"(fit|train)-\d+")
 # Folders that lead to fits. Nothing else is searched, since a data set may lie beside them.
@@ -31,6 +32,8 @@ def find(path: Path) -> list[Path]:
 def newest(path: Path) -> Path:
     """Return the one that was last saved to. If there are others, say which it is."""
     *others, last = find(path)
+    if not folder.locate(last) and (own := frameworks_own(path)):
+        raise CheckpointError(f"{path} holds no checkpoint to export. {' '.join(own)} Load that one as it is")
     if others:
         say(f"{path} has checkpoints in {len(others) + 1} folders. Taking {last}, which was saved to last.")
     return last
