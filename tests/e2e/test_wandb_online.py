@@ -259,7 +259,7 @@ def test_the_steps_that_are_redone_after_a_divergence_replace_the_diverged_ones(
     }
     if case == "has not got the rows":
         at["start"] += "; import atexit; atexit.register(os._exit, 1)"
-    job.train(at=at).finish()
+    job.train(at=at, ranks=1).finish()  # another rank might raise first, and get this one killed before it uploads
     run = server.only_run
     if case == "cannot rewind":
         assert (run.values("_step"), run.overwritten) == (TOY_STEPS, 0)
