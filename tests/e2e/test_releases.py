@@ -99,6 +99,7 @@ def test_a_set_up_with_no_exact_resume_goes_on_from_trainers_own_checkpoints(job
     start(job, "trainer", faults=FAULTS, arguments=arguments).finish(75)
     assert [each["step"] for each in job.events("resumed")] in ([5], [6])
     assert job.events("saved")[-1]["step"] == job.notes("step", rank=0)[-1]["step"]
+    assert f"To resume from step {job.events('saved')[-1]['step']}," in job.stderr
     assert sorted(each.name for each in job.folder.glob("out/*")) == ["checkpoint-10", "checkpoint-5"]
 
 
@@ -112,3 +113,27 @@ def test_ranks_that_lightning_starts_go_on_from_its_own_checkpoints(job, strateg
     (resumed,) = start(job, "lightning", **options).finish().events("resumed")
     assert (resumed["step"], "Lightning's own" in resumed["origin"]) == (stopped_at, True)
     assert len(list(job.folder.glob("out/*/version_*"))) == 1
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_fits_that_had_ended_leave_the_script_what_they_did_the_first_time(make_job):
+    def start_fits(job, *arguments):
+        job.env["CUDA_VISIBLE_DEVICES"] = ""
+        return job.start("--ft-run-id", "one", JOBS / "lightning_fits.py", *arguments, ranks=1)
+
+    clean = start_fits(make_job("clean"), "0.1").finish().stdout.splitlines()
+    job = start_fits(make_job("job"), "0.1", "end-2", "after-2", "after-4", "end-6", "after-6").finish()
+    assert ([line.split()[0] for line in clean], set(job.stdout.splitlines())) == (["2", "4", "6"], set(clean))
+    assert (job.stderr.count("own checkpoint /") >= 5, job.stderr.count("from step 0")) == (True, 3)
+    assert "the learning rate is 0.2, and was 0.1" in start_fits(job, "0.2").finish(93).stderr
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_trainers_own_checkpoints_keep_the_patience_of_an_early_stop(job):
+    arguments = {"auto_find_batch_size": True, "learning_rate": 0.0, "metric_for_best_model": "loss"}
+    arguments |= {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 3}
+    start(job, "trainer", faults={"0 8": "SIGTERM"}, arguments=arguments, patience=3).finish(75)
+    start(job, "trainer", faults={"0 8": "SIGTERM"}, arguments=arguments, patience=3).finish()
+    assert job.notes("step", rank=0)[-1]["step"] == 12

@@ -1,13 +1,22 @@
 """A `Trainer` script that runs on transformers 4 and 5, and knows nothing of the launcher.
 
 Its argument is JSON: "faults" has a signal's name by rank and step, and "arguments" are for `TrainingArguments`.
+A "patience" adds an early stop.
 """
 
 import json
 import sys
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    EarlyStoppingCallback,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 from unchanged_notes import note_end, note_step
 
 SETTINGS = json.loads(sys.argv[1])
@@ -25,4 +34,6 @@ usual = {"max_steps": 24, "per_device_train_batch_size": 2, "gradient_accumulati
 usual |= {"save_strategy": "no", "use_cpu": True, "disable_tqdm": True, "report_to": "none"}
 arguments = TrainingArguments("out", **usual | SETTINGS.get("arguments", {}))
 trainer = Trainer(model, args=arguments, train_dataset=data, eval_dataset=data[:4], callbacks=[Notes()])
+if "patience" in SETTINGS:
+    trainer.add_callback(EarlyStoppingCallback(SETTINGS["patience"]))
 note_end(model, trainer.train().global_step)

@@ -24,6 +24,7 @@ from ft_supervisor.rendezvous.handler import RendezvousHandler
 from ft_supervisor.snapshot_store.cache import SHARED_MEMORY, SnapshotCache
 from ft_supervisor.snapshot_store.compiled import CompiledFiles
 from ft_supervisor.snapshot_store.transport import Connection, Mirror
+from ft_worker.adapters import framework_checkpoints
 from ft_worker.checkpoint.folder import entries
 from ft_worker.checkpoint.lock import FolderLock
 from ft_worker.errors import CheckpointError
@@ -86,6 +87,8 @@ class SnapshotService:
         """Return the `step` that was saved last, or if that has been removed since, the newest that is left."""
 
         def steps_in(folder: Path) -> list[int]:
+            if step is not None and framework_checkpoints.are_in(folder):
+                return [step]
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 return [found.step for found in entries(folder)]
             return []

@@ -52,7 +52,7 @@ class FrameworkCheckpoints:
     def newest(self) -> Checkpoint | None:
         """Return the newest that is still whole. Raise CheckpointError if there were some of ours, and none is."""
         for each in reversed(self._listed):
-            if each.files.items() <= self._files_of(each.path).items():
+            if self._is_whole(each):
                 return each
             if each.is_ours:
                 client.notice(f"the files of {self.folder / each.path} have changed or are gone, so it is passed over.")
@@ -69,6 +69,7 @@ class FrameworkCheckpoints:
         for each in found if is_ours else ():
             _sync(path / each)
         earlier = [each for each in self._listed if each.step <= step and each.path != name]
+        earlier = [each for each in earlier if each.is_ours or self._is_whole(each)]  # its best one may outlive others
         listed = [*earlier, Checkpoint(step, name, found, identity, seconds, time.time(), notes)]
         # The script may delete its own at any time, so they do not take the place of ours.
         kept = [[each for each in listed if each.is_ours == side][-keep:] for side in (True, False)]
@@ -87,6 +88,9 @@ class FrameworkCheckpoints:
         for each in disk.glob(self.folder, "step-*"):
             if each.name not in wanted:
                 shutil.rmtree(each, ignore_errors=True)
+
+    def _is_whole(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.files.items() <= self._files_of(checkpoint.path).items()
 
     def _files_of(self, name: str) -> dict[str, list[int]]:
         """A checkpoint is a folder, or one file, which is then called "."."""

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
+import msgspec
 import torch.distributed as dist
 
 from ft_worker import active_session, distributed
@@ -50,6 +51,7 @@ class Resume(NamedTuple):
     seconds: float = 0.0  # that the checkpoint took to write
     written_at: float = 0.0
     notes: dict[str, Any] | None = None
+    identity: str = ""  # of the training that wrote the checkpoint
 
 
 def choose(place: Place, start: FitStart, outline: FitOutline, rank: int, size: int) -> Resume:
@@ -75,9 +77,13 @@ def _find(place: Place, start: FitStart, outline: FitOutline) -> Resume:
     folder = fit_records.earlier_folder(place, identity, start)
     if folder is None or (newest := (checkpoints := FrameworkCheckpoints(folder)).newest()) is None:
         return Resume(outline)
-    IdentityCheck(identity, Schedules([], []), place.how_to_start_anew).verify({"identity": newest.identity})
-    path = str(checkpoints.folder / newest.path)
-    return Resume(outline, newest.notes["problem"], path, newest.step, newest.seconds, newest.written_at, newest.notes)
+    check = IdentityCheck(identity, Schedules([], []), place.how_to_start_anew)
+    check.verify({"identity": newest.identity})
+    check.report_changes(has_new_schedule=False)
+    path, notes = str(checkpoints.folder / newest.path), newest.notes
+    return Resume(
+        outline, notes["problem"], path, newest.step, newest.seconds, newest.written_at, notes, newest.identity
+    )
 
 
 def _from_rank_0(value: T, rank: int, size: int) -> T:
@@ -121,6 +127,19 @@ class FrameworkSession:
         """`problem` is why the fit cannot be resumed exactly."""
         self.problem = problem
         self._resources.enter_context(shielding_forked_workers(set(stop_signals())))
+
+    def check_optimizers(self, optimizers: list[Any], schedulers: list[Any]) -> None:
+        """Call it before the framework loads their state, which would undo a new learning rate without a word."""
+        outline = self._resume.outline
+        try:
+            schedules = Schedules(optimizers, schedulers)
+        except Exception:  # they may be just why the fit has no exact resume
+            return
+        settings = schedules.hyperparameters | outline.identity.hyperparameters
+        identity = msgspec.structs.replace(outline.identity, hyperparameters=settings, rates=schedules.rates)
+        self._resume = self._resume._replace(outline=outline._replace(identity=identity))
+        check = IdentityCheck(identity, schedules, self._fit.place.how_to_start_anew)
+        check.verify({"identity": self._resume.identity})
 
     def begin(self, step: int, loggers: list[LoggerRecord]) -> None:
         """Call it just before the first step, since a framework may install signal handlers until then."""

@@ -186,12 +186,12 @@ class IdentityCheck:
         if now.rates != saved.rates or self._schedules.has_any_of(changed):
             self._schedules.apply(saved.rates, changed, now.schedule_scale(saved))
 
-    def report_changes(self) -> None:
+    def report_changes(self, *, has_new_schedule: bool = True) -> None:
         if self.saved is None or distributed.rank() != 0:
             return
         if changes := self.identity.changes(self.saved):
             client.notice(f"changed since the state was saved: {' and '.join(changes)}. It resumes all the same.")
-        if changes := self.identity.changed_schedule(self.saved):
+        if has_new_schedule and (changes := self.identity.changed_schedule(self.saved)):
             client.notice(f"the script's new schedule holds from here on: {_listed(changes)}.")
 
 

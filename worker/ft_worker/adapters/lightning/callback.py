@@ -104,6 +104,10 @@ class LightningCallback:
         if self._fallback:
             self._fallback.begin_fit()
 
+    def on_fit_end(self, *_: Any, **__: Any) -> None:
+        if self._fallback:
+            self._fallback.end_fit()
+
     def on_train_start(self, *_: Any, **__: Any) -> None:
         if self._fallback:
             self._fallback.begin_training()

@@ -11,15 +11,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ft_worker.adapters import patching
 from ft_worker.adapters.framework_session import FrameworkSession, Resume
 from ft_worker.adapters.lightning import loggers, private
+from ft_worker.state import rng
+from ft_worker.state.serialize import deserialize, serialize
 
 
 class LightningFallback:
     def __init__(self, undo: contextlib.ExitStack, trainer: Any, session: FrameworkSession, resume: Resume) -> None:
         self._trainer, self._session, self._notes = trainer, session, resume.notes or {}
-        self._undo, self._is_saving = undo, False
+        self._undo, self._is_saving, self._resumed_from = undo, False, resume.path
         self._error: Exception | None = None
         patching.wrap(undo, trainer, "save_checkpoint", self._on_save)
         patching.wrap(undo, trainer.strategy, "on_train_end", self._end_training)  # after all the script's hooks
@@ -29,15 +33,25 @@ class LightningFallback:
 
     def begin_fit(self) -> None:
         """A fit that had finished may return before `on_train_start`."""
+        trainer = self._trainer
+        self._session.check_optimizers(trainer.optimizers, [each.scheduler for each in trainer.lr_scheduler_configs])
         if self._notes.get("limits") == self._limits():
-            self._trainer.should_stop = True  # which Lightning does not save
             self.begin_training()
             self._finish()
+            trainer.should_stop = True
+            self._undo.callback(self._restore_end)
+
+    def end_fit(self) -> None:
+        """Lightning skips the training if the checkpoint has reached the limits, as the script's last one has."""
+        if self._notes and self._session.problem:
+            self.begin_training()
+            self._end_training(lambda: None)
 
     def begin_training(self) -> None:
         if self._session.problem:
             if self._notes:
                 private.mend_own_restart(self._undo, self._trainer, is_at_batch_start="batch" in self._notes)
+                self._restore_unsaved()
             loggers.drop_rows(self._notes.get("rows"), self._trainer.loggers)
             step = self._trainer.global_step or self._session.steps.total  # it is loaded after `on_fit_start`
             self._session.begin(step, loggers.records_of(self._trainer, has_ended=False))
@@ -50,6 +64,23 @@ class LightningFallback:
 
     def end_batch(self) -> None:
         self._session.count_step(self._trainer.global_step)
+
+    def _restore_unsaved(self) -> None:
+        """Lightning's checkpoint has neither an early stop nor the metrics that callbacks and scripts read."""
+        trainer, notes = self._trainer, self._notes
+        # A finished fit that trains on has higher limits.
+        trainer.should_stop = notes.get("should_stop", False) and notes.get("limits") in (None, self._limits())
+        for name, value in notes.get("metrics", {}).items():
+            private.callback_metrics(trainer)[name] = torch.tensor(float(value), device=trainer.strategy.root_device)
+
+    def _restore_end(self) -> None:
+        """Leave all as the finished fit did. The next one may use this Trainer, and is known by its random numbers."""
+        self._restore_unsaved()
+        with contextlib.suppress(FileNotFoundError):  # the job had fewer ranks
+            rng.restore(deserialize(self._generators_beside(Path(str(self._resumed_from))).read_bytes(), [].pop))
+
+    def _generators_beside(self, checkpoint: Path) -> Path:
+        return checkpoint.with_name(f"generators-{self._trainer.global_rank}")
 
     def _end_training(self, original: Callable[[], None]) -> None:
         original()
@@ -71,6 +102,9 @@ class LightningFallback:
                 trainer.strategy.checkpoint_io = wrapper.checkpoint_io
             patching.wrap(undo, trainer.strategy, "save_checkpoint", self._noting_error)  # before Lightning's barrier
             self._noting_error(lambda: trainer.save_checkpoint(str(path), weights_only=False))
+        if "limits" in notes and self._error is None:
+            with contextlib.suppress(OSError):
+                self._generators_beside(path).write_bytes(serialize(rng.capture())[0])
         self._session.on_saved(trainer.global_step, path, began, self._all_notes() | notes, self._error)
 
     def _noting_error(self, save: Callable[[], None]) -> None:
@@ -94,10 +128,21 @@ class LightningFallback:
     def _all_notes(self) -> dict[str, Any]:
         loggers.write_rows(self._trainer.loggers)
         folders = [each.dirpath and os.fspath(each.dirpath) for each in self._model_checkpoints()]
-        return {"folders": folders, "rows": loggers.count_rows(self._trainer.loggers)}
+        metrics = private.callback_metrics(self._trainer).items()
+        return {
+            "folders": folders,
+            "rows": loggers.count_rows(self._trainer.loggers),
+            "should_stop": bool(self._trainer.should_stop),
+            # As text, since JSON has no NaN.
+            "metrics": {name: str(each.item()) for name, each in metrics if _is_number(each)},
+        }
 
     def _model_checkpoints(self) -> list[Any]:
         return [each for each in self._trainer.checkpoint_callbacks if hasattr(each, "best_k_models")]
 
     def _limits(self) -> list[Any]:
-        return [self._trainer.max_epochs, self._trainer.max_steps]
+        return [self._trainer.max_epochs, self._trainer.max_steps, *private.time_limits(self._trainer)]
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.numel() == 1 and value.is_floating_point()

@@ -219,6 +219,16 @@ def mend_own_restart(undo: contextlib.ExitStack, trainer: Any, *, is_at_batch_st
                 tracker.completed = tracker.processed
 
 
+def callback_metrics(trainer: Any) -> dict[str, Any]:
+    """Unlike `trainer.callback_metrics`, it computes nothing, so one rank may call it. A release may lack the names."""
+    return getattr(getattr(trainer, "_logger_connector", None), "_callback_metrics", {})
+
+
+def time_limits(trainer: Any) -> list[Any]:
+    """Return the seconds that `max_time` or a `Timer` allows."""
+    return [getattr(each, "_duration", None) for each in trainer.callbacks if hasattr(each, "time_remaining")]
+
+
 def epoch_of(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_progress.current.processed)
 

@@ -32,9 +32,14 @@ def allow_loading_on_cpu_ranks() -> None:
 
 class TrainerFallback:
     def __init__(
-        self, undo: contextlib.ExitStack, trainer: Any, session: FrameworkSession, own: OwnCheckpoints
+        self,
+        undo: contextlib.ExitStack,
+        trainer: Any,
+        session: FrameworkSession,
+        own: OwnCheckpoints,
+        notes: dict[str, Any],
     ) -> None:
-        self._trainer, self._session, self._own = trainer, session, own
+        self._trainer, self._session, self._own, self._saved_notes = trainer, session, own, notes
         self._redirection = undo.enter_context(contextlib.ExitStack())
         self._folder: Path | None = None  # while a save is under way that the script has not asked for
         self._error: Exception | None = None
@@ -66,6 +71,8 @@ class TrainerFallback:
     def _begin(self) -> None:
         session, step = self._session, self._trainer.state.global_step
         session.begin(step, [])
+        for callback, count in zip(self._early_stops(), self._saved_notes.get("patience", ()), strict=False):
+            callback.early_stopping_patience_counter = count  # which Trainer does not restore by default
         hub_cache.on_training_begun()
         if session.is_running and distributed.rank() == 0:
             tensorboard.continue_log(self._trainer, session.folder, (lambda event: event.step > step) if step else None)
@@ -116,13 +123,21 @@ class TrainerFallback:
         step, error = self._trainer.state.global_step, self._error
         self._folder, self._error, self._trainer.control.should_save = None, None, False
         error = error if is_written else RuntimeError("its loop does not heed TrainerControl.should_save")
-        self._session.on_saved(step, folder / f"checkpoint-{step}", self._began, {}, error)
+        self._session.on_saved(step, folder / f"checkpoint-{step}", self._began, self._notes(), error)
 
     def _end_scripts_save(self, control: Any) -> None:
         arguments, step = self._trainer.args, self._trainer.state.global_step
         if not self._is_model_only() and not control.should_training_stop:
             self._has_put_off = False
-            self._session.on_saved(step, Path(arguments.output_dir, f"checkpoint-{step}"), self._began, {}, None)
+            path = Path(arguments.output_dir, f"checkpoint-{step}")
+            self._session.on_saved(step, path, self._began, self._notes(), None)
+
+    def _notes(self) -> dict[str, Any]:
+        return {"patience": [each.early_stopping_patience_counter for each in self._early_stops()]}
+
+    def _early_stops(self) -> list[Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [each for each in callbacks if hasattr(each, "early_stopping_patience_counter")]
 
     def _is_model_only(self) -> bool:
         return getattr(self._trainer.args, "save_only_model", False)
