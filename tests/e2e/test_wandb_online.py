@@ -226,6 +226,27 @@ def test_a_frameworks_logger_has_every_step_after_a_stop_and_a_kill(job, server,
 
 
 @pytest.mark.long
+def test_each_training_of_hydras_sweep_keeps_its_run_though_all_calls_are_alike(job, server):
+    script = """
+import os, hydra, wandb
+@hydra.main(version_base=None)
+def main(config):
+    with wandb.init() as run:
+        for step in range(20):
+            if not os.path.exists(done := f"done-{config.trial}-{step}"):
+                run.log({"x": step, "trial": config.trial})
+                open(done, "w").close()
+                if config.trial and step == 5:
+                    os.kill(os.getpid(), 9)
+main()
+"""
+    job.start("--max-restarts", 2, job.write("train.py", script), "--multirun", "+trial=0,1,2", ranks=1).finish()
+    assert [run.values("trial") for run in server.runs.values()] == [[trial] * 20 for trial in range(3)]
+    for run in server.runs.values():
+        assert_whole(run)
+
+
+@pytest.mark.long
 def test_a_finished_job_keeps_its_run_only_while_its_training_resumes(job, server):
     toy(job, "--ft-run-id", "job", epochs=1).finish()
     toy(job, "--ft-run-id", "job", epochs=1).finish()

@@ -33,6 +33,11 @@ def install() -> None:
     when_imported("hydra._internal.hydra", _adapt_calls)
 
 
+def place_in_sweep() -> str:
+    """Name the training of a `--multirun` that is under way, alike in all attempts. The first one's name is ""."""
+    return _Calls.sweep_prefix
+
+
 def _adapt_calls(module: ModuleType) -> None:
     def with_agreed_time(plain: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(plain)
@@ -106,7 +111,7 @@ def _separate_groups(torch: ModuleType) -> None:
     from ft_worker import torch_private
 
     if torch.distributed.is_available():
-        torch_private.prefix_default_store(lambda: _Calls.sweep_prefix)
+        torch_private.prefix_default_store(place_in_sweep)
 
 
 def _raise_unless_all_failed(result: Any, key: str) -> None:

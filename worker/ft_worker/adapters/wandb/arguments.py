@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ft_worker.adapters import hydra
 from ft_worker.adapters.wandb.records import Call, digest
 
 # wandb's settings, by the argument of `init` that sets them.
@@ -56,7 +57,7 @@ class Arguments:
         names = map(self.setting, ("name", "group", "job_type"))
         return Call(
             place=digest(program, "Pool" in process or process, *map(self.setting, ("entity", "project")), *trial),
-            details=digest(*names, sorted(config.items()), sys.argv[1:]),
+            details=digest(*names, sorted(config.items()), [*sys.argv[1:], *filter(None, [hydra.place_in_sweep()])]),
             floats=digest(sorted(item for item in config.items() if isinstance(item[1], float))),
             id=digest(self._id, *self._branch) if self._id or self._branch else "",
         )

@@ -23,7 +23,7 @@ class Call:
     """Each field is a digest, since a config may hold secrets."""
 
     place: str  # the program, the process, the project and a sweep's trial
-    details: str  # the run's name, group, job type and config, and the program's arguments
+    details: str  # the run's name, group, job type and config, the program's arguments, and the place in Hydra's sweep
     floats: str  # those in the config
     id: str = ""  # the id and the point to rewind to or fork from, if the script names any
 
