@@ -113,9 +113,8 @@ def test_each_make_target_and_benchmark_that_is_named_exists():
 def test_a_command_that_is_not_run_names_files_that_exist(command, monkeypatch):
     monkeypatch.chdir(ROOT)
     program, *arguments = shlex.split(adapted(command))
-    assert [
-        each for each in [*arguments, f"tests/{NOT_RUN[command][1]}"] if "/" in each and not Path(each).exists()
-    ] == []
+    paths = [each for each in arguments if "/" in each and not each.startswith("wandb/")]  # a job makes that folder
+    assert [each for each in [*paths, f"tests/{NOT_RUN[command][1]}"] if not Path(each).exists()] == []
     if program == "ft_launcher":
         assert job_spec(arguments, {}).ignored_keys == []
 
