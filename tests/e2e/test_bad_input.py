@@ -67,7 +67,8 @@ def test_no_message_from_a_rank_ends_the_launcher(job):
         for kind, each in {**kinds, "unknown": messages.Attach}.items():
             for turn in range(4) if kind != "lock_folder" else ():
                 content = fields_of(each, turn)
-                for extra in ({}, {"rank": 7}, {"rank": -1}, {"attempt": None}, dict.fromkeys(content, [])):
+                as_it_is = [{}] * (kind != "stop_job")  # which asks for just that
+                for extra in (*as_it_is, {"rank": 7}, {"rank": -1}, {"attempt": None}, dict.fromkeys(content, [])):
                     send(json.dumps({"kind": kind, "attempt": 0, "rank": 0, **content, **extra}).encode()).close()
         for folder in odd[str][1:]:
             send(json.dumps({"kind": "lock_folder", "attempt": 0, "rank": 0, "folder": folder}).encode()).close()

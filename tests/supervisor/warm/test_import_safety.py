@@ -13,16 +13,20 @@ from ft_supervisor.warm import import_safety, libraries
 @pytest.mark.parametrize("count", [1, 311, 312, 313, 5000])
 @pytest.mark.parametrize(("name", "module"), [("random", random), ("numpy.random", numpy.random)])
 def test_what_an_import_has_drawn_is_drawn_again(name, module, count):
-    module.seed(0)
-    effects = import_safety.SideEffects()
-    for _ in range(count):
-        module.random()
-    words, expected = effects.draws()[name], module.random()
-    module.seed(0)
-    import_safety.draw(name, words)
-    assert module.random() == expected
-    module.seed(1)
-    assert effects.draws()[name] is None
+    def compare():
+        module.seed(0)
+        effects = import_safety.SideEffects()
+        for _ in range(count):
+            module.random()
+        words, expected = effects.draws()[name], module.random()
+        module.seed(0)
+        import_safety.draw(name, words)
+        is_drawn_again = module.random() == expected
+        module.seed(1)
+        return f"{is_drawn_again} {effects.draws()[name]}"
+
+    # In a fork, since a store's client that an earlier test has left behind draws its pauses on a thread.
+    assert import_safety.call_in_fork(compare) == ("True None", 0)
 
 
 @pytest.mark.parametrize(("origin", "is_users"), [("<made_up>.py", False), ("/project/made_up.py", True)])
