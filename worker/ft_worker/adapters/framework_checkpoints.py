@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from ft_worker.checkpoint import disk
+from ft_worker.checkpoint.folder import sync
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import client, files
 
@@ -61,13 +62,14 @@ class FrameworkCheckpoints:
         return None
 
     def add(self, step: int, path: Path, identity: str, seconds: float, notes: dict[str, Any], keep: int) -> None:
-        """List one that all ranks have finished, and remove those of ours that are not among the `keep` newest."""
+        """List one that all ranks have finished, and unlist those that are not among the `keep` newest."""
         is_ours = path.is_relative_to(self.folder)
         name = str(path.relative_to(self.folder) if is_ours else path.absolute())
         if not (found := self._files_of(name)):
             raise FileNotFoundError(f"nothing was written to {path}")
         for each in found if is_ours else ():
-            _sync(path / each)
+            with open(path / each, "rb") as written:
+                os.fsync(written.fileno())
         earlier = [each for each in self._listed if each.step <= step and each.path != name]
         earlier = [each for each in earlier if each.is_ours or self._is_whole(each)]  # its best one may outlive others
         listed = [*earlier, Checkpoint(step, name, found, identity, seconds, time.time(), notes)]
@@ -77,10 +79,10 @@ class FrameworkCheckpoints:
         self.folder.mkdir(parents=True, exist_ok=True)
         with open(scratch := self.folder / f"{_LIST}.new", "wb", opener=files.open_private) as file:
             file.write(msgspec.json.encode(self._listed))
-        _sync(scratch)
+            file.flush()
+            os.fsync(file.fileno())
         scratch.replace(self.folder / _LIST)
-        _sync(self.folder)
-        self.remove_unlisted()
+        sync(self.folder)
 
     def remove_unlisted(self) -> None:
         """Call it while no rank writes."""
@@ -105,11 +107,3 @@ class FrameworkCheckpoints:
         with disk.suppress_answers():
             return disk.retry(top, lambda: look(top))
         return {}
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

@@ -142,10 +142,8 @@ class FrameworkSession:
         check.verify({"identity": self._resume.identity})
 
     def begin(self, step: int, loggers: list[LoggerRecord]) -> None:
-        """Call it just before the first step, since a framework may install signal handlers until then."""
+        """With a `problem`, call it just before the first step. A framework may install signal handlers until then."""
         problem, self.problem, fit = self.problem, "", self._fit
-        if not problem:
-            return
         self._data, self._peers = self._resume.outline.with_data(), (peers := Peers.of_default_group())
         claimed = claim_folder(fit, peers, lambda: self._records.find(self._data.identity))
         if isinstance(claimed, str):
@@ -168,9 +166,7 @@ class FrameworkSession:
         peers.broadcast(None)  # every rank handles the stop signals
 
     def at_boundary(self, step: int) -> bool:
-        """Call it wherever the framework could save. Return whether it should, which stays so until it has."""
-        if not self.is_running:
-            return False
+        """While it runs, call it wherever the framework could save. Return whether it should, until it has."""
         self._while_loading.close()  # Trainer loads its generators only as the first step begins
         self._longest_step.at_boundary(is_told=os.environ.get(env_vars.LOCAL_RANK) == "0")
         is_new, schedule = step > self._saved_step, self._fit.schedule
