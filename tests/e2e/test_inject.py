@@ -1,6 +1,7 @@
 """Injected faults, through the pytest fixture that users get."""
 
 import json
+import math
 
 import pytest
 
@@ -52,3 +53,14 @@ def test_each_kind_comes_once_is_blamed_on_its_rank_and_leaves_the_same_bits(ft_
     assert "rank 1 cannot have the fault cuda-error: it does not use CUDA" in run.output
     assert "no such rank, step or save for these faults: kill:rank=0:step=999." in run.output
     assert job.outcome == clean_outcome(ranks=3)
+
+
+@pytest.mark.long
+def test_a_nan_comes_once_in_one_ranks_gradient_before_the_all_reduce(job, clean_outcome):
+    watch = "net[0].bias.register_hook(lambda each: note('nan', loss=loss.item()) if each.isnan().any() else None)"
+    job.train("--ft-inject", "nan:rank=1:step=4", at={"optimizer": watch}).finish()
+
+    first, *_ = job.notes("nan")
+    assert (first["rank"], first["step"]) == (1, 4) and math.isfinite(first["loss"])
+    assert not job.notes("nan", rank=0, step=4) and not job.notes("nan", attempt=1)
+    assert job.outcome == clean_outcome()

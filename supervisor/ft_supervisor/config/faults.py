@@ -14,7 +14,7 @@ from ft_worker.protocol.messages import FAULT_KINDS, Injection
 RANDOM_KINDS = ("kill", "exception", "exit", "segfault", "freeze")
 _MOST = 1000
 _LASTING = ("freeze", "sleep", "busy-loop", "hold-gil", "setup-hang", "slowdown")
-_NOT_IN_A_SAVE = ("skip-collective", "slowdown", "damaged-checkpoint", "cuda-error")
+_NOT_IN_A_SAVE = ("skip-collective", "slowdown", "damaged-checkpoint", "cuda-error", "nan")
 _ONLY_FOR = {"seconds": _LASTING, "code": ("exit",), "percent": ("slowdown",)}
 
 

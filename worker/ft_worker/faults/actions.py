@@ -44,7 +44,7 @@ def why_impossible(kind: str) -> str:
 
 
 def perform(fault: Injection) -> None:
-    """Three kinds are not here: the launcher causes a lost node, and `Slowdown` and `damage` the other two."""
+    """The launcher causes a lost node. `Slowdown`, `damage` and `spoil_gradients` cause the other kinds not here."""
     import torch
 
     end = time.monotonic() + (fault.seconds or math.inf)
@@ -139,6 +139,23 @@ def intercept_setup(before: Callable[[], None]) -> None:
         return original(*arguments, **options)
 
     c10d.rendezvous = rendezvous
+
+
+def spoil_gradients(is_due: Callable[[], bool]) -> None:
+    """Make the gradients NaN in each backward pass before which `is_due` says so. The loss stays as it is."""
+    import torch
+
+    original = torch.autograd.backward
+
+    @functools.wraps(original)
+    def backward(tensors: Any, *arguments: Any, **options: Any) -> None:
+        with contextlib.ExitStack() as hooks:
+            if not torch.compiler.is_compiling() and is_due():
+                for each in [tensors] if isinstance(tensors, torch.Tensor) else tensors:
+                    hooks.enter_context(each.register_hook(lambda gradient: gradient * math.nan))
+            original(tensors, *arguments, **options)
+
+    torch.autograd.backward = backward
 
 
 def start_of(target: SaveTarget) -> int:

@@ -1,7 +1,8 @@
 """Waits in a rank for the moment of each fault that the launcher has sent.
 
-A fault in a step comes as its forward pass begins, or where that is not seen, just before its optimizer step. The
-launcher is asked first, so that it has logged the fault and will not send it to the next attempt.
+A fault in a step comes as its forward pass begins, or where that is not seen, just before its optimizer step. A NaN
+comes as its backward pass begins. The launcher is asked first, so that it has logged the fault and will not send it to
+the next attempt.
 """
 
 import os
@@ -43,6 +44,7 @@ class Triggers:
                 register_optimizer_step_pre_hook(self._before_step)
                 actions.intercept_saves(self._around_save)
                 actions.intercept_setup(self._in_setup)
+                actions.spoil_gradients(self._is_nan_due)
         # A fault in a later step must wait, since only a step shows where the script has resumed.
         self._watch_forward(any((each.step or 1) == 1 for each in self._step_faults()))
 
@@ -91,6 +93,15 @@ class Triggers:
                     self._slowdowns.append(actions.Slowdown(fault))
                 actions.perform(fault)
 
+    def _is_nan_due(self) -> bool:
+        for fault in list(self._waiting.values()):
+            if fault.kind == "nan" and os.getpid() == self._pid:
+                step = self._finished_steps() + 1
+                is_passed = fault in self._from_start and (fault.step or step) < step  # the run has resumed beyond it
+                if (fault.step or 0) <= step and not is_passed and self._confirm(fault, step):
+                    return True
+        return False
+
     def _in_setup(self) -> None:
         for fault in list(self._waiting.values()):
             if fault.kind == "setup-hang" and os.getpid() == self._pid and self._confirm(fault, 0):
@@ -121,7 +132,8 @@ class Triggers:
         return reply["is_due"]
 
     def _step_faults(self) -> list[Injection]:
-        return [each for each in list(self._waiting.values()) if not _is_in_save(each) and each.kind != "setup-hang"]
+        waiting = list(self._waiting.values())
+        return [each for each in waiting if not _is_in_save(each) and each.kind not in ("setup-hang", "nan")]
 
     def _finished_steps(self) -> int:
         if (step := trace.finished_steps()) is not None:

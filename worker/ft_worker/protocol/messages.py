@@ -317,6 +317,7 @@ FAULT_KINDS = {
     "damaged-checkpoint": "Damages the newest checkpoint, or without Run the next file of torch.save",
     "lost-node": "SIGKILL for the rank's launcher and all that it runs",
     "cuda-error": "A device-side assert",
+    "nan": "The gradients of one backward pass are NaN, before they are all-reduced",
 }
 
 
