@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ft_worker.adapters.attributes.kinds import STATE_ERRORS
-from ft_worker.adapters.attributes.tracker import AttributeTracker
+from ft_worker.attributes.kinds import STATE_ERRORS
+from ft_worker.attributes.tracker import AttributeTracker
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import files
 from ft_worker.protocol.client import notice, notice_inexact

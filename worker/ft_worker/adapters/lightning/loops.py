@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ft_worker import torch_private
-from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.lightning import PACKAGES, loggers, private
 from ft_worker.adapters.lightning.dataloader import ResumableLoaders
+from ft_worker.attributes.tracker import AttributeTracker
 from ft_worker.data.introspection import LoaderInfo
 from ft_worker.state import rng, tree
 from ft_worker.training.loops import LoopListener, Loops, Position

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from ft_worker import torch_private
-from ft_worker.adapters.attributes import kinds
-from ft_worker.adapters.attributes.changes import model_state_members
-from ft_worker.adapters.attributes.kinds import STATE_ERRORS
-from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.extra_state import FitState, StateFilter, describe
-from ft_worker.adapters.implicit_state import Modes
 from ft_worker.adapters.lightning import PACKAGES, private
+from ft_worker.attributes import kinds
+from ft_worker.attributes.changes import model_state_members
+from ft_worker.attributes.kinds import STATE_ERRORS
+from ft_worker.attributes.tracker import AttributeTracker
 from ft_worker.checkpoint import disk
 from ft_worker.protocol.client import notice, notice_inexact
 from ft_worker.state import tree
+from ft_worker.state.implicit_state import Modes
 from ft_worker.state.stateful import Stateful
 
 _HOOKS = "on_save_checkpoint", "on_load_checkpoint"

@@ -20,7 +20,6 @@ import xxhash
 from torch.utils.data import DataLoader
 
 from ft_worker import torch_private
-from ft_worker.adapters.implicit_state import generator_state, is_generator, restore_generator
 from ft_worker.data.batch_sampler import SamplerProxy
 from ft_worker.data.introspection import LoaderInfo
 from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
@@ -28,6 +27,7 @@ from ft_worker.distributed import Peers
 from ft_worker.identity.identity import IdentityCheck
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import rng, tree
+from ft_worker.state.implicit_state import generator_state, is_generator, restore_generator
 from ft_worker.state.rng import RngStateCache
 from ft_worker.state.serialize import serialize
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import distributed
-from ft_worker.adapters import patching, quantized, releases
+from ft_worker.adapters import patching, releases
 from ft_worker.adapters.auto_session import AutoSession, Driver, Fit
 from ft_worker.adapters.transformers import hub_cache, pretrained, private, tensorboard, trl
 from ft_worker.adapters.transformers.loops import TrainerLoops
@@ -19,6 +19,7 @@ from ft_worker.adapters.transformers.private import Call, Epoch, StepMetrics
 from ft_worker.adapters.transformers.state import TrainingState
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
+from ft_worker.state import quantized
 from ft_worker.state.stateful import unwrapped
 from ft_worker.training.session import Session
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ft_worker import distributed
-from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.transformers import private
 from ft_worker.adapters.transformers.dataloader import ResumableLoaders, start_workers
 from ft_worker.adapters.transformers.private import Call, Epoch, StepMetrics
+from ft_worker.attributes.tracker import AttributeTracker
 from ft_worker.identity.identity import IdentityCheck
 from ft_worker.protocol.client import notice, notice_inexact
 from ft_worker.training.loops import LoopListener, Loops, Position

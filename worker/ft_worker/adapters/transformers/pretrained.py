@@ -16,9 +16,8 @@ from typing import Any
 import msgspec
 import torch
 
-from ft_worker.adapters import quantized
 from ft_worker.protocol import files
-from ft_worker.state import rng
+from ft_worker.state import quantized, rng
 from ft_worker.state.stateful import is_instance, unwrapped
 
 FOLDER, RECIPE = "pretrained", "recipe.json"

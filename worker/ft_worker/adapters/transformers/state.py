@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 
-from ft_worker.adapters import quantized
-from ft_worker.adapters.attributes.changes import model_state_members
-from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.extra_state import FitState, StateFilter, describe
-from ft_worker.adapters.implicit_state import Modes, restore_generator
 from ft_worker.adapters.transformers import private, trl
+from ft_worker.attributes.changes import model_state_members
+from ft_worker.attributes.tracker import AttributeTracker
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
-from ft_worker.state import tree
+from ft_worker.state import quantized, tree
+from ft_worker.state.implicit_state import Modes, restore_generator
 from ft_worker.state.packing import Packed, pack
 from ft_worker.state.serialize import deserialize, serialize
 from ft_worker.state.stateful import Stateful, unwrapped

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import xxhash
 
-from ft_worker.adapters import quantized
+from ft_worker.state import quantized
 from ft_worker.state.placement import digest_of, is_plain
 from ft_worker.state.stateful import unwrapped
 

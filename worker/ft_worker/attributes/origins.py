@@ -20,10 +20,10 @@ import torch
 import xxhash
 
 from ft_worker import torch_private
-from ft_worker.adapters import quantized
-from ft_worker.adapters.attributes import kinds
-from ft_worker.adapters.implicit_state import is_generator
+from ft_worker.attributes import kinds
 from ft_worker.errors import CheckpointError
+from ft_worker.state import quantized
+from ft_worker.state.implicit_state import is_generator
 from ft_worker.state.placement import is_plain, leading_bytes_by_device
 from ft_worker.state.serialize import fingerprint
 

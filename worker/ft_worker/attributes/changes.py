@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ft_worker import torch_private
-from ft_worker.adapters.attributes import kinds
-from ft_worker.adapters.attributes.codec import KEEP_CURRENT, Decoder, Encoder, MissingObject, Unsaveable
-from ft_worker.adapters.attributes.origins import Contents, Origins, device_of
-from ft_worker.adapters.implicit_state import Modes
+from ft_worker.attributes import kinds
+from ft_worker.attributes.codec import KEEP_CURRENT, Decoder, Encoder, MissingObject, Unsaveable
+from ft_worker.attributes.origins import Contents, Origins, device_of
+from ft_worker.state.implicit_state import Modes
 
 _ABSENT = object()
 _DELETED = ("gone",)

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ft_worker.adapters import quantized
-from ft_worker.adapters.attributes import kinds
-from ft_worker.adapters.attributes.origins import Origins, device_of
-from ft_worker.adapters.attributes.plain import inventory_of
-from ft_worker.adapters.implicit_state import Modes, generator_state, is_generator, restore_generator
+from ft_worker.attributes import kinds
+from ft_worker.attributes.origins import Origins, device_of
+from ft_worker.attributes.plain import inventory_of
 from ft_worker.errors import CheckpointError
+from ft_worker.state import quantized
+from ft_worker.state.implicit_state import Modes, generator_state, is_generator, restore_generator
 from ft_worker.state.packing import LONG
 from ft_worker.state.serialize import serialize
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ft_worker.adapters.attributes import kinds
+from ft_worker.attributes import kinds
 
 _MAX_DEPTH = 8
 _NUMPY_NUMBERS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from ft_worker.adapters import quantized
-from ft_worker.adapters.attributes import changes, kinds
-from ft_worker.adapters.attributes.changes import AttributeTable, Submodules, UntouchedTables
-from ft_worker.adapters.attributes.codec import KEEP_CURRENT, Decoder, Encoder, MissingObject, Unsaveable
-from ft_worker.adapters.attributes.origins import Origins, pickle_digest
+from ft_worker.attributes import changes, kinds
+from ft_worker.attributes.changes import AttributeTable, Submodules, UntouchedTables
+from ft_worker.attributes.codec import KEEP_CURRENT, Decoder, Encoder, MissingObject, Unsaveable
+from ft_worker.attributes.origins import Origins, pickle_digest
 from ft_worker.identity.identity import refuse_unless_resuming_anyway
 from ft_worker.protocol.client import how_to_resume_anyway, notice_inexact
+from ft_worker.state import quantized
 
 _NO_STATE = ("training", "log", "log_dict")
 _PRIVATE_STATE = ("_hparams", "_update_count")  # of Lightning and torchmetrics

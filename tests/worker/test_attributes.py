@@ -14,10 +14,10 @@ import pytest
 import torch
 from torch import nn
 
-from ft_worker.adapters.attributes import kinds
-from ft_worker.adapters.attributes.changes import model_state_members
-from ft_worker.adapters.attributes.tracker import AttributeTracker
 from ft_worker.adapters.extra_state import StateFilter
+from ft_worker.attributes import kinds
+from ft_worker.attributes.changes import model_state_members
+from ft_worker.attributes.tracker import AttributeTracker
 from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
 
