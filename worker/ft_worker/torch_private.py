@@ -466,6 +466,42 @@ def around_waits_for_work(switch: Switch, begin: Mark, end: Mark) -> None:
     dist.Work.wait = _as_replacement(wait, original)  # type: ignore[method-assign]
 
 
+def after_backward(callback: Callable[[object], None]) -> contextlib.AbstractContextManager[None]:
+    """Call back with each root of a backward pass that is given no gradient. Passes inside another do not count."""
+    original, notify, is_inside = torch.autograd.backward, _uncompiled(callback), False
+
+    def backward(tensors: Any, grad_tensors: Any = None, *arguments: Any, **options: Any) -> None:
+        nonlocal is_inside
+        if torch.compiler.is_compiling() or is_inside:
+            original(tensors, grad_tensors, *arguments, **options)
+            return
+        is_inside = True
+        try:
+            original(tensors, grad_tensors, *arguments, **options)
+        finally:
+            is_inside = False
+        if grad_tensors is None:
+            for each in tensors if isinstance(tensors, list | tuple) else [tensors]:
+                notify(each)
+
+    return _replaced(torch.autograd, "backward", backward)
+
+
+def around_scaler_step(before: Callable[[torch.Tensor], None], after: Mark) -> contextlib.AbstractContextManager[None]:
+    """Call `before` with the scale, and then `after`, each time that a `GradScaler` steps or declines to."""
+    original, before, after = torch.amp.GradScaler.step, _uncompiled(before), _uncompiled(after)
+
+    def step(self: Any, *arguments: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling() or not self.is_enabled() or self._scale is None:
+            return original(self, *arguments, **options)
+        before(self._scale)
+        result = original(self, *arguments, **options)
+        after()
+        return result
+
+    return _replaced(torch.amp.GradScaler, "step", step)
+
+
 def around_cpp_builds(module: Any, around: Callable[[Callable[[str, str], None], str, str], None]) -> None:
     """Have Inductor run each compiler through `around`, which gets the means to run one, the command and its folder."""
     original = module.run_compile_cmd
@@ -535,7 +571,22 @@ def around_compiling(module: Any, around: Callable[[CompiledFrame], contextlib.A
 
 def _as_replacement(function: Any, original: Any) -> Any:
     """The compiler leaves torch's own code alone, and must do the same with what replaces it."""
+    return functools.wraps(original)(_uncompiled(function))
+
+
+def _uncompiled(function: Any, *, with_callees: bool = True) -> Any:
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return functools.wraps(original)(function)
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if with_callees else default))
+    return function
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, function: Any) -> Iterator[None]:
+    """The compiler treats the original, which `function` calls, as it would have."""
+    original = getattr(owner, name)
+    setattr(owner, name, functools.wraps(original)(_uncompiled(function, with_callees=False)))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

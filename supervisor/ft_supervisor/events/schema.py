@@ -294,6 +294,15 @@ class Steps(Event, tag="steps"):
     paused: Seconds  # the [time in pauses](report.md#where-the-time-went)
 
 
+class Losses(Event, tag="losses"):
+    """Rank 0's [loss](divergence.md#spikes) in up to 50 stretches of steps. It comes every 2 to 60 s."""
+
+    first_step: Count  # of the first stretch
+    steps: list[Count]  # the last step of each stretch
+    means: list[float | None]  # for each stretch. Null stands for NaN or an infinity
+    highest: list[float | None]  # likewise
+
+
 class StartTimed(Event, tag="start_timed"):
     """[Where the time went](report.md#where-a-restarts-time-goes) until the end of the attempt's first step."""
 

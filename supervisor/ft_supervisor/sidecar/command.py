@@ -15,7 +15,7 @@ from ft_worker.protocol.files import open_private
 
 _MAX_WAITING = 1000
 _TIME_FOR_EARLIER, _TIME_FOR_LAST = 5.0, 30.0  # after the launcher has died
-_TOO_FREQUENT = ("steps", "step_sample")
+_TOO_FREQUENT = ("steps", "step_sample", "losses")
 
 
 class EventCommand:

@@ -129,6 +129,14 @@ class Duration(TypedDict):
     seconds: float
 
 
+class Losses(TypedDict):  # the fields of the event
+    kind: Literal["losses"]
+    first_step: int
+    steps: list[int]
+    means: list[float | None]
+    highest: list[float | None]
+
+
 class AdviseOnSave(TypedDict):  # a stop has found a save of an earlier step under way
     kind: Literal["advise_on_save"]
 
@@ -424,7 +432,7 @@ FolderMessage = LockFolder | GetSnapshotSettings | Diverged | AwaitCompiled | Bu
 ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | StopJob | GiveUp | FaultDue
 SetupMessage = SetupForked | SetupRepeated
 # All that the launcher receives.
-RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | SetupMessage | FolderMessage
+RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | SetupMessage | FolderMessage | Losses
 FolderReply = LockReply | SnapshotSettings | DivergedReply | ListSnapshotsReply | FetchSnapshotReply
 Reply = MonitorSettings | FaultDueReply | SaveAdvice | CheckSourceReply | NameProcessReply | ProposeReply | FolderReply
 ToProbe = ProbeCommand | TakeSample | Inject

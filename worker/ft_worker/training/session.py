@@ -33,6 +33,7 @@ from ft_worker.training import exits, resume
 from ft_worker.training.coordinator import Coordinator, StopSignals
 from ft_worker.training.ddp import BucketOrder, replicated_parameters
 from ft_worker.training.loops import Loops, Position
+from ft_worker.training.losses import Losses
 from ft_worker.training.progress import Progress, upgrade
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.state_saver import StateSaver
@@ -51,6 +52,7 @@ class Session(abc.ABC, Generic[LoopsT]):
 
     def __init__(self, state: State, folder: Path, schedule: Schedule, monitor: RankMonitorClient) -> None:
         self.folder, self.steps, self.monitor = folder, StepCounter(state.optimizers), monitor
+        self.losses = Losses(self.steps)
         self._state, self._schedule = state, schedule
         self._section = functools.partial(own_timeout, monitor)
         self._resources = contextlib.ExitStack()
@@ -81,6 +83,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         """Give everything back without a last save."""
         with self._resources:
             code = 0 if error is None else exits.report(error)
+            self.losses.flush(may_wait=code in (0, exit_codes.STOPPED))
             if self._has_begun and code not in (0, exit_codes.STOPPED, exit_codes.INTERRUPTED):
                 self._saver.after_exception()
 
@@ -152,6 +155,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         for each in self._bucket_orders:
             each.record()
             self._resources.callback(each.close)
+        self.losses.watch(self._resources, is_logged=self._peers.rank == 0)
         self._saver.begin(resumed)
         self._schedule.begin(self.steps.total if resumed.unsaved else self._checkpoints.newest_step, seconds_since_save)
         self._has_begun = True
@@ -201,10 +205,12 @@ class Session(abc.ABC, Generic[LoopsT]):
             self._load_again(self._source)
         if not self._was_final:
             self._source = None
+        self.losses.forget_passes()
 
     def on_boundary(self) -> None:
         step, position, saver = self.steps.total, self.loops.position, self._saver
         self._source = None
+        self.losses.end_step(step)
         saver.time_step()
         for each in self._bucket_orders:
             each.count_step()
