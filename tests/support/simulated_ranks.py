@@ -87,6 +87,7 @@ class Hsdp:
             },
         }
         metadata = {"lineage": "test", "retention": (1, 0, "min"), "labels": {}, "finite_limits": "[{}, [], []]"}
+        metadata["rollbacks"] = "[]"
         data, tensors = serialize((self.state, {"step": 7}, metadata))
         rows = [[info_of(each), "shard" if each.dim() else "own", [[[0] * each.dim(), [], 0]]] for each in tensors]
         self._whole, self._shards = RankSnapshot(data, json.dumps(rows).encode(), b"", tensors), shards

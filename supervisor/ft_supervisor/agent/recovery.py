@@ -73,7 +73,8 @@ def wait_for_gpu_memory(attempt: Attempt, node: Node) -> None:
 
 def _recover(attempt: Attempt, result: AttemptResult, node: Node) -> None:
     settings, fault = node.spec.settings, result.fault
-    _rescue(attempt, fault.culprit.rank if fault and fault.is_certain else None, node)
+    if not ((restart := node.rdzv.job_state.restart) and restart.rollback):  # else the live state is abandoned
+        _rescue(attempt, fault.culprit.rank if fault and fault.is_certain else None, node)
     number, stop_deadline = settings.rank_termination_signal, StopDeadline(attempt, node)
     deadline = time.monotonic() + node.spec.grace
     _wait_for_exit_handlers(attempt, node, lambda: stop_deadline.has_passed() or time.monotonic() > deadline)

@@ -207,6 +207,17 @@ class RestartRequested(Event, tag="restart_requested"):
     """[`ftctl restart`](ftctl.md#restart) is about to end the attempt. That is no fault."""
 
 
+class RolledBack(Event, tag="rolled_back"):
+    """The training [goes back](divergence.md) to an earlier step, by a restart. That is no fault."""
+
+    cause: str  # `non_finite`, `replicas`, `spike` or `manual`
+    from_step: Count
+    to_step: Count
+    skip: Count  # batches that are passed over after `to_step`
+    detail: str  # what was found
+    rank: int | None  # that has caused it, if that is known
+
+
 class Injected(Event, tag="injected"):
     """A fault is about to be caused on purpose."""
 

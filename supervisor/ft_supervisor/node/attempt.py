@@ -27,7 +27,7 @@ from ft_supervisor.ranks.rescue import Rescuers
 from ft_supervisor.ranks.seed import new_seed
 from ft_supervisor.warm.template_client import ForkedStarter
 from ft_worker.protocol import slot
-from ft_worker.protocol.messages import Began, FaultDue, GiveUp, MonitorSettings, RankMessage, Resumed
+from ft_worker.protocol.messages import Began, FaultDue, GiveUp, MonitorSettings, RankMessage, Resumed, Rollback
 
 # In place of a script that must not start. All nodes then end the job as for a rank's own refusal, and save its state.
 _FAIL_AT_ONCE = [sys.executable, "-IS", "-c", "raise SystemExit(1)"]
@@ -214,6 +214,9 @@ class Attempt:
             case "saved":
                 self.saved_step = message["step"]
                 node.log.emit(schema.Saved(message["step"], message["path"], message["seconds"]))
+            case "rolled_back":
+                node.log.emit(schema.RolledBack(*(rollback := Rollback(*message["rollback"]))))
+                node.rdzv.request_restart(is_forced=True, rollback=rollback)
             case "save_failed":
                 node.log.emit(schema.SaveFailed(message["step"], message["text"]))
             case "losses":

@@ -25,7 +25,10 @@ class MembershipLog:
             rank = update.stop[1] if isinstance(update, updates.AttemptResult) and update.stop else None
             self._stop.follow(stop.signal, rank, source="" if stop.node == me else state.name_of(stop.node))
         was_restarting, self._is_restarting = self._is_restarting, state.restart is not None
-        if state.restart is update and not was_restarting:  # once, even if it is forced later
+        if isinstance(update, updates.RestartAttempt) and update.rollback:
+            if is_echo:
+                log.emit(schema.RolledBack(*update.rollback, is_echo=True))
+        elif state.restart is update and not was_restarting:  # once, even if it is forced later
             log.emit(schema.RestartRequested(is_echo=is_echo))
         if state.end or self._rdzv.is_single_node:
             return

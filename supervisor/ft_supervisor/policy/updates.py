@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from ft_supervisor.policy.attribution import Fault
 from ft_supervisor.policy.restarts import GiveUp
+from ft_worker.protocol.messages import Rollback
 
-PROTOCOL = 6  # raise it whenever anything changes in what nodes tell each other
+PROTOCOL = 7  # raise it whenever anything changes in what nodes tell each other
 SHARE_VALUES = "settle"  # the kind of broadcast that adds to `JobState.shared_values`
 
 AnalysisReason = Literal["failure", "overdue", "stall", "other"]
@@ -87,6 +88,7 @@ class RestartAttempt(Struct, frozen=True, tag="Restart"):
 
     attempt: int
     is_forced: bool = False  # at once in any case
+    rollback: Rollback | None = None  # that the ranks have noted, and now wait with
 
 
 class RequestAnalysis(Struct, frozen=True, tag="Call"):

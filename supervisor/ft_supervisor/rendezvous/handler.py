@@ -14,6 +14,7 @@ from ft_supervisor.policy import updates
 from ft_supervisor.policy.job_state import LEAVING_SIGNALS, JobState
 from ft_supervisor.policy.updates import LogEntry, NodeDesc
 from ft_supervisor.processes.loop import Loop
+from ft_worker.protocol.messages import Rollback
 
 Answer = TypeVar("Answer")
 Result = TypeVar("Result", bound=updates.RoundResult)
@@ -109,8 +110,8 @@ class RendezvousHandler:
         """Have the job go on without that node from the next step boundary, if it can."""
         self._submit(updates.DrainNode(node, reason, is_unhealthy))
 
-    def request_restart(self, is_forced: bool) -> None:
-        self._submit(updates.RestartAttempt(self.job_state.attempt, is_forced))
+    def request_restart(self, is_forced: bool, rollback: Rollback | None = None) -> None:
+        self._submit(updates.RestartAttempt(self.job_state.attempt, is_forced, rollback))
 
     def share_values(self, values: Mapping[str, object]) -> None:
         """Add to every node's `job_state.shared_values`."""

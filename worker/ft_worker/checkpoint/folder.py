@@ -7,6 +7,7 @@ removes files by the names that the writer gives them, and then a directory if t
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import re
 import secrets
@@ -24,7 +25,7 @@ from ft_worker.errors import CheckpointError, DiskError
 # second is whole, since a directory cannot be replaced in one rename.
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _WRITTEN = re.compile(rf"manifest\.json|\.metadata(\.tmp)?|__\d+_0\.distcp|rank-\d{{5,}}\.pt|{FROZEN_FILE.pattern}")
-_SET_ASIDE = ".damaged-"
+_SET_ASIDE, _ABANDONED = ".damaged-", ".abandoned-"
 
 
 class Entry(NamedTuple):
@@ -178,6 +179,19 @@ def set_aside(entry: Entry) -> Path:
 
 def set_aside_in(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"step-*{_SET_ASIDE}*"))
+
+
+def abandon(checkpoint: Path, rollback: int) -> Path:
+    """Rename a checkpoint after the number of the rollback that has abandoned it. It stays, and no longer counts."""
+    names = (f"{checkpoint.name}{_ABANDONED}{rollback}{f'.{serial}' * bool(serial)}" for serial in itertools.count())
+    path = next(each for each in map(checkpoint.with_name, names) if not os.path.lexists(each))
+    return checkpoint.rename(path)
+
+
+def abandoned_in(folder: Path) -> list[Entry]:
+    """Return the newest first."""
+    found = (_patiently(each) for each in disk.glob(folder, f"step-*{_ABANDONED}*"))
+    return sorted(filter(None, found), key=lambda each: each[:3], reverse=True)
 
 
 def _scratch_prefix(folder: Path, step: int | None = None) -> str:

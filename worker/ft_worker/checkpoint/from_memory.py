@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ft_worker.checkpoint import folder, retention, writer
+from ft_worker.checkpoint import folder, retention, rollbacks, writer
 from ft_worker.checkpoint.synced_file import OnProgress
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
@@ -75,6 +75,8 @@ def _choose(nodes: Peers, launcher: Launcher) -> list[_Chosen]:
         snapshot, digests = _gather(nodes, plan, sources or plan.sources[:1], launcher.open_buffer)
         if not is_consistent(nodes, digests):
             continue
+        if nodes.decide(bool(root and snapshot and _is_abandoned(root, header, snapshot)), any):
+            continue
         on_disk = nodes.decide(_newest_step(root, snapshot) if root and snapshot else 0, max)
         is_wanted = bool(header.is_for_disk) and header.step >= on_disk
         if is_wanted and abandons and not is_newest:
@@ -116,10 +118,18 @@ def _gather(
     return snapshot, [digest]
 
 
+def _is_abandoned(root: Path, header: Header, snapshot: GlobalSnapshot) -> bool:
+    with contextlib.suppress(OSError, CheckpointError):  # a checkpoint of it would be known as abandoned too
+        return rollbacks.read(root).abandons(header.step, snapshot.metadata)
+    return False
+
+
 def _newest_step(root: Path, snapshot: GlobalSnapshot) -> int:
     try:
-        return max((each.step for each in retention.removable(root, snapshot.metadata["lineage"])), default=0)
-    except OSError:  # the save may work all the same
+        found = retention.removable(root, lineage := snapshot.metadata["lineage"])
+        abandoned = retention.abandoned(lineage, rollbacks.read(root).of(lineage), found)
+        return max((each.step for each in found if each.path not in abandoned), default=0)
+    except (OSError, CheckpointError):  # the save may work all the same
         return 0
 
 

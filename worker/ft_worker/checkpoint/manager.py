@@ -4,19 +4,21 @@ import contextlib
 import errno
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
+import msgspec
 import torch
 
-from ft_worker.checkpoint import disk, failures, file_system, folder, retention
+from ft_worker.checkpoint import disk, failures, file_system, folder, retention, rollbacks
 from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.listing import Listing
 from ft_worker.checkpoint.lock import LOCK_FILE, FolderLock, token_in
 from ft_worker.checkpoint.manifest import FROZEN_FILE, Manifest
 from ft_worker.checkpoint.reader import CheckpointReader
 from ft_worker.checkpoint.repair import repair
+from ft_worker.checkpoint.rollbacks import History, Rollback
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError, DamagedCheckpoint, DiskError
 from ft_worker.protocol import client, env_vars
@@ -28,6 +30,7 @@ class CheckpointManager:
         self.root, self.peers = root, peers
         self.newest_step = 0  # of the checkpoints that were there when the folder was claimed, less the damaged
         self.lineage = ""  # of this training, once `valid` has looked
+        self.rollbacks: list[Rollback] = []  # likewise
         self.listing = Listing()
         self._is_claimed = False
         self._lock: FolderLock | None = None
@@ -35,6 +38,7 @@ class CheckpointManager:
         self._name = self._node = ""  # of the folder, which is the same on all nodes that share it, and of this node
         self._was_held = False  # by this node, in an earlier attempt
         self._damage: dict[Path, str] = {}
+        self._abandoned: dict[Path, int] = {}  # on rank 0
 
     def claim(self) -> None:
         """Try the folder out, lock it, and check that all nodes share it. A second call does nothing."""
@@ -62,12 +66,18 @@ class CheckpointManager:
             )
         self._is_claimed = True
 
+    def read_history(self) -> History:
+        with self.failing_together():
+            history = rollbacks.read(self.root) if self.peers.rank == 0 else None
+        return msgspec.convert(self.peers.broadcast(history), History)
+
     def valid(
         self,
         above: int | None,
         check: Callable[[Path, Manifest], str],
         in_memory: tuple[str, float] = ("", 0.0),
         live_tensors: Callable[[], Mapping[str, torch.Tensor]] = dict,
+        seen_in_memory: Sequence[Rollback] = (),
     ) -> Iterator[tuple[Path, Manifest]]:
         """Yield the valid checkpoints of steps `above` the one in memory, the newest first.
 
@@ -75,10 +85,16 @@ class CheckpointManager:
         cannot be used. `in_memory` is the lineage of the state in memory, and when its attempt began. A damaged
         frozen file is repaired if its weights are among the `live_tensors`.
         """
+        chosen, known = "", list[Rollback]()
         with self.failing_together():
-            chosen = retention.choose_lineage(self.root, self._found, *in_memory) if self.peers.rank == 0 else ""
-        names = [(each.step, each.path.name) for each in retention.resumable(chosen, self._found)]
-        self.lineage, names = self.peers.broadcast((chosen, names))
+            if self.peers.rank == 0:
+                chosen = retention.choose_lineage(self.root, self._found, *in_memory)
+                known = max(rollbacks.read(self.root).of(chosen, self._found), list(seen_in_memory), key=len)
+        self._abandoned = retention.abandoned(chosen, known, self._found)
+        found = (each for each in retention.resumable(chosen, self._found) if each.path not in self._abandoned)
+        names = [(each.step, each.path.name) for each in found]
+        self.lineage, names, known = self.peers.broadcast((chosen, names, known))
+        self.rollbacks = [Rollback(*each) for each in known]
         for step, name in names:
             self.newest_step = step
             if above is not None and step <= above:
@@ -108,6 +124,8 @@ class CheckpointManager:
         if env_vars.job():
             self.confirm_lock()
         folder.clear_scratch(self.root)
+        for path, number in self._abandoned.items():
+            folder.abandon(path, number)
         removable = {each.path for each in retention.removable(self.root, self.lineage)} if self._damage else set()
         for each in self._found:
             if each.path in self._damage:
@@ -116,6 +134,18 @@ class CheckpointManager:
                 client.warn(f"skipped {each.path}: {self._damage[each.path]}. {fate}.")
             elif each.manifest and each.step >= self.newest_step and not retention.is_in(self.lineage, each.manifest):
                 client.notice(f"{each.path} is another training's, and is neither resumed nor removed.")
+
+    def add_rollback(self, rollback: Rollback) -> None:
+        """Return once it is on disk. Raise OSError if it cannot be written."""
+        problem = ""
+        try:
+            if self.peers.rank == 0:
+                self.confirm_lock()
+                retention.add_rollback(self.root, self.lineage, self.rollbacks, rollback)
+        except (OSError, CheckpointError) as error:
+            problem = str(error)
+        if problem := self.peers.broadcast(problem):
+            raise OSError(f"{rollback}. That cannot be noted in {self.root}: {problem}")
 
     def confirm_lock(self) -> None:
         """Return once this job is sure to hold the folder, which is made again if it has gone. Any thread may call it.

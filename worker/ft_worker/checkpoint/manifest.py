@@ -12,6 +12,7 @@ import xxhash
 
 from ft_worker.checkpoint import disk, parallel_read
 from ft_worker.errors import CheckpointError, DamagedCheckpoint
+from ft_worker.protocol.messages import Rollback
 
 FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
@@ -38,6 +39,7 @@ class Manifest:
     is_named: bool = False  # the script has been given its path
     lineage: str = ""  # of the training that wrote it
     folder: list[str] = field(default_factory=list)  # the ids of the folder that it was written in
+    rollbacks: list[Rollback] = field(default_factory=list)  # that the state has seen
 
     def write(self, checkpoint: Path) -> None:
         content = asdict(self)

@@ -4,15 +4,17 @@ A *lineage* is a text that a training draws at step 0, hands on to whoever resum
 Formats 1 and 2 have none. A training that resumes from them takes a list of those that it found as its lineage.
 """
 
+import contextlib
 import json
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ft_worker.checkpoint import archives, folder
+from ft_worker.checkpoint import archives, folder, rollbacks
 from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.manifest import Manifest, rank_file
+from ft_worker.checkpoint.rollbacks import Rollback
 from ft_worker.errors import DamagedCheckpoint, DiskError
 from ft_worker.state import tree
 
@@ -64,6 +66,9 @@ def choose_lineage(root: Path, entries: Sequence[Entry], in_memory: str = "", si
     last = next((each for each in manifests if each.lineage and _was_written_in(each, ids)), None)
     if in_memory and not (last and last.created > since):
         return in_memory
+    # A training that has gone back to step 0 has no checkpoint left.
+    if (history := rollbacks.read(root)).lineage and not (last and last.created > history.written):
+        return history.lineage
     if not manifests:
         return secrets.token_hex(8)
     return (last or manifests[0]).lineage or _lineage_of_old_formats(entries)
@@ -76,6 +81,20 @@ def is_in(lineage: str, manifest: Manifest) -> bool:
 def resumable(lineage: str, entries: Sequence[Entry]) -> list[Entry]:
     """Return those to resume from. One with no manifest is among them, since it may have been the training's."""
     return [each for each in entries if each.manifest is None or is_in(lineage, each.manifest)]
+
+
+def abandoned(lineage: str, known: Sequence[Rollback], entries: Sequence[Entry]) -> dict[Path, int]:
+    """Return the training's checkpoints that its `known` rollbacks abandon, each with the number of its rollback."""
+    own = ((each.path, each.manifest) for each in entries if each.manifest and is_in(lineage, each.manifest))
+    return {path: number for path, each in own if (number := rollbacks.abandoned_by(known, each.step, each.rollbacks))}
+
+
+def add_rollback(root: Path, lineage: str, known: Sequence[Rollback], rollback: Rollback) -> None:
+    """Write it to the folder's file, and rename the checkpoints that it abandons. The caller holds the lock."""
+    rollbacks.write(root, lineage, known := [*known, rollback])
+    with contextlib.suppress(OSError):  # the next resume renames them
+        for path, number in abandoned(lineage, known, folder.scan(root)).items():
+            folder.abandon(path, number)
 
 
 def removable(root: Path, lineage: str) -> list[Entry]:

@@ -8,14 +8,14 @@ import errno
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import torch
 
-from ft_worker.checkpoint import dcp_files, dcp_metadata, folder, frozen_files
+from ft_worker.checkpoint import dcp_files, dcp_metadata, folder, frozen_files, rollbacks
 from ft_worker.checkpoint.division import Division, compact, divide
 from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.listing import Listing
@@ -143,12 +143,16 @@ def _try_to_write(
                 for each in filter(FROZEN_FILE.fullmatch, set(os.listdir(scratch)) - files.keys()) if partial else ():
                     (scratch / each).unlink()
                 labels, ids = snapshot.metadata["labels"], folder.ids_of(root)
-                Manifest(step, peers.size, time.time(), files, lineage=lineage, folder=ids, **labels).write(scratch)
+                seen = rollbacks.from_text(snapshot.metadata["rollbacks"])
+                manifest = Manifest(step, peers.size, time.time(), files, lineage=lineage, folder=ids, **labels)
+                replace(manifest, rollbacks=seen).write(scratch)
                 confirm_lock()
                 path = listing.commit(scratch, step)
                 with contextlib.suppress(OSError, CheckpointError):  # it is committed, and the next save prunes again
                     confirm_lock()
-                    listing.prune(root, lineage, retention, step)
+                    # If the training has gone back meanwhile, this one must not push out the one that it needs.
+                    if not rollbacks.read(root).abandons(step, snapshot.metadata):
+                        listing.prune(root, lineage, retention, step)
                 return path.name, "", False
         with contextlib.suppress(OSError, CheckpointError):  # the first problem is the one to report
             confirm_lock()

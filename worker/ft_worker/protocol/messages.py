@@ -116,6 +116,30 @@ class SaveFailed(TypedDict):
     text: str
 
 
+class Rollback(NamedTuple):
+    """A training goes back to the state after `to_step`. It is stored, so a new field comes last, with a default."""
+
+    cause: Literal["non_finite", "replicas", "spike", "manual"]
+    from_step: int  # the last that had been finished
+    to_step: int
+    skip: int = 0  # batches that all ranks pass over after `to_step`
+    detail: str = ""  # what was found, as a clause with no full stop
+    rank: int | None = None  # that has caused it, if that is known
+
+    def __str__(self) -> str:
+        return describe_rollback(self.from_step, self.to_step, self.skip, self.detail)
+
+
+def describe_rollback(from_step: int, to_step: int, skip: int, detail: str) -> str:
+    batches = f", to skip {skip} batch{'es' * (skip > 1)} there" * bool(skip)
+    return f"going back from step {from_step} to step {to_step}{batches}{': ' * bool(detail)}{detail}"
+
+
+class RolledBack(TypedDict):  # it is in the folder's file, and the ranks wait to be restarted
+    kind: Literal["rolled_back"]
+    rollback: Rollback  # it arrives as a list of its fields
+
+
 class Saving(TypedDict):  # from each rank, as its part of a checkpoint begins, makes progress and ends
     kind: Literal["saving"]
     state: Literal["writing", "saved", "ended"]
@@ -432,7 +456,9 @@ FolderMessage = LockFolder | GetSnapshotSettings | Diverged | AwaitCompiled | Bu
 ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | StopJob | GiveUp | FaultDue
 SetupMessage = SetupForked | SetupRepeated
 # All that the launcher receives.
-RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | SetupMessage | FolderMessage | Losses
+RankMessage = (
+    ProcessMessage | Report | RolledBack | SaveMessage | StartupMessage | SetupMessage | FolderMessage | Losses
+)
 FolderReply = LockReply | SnapshotSettings | DivergedReply | ListSnapshotsReply | FetchSnapshotReply
 Reply = MonitorSettings | FaultDueReply | SaveAdvice | CheckSourceReply | NameProcessReply | ProposeReply | FolderReply
 ToProbe = ProbeCommand | TakeSample | Inject

@@ -34,6 +34,7 @@ class Metadata(TypedDict):
     labels: Labels
     retention: tuple[int, int, Literal["min", "max"]]
     lineage: str
+    rollbacks: str  # that the state has seen, as JSON
     attempt: int
     began: float  # when that attempt began to train
 

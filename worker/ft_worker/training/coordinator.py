@@ -1,4 +1,4 @@
-"""Lets any rank have all ranks save, stop or change the snapshot interval at one boundary.
+"""Lets any rank have all ranks save, stop, roll back or change the snapshot interval at one boundary.
 
 Until a rank asks, it costs nothing. A side thread on each rank waits in the store for a round to be called. It then
 holds its rank at the next boundary and proposes that one. The latest proposal wins, since no rank has passed it, and
@@ -17,6 +17,7 @@ from typing import NamedTuple
 import msgspec
 
 from ft_worker import torch_private
+from ft_worker.checkpoint.rollbacks import Rollback, earliest
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
 from ft_worker.training import submitit_task
@@ -29,10 +30,14 @@ class BoundaryRequest(NamedTuple):
     save: bool = False
     stop_signal: int = 0
     interval: SnapshotInterval | None = None
+    rollback: Rollback | None = None
 
     def merge(self, later: "BoundaryRequest") -> "BoundaryRequest":
         return BoundaryRequest(
-            self.save or later.save, self.stop_signal or later.stop_signal, later.interval or self.interval
+            self.save or later.save,
+            self.stop_signal or later.stop_signal,
+            later.interval or self.interval,
+            earliest([self.rollback, later.rollback]),
         )
 
 
@@ -65,6 +70,7 @@ class Coordinator:
         self._save = False
         self._stop_signal = 0
         self._interval: SnapshotInterval | None = None
+        self.rollback: Rollback | None = None  # that this rank has asked for
         self._boundaries = self._saves = self._round = 0
         self._is_in_save = self._has_ended = False
         self._absentee: _Absentee | None = None  # as of the last round
@@ -83,6 +89,10 @@ class Coordinator:
 
     def ask_for_interval(self, interval: SnapshotInterval) -> None:
         self._interval = interval
+
+    def ask_to_roll_back(self, rollback: Rollback) -> None:
+        """If several are asked for, the one that goes furthest back wins. Until then this rank saves nothing."""
+        self.rollback = earliest([self.rollback, rollback])
 
     def ask_to_stop(self, signal: int) -> None:
         """Safe in a signal handler. The round is called at once, before the other ranks pass another boundary."""
@@ -139,7 +149,7 @@ class Coordinator:
             self._thread.join(timeout=1.0)  # it may be in a round with a rank that has died
 
     def _own_request(self) -> BoundaryRequest:
-        return BoundaryRequest(self._save, self._stop_signal, self._interval)
+        return BoundaryRequest(self._save, self._stop_signal, self._interval, self.rollback)
 
     def _grant(self, request: BoundaryRequest) -> BoundaryRequest:
         """Stop asking for what is about to be done."""
@@ -150,6 +160,8 @@ class Coordinator:
         return request
 
     def _needs_round(self) -> bool:
+        if self.rollback:
+            return not any(each.rollback for each in self._agreed.values())
         if self._stop_signal:
             return not any(each.stop_signal for each in self._agreed.values())
         return bool(self._save or self._interval) and not self._agreed

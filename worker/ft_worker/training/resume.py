@@ -1,6 +1,6 @@
 """Finds the newest state that is complete and finite on every rank, in memory or on disk, and loads it.
 
-All ranks call each function here. At the same step, memory wins.
+All ranks call each function here. At the same step, memory wins. What a rollback has abandoned is passed over.
 """
 
 import functools
@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ft_worker.checkpoint import rollbacks
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.checkpoint.manifest import Manifest
 from ft_worker.checkpoint.reader import CheckpointReader
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import client, env_vars
-from ft_worker.snapshot.contents import GlobalSnapshot
+from ft_worker.snapshot.contents import GlobalSnapshot, RankSnapshot
 from ft_worker.snapshot.header import Inventory, LoadPlan, first_sequence_of, load_plans
 from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import BufferPool, Candidate, gather, is_consistent
@@ -26,6 +27,7 @@ from ft_worker.state import divergence, restore
 from ft_worker.state.state import State
 
 IsWanted = Callable[[dict[str, Any]], bool]  # judges a state by its progress. All ranks give the same answer
+_IsUsable = Callable[[RankSnapshot], bool]
 _Index = tuple[int, list[tuple[str, int]], list[LoadPlan]]  # the highest sequence number, and where each node listens
 
 
@@ -69,11 +71,16 @@ def resume(
 
     `fit` names the framework's call that trains, if it is one.
     """
-    memory = _InMemory()
+
+    def is_usable(snapshot: RankSnapshot) -> bool:
+        is_abandoned = history.abandons(snapshot.step, snapshot.metadata)
+        return not is_abandoned and (not is_wanted or is_wanted(snapshot.progress))
+
+    memory, history = _InMemory(), checkpoints.read_history()
     if pool is not None and node.is_multi_node:
-        memory = _find_snapshot_on_all_nodes(peers, pool, node, is_wanted)
+        memory = _find_snapshot_on_all_nodes(peers, pool, node, is_usable)
     elif pool is not None:
-        memory = _find_snapshot_on_one_node(peers, pool, is_wanted)
+        memory = _find_snapshot_on_one_node(peers, pool, is_usable)
     if memory.diverged:
         _go_back_or_give_up(peers, node, memory.diverged)
     result, candidate, origin = ResumeResult(memory.highest_sequence + 1), memory.candidate, ""
@@ -83,6 +90,7 @@ def resume(
         functools.partial(_find_non_finite, peers, state),
         (metadata["lineage"], metadata["began"]) if metadata else ("", 0.0),
         state.live_tensors,
+        rollbacks.from_text(metadata["rollbacks"]) if metadata else (),
     )
     readers = (CheckpointReader(path, manifest.world_size) for path, manifest in valid)
     if reader := next((each for each in readers if not is_wanted or _is_wanted_on_disk(peers, each, is_wanted)), None):
@@ -132,14 +140,14 @@ def _find_non_finite(peers: Peers, state: State, checkpoint: Path, manifest: Man
     return problem and f"its {problem}"
 
 
-def _find_snapshot_on_one_node(peers: Peers, pool: BufferPool, is_wanted: IsWanted | None) -> _InMemory:
+def _find_snapshot_on_one_node(peers: Peers, pool: BufferPool, is_usable: _IsUsable) -> _InMemory:
     """No rank is writing, so all read the same buffers. Each checks the values of its own part."""
     listed = (pool.highest_sequence(), pool.candidates()) if peers.rank == 0 else None
     highest, candidates = msgspec.convert(peers.broadcast(listed), tuple[int, list[Candidate]])
     diverged = None
     for candidate in candidates:
         snapshot = pool.read(candidate)
-        if not snapshot.is_complete() or (is_wanted and not is_wanted(snapshot.ranks[peers.rank].progress)):
+        if not snapshot.is_complete() or not is_usable(snapshot.ranks[peers.rank]):
             continue
         if not (problem := peers.first_problem(_find_non_finite_in_part(peers, snapshot, candidate))):
             return _InMemory(highest, diverged, candidate, snapshot, _unsaved(candidates, candidate))
@@ -155,9 +163,7 @@ def _find_non_finite_in_part(peers: Peers, snapshot: GlobalSnapshot, candidate: 
     return problem or (snapshot.ranks[peers.rank].find_non_finite() if peers.rank else "")
 
 
-def _find_snapshot_on_all_nodes(
-    peers: Peers, pool: BufferPool, node: NodeClient, is_wanted: IsWanted | None
-) -> _InMemory:
+def _find_snapshot_on_all_nodes(peers: Peers, pool: BufferPool, node: NodeClient, is_usable: _IsUsable) -> _InMemory:
     highest, addresses, plans = msgspec.convert(peers.decide(node.inventories(), _index), _Index)
     highest = max(highest, first_sequence_of(int(os.environ[env_vars.ATTEMPT])))
     diverged = None
@@ -166,7 +172,7 @@ def _find_snapshot_on_all_nodes(
         if not is_consistent(peers, [snapshot.quick_digest() if snapshot and snapshot.is_complete() else None]):
             continue
         assert snapshot is not None
-        if is_wanted and not is_wanted(snapshot.ranks[min(peers.rank, snapshot.world_size - 1)].progress):
+        if not is_usable(snapshot.ranks[min(peers.rank, snapshot.world_size - 1)]):
             continue
         if problem := peers.first_problem(snapshot.find_non_finite(node.index, len(node.ranks))):
             diverged = _Diverged(snapshot.metadata["attempt"], plan.header.step, problem)
@@ -207,7 +213,7 @@ def _fetch(plan: LoadPlan, peers: Peers, node: NodeClient, addresses: list[tuple
 
 def _unsaved(found: list[Candidate] | list[LoadPlan], chosen: Candidate) -> list[list[int]]:
     earlier = (each.header for each in found if each.header.sequence <= chosen.header.sequence)
-    return [[each.sequence, each.step] for each in earlier if each.is_for_disk]
+    return [[each.sequence, each.step] for each in earlier if each.is_for_disk and each.step <= chosen.header.step]
 
 
 def _common(by_rank: list[list[list[int]]]) -> list[list[int]]:

@@ -12,12 +12,13 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import active_session, distributed, torch_private
 from ft_worker.checkpoint.manager import CheckpointManager
+from ft_worker.checkpoint.rollbacks import Rollback, earliest
 from ft_worker.data.workers import shielding_forked_workers
 from ft_worker.errors import CheckpointError, SaveFailed
 from ft_worker.identity.identity import IdentityCheck
@@ -90,6 +91,28 @@ class Session(abc.ABC, Generic[LoopsT]):
     def ask_to_save(self) -> None:
         """Have all ranks save at a coming boundary. Any thread may call it."""
         self._coordinator.ask_to_save()
+
+    @property
+    def rollbacks(self) -> list[Rollback]:
+        """The training's rollbacks in their order, as of the resume."""
+        return self._checkpoints.rollbacks
+
+    def ask_to_roll_back(self, rollback: Rollback) -> None:
+        """Have all ranks roll back at a coming boundary, and before any save. Any one rank may call it."""
+        self._coordinator.ask_to_roll_back(rollback)
+
+    def roll_back(self, rollback: Rollback) -> NoReturn:
+        """Have the job restart from the newest state up to `rollback.to_step`. That is no fault.
+
+        All ranks call it at one boundary, before its snapshot. With no launcher of ours, it raises an error.
+        """
+        rollback = Rollback(*self._peers.decide(rollback, lambda by_rank: earliest(by_rank) or rollback))
+        with self._section("checkpoint"):
+            self._checkpoints.add_rollback(rollback)
+            self._saver.before_restart()
+            for listener in active_session.divergence_listeners:
+                listener()
+        exits.after_rollback(self._peers, self.signals, rollback)
 
     def check_finite(self) -> None:
         """Call it before a framework's own save, which may rotate the good ones away, and be loaded by a restart."""
@@ -219,6 +242,9 @@ class Session(abc.ABC, Generic[LoopsT]):
         if interval := saver.propose_interval():
             self._coordinator.ask_for_interval(interval)
         request = self._coordinator.at_boundary()
+        if request.rollback:
+            self.roll_back(earliest([request.rollback, self._coordinator.rollback]) or request.rollback)
+        saver.is_doubted = self._coordinator.rollback is not None
         is_due, stop_signal = False, request.stop_signal
         if not stop_signal and (self._must_save_again(step, position) or request.save or self._schedule.is_due(step)):
             is_due = True
@@ -249,6 +275,11 @@ class Session(abc.ABC, Generic[LoopsT]):
 
     # Saving
 
+    def _meet_before_save(self) -> None:
+        """Return once all ranks are here, unless one has asked for a rollback whose boundary is still to come."""
+        if asked := self._peers.decide(self._coordinator.rollback, earliest):
+            self.roll_back(asked)
+
     def _must_save_again(self, step: int, position: Position) -> bool:
         return False
 
@@ -278,6 +309,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         self, step: int, progress: Callable[[], dict[str, object]], metric: float | None = None, is_named: bool = False
     ) -> None:
         """Begin a checkpoint. `is_named` says that the script is told its path."""
+        self._meet_before_save()
         are_alike = self._saver.compare_replicas()  # before the section, so a rank that never comes is not excused
         with self._section("checkpoint"):
             labels = self._schedule.labels_for(step, metric) | {"is_named": is_named}
@@ -293,7 +325,7 @@ class Session(abc.ABC, Generic[LoopsT]):
     def _save_last(self, finished_by: str | None, is_stop: bool) -> None:
         """Return with the state on disk, or raise SaveFailed."""
         step, position = self.steps.total, self.loops.position
-        self._peers.broadcast(None)
+        self._meet_before_save()
         with self._section("checkpoint"):
             if is_stop:
                 self._saver.make_way_for(step)

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ft_worker import distributed
+from ft_worker.checkpoint import rollbacks
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.checkpoint.retention import Retention
 from ft_worker.errors import CheckpointError, SaveFailed
@@ -47,6 +48,7 @@ class StateSaver:
         """Call it once the folder has been claimed."""
         self.pool: BufferPool | None = None
         self.interval: SnapshotInterval | None = None  # None until the first boundary
+        self.is_doubted = False  # the live state, by this rank, which then copies no more of it
         self._checkpoints, self._peers = checkpoints, checkpoints.peers
         self._state, self._replicas, self._retention = state, replicas, retention
         self._device = device_of(state.inspect())
@@ -75,6 +77,7 @@ class StateSaver:
 
     def begin(self, resumed: ResumeResult) -> None:
         self._sequence, self._began = resumed.first_sequence, time.time()
+        self._rollbacks = rollbacks.as_text(self._checkpoints.rollbacks)
         is_trained = resumed.progress is not None and resumed.progress["step"] > 0
         self._background.seconds = resumed.progress.get("save_seconds", 0.0) if resumed.progress else 0.0
         if self.node_client.index == 0 and self.save_seconds:
@@ -208,6 +211,11 @@ class StateSaver:
         if self.pool:
             self.node_client.release()
 
+    def before_restart(self) -> None:
+        """Finish a checkpoint that the next attempt could not write from the same snapshot."""
+        if not self._snapshots.is_shared:
+            self._background.join(None)
+
     def after_exception(self) -> None:
         if self._rescue:
             with contextlib.suppress(OSError, RuntimeError):  # the exception at hand is the one to report
@@ -289,6 +297,9 @@ class StateSaver:
         began = time.perf_counter()
         capture = self._capture(step, progress, None)
         overhead = time.perf_counter() - began
+        if self.is_doubted:  # only now, since the other ranks may have needed this one for their capture
+            self._since_snapshot *= not is_snapshot
+            return
         if is_snapshot:
             self._snapshots.write_snapshot(capture, has_third_buffer=self._has_third_buffer)
             self._since_snapshot = 0
@@ -306,6 +317,7 @@ class StateSaver:
             "labels": labels or {},
             "retention": self._retention[:],  # a plain tuple
             "lineage": self._checkpoints.lineage,
+            "rollbacks": self._rollbacks,
             "attempt": self._attempt,
             "began": self._began,
         }
