@@ -12,7 +12,7 @@ from ft_supervisor.events.stderr import STDERR
 from ft_supervisor.text import count, name_nodes, name_ranks, printable, seconds
 from ft_worker.protocol import exit_codes
 from ft_worker.protocol.client import CONSOLE_LINES
-from ft_worker.protocol.messages import describe_rollback
+from ft_worker.protocol.messages import describe_rollback, describe_skip
 
 _GIVING_UP = (exit_codes.OUT_OF_RESTARTS, exit_codes.UNRECOVERABLE)
 _SHOWN_NATIVE = 4  # frames. stacks.txt has more
@@ -118,6 +118,8 @@ def describe(event: Event) -> tuple[int, str]:
             return INFO, "ftctl restart: the ranks save if they can, and start again."
         case schema.RolledBack():
             return WARNING, f"{describe_rollback(event.from_step, event.to_step, event.skip, event.detail)}."
+        case schema.Skipped(rank=0):
+            return INFO, describe_skip(event.step, event.count, event.epoch, event.batch)
         case schema.TimeLimit():
             return INFO, f"Slurm job {event.job} has {event.seconds_left:.0f} s left: stopping, as on SIGUSR1."
         case schema.Requeue(is_requeued=False):

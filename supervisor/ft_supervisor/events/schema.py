@@ -314,6 +314,17 @@ class Losses(Event, tag="losses"):
     highest: list[float | None]  # likewise
 
 
+class Skipped(Event, tag="skipped"):
+    """A rank has [passed over batches](divergence.md#skip-a-bad-batch). A restart from before them logs it again."""
+
+    step: Count  # after which it did
+    count: Count
+    epoch: Count  # from 0
+    batch: Count  # the first one's index in its epoch, from 0
+    samples: list[int]  # the first 1,024 of their indices in the dataset, where those are known
+    rank: int
+
+
 class StartTimed(Event, tag="start_timed"):
     """[Where the time went](report.md#where-a-restarts-time-goes) until the end of the attempt's first step."""
 

@@ -221,6 +221,8 @@ class Attempt:
                 node.log.emit(schema.SaveFailed(message["step"], message["text"]))
             case "losses":
                 node.log.emit(msgspec.convert(message, schema.Losses))
+            case "skipped":
+                node.log.emit(msgspec.convert(message, schema.Skipped))
             case "saving" | "longest_step" | "earlier_save" | "advise_on_save":
                 node.saves.handle_message(message, request)
             case "warning" | "notice":

@@ -37,6 +37,7 @@ from support.lightning_fits import (
     outcome,
     shuffled,
 )
+from support.skips import plan_skips
 
 pytestmark = pytest.mark.slow
 
@@ -148,6 +149,46 @@ def resumable(folder):
 def stopped_once(folder, setup, step, **more):
     assert not fit(folder, setup, resumable(folder), Stop(step), **more)[1]
     return fit(folder, setup, resumable(folder), **more)[0]
+
+
+def streamed():
+    return DataLoader(Stream(), batch_size=2)
+
+
+# The batches to skip after each step, the fit, and the batches that it trains on. An epoch has four.
+SKIPS = {
+    "the first, and over an epoch's end": ({0: 1, 2: 2}, lambda: (Model(), {}), [1, 2, 5, 6, 7]),
+    "a whole epoch, and the last": ({4: 4, 6: 9}, lambda: (Model(), {"max_epochs": 3}), [0, 1, 2, 3, 8, 9]),
+    "whole steps": ({1: 1}, lambda: (Model(), {"accumulate_grad_batches": 2}), [0, 1, 4, 5, 6, 7]),
+    "up to max_steps": ({2: 3}, lambda: (Model(), {"max_epochs": -1, "max_steps": 6}), [0, 1, 5, 6, 7, 8]),
+    "a stream": ({0: 1, 2: 2}, lambda: (Model(loader=streamed), {}), [1, 2, 5, 6, 7]),
+    "after a step that is no boundary": ({3: 2}, lambda: (Manual(), {}), [0, 1, 2, 3, 6, 7]),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.long] * bool(at)) for at, each in enumerate(SKIPS)]
+)
+def test_a_fit_skips_the_same_batches_wherever_it_is_stopped(tmp_path, monkeypatch, name):
+    counts, setup, expected = SKIPS[name]
+    plan_skips(monkeypatch, counts)
+    whole, _ = fit(tmp_path / "whole", setup, ft.LightningCallback(tmp_path / "whole" / "state"))
+    result, epochs = outcome(whole), whole.current_epoch - (name == "up to max_steps")
+    assert [4 * epoch + index for epoch, index in result["trained"]] == expected
+    assert whole.fit_loop.epoch_loop._batches_that_stepped == len(expected) // whole.accumulate_grad_batches
+    assert [each.scheduler.last_epoch for each in whole.lr_scheduler_configs[:2]] in ([], [whole.global_step, epochs])
+    pieces, trained = fit_in_pieces(tmp_path / "pieces", setup)
+    assert outcome(pieces) == result and trained == result["trained"]
+
+
+@pytest.mark.long
+def test_a_validation_that_falls_among_skipped_batches_runs_once_after_them(tmp_path, monkeypatch):
+    steps = []
+    plan_skips(monkeypatch, {1: 3, 4: 1})
+    note = callbacks.LambdaCallback(on_validation_end=lambda trainer, _: steps.append(trainer.global_step))
+    options = {"val_check_interval": 2, "num_sanity_val_steps": 0}
+    fit(tmp_path, lambda: (Model(), options), ft.LightningCallback(tmp_path / "state"), note)
+    assert steps == [1, 3, 4]
 
 
 def test_random_numbers_in_workers_resume_exactly(tmp_path):

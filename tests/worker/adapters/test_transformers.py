@@ -29,6 +29,7 @@ from support.charts import chart_in
 from support.disks import bytes_added
 from support.ftctl import ftctl
 from support.harness import DATA
+from support.skips import plan_skips
 
 pytestmark = pytest.mark.slow
 
@@ -134,6 +135,44 @@ def test_a_training_that_is_stopped_and_resumed_ends_as_one_that_is_left_alone(h
     assert attempt(hf, tmp_path / "out", **options(hf)) == clean
     assert attempt(hf, tmp_path / "out", steps(1)[0], **options(hf)) == clean, "a finished one returns at once"
     assert "exact" not in capsys.readouterr().err
+
+
+IN_ORDER = {"train_sampling_strategy": "sequential"}
+SAVES = {"save_strategy": "steps", "save_steps": 9}
+# The batches to skip after each step, the options, and the batches of each step. An epoch has five.
+SKIPS = {
+    "up to max_steps": ({0: 2, 1: 1, 2: 5}, lambda _: {"max_steps": 4}, [[2, 3], [5, 6], [12, 13], [14]]),
+    "a whole epoch": ({3: 5}, lambda _: {"num_train_epochs": 3}, [[0, 1], [2, 3], [4], [10, 11], [12, 13], [14]]),
+    "past the end": ({4: 9}, lambda _: SAVES, [[0, 1], [2, 3], [4], [5, 6]]),
+    "a stream": ({1: 2}, lambda hf: {"data": hf.Stream(10), "max_steps": 3}, None),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.long] * bool(at)) for at, each in enumerate(SKIPS)]
+)
+def test_a_training_skips_the_same_batches_wherever_it_is_stopped(hf, tmp_path, monkeypatch, name):
+    counts, options, expected = SKIPS[name]
+    seen = {}
+
+    class Noting(hf.Trainer):
+        def training_step(self, model, inputs, *arguments):
+            row = hf.ROWS.tolist().index(inputs["input_ids"][0].tolist())
+            seen.setdefault(self.state.global_step, []).append(row)
+            return super().training_step(model, inputs, *arguments)
+
+    def run(folder, stop=None):
+        monkeypatch.setattr(places.env_vars, "run_folder", lambda: str(tmp_path / folder))
+        return attempt(hf, tmp_path / folder / "out", stop, kind=Noting, **IN_ORDER, **options(hf))
+
+    plan_skips(monkeypatch, counts)
+    whole = run("whole")
+    rows = [[2 * (batch % 5) for batch in each] for each in expected] if expected else [[1, 3], [9], [2, 4]]
+    assert list(seen.values()) == rows
+    assert whole["checkpoints"] == ["checkpoint-4"] * (name == "past the end")
+    seen.clear()
+    assert not any(run("pieces", stop) for stop in steps(*range(1, len(rows) + 1)))
+    assert run("pieces") == whole and list(seen.values()) == rows
 
 
 def test_a_resume_loads_few_of_the_batches_that_it_skips(hf, tmp_path):

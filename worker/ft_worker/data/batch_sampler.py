@@ -4,12 +4,14 @@ A worker's random numbers would otherwise depend on all the batches that it had 
 repeat only by loading them again.
 """
 
+import contextlib
 import copy
 import itertools
+import operator
 import random
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -64,6 +66,13 @@ class SeededBatchSampler:
             return self._resumed_at[1]
         last, after = self._recent.get(done, (None, None))
         return {"last": _digest(last), "before": self._recent.get(done - 1, (None, None))[1], "after": after}
+
+    def samples(self, done: int) -> list[int]:
+        """Return the indices of a recent batch, counted from 1, if they are whole numbers."""
+        indices: Any = self._recent.get(done, (None, None))[0]
+        with contextlib.suppress(TypeError):
+            return list(map(operator.index, indices if isinstance(indices, Iterable) else [indices]))
+        return []
 
     def seek(self, done: int, skip: int, cursor: Cursor, rewind: Callable[[], None]) -> bool:
         """Go on after batch `done`, which is `skip` batches into the pass. Return whether it was the same batch again.

@@ -119,6 +119,10 @@ class LoaderPass:
             return tree.as_text(self._sampler.cursor(done))
         return tree.as_text({"held": self._source_state}) if self._source_state is not None else ""
 
+    def samples(self, done: int) -> list[int]:
+        """Return the dataset's indices of a recent batch, counted from 1. A stream has none."""
+        return self._sampler.samples(done) if self._sampler is not None else []
+
     def _samples_per_step(self) -> int:
         return distributed.world_size() * (self.info.batch_size or 1)
 

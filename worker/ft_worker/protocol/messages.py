@@ -161,6 +161,20 @@ class Losses(TypedDict):  # the fields of the event
     highest: list[float | None]
 
 
+class Skipped(TypedDict):  # the fields of the event, from each rank
+    kind: Literal["skipped"]
+    step: int
+    count: int
+    epoch: int
+    batch: int
+    samples: list[int]
+
+
+def describe_skip(step: int, count: int, epoch: int, batch: int) -> str:
+    which = f"batches {batch} to {batch + count - 1}" if count > 1 else f"batch {batch}"
+    return f"skipped {which} of epoch {epoch}, after step {step}."
+
+
 class AdviseOnSave(TypedDict):  # a stop has found a save of an earlier step under way
     kind: Literal["advise_on_save"]
 
@@ -455,10 +469,9 @@ BufferMessage = OpenBuffers | ReleaseBuffers | RegisterRanks | ListSnapshots | F
 FolderMessage = LockFolder | GetSnapshotSettings | Diverged | AwaitCompiled | BufferMessage
 ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | StopJob | GiveUp | FaultDue
 SetupMessage = SetupForked | SetupRepeated
+TrainingMessage = Losses | RolledBack | Skipped
 # All that the launcher receives.
-RankMessage = (
-    ProcessMessage | Report | RolledBack | SaveMessage | StartupMessage | SetupMessage | FolderMessage | Losses
-)
+RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | SetupMessage | FolderMessage | TrainingMessage
 FolderReply = LockReply | SnapshotSettings | DivergedReply | ListSnapshotsReply | FetchSnapshotReply
 Reply = MonitorSettings | FaultDueReply | SaveAdvice | CheckSourceReply | NameProcessReply | ProposeReply | FolderReply
 ToProbe = ProbeCommand | TakeSample | Inject

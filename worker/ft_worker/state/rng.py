@@ -1,7 +1,7 @@
 """This rank's random number generators: Python's, NumPy's, torch's and CUDA's."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,16 @@ def derive_for_rank(state: Mapping[str, Any], rank: int) -> dict[str, object]:
     np.random.seed(seed)
     torch.manual_seed(seed)
     return capture()
+
+
+def seed_anew(others: Iterable[object]) -> None:
+    """Seed the global generators, and torch's among `others`, each from its own state. Equal ones stay equal."""
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    random.seed(random.getrandbits(64))
+    np.random.seed(list(np.random.bytes(8)))
+    for each in (torch.default_generator, *on_gpus, *others):
+        if isinstance(each, torch.Generator):
+            each.manual_seed(xxhash.xxh3_64_intdigest(each.get_state().numpy().data) >> 1)
 
 
 def digest() -> int:

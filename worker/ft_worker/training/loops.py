@@ -16,6 +16,7 @@ from ft_worker.protocol.client import notice
 from ft_worker.state import rng
 from ft_worker.state.rng import RngStateCache
 from ft_worker.training.progress import Progress
+from ft_worker.training.skips import Skips
 from ft_worker.training.step_counter import StepCounter
 
 
@@ -51,6 +52,7 @@ class Loops:
         self._saved: Progress | None = None  # an earlier attempt's, until its position has been reached
         self._loader_states, self._global_batch, self._rng = LoaderStates(), GlobalBatch(), RngStateCache()
         self._steps, self._monitor, self._listener = listener.steps, listener.monitor, listener
+        self.skips = Skips(lambda: listener.monitor.heartbeat_writer.excuse_silence())
 
     @property
     def is_resuming(self) -> bool:
@@ -66,6 +68,7 @@ class Loops:
         self.position, self._saved = Position(*progress["position"]), progress
         self._loader_states.load_state(progress["loaders"])
         self._global_batch = GlobalBatch(progress["global_batch"])
+        self.skips.load_state(progress.get("skips", self.skips.state()))
         rng.restore(progress["rng"])
 
     def progress_at(self, position: Position) -> dict[str, object]:
@@ -79,6 +82,7 @@ class Loops:
             "cursor": cursor,
             "loaders": self._loader_states.state(),
             "global_batch": self._global_batch.factors,
+            "skips": self.skips.state(),
         }
 
     def close(self) -> None:

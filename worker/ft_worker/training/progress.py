@@ -8,6 +8,7 @@ from typing import Any, TypedDict, cast
 
 from ft_worker.data.loader import SavedLoader
 from ft_worker.state import tree
+from ft_worker.training.skips import SavedSkips
 
 
 class DdpProgress(TypedDict):
@@ -19,6 +20,8 @@ class DdpProgress(TypedDict):
 class _OptionalProgress(TypedDict, total=False):
     started_loaders: list[str]  # from `Run`: the keys of the loaders whose persistent workers have drawn their seed
     save_seconds: float  # from `Session`: how long the checkpoint before took, for the next launch to go by
+    skips: SavedSkips  # from `Loops`
+    trained_on: list[str]  # from `Run`: what the latest loops that have made a step took their batches from
     lightning: dict[str, Any]
     transformers: dict[str, Any]
 

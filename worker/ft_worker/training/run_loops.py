@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
+import torch
+
 from ft_worker.data import sampler
 from ft_worker.data.loader import LoaderPass
 from ft_worker.monitor.sections import end_if_open
@@ -15,6 +17,8 @@ from ft_worker.training.loops import LoopListener, Loops, Position
 from ft_worker.training.progress import Progress
 
 T = TypeVar("T")
+
+_MOST_SOURCES = 8  # that are remembered as those of training loops
 
 
 class RunLoopListener(LoopListener, Protocol):
@@ -29,6 +33,12 @@ class RunLoopListener(LoopListener, Protocol):
         """The loop under way has reached its first boundary, so it is no evaluation."""
 
     def on_training_loop_end(self) -> None: ...
+
+    def on_turns_skipped(self) -> None:
+        """`run.steps` has passed over some turns, whose batches the script would have made itself."""
+
+    def is_in_eval_mode(self) -> bool:
+        """Whether the script has switched its model to evaluation since it entered `Run`."""
 
 
 class RunLoops(Loops):
@@ -50,6 +60,8 @@ class RunLoops(Loops):
         self._loops_in_epoch = 0
         self._is_loop_finished = self._was_evaluation = False
         self._body: object | None = None  # stands for the loop whose body is running
+        self._source = ""  # of the batches of the loop under way, as far as a restart can tell it from others
+        self._trained_on: list[str] = []
 
     @property
     def has_begun(self) -> bool:
@@ -69,7 +81,7 @@ class RunLoops(Loops):
 
     def resume(self, progress: Progress) -> None:
         super().resume(progress)
-        self._rng_at = progress["streams_at"]
+        self._rng_at, self._trained_on = progress["streams_at"], progress.get("trained_on", [])
         self._listener.persistent_loaders.resume(progress.get("started_loaders"))
 
     def skip_everything(self) -> None:
@@ -89,7 +101,7 @@ class RunLoops(Loops):
 
     def progress_at(self, position: Position) -> dict[str, object]:
         progress = super().progress_at(position)
-        progress["streams_at"] = self._rng_at
+        progress["streams_at"], progress["trained_on"] = self._rng_at, self._trained_on
         progress.update(self._listener.persistent_loaders.state())
         return progress
 
@@ -158,6 +170,7 @@ class RunLoops(Loops):
                 states.begin(loop, this)
                 self._end_fast_forward()
                 batches = this.start(was_used)
+            self._source = f"{type(getattr(this.info.loader, 'dataset', this.info.loader)).__name__} {this.info.length}"
             try:
                 yield from self._run(batches, start, this.info.batch_size, this.info.batch_count)
             finally:
@@ -168,7 +181,7 @@ class RunLoops(Loops):
             yield from self._nested(range(count))
         elif (start := self._begin_loop()[1]) is not None:
             with self._undoing_evaluation():
-                self._pass = None
+                self._pass, self._source = None, f"steps {count}"
                 self._listener.on_pass(None, is_resumed=False)
                 yield from self._run(iter(range(start.done, count)), start, None, count)
 
@@ -239,6 +252,9 @@ class RunLoops(Loops):
         before = None if self._steps.has_waiting_gradients() else self._steps.signature()
         self._global_batch.begin_loop(batch_size)
         self._on_boundary = functools.partial(self._on_first_boundary, start, self._steps.total, length)
+        self.skips.begin_loop()
+        if self._steps.finished >= self.skips.due_after and (start.done or self._is_about_to_train()):
+            before = None if self._skip(items) else before  # it counts as a training, even with no batch left
         try:
             for item in items:
                 self._body = this
@@ -249,6 +265,8 @@ class RunLoops(Loops):
                 self._monitor.send_heartbeat()
                 if is_boundary:
                     self._on_boundary()
+                    if self._steps.finished >= self.skips.due_after:
+                        self._skip(items)
         except GeneratorExit:  # a `break`, or an exception on its way out
             if self._body is this and self._leave_body() and self._steps.batch_has_stepped:
                 self._finish_batch()
@@ -263,10 +281,26 @@ class RunLoops(Loops):
             self._record_or_replay_rng("loop", start)
             self._listener.on_training_loop_end()
 
+    def _is_about_to_train(self) -> bool:
+        """An evaluation must skip nothing. In doubt, a skip waits until the loop has made a step."""
+        is_known = self._source in self._trained_on if self._trained_on else not self._listener.is_in_eval_mode()
+        return is_known and torch.is_grad_enabled() and not self._steps.has_waiting_gradients()
+
+    def _skip(self, items: Iterator[object]) -> int:
+        here, this = self.position, self._pass
+        batches = (this.samples(done) if this else [] for done, _ in enumerate(items, here.done + 1))
+        count = self.skips.pass_over(batches, self._steps.finished, here.epoch, here.done)
+        self.position = here._replace(done=here.done + count)
+        if count and this is None:
+            self._listener.on_turns_skipped()
+        return count
+
     def _on_first_boundary(self, start: Position, steps_before: int, length: int | None) -> None:
         """A loop's first boundary shows how many batches make a step, and so at which step the stage will end."""
         self._on_boundary, self.has_broken_after_work = self._listener.on_boundary, False
         self._listener.on_training()
+        if self._source not in self._trained_on:
+            self._trained_on = [*self._trained_on, self._source][-_MOST_SOURCES:]
         if self._estimated_stage != start.stage:
             here, steps, total, self._estimated_stage = self.position, self._steps.total, 0, start.stage
             if length is not None:
@@ -289,6 +323,7 @@ class RunLoops(Loops):
         self.position = Position(stage, epoch, loop, done + 1)
         self._monitor.heartbeat_writer.end_batch(self._steps.finished)
         self._global_batch.count_batch(is_boundary)
+        self.skips.count_batch(is_boundary)
         return is_boundary
 
     def _nested(self, items: Iterable[T]) -> Iterator[T]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker.checkpoint.manager import CheckpointManager
@@ -60,6 +61,7 @@ class RunSession(Session[RunLoops]):
         self._as_loaded = ""  # the state's fingerprint, if the code before the loops must leave it unchanged
         self._has_saved_ahead = False  # by `save`, with a position that the script had yet to reach
         self._has_trained = self._has_loader = False
+        self._in_training_mode = [each for each in state.owners if isinstance(each, Module) and each.training]
 
     def step_for_script(self) -> int:
         if not self.loops.has_begun:  # the script may be about to skip that many batches itself
@@ -218,6 +220,12 @@ class RunSession(Session[RunLoops]):
     def on_training_loop_end(self) -> None:
         if self.loops.is_in_epoch_tail:
             self._at_loop_end = self._fingerprint(), self._progress(self.steps.total, self.loops.position)
+
+    def on_turns_skipped(self) -> None:
+        rng.seed_anew(self._given.values())  # or a script that draws its batches at random would draw the same one
+
+    def is_in_eval_mode(self) -> bool:
+        return bool(self._in_training_mode) and not any(each.training for each in self._in_training_mode)
 
     def on_fast_forward(self) -> None:
         self._before_fast_forward = self._as_loaded or self._fingerprint()

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import active_session, distributed, torch_private
 from ft_worker.checkpoint.manager import CheckpointManager
-from ft_worker.checkpoint.rollbacks import Rollback, earliest
+from ft_worker.checkpoint.rollbacks import Rollback, earliest, skips
 from ft_worker.data.workers import shielding_forked_workers
 from ft_worker.errors import CheckpointError, SaveFailed
 from ft_worker.identity.identity import IdentityCheck
@@ -179,6 +179,7 @@ class Session(abc.ABC, Generic[LoopsT]):
             each.record()
             self._resources.callback(each.close)
         self.losses.watch(self._resources, is_logged=self._peers.rank == 0)
+        self.loops.skips.plan(skips(self.rollbacks))
         self._saver.begin(resumed)
         self._schedule.begin(self.steps.total if resumed.unsaved else self._checkpoints.newest_step, seconds_since_save)
         self._has_begun = True

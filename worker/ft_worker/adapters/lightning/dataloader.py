@@ -1,7 +1,7 @@
 """The training loaders of a fit, as passes that can be picked up where an earlier attempt left them."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 from ft_worker import torch_private
@@ -67,6 +67,10 @@ class ResumableLoaders:
         self._used_before = [each for each in self._used_before if each is not loader]
         return found
 
+    def last_samples(self) -> list[int]:
+        """Return the indices of the batch that was last fetched, if there is one loader and it has a length."""
+        return self._wrapped[0].last_samples() if len(self._wrapped) == 1 else []
+
     def batches_behind(self) -> int:
         return max(each.batches_behind() for each in self._wrapped)
 
@@ -100,6 +104,9 @@ class _EpochLoader:
 
     def batches_behind(self) -> int:
         return self._pass.batches_behind(self._done) if self._pass else 0
+
+    def last_samples(self) -> list[int]:
+        return self._pass.samples(self._done) if self._pass and isinstance(self.info.indices, Sized) else []
 
     def end_pass(self) -> None:
         if self._pass is not None:

@@ -90,6 +90,8 @@ class LightningLoops(Loops):
             if self.position.loop == _BEFORE_VALIDATION:
                 self._has_counted = True
                 private.end_batch(self._trainer)
+        self.skips.begin_loop()
+        self._skip_if_due()
 
     def end_batch(self, validate_if_due: Callable[[], None]) -> None:
         trainer = self._trainer
@@ -101,6 +103,7 @@ class LightningLoops(Loops):
         validate_if_due()
         if self._is_on_boundary:
             self._pass_boundary(_AFTER_BATCH)
+            self._skip_if_due()
 
     def end_epoch(self) -> None:
         self._loaders.end_epoch()
@@ -142,6 +145,15 @@ class LightningLoops(Loops):
             self._is_on_boundary = steps.finished > had_stepped and not private.is_accumulating(trainer)
         self._monitor.heartbeat_writer.end_batch(steps.finished)
         self._global_batch.count_batch(self._is_on_boundary)
+        self.skips.count_batch(self._is_on_boundary)
+
+    def _skip_if_due(self) -> None:
+        if self._steps.finished >= self.skips.due_after:
+            trainer, step = self._trainer, self._steps.finished
+            size = trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else 0
+            epoch, index = private.epoch_of(trainer), private.batches_done(trainer)
+            with private.skipping(trainer) as batches:
+                self.skips.pass_over((self._loaders.last_samples() for _ in batches), step, epoch, index, size)
 
     def _pass_boundary(self, kind: int) -> None:
         if self._sums_up_epochs and private.has_no_batch_left(self._trainer):

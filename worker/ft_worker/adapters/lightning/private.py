@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +59,8 @@ RELEASES = Releases(
         "loops.fit_loop:_FitLoop.setup_data": "_load_combined_loader_states",
         "loops.training_epoch_loop:_TrainingEpochLoop": """done batch_progress scheduler_progress val_loop _results
             automatic_optimization manual_optimization _batches_that_stepped
-            on_advance_end(data_fetcher) _should_check_val_fx(data_fetcher)""",
+            on_advance_end(data_fetcher) _should_check_val_fx(data_fetcher) _should_accumulate()
+            _num_ready_batches_reached() update_lr_schedulers(interval,update_plateau_schedulers)""",
         "loops.training_epoch_loop:_TrainingEpochLoop.run": "on_run_start on_advance_end",
         "loops.evaluation_loop:_EvaluationLoop": """setup_data() batch_progress _seen_batches_per_dataloader
             _combined_loader _should_reload_val_dl _last_val_dl_reload_epoch""",
@@ -253,6 +254,39 @@ def validates_next(trainer: Any) -> bool:
 
 def end_batch(trainer: Any) -> None:
     trainer.fit_loop.epoch_loop.on_advance_end(trainer.fit_loop._data_fetcher)
+
+
+@contextlib.contextmanager
+def skipping(trainer: Any) -> Iterator[Iterator[None]]:
+    """Yield an iterator that fetches and counts the epoch's next batches, and calls no hook.
+
+    What they would have brought about follows once, on leaving: the step of the epoch's schedulers, and a validation.
+    """
+    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+    progress, validates = loop.batch_progress, list[bool]()
+
+    def batches() -> Iterator[None]:
+        while not loop.done:
+            try:
+                fetched = next(fetcher)
+                if isinstance(fetched, Iterator):  # for a `training_step` that takes `dataloader_iter`
+                    next(fetched)
+            except StopIteration:
+                return
+            progress.is_last_batch = fetcher.done
+            for tracker in (progress.current, progress.total):
+                vars(tracker).update({name: count + 1 for name, count in vars(tracker).items()})
+            validates.append(validates_next(trainer))
+            yield
+
+    yield batches()
+    if validates and loop._num_ready_batches_reached():
+        loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+    if any(validates):
+        with contextlib.ExitStack() as undo:
+            patching.wrap(undo, loop, "_should_check_val_fx", lambda _: True)
+            patching.wrap(undo, loop, "_should_accumulate", lambda _: True)  # so that nothing counts a step
+            type(loop).on_advance_end(loop, fetcher)
 
 
 def loaders_of(trainer: Any, kind: str) -> list[Any]:

@@ -71,6 +71,9 @@ class ResumableLoaders:
         has_drawn = self._state.have_workers_drawn or bool(self._draws)
         return vars(self._state) | {"have_workers_drawn": has_drawn}
 
+    def batches_done(self) -> int:
+        return self._state.done if self._state else 0
+
     def start(self, loader: Any) -> Iterator[Any]:
         base = _base_of(loader)
         restart_unshielded_workers(base)

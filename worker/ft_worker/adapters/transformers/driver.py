@@ -117,6 +117,11 @@ class TrainerDriver(Driver[TrainerLoops]):
         self._start = epoch, batches
 
     def run_epoch(self, epoch: Epoch) -> None:
+        self._run_epoch(epoch)
+        while (loops := self._session.loops) and loops.needs_epoch_after(epoch.number):
+            self._run_epoch(epoch := epoch.begin_next())
+
+    def _run_epoch(self, epoch: Epoch) -> None:
         loops = self._session.loops
         if self._is_epoch_skipped():
             if loops is not None and loops.output is not None:
@@ -177,6 +182,8 @@ class TrainerDriver(Driver[TrainerLoops]):
             control = loops.begin_epoch(original)
             self._state.attributes.track_hook_results(is_of_epoch=True)
             return control
+        if event == "on_epoch_end" and loops is not None:
+            loops.end_epoch()
         control = original()
         if event == "on_train_begin":
             self._begin_session()

@@ -35,6 +35,7 @@ class TrainerLoops(Loops):
         self._began: dict[str, Any] = {}  # `trainer.state`'s counters at the epoch's start
         self._metrics, self._has_stepped = StepMetrics(), False
         self._batching = _batching_of(trainer)
+        self.is_epoch_all_skipped = False
         self.output: tuple[Any, ...] | None = None  # of `train`, once it has finished
         session.steps.finished = trainer.state.global_step
 
@@ -101,11 +102,11 @@ class TrainerLoops(Loops):
 
     def run_epoch(self, epoch: Epoch, start: tuple[int, int]) -> None:
         """`start` is the epoch and batch of the checkpoint that Trainer has loaded."""
-        self._number, self._metrics = epoch.number, StepMetrics()
+        self._number, self._metrics, self.is_epoch_all_skipped = epoch.number, StepMetrics(), False
         if not self.is_resuming:
             self._trained = self._skipped = start[1] if epoch.number == start[0] else 0
             loader = epoch.loader_after(self._skipped)
-            epoch.run(_Batches(loader, lambda: self._loaders.start(loader)), start)
+            epoch.run(_Batches(loader, lambda: self._skipping(self._loaders.start(loader))), start)
             return
         self._trained, self._skipped, self._began = self.position.done, self._own["skipped"], self._own["began"]
         loader = epoch.loader_after(self._skipped)
@@ -127,6 +128,24 @@ class TrainerLoops(Loops):
         original()
         if is_resumable():
             self._pass_boundary(_AFTER_STEP)
+
+    def end_epoch(self) -> None:
+        """Call it before `on_epoch_end`. Trainer's limits are worked out for epochs from which nothing is skipped."""
+        args, state, control = self._trainer.args, self._trainer.state, self._trainer.control
+        if self.is_epoch_all_skipped:  # Trainer takes it for the end of the data
+            control.should_training_stop = False
+        if args.max_steps <= 0 and args.save_strategy == "steps" and self._ends_short_after(self._number):
+            control.should_save |= state.global_step % state.save_steps != 0  # as after the last step
+
+    def needs_epoch_after(self, number: int) -> bool:
+        """Whether skips have used up the epochs that Trainer has planned for the script's `max_steps`."""
+        return self._trainer.args.max_steps > 0 and self._ends_short_after(number)
+
+    def _ends_short_after(self, number: int) -> bool:
+        state = self._trainer.state
+        is_last = number + 1 >= state.num_train_epochs and not self._trainer.control.should_training_stop
+        # A training that resumes at its last step has yet to get to the end of that step's epoch.
+        return self.skips.has_skipped and is_last and state.global_step < state.max_steps + self.is_resuming
 
     def end_training(self, output: tuple[Any, ...]) -> None:
         self.position, self.output = Position(_FINISHED), output
@@ -158,7 +177,21 @@ class TrainerLoops(Loops):
         control = self._trainer.control
         if control.should_training_stop or control.should_epoch_stop or self._trained == self._batching["batches"]:
             return iter(())  # the loop would fetch once more before it ends
-        return self._loaders.start(loader) if batches is None else batches
+        return self._skipping(self._loaders.start(loader) if batches is None else batches)
+
+    def _skipping(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Trainer counts only the batches that it gets, and copes with an epoch that has fewer than its length."""
+        while True:
+            if (step := self._steps.finished) >= self.skips.due_after:
+                index, size = self._skipped + self._loaders.batches_done(), self._batching["accumulation"]
+                count = self.skips.pass_over(([] for _ in batches), step, self._number, index, size)
+                self.is_epoch_all_skipped = count > 0 and self._trained == 0
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            self.is_epoch_all_skipped = False
+            yield batch
 
     def _extend(self, saved: dict[str, Any], step: int) -> None:
         weights = " from the best model, which it had loaded," * bool(self._trainer.args.load_best_model_at_end)

@@ -100,6 +100,12 @@ class Epoch:
         if not hasattr(*self._skipper):
             self._skipper = (sys.modules["transformers.trainer"], "skip_first_batches")
 
+    def begin_next(self) -> "Epoch":
+        """Begin an epoch that Trainer has not planned."""
+        trainer = self._trainer
+        trainer.control = trainer.callback_handler.on_epoch_begin(trainer.args, trainer.state, trainer.control)
+        return Epoch(trainer, functools.partial(self._original.func, **self._given | {"epoch": self.number + 1}))
+
     def run_original(self, start: tuple[int, int]) -> None:
         self._original(epochs_trained=start[0], steps_trained_in_current_epoch=start[1])
 
