@@ -98,6 +98,26 @@ class Meddler(TrainerCallback):
         model.transformer.ln_f.bias.data += self.drift
 
 
+class Unfreezer(TrainerCallback):
+    """It adds a group at the start of an epoch and another amid one, and extends the scheduler to them."""
+
+    def on_init_end(self, *_, model, **__):
+        model.transformer.h.requires_grad_(False)
+
+    def on_epoch_begin(self, _args, state, _control, model, **others):
+        if state.epoch == 1:
+            self.add(model.transformer.h[0].attn, **others)
+
+    def on_step_end(self, _args, state, _control, model, **others):
+        if state.global_step == 2:
+            self.add(model.transformer.h[0].mlp, **others)
+
+    def add(self, layer, optimizer, lr_scheduler, **_):
+        optimizer.add_param_group({"params": layer.requires_grad_().parameters(), "lr": 0.01})
+        lr_scheduler.base_lrs.append(0.01)
+        lr_scheduler.lr_lambdas.append(lr_scheduler.lr_lambdas[0])
+
+
 class Annealing(Seq2SeqTrainer):
     """A subclass with a count of its own, and a loader that Accelerate has not prepared."""
 

@@ -163,6 +163,32 @@ class Thaw(callbacks.BaseFinetuning):
             self.unfreeze_and_add_param_group(module.body, optimizer)
 
 
+class Growing(Model):
+    """It adds a group at the start of an epoch and another amid one, and extends its scheduler to them."""
+
+    def configure_optimizers(self):
+        self.body.requires_grad_(False)
+        optimizer = torch.optim.Adam(self.head.parameters(), 0.05)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, decay), "interval": "step"}]
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.add(self.body[0])
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == 6:
+            self.add(self.body[1])
+
+    def add(self, layer):
+        self.optimizers().add_param_group({"params": layer.requires_grad_().parameters(), "lr": 0.01})
+        self.lr_schedulers().base_lrs.append(0.01)
+        self.lr_schedulers().lr_lambdas.append(decay)
+
+
+def decay(step):
+    return 0.9**step
+
+
 class Stop(L.Callback):
     """Asks for a stop at the first boundary, or at that of `step`."""
 

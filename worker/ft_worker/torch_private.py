@@ -210,6 +210,11 @@ def dcp_place(file: str, offset: int, length: int) -> object:
     return _StorageInfo(file, offset, length)
 
 
+def ddp_reduced_count(model: DistributedDataParallel) -> int:
+    """Return the number of parameters whose gradients it all-reduces: those that were not frozen as it was made."""
+    return int(model._get_ddp_logging_data()["num_parameter_tensors"])
+
+
 def ddp_parameters(model: DistributedDataParallel) -> list[torch.Tensor]:
     """Return the parameters that it has not been told to ignore."""
     return list(model._module_parameters)

@@ -24,6 +24,7 @@ from ft_worker.adapters.lightning import fit_patch, private
 from support.disks import bytes_added
 from support.lightning_fits import (
     TRAINED,
+    Growing,
     Hooked,
     Manual,
     Model,
@@ -101,6 +102,7 @@ SETUPS = {
         Unscheduled(loader=lambda: shuffled(4)),
         {"callbacks": [Thaw(), callbacks.EMAWeightAveraging(decay=0.5)], "max_epochs": 3, "limit_val_batches": 0},
     ),
+    "groups that hooks add": lambda: (Growing(), {"limit_val_batches": 0}),
     "stochastic weight averaging": lambda: (
         Unscheduled(loader=lambda: shuffled(4)),
         {"callbacks": [callbacks.StochasticWeightAveraging(0.01, 2)], "max_epochs": 3, "limit_val_batches": 0},
@@ -125,7 +127,7 @@ def random_size():
     return 3 + int(torch.randint(2, ()))
 
 
-LONG = ("max_steps, and a scaler that skips steps", "two loaders, made anew each second epoch")
+LONG = ("groups that hooks add", "max_steps, and a scaler that skips steps", "two loaders, made anew each second epoch")
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in SETUPS])

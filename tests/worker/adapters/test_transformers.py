@@ -108,6 +108,7 @@ CASES = {
         steps(3, 5),
     ),
     "a callback with state": (lambda hf: {"callbacks": [hf.Meddler()], "ignore_data_skip": True}, steps(2, 4)),
+    "groups that a callback adds": (lambda hf: {"callbacks": [hf.Unfreezer()]}, steps(2, 3, 4, 5)),
     "a subclass": (
         lambda hf: hf.EVALUATES | {"kind": hf.Annealing, "collator": hf.Masker(), "max_steps": 5},
         steps(3, 4),
@@ -124,6 +125,7 @@ CASES = {
 
 
 LONG = ("logs and a plateau scheduler by the epoch", "a subclass", "float32 moments for bfloat16 weights")
+LONG += ("groups that a callback adds",)
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in CASES])

@@ -115,12 +115,6 @@ def test_two_like_schedulers_that_the_state_lacks_are_refused_once_they_step(tmp
         train(tmp_path, lambda: [X], state=state, after_step=both[0].step)
 
 
-def test_a_group_that_is_added_to_the_optimizer_is_refused_before_it_is_saved(tmp_path):
-    state, added = make(), {"params": [nn.Parameter(torch.ones(1))]}
-    with pytest.raises(ft.CheckpointError, match="added a group"):
-        train(tmp_path, lambda: [X], state=state, after_step=lambda: state["optimizer"].add_param_group(added))
-
-
 def test_an_optimizer_inside_one_that_does_not_save_it_must_be_in_the_state(tmp_path):
     class Outer(torch.optim.Optimizer):
         def __init__(self, inner):

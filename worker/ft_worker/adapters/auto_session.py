@@ -108,6 +108,9 @@ class AutoSession(Generic[LoopsT]):
             self._end(is_finished=False)
             fall_back_to_heartbeats(self._fit.monitor, message)
 
+    def problem_with_groups(self) -> str:
+        return self._session.groups.problem() if self._session else ""
+
     def check_finite(self) -> None:
         if self._session is not None:
             self._session.check_finite()

@@ -152,7 +152,7 @@ class IdentityCheck:
     def __init__(self, identity: Identity, schedules: Schedules, how_to_start_anew: str = "use another folder") -> None:
         self.identity, self.text = identity, identity.as_text()
         self.saved: Identity | None = None  # of the state that has passed the check. Older state has none
-        self._schedules, self._how_to_start_anew = schedules, how_to_start_anew
+        self.schedules, self._how_to_start_anew = schedules, how_to_start_anew
 
     @property
     def is_same_program(self) -> bool:
@@ -183,8 +183,8 @@ class IdentityCheck:
         if saved is None:
             return
         changed = changed_names(now.hyperparameters | now.lengths, saved.hyperparameters | saved.lengths)
-        if now.rates != saved.rates or self._schedules.has_any_of(changed):
-            self._schedules.apply(saved.rates, changed, now.schedule_scale(saved))
+        if now.rates != saved.rates or self.schedules.has_any_of(changed):
+            self.schedules.apply(saved.rates, changed, now.schedule_scale(saved))
 
     def report_changes(self, *, has_new_schedule: bool = True) -> None:
         if self.saved is None or distributed.rank() != 0:

@@ -25,6 +25,7 @@ class Schedules:
         self._optimizers, self._schedulers = list(optimizers), list(schedulers)
         self._groups = [[_copy_of(group) for group in each.param_groups] for each in optimizers]
         self._attributes = [(each, _copy_of(vars(each))) for outer in schedulers for each in _with_inner(outer)]
+        self.schedulers = [each for each, _ in self._attributes]
         self.rates = [[_rate_of(each, group) for group in each.param_groups] for each in optimizers]
         self.hyperparameters, self.lengths = Settings(), Settings()
         for number, optimizer in enumerate(self._optimizers):

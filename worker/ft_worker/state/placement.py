@@ -73,6 +73,12 @@ class Replicas:
         self._optimizers = self._optimizers if parameters and optimizer_state else []
         return is_less
 
+    def forget(self, parameters: Iterable[torch.Tensor]) -> None:
+        """These may differ between ranks from now on."""
+        gone = set(map(id, parameters))
+        self._parameters = [each for each in self._parameters if id(each) not in gone]
+        self.expected -= gone
+
     def _optimizer_state(self) -> Iterator[torch.Tensor]:
         for optimizer in self._optimizers:
             for parameter in self._parameters:

@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import StateDict
 
 from ft_worker import torch_private
-from ft_worker.state import fsdp1
+from ft_worker.state import fsdp1, schedulers
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FullyShardedDataParallel
@@ -104,6 +104,14 @@ class _OptimizerWrapper(OptimizerStateful):
 
     def _load_own(self, state: StateDict, may_cast: bool) -> None:
         self.owner.load_state_dict(state)
+
+
+class _HomeMadeScheduler(Stateful):
+    def state_dict(self) -> object:
+        return schedulers.state_of(self.owner)
+
+    def load_state_dict(self, state: object) -> None:
+        schedulers.load(self.owner, state)
 
 
 class DictStateful(Stateful):
@@ -223,6 +231,12 @@ def parts_of(state: Mapping[str, object]) -> dict[str, Stateful]:
     return {name: _part(name, owner, fsdp1_models, named) for name, owner in owners.items()}
 
 
+def plain_part(owner: object) -> Stateful:
+    """For an object with a `state_dict` that holds no optimizer of its own."""
+    is_home_made = schedulers.is_scheduler(owner) and not schedulers.is_stock(owner)
+    return _HomeMadeScheduler(owner) if is_home_made else Stateful(owner)
+
+
 def wrapped_by(owner: object) -> list[torch.nn.Module | torch.optim.Optimizer]:
     """Return the modules and optimizers that another kind of object may save as a part of its own state."""
     kinds = torch.nn.Module, torch.optim.Optimizer
@@ -255,7 +269,7 @@ def _part(name: str, owner: object, fsdp1_models: list[torch.nn.Module], named: 
         return OptimizerStateful(owner)
     if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
         own = [each for each in wrapped_by(owner) if isinstance(each, torch.optim.Optimizer) and id(each) not in named]
-        return _OptimizerWrapper(owner, own) if own else Stateful(owner)
+        return _OptimizerWrapper(owner, own) if own else plain_part(owner)
     if isinstance(owner, torch.Generator):
         return _Generator(owner)
     if isinstance(owner, MutableMapping):

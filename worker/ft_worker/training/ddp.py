@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,8 @@ from ft_worker import distributed, torch_private
 from ft_worker.state.state import State
 from ft_worker.training.progress import DdpProgress
 
+_requires_grad = operator.attrgetter("requires_grad")
+
 
 def replicated_parameters(state: State, ddp_modules: Sequence[DistributedDataParallel]) -> list[torch.Tensor]:
     """Return those of the state's parameters that should be the same on all ranks."""
@@ -20,6 +23,29 @@ def replicated_parameters(state: State, ddp_modules: Sequence[DistributedDataPar
     over_all_ranks = [each for each in ddp_modules if each.process_group.size() == size]
     synced = {id(parameter) for each in over_all_ranks for parameter in torch_private.ddp_parameters(each)}
     return [each for each in state.parameters if id(each) in synced]
+
+
+class Unreduced:
+    """The weights that were frozen as DDP was made. They are alike on all ranks only until they are unfrozen."""
+
+    def __init__(self, ddp_modules: Sequence[DistributedDataParallel]) -> None:
+        self._parameters: list[torch.Tensor] = []
+        for model in (each for each in ddp_modules if each.process_group.size() > 1):
+            parameters = torch_private.ddp_parameters(model)
+            frozen = [each for each in parameters if not each.requires_grad]
+            self._parameters += frozen if frozen and torch_private.ddp_reduced_count(model) < len(parameters) else ()
+        self._frozen = self._parameters
+        self.unfrozen: list[int] = []  # the places of those that have been, at any time
+
+    def newly_unfrozen(self, saved: Sequence[int] = ()) -> list[torch.Tensor]:
+        """`saved` is an earlier attempt's `unfrozen`."""
+        if not saved and not any(map(_requires_grad, self._frozen)):
+            return []
+        before, earlier = set(self.unfrozen), set(saved)
+        places = {at for at, each in enumerate(self._parameters) if each.requires_grad or at in earlier} | before
+        self.unfrozen = sorted(places)
+        self._frozen = [each for at, each in enumerate(self._parameters) if at not in places]
+        return [self._parameters[at] for at in places - before]
 
 
 class BucketOrder:

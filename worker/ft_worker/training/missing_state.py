@@ -18,8 +18,9 @@ from torch.utils.hooks import RemovableHandle
 from ft_worker.identity.identity import refuse_unless_resuming_anyway
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
+from ft_worker.state.schedulers import is_scheduler, with_inner
 from ft_worker.state.state import State
-from ft_worker.state.stateful import parameters_of, trains
+from ft_worker.state.stateful import parameters_of, plain_part, trains
 from ft_worker.training.step_counter import StepCounter
 
 Updater = Optimizer | LRScheduler | GradScaler  # what takes part in updating the weights, and has a state of its own
@@ -43,8 +44,8 @@ class MissingState:
         self._ambiguous: list[tuple[Updater, str]] = []  # which no name would tell apart, each with its state
         self._known = weakref.WeakSet(each for each in updaters if each not in self._missing_optimizers)
         self._first_batch_of_new = weakref.WeakKeyDictionary[Optimizer, int]()
-        self._group_counts = {id(each): len(each.param_groups) for each in state.optimizers}
         self._saved_anyway = self._name_each(missing)
+        self._parts = {name: plain_part(each) for name, each in self._saved_anyway.items()}
         held = _ids_held_by(state)
         _saved_by_earlier_runs.update([*self._saved_anyway.values(), *(each for each in updaters if id(each) in held)])
 
@@ -56,7 +57,7 @@ class MissingState:
         return [each for each in others if id(getattr(each, "optimizer", None)) in optimizers]
 
     def state_dict(self) -> dict[str, object]:
-        return {name: each.state_dict() for name, each in self._saved_anyway.items()}
+        return {name: each.state_dict() for name, each in self._parts.items()}
 
     def as_text(self) -> str:
         return tree.as_text(self.state_dict()) if self._saved_anyway else ""
@@ -65,25 +66,18 @@ class MissingState:
         saved = tree.from_text(text) if text else {}
         for name, each in self._saved_anyway.items():
             if name in saved:
-                each.load_state_dict(saved[name])
+                self._parts[name].load_state_dict(saved[name])
             else:
                 notice_inexact(f"the saved state lacks the script's {type(each).__name__}, which starts anew")
 
     def watch_optimizers(self, steps: StepCounter) -> RemovableHandle:
-        """Refuse an optimizer that steps and is not saved, or that has grown by a group."""
+        """Refuse an optimizer that steps and is not saved."""
 
         def on_step(optimizer: Optimizer, *_: object) -> None:
             if torch.compiler.is_compiling():
                 return
             if optimizer not in self._known:
                 self._on_unknown_step(optimizer, steps.batches)
-            elif self._group_counts.get(id(optimizer)) not in (None, len(optimizer.param_groups)):
-                del self._group_counts[id(optimizer)]
-                refuse(
-                    "the script has added a group to its optimizer, so the saved state would not fit at a restart. "
-                    "Make the optimizer with all groups, and hold back those that train later with "
-                    "requires_grad_(False). Or give each phase a Run and a folder"
-                )
 
         return register_optimizer_step_pre_hook(on_step)
 
@@ -142,8 +136,10 @@ class MissingState:
 def missing_among(updaters: Sequence[Updater], state: State) -> list[Updater]:
     """Return those whose state a restart would lose."""
     saved, schedulers = _ids_held_by(state), [each for each in updaters if isinstance(each, LRScheduler)]
-    lists = (each for outer in schedulers for each in vars(outer).values() if type(each) in (list, tuple))
-    saved |= {id(inner) for each in lists for inner in each}  # a scheduler that chains others saves them
+    outer = [*schedulers, *filter(is_scheduler, state.owners)]
+    saved |= {
+        id(inner) for each in outer for inner in with_inner(each) if inner is not each
+    }  # saved with the outer one
 
     def matters(each: Updater) -> bool:
         if isinstance(each, Optimizer):
@@ -184,7 +180,7 @@ def _is_stateless(optimizer: Optimizer) -> bool:
 
 
 def _text_of(updater: Updater) -> str:
-    return tree.as_text({type(updater).__name__: updater.state_dict()})
+    return tree.as_text({type(updater).__name__: plain_part(updater).state_dict()})
 
 
 def _refuse_missing(updater: Updater) -> None:

@@ -22,6 +22,9 @@ class _OptionalProgress(TypedDict, total=False):
     save_seconds: float  # from `Session`: how long the checkpoint before took, for the next launch to go by
     skips: SavedSkips  # from `Loops`
     trained_on: list[str]  # from `Run`: what the latest loops that have made a step took their batches from
+    groups: str  # from `Session`: the parameters of each of the optimizers' groups, if the training has changed those
+    unfrozen: list[int]  # from `Session`: the weights that train, and that DDP does not all-reduce
+    freezing: list[list[bytes]]  # from `Run`: the layers that the training has frozen or unfrozen
     lightning: dict[str, Any]
     transformers: dict[str, Any]
 

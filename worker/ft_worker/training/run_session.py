@@ -7,6 +7,7 @@ the script trains with, and refuses what could not be resumed exactly.
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 from torch.nn import Module
@@ -21,6 +22,7 @@ from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol import env_vars
 from ft_worker.protocol.client import how_to_resume_anyway, notice
 from ft_worker.state import rng
+from ft_worker.state.freezing import Freezing
 from ft_worker.state.serialize import fingerprint
 from ft_worker.state.state import State
 from ft_worker.training import carried_variables, folder_choice, resume
@@ -28,7 +30,7 @@ from ft_worker.training.dataset_check import DatasetCheck, fingerprint_of
 from ft_worker.training.heap_scan import HeapScanner
 from ft_worker.training.loop_checks import IteratorCheck, PersistentLoaders
 from ft_worker.training.loops import Position
-from ft_worker.training.missing_state import MissingState
+from ft_worker.training.missing_state import MissingState, refuse
 from ft_worker.training.progress import Progress
 from ft_worker.training.run_loops import RunLoops
 from ft_worker.training.save_markers import SaveMarkers
@@ -55,7 +57,7 @@ class RunSession(Session[RunLoops]):
         self._scanner, self._iterators = HeapScanner(state), IteratorCheck()
         # The state's fingerprint, and the progress, as the latest training loop of an epoch ended.
         self._at_loop_end: tuple[str, dict[str, object]] | None = None
-        self._saved_missing_state = ""
+        self._saved_missing_state = self._checked_groups = ""
         self._was_finished_by: str | None = None
         self._step_to_resume: int | None = None
         self._as_loaded = ""  # the state's fingerprint, if the code before the loops must leave it unchanged
@@ -72,6 +74,7 @@ class RunSession(Session[RunLoops]):
         loops, steps = self.loops, self.steps
         if loops.is_fast_forwarding:
             return None  # the attempt that first came this way has made this save
+        self._check_groups()
         self._coordinator.meet_to_save()
         loops.restore_postponed_rng()
         step, position, earlier = steps.total, loops.position, None
@@ -117,6 +120,7 @@ class RunSession(Session[RunLoops]):
         self._resources.callback(self.persistent_loaders.take_back_generators)
         self._missing = MissingState(self._state, self._given, found.missing, found.updaters)
         self._resources.callback(self._missing.watch_optimizers(self.steps).remove)
+        self._freezing = Freezing(self._state.owners)
         self._check_for_second_run()
         schedules = Schedules(self._state.optimizers, self._missing.schedulers)
         data = [fingerprint_of(each) for each in found.datasets]
@@ -145,6 +149,11 @@ class RunSession(Session[RunLoops]):
         super()._resume_from(progress, saved_ranks)
         if self._stays_finished():
             self.loops.skip_everything()
+
+    def _put_back_set_up(self, progress: dict[str, Any]) -> None:
+        super()._put_back_set_up(progress)
+        self._freezing.load_state_dict(progress.get("freezing", ()))
+        self._checked_groups = self.groups.as_text()
 
     def _after_loading(self) -> None:
         self._missing.load(self._saved_missing_state)
@@ -240,7 +249,16 @@ class RunSession(Session[RunLoops]):
         self._iterators.on_boundary(self.steps)
         self.persistent_loaders.take_back_generators(only_used=True)
         self._markers.confirm()
+        self._check_groups()
         super().on_boundary()
+
+    def _check_groups(self) -> None:
+        """With a new group, scripts often make a new scheduler too."""
+        if (groups := self.groups.as_text()) != self._checked_groups:
+            self._checked_groups = groups
+            if problem := self.groups.problem():
+                refuse(f"{problem}, so a restart could not find it. Make it before Run, a parameter in a model")
+            self._missing.refuse_late_objects(self._scanner.scan().missing)
 
     # Saving and finishing
 
@@ -252,10 +270,11 @@ class RunSession(Session[RunLoops]):
     def _progress(self, step: int, position: Position, finished_by: str | None = None) -> dict[str, object]:
         progress = super()._progress(step, position, finished_by)
         progress["data"], progress["unnamed"] = self._datasets.text, self._missing.as_text()
+        progress["freezing"] = self._freezing.state_dict()
         return progress
 
     def _fingerprint(self) -> str:
-        return fingerprint([self._state.values(), self._missing.state_dict()])
+        return fingerprint([self._state.values(), self._missing.state_dict(), self._freezing.state_dict()])
 
     def _is_normal_end(self, error: BaseException | None) -> bool:
         return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))

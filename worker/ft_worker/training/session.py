@@ -10,9 +10,9 @@ import contextlib
 import functools
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from torch.nn.parallel import DistributedDataParallel
 
@@ -27,12 +27,13 @@ from ft_worker.monitor.sections import own_timeout
 from ft_worker.protocol import client, env_vars, exit_codes
 from ft_worker.protocol.client import notice_inexact, print_line
 from ft_worker.state import restore, rng
+from ft_worker.state.groups import Groups
 from ft_worker.state.placement import Replicas
 from ft_worker.state.serialize import fingerprint
 from ft_worker.state.state import State
 from ft_worker.training import exits, resume
 from ft_worker.training.coordinator import Coordinator, StopSignals
-from ft_worker.training.ddp import BucketOrder, replicated_parameters
+from ft_worker.training.ddp import BucketOrder, Unreduced, replicated_parameters
 from ft_worker.training.loops import Loops, Position
 from ft_worker.training.losses import Losses
 from ft_worker.training.progress import Progress, upgrade
@@ -167,6 +168,9 @@ class Session(abc.ABC, Generic[LoopsT]):
         replicas = Replicas(replicated_parameters(self._state, ddp_modules), self._state.optimizers)
         self._saver = StateSaver(self._checkpoints, self._state, replicas, self._schedule.retention)
         self._resources.callback(self._saver.close)
+        self._unreduced = Unreduced(ddp_modules)
+        self.groups = Groups(self._state, self.check.schedules.schedulers, lambda: self.loops.is_resuming)
+        self._resources.callback(self.groups.close)
         resumed, seconds_since_save = self._load(), 0.0
         if resumed.source is not None and resumed.progress is not None:
             self._source, progress = resumed.source, upgrade(resumed.progress)
@@ -185,7 +189,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._has_begun = True
 
     def _load(self, is_wanted: resume.IsWanted | None = None) -> resume.ResumeResult:
-        saver, verify = self._saver, self.check.verify
+        saver, verify = self._saver, self._before_loading
         return resume.resume(
             self._peers,
             self._checkpoints,
@@ -197,6 +201,14 @@ class Session(abc.ABC, Generic[LoopsT]):
             self._fit_name,
         )
 
+    def _before_loading(self, progress: dict[str, Any]) -> None:
+        self.check.verify(progress)
+        self._put_back_set_up(progress)
+
+    def _put_back_set_up(self, progress: dict[str, Any]) -> None:
+        """Make the script's objects such that their state fits."""
+        self.groups.load(progress.get("groups", ""))
+
     def _after_loading(self) -> None:
         self.check.after_loading()
 
@@ -204,6 +216,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         """The script's state has been loaded. Put back all that is saved beside it."""
         self._after_loading()
         self.check.report_changes()
+        self._note_unfrozen(progress.get("unfrozen", ()))
         self.steps.finished, self._was_final = progress["step"], progress["is_final"]
         for optimizer in self._state.optimizers if progress["step"] else ():
             torch_private.mark_as_stepped(optimizer)
@@ -236,6 +249,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._source = None
         self.losses.end_step(step)
         saver.time_step()
+        self._note_unfrozen()
         for each in self._bucket_orders:
             each.count_step()
         if self._peers.rank == 0 and self._schedule.is_due_by_clock():
@@ -270,7 +284,7 @@ class Session(abc.ABC, Generic[LoopsT]):
 
     def _load_again(self, source: restore.Source) -> None:
         with self._section("resume"):
-            restore.restore(source, self._peers.rank, self._peers.size, self._state)
+            restore.restore(source, self._peers.rank, self._peers.size, self._state, self._put_back_set_up)
             self._after_loading()
             self._peers.broadcast(None)
 
@@ -280,6 +294,15 @@ class Session(abc.ABC, Generic[LoopsT]):
         """Return once all ranks are here, unless one has asked for a rollback whose boundary is still to come."""
         if asked := self._peers.decide(self._coordinator.rollback, earliest):
             self.roll_back(asked)
+
+    def _note_unfrozen(self, saved: Sequence[int] = ()) -> None:
+        if parameters := self._unreduced.newly_unfrozen(saved):
+            self._saver.forget_replicas(parameters)
+            if self._peers.rank == 0:
+                client.notice(
+                    "the script has unfrozen weights that were frozen as DDP was made. DDP does not all-reduce their "
+                    "gradients, so they differ between ranks, and each rank's copy is saved."
+                )
 
     def _must_save_again(self, step: int, position: Position) -> bool:
         return False
@@ -291,6 +314,8 @@ class Session(abc.ABC, Generic[LoopsT]):
             "monitor": self.monitor.state_dict(),
             "buckets": [each.state_dict() for each in self._bucket_orders],
             "identity": self.check.text,
+            "groups": self.groups.as_text(),
+            "unfrozen": self._unreduced.unfrozen,
             "finished_by": finished_by,
             "is_final": self._is_finishing,
             "saved_at": self._schedule.saved_at,
@@ -311,6 +336,7 @@ class Session(abc.ABC, Generic[LoopsT]):
     ) -> None:
         """Begin a checkpoint. `is_named` says that the script is told its path."""
         self._meet_before_save()
+        self._note_unfrozen()
         are_alike = self._saver.compare_replicas()  # before the section, so a rank that never comes is not excused
         with self._section("checkpoint"):
             labels = self._schedule.labels_for(step, metric) | {"is_named": is_named}

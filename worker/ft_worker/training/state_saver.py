@@ -137,6 +137,10 @@ class StateSaver:
         interval = self._interval_for(self._size) if self._snapshots.is_shared else SnapshotInterval()
         return interval if interval != self.interval else None
 
+    def forget_replicas(self, parameters: list[torch.Tensor]) -> None:
+        self._replicas.forget(parameters)
+        self._snapshots.forget_layouts()
+
     def compare_replicas(self) -> list[bool]:
         """Return, once all ranks are here, whether their parameters are alike, and whether their optimizer state is."""
         if self._peers.size == 1:

@@ -205,7 +205,10 @@ class LightningDriver(Driver[LightningLoops]):
         self._is_loading = False
 
     def _loops_if_resumable(self) -> LightningLoops | None:
+        problem = self._session.problem_with_groups()
         if self._session.loops and self._trainer.optimizers != self._optimizers:
-            problem = f"the script has replaced its optimizers by step {self._trainer.global_step}"
-            self._session.give_up(f"{problem}. Nothing is saved from here on, and a resume goes back.")
+            problem = "the script has replaced its optimizers"
+        if problem:
+            step = self._trainer.global_step
+            self._session.give_up(f"{problem} by step {step}. Nothing is saved from here on, and a resume goes back.")
         return self._session.loops

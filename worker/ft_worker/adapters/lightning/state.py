@@ -128,7 +128,6 @@ class _TrainerParts(Stateful):
         module, self._package = trainer.lightning_module, private.package_of(trainer)
         self._modes = Modes(module)
         self._metrics, self._hooks = private.metrics_in(module), _CheckpointHooks(trainer)
-        self._groups: tuple[list[list[int]], str] = [], ""
 
     def state_dict(self) -> Any:
         capture = self._filter.capture
@@ -143,7 +142,6 @@ class _TrainerParts(Stateful):
             "attributes": self._attributes.state_dict(),
             "logged": private.logged(self.owner),
             **self._modes.state_dict(),
-            "groups": self._members_of_groups(),
         }
 
     def load_state_dict(self, state: Any) -> None:
@@ -161,7 +159,8 @@ class _TrainerParts(Stateful):
             private.set_metric_state(metric, self._filter.restore(get_state, state["metrics"][name], name))
         private.set_logged(self.owner, state["logged"])
         self._modes.load_state_dict(state)
-        for optimizer, groups in zip(private.real_optimizers(self.owner), tree.from_text(state["groups"]), strict=True):
+        older = tree.from_text(state.get("groups", "[]"))
+        for optimizer, groups in zip(private.real_optimizers(self.owner), older, strict=False):
             self._regroup(optimizer, groups)
 
     def _stateful(self) -> dict[str, Any]:
@@ -174,16 +173,8 @@ class _TrainerParts(Stateful):
         kind = self._package.callbacks.ModelCheckpoint
         return {each.state_key: each for each in self.owner.callbacks if isinstance(each, kind)}
 
-    def _members_of_groups(self) -> str:
-        optimizers = [[group["params"] for group in each.param_groups] for each in private.real_optimizers(self.owner)]
-        if (sizes := [list(map(len, each)) for each in optimizers]) != self._groups[0] or not self._groups[1]:
-            places = {id(each): place for place, each in enumerate(self._modes.parameters)}
-            members = [[[places.get(id(each)) for each in group] for group in groups] for groups in optimizers]
-            self._groups = sizes, tree.as_text(members)
-        return self._groups[1]
-
     def _regroup(self, optimizer: torch.optim.Optimizer, groups: list[list[Any]]) -> None:
-        """Fine-tuning adds groups as it goes, and an optimizer loads only the state of the groups that it has."""
+        """Older releases saved here the groups that fine-tuning had added."""
         if len(groups) != len(optimizer.param_groups) and not any(None in each for each in groups):
             first, parameters = optimizer.param_groups[0], self._modes.parameters
             optimizer.param_groups[:] = [first | {"params": [parameters[at] for at in each]} for each in groups]

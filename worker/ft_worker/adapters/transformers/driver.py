@@ -209,17 +209,16 @@ class TrainerDriver(Driver[TrainerLoops]):
 
     def _structure_now(self) -> list[object]:
         trainer, optimizer = self._trainer, unwrapped(self._trainer.optimizer)
-        sizes = [len(each["params"]) for each in optimizer.param_groups]
-        return [id(trainer.model), id(optimizer), id(trainer.lr_scheduler), sizes]
+        return [id(trainer.model), id(optimizer), id(trainer.lr_scheduler)]
 
     def _is_still_resumable(self) -> bool:
         """Give the session up if a restarted script could not load the state as it is now."""
         if self._session.loops is None:
             return False
-        problem = ""
+        problem = self._session.problem_with_groups()
         if self._structure_now() != self._structure:
             problem = "the script has changed its model, optimizer or scheduler"
-        elif not self._has_checked_state:  # an optimizer makes its state in its first step
+        elif not problem and not self._has_checked_state:  # an optimizer makes its state in its first step
             self._has_checked_state = True
             try:
                 self._state.live_tensors()
