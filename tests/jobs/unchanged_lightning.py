@@ -1,6 +1,7 @@
 """A Lightning script that runs on 1.6 and later, and knows nothing of the launcher.
 
 Its argument is JSON: "faults" has a signal's name by rank and step, and "arguments" are for the `Trainer`.
+A "bad_sample" holds NaN, and with "saves" Lightning saves in each step.
 """
 
 import importlib
@@ -49,8 +50,11 @@ class Model(pl.LightningModule):
 if __name__ == "__main__":
     pl.seed_everything(1)
     model, data = Model(Sizes()), TensorDataset(torch.randn(64, 4), torch.randn(64, 1))
+    data.tensors[0][SETTINGS.get("bad_sample", [])] = torch.nan
     usual = {"max_epochs": 3, "accumulate_grad_batches": 2, "enable_progress_bar": False, "limit_val_batches": 2}
     usual |= {"accelerator": "cpu", "devices": 2, "strategy": "ddp"}
+    if SETTINGS.get("saves"):
+        usual["callbacks"] = [pl.callbacks.ModelCheckpoint(every_n_train_steps=1)]
     trainer = pl.Trainer(**usual | SETTINGS.get("arguments", {}), logger=pl.loggers.CSVLogger("out"))
     trainer.fit(model, DataLoader(data, 2, shuffle=True), DataLoader(data, 2))
     note_end(model, trainer.global_step, rates=[each.param_groups[0]["lr"] for each in trainer.optimizers])

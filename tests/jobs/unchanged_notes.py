@@ -24,4 +24,5 @@ def note_step(step, settings):
 
 def note_end(model, step, **more):
     weights = hashlib.sha256(b"".join(each.numpy().tobytes() for each in model.state_dict().values())).hexdigest()
-    _note(kind="done", step=step, weights=weights, **more)
+    is_finite = all(each.isfinite().all() for each in model.parameters())
+    _note(kind="done", step=step, weights=weights, is_finite=is_finite, **more)

@@ -26,3 +26,14 @@ class DiskError(OSError):
 
     def __str__(self) -> str:
         return f"the disk keeps failing on {self.filename}: {self.strerror}"
+
+
+class NonFiniteState(FloatingPointError):
+    """The weights, the optimizer's state or an average of the weights hold NaN or an infinity."""
+
+    def __init__(self, step: int, problem: str) -> None:
+        super().__init__(step, problem)
+        self.step, self.problem = step, problem
+
+    def __str__(self) -> str:
+        return f"the state of step {self.step} is not finite: {self.problem}"

@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
@@ -143,6 +144,42 @@ def has_live_workers(loader: Any) -> bool:
 def iterator_progress(iterator: Any) -> tuple[Any, int]:
     """Return the sampler or batch sampler of a DataLoader's iterator, and how many batches that has given."""
     return getattr(iterator, "_index_sampler", None), getattr(iterator, "_num_yielded", 0)
+
+
+@contextlib.contextmanager
+def watching_loaders(on_fetch: Callable[[object, object, object], None]) -> Iterator[None]:
+    """Call back with an iterator, the sampler's indices and the batch, at each fetch from any DataLoader.
+
+    The indices are None where they are not known, and both are at the fetch that ends a pass.
+    """
+    kind: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+    next_index, next_batch = kind._next_index, kind.__next__
+
+    def note_index(iterator: Any) -> object:
+        vars(iterator).setdefault("_ft_drawn", deque(maxlen=4096)).append(drawn := next_index(iterator))
+        return drawn
+
+    def note_batch(iterator: Any) -> object:
+        batch = indices = None
+        try:
+            batch, drawn = next_batch(iterator), vars(iterator).get("_ft_drawn", ())
+            prefetched = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
+            if len(drawn) > prefetched and getattr(iterator, "_in_order", True):
+                indices = drawn[-1 - prefetched]
+            return batch
+        finally:
+            on_fetch(iterator, indices, batch)
+
+    kind._next_index, kind.__next__ = note_index, note_batch
+    try:
+        yield
+    finally:
+        kind._next_index, kind.__next__ = next_index, next_batch
+
+
+def has_compiled() -> bool:
+    """Say whether the script has called `torch.compile`, whose code is compiled again when a module gains a hook."""
+    return any(getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {}).values())
 
 
 def end_workers(loader: Any) -> None:

@@ -108,6 +108,9 @@ class Settings:
     """Silence after which [a node is lost](nodes.md#when-nodes-come-and-go)."""
     max_node_faults: _CountOrNever = 3
     """A spare replaces a node whose ranks have caused this many faults. 0 turns that off."""
+    max_skips: Annotated[int, values.integer(0), "COUNT"] = 0
+    """How many times a training may [skip a step's batches](divergence.md#skip-a-bad-batch) that make its state
+    non-finite in the replay too. After that the job exits with 93."""
     resume_anyway: _Switch = False
     """Resumes from an earlier launch's state even if it comes from a different training."""
     seed: Annotated[int | None, values.integer(0, 2**63), "NUMBER"] = None

@@ -120,6 +120,9 @@ def describe(event: Event) -> tuple[int, str]:
             return WARNING, f"{describe_rollback(event.from_step, event.to_step, event.skip, event.detail)}."
         case schema.Skipped(rank=0):
             return INFO, describe_skip(event.step, event.count, event.epoch, event.batch)
+        case schema.PassingFault():
+            blame = f" It counts against node {event.node}, which has rank {event.rank}." * (event.rank is not None)
+            return WARNING, CONSOLE_LINES["passing_fault"].format(step=event.step) + blame
         case schema.TimeLimit():
             return INFO, f"Slurm job {event.job} has {event.seconds_left:.0f} s left: stopping, as on SIGUSR1."
         case schema.Requeue(is_requeued=False):

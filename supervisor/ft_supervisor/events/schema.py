@@ -218,6 +218,22 @@ class RolledBack(Event, tag="rolled_back"):
     rank: int | None  # that has caused it, if that is known
 
 
+class PassingFault(Event, tag="passing_fault"):
+    """After a rollback, [the replay](divergence.md#nan-and-infinity) has not shown the fault again."""
+
+    step: Count
+    rank: int | None  # that had it before the all-reduce, if that is known. The fault counts against its node
+
+
+class BadStep(Event, tag="bad_step"):
+    """A step has made the state non-finite in [the replay](divergence.md#nan-and-infinity) too."""
+
+    step: Count
+    rank: int | None  # the first that had a bad tensor before the all-reduce
+    tensor: str  # in words. Empty if no rank had one
+    samples: list[int]  # indices in the dataset: of that rank's samples that hold NaN, or else of all in its step
+
+
 class Injected(Event, tag="injected"):
     """A fault is about to be caused on purpose."""
 

@@ -217,6 +217,14 @@ class Attempt:
             case "rolled_back":
                 node.log.emit(schema.RolledBack(*(rollback := Rollback(*message["rollback"]))))
                 node.rdzv.request_restart(is_forced=True, rollback=rollback)
+            case "passing_fault":
+                node.log.emit(schema.PassingFault(message["step"], message["culprit"]))
+                if message["culprit"] is not None:
+                    node.rdzv.count_fault(node.spec.settings.max_node_faults)
+            case "bad_step":
+                node.log.emit(
+                    schema.BadStep(message["step"], message["culprit"], message["tensor"], message["samples"])
+                )
             case "save_failed":
                 node.log.emit(schema.SaveFailed(message["step"], message["text"]))
             case "losses":

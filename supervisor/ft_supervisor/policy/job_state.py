@@ -142,6 +142,8 @@ class JobState:
                 self.stop = update
             case updates.CordonNode() if self.group_rank_of(update.node) is not None:
                 self.cordoned.add(update.node)
+            case updates.CountFault() if self.group_rank_of(update.node) is not None:
+                self.fault_counts[update.node] += 1
             case updates.DrainNode(node, reason, is_unhealthy) if not self.is_obsolete(update):
                 self.drains[node] = Drain(self.nodes[node], reason, is_unhealthy, self.position)
                 self._finish_drains()

@@ -75,6 +75,12 @@ class CordonNode(Struct, frozen=True, tag="GiveWay"):
     reason: str
 
 
+class CountFault(Struct, frozen=True, tag="CountFault"):
+    """Counts a fault against a member, whose ranks go on."""
+
+    node: str
+
+
 class DrainNode(Struct, frozen=True, tag="Drain"):
     """Takes a node out of the job at the next step boundary. It has no effect if the job cannot do without the node."""
 
@@ -172,7 +178,7 @@ class JobEnd(Struct, frozen=True, tag="End"):
 
 
 RoundResult = KeepRunning | CollectEvidence | AttemptResult | Assignment | JobEnd
-_Request = LeaveJob | StopJob | CordonNode | DrainNode | RestartAttempt | RequestAnalysis | Broadcast
+_Request = LeaveJob | StopJob | CordonNode | CountFault | DrainNode | RestartAttempt | RequestAnalysis | Broadcast
 Update = CreateJob | AdmitNodes | RemoveNodes | _Request | RoundResult
 
 

@@ -106,6 +106,7 @@ def _startup(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     common = {env_vars.FEATURES: " ".join(features), env_vars.RUN_FOLDER: spec.run_folder}
     common |= {env_vars.GOES_ON: "1"} if spec.asks_to_resume else {}
     common |= {env_vars.RESUME_ANYWAY: "1"} if spec.settings.resume_anyway else {}
+    common |= {env_vars.MAX_SKIPS: str(spec.settings.max_skips)} if spec.settings.max_skips else {}
     common |= {env_vars.HAS_FAULTS: "1"} if has_faults else {}
     return common | {"PYTHONPATH": path}
 

@@ -14,6 +14,7 @@ from ft_supervisor.policy import updates
 from ft_supervisor.policy.job_state import LEAVING_SIGNALS, JobState
 from ft_supervisor.policy.updates import LogEntry, NodeDesc
 from ft_supervisor.processes.loop import Loop
+from ft_supervisor.text import count
 from ft_worker.protocol.messages import Rollback
 
 Answer = TypeVar("Answer")
@@ -105,6 +106,13 @@ class RendezvousHandler:
     def cordon(self, reason: str) -> None:
         """Have a spare replace this node at a step boundary, as soon as there is one."""
         self._submit(updates.CordonNode(self.this_node.id, reason))
+
+    def count_fault(self, limit: int) -> None:
+        """Count a fault that has ended no attempt against this node. At `limit`, if that is above 0, cordon it."""
+        faults = self.job_state.fault_counts[self.this_node.id] + 1
+        self._submit(updates.CountFault(self.this_node.id))
+        if 0 < limit <= faults and not self.is_single_node:
+            self.cordon(f"its ranks have caused {count(faults, 'fault')}")
 
     def drain(self, node: str, reason: str, is_unhealthy: bool = False) -> None:
         """Have the job go on without that node from the next step boundary, if it can."""

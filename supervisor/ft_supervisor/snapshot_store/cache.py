@@ -57,7 +57,6 @@ class SnapshotCache:
         self.name = hashlib.sha256(lock.secret).hexdigest()[:32]  # the same on all nodes that share the folder
         self.claims = frozenset[tuple[int, int]]()  # the attempt and rank of each `Run` that has not finished
         self.was_removed = False  # the folder or its lock, since the last claim
-        self.diverged: dict[int, bool] = {}  # the attempts whose state was not finite, and whether a rank raised that
         self._own, self._former = _BufferSet(), list[_BufferSet]()
         self._mirrored: dict[tuple[int, int, int], tuple[int, bytes]] = {}  # by attempt, rank and slot, with world size
         self._mutex = threading.Lock()

@@ -133,10 +133,6 @@ class SnapshotService:
         elif message["kind"] == "confirm_lock":
             connection = request.keep_connection()
             self._rdzv.when_lease_valid(lambda: _reply_in_background(connection, lambda: _confirm_lock(cache)))
-        elif message["kind"] == "diverged":
-            was_raised = cache.diverged.get(message["in_attempt"], False)
-            cache.diverged[message["in_attempt"]] = was_raised or message["is_raised"]
-            request.send_reply(messages.DivergedReply(count=len(cache.diverged), was_raised=was_raised))
         elif message["kind"] == "release_buffers":
             cache.release()
             cache.claims = frozenset()

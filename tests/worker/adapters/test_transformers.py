@@ -449,7 +449,7 @@ def test_trainers_own_checkpoint_is_not_rotated_away_for_a_diverged_one(hf, tmp_
             if state.global_step == 3:
                 model.transformer.ln_f.bias.data[0] = torch.nan
 
-    with pytest.raises(CheckpointError, match="is not finite"):
+    with pytest.raises(FloatingPointError, match="is not finite"):
         attempt(hf, tmp_path / "own", callbacks=[Spoiler()], save_strategy="steps", save_steps=2, save_total_limit=1)
     assert os.listdir(tmp_path / "own") == ["checkpoint-2"]
 

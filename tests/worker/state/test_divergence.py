@@ -1,5 +1,6 @@
 """Weights or optimizer state that are not finite are found, and never saved or restored."""
 
+import contextlib
 import math
 from types import SimpleNamespace
 
@@ -70,8 +71,12 @@ def test_with_no_launcher_a_divergence_is_an_error_and_displaces_nothing(tmp_pat
         if step >= at:
             tensors[key.rpartition(".")[2]].view(-1)[1] = value
 
-    with pytest.raises(ft.CheckpointError, match="is not finite" + f": '{key}'" * (at == 7)):
+    with pytest.raises(FloatingPointError, match="is not finite"):
         train(tmp_path, 7, spoil)
+    with pytest.raises(ft.CheckpointError, match=f"step {at} makes the state non-finite again.* '{key}' holds"):
+        for _ in range(2):  # if it was found late, the first replay shows its step
+            with contextlib.suppress(FloatingPointError):
+                train(tmp_path, 7, spoil)
     assert steps_in(tmp_path) == {1: [], 5: [2, 4], 7: [4, 6]}[at]
 
 
@@ -82,11 +87,25 @@ def test_a_divergence_is_found_in_weights_that_are_wrapped_or_updated_by_hand_or
     states = {"wrapped": {"app": wrapper}, "by hand": {"weights": dict(model.named_parameters())}}
     model.bias.data[0] = math.nan if how == "loaded" else 0
     run = ft.Run(tmp_path, states.get(how, {"model": model, "optimizer": optimizer}))
-    with pytest.raises(ft.CheckpointError, match="is not finite"), run:
+    with pytest.raises(FloatingPointError, match="is not finite"), run:
         for _ in run.steps(1):
             model.bias.grad = model.bias.detach() * math.nan
             optimizer.step()
     assert steps_in(tmp_path) == []
+
+
+@pytest.mark.parametrize("kind", ["list", "state_dict", "module", "metric"])
+def test_an_average_of_the_weights_counts_as_state_and_a_metric_of_a_weights_shape_does_not(tmp_path, kind):
+    optimizer = torch.optim.SGD((model := nn.Linear(4, 3)).parameters())
+    average = torch.optim.swa_utils.AveragedModel(model)
+    tensors = [each.data for each in average.parameters()]
+    part = {"list": {"shadow": tensors}, "state_dict": {"ema": average.state_dict()}, "metric": {"recall": tensors[1]}}
+    run = ft.Run(tmp_path, {"model": model, "optimizer": optimizer, "other": part.get(kind, average)})
+    with contextlib.suppress(FloatingPointError), run:
+        for _ in run.steps(1):
+            optimizer.step()
+            tensors[1][0] = math.nan
+    assert steps_in(tmp_path) == [1] * (kind == "metric")
 
 
 @pytest.mark.slow
@@ -100,7 +119,7 @@ def test_lightnings_own_checkpoint_is_not_replaced_by_a_diverged_one(tmp_path):
 
     own = callbacks.ModelCheckpoint(tmp_path / "own")
     trainer = make_trainer(tmp_path, [own, ft.LightningCallback(tmp_path / "state")], enable_checkpointing=True)
-    with pytest.raises(ft.CheckpointError, match="is not finite"):
+    with pytest.raises(FloatingPointError, match="is not finite"):
         trainer.fit(Diverges())
     assert [each.name for each in (tmp_path / "own").iterdir()] == ["epoch=0-step=4.ckpt"]
 
@@ -111,6 +130,7 @@ def test_a_diverged_checkpoint_of_format_2_is_set_aside(tmp_path, monkeypatch, c
             model.bias.data[0] = math.nan if step >= spoiled_from else 0
 
         with monkeypatch.context() as patch:
+            patch.setattr(divergence.LiveWeights, "find_non_finite", lambda _: "")
             patch.setattr(RankSnapshot, "find_non_finite", lambda _: "")
             train(path := tmp_path / str(spoiled_from), 8, spoil, keep=3)
         for each in folder.entries(path):

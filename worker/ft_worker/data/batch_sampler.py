@@ -69,10 +69,7 @@ class SeededBatchSampler:
 
     def samples(self, done: int) -> list[int]:
         """Return the indices of a recent batch, counted from 1, if they are whole numbers."""
-        indices: Any = self._recent.get(done, (None, None))[0]
-        with contextlib.suppress(TypeError):
-            return list(map(operator.index, indices if isinstance(indices, Iterable) else [indices]))
-        return []
+        return indices_of(self._recent.get(done, (None, None))[0])
 
     def seek(self, done: int, skip: int, cursor: Cursor, rewind: Callable[[], None]) -> bool:
         """Go on after batch `done`, which is `skip` batches into the pass. Return whether it was the same batch again.
@@ -116,6 +113,14 @@ class SeededBatchSampler:
         return copy.deepcopy(self._stateful.state_dict()) if self._stateful is not None else None
 
 
+def indices_of(drawn: object) -> list[int]:
+    """Return the dataset's indices in what a loader has drawn from its sampler, if they are whole numbers."""
+    indices: Any = drawn.indices if isinstance(drawn, _Seeded) else drawn
+    with contextlib.suppress(TypeError):
+        return list(map(operator.index, indices if isinstance(indices, Iterable) else [indices]))
+    return []
+
+
 def _digest(indices: object) -> int | None:
     is_plain = type(indices) is int or (type(indices) is list and all(type(each) is int for each in indices[:1]))
     return zlib.crc32(repr(indices).encode()) if is_plain else None
@@ -125,10 +130,10 @@ class _Seeded:
     """A worker unpickles this just before it loads the batch, and gets the indices."""
 
     def __init__(self, seed: str, indices: object) -> None:
-        self._arguments = seed, indices
+        self._seed, self.indices = seed, indices
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _seed_worker, self._arguments
+        return _seed_worker, (self._seed, self.indices)
 
 
 def _seed_worker(name: str, indices: object) -> object:

@@ -18,6 +18,7 @@ CONSOLE_LINES = {
     "resumed": "resumed from step {step} ({origin}).",
     "saved": "saved step {step} to {path} in {seconds:.2f} s.",
     "save_failed": "{text}",
+    "passing_fault": "step {step} has gone well in the replay, so the fault was passing.",
     "warning": "{text}",
     "notice": "{text}",
 }
@@ -52,8 +53,6 @@ def request(message: m.Propose) -> tuple[m.ProposeReply, list[int]]: ...
 def request(message: m.LockFolder) -> tuple[m.LockReply, list[int]]: ...
 @overload
 def request(message: m.GetSnapshotSettings) -> tuple[m.SnapshotSettings, list[int]]: ...
-@overload
-def request(message: m.Diverged) -> tuple[m.DivergedReply, list[int]]: ...
 @overload
 def request(message: m.ListSnapshots) -> tuple[m.ListSnapshotsReply, list[int]]: ...
 @overload

@@ -13,6 +13,7 @@ LOCAL_RANK = "FT_SUPERVISOR_LOCAL_RANK"
 GOES_ON = "FT_SUPERVISOR_GOES_ON"
 SEED = "FT_SUPERVISOR_SEED"
 RESUME_ANYWAY = "FT_RESUME_ANYWAY"  # under another launcher, users set it themselves
+MAX_SKIPS = "FT_SUPERVISOR_MAX_SKIPS"
 HAS_FAULTS = "FT_SUPERVISOR_HAS_FAULTS"  # a rank must wait for its injected faults before it starts
 DRILL_FOLDER = "FT_DRILL_FOLDER"  # from `ftctl drill`, through the launcher
 ADAPTERS = ("hydra", "lightning", "nvidia", "spawn", "transformers", "wandb")
@@ -52,3 +53,7 @@ def resumes_anyway() -> bool:
 def seed() -> int | None:
     """Return the value of `--ft-seed` with which the global generators would begin as they did in this attempt."""
     return int(os.environ[SEED]) if SEED in os.environ else None
+
+
+def max_skips() -> int:
+    return int(os.environ.get(MAX_SKIPS, 0))

@@ -140,6 +140,20 @@ class RolledBack(TypedDict):  # it is in the folder's file, and the ranks wait t
     rollback: Rollback  # it arrives as a list of its fields
 
 
+class PassingFault(TypedDict):  # from the culprit, if there is one: a replay has not shown the fault again
+    kind: Literal["passing_fault"]
+    step: int
+    culprit: int | None
+
+
+class BadStep(TypedDict):  # a replay has made the state non-finite again
+    kind: Literal["bad_step"]
+    step: int
+    culprit: int | None
+    tensor: str
+    samples: list[int]
+
+
 class Saving(TypedDict):  # from each rank, as its part of a checkpoint begins, makes progress and ends
     kind: Literal["saving"]
     state: Literal["writing", "saved", "ended"]
@@ -282,17 +296,6 @@ class OpenBuffers(_AboutFolder):
 
 class ReleaseBuffers(_AboutFolder):
     kind: Literal["release_buffers"]
-
-
-class Diverged(_AboutFolder):
-    kind: Literal["diverged"]
-    in_attempt: int
-    is_raised: bool
-
-
-class DivergedReply(TypedDict):
-    count: int  # of the attempts that have diverged
-    was_raised: bool
 
 
 class RegisterRanks(_AboutFolder):  # the reply has an eventfd, which wakes the mirror to the next node
@@ -462,17 +465,17 @@ class ProbeFailed(TypedDict):  # the probe's last message
     reason: str
 
 
-Report = Began | Resumed | Saved | SaveFailed | Text  # what the user is told
+Report = Began | Resumed | Saved | SaveFailed | PassingFault | Text  # what the user is told
 SaveMessage = Saving | Duration | AdviseOnSave
 StartupMessage = SourceList | CheckSource | NameProcess | Propose
 BufferMessage = OpenBuffers | ReleaseBuffers | RegisterRanks | ListSnapshots | FetchSnapshot | PruneSnapshots
-FolderMessage = LockFolder | GetSnapshotSettings | Diverged | AwaitCompiled | BufferMessage
+FolderMessage = LockFolder | GetSnapshotSettings | AwaitCompiled | BufferMessage
 ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | StopJob | GiveUp | FaultDue
 SetupMessage = SetupForked | SetupRepeated
-TrainingMessage = Losses | RolledBack | Skipped
+TrainingMessage = Losses | RolledBack | BadStep | Skipped
 # All that the launcher receives.
 RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | SetupMessage | FolderMessage | TrainingMessage
-FolderReply = LockReply | SnapshotSettings | DivergedReply | ListSnapshotsReply | FetchSnapshotReply
+FolderReply = LockReply | SnapshotSettings | ListSnapshotsReply | FetchSnapshotReply
 Reply = MonitorSettings | FaultDueReply | SaveAdvice | CheckSourceReply | NameProcessReply | ProposeReply | FolderReply
 ToProbe = ProbeCommand | TakeSample | Inject
 FromProbe = ProbeSample | StartTimed | ProbeFailed

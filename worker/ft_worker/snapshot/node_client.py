@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ft_worker.distributed import Peers
 from ft_worker.protocol import client
-from ft_worker.protocol.messages import DivergedReply, FetchSnapshot
+from ft_worker.protocol.messages import FetchSnapshot
 
 
 class NodeClient:
@@ -64,15 +64,6 @@ class NodeClient:
     def release(self) -> None:
         if self.index == 0:
             client.send({"kind": "release_buffers", "folder": self._folder})
-
-    def report_divergence(self, attempt: int, *, is_raised: bool = False) -> DivergedReply:
-        """Note that an attempt's state is not finite, and with `is_raised` that the script gets an error for it."""
-        if not client.is_supervised():
-            return {"count": 0, "was_raised": False}
-        reply, _ = client.request(
-            {"kind": "diverged", "folder": self._folder, "in_attempt": attempt, "is_raised": is_raised}
-        )
-        return reply
 
     def wake_mirror(self) -> None:
         if self._mirror_fd is not None:

@@ -1,28 +1,25 @@
-"""Finds NaN and infinity in weights and optimizer state. A job that has them goes back once, and then gives up.
+"""Finds NaN and infinity in weights and optimizer state, and NaN in an average of the weights.
 
 Buffers and all other state may hold either. So may a *mask*: a weight that had them before training began.
 """
 
 import json
 import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
-from ft_worker import active_session, torch_private
+from ft_worker import torch_private
 from ft_worker.distributed import Peers
-from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
-from ft_worker.state.state import State
+from ft_worker.state.packing import pack
+from ft_worker.state.state import State, describe
+from ft_worker.state.weight_sample import WeightSample
 
 FINITE, INFINITE, NAN = range(3)  # a tensor's *level*: how far it is from finite
-
-_ADVICE = (
-    "The checkpoints are as they were, and none holds that state. Look for the cause, such as a bad sample or too high "
-    "a learning rate. A mask must be a buffer, or be set before the first step. To let a search go on past a fit that "
-    "diverges under Lightning or Trainer, pass --ft-adapters none"
-)
+_Shape = tuple[int, ...]
 
 
 class FiniteLimits(NamedTuple):
@@ -46,13 +43,20 @@ class FiniteLimits(NamedTuple):
         return cls(levels, list(masks), unshared)
 
     def for_outline(self, outline: object) -> dict[str, int]:
-        """Return the highest level for each tensor that is to be checked, the optimizers' state included."""
-        masks = set(self.masks)
-        specs = tree.specs_in(outline) if masks else []
-        shapes = {tuple(spec["shape"]): self.levels[spec["key"]] for spec in specs if spec["key"] in masks}
+        """Return the highest level for each tensor that is to be checked, with optimizer state and averages."""
+        masks, shapes = set(self.masks), dict[_Shape, int]()
+        models, others = defaultdict[str, Counter[_Shape]](Counter), []
+        for name, part in tree.items_in(outline).items():
+            if "param_groups" in tree.items_in(part):
+                continue
+            if not (weights := [each for each in tree.specs_in(part) if each["key"] in self.levels]):
+                others.append(part)
+            shapes |= {_shape_of(each): self.levels[each["key"]] for each in weights if each["key"] in masks}
+            models[name].update(_shape_of(each) for each in weights if self.levels[each["key"]] == FINITE)
         shapes.setdefault((), INFINITE)  # such as the lowest loss so far
-        moments = {spec["key"]: shapes.get(tuple(spec["shape"]), FINITE) for spec in _optimizer_state_in(outline)}
-        return moments | self.levels
+        moments = {each["key"]: shapes.get(_shape_of(each), FINITE) for each in _optimizer_state_in(outline)}
+        copies = (each for model in models.values() if model for part in others for each in _copies_in(part, model))
+        return {each["key"]: max(shapes.get(_shape_of(each), 0), INFINITE) for each in copies} | moments | self.levels
 
 
 class LiveWeights:
@@ -60,17 +64,20 @@ class LiveWeights:
 
     def __init__(self, state: State, shared: Collection[int], is_resumed: bool) -> None:
         """`shared` has the ids of the parameters that DDP keeps the same on all ranks."""
-        self._state, self._shared = state, shared
+        self._state, self._shared, self.sample = state, shared, WeightSample()
         self._set_masks(masks_in(state))
         self._is_untrained = not is_resumed and bool(state.optimizers)
-        self._is_agreed = not state.is_gathered
+        self._is_agreed, self._has_passed_boundary = not state.is_gathered, False
         optimizers = state.optimizers if self._is_untrained else []
         self._hooks = [each.register_step_pre_hook(self._before_step) for each in optimizers]
 
-    def at_first_boundary(self) -> None:
-        """The hooks may not have run yet, since a `GradScaler` may have skipped every step."""
-        self._before_step()
-        self.close()
+    def at_boundary(self) -> None:
+        if not self._has_passed_boundary:
+            self._has_passed_boundary = True
+            self._before_step()  # the hooks may not have run yet, since a `GradScaler` may have skipped every step
+            self.close()
+            self.sample.take([some[0] for key, some in self._state.weights.items() if not self._limits.levels[key]])
+        self.sample.look()
 
     def agree(self, peers: Peers) -> None:
         """All ranks call it before they gather their state. FSDP1 saves other pieces of a mask than a rank holds."""
@@ -85,9 +92,15 @@ class LiveWeights:
             entries = (each.state.get(weight) for each in self._state.optimizers)
             values = (each for entry in entries if isinstance(entry, dict) for each in entry.values())
             tensors = weight, *(each for each in values if isinstance(each, torch.Tensor) and each.dim())
-            if max(map(_live_level_of, tensors)) > self._limits.levels[key]:
+            if max(map(live_level_of, tensors)) > self._limits.levels[key]:
                 return f"{key!r} or its optimizer state holds NaN or an infinity"
         return ""
+
+    def find_non_finite_in_state(self) -> str:
+        """As `find_non_finite`, for all that the check of a snapshot covers. All ranks call it."""
+        values = {name: pack(part.state_dict()) for name, part in self._state.parts.items()}
+        found = describe(values, lambda tensor: {"shape": tensor.shape})
+        return find_non_finite(found.tensors.items(), self._limits.for_outline(found.outline))
 
     def close(self) -> None:
         while self._hooks:
@@ -107,13 +120,13 @@ class LiveWeights:
     def _is_harmless_nan(self, key: str) -> bool:
         """It must have been there at the start, and be unused. The script may have loaded a save that has diverged."""
         gradients = (each.grad for each in self._state.weights[key] if each.is_leaf and each.grad is not None)
-        return self._masks.get(key) == NAN and NAN not in map(_live_level_of, gradients)
+        return self._masks.get(key) == NAN and NAN not in map(live_level_of, gradients)
 
 
 def masks_in(state: State) -> dict[str, int]:
     """Return the level of each live weight that is not finite."""
     tensors = {id(each): each for some in state.weights.values() for each in some}
-    levels = {at: _live_level_of(each) for at, each in tensors.items()}
+    levels = {at: live_level_of(each) for at, each in tensors.items()}
     return {key: level for key, some in state.weights.items() if (level := max(levels[id(each)] for each in some))}
 
 
@@ -124,19 +137,9 @@ def masks_of_all(peers: Peers, masks: dict[str, int]) -> dict[str, int]:
 def find_non_finite(tensors: Iterable[tuple[str, torch.Tensor]], limits: Mapping[str, int]) -> str:
     """Say which is the first tensor that exceeds its limit, or return ""."""
     for key, tensor in tensors:
-        if key in limits and (level := level_of(tensor)) > limits[key]:
+        if key in limits and (level := live_level_of(tensor)) > limits[key]:
             return f"{key!r} holds {'NaN' if level == NAN else 'an infinity'}"
     return ""
-
-
-def divergence_error(count: int, step: int, problem: str) -> FloatingPointError | CheckpointError:
-    """`count` attempts have diverged, or 0 with no launcher. The error is an ordinary fault if the job may go back."""
-    found = f"the state of step {step} is not finite: {problem}"
-    if count == 1:
-        for listener in active_session.divergence_listeners:
-            listener()
-        return FloatingPointError(f"{found}. The job goes back to its newest finite state, once")
-    return CheckpointError(f"{found}{'. The job has gone back once already' * (count > 1)}. {_ADVICE}")
 
 
 def level_of(tensor: torch.Tensor) -> int:
@@ -160,7 +163,7 @@ def level_of(tensor: torch.Tensor) -> int:
     return NAN if math.isnan(least) or math.isnan(most) else int(math.isinf(least) or math.isinf(most))
 
 
-def _live_level_of(tensor: torch.Tensor) -> int:
+def live_level_of(tensor: torch.Tensor) -> int:
     return max(map(level_of, torch_private.local_shards(tensor)), default=FINITE)
 
 
@@ -172,3 +175,17 @@ def _optimizer_state_in(outline: object) -> Iterator[tree.TensorSpec]:
     else:
         for item in items.values():
             yield from _optimizer_state_in(item)
+
+
+def _copies_in(node: object, model: Counter[_Shape]) -> list[tree.TensorSpec]:
+    """Return the tensors of the innermost containers that have one for each weight of a model, as averages do."""
+    specs = tree.specs_in(node)
+    if not isinstance(node, dict | list) or not model <= Counter(map(_shape_of, specs)):
+        return []
+    members = node if isinstance(node, list) else [each for tag, each in node.items() if tag != "tensor"]
+    inner = [each for member in members for each in _copies_in(member, model)]
+    return inner or [each for each in specs if _shape_of(each) in model]
+
+
+def _shape_of(spec: tree.TensorSpec) -> _Shape:
+    return tuple(spec["shape"])

@@ -9,11 +9,10 @@ from typing import Literal
 
 from ft_worker.checkpoint import from_memory, writer
 from ft_worker.checkpoint.manager import CheckpointManager
-from ft_worker.errors import CheckpointError, SaveFailed
+from ft_worker.errors import CheckpointError, NonFiniteState, SaveFailed
 from ft_worker.protocol import client
 from ft_worker.snapshot.contents import RankSnapshot
 from ft_worker.snapshot.node_client import NodeClient
-from ft_worker.state.divergence import divergence_error
 
 _BETWEEN_REPORTS = 0.5  # seconds
 _LONGEST_PAUSE = 60.0  # a first step, or the fast-forward to it, may take any time
@@ -25,7 +24,6 @@ class BackgroundWriter:
         self._peers, self._checkpoints, self._node = checkpoints.peers.for_another_thread("writer"), checkpoints, node
         self._thread: threading.Thread | None = None
         self._outcome: Path | BaseException | None = None
-        self._diverged_attempt = 0
         self._write = _Write(0)
 
     def start(
@@ -66,16 +64,18 @@ class BackgroundWriter:
     def wait(self) -> Path | SaveFailed | None:
         """Return how the last write ended, which is the same on all ranks."""
         self.join(None)
-        if isinstance(self._outcome, FloatingPointError):
-            self._node.report_divergence(self._diverged_attempt, is_raised=True)
         if isinstance(self._outcome, BaseException) and not isinstance(self._outcome, SaveFailed):
             raise self._outcome
         return self._outcome
 
     def raise_if_broken(self) -> None:
-        """Raise what `wait` would. It does not wait, and is quick enough for every step."""
-        if isinstance(self._outcome, BaseException) and not isinstance(self._outcome, SaveFailed):
+        """Raise what `wait` would, except `non_finite`. It does not wait, and is quick enough for every step."""
+        if isinstance(self._outcome, BaseException) and not isinstance(self._outcome, SaveFailed | NonFiniteState):
             self.wait()
+
+    @property
+    def non_finite(self) -> NonFiniteState | None:
+        return self._outcome if isinstance(self._outcome, NonFiniteState) else None
 
     def join(self, timeout: float | None) -> bool:
         """Return whether no write is under way any more."""
@@ -97,11 +97,9 @@ class BackgroundWriter:
         with writer.failing_together(self._peers, write.step, checkpoints.root):
             from_memory.keep_share_of_node(snapshot := read(), node.number, node.count)
             write.begin(snapshot, with_own=self._peers.rank == 0)
-            if problem := self._peers.first_problem(snapshot.find_non_finite()):
-                self._diverged_attempt = snapshot.metadata["attempt"]
-                count = self._peers.decide(node.report_divergence(self._diverged_attempt)["count"], max)
+            problem = self._peers.first_problem(snapshot.find_non_finite())
         if problem:
-            raise divergence_error(count, snapshot.step, problem)
+            raise NonFiniteState(snapshot.step, problem)
         path = writer.write(
             self._peers,
             snapshot,

@@ -46,6 +46,8 @@ class LoopListener(Protocol):
 
 
 class Loops:
+    batches_ahead = 0  # that the loop has fetched beyond the one under way
+
     def __init__(self, listener: LoopListener) -> None:
         self.position = Position()
         self.has_ended_early = False  # whether the last outermost loop was left before its end

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -17,7 +17,7 @@ from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.checkpoint.manifest import Manifest
 from ft_worker.checkpoint.reader import CheckpointReader
 from ft_worker.distributed import Peers
-from ft_worker.errors import CheckpointError
+from ft_worker.errors import NonFiniteState
 from ft_worker.protocol import client, env_vars
 from ft_worker.snapshot.contents import GlobalSnapshot, RankSnapshot
 from ft_worker.snapshot.header import Inventory, LoadPlan, first_sequence_of, load_plans
@@ -40,18 +40,10 @@ class ResumeResult:
     unsaved: int = 0  # the sequence number of a snapshot whose checkpoint was cut off
 
 
-class _Diverged(NamedTuple):
-    """A snapshot that was passed over, since it is not finite."""
-
-    attempt: int
-    step: int
-    problem: str
-
-
 @dataclass
 class _InMemory:
     highest_sequence: int = 0
-    diverged: _Diverged | None = None  # the oldest
+    diverged: NonFiniteState | None = None  # of the oldest snapshot that was passed over for that
     candidate: Candidate | None = None
     snapshot: GlobalSnapshot | None = None
     unsaved: list[list[int]] = field(default_factory=list)  # sequence numbers and steps of cut-off checkpoints
@@ -81,8 +73,8 @@ def resume(
         memory = _find_snapshot_on_all_nodes(peers, pool, node, is_usable)
     elif pool is not None:
         memory = _find_snapshot_on_one_node(peers, pool, is_usable)
-    if memory.diverged:
-        _go_back_or_give_up(peers, node, memory.diverged)
+    if memory.diverged and peers.rank == 0:
+        client.warn(f"{memory.diverged}. The job resumes from an older state.")
     result, candidate, origin = ResumeResult(memory.highest_sequence + 1), memory.candidate, ""
     metadata = memory.snapshot.metadata if memory.snapshot else None
     valid = checkpoints.valid(
@@ -116,16 +108,6 @@ def resume(
     return result
 
 
-def _go_back_or_give_up(peers: Peers, node: NodeClient, diverged: _Diverged) -> None:
-    reply = node.report_divergence(diverged.attempt)
-    error = divergence.divergence_error(peers.decide(reply["count"], max), diverged.step, diverged.problem)
-    if isinstance(error, CheckpointError):
-        raise error
-    # If the ranks of that attempt have raised this error, the line about their fault has said it already.
-    if not peers.decide(reply["was_raised"], any) and peers.rank == 0:
-        client.warn(f"{error}.")
-
-
 def _is_wanted_on_disk(peers: Peers, reader: CheckpointReader, is_wanted: IsWanted) -> bool:
     return is_wanted(restore.progress_in(reader.read_rank_file(min(peers.rank, reader.world_size - 1))))
 
@@ -151,7 +133,7 @@ def _find_snapshot_on_one_node(peers: Peers, pool: BufferPool, is_usable: _IsUsa
             continue
         if not (problem := peers.first_problem(_find_non_finite_in_part(peers, snapshot, candidate))):
             return _InMemory(highest, diverged, candidate, snapshot, _unsaved(candidates, candidate))
-        diverged = _Diverged(snapshot.metadata["attempt"], candidate.header.step, problem)
+        diverged = NonFiniteState(candidate.header.step, problem)
     return _InMemory(highest, diverged)
 
 
@@ -175,7 +157,7 @@ def _find_snapshot_on_all_nodes(peers: Peers, pool: BufferPool, node: NodeClient
         if not is_usable(snapshot.ranks[min(peers.rank, snapshot.world_size - 1)]):
             continue
         if problem := peers.first_problem(snapshot.find_non_finite(node.index, len(node.ranks))):
-            diverged = _Diverged(snapshot.metadata["attempt"], plan.header.step, problem)
+            diverged = NonFiniteState(plan.header.step, problem)
             continue
         candidate = Candidate(plan.header, plan.sources[0].is_rescue)
         if unsaved := _unsaved(plans, candidate):

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -20,7 +20,7 @@ from ft_worker import active_session, distributed, torch_private
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.checkpoint.rollbacks import Rollback, earliest, skips
 from ft_worker.data.workers import shielding_forked_workers
-from ft_worker.errors import CheckpointError, SaveFailed
+from ft_worker.errors import CheckpointError, NonFiniteState, SaveFailed
 from ft_worker.identity.identity import IdentityCheck
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.monitor.sections import own_timeout
@@ -36,6 +36,7 @@ from ft_worker.training.coordinator import Coordinator, StopSignals
 from ft_worker.training.ddp import BucketOrder, Unreduced, replicated_parameters
 from ft_worker.training.loops import Loops, Position
 from ft_worker.training.losses import Losses
+from ft_worker.training.non_finite import NonFiniteCheck
 from ft_worker.training.progress import Progress, upgrade
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.state_saver import StateSaver
@@ -75,6 +76,8 @@ class Session(abc.ABC, Generic[LoopsT]):
         try:
             if self._is_normal_end(error):
                 self._finish()
+            elif isinstance(error, Exception) and not isinstance(error, CheckpointError):
+                self._non_finite.after_exception()
         except BaseException as failure:
             error = failure
             raise
@@ -117,7 +120,7 @@ class Session(abc.ABC, Generic[LoopsT]):
 
     def check_finite(self) -> None:
         """Call it before a framework's own save, which may rotate the good ones away, and be loaded by a restart."""
-        self._saver.check_finite(self.steps.total)
+        self._non_finite.check_now()
 
     # Entering
 
@@ -185,6 +188,8 @@ class Session(abc.ABC, Generic[LoopsT]):
         self.losses.watch(self._resources, is_logged=self._peers.rank == 0)
         self.loops.skips.plan(skips(self.rollbacks))
         self._saver.begin(resumed)
+        self._non_finite = NonFiniteCheck(self, self._peers, self._state, self._saver.weights)
+        self._resources.callback(self._non_finite.close)
         self._schedule.begin(self.steps.total if resumed.unsaved else self._checkpoints.newest_step, seconds_since_save)
         self._has_begun = True
 
@@ -252,13 +257,14 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._note_unfrozen()
         for each in self._bucket_orders:
             each.count_step()
+        self._non_finite.at_boundary(saver.non_finite_checkpoint)
         if self._peers.rank == 0 and self._schedule.is_due_by_clock():
             self._coordinator.ask_to_save()
         if interval := saver.propose_interval():
             self._coordinator.ask_for_interval(interval)
         request = self._coordinator.at_boundary()
         if request.rollback:
-            self.roll_back(earliest([request.rollback, self._coordinator.rollback]) or request.rollback)
+            self._grant(earliest([request.rollback, self._coordinator.rollback]) or request.rollback)
         saver.is_doubted = self._coordinator.rollback is not None
         is_due, stop_signal = False, request.stop_signal
         if not stop_signal and (self._must_save_again(step, position) or request.save or self._schedule.is_due(step)):
@@ -269,6 +275,8 @@ class Session(abc.ABC, Generic[LoopsT]):
             self._stop(stop_signal)
         if request.interval:
             saver.interval = request.interval
+        if self._non_finite.is_before_suspect:
+            saver.bring_snapshot_forward()
         progress = functools.partial(self._progress, step, position)
         if is_due:
             self._save(step, progress)
@@ -293,7 +301,23 @@ class Session(abc.ABC, Generic[LoopsT]):
     def _meet_before_save(self) -> None:
         """Return once all ranks are here, unless one has asked for a rollback whose boundary is still to come."""
         if asked := self._peers.decide(self._coordinator.rollback, earliest):
-            self.roll_back(asked)
+            self._grant(asked)
+
+    def _grant(self, asked: Rollback) -> NoReturn:
+        """The ranks may hold different requests, so they agree on one first."""
+        asked = Rollback(*self._peers.decide(asked, lambda by_rank: earliest(by_rank) or asked))
+        if asked.cause == "non_finite":
+            self._non_finite.handle(NonFiniteState(asked.from_step, asked.detail))
+        self.roll_back(asked)
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """For all ranks, around whatever waits for a checkpoint and so learns whether its state was finite."""
+        try:
+            with self._section("checkpoint"):
+                yield
+        except NonFiniteState as found:
+            self._non_finite.handle(found)
 
     def _note_unfrozen(self, saved: Sequence[int] = ()) -> None:
         if parameters := self._unreduced.newly_unfrozen(saved):
@@ -338,13 +362,13 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._meet_before_save()
         self._note_unfrozen()
         are_alike = self._saver.compare_replicas()  # before the section, so a rank that never comes is not excused
-        with self._section("checkpoint"):
+        with self._saving():
             labels = self._schedule.labels_for(step, metric) | {"is_named": is_named}
             self._saver.save(step, progress, labels, are_alike)
         self._on_disk = self._source = None
 
     def _wait_for_save(self) -> Path | None:
-        with self._section("checkpoint"):
+        with self._saving():
             if isinstance(outcome := self._saver.wait(), SaveFailed):
                 raise outcome
         return outcome
@@ -353,7 +377,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         """Return with the state on disk, or raise SaveFailed."""
         step, position = self.steps.total, self.loops.position
         self._meet_before_save()
-        with self._section("checkpoint"):
+        with self._saving():
             if is_stop:
                 self._saver.make_way_for(step)
             is_missing = not self._saver.has_saved(step) or self._schedule.has_deferred
@@ -378,6 +402,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._is_finishing = True
         stop_signal = self._peers.decide(self.signals.received, max)
         self._save_last(self._finished_by(stop_signal), is_stop=bool(stop_signal))
+        self._non_finite.end_replay()
         if stop_signal := self._peers.decide(self.signals.received, max):
             self._stop(stop_signal)
         self._peers.leave()

@@ -51,6 +51,10 @@ class Skips:
                 self._usual_size = self._batches
             self._last_size, self._batches = self._batches, 0
 
+    def batches_in_step(self, *, is_in_batch: bool) -> int:
+        """Return how many batches the step that was taken last has had. `is_in_batch` says that its last goes on."""
+        return self._batches + is_in_batch or self._last_size
+
     def pass_over(self, batches: Iterator[list[int]], step: int, epoch: int, index: int, step_size: int = 0) -> int:
         """Take the batches that are due after `step`, and return their number. What is left is due in the next loop.
 

@@ -15,7 +15,7 @@ from ft_worker import distributed
 from ft_worker.checkpoint import rollbacks
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.checkpoint.retention import Retention
-from ft_worker.errors import CheckpointError, SaveFailed
+from ft_worker.errors import CheckpointError, NonFiniteState, SaveFailed
 from ft_worker.protocol import client, env_vars
 from ft_worker.protocol.messages import SnapshotSettings
 from ft_worker.snapshot.buffer import Buffer, Capture
@@ -26,7 +26,7 @@ from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import BufferPool
 from ft_worker.snapshot.rescue import Rescue
 from ft_worker.snapshot.writer import SnapshotWriter, notice_disk_only
-from ft_worker.state.divergence import LiveWeights, divergence_error
+from ft_worker.state.divergence import LiveWeights
 from ft_worker.state.placement import Replicas, is_plain
 from ft_worker.state.serialize import cached_state_dict, serialize
 from ft_worker.state.state import State
@@ -91,6 +91,15 @@ class StateSaver:
             self._write_from(buffer, is_paused=buffer.read().metadata["attempt"] == self._attempt - 1)
 
     @property
+    def weights(self) -> LiveWeights:
+        assert self._weights is not None
+        return self._weights
+
+    @property
+    def non_finite_checkpoint(self) -> NonFiniteState | None:
+        return self._background.non_finite
+
+    @property
     def save_seconds(self) -> float:
         """Return how long the last checkpoint took, in this launch or an earlier one. Zero is unknown."""
         return self._background.seconds
@@ -115,6 +124,9 @@ class StateSaver:
         else:
             self._copy_due(step, progress, has_snapshot=0 < self.interval.boundaries <= self._since_snapshot)
         self._left_at = time.perf_counter()
+
+    def bring_snapshot_forward(self) -> None:
+        self._since_snapshot += self.interval.boundaries if self.interval else 0
 
     def is_slow_next(self) -> bool:
         """Say whether this boundary may take longer than a step is allowed to, as a large first snapshot does."""
@@ -166,7 +178,7 @@ class StateSaver:
         self._left_at = 0.0
 
     def wait(self) -> Path | SaveFailed | None:
-        """Return how the last write ended. Raise FloatingPointError or CheckpointError if its state was not finite."""
+        """Return how the last write ended. Raise NonFiniteState if its state was not finite."""
         return self._background.wait()
 
     def wait_for_write_or_stop(
@@ -186,10 +198,9 @@ class StateSaver:
 
     def make_way_for(self, step: int) -> None:
         """In a stop, abandon the write of an earlier step if the launcher of the slowest node advises it."""
-        assert self._weights is not None
         vote = (2.0, False)  # the part that is done, and whether to abandon it. The lowest vote wins
         if client.is_supervised() and not self._background.join(_BRIEF_WAIT):
-            if not self._background.is_replaceable_by(step) or self._weights.find_non_finite():
+            if not self._background.is_replaceable_by(step) or self.weights.find_non_finite():
                 vote = (-1.0, False)
             elif self.node_client.index == 0:
                 with contextlib.suppress(OSError):
@@ -197,12 +208,6 @@ class StateSaver:
                     vote = (advice["done"], advice["should_abandon"])
         if self._peers.decide(vote, lambda by_rank: min(map(tuple, by_rank)))[1]:
             self._background.abandon()
-
-    def check_finite(self, step: int) -> None:
-        """Raise as `wait` does if the live state is not finite. Any one rank may call it."""
-        if self._weights and (problem := self._weights.find_non_finite()):
-            count = self.node_client.report_divergence(self._attempt, is_raised=True)["count"]
-            raise divergence_error(count, step, problem)
 
     def has_saved(self, step: int) -> bool:
         """Wait for the last write. Say, on all ranks alike, whether that worked and the step is still on disk."""
@@ -259,8 +264,6 @@ class StateSaver:
 
     def _first_boundary(self, step: int, progress: GetProgress) -> None:
         """The optimizers have made their state by now, and what is no replica has had a step in which to show it."""
-        assert self._weights is not None
-        self._weights.at_first_boundary()
         if self.pool is None:
             self.interval = SnapshotInterval()
             return
@@ -301,7 +304,8 @@ class StateSaver:
         began = time.perf_counter()
         capture = self._capture(step, progress, None)
         overhead = time.perf_counter() - began
-        if self.is_doubted:  # only now, since the other ranks may have needed this one for their capture
+        # Only now, since the other ranks may have needed this one for their capture, and a GPU has now done its work.
+        if self.is_doubted or self.weights.sample.is_non_finite():
             self._since_snapshot *= not is_snapshot
             return
         if is_snapshot:
@@ -313,11 +317,10 @@ class StateSaver:
 
     def _capture(self, step: int, progress: GetProgress, labels: Labels | None) -> Capture:
         """`labels` is None unless a checkpoint is to be written from it."""
-        assert self._weights is not None
-        self._weights.agree(self._peers)
+        self.weights.agree(self._peers)
         metadata: Metadata = {
             "quick_digest": self._replicas.quick_digest(),
-            "finite_limits": self._weights.limits_as_json,
+            "finite_limits": self.weights.limits_as_json,
             "labels": labels or {},
             "retention": self._retention[:],  # a plain tuple
             "lineage": self._checkpoints.lineage,

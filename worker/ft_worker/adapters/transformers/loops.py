@@ -25,6 +25,8 @@ _FINISHED = 1  # as `Position.stage`
 
 
 class TrainerLoops(Loops):
+    batches_ahead = 1  # as Accelerate's loaders do
+
     def __init__(self, session: LoopListener, trainer: Any, check: IdentityCheck, attributes: AttributeTracker) -> None:
         super().__init__(session)
         self._trainer, self._check, self._attributes = trainer, check, attributes
@@ -114,6 +116,7 @@ class TrainerLoops(Loops):
 
     def end_batch(self, *, has_stepped: bool) -> None:
         self._trained, self._has_stepped = self._trained + 1, has_stepped
+        self.skips.count_batch(has_stepped)
 
     def follow_step(self, original: Call, metrics: StepMetrics, is_resumable: Callable[[], bool]) -> None:
         if not self._has_stepped:
