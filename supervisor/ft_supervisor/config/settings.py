@@ -15,9 +15,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
-from ft_supervisor.config import faults, values
+from ft_supervisor.config import faults, spike_rule, values
 from ft_worker.protocol import exit_codes
 from ft_worker.protocol.env_vars import ADAPTERS
+from ft_worker.protocol.spike_rule import SpikeRule
 
 _Timeout = Annotated[float | None, values.timeout, "DURATION"]
 _Duration = Annotated[float, values.duration, "DURATION"]
@@ -104,6 +105,9 @@ class Settings:
     which is on except under NCCL."""
     rescue_timeout: _Duration = 30.0
     """How long a restart waits for a rescue."""
+    on_spike: Annotated[SpikeRule | None, spike_rule.from_text, "back=N,skip=M"] = None
+    """After [a spike](divergence.md#spikes) in the loss or the gradient's norm, goes back N steps and skips M batches.
+    `threshold=3` and `max=10` say how high a spike is, and how often the training may go back."""
     node_timeout: Annotated[float | None, values.duration, "DURATION"] = None
     """Silence after which [a node is lost](nodes.md#when-nodes-come-and-go)."""
     max_node_faults: _CountOrNever = 3

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import yaml
 
-from ft_supervisor.config import faults, values
+from ft_supervisor.config import faults, spike_rule, values
 from ft_supervisor.config.flags import NVIDIA_IGNORED_KEYS
 from ft_supervisor.config.settings import KEYS, key_for
 from ft_supervisor.errors import BadInput
@@ -166,6 +166,8 @@ def _entries(mapping: yaml.Node, depth: int = 0) -> Iterator[tuple[yaml.Node, ya
 def _value(key: str, node: yaml.Node) -> object:
     if key == "rank_section_timeouts" and isinstance(node, yaml.MappingNode):
         return {name.value.strip(): values.timeout(_text(limit)) for name, limit in _entries(node)}
+    if key == "on_spike" and isinstance(node, yaml.MappingNode):
+        return spike_rule.from_fields({key_for(name.value): _text(each) for name, each in _entries(node)}.items())
     if key in _LIST_KEYS and isinstance(node, yaml.SequenceNode):
         return KEYS[key].read(",".join(map(_text, node.value)))
     if key == "inject" and not isinstance(node, yaml.ScalarNode):

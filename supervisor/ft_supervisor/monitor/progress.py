@@ -32,7 +32,8 @@ class ProgressMonitor:
         node.loop.after(_PERIOD, self._read)
 
     def begin(self, group: RankGroup) -> None:
-        self._group, self._steps, self._start = group, StepLog(self._node.log), StartLog(self._node.log)
+        self._group, self._steps = group, StepLog(self._node.log)
+        self._start = StartLog(self._node.log, has_spike_rule=self._node.spec.settings.on_spike is not None)
         self._stragglers.begin()
 
     def end(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ft_supervisor.events import schema
 from ft_supervisor.events.log import EventLog
 from ft_supervisor.ranks.rank import Rank
+from ft_worker.protocol import spike_rule
 from ft_worker.protocol.messages import ScriptLine, Stage, StartTimed
 
 _AFTER_SETUP: tuple[Stage, ...] = ("group", "model", "load", "first_step")
@@ -15,7 +16,8 @@ _PATIENCE = 2.0  # after one rank's first step. Another may have no optimizer
 class StartLog:
     """Make it as the attempt starts."""
 
-    def __init__(self, log: EventLog) -> None:
+    def __init__(self, log: EventLog, has_spike_rule: bool = False) -> None:
+        self._has_spike_rule = has_spike_rule
         self._log, self._began, self._is_done = log, time.monotonic(), False
 
     def read(self, ranks: Sequence[Rank], is_last_chance: bool = False) -> None:
@@ -26,6 +28,8 @@ class StartLog:
         if starts and (is_last_chance or is_overdue or len(starts) >= sum(not each.is_host for each in ranks)):
             self._is_done = True
             self._log.emit(max((self._event(*each) for each in starts.items()), key=lambda each: each.time_alone))
+            if self._has_spike_rule and not any(each["has_session"] for each in starts.values()):
+                self._log.warn_once(spike_rule.NO_EFFECT)
 
     def _event(self, rank: int, start: StartTimed) -> schema.StartTimed:
         """The set-up includes what the rank could not sample: the start of its interpreter, or its fork."""

@@ -1,5 +1,6 @@
 """The variables, arguments and CPUs that torchrun gives a rank."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -108,6 +109,7 @@ def _startup(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     common |= {env_vars.RESUME_ANYWAY: "1"} if spec.settings.resume_anyway else {}
     common |= {env_vars.MAX_SKIPS: str(spec.settings.max_skips)} if spec.settings.max_skips else {}
     common |= {env_vars.HAS_FAULTS: "1"} if has_faults else {}
+    common |= {env_vars.ON_SPIKE: json.dumps(spec.settings.on_spike)} if spec.settings.on_spike else {}
     return common | {"PYTHONPATH": path}
 
 

@@ -38,6 +38,17 @@ def test_it_keeps_what_a_look_at_the_whole_folder_would(tmp_path, monkeypatch, r
         assert save(tmp_path, remembered, rule, step, **labels) == set(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("keep", [1, 5])
+def test_two_more_are_kept_so_that_a_spike_can_always_go_back(tmp_path, monkeypatch, keep):
+    monkeypatch.setattr(os, "fsync", bool)
+    monkeypatch.setattr(listing, "_MOST_WATCHED", 2)
+    remembered = listing.Listing()
+    for step in range(0, 90, 2):
+        save(tmp_path, remembered, Retention(keep, back=20), step)
+        steps = [each.step for each in folder.entries(tmp_path)]
+        assert len(steps) <= keep + 2 and step - 42 <= min(steps) <= max(step - 20, 0)
+
+
 def test_a_checkpoint_that_the_user_has_removed_is_not_counted(tmp_path):
     remembered = listing.Listing()
     for step in range(5):

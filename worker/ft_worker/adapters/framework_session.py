@@ -30,7 +30,7 @@ from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
 from ft_worker.identity.identity import IdentityCheck, refuse_unless_resuming_anyway
 from ft_worker.identity.schedules import Schedules
-from ft_worker.protocol import client, env_vars
+from ft_worker.protocol import client, env_vars, spike_rule
 from ft_worker.training import exits
 from ft_worker.training.coordinator import Coordinator, StopSignals, stop_signals
 from ft_worker.training.folder_choice import has_checkpoints
@@ -275,6 +275,8 @@ class FrameworkSession:
     def _report_start(self) -> None:
         own, resume = f"{self._framework}'s own checkpoint", self._resume
         client.notice(f"{self._name} resumes from {own}s, and not exactly: {self._problem}.")
+        if spike_rule.SpikeRule.of_this_job():
+            client.notice(spike_rule.NO_EFFECT)
         if resume.path:
             origin = f"{own} {resume.path}"
             client.report({"kind": "resumed", "step": resume.step, "origin": origin, "path": resume.path})

@@ -12,6 +12,7 @@ from pathlib import Path
 from ft_worker.checkpoint import folder
 from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.retention import Retention, removable_among
+from ft_worker.protocol.spike_rule import steps_to_keep
 
 _MOST_WATCHED = 16  # of the steps that `keep` holds
 
@@ -78,6 +79,7 @@ class Listing:
             names.setdefault(each.step, []).append(each.path.name)
         newest = list(names)[: retention.keep]
         watched = {*newest[:_MOST_WATCHED], *(each.step for each in (*others, *retention.best_of(kept)))}
+        watched.update(steps_to_keep(names, retention.back))
         self._watched = _names_of([*others, *(each for each in kept if each.step in watched)])
         for step in reversed(newest):
             if step not in watched:

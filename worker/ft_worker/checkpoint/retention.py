@@ -16,6 +16,7 @@ from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.manifest import Manifest, rank_file
 from ft_worker.checkpoint.rollbacks import Rollback
 from ft_worker.errors import DamagedCheckpoint, DiskError
+from ft_worker.protocol.spike_rule import steps_to_keep
 from ft_worker.state import tree
 
 _MOST_LISTED = 100  # in such a lineage, since each snapshot carries it. Any older checkpoints are left alone
@@ -25,12 +26,14 @@ class Retention(NamedTuple):
     keep: int
     keep_best: int = 0
     best: Literal["min", "max"] = "min"
+    back: int = 0  # steps that a spike may send the job back
 
     def kept(self, entries: Sequence[Entry]) -> set[Path]:
         """`entries` has the newest first. Of a step only the last save counts, unless the script knows another."""
         last_of_step = {entry.step: entry for entry in reversed(entries)}
         manifests = {entry.path: entry.manifest for entry in entries if entry.manifest}
         steps = {*sorted(last_of_step)[-self.keep :], *(each.step for each in manifests.values() if each.is_permanent)}
+        steps.update(steps_to_keep(last_of_step, self.back))
         named = (path for path, each in manifests.items() if each.is_named and each.step in steps)
         return {*(last_of_step[step].path for step in steps), *named, *(each.path for each in self.best_of(entries))}
 

@@ -58,8 +58,12 @@ def skips(rollbacks: Iterable[Rollback]) -> dict[int, int]:
 
 
 def earliest(asked: Iterable[Rollback | None]) -> Rollback | None:
-    """Return the one that goes furthest back. They may have come from other ranks, as lists."""
-    return min((Rollback(*each) for each in asked if each), key=lambda each: each.to_step, default=None)
+    """Return the one that goes furthest back. They may have come from other ranks, as lists.
+
+    A tie goes to the first that was found, and then to one that names a rank, so that no race decides it.
+    """
+    found = (Rollback(*each) for each in asked if each)
+    return min(found, key=lambda each: (each.to_step, each.from_step, each.rank is None, each.rank), default=None)
 
 
 def as_text(rollbacks: Sequence[Rollback]) -> str:

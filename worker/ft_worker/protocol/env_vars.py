@@ -14,6 +14,7 @@ GOES_ON = "FT_SUPERVISOR_GOES_ON"
 SEED = "FT_SUPERVISOR_SEED"
 RESUME_ANYWAY = "FT_RESUME_ANYWAY"  # under another launcher, users set it themselves
 MAX_SKIPS = "FT_SUPERVISOR_MAX_SKIPS"
+ON_SPIKE = "FT_SUPERVISOR_ON_SPIKE"
 HAS_FAULTS = "FT_SUPERVISOR_HAS_FAULTS"  # a rank must wait for its injected faults before it starts
 DRILL_FOLDER = "FT_DRILL_FOLDER"  # from `ftctl drill`, through the launcher
 ADAPTERS = ("hydra", "lightning", "nvidia", "spawn", "transformers", "wandb")

@@ -6,7 +6,7 @@ They are `TypedDict`s, because this module loads in every Python process of a jo
 
 from typing import Literal, NamedTuple, TypedDict
 
-BUFFERS_PER_RANK = 7  # the descriptors in the reply to `OpenBuffers`
+BUFFERS_PER_RANK = 9  # the descriptors in the reply to `OpenBuffers`
 
 
 class Sender(TypedDict):  # `client` adds these fields to each message

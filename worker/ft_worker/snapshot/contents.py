@@ -32,7 +32,7 @@ class Metadata(TypedDict):
     quick_digest: int  # of the replicas
     finite_limits: str  # `FiniteLimits`, as JSON
     labels: Labels
-    retention: tuple[int, int, Literal["min", "max"]]
+    retention: tuple[int, int, Literal["min", "max"], int]
     lineage: str
     rollbacks: str  # that the state has seen, as JSON
     attempt: int

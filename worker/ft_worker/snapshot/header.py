@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ft_worker.protocol.messages import BUFFERS_PER_RANK
 
 FORMAT = struct.Struct("=8q")
-FIRST_RECORD_SLOT, RESCUE_SLOT = 3, BUFFERS_PER_RANK - 1  # a rank's buffers hold snapshots, records, and the rescue
+FIRST_RECORD_SLOT, RESCUE_SLOT = 5, BUFFERS_PER_RANK - 1  # a rank's buffers hold snapshots, records, and the rescue
 RESCUE = -1  # in the place of a rank, it names the buffer with the rescued replicas
 _ATTEMPT_SHIFT = 32
 

@@ -11,6 +11,7 @@ import time
 import torch.distributed as dist
 
 from ft_worker.protocol import client
+from ft_worker.protocol.spike_rule import steps_to_keep
 from ft_worker.snapshot.buffer import Buffer, Capture
 from ft_worker.snapshot.device import Device
 from ft_worker.snapshot.node_client import NodeClient
@@ -25,12 +26,21 @@ from ft_worker.state.state import State
 
 class SnapshotWriter:
     def __init__(
-        self, shared: RankBuffers | None, state: State, replicas: Replicas, device: Device, node: NodeClient
+        self,
+        shared: RankBuffers | None,
+        state: State,
+        replicas: Replicas,
+        device: Device,
+        node: NodeClient,
+        back: int = 0,
     ) -> None:
-        """`shared` outlives this rank. Without it there is one private buffer, for checkpoints to be written from."""
+        """`shared` outlives this rank. Without it there is one private buffer, for checkpoints to be written from.
+
+        Where there is room, up to two more snapshots are kept, so that the job can go `back` that many steps.
+        """
         self.copy_time = 0.0  # of the last snapshot or record, without the time to get its memory
         self._shared, self._replicas, self._device, self._node = shared, replicas, device, node
-        self._state = state
+        self._state, self._back = state, back
         self._usable = list(shared.snapshots) if shared else []  # less those for which there has been no room
         self._records = shared.records if shared else []
         self._private: Buffer | None = None
@@ -77,7 +87,7 @@ class SnapshotWriter:
         layout = self.layout(capture, "snapshot")
         shortage = None
         while self._shared is not None:
-            free = [each for each in self._usable[: 3 if has_third_buffer else 2] if not each.is_held][:2]
+            free = [each for each in self._not_kept()[: 3 if has_third_buffer else 2] if not each.is_held][:2]
             if not free:
                 return None
             target = _to_replace(free, capture.header.step)
@@ -115,6 +125,13 @@ class SnapshotWriter:
         if self._private is not None:
             self._private.close()
             self._private = None
+
+    def _not_kept(self) -> list[Buffer]:
+        if not self._back:
+            return self._usable
+        by_step = {each.header.step: each for each in self._usable if each.header.sequence}
+        kept = [by_step[each] for each in steps_to_keep(by_step, self._back)[: max(len(self._usable) - 2, 0)]]
+        return [each for each in self._usable if each not in kept]
 
     def _write(self, target: Buffer, capture: Capture, layout: Layout) -> Buffer:
         if not target.is_ready_for(layout):

@@ -50,6 +50,7 @@ class Loops:
 
     def __init__(self, listener: LoopListener) -> None:
         self.position = Position()
+        self.phase: object = None  # differs between loops whose losses need not be alike
         self.has_ended_early = False  # whether the last outermost loop was left before its end
         self._saved: Progress | None = None  # an earlier attempt's, until its position has been reached
         self._loader_states, self._global_batch, self._rng = LoaderStates(), GlobalBatch(), RngStateCache()

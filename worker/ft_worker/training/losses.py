@@ -55,26 +55,27 @@ class Scalar:
 
 
 @dataclass
-class _Pass:
+class BackwardPass:
     loss: Scalar
+    norm: Scalar | None  # of the gradients after it, if that was asked for
     scale: Scalar | None = None
 
     @property
     def has_arrived(self) -> bool:
         return self.loss.has_arrived and (self.scale is None or self.scale.has_arrived)
 
-    def unscaled(self) -> float:
-        # A scale falls to zero if the gradients are never finite.
-        return float(self.loss) if self.scale is None else float(self.loss) / (float(self.scale) or 1.0)
+    def unscaled(self, value: Scalar | None) -> float:
+        scale = 1.0 if self.scale is None else float(self.scale) or 1.0  # it falls to zero if no gradient is finite
+        return math.nan if value is None else float(value) / scale
 
 
 class Losses:
     def __init__(self, steps: StepCounter) -> None:
-        self.passes = 0  # the backward passes of the step that has ended last
+        self.norm_after: Callable[[int], torch.Tensor | None] | None = None  # so many of a step's backward passes
         self._steps, self._step = steps, 0
-        self._under_way = deque[_Pass](maxlen=_MAX_PASSES)
+        self._under_way = deque[BackwardPass](maxlen=_MAX_PASSES)
         self._was_skipped = False  # whether a scaler has refused to step on those
-        self._unread = deque[tuple[int, list[_Pass]]]()
+        self._unread = deque[tuple[int, list[BackwardPass]]]()
         self._recent = deque[tuple[int, float]](maxlen=_RECENT)
         self._unlogged: list[tuple[int, float]] = []
         self._is_logged = False
@@ -90,25 +91,20 @@ class Losses:
     def recent(self) -> dict[int, float]:
         """Return the losses of this attempt's latest steps, and of the one under way. It may wait for the GPU."""
         self._read(lambda _: True)
-        under_way = {max(self._steps.total, self._step + 1): _sum(self._under_way)} if self._under_way else {}
+        under_way = {max(self._steps.total, self._step + 1): loss_of(self._under_way)} if self._under_way else {}
         return dict(self._recent) | under_way
 
-    def latest(self) -> float | None:
-        """Return the loss of the step that has ended last, if it had one. It may wait for the GPU."""
-        self._read(lambda _: True)
-        return self._recent[-1][1] if self._recent and self._recent[-1][0] == self._step else None
-
-    def end_step(self, step: int) -> bool:
-        """Call it at each boundary. Return whether that is the step's first. It never waits for the GPU."""
-        if is_new := step != self._step:
-            self._step, self.passes = step, len(self._under_way)
-            if self._under_way:
-                self._unread.append((step, list(self._under_way)))
+    def end_step(self, step: int) -> list[BackwardPass] | None:
+        """Return the step's backward passes, or None if it has been ended before. It never waits for the GPU."""
+        passes = list(self._under_way) if step != self._step else None
+        self._step = step
+        if passes:
+            self._unread.append((step, passes))
         self.forget_passes()
         self._read(lambda each: each.has_arrived)
         if time.monotonic() >= self._log_at:
             self._log()
-        return is_new
+        return passes
 
     def forget_passes(self) -> None:
         self._under_way.clear()
@@ -125,7 +121,8 @@ class Losses:
         if self._was_skipped:  # those batches are part of no step
             self.forget_passes()
         if (scalar := Scalar.of(loss)) is not None:
-            self._under_way.append(_Pass(scalar))
+            norm = Scalar.of(self.norm_after(len(self._under_way) + 1)) if self.norm_after else None
+            self._under_way.append(BackwardPass(scalar, norm))
 
     def _on_scale(self, tensor: torch.Tensor) -> None:
         scale = Scalar.of(tensor)
@@ -135,10 +132,10 @@ class Losses:
     def _on_scaler_stepped(self) -> None:
         self._was_skipped = not self._steps.batch_has_stepped
 
-    def _read(self, may_read: Callable[[_Pass], bool]) -> None:
+    def _read(self, may_read: Callable[[BackwardPass], bool]) -> None:
         while self._unread and all(map(may_read, self._unread[0][1])):
             step, passes = self._unread.popleft()
-            self._recent.append(point := (step, _sum(passes)))
+            self._recent.append(point := (step, loss_of(passes)))
             if self._is_logged:
                 self._unlogged.append(point)
 
@@ -164,8 +161,8 @@ def curve_of(losses: list[tuple[int, float]]) -> messages.Losses:
     }
 
 
-def _sum(passes: Iterable[_Pass]) -> float:
-    return sum(each.unscaled() for each in passes)
+def loss_of(passes: Iterable[BackwardPass]) -> float:
+    return sum(each.unscaled(each.loss) for each in passes)
 
 
 def _for_json(value: float) -> float | None:

@@ -25,6 +25,7 @@ class _OptionalProgress(TypedDict, total=False):
     groups: str  # from `Session`: the parameters of each of the optimizers' groups, if the training has changed those
     unfrozen: list[int]  # from `Session`: the weights that train, and that DDP does not all-reduce
     freezing: list[list[bytes]]  # from `Run`: the layers that the training has frozen or unfrozen
+    spikes: str  # from `Session`: the history by which `--ft-on-spike` judges a step
     lightning: dict[str, Any]
     transformers: dict[str, Any]
 

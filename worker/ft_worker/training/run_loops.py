@@ -250,6 +250,8 @@ class RunLoops(Loops):
         self._steps.count_steps_outside_batch()
         self.position, self.has_ended_early, self._is_loop_finished, this = start, True, False, object()
         before = None if self._steps.has_waiting_gradients() else self._steps.signature()
+        # Outside `epochs`, each of the script's own epochs is a stage.
+        self.phase = length if self._epoch is None and self._pass else (start.stage, start.loop)
         self._global_batch.begin_loop(batch_size)
         self._on_boundary = functools.partial(self._on_first_boundary, start, self._steps.total, length)
         self.skips.begin_loop()

@@ -26,6 +26,7 @@ from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.monitor.sections import own_timeout
 from ft_worker.protocol import client, env_vars, exit_codes
 from ft_worker.protocol.client import notice_inexact, print_line
+from ft_worker.protocol.spike_rule import SpikeRule
 from ft_worker.state import restore, rng
 from ft_worker.state.groups import Groups
 from ft_worker.state.placement import Replicas
@@ -39,6 +40,7 @@ from ft_worker.training.losses import Losses
 from ft_worker.training.non_finite import NonFiniteCheck
 from ft_worker.training.progress import Progress, upgrade
 from ft_worker.training.schedule import Schedule
+from ft_worker.training.spikes import SpikeWatch
 from ft_worker.training.state_saver import StateSaver
 from ft_worker.training.step_counter import StepCounter
 
@@ -56,6 +58,7 @@ class Session(abc.ABC, Generic[LoopsT]):
     def __init__(self, state: State, folder: Path, schedule: Schedule, monitor: RankMonitorClient) -> None:
         self.folder, self.steps, self.monitor = folder, StepCounter(state.optimizers), monitor
         self.losses = Losses(self.steps)
+        self._spikes: SpikeWatch | None = None
         self._state, self._schedule = state, schedule
         self._section = functools.partial(own_timeout, monitor)
         self._resources = contextlib.ExitStack()
@@ -111,6 +114,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         All ranks call it at one boundary, before its snapshot. With no launcher of ours, it raises an error.
         """
         rollback = Rollback(*self._peers.decide(rollback, lambda by_rank: earliest(by_rank) or rollback))
+        self.losses.flush()
         with self._section("checkpoint"):
             self._checkpoints.add_rollback(rollback)
             self._saver.before_restart()
@@ -169,7 +173,10 @@ class Session(abc.ABC, Generic[LoopsT]):
         ddp_modules, self.check = self._describe_training()
         self._bucket_orders = [BucketOrder(each) for each in ddp_modules]
         replicas = Replicas(replicated_parameters(self._state, ddp_modules), self._state.optimizers)
-        self._saver = StateSaver(self._checkpoints, self._state, replicas, self._schedule.retention)
+        given = self._peers.broadcast(SpikeRule.of_this_job())  # whatever the other nodes' flags
+        rule = SpikeRule(*given) if given else None
+        retention = self._schedule.retention._replace(back=rule.back if rule else 0)
+        self._saver = StateSaver(self._checkpoints, self._state, replicas, retention)
         self._resources.callback(self._saver.close)
         self._unreduced = Unreduced(ddp_modules)
         self.groups = Groups(self._state, self.check.schedules.schedulers, lambda: self.loops.is_resuming)
@@ -185,6 +192,10 @@ class Session(abc.ABC, Generic[LoopsT]):
         for each in self._bucket_orders:
             each.record()
             self._resources.callback(each.close)
+        if rule:
+            self._spikes = SpikeWatch(rule, self._state, self._peers)
+            self._spikes.begin((resumed.progress or {}).get("spikes", ""), self._checkpoints.lineage, self.steps.total)
+            self.losses.norm_after = self._spikes.norm_after
         self.losses.watch(self._resources, is_logged=self._peers.rank == 0)
         self.loops.skips.plan(skips(self.rollbacks))
         self._saver.begin(resumed)
@@ -252,7 +263,7 @@ class Session(abc.ABC, Generic[LoopsT]):
     def on_boundary(self) -> None:
         step, position, saver = self.steps.total, self.loops.position, self._saver
         self._source = None
-        self.losses.end_step(step)
+        self._end_step(step)
         saver.time_step()
         self._note_unfrozen()
         for each in self._bucket_orders:
@@ -289,6 +300,14 @@ class Session(abc.ABC, Generic[LoopsT]):
                 saver.at_boundary(step, progress, self.steps.began_at)
         else:
             saver.at_boundary(step, progress, self.steps.began_at)
+
+    def _end_step(self, step: int) -> None:
+        """All ranks call it before the step's state is saved in any form. A second call does nothing."""
+        passes = self.losses.end_step(step)
+        if passes is None or self._spikes is None:
+            return
+        if rollback := self._spikes.judge(step, passes, self.loops.phase, self.rollbacks):
+            self.ask_to_roll_back(rollback)
 
     def _load_again(self, source: restore.Source) -> None:
         with self._section("resume"):
@@ -344,6 +363,7 @@ class Session(abc.ABC, Generic[LoopsT]):
             "is_final": self._is_finishing,
             "saved_at": self._schedule.saved_at,
             "save_seconds": self._saver.save_seconds,
+            **({"spikes": self._spikes.as_text()} if self._spikes else {}),
             **self.loops.progress_at(position),
         }
 
@@ -359,6 +379,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         self, step: int, progress: Callable[[], dict[str, object]], metric: float | None = None, is_named: bool = False
     ) -> None:
         """Begin a checkpoint. `is_named` says that the script is told its path."""
+        self._end_step(step)
         self._meet_before_save()
         self._note_unfrozen()
         are_alike = self._saver.compare_replicas()  # before the section, so a rank that never comes is not excused

@@ -63,7 +63,7 @@ class StateSaver:
         self._attempt = int(os.environ.get(env_vars.ATTEMPT, 0))
         self._tuner = IntervalTuner(settings["snapshot_budget"] / 100, is_first_attempt=self._attempt == 0)
         self._buffers = self.pool.of(self.node_client.index) if self.pool else None
-        self._snapshots = SnapshotWriter(self._buffers, state, replicas, self._device, self.node_client)
+        self._snapshots = SnapshotWriter(self._buffers, state, replicas, self._device, self.node_client, retention.back)
         self._background = BackgroundWriter(checkpoints, self.node_client)
         self._weights: LiveWeights | None = None
         self._rescue: Rescue | None = None
