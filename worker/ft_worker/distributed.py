@@ -108,8 +108,12 @@ class Peers:
             self.delete(f"{key}/part/{number}")
         self._call(lambda: self._store.delete_key(f"{self._prefix}/{key}"))
 
+    def add(self, key: str, amount: int) -> int:
+        """Return the sum of all that has been added under `key`."""
+        return self._store.add(f"{self._prefix}/{key}", amount)
+
     def arrive(self, barrier: str) -> None:
-        if self._store.add(f"{self._prefix}/{barrier}/count", 1) == self.size:
+        if self.add(f"{barrier}/count", 1) == self.size:
             self.post(barrier, True)
 
     def delete_barrier(self, barrier: str) -> None:

@@ -29,7 +29,7 @@ class Labels(TypedDict, total=False):
 class Metadata(TypedDict):
     """What is needed to check a snapshot and write its checkpoint, even once its rank has died."""
 
-    quick_digest: int  # of the replicas
+    quick_digest: int  # of the replicas, from `ReplicaCheck.digest`
     finite_limits: str  # `FiniteLimits`, as JSON
     labels: Labels
     retention: tuple[int, int, Literal["min", "max"], int]

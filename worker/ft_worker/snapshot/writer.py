@@ -44,6 +44,8 @@ class SnapshotWriter:
         self._usable = list(shared.snapshots) if shared else []  # less those for which there has been no room
         self._records = shared.records if shared else []
         self._private: Buffer | None = None
+        self._newest: Buffer | None = None
+        self._kept: Buffer | None = None
         self._preallocation = Preallocation([], 0)
         self._layouts: dict[Content, Layout] = {}
 
@@ -78,6 +80,11 @@ class SnapshotWriter:
     def forget_layouts(self) -> None:
         self._layouts.clear()
 
+    def keep(self, step: int | None) -> None:
+        """If the newest snapshot is of `step`, keep it from now on, for as long as two other buffers are free."""
+        if self._newest is not None and self._newest.header.step == step:
+            self._kept = self._newest
+
     def write_snapshot(self, capture: Capture, *, has_third_buffer: bool) -> Buffer | None:
         """Return the buffer with the snapshot, or None if there is no room for one, or no buffer is free.
 
@@ -87,8 +94,8 @@ class SnapshotWriter:
         layout = self.layout(capture, "snapshot")
         shortage = None
         while self._shared is not None:
-            free = [each for each in self._not_kept()[: 3 if has_third_buffer else 2] if not each.is_held][:2]
-            if not free:
+            free = [each for each in self._not_kept()[: 3 if has_third_buffer else 2] if not each.is_held]
+            if not (free := [each for each in free if len(free) < 3 or each is not self._kept][:2]):
                 return None
             target = _to_replace(free, capture.header.step)
             is_new = shortage is not None or not target.is_ready_for(layout)
@@ -103,6 +110,7 @@ class SnapshotWriter:
                 client.notice(f"{shortage}. Only one snapshot fits, so a fault while it is copied costs more steps.")
             elif not has_third_buffer:
                 self._reserve_in_background(free, target.size)
+            self._newest = target
             return target
         if capture.header.is_for_disk:
             # Unlike the shared ones, this buffer is not limited by the size of /dev/shm.

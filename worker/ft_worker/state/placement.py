@@ -8,7 +8,7 @@ import itertools
 import json
 import math
 import operator
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 import torch
@@ -34,7 +34,7 @@ class Replicas:
     """The tensors that are the same on all ranks, so that ranks can share the copying, and one can supply another.
 
     DDP's parameters and their optimizer state should be, and nothing else is taken to be, however equal it looks.
-    Digests then check that they are: a script may step between all-reduces, and an optimizer may shard its state.
+    `ReplicaCheck` sees whether they are: a script may step between all-reduces, and an optimizer may shard its state.
     """
 
     def __init__(self, parameters: Sequence[torch.Tensor], optimizers: Sequence[torch.optim.Optimizer]) -> None:
@@ -48,8 +48,13 @@ class Replicas:
     def __bool__(self) -> bool:
         return bool(self._parameters)
 
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return self._parameters
+
     def addresses(self) -> set[int]:
-        return {each.data_ptr() for each in (*self._parameters, *self._optimizer_state())}
+        moments = filter(is_plain, state_tensors(self._optimizers, self._parameters))
+        return {each.data_ptr() for each in (*self._parameters, *moments)}
 
     def quick_digest(self) -> int:
         """Return a digest of the start of each parameter. It is cheap enough for every snapshot."""
@@ -61,10 +66,6 @@ class Replicas:
                 self._on_devices.get(each.device, []).append(each)
         fetched = [torch.cat(views).cpu().numpy().data for views in self._on_devices.values()]
         return xxhash.xxh3_64_intdigest(b"".join(self._on_host + fetched))
-
-    def digests(self) -> list[str]:
-        """Return a digest that every element of the parameters enters, and one of the optimizer state."""
-        return [digest_of(self._parameters), digest_of(list(self._optimizer_state()))]
 
     def trust_only(self, parameters: bool, optimizer_state: bool) -> bool:
         """Stop treating as replicas what the digests show to differ. Return whether that changes anything."""
@@ -79,11 +80,13 @@ class Replicas:
         self._parameters = [each for each in self._parameters if id(each) not in gone]
         self.expected -= gone
 
-    def _optimizer_state(self) -> Iterator[torch.Tensor]:
-        for optimizer in self._optimizers:
-            for parameter in self._parameters:
-                values = optimizer.state.get(parameter, {}).values()
-                yield from (each for each in values if isinstance(each, torch.Tensor) and is_plain(each))
+
+def state_tensors(
+    optimizers: Iterable[torch.optim.Optimizer], parameters: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    """Return what the optimizers keep for these parameters."""
+    entries = (entry for each in optimizers for entry in map(each.state.get, parameters) if isinstance(entry, dict))
+    return [each for entry in entries for each in entry.values() if isinstance(each, torch.Tensor)]
 
 
 class Shares:

@@ -31,6 +31,7 @@ class BoundaryRequest(NamedTuple):
     stop_signal: int = 0
     interval: SnapshotInterval | None = None
     rollback: Rollback | None = None
+    compare: bool = False  # the replicas
 
     def merge(self, later: "BoundaryRequest") -> "BoundaryRequest":
         return BoundaryRequest(
@@ -38,6 +39,7 @@ class BoundaryRequest(NamedTuple):
             self.stop_signal or later.stop_signal,
             later.interval or self.interval,
             earliest([self.rollback, later.rollback]),
+            self.compare or later.compare,
         )
 
 
@@ -70,6 +72,7 @@ class Coordinator:
         self._save = False
         self._stop_signal = 0
         self._interval: SnapshotInterval | None = None
+        self._compare = False
         self.rollback: Rollback | None = None  # that this rank has asked for
         self._boundaries = self._saves = self._round = 0
         self._is_in_save = self._has_ended = False
@@ -86,6 +89,9 @@ class Coordinator:
 
     def ask_to_save(self) -> None:
         self._save = True
+
+    def ask_to_compare(self) -> None:
+        self._compare = True
 
     def ask_for_interval(self, interval: SnapshotInterval) -> None:
         self._interval = interval
@@ -149,7 +155,7 @@ class Coordinator:
             self._thread.join(timeout=1.0)  # it may be in a round with a rank that has died
 
     def _own_request(self) -> BoundaryRequest:
-        return BoundaryRequest(self._save, self._stop_signal, self._interval, self.rollback)
+        return BoundaryRequest(self._save, self._stop_signal, self._interval, self.rollback, self._compare)
 
     def _grant(self, request: BoundaryRequest) -> BoundaryRequest:
         """Stop asking for what is about to be done."""
@@ -157,6 +163,8 @@ class Coordinator:
             self._save = False
         if request.interval:
             self._interval = None
+        if request.compare:
+            self._compare = False
         return request
 
     def _needs_round(self) -> bool:
@@ -164,7 +172,7 @@ class Coordinator:
             return not any(each.rollback for each in self._agreed.values())
         if self._stop_signal:
             return not any(each.stop_signal for each in self._agreed.values())
-        return bool(self._save or self._interval) and not self._agreed
+        return bool(self._save or self._interval or self._compare) and not self._agreed
 
     def _call_round(self) -> None:
         if self._caller is not None:

@@ -17,7 +17,13 @@ class DdpProgress(TypedDict):
     syncs: bool  # DDP's `require_forward_param_sync`
 
 
+class ReplicaProgress(TypedDict):
+    equal_at: int | None  # the step of the last comparison that found no corruption
+    are_alike: list[bool]  # whether the weights still count as replicas, and whether their optimizer state does
+
+
 class _OptionalProgress(TypedDict, total=False):
+    replicas: ReplicaProgress  # from `Session`
     started_loaders: list[str]  # from `Run`: the keys of the loaders whose persistent workers have drawn their seed
     save_seconds: float  # from `Session`: how long the checkpoint before took, for the next launch to go by
     skips: SavedSkips  # from `Loops`

@@ -110,6 +110,10 @@ class SnapshotSize(NamedTuple):
     tensors: int
     is_cheap: bool  # nothing to gather, and no device to wait for
 
+    @property
+    def is_small(self) -> bool:
+        return self.is_cheap and self.tensors <= _SMALL_COUNT and self.snapshot_bytes <= _SMALL_BYTES
+
 
 class IntervalTuner:
     """Works out from measured times how often a snapshot and a record can be afforded."""
@@ -128,7 +132,7 @@ class IntervalTuner:
     def interval(self, size: SnapshotSize, current: SnapshotInterval, may_rescue: bool) -> SnapshotInterval:
         is_small = size.is_cheap and size.tensors <= _SMALL_COUNT
         boundaries = self._boundaries(current)
-        if self.budget and is_small and size.snapshot_bytes <= _SMALL_BYTES:
+        if self.budget and size.is_small:
             return SnapshotInterval(2 if boundaries > 1 and self._has_short_tails() else 1)
         can_record = (is_small or not self.step_time) and size.record_bytes <= _SMALL_BYTES
         if not can_record and self.step_time:

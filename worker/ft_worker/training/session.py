@@ -35,10 +35,12 @@ from ft_worker.state.state import State
 from ft_worker.training import exits, resume
 from ft_worker.training.coordinator import Coordinator, StopSignals
 from ft_worker.training.ddp import BucketOrder, Unreduced, replicated_parameters
+from ft_worker.training.local_steps import LocalSteps
 from ft_worker.training.loops import Loops, Position
 from ft_worker.training.losses import Losses
 from ft_worker.training.non_finite import NonFiniteCheck
 from ft_worker.training.progress import Progress, upgrade
+from ft_worker.training.replica_check import ReplicaCheck
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.spikes import SpikeWatch
 from ft_worker.training.state_saver import StateSaver
@@ -176,7 +178,10 @@ class Session(abc.ABC, Generic[LoopsT]):
         given = self._peers.broadcast(SpikeRule.of_this_job())  # whatever the other nodes' flags
         rule = SpikeRule(*given) if given else None
         retention = self._schedule.retention._replace(back=rule.back if rule else 0)
-        self._saver = StateSaver(self._checkpoints, self._state, replicas, retention)
+        self._local_steps = LocalSteps(self._state, ddp_modules)
+        self._resources.callback(self._local_steps.close)
+        self._replica_check = ReplicaCheck(self._peers, self._state, replicas, self._local_steps, self.roll_back)
+        self._saver = StateSaver(self._checkpoints, self._state, replicas, self._replica_check, retention)
         self._resources.callback(self._saver.close)
         self._unreduced = Unreduced(ddp_modules)
         self.groups = Groups(self._state, self.check.schedules.schedulers, lambda: self.loops.is_resuming)
@@ -273,6 +278,8 @@ class Session(abc.ABC, Generic[LoopsT]):
             self._coordinator.ask_to_save()
         if interval := saver.propose_interval():
             self._coordinator.ask_for_interval(interval)
+        if self._local_steps.should_compare(step):
+            self._coordinator.ask_to_compare()
         request = self._coordinator.at_boundary()
         if request.rollback:
             self._grant(earliest([request.rollback, self._coordinator.rollback]) or request.rollback)
@@ -286,6 +293,7 @@ class Session(abc.ABC, Generic[LoopsT]):
             self._stop(stop_signal)
         if request.interval:
             saver.interval = request.interval
+        self._replica_check.at_boundary(step, is_asked=request.compare)
         if self._non_finite.is_before_suspect:
             saver.bring_snapshot_forward()
         progress = functools.partial(self._progress, step, position)
@@ -356,6 +364,7 @@ class Session(abc.ABC, Generic[LoopsT]):
             "step": step,
             "monitor": self.monitor.state_dict(),
             "buckets": [each.state_dict() for each in self._bucket_orders],
+            "replicas": self._replica_check.state_dict(),
             "identity": self.check.text,
             "groups": self.groups.as_text(),
             "unfrozen": self._unreduced.unfrozen,
@@ -382,10 +391,10 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._end_step(step)
         self._meet_before_save()
         self._note_unfrozen()
-        are_alike = self._saver.compare_replicas()  # before the section, so a rank that never comes is not excused
+        self._replica_check.compare(step)  # before the section, so a rank that never comes is not excused
         with self._saving():
             labels = self._schedule.labels_for(step, metric) | {"is_named": is_named}
-            self._saver.save(step, progress, labels, are_alike)
+            self._saver.save(step, progress, labels)
         self._on_disk = self._source = None
 
     def _wait_for_save(self) -> Path | None:
@@ -406,6 +415,8 @@ class Session(abc.ABC, Generic[LoopsT]):
         if self._peers.decide(self._signature(step, position, finished_by) != self._on_disk or is_missing, any):
             self._save(step, functools.partial(self._progress, step, position, finished_by))
             self._wait_for_save()
+        else:  # the script goes on to use the live weights
+            self._replica_check.compare(step)
         self._saver.release_memory()
 
     # Finishing and stopping

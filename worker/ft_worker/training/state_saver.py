@@ -31,6 +31,7 @@ from ft_worker.state.placement import Replicas, is_plain
 from ft_worker.state.serialize import cached_state_dict, serialize
 from ft_worker.state.state import State
 from ft_worker.training.background_writer import BackgroundWriter
+from ft_worker.training.replica_check import Budget, ReplicaCheck
 from ft_worker.training.resume import ResumeResult
 from ft_worker.training.schedule import IntervalTuner, SnapshotInterval, SnapshotSize
 from ft_worker.training.step_counter import LongestStep
@@ -44,13 +45,21 @@ _BRIEF_WAIT = 1.0  # for a checkpoint, before the ranks see whether a stop has a
 
 
 class StateSaver:
-    def __init__(self, checkpoints: CheckpointManager, state: State, replicas: Replicas, retention: Retention) -> None:
+    def __init__(
+        self,
+        checkpoints: CheckpointManager,
+        state: State,
+        replicas: Replicas,
+        replica_check: ReplicaCheck,
+        retention: Retention,
+    ) -> None:
         """Call it once the folder has been claimed."""
         self.pool: BufferPool | None = None
         self.interval: SnapshotInterval | None = None  # None until the first boundary
         self.is_doubted = False  # the live state, by this rank, which then copies no more of it
         self._checkpoints, self._peers = checkpoints, checkpoints.peers
         self._state, self._replicas, self._retention = state, replicas, retention
+        self._replica_check = replica_check
         self._device = device_of(state.inspect())
         # Only modules and optimizers hold replicas. Any other part comes after them, whatever its tensors are views of.
         kinds = torch.nn.Module | torch.optim.Optimizer
@@ -78,6 +87,7 @@ class StateSaver:
     def begin(self, resumed: ResumeResult) -> None:
         self._sequence, self._began = resumed.first_sequence, time.time()
         self._rollbacks = rollbacks.as_text(self._checkpoints.rollbacks)
+        self._replica_check.begin((resumed.progress or {}).get("replicas"), self._checkpoints.rollbacks, self)
         is_trained = resumed.progress is not None and resumed.progress["step"] > 0
         self._background.seconds = resumed.progress.get("save_seconds", 0.0) if resumed.progress else 0.0
         if self.node_client.index == 0 and self.save_seconds:
@@ -119,6 +129,8 @@ class StateSaver:
             if self._rescue:
                 self._rescue.step_time = self._tuner.steps[-1]
         self._since_snapshot += 1
+        if self._size and self._size.is_small:  # few of its snapshots are compared, and a rollback needs one that was
+            self._snapshots.keep(self._replica_check.equal_at)
         if self.interval is None:
             self._first_boundary(step, progress)
         else:
@@ -134,7 +146,7 @@ class StateSaver:
         return interval is None or (not interval.is_frequent and 0 < interval.boundaries <= self._since_snapshot + 1)
 
     def needs_all_ranks_next(self) -> bool:
-        return self.pool is not None if self.interval is None else self._state.is_gathered
+        return self.interval is None or self._state.is_gathered
 
     def propose_interval(self) -> SnapshotInterval | None:
         """Call it at each boundary. On rank 0 it may return a new interval that the ranks should agree on."""
@@ -153,18 +165,19 @@ class StateSaver:
         self._replicas.forget(parameters)
         self._snapshots.forget_layouts()
 
-    def compare_replicas(self) -> list[bool]:
-        """Return, once all ranks are here, whether their parameters are alike, and whether their optimizer state is."""
-        if self._peers.size == 1:
-            return [True, True]
-        return self._peers.decide(self._replicas.digests(), _are_alike)
+    def budget(self) -> Budget:
+        return Budget(self._tuner.budget * self._tuner.step_time, self._size is None or self._size.is_small)
 
-    def save(self, step: int, progress: GetProgress, labels: Labels, are_alike: list[bool]) -> None:
+    def on_fewer_replicas(self) -> None:
+        """Each rank has more to copy now, so the next boundary is as the first."""
+        self._snapshots.forget_layouts()
+        self.interval = None
+
+    def save(self, step: int, progress: GetProgress, labels: Labels) -> None:
         """Copy the state, and start writing it. It waits for the checkpoint before, if that is still being written."""
         if isinstance(self.wait(), SaveFailed) and self._labels.get("is_permanent"):
             labels = labels | {"is_permanent": True}  # in the place of the one that failed
         self._labels = labels
-        self._update_replicas(are_alike)
         capture = self._capture(step, progress, labels)
         if buffer := self._snapshots.write_snapshot(capture, has_third_buffer=self._has_third_buffer):
             self._since_snapshot = 0
@@ -264,10 +277,10 @@ class StateSaver:
 
     def _first_boundary(self, step: int, progress: GetProgress) -> None:
         """The optimizers have made their state by now, and what is no replica has had a step in which to show it."""
+        self._replica_check.compare(step)
         if self.pool is None:
             self.interval = SnapshotInterval()
             return
-        self._update_replicas(self.compare_replicas())
         capture = self._capture(step, progress, None)
         is_cheap = not self._device.runs_ahead and all(map(is_plain, capture.tensors))
         snapshot, record = (self._snapshots.layout(capture, content).nbytes for content in ("snapshot", "record"))
@@ -302,6 +315,8 @@ class StateSaver:
     def _copy(self, step: int, progress: GetProgress, is_snapshot: bool) -> None:
         self._device.synchronize()  # before the clock starts: this wait is the step's own time
         began = time.perf_counter()
+        if is_snapshot:
+            self._replica_check.before_snapshot(step)
         capture = self._capture(step, progress, None)
         overhead = time.perf_counter() - began
         # Only now, since the other ranks may have needed this one for their capture, and a GPU has now done its work.
@@ -318,8 +333,9 @@ class StateSaver:
     def _capture(self, step: int, progress: GetProgress, labels: Labels | None) -> Capture:
         """`labels` is None unless a checkpoint is to be written from it."""
         self.weights.agree(self._peers)
+        quick_digest = self._replicas.quick_digest()
         metadata: Metadata = {
-            "quick_digest": self._replicas.quick_digest(),
+            "quick_digest": self._replica_check.digest(quick_digest),
             "finite_limits": self.weights.limits_as_json,
             "labels": labels or {},
             "retention": self._retention[:],  # a plain tuple
@@ -339,15 +355,8 @@ class StateSaver:
         header = Header(self._sequence, step, int(labels is not None), self._peers.rank)
         capture = Capture(header, data, tensors, [values[name] for name in self._unreplicated])
         if self._rescue and self.interval and self.interval.has_records:
-            self._rescue.at_boundary(capture, self._snapshots.layout(capture, "record"), metadata["quick_digest"])
+            self._rescue.at_boundary(capture, self._snapshots.layout(capture, "record"), quick_digest)
         return capture
-
-    def _update_replicas(self, are_alike: list[bool]) -> None:
-        if self._replicas.trust_only(*are_alike):
-            self._snapshots.forget_layouts()
-            if self._peers.rank == 0:
-                what = "the optimizer's state differs" if are_alike[0] else "DDP's parameters differ"
-                client.notice(f"{what} between ranks, so each rank keeps its own copy, and none can rescue it.")
 
     def _write_from(self, buffer: Buffer, *, is_paused: bool = False) -> None:
         def release(is_settled: bool) -> None:
@@ -357,7 +366,3 @@ class StateSaver:
 
         buffer.is_held = True
         self._background.start(buffer.header.step, buffer.read, release, is_paused=is_paused)
-
-
-def _are_alike(digests_by_rank: list[list[str]]) -> list[bool]:
-    return [len(set(each)) == 1 for each in zip(*digests_by_rank, strict=True)]
