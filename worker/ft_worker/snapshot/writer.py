@@ -7,6 +7,7 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -14,6 +15,7 @@ from ft_worker.protocol import client
 from ft_worker.protocol.spike_rule import steps_to_keep
 from ft_worker.snapshot.buffer import Buffer, Capture
 from ft_worker.snapshot.device import Device
+from ft_worker.snapshot.header import Header
 from ft_worker.snapshot.node_client import NodeClient
 from ft_worker.snapshot.pool import RankBuffers
 from ft_worker.snapshot.preallocation import Preallocation
@@ -44,7 +46,6 @@ class SnapshotWriter:
         self._usable = list(shared.snapshots) if shared else []  # less those for which there has been no room
         self._records = shared.records if shared else []
         self._private: Buffer | None = None
-        self._newest: Buffer | None = None
         self._kept: Buffer | None = None
         self._preallocation = Preallocation([], 0)
         self._layouts: dict[Content, Layout] = {}
@@ -80,10 +81,10 @@ class SnapshotWriter:
     def forget_layouts(self) -> None:
         self._layouts.clear()
 
-    def keep(self, step: int | None) -> None:
-        """If the newest snapshot is of `step`, keep it from now on, for as long as two other buffers are free."""
-        if self._newest is not None and self._newest.header.step == step:
-            self._kept = self._newest
+    def keep(self, is_wanted: Callable[[Header], bool]) -> None:
+        """Keep the newest snapshot that is wanted, if any is, for as long as two other buffers are free."""
+        wanted = (each for each in self._usable if is_wanted(each.header))
+        self._kept = max(wanted, key=lambda each: each.header.sequence, default=self._kept)
 
     def write_snapshot(self, capture: Capture, *, has_third_buffer: bool) -> Buffer | None:
         """Return the buffer with the snapshot, or None if there is no room for one, or no buffer is free.
@@ -110,7 +111,6 @@ class SnapshotWriter:
                 client.notice(f"{shortage}. Only one snapshot fits, so a fault while it is copied costs more steps.")
             elif not has_third_buffer:
                 self._reserve_in_background(free, target.size)
-            self._newest = target
             return target
         if capture.header.is_for_disk:
             # Unlike the shared ones, this buffer is not limited by the size of /dev/shm.

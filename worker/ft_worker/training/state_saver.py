@@ -80,6 +80,7 @@ class StateSaver:
         self._sequence = self._boundaries = self._since_snapshot = 0
         self._is_put_off = False  # the first snapshot
         self._is_timed = False
+        self._kept_step: int | None = None
         self._labels: Labels = {}
         self._began = self._left_at = 0.0
         self._longest_step = LongestStep()
@@ -129,8 +130,8 @@ class StateSaver:
             if self._rescue:
                 self._rescue.step_time = self._tuner.steps[-1]
         self._since_snapshot += 1
-        if self._size and self._size.is_small:  # few of its snapshots are compared, and a rollback needs one that was
-            self._snapshots.keep(self._replica_check.equal_at)
+        if self._size and self._size.is_small and self._peers.size > 1:
+            self._keep_a_third_snapshot()
         if self.interval is None:
             self._first_boundary(step, progress)
         else:
@@ -290,6 +291,18 @@ class StateSaver:
         if self._is_put_off:
             self._snapshots.preallocate(snapshot)
         self._copy_due(step, progress, has_snapshot=bool(self._tuner.budget) and not self._is_put_off)
+
+    def _keep_a_third_snapshot(self) -> None:
+        """Few of a small state's snapshots are compared, and a rollback needs one that was.
+
+        With no replicas, there may be no all-reduce that stops a rank from running two snapshots ahead of the others.
+        """
+        if not self._replicas and self.pool:
+            common = self.pool.common_sequences()
+            self._snapshots.keep(lambda header: header.sequence in common)
+        elif (step := self._replica_check.equal_at) != self._kept_step:
+            self._kept_step = step
+            self._snapshots.keep(lambda header: header.step == step and header.sequence > 0)
 
     def _has_first_snapshot_advanced(self) -> bool:
         """Say whether one that was put off has got its memory, or has been taken, since the last call."""
