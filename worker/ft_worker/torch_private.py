@@ -187,6 +187,55 @@ def end_workers(loader: Any) -> None:
     loader._iterator = None
 
 
+def keep_iterator(loader: Any, iterator: object) -> None:
+    """Have a loader with persistent workers return this in the place of its own iterator."""
+    loader._iterator = iterator
+
+
+def drop_iterator(loader: Any, keeps: type | None) -> None:
+    """Have the loader's next pass make a new iterator, unless it has one of the class `keeps`.
+
+    With None, a StatefulDataLoader also forgets a state that it was given.
+    """
+    if not isinstance(loader, DataLoader) or (keeps and isinstance(loader._iterator, keeps)):
+        return
+    own: Any = loader
+    if hasattr(own, "next_iter_state"):
+        if keeps is None:
+            own.next_iter_state = None
+        elif own._initial_iter_for_state_dict:  # its `state_dict` has made an iterator for the coming pass
+            if not own.num_workers:
+                return
+            own.next_iter_state = own._iterator.state_dict()
+        own._initial_iter_for_state_dict = False
+    if own._iterator is not None and own.num_workers:
+        end_workers(own)
+    own._iterator = None
+
+
+def around_fetches(stream: object, begin_pass: Callable[[], Callable[[Callable[[], object]], object]]) -> None:
+    """In a worker, call `begin_pass` before each `iter(stream)`. Its result gets each fetch to make, and replaces it."""
+    kind: Any = torch.utils.data._DatasetKind
+    plain, fetchers = kind.create_fetcher, list[Any]()
+
+    def create_fetcher(dataset_kind: int, dataset: object, *arguments: object) -> object:
+        if dataset is not stream:
+            return plain(dataset_kind, dataset, *arguments)
+        while fetchers:
+            vars(fetchers.pop()).clear()  # which closes a pass that was broken out of
+        around = begin_pass()
+        fetchers.append(fetcher := plain(dataset_kind, dataset, *arguments))
+        fetch = fetcher.fetch
+        fetcher.fetch = lambda indices: around(lambda: fetch(indices))
+        return fetcher
+
+    kind.create_fetcher = staticmethod(create_fetcher)
+
+
+def set_worker_seed(worker_info: object, seed: int) -> None:
+    object.__setattr__(worker_info, "seed", seed)
+
+
 def draw_worker_seed(loader: Any) -> None:
     """Make the draw that `iter(loader)` makes, with or without workers."""
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)

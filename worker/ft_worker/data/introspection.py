@@ -31,6 +31,7 @@ class LoaderInfo:
         # The object whose state holds the position, if that is not a sampler. With workers, only their copies move.
         candidates = [loader, *[dataset] * (self.is_stream and not self.workers)]
         self.stateful_source: Stateful | None = next(filter(_is_stateful, candidates), None)
+        self.stateful_stream = self._find_stateful_stream(dataset)
         self.is_index_based = (
             torch_private.is_stock_loader(loader) and not self.is_stream and self.stateful_source is None
         )
@@ -61,10 +62,29 @@ class LoaderInfo:
     def has_persistent_workers(self) -> bool:
         return isinstance(self.loader, DataLoader) and self.loader.persistent_workers
 
+    @property
+    def carries_state(self) -> bool:
+        """Whether a pass leaves a state behind that the next one may go on from."""
+        if self.stateful_stream is not None:
+            return not self.workers or self.has_persistent_workers
+        return self.stateful_source is not None or self.stateful_sampler is not None
+
     def set_epoch(self, epoch: int | None) -> None:
         for each in self._parts:
             if epoch is not None and hasattr(each, "set_epoch"):
                 each.set_epoch(epoch)
+
+    def _find_stateful_stream(self, dataset: object) -> Stateful | None:
+        """Return the stream that a `StreamPass` can follow. A loader that reads in its own way keeps its own state."""
+        loader = self.loader
+        if isinstance(loader, IterableDataset):
+            return loader if _is_stateful(loader) else None
+        is_torchdatas = getattr(getattr(type(loader), "__iter__", None), "__module__", "").startswith("torchdata.")
+        if isinstance(loader, DataLoader) and (torch_private.is_stock_loader(loader) or is_torchdatas):
+            can_follow = not self.workers or getattr(loader, "in_order", True)
+        else:
+            can_follow = not (self.workers or _is_stateful(loader))
+        return dataset if can_follow and self.is_stream and _is_stateful(dataset) else None
 
     def _find_resumable_sampler(self) -> ResumableDistributedSampler | None:
         """Return a sampler that can start anywhere, if the batches are plain runs of its samples.

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ft_worker import distributed, torch_private
 from ft_worker.data.batch_sampler import Cursor, SamplerProxy, SeededBatchSampler
 from ft_worker.data.introspection import LoaderInfo
+from ft_worker.data.stream import StreamPass, is_stream_cursor
 from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
 from ft_worker.errors import CheckpointError
 from ft_worker.identity import datasets
@@ -51,6 +52,7 @@ class LoaderPass:
         self.is_exhausted = False
         self._sampler: SeededBatchSampler | None = None
         self._source_state: object = None
+        self._stream = None if self.info.stateful_stream is None else StreamPass(self.info)
 
     def start(self, was_used_before: bool, *, is_seed_drawn: bool = False) -> Iterator[Any]:
         """`was_used_before` says that an earlier attempt used the loader, so its persistent workers would be running.
@@ -74,7 +76,8 @@ class LoaderPass:
         )
         if info.resumable_sampler is not None:
             info.resumable_sampler.set_position(0, 0)
-        if was_used_before and info.workers and info.has_persistent_workers and not info.is_index_based:
+        is_restored = info.is_index_based or (self._stream is not None and had_workers)
+        if was_used_before and info.workers and info.has_persistent_workers and not is_restored:
             notice_inexact(_PERSISTENT_STREAM, if_drawn=True)
         return self._track(self._iterate(SeededBatchSampler.begin))
 
@@ -85,7 +88,10 @@ class LoaderPass:
         restart_unshielded_workers(info.loader)
         self._set_state(state := self._resharded(PassState(**tree.from_text(state_text)), done))
         is_changed = state.dealt_batches == done
-        cursor: Cursor = tree.from_text(cursor_text) if cursor_text and not is_changed else {}
+        if self._stream is not None and not is_changed and self._stream.load(cursor_text):
+            return self._track(self._stream.resume(self._rewind, on_progress), done)
+        is_usable = cursor_text and not (is_changed or is_stream_cursor(cursor_text))
+        cursor: Cursor = tree.from_text(cursor_text) if is_usable else {}
         skip = done - state.dealt_batches + state.dealt_samples // self._samples_per_step()
         if is_changed and info.resumable_sampler is None:
             notice_inexact(
@@ -115,6 +121,8 @@ class LoaderPass:
         return done - self._state.dealt_batches - (-self._state.dealt_samples // self._samples_per_step())
 
     def cursor(self, done: int) -> str:
+        if self._stream is not None:
+            return self._stream.cursor()
         if self._sampler is not None and self.info.resumable_sampler is None:
             return tree.as_text(self._sampler.cursor(done))
         return tree.as_text({"held": self._source_state}) if self._source_state is not None else ""
@@ -169,7 +177,7 @@ class LoaderPass:
         undoes_seed = state.reused_workers and not torch_private.has_live_workers(info.loader)
         if not info.is_index_based:
             with shielding_spawned_workers(info.loader):
-                batches = iter(loader)
+                batches = iter(loader) if self._stream is None else self._stream.start()
             if undoes_seed:
                 self._rewind()
             return _without_iter(batches)
@@ -235,11 +243,12 @@ class LoaderPass:
     def _track(self, batches: Iterator[object], done: int = 0) -> Iterator[object]:
         """Pass the batches on, while moving a progress bar and noting what a resume will need."""
         info = self.info
-        progress_bar, stateful_source = info.progress_bar, info.stateful_source
+        progress_bar, stateful_source = info.progress_bar, info.stateful_source if self._stream is None else None
         if progress_bar is not None:
             progress_bar.update(done)
         # The first batch is noted if a resume would read it again. Persistent workers would draw it differently.
-        is_first = stateful_source is None and not (done or info.is_index_based or info.has_persistent_workers)
+        is_first = not (done or info.is_index_based or info.has_persistent_workers)
+        is_first &= stateful_source is None and self._stream is None
         for batch in batches:
             if is_first:
                 is_first = False
@@ -333,7 +342,7 @@ class LoaderStates:
     def end(self, loop: str, done: int) -> None:
         if loop in self._last and done:
             last, _, saved = self._last[loop]
-            if last.info.stateful_source is not None or last.info.stateful_sampler is not None:
+            if last.info.carries_state:
                 saved |= {"bookmark": last.state_text, "cursor": last.cursor(done), "done": done, "epoch": last.epoch}
                 saved |= {"is_exhausted": last.is_exhausted, "world_size": distributed.world_size()}
 
