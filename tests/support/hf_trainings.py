@@ -53,6 +53,17 @@ class Stream(IterableDataset):
             yield {"input_ids": row, "labels": row}
 
 
+def shuffled_stream(length=22):
+    from datasets import Dataset
+
+    def load(row):
+        LOADED.append(row["id"])
+        return {"input_ids": ROWS[row["id"] % 64], "labels": ROWS[row["id"] % 64]}
+
+    rows = Dataset.from_dict({"id": range(length)}).to_iterable_dataset(2)
+    return rows.shuffle(1, buffer_size=8).map(load, remove_columns="id")
+
+
 class Masker:
     """Draws from the global stream, or from a generator that it makes on first use, as transformers' masking does."""
 
@@ -130,6 +141,11 @@ class Annealing(Seq2SeqTrainer):
     def training_step(self, *arguments, **options):
         self.step += 1
         return super().training_step(*arguments, **options) / self.step
+
+
+class Streaming(Trainer):
+    def get_train_dataloader(self):
+        return DataLoader(self.train_dataset, 2, collate_fn=self.data_collator)
 
 
 class Striker(TrainerCallback):

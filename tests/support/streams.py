@@ -89,20 +89,26 @@ PIPELINES = {
     "shuffle as tensors": lambda _: rows().shuffle(1, buffer_size=16).with_format("torch"),
     "shards by node": lambda _: split_dataset_by_node(rows(192), 1, 2).shuffle(1, buffer_size=9).with_format("torch"),
     "rows by node": lambda _: split_dataset_by_node(rows(288).shuffle(1, buffer_size=16), 1, 3).with_format("torch"),
-    "map, then shuffle": lambda _: rows().map(doubled, batched=True, batch_size=5).shuffle(1, buffer_size=16),
-    "shuffle, then map": lambda _: rows().shuffle(1, buffer_size=16).map(doubled, batched=True, batch_size=5),
-    "filter": lambda _: rows().filter(lambda row: row["id"] % 3).shuffle(1, buffer_size=8).filter(lambda row: row["id"] % 5),
-    "indices": lambda _: rows().shuffle(1, buffer_size=8).map(lambda row, at: {"id": row["id"] + 1000 * at}, with_indices=True),
+    "map before shuffle": lambda _: rows().map(doubled, batched=True, batch_size=5).shuffle(1, buffer_size=16),
+    "map after shuffle": lambda _: rows().shuffle(1, buffer_size=16).map(doubled, batched=True, batch_size=5),
+    "filter": lambda _: (
+        rows().filter(lambda row: row["id"] % 3).shuffle(1, buffer_size=8).filter(lambda row: row["id"] % 5)
+    ),
+    "indices": lambda _: (
+        rows().shuffle(1, buffer_size=8).map(lambda row, at: {"id": row["id"] + 1000 * at}, with_indices=True)
+    ),
     "random map": lambda _: rows().shuffle(1, buffer_size=8).map(lambda row: {"id": row["id"] + random.random()}),
     "two shuffles": lambda _: rows().shuffle(1, buffer_size=20).shuffle(2, buffer_size=6).with_format("numpy"),
-    "generator": lambda _: datasets.IterableDataset.from_generator(generated, gen_kwargs={"parts": [0, 1, 2]}).shuffle(1, buffer_size=8),
+    "generator": lambda _: datasets.IterableDataset.from_generator(generated, gen_kwargs={"parts": [0, 1, 2]}).shuffle(
+        1, buffer_size=8
+    ),
     "interleave": lambda _: interleaved(stopping_strategy="all_exhausted"),
     "interleave at random": lambda _: interleaved(probabilities=[0.3, 0.7], seed=3).shuffle(1, buffer_size=8),
     "concatenate": lambda _: datasets.concatenate_datasets([rows(40), rows(40, first=500)]).shuffle(1, buffer_size=8),
-    "repeat, skip and take": lambda _: rows(40).shuffle(1, buffer_size=8).repeat(3).skip(5).take(100),
+    "repeat and skip and take": lambda _: rows(40).shuffle(1, buffer_size=8).repeat(3).skip(5).take(100),
     "parquet": lambda folder: in_files(folder, "parquet").shuffle(1, buffer_size=16).with_format("torch"),
     "json lines": lambda folder: in_files(folder, "json").shuffle(1, buffer_size=16),
     "json lines in order": lambda folder: in_files(folder, "json").with_format("torch"),
     "packed": lambda _: Packed(rows(50).shuffle(1, buffer_size=8), rows(30, first=500)),
     "packed and looping": lambda _: Packed(rows(24).shuffle(1, buffer_size=8), loops=True),
-}  # fmt: skip
+}

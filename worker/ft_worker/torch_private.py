@@ -214,7 +214,7 @@ def drop_iterator(loader: Any, keeps: type | None) -> None:
 
 
 def around_fetches(stream: object, begin_pass: Callable[[], Callable[[Callable[[], object]], object]]) -> None:
-    """In a worker, call `begin_pass` before each `iter(stream)`. Its result gets each fetch to make, and replaces it."""
+    """In a worker, call `begin_pass` before each `iter(stream)`. What that returns wraps each fetch."""
     kind: Any = torch.utils.data._DatasetKind
     plain, fetchers = kind.create_fetcher, list[Any]()
 

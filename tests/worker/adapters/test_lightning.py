@@ -85,6 +85,15 @@ def with_workers():
     return shuffled(4, noise=0, num_workers=1, persistent_workers=True)
 
 
+def packed(kind=DataLoader, **options):
+    from support.streams import Packed, rows
+
+    def collate(samples):
+        return torch.stack([each["id"][:4] for each in samples]).sin() + torch.rand(4)
+
+    return kind(Packed(rows(22).shuffle(1, buffer_size=8)), 4, collate_fn=collate, **options)
+
+
 SETUPS = {
     "accumulation, validation in the epoch, schedulers": lambda: (
         Model(loader=lambda: shuffled(10)),
@@ -112,6 +121,11 @@ SETUPS = {
         {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 3, "limit_val_batches": 0},
     ),
     "a stream": lambda: (Model(loader=lambda: DataLoader(Stream(), batch_size=2)), {}),
+    "a shuffled stream": lambda: (Unscheduled(loader=packed), {"limit_val_batches": 0}),
+    "a shuffled stream in persistent workers": lambda: (
+        Unscheduled(loader=lambda: packed(StatefulDataLoader, num_workers=2, persistent_workers=True)),
+        {"limit_val_batches": 0},
+    ),
     "a stateful loader": lambda: (
         Unscheduled(loader=lambda: StatefulDataLoader(Points(6), batch_size=2, shuffle=True)),
         {"limit_val_batches": 0},
@@ -128,6 +142,7 @@ def random_size():
 
 
 LONG = ("groups that hooks add", "max_steps, and a scaler that skips steps", "two loaders, made anew each second epoch")
+LONG += ("a shuffled stream", "a shuffled stream in persistent workers")
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in SETUPS])

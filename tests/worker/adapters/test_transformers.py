@@ -95,6 +95,10 @@ def twice(trainer):
     return trainer.train()
 
 
+def masked_stream(hf):
+    return {"data": hf.shuffled_stream(), "collator": hf.Masker(), "max_steps": 11}
+
+
 WORKERS = {"dataloader_num_workers": 2, "gradient_accumulation_steps": 1}
 EACH_EPOCH = {"logging_strategy": "epoch", "eval_strategy": "epoch", "metric_for_best_model": "loss"}
 # The options, made anew for each attempt, and where the attempts stop.
@@ -115,6 +119,16 @@ CASES = {
     ),
     "float32 moments for bfloat16 weights": (lambda hf: {"dtype": torch.bfloat16, "optim": "adafactor"}, steps(2)),
     "a stream": (lambda hf: {"data": hf.Stream(), "max_steps": 7}, steps(3, 5)),
+    "a shuffled stream": (lambda hf: masked_stream(hf), steps(1, 3, 5, 6, 7, 10)),
+    "a shuffled stream in persistent workers": (
+        lambda hf: masked_stream(hf) | WORKERS | {"dataloader_persistent_workers": True, "max_steps": 20},
+        steps(1, 5, 12, 13, 14, 18),
+    ),
+    "a shuffled stream that is not dispatched": (
+        lambda hf: masked_stream(hf) | {"accelerator_config": {"dispatch_batches": False}},
+        steps(3, 6, 9),
+    ),
+    "a shuffled stream with no Accelerate": (lambda hf: masked_stream(hf) | {"kind": hf.Streaming}, steps(1, 3, 6, 9)),
     "random numbers in workers": (lambda hf: WORKERS | {"collator": hf.Masker(), "data": hf.Texts(14)}, steps(6)),
     "persistent workers": (
         lambda hf: hf.EVALUATES | {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
@@ -126,6 +140,7 @@ CASES = {
 
 LONG = ("logs and a plateau scheduler by the epoch", "a subclass", "float32 moments for bfloat16 weights")
 LONG += ("groups that a callback adds",)
+LONG += tuple(each for each in CASES if "shuffled stream" in each)
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in CASES])
@@ -137,6 +152,18 @@ def test_a_training_that_is_stopped_and_resumed_ends_as_one_that_is_left_alone(h
     assert attempt(hf, tmp_path / "out", **options(hf)) == clean
     assert attempt(hf, tmp_path / "out", steps(1)[0], **options(hf)) == clean, "a finished one returns at once"
     assert "exact" not in capsys.readouterr().err
+
+
+def test_a_resume_loads_only_the_first_and_the_last_batches_of_a_stream_with_a_state(hf, tmp_path, monkeypatch):
+    def options():
+        return {"data": hf.shuffled_stream(200), "max_steps": 9, "gradient_accumulation_steps": 4}
+
+    monkeypatch.setattr("ft_worker.data.stream_reader._SHARE_OF_TIME", float("inf"))
+    clean = left_alone(hf, tmp_path, **options())
+    assert attempt(hf, tmp_path / "out", ("step", 8), **options()) is None
+    hf.LOADED.clear()
+    assert attempt(hf, tmp_path / "out", **options()) == clean
+    assert len(hf.LOADED) <= 2 * (1 + 6 + 2 + 4), "the first, those compared, those read ahead, and the last step's"
 
 
 IN_ORDER = {"train_sampling_strategy": "sequential"}

@@ -140,14 +140,19 @@ def test_a_kill_after_every_batch_and_straight_after_loading_ends_exact(tmp_path
     assert "is not exact" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "kind", ["a batch sampler", "a sampler that counts passes", "a stream with a position", "StatefulDataLoader"]
-)
+@pytest.mark.parametrize("kind", ["a batch sampler", "a sampler that counts passes", "StatefulDataLoader"])
 def test_a_resume_fetches_no_skipped_item(tmp_path, kind):
     with pytest.raises(InterruptedError):
         train(tmp_path, kind, 11)
     Items.fetched = 0
     assert (len(train(tmp_path, kind)), Items.fetched) == (9, 2)
+
+
+def test_a_resume_fetches_of_a_streams_skipped_batches_only_the_one_that_it_compares(tmp_path):
+    with pytest.raises(InterruptedError):
+        train(tmp_path, "a stream with a position", 11)
+    Items.fetched = 0
+    assert (len(train(tmp_path, "a stream with a position")), Items.fetched) == (9, 2 + 2)
 
 
 @pytest.mark.slow

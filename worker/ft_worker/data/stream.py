@@ -112,7 +112,7 @@ class StreamPass:
         self.is_exact = matches("count", "digest")
         if not self.is_exact:
             notice_inexact(
-                f"the stream {self._name} does not give the same batches twice, so samples may differ, repeat or be missed"
+                f"the stream {self._name} does not give the same batches twice, so samples may repeat or be missed"
             )
         elif has_anchors:
             notice(f"the stream {self._name} {cause}, so a resume reads its epoch again. The resume is exact.")
@@ -131,9 +131,10 @@ class StreamPass:
         self._places, self._turn = saved, turn
         return found
 
-    def restart(self) -> Iterator[object]:
-        """Return the loaded pass from its start."""
-        return self._batches(self._open([Plan(replace(each.without_anchor(), count=0), 0) for each in self._places]))
+    def restart(self, *, is_new: bool) -> Iterator[object]:
+        """Return the loaded pass from its start: from the state that it had then, or else from a new stream's."""
+        goals = self._from_starts(self._places)[is_new]
+        return self._batches(self._open([Plan(replace(each, count=0), 0) for each in goals]))
 
     def _from_starts(self, saved: list[Place]) -> list[list[Place]]:
         """Streams disagree on what their state means between passes, so a new stream's is tried too."""
@@ -159,6 +160,7 @@ class StreamPass:
 
     def _open(self, plans: list[Plan] | None) -> _Fetches:
         info, loader = self._info, self._info.loader
+        self._turn = 0
         self._places = [each.place.at_anchor() for each in plans] if plans else [Place() for _ in self._places]
         for each in self._places:
             each.first_digest *= each.count > 0
@@ -188,9 +190,7 @@ class StreamPass:
         vars(place := self._places[note.reader]).update(note.changes)
         if note.problem and not self._problem:
             self._problem = note.problem
-            notice(
-                f"the state of the stream {self._name} cannot be saved, so a resume reads its epoch again: {note.problem}"
-            )
+            notice(f"the stream {self._name} gives no state to save, so a resume reads its epoch again: {note.problem}")
         return place
 
     def _batches(self, fetches: _Fetches) -> Iterator[object]:

@@ -1,13 +1,13 @@
 """Follows a stream in the process that reads it: a rank, or one of its loader's workers.
 
-Now and then the reader takes an *anchor*: the stream's `state_dict` after some batch. A resume loads an anchor that is a
-few batches old, and reads on to the saved batch. A running digest of the batches shows whether they are the same.
+Now and then the reader takes an *anchor*: the stream's `state_dict` after some batch. A resume loads an anchor that is
+a few batches old, and reads on to the saved batch. A running digest of the batches shows whether they are the same.
 """
 
 import contextlib
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -117,10 +117,10 @@ class Reader:
 
     def _is_anchor_due(self) -> bool:
         draws = sum(map(len, self._place.draws.values()))
-        return time.perf_counter() >= self._due or draws > max(_DRAWS_BYTES, len(self._place.anchor))
+        return perf_counter() >= self._due or draws > max(_DRAWS_BYTES, len(self._place.anchor))
 
     def _take_anchor(self) -> None:
-        began, place = time.perf_counter(), self._place
+        began, place = perf_counter(), self._place
         drawn = {} if self._worker is None else {"rng": _differing(rng.capture_host(), self._first_rng)}
         try:
             text = tree.as_text({"state": states.take(self._stream), **drawn})
@@ -128,7 +128,7 @@ class Reader:
             self._problem = f"{type(error).__name__}: {error}"
             return
         self._coming = {"anchor": text, "anchor_count": place.count, "anchor_digest": place.digest}
-        now = time.perf_counter()
+        now = perf_counter()
         self._cost = min(now - began, 2 * self._cost)  # one pause of the process must not put the next anchor far off
         self._due = now + self._cost / _SHARE_OF_TIME * bool(place.anchor)
 

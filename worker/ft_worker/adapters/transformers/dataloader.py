@@ -20,6 +20,7 @@ import xxhash
 from torch.utils.data import DataLoader
 
 from ft_worker import torch_private
+from ft_worker.adapters.transformers.streams import TrainingStream
 from ft_worker.data.batch_sampler import SamplerProxy
 from ft_worker.data.introspection import LoaderInfo
 from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
@@ -51,6 +52,7 @@ class _PassState:
     digest: int = 0  # of the last batch
     is_exhausted: bool = False
     have_workers_drawn: bool = False
+    cursors: list[str] = field(default_factory=list)  # of a stream that has a state, before the last two fetches
 
 
 class ResumableLoaders:
@@ -61,6 +63,7 @@ class ResumableLoaders:
         self.attributes = LoaderAttributes([*loading, *sampling, trainer.eval_dataset])
         self._loading, self._on_progress, self._rng = loading, on_progress, RngStateCache()
         self._state: _PassState | None = None
+        self._stream: TrainingStream | None = None
         self._worker_starts: dict[int, _Point] = {}  # by loader
         self._draws, self._check = _WorkerDraws(), check
         self._has_drawn_from_training = False
@@ -83,16 +86,20 @@ class ResumableLoaders:
         else:
             self._state, self._draws = _PassState(self._point()), _WorkerDraws()
             self._worker_starts = {id(base): self._state.start}
+        self._stream = _stream_of(loader)
         with self._starting_workers(base):
-            batches = iter(loader)
+            batches = self._stream.start() if self._stream else iter(loader)
         return self._recording(batches, base)
 
     def resume(self, loader: Any, saved: dict[str, Any]) -> Iterator[Any]:
         """All ranks call it, since a loader may have collectives. The caller then restores the generators."""
         base, state, peers = _base_of(loader), _PassState(**saved), Peers.of_default_group()
         restart_unshielded_workers(base)
-        skip = peers.decide(self._skippable(loader, state), min)
+        self._stream = stream = _stream_of(loader)
+        skip = peers.decide(stream.load(state.cursors, state.done) if stream else self._skippable(loader, state), min)
         batches, digest = self._replay(loader, state, skip)
+        if stream and peers.decide(not stream.is_exact, any):  # it has tried its start too, and has said so
+            state.digest = digest
         first = digest
         # Other data give the same batch twice. Random numbers from a source that cannot be seen do not.
         for _ in range(2 if skip else 1):
@@ -101,7 +108,7 @@ class ResumableLoaders:
         cause = ""
         if getattr(base, "num_workers", 0) and not getattr(base, "in_order", True):
             cause = "the loader has in_order=False"
-        elif state.birth and self._may_have_drawn(state):
+        elif state.birth and not (stream and stream.is_loaded) and self._may_have_drawn(state):
             cause = "random numbers that persistent workers draw start anew"
         elif digest != state.digest and (digest != first or self._has_drawn_from_training):
             cause = (
@@ -136,14 +143,17 @@ class ResumableLoaders:
         if torch_private.has_live_workers(base):
             torch_private.end_workers(base)
         with self._starting_workers(base), contextlib.ExitStack() as undo:
-            if state.birth:
+            stream = self._stream
+            if state.birth and not stream:
                 self._go_back(state.birth)
                 start_workers(base)
             self._go_back(state.start)
-            if skip:
+            if skip and not stream:
                 proxy = undo.enter_context(torch_private.replace_sampler(base, SamplerProxy))
                 proxy.next_pass = _after(skip, proxy.original)
-            batches, after_first = iter(loader), None
+            rewind, go_on = lambda: self._go_back(state.start), lambda: self._go_back(state.fetches[0])
+            batches = stream.replay(skip, rewind, go_on, self._on_progress) if stream else iter(loader)
+            after_first = None
             for number in range(skip, state.done):
                 if (back := number - state.done) >= -len(state.fetches):
                     if back == -2 and after_first:
@@ -159,13 +169,15 @@ class ResumableLoaders:
         state = self._state
         assert state is not None
         while True:
-            point = self._point()
+            point, cursor = self._point(), self._stream.cursor() if self._stream else ""
             with self._starting_workers(unstarted):  # Accelerate's loaders do that at the first fetch
                 batch, unstarted = next(batches, _NOTHING), None
             if batch is _NOTHING:
                 state.is_exhausted = True
                 return
             state.fetches, state.done = [*state.fetches[-1:], point], state.done + 1
+            if self._stream:  # before the first fetch it has no place yet, so that one's is taken after it
+                state.cursors = [*state.cursors[-1:], cursor if state.done > 1 else self._stream.cursor()]
             state.digest = _digest(batch)  # now, since `compute_loss` may take things out of it
             yield batch
 
@@ -193,6 +205,11 @@ def start_workers(loader: Any) -> None:
             iter(base)
     else:
         iter(base)
+
+
+def _stream_of(loader: Any) -> TrainingStream | None:
+    info = LoaderInfo(_base_of(loader))
+    return None if info.stateful_stream is None else TrainingStream(loader, info)
 
 
 def _base_of(loader: Any) -> Any:

@@ -1,7 +1,7 @@
 """Hugging Face's shuffle buffer, with the same order and a small state that is complete.
 
-The buffer works in *rounds*: it fills up, is permuted, and gives out all but half of its size. So a row stays for another
-round with a chance of a half, and a buffer of n rows holds none that is much more than log2(n) rounds old. The state
+The buffer works in *rounds*: it fills up, is permuted, and gives out all but half of its size. So a row stays for one
+more round with a chance of a half, and a buffer of n rows holds none that is much older than log2(n) rounds. The state
 is that of the source and of the generator at the start of the oldest such round, and a resume does those rounds again.
 To make them fewer, the state also holds the oldest rows themselves, as far as they fit.
 """
@@ -22,7 +22,7 @@ from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
 
 _KEY = f"{PREFIX}shuffle"
-_HELD_BYTES = 256 << 10  # of rows in the states of a rank's readers, which are copied at every step
+_HELD_BYTES = 128 << 10  # of rows in the states of a rank's readers, which are copied at every step
 _REDONE_ROUNDS, _REDONE_ROWS = 3, 2000  # rows are held only if they are older than both
 _COMPARED_ROWS = 64
 
