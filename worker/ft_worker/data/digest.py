@@ -45,5 +45,5 @@ def _members(value: object) -> list[object] | tuple[object, ...]:
     if isinstance(value, Mapping):
         return list(value.values())
     # An object's numbers and texts may be a time or an address, but its arrays and containers are data.
-    kinds = torch.Tensor | np.ndarray | Mapping | list | tuple
+    kinds = torch.Tensor, np.ndarray, Mapping, list, tuple
     return [each for each in getattr(value, "__dict__", {}).values() if isinstance(each, kinds)]

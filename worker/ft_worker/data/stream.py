@@ -62,8 +62,8 @@ class StreamPass:
             return False
         self._turn = turn
         self._places = [
-            Place(count, digest, first, next(texts), next(texts), *anchor[:2], {at: next(texts) for at in anchor[2:]})
-            for count, digest, first, *anchor in numbers
+            Place(count, digest, first, next(texts), next(texts), at, at_digest, {each: next(texts) for each in draws})
+            for count, digest, first, at, at_digest, *draws in numbers
         ]
         return True
 

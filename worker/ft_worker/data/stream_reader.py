@@ -77,7 +77,7 @@ class Reader:
             return
         (self._goal, self._fetches_left), self._place = plan, plan.place.at_anchor()
         self._told = dict(vars(self._place))
-        start, anchor = (tree.from_text(each) if each else {} for each in (plan.place.start, plan.place.anchor))
+        start, anchor = _dict_in(plan.place.start), _dict_in(plan.place.anchor)
         if "state" in (newest := anchor or start):
             states.load(stream, newest["state"])
         _set_generators(start.get("rng", {}))
@@ -92,7 +92,7 @@ class Reader:
         else:
             self._fetches_left -= 1
             if self._place.count < self._goal.count:
-                _set_generators(tree.from_text(self._goal.draws.get(self._place.count, '{"dict": []}')))
+                _set_generators(_dict_in(self._goal.draws.get(self._place.count, "")))
                 with contextlib.suppress(StopIteration):
                     self._fetch(fetch)
         now, told = dict(vars(self._place)), self._told
@@ -162,6 +162,10 @@ def start_of(stream: Stateful, worker: int | None = None) -> str:
     with contextlib.suppress(Exception):  # a stream may have no state until it is read
         return tree.as_text(start | {"state": states.take(stream)})
     return tree.as_text(start)
+
+
+def _dict_in(text: str) -> dict[str, Any]:
+    return dict(tree.from_text(text)) if text else {}
 
 
 def _differing(these: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, object]:

@@ -54,7 +54,8 @@ def _tables(generate: Any, state: dict[str, Any], /, **shard: Any) -> _Tables:
 
 def _in_dataset(generate: Any, shard: dict[str, Any], _tables: int, rows: int) -> _Tables | None:
     (dataset,) = shard["shards"]
-    return iter(generate(**shard | {"shards": [dataset.select(range(rows, len(dataset)), new_fingerprint="rest")]}))
+    rest: _Tables = generate(**shard | {"shards": [dataset.select(range(rows, len(dataset)), new_fingerprint="rest")]})
+    return rest
 
 
 def _in_parquet(generate: Any, shard: dict[str, Any], _tables: int, rows: int) -> _Tables | None:
@@ -92,11 +93,9 @@ def _in_json_lines(generate: Any, shard: dict[str, Any], tables: int, _rows: int
         return file
 
     names = function.__globals__ | {"open": open_after_tables}
-    return iter(
-        types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)(
-            builder, **shard
-        )
-    )
+    seeking = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    rest: _Tables = seeking(builder, **shard)
+    return rest
 
 
 # By the function that reads a shard and the names of its arguments, which differ in releases that read in another way.

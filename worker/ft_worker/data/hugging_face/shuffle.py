@@ -154,12 +154,11 @@ class _Tables:
 
 def _shuffled(stage: Any, kind: type[_Rows | _Tables]) -> Iterator[object]:
     state, key, size = stage._state_dict or {}, getattr(stage, "ft_key", _KEY), stage.buffer_size
-    generator, saved = copy.deepcopy(stage.generator), state[key] if isinstance(state.get(key), dict) else None
+    generator, saved = copy.deepcopy(stage.generator), state[key] if isinstance(state.get(key), dict) else {}
     if saved:
         generator.bit_generator.state = saved["generator"]
-    buffer = kind(stage.ex_iterable, saved["kept"] if saved else 0)
-    to_redo = saved["rounds"] if saved else 0
-    ages = np.zeros(saved["kept"] if saved else 0, np.int64)  # in rounds, for each row
+    buffer, to_redo = kind(stage.ex_iterable, saved.get("kept", 0)), saved.get("rounds", 0)
+    ages = np.zeros(saved.get("kept", 0), np.int64)  # in rounds, for each row
     starts: list[_Start] = []  # by age
     is_last = False
     while not is_last:
@@ -184,7 +183,7 @@ def _shuffled(stage: Any, kind: type[_Rows | _Tables]) -> Iterator[object]:
             for number in range(first, len(given)):
                 state[key] = this, number + 1
                 yield given[number]
-            state[key], saved = (this, len(given)), None
+            state[key], saved = (this, len(given)), {}
     if saved:
         raise CheckpointError("the shuffle buffer has been filled with other rows than before")
 
