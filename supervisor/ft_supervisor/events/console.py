@@ -58,7 +58,7 @@ def describe(event: Event) -> tuple[int, str]:
             return INFO, f"{_rank_line(event)} {count(event.steps_lost, 'step')} lost."
         case schema.Began() if event.exact_fit:
             return INFO, f"{_rank_line(event)} {event.exact_fit} resumes bit for bit, from the launcher's own state."
-        case schema.Began() | schema.Resumed() | schema.Saved(is_from_launcher=True):
+        case schema.Began() | schema.Resumed() | schema.Retuned() | schema.Saved(is_from_launcher=True):
             return INFO, _rank_line(event)
         case schema.SaveFailed():
             return WARNING, event.text
@@ -135,7 +135,7 @@ def describe(event: Event) -> tuple[int, str]:
     return DEBUG, " ".join([str(kind), *(f"{key}={value}" for key, value in fields)])
 
 
-def _rank_line(event: schema.Began | schema.Resumed | schema.Saved) -> str:
+def _rank_line(event: schema.Began | schema.Resumed | schema.Retuned | schema.Saved) -> str:
     """Return the line that a rank prints itself where it has no launcher."""
     record = schema.to_record(event)
     return CONSOLE_LINES[str(record["kind"])].format(**record)

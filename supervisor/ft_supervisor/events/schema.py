@@ -137,6 +137,13 @@ class Resumed(AttemptProgress, tag="resumed"):
     steps_lost: int
 
 
+class Retuned(Event, tag="retuned"):
+    """The script's optimizer or schedule has [new hyperparameters](run.md#change-a-hyperparameter)."""
+
+    step: Count  # the resumed step, from which they hold
+    text: str  # says what has changed
+
+
 class Saved(Event, tag="saved"):
     """A checkpoint is complete."""
 

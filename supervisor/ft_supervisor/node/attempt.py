@@ -211,6 +211,8 @@ class Attempt:
                 self._on_give_up(message)
             case "began" | "resumed":
                 self._on_run_started(message)
+            case "retuned":
+                node.log.emit(schema.Retuned(message["step"], message["text"]))
             case "saved":
                 self.saved_step = message["step"]
                 node.log.emit(schema.Saved(message["step"], message["path"], message["seconds"]))

@@ -123,6 +123,7 @@ class _Builder:
         self._faults, self._changes = Spool[FaultEntry](), Spool[ChangeEntry]()
         self._stragglers, self._starts = Spool[StragglerEntry](), Spool[StartEntry]()
         self._requests = Spool[model.RequestEntry]()
+        self._retunings: list[model.RetuningEntry] = []
         self._nodes, self._read_nodes = set[str](), set[str]()
         self._step_times = Counter[float]()
         self._step: int | None = None
@@ -175,6 +176,7 @@ class _Builder:
             stragglers=self._stragglers,
             changes=self._changes,
             requested_restarts=self._requests,
+            retunings=self._retunings,
             starts=self._starts,
             warnings=listed,
             earlier_warnings=earlier,
@@ -188,6 +190,9 @@ class _Builder:
         self._charts.add_attempt(self._launches, attempt, stretches)
         self._stragglers.extend(model.straggler_entries(attempt, self._timeline, self._launches - 1))
         attempt.by_node, attempt.former_stragglers = {}, Spool()  # frees their memory
+        for new in attempt.retuned:  # a restart from the same state makes the change again
+            if not any((new.step, new.text) == (last.step, last.text) for last in self._retunings[-1:]):
+                self._retunings.append(model.RetuningEntry(new.time, new.step, new.text))
         self._attempts += 1
         self._stalls += max(attempt.stalls.values(), default=0)
         self._nodes.update(attempt.nodes)

@@ -87,6 +87,7 @@ class Attempt:
     fault: schema.Fault | None = None
     restart_requested_at: float | None = None
     resumed: schema.Began | schema.Resumed | None = None
+    retuned: list[schema.Retuned] = field(default_factory=list)
     start: schema.StartTimed | None = None  # of the node that the others have waited for
     is_after_setup: bool = True  # on all its nodes
     why_setup_repeated: str | None = None
@@ -119,6 +120,8 @@ class Attempt:
                 self.resumed = event
             case schema.StartTimed() if not self.start or event.time_alone > self.start.time_alone:
                 self.start = event
+            case schema.Retuned():
+                self.retuned.append(event)
             case schema.SetupRepeated() if not self.start:  # else it is about the next attempt
                 self.why_setup_repeated = event.reason
             case schema.RestartRequested():

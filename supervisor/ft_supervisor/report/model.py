@@ -78,6 +78,15 @@ class RequestEntry:
     steps_redone: int | None
 
 
+@dataclass(frozen=True)
+class RetuningEntry:
+    """A launch has changed hyperparameters."""
+
+    time: float
+    step: int  # from which they hold
+    text: str
+
+
 @dataclass
 class WarningEntry:
     """Something that went wrong and is no fault: a failed save, a damaged checkpoint, a rank that spins."""
@@ -108,6 +117,7 @@ class Report:
     stragglers: Spool[StragglerEntry]
     changes: Spool[ChangeEntry]
     requested_restarts: Spool[RequestEntry]
+    retunings: list[RetuningEntry]
     starts: Spool[StartEntry]
     warnings: list[WarningEntry]
     earlier_warnings: int  # where there are too many to list

@@ -42,6 +42,7 @@ def render(data: ReportData, is_running: bool) -> str:
         _list(_title("Stragglers", len(report.stragglers)), stragglers, tag("i", class_="straggler")),
         _list(_title("Changes of nodes", len(report.changes)), changes),
         _list(*phrases.requested_restarts(report)),
+        _list(*phrases.retunings(report)),
         _list(phrases.warnings_title(report), warnings),
     )
     return f"<!DOCTYPE html>\n{tag('html', head, tag('body', body), lang='en')}\n"

@@ -152,6 +152,11 @@ def requested_restarts(report: Report) -> tuple[str, list[tuple[float, str]]]:
     return f"{title(len(report.requested_restarts), 'restart')} on request", lines
 
 
+def retunings(report: Report) -> tuple[str, list[tuple[float, str]]]:
+    lines = [(each.time, f"from step {each.step:,} on, {each.text}.") for each in report.retunings[-MAX_LISTED:]]
+    return f"{title(len(report.retunings), 'change')} of hyperparameters", lines
+
+
 def lists(report: Report) -> list[list[tuple[float, str]]]:
     """Return the time and the line of each of the latest stragglers, changes of nodes, and warnings."""
     warnings = []

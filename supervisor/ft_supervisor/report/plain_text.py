@@ -56,6 +56,7 @@ def show(report: Report, totals: Totals, is_running: bool, console: Console) -> 
         (phrases.title(len(report.stragglers), "straggler"), stragglers),
         (f"{phrases.title(len(report.changes), 'change')} of nodes", changes),
         phrases.requested_restarts(report),
+        phrases.retunings(report),
         (phrases.warnings_title(report), warnings),
     ):
         if entries:

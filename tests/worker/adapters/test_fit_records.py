@@ -310,3 +310,50 @@ def test_an_unchanged_fit_runs_all_the_same_in_a_bucket_and_says_that_it_cannot_
         bucket.fail(errno.EMFILE, "rename", pattern="*.ft-partial-*")
         played.launch(fit)
     assert len(STEPS) == 6 and "cannot rename a directory" in capsys.readouterr().err
+
+
+class Tuned(Line):
+    def __init__(self, lr=0.1, kind="ExponentialLR", gamma=0.5, interval="step"):
+        super().__init__()
+        self.save_hyperparameters("lr", "gamma")
+        self.kind, self.interval, self.rates = getattr(torch.optim.lr_scheduler, kind), interval, []
+
+    def on_train_batch_start(self, *_):
+        self.rates.append(self.optimizers().param_groups[0]["lr"])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), self.hparams.lr)
+        return [optimizer], [{"scheduler": self.kind(optimizer, self.hparams.gamma), "interval": self.interval}]
+
+
+def rates(stop=None, max_epochs=2, **settings):
+    fit(model=(model := Tuned(**settings)), stop=stop, max_epochs=max_epochs)
+    return model.rates
+
+
+@pytest.mark.parametrize(
+    ("change", "step"),
+    [
+        ({"lr": 0.01, "gamma": 0.9}, 2),
+        pytest.param({"kind": "LinearLR"}, 2, marks=pytest.mark.long),
+        pytest.param({"kind": "LinearLR", "interval": "epoch"}, 3, marks=pytest.mark.long),
+        pytest.param({"kind": "LinearLR", "interval": "epoch"}, 4, marks=pytest.mark.long),
+    ],
+)
+def test_a_launch_that_goes_on_takes_its_new_rate_and_schedule(played, change, step):
+    played.launch(lambda: rates(stop=step))
+    played.launch(lambda: rates(stop=5, **change), goes_on=True)
+    found = played.restart(lambda: rates(**change))
+    assert found == played.alone(rates)[:step] + played.alone(lambda: rates(**change))[step:]
+
+
+@pytest.mark.long
+def test_a_trial_with_another_rate_never_gets_a_finished_fits_weights(played):
+    def sweep(first, stop=None):
+        return rates(lr=first)[0], rates(lr=0.2, stop=stop)[0]
+
+    played.launch(lambda: sweep(0.1, stop=2))
+    with pytest.raises(CheckpointError, match=r"had finished.*the learning rate is 0\.3, and was 0\.1"):
+        played.launch(lambda: sweep(0.3), goes_on=True)
+    assert (played.launch(lambda: sweep(0.1), goes_on=True), STEPS) == ((0.1, 0.2), [2, 3, 4, 5])
+    assert (played.launch(lambda: sweep(0.3)), len(STEPS)) == ((0.3, 0.2), 6)

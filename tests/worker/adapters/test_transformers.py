@@ -9,6 +9,7 @@ import signal
 import sys
 import tarfile
 import textwrap
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -683,3 +684,32 @@ def test_with_trainers_own_checkpoints_tensorboard_has_one_run_too(hf, tmp_path,
         run(hf, tmp_path, *stop, **OWN_LOOP, report_to="tensorboard")
     points = [[each[:2] for each in chart_in(tmp_path / name)] for name in ("first", "clean log")]
     assert (points[0] == points[1], (tmp_path / "second").exists()) == (True, False)
+
+
+def resuming(trainer):
+    return trainer.train(resume_from_checkpoint=any(Path(trainer.args.output_dir).glob("checkpoint-*")))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"script": resuming, "save_strategy": "steps", "save_steps": 1}, {"auto_find_batch_size": True}],
+    ids=["exact", "the script resumes too", "Trainer's own checkpoints"],
+)
+def test_new_arguments_for_the_optimizer_and_the_schedule_take_effect(hf, tmp_path, capsys, options):
+    def rates(outcome):
+        return [each["learning_rate"] for each in outcome["log"] if "learning_rate" in each]
+
+    old = options | {"logging_steps": 1}
+    new = old | {"learning_rate": 0.01, "weight_decay": 0.1, "lr_scheduler_type": "cosine", "warmup_steps": 2}
+    attempt(hf, tmp_path / "out", ("step", 2), **old)
+    attempt(hf, tmp_path / "out", ("step", 4), **new)
+    found, said = attempt(hf, tmp_path / "out", **new), capsys.readouterr().err
+    assert (
+        rates(found)
+        == rates(left_alone(hf, tmp_path / "a", **old))[:2] + rates(left_alone(hf, tmp_path / "b", **new))[2:]
+    )
+    assert said.count("from step 2 on: the learning rate is 0.01, and was 0.05; weight_decay of optimizer 0") == 1
+    (tmp_path / "finished").touch()  # as the launcher does
+    with pytest.raises(CheckpointError, match=r"the learning rate is 0\.02|learning_rate is 0\.02"):
+        attempt(hf, tmp_path / "out", **new | {"learning_rate": 0.02})

@@ -53,8 +53,6 @@ def interrupt(folder, dies_at=4, **settings):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"lr": 0.01}, "the learning rate is 0.01, and was 0.1"),
-        ({"weight_decay": 0.5}, "weight_decay of optimizer 0, group 0 is 0.5, and was 0"),
         ({"kind": torch.optim.RMSprop}, "optimizer 0 is RMSprop, and was Adam"),
         ({"dropout": 0.3}, "p of the model's Dropout is 0.3, and was 0.1"),
         ({"data": X.flip(0)}, "the data differ"),
@@ -74,8 +72,8 @@ def test_going_on_regardless_takes_the_new_learning_rate_and_needs_asking_only_o
     interrupt(tmp_path, 2)
     with monkeypatch.context() as patch:
         patch.setenv("FT_RESUME_ANYWAY", "1")
-        interrupt(tmp_path, 4, lr=0.01)
-    assert train(tmp_path, lr=0.01)[1] == pytest.approx([0.1] * 2 + [0.01] * 4)
+        interrupt(tmp_path, 4, lr=0.01, dropout=0.3)
+    assert train(tmp_path, lr=0.01, dropout=0.3)[1] == [0.1] * 2 + [0.01] * 4
 
 
 @pytest.mark.parametrize("change", [{"workers": 1}, {"foreach": True}, {"epochs": 3}], ids=str)
@@ -112,12 +110,6 @@ def test_more_epochs_follow_the_longer_schedule(tmp_path, kind):
     interrupt(tmp_path / "longer", 8, epochs=4, schedule=SCHEDULES[kind])
     rates = train(tmp_path / "longer", epochs=4, schedule=SCHEDULES[kind])[1]
     assert rates[6:] == train(tmp_path / "clean", epochs=4, schedule=SCHEDULES[kind])[1][6:]
-
-
-def test_another_decay_is_refused(tmp_path):
-    interrupt(tmp_path, schedule=lambda optimizer, _: lr_scheduler.ExponentialLR(optimizer, 0.9))
-    with pytest.raises(ft.CheckpointError, match=r"gamma of scheduler 0 is 0.5, and was 0.9"):
-        train(tmp_path, schedule=lambda optimizer, _: lr_scheduler.ExponentialLR(optimizer, 0.5))
 
 
 @pytest.mark.parametrize("is_inside", [False, True], ids=["before Run", "inside Run"])

@@ -48,8 +48,14 @@ class Driver(Protocol[LoopsT_co]):
     def state(self, on_unsaved: Callable[[str], None]) -> FitState:
         """Return all that must be saved. Its attribute tracker is to call `on_unsaved`."""
 
-    def identity(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
-        """Return what the training is known by, besides its state: its schedulers, datasets and settings."""
+    def identity(self) -> tuple[list[Any], dict[str, Any]]:
+        """Return what the training is known by, besides its state and its schedules: its datasets and settings."""
+
+    def schedules(self) -> Schedules:
+        """Return the optimizers and schedulers. It is also asked before the framework loads a checkpoint."""
+
+    def scheduler_steps(self, scheduler: object, progress: dict[str, Any]) -> int:
+        """Return how often a scheduler that is new to the training would have stepped by that progress."""
 
     def on_fit_found(self, records: list[LoggerRecord]) -> None:
         """It is now known which earlier fit this is, if any. `records` are those of its loggers."""
@@ -79,6 +85,7 @@ class AutoSession(Generic[LoopsT]):
         """`fall_back` gets the reason, if the fit's state turns out to be such that it cannot be saved."""
         self.loops: LoopsT | None = None  # None while there is no exact resume
         self._fall_back = fall_back
+        self._schedules: Schedules | None = None
         self._driver, self._fit, self._records = driver, fit, RecordKeeper(fit.place, fit.start)
         self._session: Session[LoopsT] | None = None
 
@@ -107,6 +114,12 @@ class AutoSession(Generic[LoopsT]):
             self._session.leave()
             self._end(is_finished=False)
             fall_back_to_heartbeats(self._fit.monitor, message)
+
+    def before_own_load(self, load: Callable[[], object]) -> None:
+        """The framework is about to load a checkpoint that the script has named, which would hide its new settings."""
+        with contextlib.suppress(Exception):  # `_inspect` meets it again
+            self._schedules = self._driver.schedules()
+        load()
 
     def problem_with_groups(self) -> str:
         return self._session.groups.problem() if self._session else ""
@@ -138,8 +151,10 @@ class AutoSession(Generic[LoopsT]):
             if problem := state.attributes.problem():
                 return problem
             state.inspect()
-            schedulers, data, settings = self._driver.identity()
-            schedules = Schedules(state.optimizers, schedulers)
+            data, settings = self._driver.identity()
+            schedules = self._driver.schedules()
+            if (first := self._schedules) and first.has_objects_of(schedules):
+                schedules = first
             identity = Identity.of(state, schedules, data, settings)
         except (torch.OutOfMemoryError, torch.AcceleratorError, torch.distributed.DistError):
             raise  # a fault, which another attempt may not meet
@@ -162,6 +177,8 @@ class AutoSession(Generic[LoopsT]):
         self._session = self.loops = None
 
     def _end(self, *, is_finished: bool) -> None:
+        if self._session and (check := self._session.check).is_put_off:  # the state is still the finished fit's
+            self._records.take_back(check.saved)
         self._forget_session()
         self._records.update(self._driver.logger_records(has_ended=True), is_finished=is_finished)
         if is_finished:
@@ -181,6 +198,9 @@ class _FitSession(Session[LoopsT]):
 
     def _describe_training(self) -> tuple[list[DistributedDataParallel], IdentityCheck]:
         return self._driver.ddp_modules(), self.check
+
+    def _scheduler_steps(self, place: int, progress: dict[str, Any]) -> int:
+        return self._driver.scheduler_steps(self.check.schedules.outermost[place], progress)
 
     def _finish(self) -> None:
         try:

@@ -2,7 +2,7 @@
 
 A restarted script may skip the fits that it has finished, so the order of its calls decides only between equals. A fit
 that is none of the earlier ones is new, unless the job had stopped in another: then it gets that one's folder, where
-the session refuses it if there is state to lose.
+the session refuses it if there is state to lose, unless only its optimizers' or schedulers' settings are new.
 """
 
 import contextlib
@@ -86,6 +86,11 @@ class RecordKeeper:
                 for each in (*run_folder.glob(files.LAUNCH), *run_folder.glob("seed")):
                     record_files.read(each)  # so that there is a copy of it
 
+    def take_back(self, identity: Identity | None) -> None:
+        """Give the record the identity that it had before `confirm`. Call `update` next."""
+        if self._record is not None:
+            self._record.identity = identity
+
     def update(self, loggers: list[LoggerRecord], *, is_finished: bool) -> None:
         if (record := self._record) is not None:
             record.is_finished, record.loggers = is_finished, loggers
@@ -94,11 +99,11 @@ class RecordKeeper:
                 _write(self._place, record)
 
 
-def earlier_folder(place: Place, identity: Identity, start: FitStart) -> Path | None:
-    """Return the folder that `RecordKeeper.find` will give this fit, unless it is a new one. Nothing is noted."""
+def earlier_fit(place: Place, identity: Identity, start: FitStart) -> tuple[Path | None, bool]:
+    """Return the folder that `RecordKeeper.find` will give this fit, unless it is new, and if that has finished."""
     with _editing(place) as known:
         record = _choose(known, identity, start, place).record
-    return None if record is None else _folder_of(place, record)
+    return (None, False) if record is None else (_folder_of(place, record), record.is_finished)
 
 
 def _folder_of(place: Place, record: FitRecord) -> Path:
@@ -174,7 +179,11 @@ def _choose(records: list[FitRecord], identity: Identity, start: FitStart, place
         # With the finished fits the script has skipped their random draws, so it cannot make this one again.
         return _Choice(None, pending, _differences(pending, identity)[0])
     if pending:
-        return _Choice(pending)
+        # With new hyperparameters it may as well be an earlier phase or trial, which must not get a later one's state.
+        earlier = [each for each in finished if each.program == place.program]
+        return _Choice(
+            best([pending, *(each for each in earlier if not _differences(each, identity, may_retune=True))])
+        )
     may_go_past = place.run_folder is not None or client.is_supervised()
     behind = [
         each
@@ -209,8 +218,8 @@ def _has_only_other_shapes(record: FitRecord, identity: Identity, start: FitStar
     return is_named_alike and record.identity.shapes != identity.shapes
 
 
-def _differences(record: FitRecord, identity: Identity) -> list[str]:
-    return identity.differences(record.identity) if record.identity else []
+def _differences(record: FitRecord, identity: Identity, *, may_retune: bool = False) -> list[str]:
+    return identity.differences(record.identity, may_retune=may_retune) if record.identity else []
 
 
 def _objections(record: FitRecord, identity: Identity, start: FitStart) -> list[str]:

@@ -13,7 +13,6 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
-import msgspec
 import torch.distributed as dist
 
 from ft_worker import active_session, distributed
@@ -28,7 +27,7 @@ from ft_worker.checkpoint import disk
 from ft_worker.data.workers import shielding_forked_workers
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
-from ft_worker.identity.identity import IdentityCheck, refuse_unless_resuming_anyway
+from ft_worker.identity.identity import Identity, IdentityCheck, refuse_unless_resuming_anyway
 from ft_worker.identity.schedules import Schedules
 from ft_worker.protocol import client, env_vars, spike_rule
 from ft_worker.training import exits
@@ -52,6 +51,7 @@ class Resume(NamedTuple):
     written_at: float = 0.0
     notes: dict[str, Any] | None = None
     identity: str = ""  # of the training that wrote the checkpoint
+    is_finished: bool = False
 
 
 def choose(place: Place, start: FitStart, outline: FitOutline, rank: int, size: int) -> Resume:
@@ -74,15 +74,23 @@ def choose(place: Place, start: FitStart, outline: FitOutline, rank: int, size: 
 
 def _find(place: Place, start: FitStart, outline: FitOutline) -> Resume:
     identity = outline.with_data().identity
-    folder = fit_records.earlier_folder(place, identity, start)
+    folder, is_finished = fit_records.earlier_fit(place, identity, start)
     if folder is None or (newest := (checkpoints := FrameworkCheckpoints(folder)).newest()) is None:
         return Resume(outline)
     check = IdentityCheck(identity, Schedules([], []), place.how_to_start_anew)
-    check.verify({"identity": newest.identity})
-    check.report_changes(has_new_schedule=False)
+    check.verify({"identity": newest.identity}, may_retune=not is_finished)
+    check.report_changes()
     path, notes = str(checkpoints.folder / newest.path), newest.notes
     return Resume(
-        outline, notes["problem"], path, newest.step, newest.seconds, newest.written_at, notes, newest.identity
+        outline,
+        notes["problem"],
+        path,
+        newest.step,
+        newest.seconds,
+        newest.written_at,
+        notes,
+        newest.identity,
+        is_finished,
     )
 
 
@@ -113,6 +121,7 @@ class FrameworkSession:
         self._seconds, self._saved_at = resume.seconds, time.monotonic() - max(time.time() - resume.written_at, 0)
         self._is_wanted, self._stop_signal, self._longest_step = False, 0, LongestStep()
         self._has_checkpoint = resume.path is not None
+        self._retuned: IdentityCheck | None = None
         self._records = RecordKeeper(fit.place, fit.start)
         self._resources, self._while_loading = contextlib.ExitStack(), undo.enter_context(contextlib.ExitStack())
         undo.push(lambda _kind, error, _traceback: self.leave(error))
@@ -128,22 +137,30 @@ class FrameworkSession:
         self.problem = problem
         self._resources.enter_context(shielding_forked_workers(set(stop_signals())))
 
-    def check_optimizers(self, optimizers: list[Any], schedulers: list[Any]) -> None:
-        """Call it before the framework loads their state, which would undo a new learning rate without a word."""
-        outline = self._resume.outline
+    def check_optimizers(self, optimizers: list[Any], schedulers: list[Any], *, may_retune: bool) -> None:
+        """Call it before the framework loads their state, which would undo a new learning rate without a word.
+
+        The framework cannot load one kind of scheduler into another.
+        """
+        resume, outline = self._resume, self._resume.outline
         try:
             schedules = Schedules(optimizers, schedulers)
+            identity = outline.identity.with_schedules(schedules)
         except Exception:  # they may be just why the fit has no exact resume
-            return
-        settings = schedules.hyperparameters | outline.identity.hyperparameters
-        identity = msgspec.structs.replace(outline.identity, hyperparameters=settings, rates=schedules.rates)
-        self._resume = self._resume._replace(outline=outline._replace(identity=identity))
-        check = IdentityCheck(identity, schedules, self._fit.place.how_to_start_anew)
-        check.verify({"identity": self._resume.identity})
+            schedules, identity = Schedules([], []), outline.identity
+        self._resume = resume._replace(outline=outline._replace(identity=identity))
+        if resume.identity:
+            saved = Identity.from_text(resume.identity)
+            may_retune &= bool(identity.set_up and saved.set_up) and identity.has_schedulers_of(saved)
+            check = IdentityCheck(identity, schedules, self._fit.place.how_to_start_anew)
+            check.verify({"identity": resume.identity}, may_retune=may_retune and not resume.is_finished)
+            self._retuned = check if may_retune else None
 
     def begin(self, step: int, loggers: list[LoggerRecord]) -> None:
         """With a `problem`, call it just before the first step. A framework may install signal handlers until then."""
         problem, self.problem, fit = self.problem, "", self._fit
+        if self._retuned:
+            self._retuned.after_loading({})
         self._data, self._peers = self._resume.outline.with_data(), (peers := Peers.of_default_group())
         claimed = claim_folder(fit, peers, lambda: self._records.find(self._data.identity))
         if isinstance(claimed, str):
@@ -163,6 +180,8 @@ class FrameworkSession:
         self._start_listening(step)
         if peers.rank == 0:
             self._report_start()
+        if self._retuned:
+            self._retuned.report_retuning(step)
         peers.broadcast(None)  # every rank handles the stop signals
 
     def at_boundary(self, step: int) -> bool:

@@ -18,6 +18,8 @@ from ft_worker.protocol import files
 
 Settings = dict[str, str]  # values as messages show them. Text is a digest, since it may be a secret
 
+TEXT = "a text with the digest"
+
 _MAX_SETTINGS, _MAX_ITEMS, _MAX_DEPTH = 512, 32, 6
 _YEAR = 366 * 86400
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -38,6 +40,15 @@ _OPTION_WORDS = re.compile(
     r"|git|commit|sha|slurm|ntask|username|cwd|argv|cmd|command|environ"
 )
 _OPTION_NAMES = re.compile(r"(global_)?rank|out|user|(.*_)?(token|key)")  # but not `lora_rank` or `out_features`
+_TUNING_NAMES = re.compile(
+    r"\b(lrs?|learning rates?|weight decay|wd|warm ?up|adamw? (betas?|eps|epsilon)"
+    r"|grad(ient)? clip|clip grad|max grad norm)\b|^(module )?(scheduler?|betas)\b"
+)
+
+
+def is_tuning(name: str) -> bool:
+    """Whether a script's setting is by its name one of the optimizer's or the schedule's."""
+    return bool(_TUNING_NAMES.search(" ".join(_WORD.findall(name)).lower()))
 
 
 def is_option(name: str) -> bool:
@@ -58,7 +69,7 @@ def sort(settings: object) -> tuple[Settings, Settings]:
 
 def format_value(value: object) -> str:
     if isinstance(value, str):
-        return f"a text with the digest {files.digest(value.encode(errors='replace'))}"
+        return f"{TEXT} {files.digest(value.encode(errors='replace'))}"
     if isinstance(value, list | tuple):
         return f"({', '.join(map(format_value, value))})"
     return f"{value:.12g}" if isinstance(value, float) else str(value)

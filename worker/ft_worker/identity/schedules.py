@@ -1,19 +1,29 @@
-"""The optimizers and schedulers as the script has set them up, before saved state replaces their settings."""
+"""The optimizers and schedulers as the script has set them up, before saved state replaces their settings.
+
+That set-up is part of a training's identity. So a value that the user has changed differs between two set-ups, and one
+that the schedule or the loop has moved does not.
+"""
 
 import copy
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ft_worker.identity import hyperparameters
+from ft_worker.identity import functions, hyperparameters
 from ft_worker.identity.hyperparameters import Settings, format_value
+from ft_worker.state import tree
+from ft_worker.state.schedulers import with_inner
 
+Table = dict[str, Any]  # a group's settings, or a scheduler's attributes
+Tables = dict[str, Table]  # by what follows a key in messages, such as " of scheduler 0"
+
+RATE_KEYS = re.compile(r".*lrs?|base_values|eta_min")
+IN_FUNCTION = " in the function"
+PHASES = "_schedule_phases"  # all that OneCycleLR keeps of its `pct_start`
 _IGNORED_KEYS = {"foreach", "fused", "capturable", "differentiable", "params", "param_names"}
-_RATE_KEYS = re.compile(r".*lrs?|base_values|eta_min")
 _PROGRESS_KEYS = re.compile(r"_.*(?<!milestones)|last_.*|best|num_bad_epochs|cooldown_counter|T_cur|T_i|verbose")
 _LENGTH_KEYS = re.compile(
     r"[Tt](_(?!mul).*)?|.*(_t|_end|_start)|.*(step|iter|epoch|milestone|total|warm|period|length).*"
@@ -22,87 +32,91 @@ _LENGTH_KEYS = re.compile(
 
 class Schedules:
     def __init__(self, optimizers: Sequence[torch.optim.Optimizer], schedulers: Sequence[object]) -> None:
-        self._optimizers, self._schedulers = list(optimizers), list(schedulers)
-        self._groups = [[_copy_of(group) for group in each.param_groups] for each in optimizers]
-        self._attributes = [(each, _copy_of(vars(each))) for outer in schedulers for each in _with_inner(outer)]
-        self.schedulers = [each for each, _ in self._attributes]
+        self.optimizers, self._given = list(optimizers), list(schedulers)
+        inner = {id(each) for outer in schedulers for each in with_inner(outer) if each is not outer}
+        self.outermost = [each for each in schedulers if id(each) not in inner]
+        self.kinds = [" + ".join(type(each).__name__ for each in with_inner(outer)) for outer in self.outermost]
+        self.first = {where: copy_of(table) for where, table in self.tables().items()}
         self.rates = [[_rate_of(each, group) for group in each.param_groups] for each in optimizers]
+        self._counters = list(map(_counters_of, self.outermost))
         self.hyperparameters, self.lengths = Settings(), Settings()
-        for number, optimizer in enumerate(self._optimizers):
+        for number, optimizer in enumerate(self.optimizers):
             self.hyperparameters[f"optimizer {number}"] = type(optimizer).__name__
-            for index, group in enumerate(self._groups[number]):
-                self._describe_group(group, f" of optimizer {number}, group {index}")
-        for number, (scheduler, attributes) in enumerate(self._attributes):
-            self.hyperparameters[f"scheduler {number}"] = type(scheduler).__name__
-            self._describe_scheduler(attributes, f" of scheduler {number}")
+            for index in range(len(optimizer.param_groups)):
+                self._describe_group(of_group(number, index))
+        for where, scheduler in self.schedulers().items():
+            self.hyperparameters[where.removeprefix(" of ")] = type(scheduler).__name__
+            self._describe_scheduler(scheduler, where)
 
-    def has_any_of(self, names: Sequence[str]) -> bool:
-        return any(name in self.hyperparameters or name in self.lengths for name in names)
+    def schedulers(self) -> dict[str, object]:
+        """Return all, the inner ones too. They are looked up each time, since loading may replace those."""
+        found = (each for outer in self._given for each in with_inner(outer))
+        return {f" of scheduler {number}": each for number, each in enumerate(found)}
 
-    def apply(self, saved_rates: list[list[float]], changed: Sequence[str], scale: float) -> None:
-        """Once state is loaded, go on as if the training had had the script's settings from its start.
+    def tables(self) -> Tables:
+        """Return the live ones."""
+        found: Tables = {}
+        for number, optimizer in enumerate(self.optimizers):
+            found |= {of_group(number, index): each for index, each in enumerate(optimizer.param_groups)}
+        for where, scheduler in self.schedulers().items():
+            found[where] = vars(scheduler)
+            for name, function in _functions_of(scheduler, where).items():
+                found[name] = getattr(function, "__dict__", {})  # a LambdaLR saves those of a callable object
+        return found
 
-        `changed` names those that differ from the saved ones. The same data now take `scale` times as many steps.
-        """
-        for number, (optimizer, before) in enumerate(zip(self._optimizers, saved_rates, strict=False)):
-            schedulers = [each for each in self._schedulers if getattr(each, "optimizer", None) is optimizer]
-            groups = list(zip(optimizer.param_groups, self._groups[number], strict=False))
-            if schedulers and len(groups) == len(optimizer.param_groups) and all(map(_can_replay, schedulers)):
-                for group, settings in groups:
-                    group.update(copy.deepcopy(settings))
-                for each in schedulers:
-                    self._replay(each, scale)
-                continue
-            with_rates = zip(groups, before, self.rates[number], strict=False)
-            for index, ((group, settings), old, new) in enumerate(with_rates):
-                rate = group.get("lr")
-                for key, value in settings.items():
-                    if _RATE_KEYS.fullmatch(key) or f"{key} of optimizer {number}, group {index}" in changed:
-                        group[key] = copy.deepcopy(value)
-                if rate is not None and (old or not new):
-                    group["lr"] = rate * (new / old if old else 1)
-            for index, (scheduler, attributes) in enumerate(self._attributes):
-                for key, value in attributes.items() if getattr(scheduler, "optimizer", None) is optimizer else ():
-                    if key in ("base_lrs", "base_values") or f"{key} of scheduler {index}" in changed:
-                        setattr(scheduler, key, copy.deepcopy(value))
+    def has_objects_of(self, other: "Schedules") -> bool:
+        return list(map(id, self.optimizers + self._given)) == list(map(id, other.optimizers + other._given))
 
-    def _replay(self, outer: Any, scale: float) -> None:
-        first = _counter_of(outer)
-        attributes = next(found for each, found in self._attributes if each is first)
-        steps = int((first.last_epoch - attributes["last_epoch"]) * scale)
-        for scheduler, attributes in self._attributes:
-            if any(scheduler is each for each in _with_inner(outer)):
-                vars(scheduler).update(copy.deepcopy(attributes))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch warns that the optimizer has not stepped
-            for _ in range(steps):
-                outer.step()
+    def as_text(self) -> str:
+        """Return the set-up's numbers. Its texts may be secrets, and are known by their digests only."""
+        kept = {
+            where: {key: each for key, each in table.items() if _is_data(each, False)}
+            for where, table in self.first.items()
+        }
+        return tree.as_text(kept) if self.optimizers else ""
 
-    def _describe_group(self, group: Mapping[str, object], where: str) -> None:
+    def steps_taken(self) -> list[int]:
+        """Return how often each of the outermost schedulers has stepped since the set-up."""
+        return [
+            max((table[key] - first for key, first in keys if type(table.get(key)) is int), default=0)
+            for table, keys in self._counters
+        ]
+
+    def _describe_group(self, where: str) -> None:
+        group = self.first[where]
         cycled = ("momentum", "betas") if "base_momentum" in group else ()
         for key, value in group.items():
-            if not (_RATE_KEYS.fullmatch(key) or key in cycled or hyperparameters.is_option(key)):
-                self.hyperparameters[key + where] = format_value(value)
+            if key not in ("lr", "initial_lr", *cycled):
+                is_derived = RATE_KEYS.fullmatch(key) or hyperparameters.is_option(key)
+                (self.lengths if is_derived else self.hyperparameters)[key + where] = format_value(value)
 
-    def _describe_scheduler(self, attributes: Mapping[str, object], where: str) -> None:
-        for key, value in attributes.items():
+    def _describe_scheduler(self, scheduler: object, where: str) -> None:
+        for key, value in self.first[where].items():
             if _PROGRESS_KEYS.fullmatch(key) or key in ("base_lrs", "base_values"):
                 continue
             # They follow from the number of steps, of ranks, or from the learning rate, which is compared by itself.
-            is_derived = _LENGTH_KEYS.fullmatch(key) or _RATE_KEYS.fullmatch(key) or hyperparameters.is_option(key)
+            is_derived = _LENGTH_KEYS.fullmatch(key) or RATE_KEYS.fullmatch(key) or hyperparameters.is_option(key)
             (self.lengths if is_derived else self.hyperparameters)[key + where] = format_value(value)
+        if phases := self.first[where].get(PHASES):
+            self.lengths[f"the end of each phase{where}"] = format_value([each["end_step"] for each in phases])
+        for name, function in _functions_of(scheduler, where).items():
+            self.lengths |= {key + name: value for key, value in functions.describe(function).items()}
 
 
-def _copy_of(attributes: Mapping[str, object]) -> dict[str, Any]:
-    return {
-        key: copy.deepcopy(value) for key, value in attributes.items() if key not in _IGNORED_KEYS and _is_data(value)
-    }
+def of_group(optimizer: int, group: int) -> str:
+    return f" of optimizer {optimizer}, group {group}"
 
 
-def _is_data(value: object) -> bool:
-    if isinstance(value, list | tuple | dict):
-        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
-    return hyperparameters.is_plain(value) or (isinstance(value, torch.Tensor) and value.is_leaf and not value.dim())
+def copy_of(table: Mapping[str, object]) -> Table:
+    return {key: copy.deepcopy(value) for key, value in table.items() if key not in _IGNORED_KEYS and _is_data(value)}
+
+
+def _is_data(value: object, may_be_text: bool = True) -> bool:
+    if type(value) is dict or isinstance(value, list | tuple | Counter):
+        return all(_is_data(each, may_be_text) for each in (value.values() if isinstance(value, dict) else value))
+    if isinstance(value, torch.Tensor):
+        return value.is_leaf and not value.dim()
+    return hyperparameters.is_plain(value) and (may_be_text or not isinstance(value, str))
 
 
 def _rate_of(optimizer: torch.optim.Optimizer, group: Mapping[str, object]) -> float:
@@ -111,23 +125,25 @@ def _rate_of(optimizer: torch.optim.Optimizer, group: Mapping[str, object]) -> f
     return float(rate) if isinstance(rate, int | float | torch.Tensor) else 0.0
 
 
-def _with_inner(scheduler: object) -> Iterator[object]:
-    yield scheduler
-    for value in vars(scheduler).values():
-        for each in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(each, LRScheduler):
-                yield from _with_inner(each)
+def _functions_of(scheduler: object, where: str) -> dict[str, object]:
+    """A function that serves several groups in a row is named for the first."""
+    found: dict[str, object] = {}
+    for key, value in vars(scheduler).items():
+        members = value if isinstance(value, list | tuple) else [value]
+        for index, each in enumerate(members):
+            if (
+                callable(each)
+                and not isinstance(each, type | torch.nn.Module)
+                and not (index and each is members[index - 1])
+            ):
+                name = f" {key}" * (key != "lr_lambdas") + f" for group {index}" * bool(index)
+                found[f"{IN_FUNCTION}{name}{where}"] = each
+    return found
 
 
-def _counter_of(scheduler: object) -> Any:
-    """A ChainedScheduler leaves the counting to those in it."""
-    return next((each for each in _with_inner(scheduler) if hasattr(each, "last_epoch")), None)
-
-
-def _can_replay(scheduler: object) -> bool:
-    """Whether its rates follow from the number of its steps alone."""
-    return all(
-        getattr(getattr(each, "step", None), "__module__", "") == LRScheduler.__module__
-        and not isinstance(each, ReduceLROnPlateau)
-        for each in _with_inner(scheduler)
-    )
+def _counters_of(scheduler: object) -> tuple[Table, list[tuple[str, int]]]:
+    """A ChainedScheduler leaves the counting to those in it. In a home-made one, any integer may be the count."""
+    for table in map(vars, with_inner(scheduler)):
+        if type(table.get("last_epoch")) is int:
+            return table, [("last_epoch", table["last_epoch"])]
+    return vars(scheduler), [(key, value) for key, value in vars(scheduler).items() if type(value) is int]

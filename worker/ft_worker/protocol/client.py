@@ -16,6 +16,7 @@ from ft_worker.protocol import messages as m
 CONSOLE_LINES = {
     "began": "no checkpoint in {folder}: starting from step 0.",
     "resumed": "resumed from step {step} ({origin}).",
+    "retuned": "new hyperparameters hold from step {step} on: {text}.",
     "saved": "saved step {step} to {path} in {seconds:.2f} s.",
     "save_failed": "{text}",
     "passing_fault": "step {step} has gone well in the replay, so the fault was passing.",

@@ -103,6 +103,12 @@ class Resumed(TypedDict):
     path: str
 
 
+class Retuned(TypedDict):
+    kind: Literal["retuned"]
+    step: int
+    text: str
+
+
 class Saved(TypedDict):
     kind: Literal["saved"]
     step: int
@@ -465,7 +471,7 @@ class ProbeFailed(TypedDict):  # the probe's last message
     reason: str
 
 
-Report = Began | Resumed | Saved | SaveFailed | PassingFault | Text  # what the user is told
+Report = Began | Resumed | Retuned | Saved | SaveFailed | PassingFault | Text  # what the user is told
 SaveMessage = Saving | Duration | AdviseOnSave
 StartupMessage = SourceList | CheckSource | NameProcess | Propose
 BufferMessage = OpenBuffers | ReleaseBuffers | RegisterRanks | ListSnapshots | FetchSnapshot | PruneSnapshots

@@ -59,6 +59,7 @@ def restore(source: Source, rank: int, size: int, state: State, check: Check | N
         check(progress)
     outlines = tree.items_in(json.loads(own["state"]))
     state.check(outlines)
+    outlines |= dict.fromkeys(state.left_out)
     specs = {name: tree.specs_in(outlines[name]) for name in state.parts}
     if source.world_size != size:
         own = own | {"pieces": []}

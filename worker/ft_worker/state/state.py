@@ -102,6 +102,8 @@ class State:
         self.is_gathered = any(part.is_gathered for part in self.parts.values())
         self.weights: dict[str, list[torch.Tensor]] = {}  # set by `inspect`: the parameters behind each key
         self.stepped: set[int] = set()  # set by `inspect`: the ids of the optimizers' parameters
+        self.new_schedulers: set[int] = set()  # the ids of those that are of another kind than the saved ones
+        self.left_out: set[str] = set()  # the names, here or in the saved state, of parts that are not loaded
         self._devices: list[torch.device] | None = None
 
     @property
@@ -138,7 +140,7 @@ class State:
         return self._devices
 
     def check(self, saved: Mapping[str, object]) -> None:
-        if set(saved) != set(self.parts):
+        if saved.keys() - self.left_out != self.parts.keys() - self.left_out:
             raise CheckpointError(f"it holds the state {sorted(saved)}, but this job has {sorted(self.parts)}")
 
     def restore(self, unread: Mapping[str, StateDict], read: Callable[[str], Iterable[Any]]) -> None:
@@ -146,7 +148,7 @@ class State:
         copies = self._missing_master_weights(unread)
         is_retyped = any(_has_other_dtypes(part.owner, unread[name]) for name, part in self.parts.items())
         for name, part in self.parts.items():
-            for values in read(name):
+            for values in () if name in self.left_out else read(name):
                 try:
                     if isinstance(part, OptimizerStateful):
                         part.load_state_dict(values, may_cast=is_retyped)  # torch's casts are wanted then

@@ -20,7 +20,7 @@ from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
 from ft_worker.state.schedulers import is_scheduler, with_inner
 from ft_worker.state.state import State
-from ft_worker.state.stateful import parameters_of, plain_part, trains
+from ft_worker.state.stateful import parameters_of, plain_part, trains, unwrapped, wrapped_by
 from ft_worker.training.step_counter import StepCounter
 
 Updater = Optimizer | LRScheduler | GradScaler  # what takes part in updating the weights, and has a state of its own
@@ -50,11 +50,22 @@ class MissingState:
         _saved_by_earlier_runs.update([*self._saved_anyway.values(), *(each for each in updaters if id(each) in held)])
 
     @property
+    def optimizers(self) -> list[Optimizer]:
+        """The state's own, and then those that other kinds of objects in it hold."""
+        held = (each for owner in self._state.owners for each in wrapped_by(owner) if isinstance(each, Optimizer))
+        return list({id(each): each for each in (*self._state.optimizers, *held)}.values())
+
+    @property
     def schedulers(self) -> list[object]:
-        """All that act on the state's optimizers, whether they are in the state or not."""
-        optimizers, owners = set(map(id, self._state.optimizers)), [*self._state.owners, *self._saved_anyway.values()]
-        others = (each for each in owners if not hasattr(each, "param_groups"))
-        return [each for each in others if id(getattr(each, "optimizer", None)) in optimizers]
+        """All that act on those optimizers: in the state, outside it, and inside a wrapper such as Accelerate's."""
+        optimizers, owners = set(map(id, self.optimizers)), [*self._state.owners, *self._saved_anyway.values()]
+
+        def acts(each: object) -> bool:
+            return not hasattr(each, "param_groups") and id(unwrapped(getattr(each, "optimizer", None))) in optimizers
+
+        own = [each for each in owners if acts(each) and not _held_by_plain(each)]
+        held = (each for owner in owners for each in _held_by_plain(owner) if acts(each))
+        return list({id(each): each for each in (*own, *held)}.values())
 
     def state_dict(self) -> dict[str, object]:
         return {name: each.state_dict() for name, each in self._parts.items()}
@@ -65,6 +76,8 @@ class MissingState:
     def load(self, text: str) -> None:
         saved = tree.from_text(text) if text else {}
         for name, each in self._saved_anyway.items():
+            if id(each) in self._state.new_schedulers:
+                continue
             if name in saved:
                 self._parts[name].load_state_dict(saved[name])
             else:
@@ -167,6 +180,11 @@ def _ids_held_by(state: State) -> set[int]:
         if not _leaves_out(owner, each)
     ]
     return {id(each) for item in held for each in (item if type(item) in (list, tuple) else [item])}
+
+
+def _held_by_plain(owner: object) -> list[object]:
+    """Return the schedulers in an object that is none itself."""
+    return [] if is_scheduler(owner) else list(filter(is_scheduler, getattr(owner, "__dict__", {}).values()))
 
 
 def _leaves_out(owner: object, inner: object) -> bool:

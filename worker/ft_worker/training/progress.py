@@ -30,6 +30,7 @@ class _OptionalProgress(TypedDict, total=False):
     trained_on: list[str]  # from `Run`: what the latest loops that have made a step took their batches from
     groups: str  # from `Session`: the parameters of each of the optimizers' groups, if the training has changed those
     unfrozen: list[int]  # from `Session`: the weights that train, and that DDP does not all-reduce
+    schedulers: tuple[list[str], list[int]]  # from `Run`: their names in the state, and the outermost ones' steps
     freezing: list[list[bytes]]  # from `Run`: the layers that the training has frozen or unfrozen
     spikes: str  # from `Session`: the history by which `--ft-on-spike` judges a step
     lightning: dict[str, Any]

@@ -110,6 +110,7 @@ class Run:
             raise RuntimeError("this Run has been entered already")
         setup_end.reach()
         state = copy.copy(self._state)  # it notes its devices, which may be others at the next entry
+        state.new_schedulers = set()
         self._session = RunSession(state, self._given, self._folder, self._name, self._schedule, self.monitor)
         self._session.__enter__()
         self._is_entered = True

@@ -122,7 +122,9 @@ class RunSession(Session[RunLoops]):
         self._resources.callback(self._missing.watch_optimizers(self.steps).remove)
         self._freezing = Freezing(self._state.owners)
         self._check_for_second_run()
-        schedules = Schedules(self._state.optimizers, self._missing.schedulers)
+        schedules = Schedules(self._missing.optimizers, self._missing.schedulers)
+        ids = set(map(id, schedules.schedulers().values()))
+        self._scheduler_names = [name for name, part in self._state.parts.items() if id(part.owner) in ids]
         data = [fingerprint_of(each) for each in found.datasets]
         identity = replace(Identity.of(self._state, schedules, ()), data=data, batches=found.batches_per_epoch)
         check = IdentityCheck(identity, schedules)
@@ -149,6 +151,23 @@ class RunSession(Session[RunLoops]):
         super()._resume_from(progress, saved_ranks)
         if self._stays_finished():
             self.loops.skip_everything()
+
+    def _before_loading(self, progress: dict[str, Any]) -> None:
+        super()._before_loading(progress)
+        if (saved := self.check.saved) is not None and not self.check.identity.has_schedulers_of(saved):
+            parts, new = self._state.parts, self._state.new_schedulers
+            self._state.left_out = {name for name in self._scheduler_names if id(parts[name].owner) in new}
+            self._state.left_out |= set(progress["schedulers"][0]).difference(parts)
+
+    def _scheduler_steps(self, place: int, progress: dict[str, Any]) -> int:
+        """It steps where the one before it did. Without that, nothing says whether by the step or by the epoch."""
+        if steps := progress["schedulers"][1]:
+            return int(steps[min(place, len(steps) - 1)])
+        if "epoch" not in progress["streams_at"]:
+            return int(progress["step"])
+        if self._peers.rank == 0:
+            notice("the training had no scheduler, so the new one starts from its own beginning.")
+        return 0
 
     def _put_back_set_up(self, progress: dict[str, Any]) -> None:
         super()._put_back_set_up(progress)
@@ -270,6 +289,7 @@ class RunSession(Session[RunLoops]):
     def _progress(self, step: int, position: Position, finished_by: str | None = None) -> dict[str, object]:
         progress = super()._progress(step, position, finished_by)
         progress["data"], progress["unnamed"] = self._datasets.text, self._missing.as_text()
+        progress["schedulers"] = self._scheduler_names, self.check.schedules.steps_taken()
         progress["freezing"] = self._freezing.state_dict()
         return progress
 

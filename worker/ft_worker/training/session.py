@@ -30,6 +30,7 @@ from ft_worker.protocol.spike_rule import SpikeRule
 from ft_worker.state import restore, rng
 from ft_worker.state.groups import Groups
 from ft_worker.state.placement import Replicas
+from ft_worker.state.schedulers import with_inner
 from ft_worker.state.serialize import fingerprint
 from ft_worker.state.state import State
 from ft_worker.training import exits, resume
@@ -67,6 +68,8 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._source: restore.Source | None = None  # what has been loaded, for as long as it may be needed again
         self._before_fast_forward = ""  # the state's fingerprint
         self._on_disk: object = None  # the signature of the newest checkpoint's content, where that is known
+        self._steps_of_new: dict[int, int] = {}  # by the places of the schedulers that are new to the training
+        self._resumed_step = 0
         self._was_final = False  # whether the loaded state is that of a training that had finished
         self._has_begun = self._is_finishing = False
 
@@ -184,7 +187,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         self._saver = StateSaver(self._checkpoints, self._state, replicas, self._replica_check, retention)
         self._resources.callback(self._saver.close)
         self._unreduced = Unreduced(ddp_modules)
-        self.groups = Groups(self._state, self.check.schedules.schedulers, lambda: self.loops.is_resuming)
+        self.groups = Groups(self._state, self.check.schedules.schedulers().values(), lambda: self.loops.is_resuming)
         self._resources.callback(self.groups.close)
         resumed, seconds_since_save = self._load(), 0.0
         if resumed.source is not None and resumed.progress is not None:
@@ -223,20 +226,31 @@ class Session(abc.ABC, Generic[LoopsT]):
         )
 
     def _before_loading(self, progress: dict[str, Any]) -> None:
-        self.check.verify(progress)
+        # After a `break` at the bottom of its loop, the next trial of a sweep would take a step, and so pass for more.
+        self.check.verify(progress, may_retune=progress.get("finished_by") != ANY_LAUNCH)
+        self._steps_of_new = {at: self._scheduler_steps(at, progress) for at in self.check.replaced}
+        outermost = self.check.schedules.outermost
+        self._state.new_schedulers.update(id(each) for at in self.check.replaced for each in with_inner(outermost[at]))
         self._put_back_set_up(progress)
+
+    @abc.abstractmethod
+    def _scheduler_steps(self, place: int, progress: dict[str, Any]) -> int:
+        """Return how often a scheduler that is new to the training would have stepped by now."""
 
     def _put_back_set_up(self, progress: dict[str, Any]) -> None:
         """Make the script's objects such that their state fits."""
         self.groups.load(progress.get("groups", ""))
 
     def _after_loading(self) -> None:
-        self.check.after_loading()
+        self.check.after_loading(self._steps_of_new)
 
     def _resume_from(self, progress: Progress, saved_ranks: int) -> None:
         """The script's state has been loaded. Put back all that is saved beside it."""
         self._after_loading()
         self.check.report_changes()
+        self._resumed_step = progress["step"]
+        if not self.check.is_put_off:
+            self.check.report_retuning(self._resumed_step)
         self._note_unfrozen(progress.get("unfrozen", ()))
         self.steps.finished, self._was_final = progress["step"], progress["is_final"]
         for optimizer in self._state.optimizers if progress["step"] else ():
@@ -267,6 +281,10 @@ class Session(abc.ABC, Generic[LoopsT]):
 
     def on_boundary(self) -> None:
         step, position, saver = self.steps.total, self.loops.position, self._saver
+        if self.check.is_put_off:
+            if step == self._resumed_step:
+                return  # the finished training's state must not be saved as this one's
+            self.check.report_retuning(self._resumed_step)
         self._source = None
         self._end_step(step)
         saver.time_step()
@@ -388,6 +406,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         self, step: int, progress: Callable[[], dict[str, object]], metric: float | None = None, is_named: bool = False
     ) -> None:
         """Begin a checkpoint. `is_named` says that the script is told its path."""
+        self._refuse_finished_weights(step)
         self._end_step(step)
         self._meet_before_save()
         self._note_unfrozen()
@@ -396,6 +415,10 @@ class Session(abc.ABC, Generic[LoopsT]):
             labels = self._schedule.labels_for(step, metric) | {"is_named": is_named}
             self._saver.save(step, progress, labels)
         self._on_disk = self._source = None
+
+    def _refuse_finished_weights(self, step: int) -> None:
+        if step == self._resumed_step:
+            self.check.end_without_a_step()
 
     def _wait_for_save(self) -> Path | None:
         with self._saving():
@@ -426,6 +449,7 @@ class Session(abc.ABC, Generic[LoopsT]):
 
     def _finish(self) -> None:
         self.steps.count_steps_outside_batch()
+        self._refuse_finished_weights(self.steps.total)
         if self._source is not None and self._was_final and self._before_fast_forward:
             # The loops had nothing left, and the code after them has now run twice.
             self._load_again(self._source)

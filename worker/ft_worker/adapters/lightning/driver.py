@@ -20,6 +20,7 @@ from ft_worker.adapters.lightning.fallback import LightningFallback
 from ft_worker.adapters.lightning.loops import LightningLoops, conditions_of_load
 from ft_worker.adapters.lightning.state import LightningState
 from ft_worker.data.workers import shielding_forked_workers
+from ft_worker.identity.schedules import Schedules
 from ft_worker.monitor.sections import in_checkpoint_section
 from ft_worker.training.coordinator import stop_signals
 from ft_worker.training.session import Session
@@ -50,6 +51,7 @@ def attach(undo: contextlib.ExitStack, trainer: Any, fit: Fit, resume: Resume | 
         else:
             private.add_listener(undo, trainer, driver := LightningDriver(trainer, fit, fall_back))
             patching.wrap(undo, trainer, "save_checkpoint", driver.save)
+            patching.wrap(undo, trainer.strategy, "load_optimizer_state_dict", driver.before_own_load)
     patching.wrap(undo, trainer, "save_checkpoint", functools.partial(in_checkpoint_section, fit.monitor))
     return fallback
 
@@ -83,7 +85,7 @@ class LightningDriver(Driver[LightningLoops]):
         self._state, self._optimizers = LightningState(self._trainer, on_unsaved), list(self._trainer.optimizers)
         return self._state
 
-    def identity(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
+    def identity(self) -> tuple[list[Any], dict[str, Any]]:
         trainer = self._trainer
         loaders = private.loaders_of(trainer, "train")
         if trainer.ckpt_path and trainer.reload_dataloaders_every_n_epochs:  # they are those of that file's epoch
@@ -96,7 +98,17 @@ class LightningDriver(Driver[LightningLoops]):
             "data": getattr(trainer.datamodule, "hparams", {}),
             "gradient_clip": trainer.gradient_clip_val,
         }
-        return [each.scheduler for each in trainer.lr_scheduler_configs], data, settings
+        return data, settings
+
+    def schedules(self) -> Schedules:
+        schedulers = [each.scheduler for each in self._trainer.lr_scheduler_configs]
+        return Schedules(private.real_optimizers(self._trainer), schedulers)
+
+    def scheduler_steps(self, scheduler: object, progress: dict[str, Any]) -> int:
+        config = next(each for each in self._trainer.lr_scheduler_configs if each.scheduler is scheduler)
+        _, epoch, _, done = progress["position"]
+        epoch += done == progress["lightning"]["batches"]  # it steps with the epoch's last batch
+        return int((progress["step"] if config.interval == "step" else epoch) // config.frequency)
 
     def on_fit_found(self, records: list[LoggerRecord]) -> None:
         loggers.undo_wrong_moves(self._trainer, records)
@@ -180,6 +192,9 @@ class LightningDriver(Driver[LightningLoops]):
         original()
         if loops := self._loops_if_resumable():
             loops.end_epoch()
+
+    def before_own_load(self, original: Callable[[], None]) -> None:
+        self._session.before_own_load(original)
 
     def save(self, original: Callable[[], None]) -> None:
         self._session.check_finite()

@@ -34,7 +34,9 @@ class LightningFallback:
     def begin_fit(self) -> None:
         """A fit that had finished may return before `on_train_start`."""
         trainer = self._trainer
-        self._session.check_optimizers(trainer.optimizers, [each.scheduler for each in trainer.lr_scheduler_configs])
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        is_plain = "DeepSpeed" not in type(trainer.strategy).__name__  # its engine has loaded them already
+        self._session.check_optimizers(trainer.optimizers, schedulers, may_retune=is_plain)
         if self._notes.get("limits") == self._limits():
             self.begin_training()
             self._finish()

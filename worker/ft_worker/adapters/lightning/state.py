@@ -39,7 +39,9 @@ class LightningState(FitState):
                 "trainer": _TrainerParts(trainer, state_filter, self.attributes),
                 "model": _LenientModule(module) if is_lenient else model,
                 **{f"optimizer{index or ''}": each for index, each in enumerate(optimizers)},
-                "schedulers": _Schedulers(trainer, state_filter, self.attributes),
+                "schedulers": _Schedulers(
+                    trainer, state_filter, self.attributes, lambda each: id(each) in self.new_schedulers
+                ),
             }
         )
 
@@ -83,9 +85,11 @@ class _LenientModule(Stateful):
 class _Schedulers(Stateful):
     """The schedulers are looked up each time, since a hook may swap them."""
 
-    def __init__(self, trainer: Any, state_filter: StateFilter, attributes: AttributeTracker) -> None:
+    def __init__(
+        self, trainer: Any, state_filter: StateFilter, attributes: AttributeTracker, is_new: Callable[[object], bool]
+    ) -> None:
         super().__init__(trainer)
-        self._filter, self._attributes = state_filter, attributes
+        self._filter, self._attributes, self._is_new = state_filter, attributes, is_new
 
     def state_dict(self) -> Any:
         return [
@@ -101,6 +105,8 @@ class _Schedulers(Stateful):
     def load_state_dict(self, state: Any) -> None:
         configs = self.owner.lr_scheduler_configs
         for number, (config, (name, saved, *how_to_make)) in enumerate(zip(configs, state, strict=False)):
+            if self._is_new(config.scheduler):
+                continue
             if type(config.scheduler).__name__ == name:
                 self._filter.load(config.scheduler, saved, f"scheduler {number}")
             elif how_to_make:  # older releases kept none

@@ -19,6 +19,7 @@ from ft_worker.adapters.transformers.private import Call, Epoch, StepMetrics
 from ft_worker.adapters.transformers.state import TrainingState
 from ft_worker.distributed import Peers
 from ft_worker.errors import CheckpointError
+from ft_worker.identity.schedules import Schedules
 from ft_worker.state import quantized
 from ft_worker.state.stateful import unwrapped
 from ft_worker.training.session import Session
@@ -84,6 +85,7 @@ class TrainerDriver(Driver[TrainerLoops]):
         self._epoch = -1  # the last that Trainer has begun
         self._has_resumed = self._has_checked_state = False
         patching.wrap(undo, trainer.callback_handler, "call_event", self._on_event)
+        patching.wrap(undo, trainer, private.LOAD_OPTIMIZER, self._session.before_own_load)
         private.add_listener(undo, trainer, self)
 
     # What the session asks
@@ -99,9 +101,15 @@ class TrainerDriver(Driver[TrainerLoops]):
         self._state, self._structure = TrainingState(self._trainer, on_unsaved), self._structure_now()
         return self._state
 
-    def identity(self) -> tuple[list[Any], list[Any], dict[str, Any]]:
+    def identity(self) -> tuple[list[Any], dict[str, Any]]:
         trainer = self._trainer
-        return [trainer.lr_scheduler], [trainer.train_dataset], trl.digests(trainer) | settings_of(trainer)
+        return [trainer.train_dataset], trl.digests(trainer) | settings_of(trainer)
+
+    def schedules(self) -> Schedules:
+        return Schedules([unwrapped(self._trainer.optimizer)], [self._trainer.lr_scheduler])
+
+    def scheduler_steps(self, scheduler: object, progress: dict[str, Any]) -> int:
+        return int(progress["step"])
 
     def loops(self, session: Session[Any]) -> TrainerLoops:
         self._folder, self._check = session.folder, session.check

@@ -18,6 +18,7 @@ from ft_worker.adapters.framework_session import FrameworkSession
 from ft_worker.adapters.transformers import hub_cache, private, tensorboard
 from ft_worker.adapters.transformers.own_checkpoints import OwnCheckpoints
 from ft_worker.adapters.transformers.private import Call
+from ft_worker.state.stateful import unwrapped
 
 _AFTER_TORCHS_OWN = 97  # a priority among `torch.load`'s ways to place a tensor
 
@@ -43,10 +44,22 @@ class TrainerFallback:
         self._redirection = undo.enter_context(contextlib.ExitStack())
         self._folder: Path | None = None  # while a save is under way that the script has not asked for
         self._error: Exception | None = None
-        self._began, self._has_put_off = 0.0, False
+        self._began, self._has_put_off, self._has_checked_optimizer = 0.0, False, False
         patching.wrap(undo, trainer.callback_handler, "call_event", self._on_event)
         if hasattr(trainer, private.SAVE):
             patching.wrap(undo, trainer, private.SAVE, self._save)
+        if hasattr(trainer, private.LOAD_OPTIMIZER):
+            patching.wrap(undo, trainer, private.LOAD_OPTIMIZER, self._load_optimizer)
+
+    def _load_optimizer(self, original: Call) -> None:
+        self._check_optimizer(is_loaded=getattr(self._trainer, "is_deepspeed_enabled", False))
+        original()
+
+    def _check_optimizer(self, *, is_loaded: bool) -> None:
+        if not self._has_checked_optimizer:
+            self._has_checked_optimizer, scheduler = True, self._trainer.lr_scheduler
+            schedulers = [getattr(scheduler, "scheduler", scheduler)]  # inside Accelerate's wrapper
+            self._session.check_optimizers([unwrapped(self._trainer.optimizer)], schedulers, may_retune=not is_loaded)
 
     def _on_event(self, original: Any) -> Any:
         event = original.args[0]
@@ -57,6 +70,7 @@ class TrainerFallback:
                 return self._trainer.control
         control = original()
         if event == "on_epoch_begin" and self._session.problem:
+            self._check_optimizer(is_loaded=True)
             self._begin()
         elif event == "on_train_end":
             self._session.finish([])

@@ -20,7 +20,7 @@ from ft_worker.adapters.releases import Releases
 if TYPE_CHECKING:
     from ft_worker.adapters.transformers.driver import TrainerDriver
 
-SAVE = "_save_checkpoint"
+SAVE, LOAD_OPTIMIZER = "_save_checkpoint", "_load_optimizer_and_scheduler"
 _LOOPS = ("_inner_training_loop", "_run_epoch")
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")
 _STARTS = ("_initial_num_input_tokens_seen", "_initial_global_step")  # older versions lack the second
@@ -32,6 +32,7 @@ RELEASES = Releases(
     newest=(5, 27),
     names={
         "trainer:Trainer": f"""{" ".join(_SUMS)} {SAVE} _evaluate _load_rng_state(checkpoint) _eval_dataloaders
+            {LOAD_OPTIMIZER}
             _maybe_log_save_evaluate(tr_loss,grad_norm,model,trial,epoch,ignore_keys_for_eval,start_time,learning_rate)
             """,
         "trainer:Trainer._inner_training_loop": f"""

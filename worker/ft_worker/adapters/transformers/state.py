@@ -44,7 +44,7 @@ class TrainingState(FitState):
                 "model": quantized.without_weights(model),
                 **({"repacked": quantized.RepackedWeights(model)} if quantized.layers_of(model) else {}),
                 "optimizer": optimizer,
-                "trainer": _TrainerParts(trainer, self.attributes),
+                "trainer": _TrainerParts(trainer, self.attributes, lambda each: id(each) in self.new_schedulers),
                 "log": _LogHistory(trainer),
             }
         )
@@ -53,9 +53,9 @@ class TrainingState(FitState):
 class _TrainerParts(Stateful):
     """Counters, the sums of the loss, the scheduler, the scaler, and what callbacks have done to the model's set-up."""
 
-    def __init__(self, trainer: Any, attributes: AttributeTracker) -> None:
+    def __init__(self, trainer: Any, attributes: AttributeTracker, is_new: Callable[[object], bool]) -> None:
         super().__init__(trainer)
-        self._modes = Modes(trainer.model)
+        self._modes, self._is_new = Modes(trainer.model), is_new
         self._filter = StateFilter(attributes)
         self._filter.is_training = True
 
@@ -72,6 +72,8 @@ class _TrainerParts(Stateful):
         vars(self.owner.state).update(state["state"])
         vars(self.owner).update(state["sums"])
         for name, each in self._stateful().items():
+            if self._is_new(each):
+                continue
             if state["states"].get(name):
                 self._filter.load(each, state["states"][name], name)
             elif name not in state["states"]:

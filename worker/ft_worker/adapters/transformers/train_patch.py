@@ -58,8 +58,6 @@ def _add_session(
     resume = framework_session.choose(place, start, outline, distributed.rank(), distributed.world_size())
     session = FrameworkSession(undo, TrainerDriver.name, "Trainer", fit, resume)
     TrainerFallback(undo, trainer, session, own := OwnCheckpoints(trainer, place.folder), resume.notes or {})
-    if trainer.optimizer is not None:  # the script's own, which the arguments do not describe
-        session.check_optimizers([trainer.optimizer], [])
     if resume.path:
         allow_loading_on_cpu_ranks()
         return resume.path
