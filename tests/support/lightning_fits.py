@@ -154,6 +154,20 @@ class Remembers(Unscheduled):
         self.best = min(self.best, torch.stack(self.outputs).mean().item()) * 0.9
 
 
+class Compiles(Unscheduled):
+    """One layer is compiled as each attempt begins, and one in a step that no later attempt takes."""
+
+    def on_train_start(self):
+        self.body = torch.compile(self.body, backend="eager")
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == 1:
+            self.head = torch.compile(self.head, backend="eager")
+
+    def on_train_end(self):
+        self.body = self.body._orig_mod
+
+
 class Thaw(callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.body)

@@ -5,11 +5,13 @@ Every rank that imports torch loads this, so it imports no more of torch than `i
 
 import contextlib
 import functools
+import inspect
+import itertools
 import json
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
@@ -119,11 +121,58 @@ def unwrap(part: Any) -> Any:
     while isinstance(part, torch.nn.Module):
         if isinstance(part, DistributedDataParallel):
             part = part.module
-        elif "_orig_mod" in part._modules:
+        elif is_compiled_wrapper(part):
             part = part._orig_mod
         else:
             break
     return part
+
+
+def is_compiled_wrapper(module: torch.nn.Module | None) -> bool:
+    return module is not None and "_orig_mod" in module._modules
+
+
+def uncompiled_key(key: str) -> str:
+    """Return the key that an entry of a state dict would have if no layer had been given to `torch.compile`."""
+    return key.replace("_orig_mod.", "")
+
+
+def compiled_calls(modules: Iterable[torch.nn.Module]) -> Iterator[object]:
+    """Yield what `Module.compile` has made of each module that it has been called on."""
+    return filter(None, map(dict.get, map(vars, modules), itertools.repeat("_compiled_call_impl")))
+
+
+def compile_options(compiled: Any) -> dict[str, Any] | None:
+    """Return the arguments of `torch.compile` that decide the bits of what it has made, if they are plain values."""
+    is_module = isinstance(compiled, torch.nn.Module)
+    context = compiled.dynamo_ctx if is_module else inspect.getclosurevars(compiled).nonlocals.get("self")
+    backend = getattr(context, "callback", None)
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
+    about = getattr(backend, "__dict__", {})
+    name, options = getattr(backend, "compiler_name", None), about.get("kwargs", {"options": about.get("config")})
+    values = (options.get("options") or {}).values()
+    if name not in torch.compiler.list_backends(()) or not all(
+        type(each) in (bool, int, float, str) for each in values
+    ):
+        return None
+    return {"backend": name, "dynamic": about.get("dynamic"), **options}
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def pruned_names(module: torch.nn.Module) -> list[str]:
+    """Return the parameters that `torch.nn.utils.prune` masks, in the order in which they are among the module's."""
+    names = {getattr(each, "_tensor_name", None) for each in module._forward_pre_hooks.values()}
+    return [name for key in module._parameters.keys() if (name := key.removesuffix("_orig")) in names]  # noqa: SIM118
+
+
+def comm_hooks(model: torch.nn.Module) -> list[tuple[Callable[..., object], object]]:
+    """Return the communication hooks of a DDP or an FSDP1 wrapper, each with its state."""
+    hook = vars(model).get("_comm_hook")
+    return [(hook, vars(model).get("_comm_hook_state"))] if hook else vars(model).get("_comm_hooks", [])
 
 
 def write_count(tensor: torch.Tensor) -> int:

@@ -24,6 +24,7 @@ from ft_worker.adapters.lightning import fit_patch, private
 from support.disks import bytes_added
 from support.lightning_fits import (
     TRAINED,
+    Compiles,
     Growing,
     Hooked,
     Manual,
@@ -94,6 +95,13 @@ def packed(kind=DataLoader, **options):
     return kind(Packed(rows(22).shuffle(1, buffer_size=8)), 4, collate_fn=collate, **options)
 
 
+def with_batch_norm(model):
+    optimizer = torch.optim.SGD(model.body.append(torch.nn.BatchNorm1d(4)).parameters(), lr=0.05, momentum=0.9)
+    model.configure_optimizers = lambda: ([optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)])
+    return model
+
+
+LOCALLY = {"use_global_unstructured": False, "use_lottery_ticket_hypothesis": False, "make_pruning_permanent": False}
 SETUPS = {
     "accumulation, validation in the epoch, schedulers": lambda: (
         Model(loader=lambda: shuffled(10)),
@@ -116,6 +124,19 @@ SETUPS = {
         Unscheduled(loader=lambda: shuffled(4)),
         {"callbacks": [callbacks.StochasticWeightAveraging(0.01, 2)], "max_epochs": 3, "limit_val_batches": 0},
     ),
+    "stochastic weight averaging with BatchNorm": lambda: (
+        with_batch_norm(Unscheduled(loader=lambda: shuffled(4))),
+        {"callbacks": [callbacks.StochasticWeightAveraging(0.01, 2)], "max_epochs": 3, "limit_val_batches": 0},
+    ),
+    "pruning": lambda: (
+        Unscheduled(loader=lambda: shuffled(4)),
+        {"callbacks": [callbacks.ModelPruning("l1_unstructured", amount=0.2)], "max_epochs": 3, "limit_val_batches": 0},
+    ),
+    "pruning of each layer, for good": lambda: (
+        Unscheduled(loader=lambda: shuffled(4)),
+        {"callbacks": [callbacks.ModelPruning("random_unstructured", amount=0.2, **LOCALLY)], "max_epochs": 3},
+    ),
+    "layers that are compiled later": lambda: (Compiles(loader=lambda: shuffled(4)), {"limit_val_batches": 0}),
     "two loaders, made anew each second epoch": lambda: (
         Unscheduled(loader=lambda: [shuffled(6), shuffled(random_size())]),
         {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 3, "limit_val_batches": 0},
@@ -143,6 +164,11 @@ def random_size():
 
 LONG = ("groups that hooks add", "max_steps, and a scaler that skips steps", "two loaders, made anew each second epoch")
 LONG += ("a shuffled stream", "a shuffled stream in persistent workers")
+LONG += (
+    "stochastic weight averaging with BatchNorm",
+    "pruning of each layer, for good",
+    "layers that are compiled later",
+)
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in SETUPS])

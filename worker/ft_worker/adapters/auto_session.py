@@ -28,7 +28,6 @@ from ft_worker.identity.identity import Identity, IdentityCheck
 from ft_worker.identity.schedules import Schedules
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol import client, env_vars
-from ft_worker.state.state import State
 from ft_worker.training.loops import Loops
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.session import LoopsT, Session
@@ -142,7 +141,7 @@ class AutoSession(Generic[LoopsT]):
         self._driver.on_fit_found(claimed[1])
         return _FitSession(self._driver, fit, state, check, claimed[0])
 
-    def _inspect(self) -> tuple[State, IdentityCheck] | str:
+    def _inspect(self) -> tuple[FitState, IdentityCheck] | str:
         """Return the fit's state and identity, or why it cannot be saved. An unchanged script must run even so."""
         if problem := self._driver.problem():
             return problem
@@ -187,11 +186,11 @@ class AutoSession(Generic[LoopsT]):
 
 class _FitSession(Session[LoopsT]):
     def __init__(
-        self, driver: Driver[LoopsT], fit: Fit, state: State, check: IdentityCheck, checkpoints: CheckpointManager
+        self, driver: Driver[LoopsT], fit: Fit, state: FitState, check: IdentityCheck, checkpoints: CheckpointManager
     ) -> None:
         super().__init__(state, checkpoints.root, fit.schedule, fit.monitor)
         self._driver, self._is_required, self.check, self._checkpoints = driver, fit.is_required, check, checkpoints
-        self._fit_name, self.loops = driver.name, driver.loops(self)
+        self._fit_name, self.attributes, self.loops = driver.name, state.attributes, driver.loops(self)
 
     def _open_folder(self) -> CheckpointManager:
         return self._checkpoints

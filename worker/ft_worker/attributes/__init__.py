@@ -1,1 +1,1 @@
-"""State that no `state_dict` has: the plain attributes of modules, callbacks, data modules and Trainers."""
+"""State that no `state_dict` has: the plain attributes of modules, callbacks, hooks and the objects that they hold."""

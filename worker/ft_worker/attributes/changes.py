@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from ft_worker import torch_private
 from ft_worker.attributes import kinds
 from ft_worker.attributes.codec import KEEP_CURRENT, Decoder, Encoder, MissingObject, Unsaveable
 from ft_worker.attributes.origins import Contents, Origins, device_of
+from ft_worker.protocol.client import notice_inexact
 from ft_worker.state.implicit_state import Modes
 
 _ABSENT = object()
@@ -23,6 +26,7 @@ class AttributeTable:
     """One object's attributes, or a module's buffers."""
 
     is_strict = False  # an attribute that cannot be saved is reported
+    is_librarys = False  # it is left as it is, unless all that has changed in it can be saved
     skips_large = False  # the object's own `state_dict` is trusted to hold its large tensors
 
     def __init__(
@@ -35,12 +39,14 @@ class AttributeTable:
         is_broadcast: bool = False,
     ) -> None:
         self.changed: set[str] = set()
+        self._is_reported = False
         self._name, self.owner, self._live, self._is_tracked, self._origins = name, owner, live, is_tracked, origins
         self._ids = self._first_ids = [*map(id, live.values())]
         self.set_each_epoch: set[str] = set()  # the attributes that the hooks at an epoch's start set
         self._set_at_start: dict[str, Any] = {}  # as the hooks that begin the training have set them
         self._first = {key: value for key, value in live.items() if is_tracked(key)}
         self._contents: dict[str, Contents] = {}
+        self._loaded: dict[str, Any] = {}
         self._undo: dict[str, Any] = {}
         self._iterators = {key for key, value in self._first.items() if kinds.is_live_iterator(value)}
         for key, value in self._first.items():
@@ -64,6 +70,12 @@ class AttributeTable:
             and (id(value) not in known or (key in self._contents and not self._contents[key].is_unchanged(set())))
             and self._is_tracked(key)
         ]
+
+    def is_as_loaded(self, key: str) -> bool:
+        return self._loaded.get(key, _ABSENT) is self._live[key]
+
+    def forget_loaded(self) -> None:
+        self._loaded = {}
 
     def track_hook_results(self, keys: Iterable[str]) -> None:
         for key in self._live.keys() & keys:
@@ -97,30 +109,37 @@ class AttributeTable:
             return None
         self.changed.update(self._changes(is_same))
         unsaveable += self.iterators()
-        saved = {}
+        saved, seen_before = {}, len(encoder.seen)
         for key in sorted(self.changed):
             seen, elements = len(encoder.seen), encoder.elements
             try:
                 node = encoder.encode(live[key], key) if key in live else _DELETED
             except Unsaveable as error:
                 node = KEEP_CURRENT
-                unsaveable += [f"{self.owner}.{key} holds a {error.args[0].__name__}"] * self.is_strict
+                unsaveable += [cause := f"{self.owner}.{key} holds a {error.args[0].__name__}"] * self.is_strict
+                if self.is_librarys and key[:1] != "_" and not self._is_reported:
+                    self._is_reported = True
+                    notice_inexact(f"{cause}, which cannot be saved", if_drawn=True)
             if node is KEEP_CURRENT or (self.skips_large and encoder.elements - elements > _LARGE):
                 node = KEEP_CURRENT
-                while len(encoder.seen) > seen:
+                while len(encoder.seen) > (seen_before if self.is_librarys else seen):
                     encoder.seen.popitem()
+                if self.is_librarys:
+                    return None
             saved[key] = node
         return saved
+
+    def undo_all_but(self, saved: dict[str, Any]) -> None:
+        """The earlier attempt had those at their first values, as with a flag that an epoch sets and a step clears."""
+        for key in {*self.changed, *self._changes(False)}.difference(saved).intersection(self._first):
+            self._live[key] = self._first[key]
+            if key in self._undo:
+                with contextlib.suppress(MissingObject):
+                    Decoder(self._origins).decode(self._undo[key])
 
     def restore(self, saved: dict[str, Any], decoder: Decoder) -> list[str]:
         """Return the attributes that cannot be put back, or not yet."""
         live, missing = self._live, []
-        # The earlier attempt had these at their first values, as with a flag that an epoch sets and a step clears.
-        for key in {*self.changed, *self._changes(False)}.difference(saved).intersection(self._first):
-            live[key] = self._first[key]
-            if key in self._undo:
-                with contextlib.suppress(MissingObject):
-                    Decoder(self._origins).decode(self._undo[key])
         self.changed.update(saved)
         for key, node in saved.items():
             if type(node) is tuple and node[0] in (_DELETED[0], KEEP_CURRENT[0]):
@@ -128,7 +147,7 @@ class AttributeTable:
                     live.pop(key, None)
                 continue
             try:
-                live[key] = decoder.decode_named(node, live.get(key))
+                live[key] = self._loaded[key] = decoder.decode_named(node, live.get(key))
             except MissingObject:
                 missing.append(f"{self.owner}.{key}")
         return missing
@@ -240,6 +259,12 @@ def model_state_members(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if not (unsaved and unsaved[1](name)):
                 yield f"{path}:{name}", tensor
+
+
+def derived_weights(module: torch.nn.Module) -> list[str]:
+    """Return the attributes that `weight_norm` and `spectral_norm` compute anew before each forward pass."""
+    hooks = torch_private.forward_pre_hooks(module).values()
+    return [each.name for each in hooks if isinstance(each, WeightNorm | SpectralNorm)]
 
 
 def unsaved_buffers(module: torch.nn.Module) -> tuple[dict[str, Any], Callable[[Any], bool]] | None:

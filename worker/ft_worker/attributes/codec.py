@@ -60,6 +60,8 @@ class Encoder:
         if kinds.is_array(value):
             if path is not None and path not in origins.written:
                 return "origin", path
+            if path is None and not origins.can_make_again(value):
+                raise Unsaveable(type(value))
             self.elements += value.size if isinstance(value, np.ndarray) else value.numel()
             value = value if isinstance(value, np.ndarray) or value.is_leaf else value.detach()
             return value if path is None else ("array", path, value)

@@ -4,6 +4,7 @@ import argparse
 import collections
 import dataclasses
 import datetime
+import dis
 import functools
 import io
 import itertools
@@ -37,7 +38,8 @@ _FRAMEWORKS = {
 _HANDLE_MODULES = re.compile(
     r"(_?thread(ing)?|multiprocessing|concurrent|queue|subprocess|socket|logging|loguru|weakref|tempfile|_?csv|psutil|tqdm"
     r"|rich|wandb|mlflow|tensorboardX|matplotlib|lightning\w*|pytorch_lightning|accelerate|datasets|ft_worker"
-    r"|torch\.(utils\.(hooks|tensorboard)|cuda\.streams|profiler|autograd\.profiler))(\..*)?"
+    r"|torch\.(utils\.(hooks|tensorboard)|cuda\.streams|profiler|autograd\.profiler|_C\._distributed_c10d"
+    r"|distributed\.(distributed_c10d|device_mesh)))(\..*)?"
 )
 _SECRET = re.compile(r"(token|secret|password|key)\b", re.IGNORECASE)
 _MONTH = 31 * 24 * 3600
@@ -47,7 +49,7 @@ def _cached(function: Callable[[type], T]) -> Callable[[type], T]:
     return functools.cache(function)
 
 
-_is_user_class = _cached(user_code.is_user_class)
+is_user_class = _cached(user_code.is_user_class)
 
 
 def is_leaf(value: Any) -> bool:
@@ -65,7 +67,7 @@ def is_stateful(value: Any) -> bool:
 
 
 def is_handle(value: Any) -> bool:
-    if isinstance(value, io.IOBase | Dataset | DataLoader | Sampler | types.ModuleType):
+    if isinstance(value, io.IOBase | Dataset | DataLoader | Sampler | types.ModuleType | torch.Future):
         return True
     return not isinstance(value, torch.nn.Module) and any(_is_handle_class(each) for each in type(value).__mro__)
 
@@ -80,7 +82,7 @@ def is_record(kind: type) -> bool:
         and not hasattr(kind, "__del__")
         and not issubclass(kind, torch.nn.Module)
     )
-    return is_simple and (dataclasses.is_dataclass(kind) or _is_user_class(kind))
+    return is_simple and (dataclasses.is_dataclass(kind) or is_user_class(kind))
 
 
 def is_live_iterator(value: Any) -> bool:
@@ -110,6 +112,11 @@ def names_in_own_code(kind: type) -> frozenset[str] | None:
     own = [each for each in kind.__mro__ if each.__module__.partition(".")[0] not in _FRAMEWORKS]
     codes = _codes_in([member for each in own for member in vars(each).values()])
     return frozenset(name for code in codes for name in code.co_names) if own else None
+
+
+def global_names_in(function: types.FunctionType) -> set[str]:
+    instructions = (each for code in _codes_in([function]) for each in dis.get_instructions(code))
+    return {each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
 
 
 def name_of(thing: Any) -> str | None:

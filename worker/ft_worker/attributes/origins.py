@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from torch.distributed.tensor import DTensor
 
 from ft_worker import torch_private
-from ft_worker.attributes import kinds
+from ft_worker.attributes import holders, kinds
 from ft_worker.errors import CheckpointError
 from ft_worker.state import quantized
 from ft_worker.state.implicit_state import is_generator
@@ -30,6 +31,7 @@ from ft_worker.state.serialize import fingerprint
 _MAX_DEPTH, _MAX_MEMBERS, _SAMPLES = 8, 256, 16
 _MAX_COMPARED, _MAX_HASHED = 200_000, 32 << 20  # members of a container, and bytes of an array
 _SMALL = 4096
+_TENSORS = torch.Tensor, torch.nn.Parameter
 
 
 @dataclass
@@ -55,14 +57,19 @@ class Origins:
         self.tables: dict[str, dict[Any, Any]] = {}  # copies of the dicts, and of the objects' attributes
         self.written: set[str] = set()
         self.modules: dict[str, torch.nn.Module] = {}  # that only an attribute holds
-        for path, value in elsewhere:
-            self._name(f"@{path}", value)
+        self.holders: dict[str, Any] = {}  # whose attributes are yet to be tracked
+        self.add_elsewhere(elsewhere)
         self._signatures: dict[str, object] = {}
         self._uncounted: set[str] = set()
         self._of_tensors: object = None
         self._pickles: dict[str, int | None] = {}
         self._originals: dict[int, str | None] = {}
+        self._layouts: set[object] = set()
         self.made_at = time.monotonic()
+
+    def add_elsewhere(self, objects: Iterable[tuple[str, Any]]) -> None:
+        for path, value in objects:
+            self._name(f"@{path}", value)
 
     def add(self, path: str, value: Any, *, is_written: bool = False, is_broadcast: bool = False) -> Contents:
         """Track `value` and its members. `is_broadcast` is for a buffer that DDP rewrites, unchanged, at each step."""
@@ -89,6 +96,8 @@ class Origins:
                     return
                 members = self._watch(path, vars(value), contents, is_new)
             else:
+                if is_new and holders.is_holder(value):
+                    self.holders[path] = value
                 return
             for key, member in members if depth < _MAX_DEPTH else ():
                 visit(f"{path}/{key}", member, depth + 1)
@@ -98,7 +107,8 @@ class Origins:
 
     def find_writes(self) -> None:
         """Add the paths of the objects that have changed to `written`. A path is never taken out again."""
-        waiting = {path: self.objects[path] for path in self._signatures.keys() - self.written}
+        if not (waiting := {path: self.objects[path] for path in self._signatures.keys() - self.written}):
+            return
         tensors = {path: waiting.pop(path) for path in sorted(waiting) if _has_leading_bytes(waiting[path])}
         counts = [self._count(path, each) for path, each in tensors.items()]
         now = counts, leading_bytes_by_device(tensors.values())
@@ -112,6 +122,14 @@ class Origins:
         if path.startswith("@") or callable(value) or kinds.is_array(value) or kinds.is_handle(value):
             return False
         return self._pickles.setdefault(path, digest := pickle_digest(value)) != digest
+
+    def can_make_again(self, array: Any) -> bool:
+        """A tensor of a subclass would need pickle, and a DTensor needs a live one that is laid out alike."""
+        if not isinstance(array, DTensor):
+            return isinstance(array, np.ndarray) or (type(array) in _TENSORS and not array.is_meta)
+        if (layout := _layout_of(array)) not in self._layouts:
+            self._layouts = {_layout_of(each) for each in self.objects.values() if isinstance(each, DTensor)}
+        return layout in self._layouts
 
     def model_like(self, module: torch.nn.Module) -> str | None:
         """Return the path of the model or the layer of which this may be a copy."""
@@ -195,6 +213,10 @@ def pickle_digest(value: Any) -> int | None:
 
 def device_of(module: torch.nn.Module) -> str | None:
     return next((str(each.device) for each in module.parameters()), None)
+
+
+def _layout_of(tensor: DTensor) -> object:
+    return tensor.shape, tensor.device_mesh, tensor.placements
 
 
 def _outline(module: torch.nn.Module) -> object:

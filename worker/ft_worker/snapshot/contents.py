@@ -15,7 +15,7 @@ from ft_worker.state.packing import pack
 from ft_worker.state.placement import Shares
 from ft_worker.state.restore import OwnPiece, RankFile
 from ft_worker.state.serialize import deserialize
-from ft_worker.state.state import describe
+from ft_worker.state.state import ATTRIBUTES, describe
 
 
 class Labels(TypedDict, total=False):
@@ -60,7 +60,7 @@ class RankSnapshot:
         placeholders = [torch.empty(0, device="cpu") for _ in rows]
         numbers = {id(each): number for number, each in enumerate(placeholders)}
         values, progress, self.metadata = deserialize(data, placeholders.__getitem__)
-        self.values = {name: pack(each) for name, each in values.items()}
+        self.values = {name: pack(each) for name, each in values.items() if name != ATTRIBUTES or each}
         self.progress, self.step = progress, int(progress["step"])
         description = describe(self.values, lambda placeholder: rows[numbers[id(placeholder)]][0])
         self.outline, self.paths = description.outline, description.paths

@@ -14,13 +14,13 @@ import xxhash
 
 from ft_worker import torch_private
 from ft_worker.state.placement import digest_of
-from ft_worker.state.stateful import Stateful, is_instance
+from ft_worker.state.stateful import ModuleStateful, Stateful, is_instance, named_like
 
 CACHES = ("state", "quant_state")  # attributes in which a layer keeps what its weight has
 
 
 def is_layer(module: torch.nn.Module) -> bool:
-    weight = torch_private.state_tables(module)[0].get("weight")
+    weight = dict(torch_private.state_tables(module)[0].items()).get("weight")
     return any(is_instance(weight, "bitsandbytes.nn.modules", each) for each in ("Params4bit", "Int8Params"))
 
 
@@ -62,19 +62,23 @@ def digest(model: torch.nn.Module) -> int | None:
     return xxhash.xxh3_64_intdigest(f"{digest_of(tensors)} {settings} {means:.3g}".encode())
 
 
-class _OtherWeights(Stateful):
+class _OtherWeights(ModuleStateful):
     def __init__(self, model: torch.nn.Module, layers: list[Any]) -> None:
         super().__init__(model)
         self._layers = layers
 
     def state_dict(self) -> Any:
+        return self.with_first_keys(self._live_state_dict())
+
+    def _live_state_dict(self) -> Any:
         with contextlib.ExitStack() as undo:
             for layer in self._layers:
                 undo.enter_context(torch_private.saving_with(layer, partial(_save_bias, layer)))
             return self.owner.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
-        if different := state.keys() ^ self.state_dict().keys():
+        state = named_like(state, live := self._live_state_dict())
+        if different := state.keys() ^ live.keys():
             raise ValueError(f"only one of the two models has {min(different)!r}")
         self.owner.load_state_dict(state, strict=False)
 

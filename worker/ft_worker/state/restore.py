@@ -12,7 +12,7 @@ from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
 from ft_worker.state.placement import is_plain
 from ft_worker.state.saved import Offsets, SavedTensor, Values
-from ft_worker.state.state import State
+from ft_worker.state.state import ATTRIBUTES, State
 from ft_worker.state.targets import Targets
 
 OwnPiece = tuple[str, Offsets, torch.Tensor]  # a rank's shard, with its key
@@ -48,24 +48,32 @@ class Source(Protocol):
         """Give back what reading has opened. It can still be read again."""
 
 
-def restore(source: Source, rank: int, size: int, state: State, check: Check | None = None) -> dict[str, Any]:
-    """Return this rank's progress. A rank that the saving job did not have starts from the last one's.
+def own_file(source: Source, rank: int) -> RankFile:
+    """A rank that the saving job did not have starts from the last one's."""
+    return source.read_rank_file(min(rank, source.world_size - 1))
+
+
+def restore(
+    source: Source, rank: int, size: int, state: State, check: Check | None = None, own: RankFile | None = None
+) -> dict[str, Any]:
+    """Return this rank's progress. `own` is its file, if that has been read already.
 
     `check` may raise CheckpointError, before anything is loaded. After any later error the state may be half loaded.
     """
-    own = source.read_rank_file(min(rank, source.world_size - 1))
+    own = own or own_file(source, rank)
     progress = progress_in(own)
     if check is not None:
         check(progress)
     outlines = tree.items_in(json.loads(own["state"]))
     state.check(outlines)
     outlines |= dict.fromkeys(state.left_out)
+    outlines.setdefault(ATTRIBUTES, None)
     specs = {name: tree.specs_in(outlines[name]) for name in state.parts}
     if source.world_size != size:
         own = own | {"pieces": []}
     if source.world_size not in (1, size):
         owners = {spec["key"]: state.parts[name].owner for name, some in specs.items() for spec in some}
-        for key in source.read_rank_file(1)["tensors"]:
+        for key in (each for each in source.read_rank_file(1)["tensors"] if not each.startswith(f"{ATTRIBUTES}.")):
             if key not in owners or isinstance(owners[key], torch.optim.Optimizer):
                 raise CheckpointError(
                     f"its {key!r} is one rank's part of a whole, so it needs the {source.world_size} ranks that saved "

@@ -22,7 +22,7 @@ from ft_worker.errors import CheckpointError
 from ft_worker.state import tree
 from ft_worker.state.packing import LONG, Packed, pack, refilled
 from ft_worker.state.placement import is_plain, leading_bytes_by_device
-from ft_worker.state.stateful import OptimizerStateful, Stateful
+from ft_worker.state.stateful import ModuleStateful, OptimizerStateful, Stateful
 
 
 class _Tagged:
@@ -122,8 +122,8 @@ def cached_state_dict(part: Stateful) -> Callable[[], object]:
     A stock module's or optimizer's state dict names the same tensors at every step, so it is serialized once. That
     halves the time of a small snapshot. Wherever the result could differ, the real `state_dict` is called.
     """
-    if type(part) is Stateful and isinstance(part.owner, torch.nn.Module):
-        return _Packing(_ModuleCache(part.owner))
+    if type(part) is ModuleStateful:
+        return _Packing(_ModuleCache(part))
     if type(part) is OptimizerStateful and type(part.owner).state_dict is torch.optim.Optimizer.state_dict:
         return _OptimizerCache(part)
     return part.state_dict if part.is_gathered or isinstance(part, OptimizerStateful) else _Packing(part.state_dict)
@@ -158,8 +158,8 @@ class _Unchanged:
 
 
 class _ModuleCache:
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
+    def __init__(self, part: ModuleStateful) -> None:
+        self._part, self._module = part, part.owner
         self._is_valid: _Unchanged | None = None
         self._cached: Serialized | None = None
 
@@ -169,8 +169,9 @@ class _ModuleCache:
             tables = (table for each in modules for table in torch_private.state_tables(each))
             self._is_valid = _Unchanged([each.values() for each in tables])
             is_stock = all(map(torch_private.has_stock_state, modules))
-            self._cached = Serialized(*serialize(self._module.state_dict(keep_vars=True))) if is_stock else None
-        return self._cached or self._module.state_dict()
+            state = self._part.with_first_keys(self._module.state_dict(keep_vars=True)) if is_stock else None
+            self._cached = Serialized(*serialize(state)) if is_stock else None
+        return self._cached or self._part.state_dict()
 
 
 class _OptimizerCache:

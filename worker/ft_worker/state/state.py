@@ -13,7 +13,9 @@ from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
 from ft_worker.state.packing import pack
-from ft_worker.state.stateful import OptimizerStateful, parameters_of, parts_of, wrapped_by
+from ft_worker.state.stateful import OptimizerStateful, Stateful, parameters_of, parts_of, wrapped_by
+
+ATTRIBUTES = "ft_attributes"  # the part that `Run` adds. Saved state has it only if it holds anything
 
 _INSTEAD = "and run the script without Run: `ft_launcher --max-restarts 10` then restarts it after a fault"
 _WITH_DCP = f"Save and load the state with torch.distributed.checkpoint, {_INSTEAD}"
@@ -110,6 +112,10 @@ class State:
     def parameters(self) -> list[torch.Tensor]:
         return _parameters_in(self.owners)
 
+    def add_attributes(self, part: Stateful) -> None:
+        """It is loaded first, since it may change which tensors the modules have."""
+        self.parts = {ATTRIBUTES: part, **self.parts}
+
     def values(self) -> dict[str, object]:
         """Return what shows whether the state has changed. With FSDP1 all ranks must call it together."""
         return {name: part.live_state() for name, part in self.parts.items()}
@@ -140,8 +146,9 @@ class State:
         return self._devices
 
     def check(self, saved: Mapping[str, object]) -> None:
-        if saved.keys() - self.left_out != self.parts.keys() - self.left_out:
-            raise CheckpointError(f"it holds the state {sorted(saved)}, but this job has {sorted(self.parts)}")
+        theirs, ours = (sorted(each.keys() - {ATTRIBUTES}) for each in (saved, self.parts))
+        if set(theirs) - self.left_out != set(ours) - self.left_out:
+            raise CheckpointError(f"it holds the state {theirs}, but this job has {ours}")
 
     def restore(self, unread: Mapping[str, StateDict], read: Callable[[str], Iterable[Any]]) -> None:
         """`unread` has the parts' state dicts with `SavedTensor`s. `read` returns what to load into a part, in turn."""

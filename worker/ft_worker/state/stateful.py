@@ -5,6 +5,7 @@ import functools
 import itertools
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -35,6 +36,44 @@ class Stateful:
 
     def load_state_dict(self, state: Any) -> None:
         self.owner.load_state_dict(state)
+
+
+class ModuleStateful(Stateful):
+    """Its keys stay as they were at first, although `torch.compile` renames those of each layer that it is given."""
+
+    _first: Mapping[str, object] | None = None
+
+    def state_dict(self) -> object:
+        return self.with_first_keys(self.owner.state_dict())
+
+    def load_state_dict(self, state: Any) -> None:
+        self.owner.load_state_dict(named_like(state, self.owner.state_dict()))
+
+    def with_first_keys(self, state: Any) -> object:
+        if self._first is None and isinstance(state, Mapping):
+            self._first = _with_metadata(dict.fromkeys(state), getattr(state, "_metadata", None))
+        return named_like(state, self._first)
+
+
+def named_like(state: Any, model: Any) -> Any:
+    """Return a module's state dict with the keys of `model`, which is one from when other layers were compiled."""
+    if not (isinstance(state, Mapping) and isinstance(model, Mapping)) or state.keys() == model.keys():
+        return state
+    plain = torch_private.uncompiled_key
+    names = {plain(key): key for key in model if isinstance(key, str)}
+    keys = [names.get(plain(key), key) if isinstance(key, str) else key for key in state]
+    if keys == list(state):
+        return state
+    # A layer comes after its wrapper, whose path is the same but for the prefix.
+    versions = {plain(f"{path}."): each for path, each in getattr(state, "_metadata", {}).items()}
+    metadata = {path: versions.get(plain(f"{path}."), {}) for path in getattr(model, "_metadata", ())}
+    return _with_metadata(dict(zip(keys, state.values(), strict=True)), OrderedDict(metadata))
+
+
+def _with_metadata(entries: dict[str, object], metadata: object) -> Mapping[str, object]:
+    state = OrderedDict(entries)
+    vars(state).update({"_metadata": metadata} if metadata else {})
+    return state
 
 
 class OptimizerStateful(Stateful):
@@ -267,6 +306,8 @@ def _part(name: str, owner: object, fsdp1_models: list[torch.nn.Module], named: 
         return _Paged(owner)
     if isinstance(owner, torch.optim.Optimizer):
         return OptimizerStateful(owner)
+    if isinstance(owner, torch.nn.Module):
+        return ModuleStateful(owner)
     if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
         own = [each for each in wrapped_by(owner) if isinstance(each, torch.optim.Optimizer) and id(each) not in named]
         return _OptimizerWrapper(owner, own) if own else plain_part(owner)

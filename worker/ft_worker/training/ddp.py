@@ -52,20 +52,21 @@ class BucketOrder:
     """Gives a restarted DDP the gradient buckets that it had, which decide the order of its sums.
 
     DDP lays its buckets out anew after its first backward pass, in the order in which the gradients came. A restarted
-    job would take one step with the first layout, and from three ranks up that changes bits. So the order is recorded,
-    and a resumed job makes a backward pass that produces nothing but that order.
+    job would take one step with the first layout, and from three ranks up that changes bits. A communication hook may
+    depend on the layout with any number of ranks. So the order is recorded, and a resumed job makes a backward pass
+    that produces nothing but that order.
     """
 
     def __init__(self, model: DistributedDataParallel) -> None:
         self._model = model
         self._parameters = [each for each in model.module.parameters() if each.requires_grad]
         self._order: list[int] = []
-        self._passes = 0
+        self._passes, self._is_summed_in_order = 0, model.process_group.size() > 2
         self._hooks: list[RemovableHandle] = []
 
     def record(self) -> None:
-        """Record the order of the next backward pass, unless one has been loaded."""
-        if self._passes == 0 and self._order_matters():
+        """Record the order of the next backward pass, unless one has been loaded. A hook may be yet to come."""
+        if self._passes == 0 and self._is_laid_out_anew():
             self._hooks = [
                 each.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, index))
                 for index, each in enumerate(self._parameters)
@@ -77,14 +78,15 @@ class BucketOrder:
             self._order, self._passes = list(dict.fromkeys(self._order)), self._passes + 1
 
     def state_dict(self) -> DdpProgress:
-        return {"order": self._order, "passes": self._passes, "syncs": self._model.require_forward_param_sync}
+        order, passes = (self._order, self._passes) if self._order_matters() else ([], 0)
+        return {"order": order, "passes": passes, "syncs": self._model.require_forward_param_sync}
 
     def load_state_dict(self, state: DdpProgress) -> None:
-        """All ranks call it together."""
+        """All ranks call it together, before the state is loaded: that undoes what hooks make of the backward pass."""
         model = self._model
         if all(index < len(self._parameters) for index in state["order"]):
             self._order, self._passes = state["order"], state["passes"]
-        if self._order and self._order_matters():
+        if self._order and self._is_laid_out_anew():
             self._replay(self._passes if model.static_graph else 1)
         model.require_forward_param_sync = state["syncs"]
 
@@ -93,9 +95,12 @@ class BucketOrder:
             self._hooks.pop().remove()
 
     def _order_matters(self) -> bool:
-        """A sum of two is the same in either order, and DDP keeps its first layout if parameters may go unused."""
-        model = self._model
-        return bool(model.process_group.size() > 2 and (model.static_graph or not model.find_unused_parameters))
+        """A sum of two is the same in either order."""
+        return self._is_summed_in_order or bool(torch_private.comm_hooks(self._model))
+
+    def _is_laid_out_anew(self) -> bool:
+        """DDP keeps its first layout if parameters may go unused."""
+        return bool(self._model.static_graph or not self._model.find_unused_parameters)
 
     def _on_gradient(self, index: int, _parameter: torch.Tensor) -> None:
         if self._model.require_forward_param_sync:  # not in a pass under `no_sync`

@@ -58,10 +58,12 @@ def resume(
     check: restore.Check | None = None,
     is_wanted: IsWanted | None = None,
     fit: str = "",
+    prepare: restore.Check | None = None,
 ) -> ResumeResult:
     """A state that is not wanted is passed over for an older one, and its checkpoint is left as it is.
 
-    `fit` names the framework's call that trains, if it is one.
+    `fit` names the framework's call that trains, if it is one. `check` and then `prepare` get the progress before
+    anything is loaded, and only `prepare` may run collectives.
     """
 
     def is_usable(snapshot: RankSnapshot) -> bool:
@@ -91,8 +93,14 @@ def resume(
         result.source, origin = memory.snapshot, candidate.origin
         result.unsaved = next((sequence for sequence, step in memory.unsaved if step >= checkpoints.newest_step), 0)
     if result.source:
-        with checkpoints.failing_together(f"cannot resume from {result.path or 'the state in memory'}: "):
-            result.progress = restore.restore(result.source, peers.rank, peers.size, state, check)
+        with checkpoints.failing_together(prefix := f"cannot resume from {result.path or 'the state in memory'}: "):
+            progress = restore.progress_in(own := restore.own_file(result.source, peers.rank))
+            if check:
+                check(progress)
+        if prepare:
+            prepare(progress)
+        with checkpoints.failing_together(prefix):
+            result.progress = restore.restore(result.source, peers.rank, peers.size, state, own=own)
     # Any later snapshot belongs to steps that will now be done again.
     sequence = candidate.header.sequence if candidate else 0
     for buffer in pool.of(node.index).all if pool else ():

@@ -32,6 +32,7 @@ from ft_worker.training.loop_checks import IteratorCheck, PersistentLoaders
 from ft_worker.training.loops import Position
 from ft_worker.training.missing_state import MissingState, refuse
 from ft_worker.training.progress import Progress
+from ft_worker.training.run_attributes import RunAttributes
 from ft_worker.training.run_loops import RunLoops
 from ft_worker.training.save_markers import SaveMarkers
 from ft_worker.training.schedule import Schedule
@@ -51,7 +52,9 @@ class RunSession(Session[RunLoops]):
         monitor: RankMonitorClient,
     ) -> None:
         """`given` is the script's own dict of `state`, and `folder_name` is the folder as the script has spelled it."""
+        state.add_attributes(part := RunAttributes(state))
         super().__init__(state, folder, schedule, monitor)
+        self.attributes = part.owner
         self.loops = RunLoops(self)
         self._given, self._folder_name = given, folder_name
         self._scanner, self._iterators = HeapScanner(state), IteratorCheck()
@@ -224,6 +227,7 @@ class RunSession(Session[RunLoops]):
         found = self._scanner.scan()
         self._missing.refuse_late_objects(found.missing)
         self._datasets.on_first_loop(found.datasets)
+        self.attributes.track_hook_results(is_of_epoch=False, skips_loaded=True)
 
     def on_pass(self, loader: object, *, is_resumed: bool) -> None:
         if type(loader).__module__ == "accelerate.data_loader":
@@ -261,6 +265,7 @@ class RunSession(Session[RunLoops]):
 
     def on_position_reached(self) -> None:
         super().on_position_reached()
+        self.attributes.check_restored(is_in_epoch=True)
         if self._step_to_resume is not None:  # the steps that the script has taken on the way are undone too
             self.steps.go_back_to(self._step_to_resume)
 

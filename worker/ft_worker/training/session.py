@@ -17,6 +17,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from torch.nn.parallel import DistributedDataParallel
 
 from ft_worker import active_session, distributed, torch_private
+from ft_worker.attributes.tracker import AttributeTracker
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.checkpoint.rollbacks import Rollback, earliest, skips
 from ft_worker.data.workers import shielding_forked_workers
@@ -56,6 +57,7 @@ class Session(abc.ABC, Generic[LoopsT]):
     """A context manager for all ranks, which can be entered once."""
 
     loops: LoopsT  # a subclass makes them
+    attributes: AttributeTracker  # and this, which a part of the state saves
     _fit_name = ""  # of the framework's call that trains
 
     def __init__(self, state: State, folder: Path, schedule: Schedule, monitor: RankMonitorClient) -> None:
@@ -177,6 +179,7 @@ class Session(abc.ABC, Generic[LoopsT]):
     def _begin(self) -> None:
         ddp_modules, self.check = self._describe_training()
         self._bucket_orders = [BucketOrder(each) for each in ddp_modules]
+        self.attributes.add_comm_hooks(ddp_modules)
         replicas = Replicas(replicated_parameters(self._state, ddp_modules), self._state.optimizers)
         given = self._peers.broadcast(SpikeRule.of_this_job())  # whatever the other nodes' flags
         rule = SpikeRule(*given) if given else None
@@ -223,6 +226,7 @@ class Session(abc.ABC, Generic[LoopsT]):
             verify,
             is_wanted,
             self._fit_name,
+            self._restore_buckets,
         )
 
     def _before_loading(self, progress: dict[str, Any]) -> None:
@@ -240,6 +244,10 @@ class Session(abc.ABC, Generic[LoopsT]):
     def _put_back_set_up(self, progress: dict[str, Any]) -> None:
         """Make the script's objects such that their state fits."""
         self.groups.load(progress.get("groups", ""))
+
+    def _restore_buckets(self, progress: dict[str, Any]) -> None:
+        for each, saved in zip(self._bucket_orders, upgrade(progress)["buckets"] or (), strict=False):
+            each.load_state_dict(saved)
 
     def _after_loading(self) -> None:
         self.check.after_loading(self._steps_of_new)
@@ -260,8 +268,6 @@ class Session(abc.ABC, Generic[LoopsT]):
             notice_inexact(f"it was saved by {saved_ranks} ranks, and this job has {self._peers.size}")
         elif progress["buckets"] is None and saved_ranks > 2 and self._bucket_orders:
             notice_inexact("a checkpoint of format 1 does not say in which order DDP summed the gradients")
-        for each, saved in zip(self._bucket_orders, progress["buckets"] or (), strict=False):
-            each.load_state_dict(saved)
         if self._peers.rank >= saved_ranks:
             progress["rng"] = rng.derive_for_rank(progress["rng"], self._peers.rank)
         self.loops.resume(progress)
@@ -273,8 +279,11 @@ class Session(abc.ABC, Generic[LoopsT]):
 
     def on_position_reached(self) -> None:
         """Undo what the script did on the way, such as stepping a scheduler at the top of the epoch."""
-        if self._source is not None and self._peers.decide(self._fingerprint() != self._before_fast_forward, any):
-            self._load_again(self._source)
+        if self._source is not None:
+            is_stale = self._fingerprint() != self._before_fast_forward or self.attributes.is_incomplete
+            if self._peers.decide(is_stale, any):
+                self._load_again(self._source)
+        self.attributes.structure.compile_again(is_same_program=self.check.is_same_program)
         if not self._was_final:
             self._source = None
         self.losses.forget_passes()

@@ -187,6 +187,30 @@ def set_counters(trainer: Any, saved: dict[str, Any], *, is_at_position: bool) -
     trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader.update(saved["validated"])
 
 
+def unsaved_attributes(trainer: Any, callback: Any) -> tuple[str, ...]:
+    """Return what one of Lightning's callbacks leaves out of its `state_dict`, and needs at the end of the fit."""
+    is_swa = isinstance(callback, package_of(trainer).callbacks.StochasticWeightAveraging)
+    return ("momenta", "_accumulate_grad_batches") * is_swa
+
+
+def steps_on_old_gradients(trainer: Any) -> bool:
+    """Whether SWA's epoch for BatchNorm is next. It has no backward pass, and steps on the gradients that it finds."""
+    kind = package_of(trainer).callbacks.StochasticWeightAveraging
+    ends = (each.swa_end for each in trainer.callbacks if isinstance(each, kind) and each._model_contains_batch_norm)
+    return any(trainer.current_epoch + trainer.is_last_batch > each for each in ends)
+
+
+def lottery_tickets(trainer: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Return each weight that a `ModelPruning` resets, with the copy that it is reset to."""
+    pairs, kind = [], package_of(trainer).callbacks.ModelPruning
+    for callback in (each for each in trainer.callbacks if isinstance(each, kind)):
+        for original in (callback._original_layers or {}).values():
+            for number, name in original["names"]:
+                layer = callback._parameters_to_prune[number][0]
+                pairs.append((getattr(layer, f"{name}_orig", getattr(layer, name)), getattr(original["data"], name)))
+    return pairs
+
+
 def forget_own_restart(trainer: Any) -> None:
     """Lightning may have loaded the script's `ckpt_path`."""
     fit_loop, epoch_loop, val_loop = _loops(trainer)

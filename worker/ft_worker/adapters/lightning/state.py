@@ -20,7 +20,7 @@ from ft_worker.checkpoint import disk
 from ft_worker.protocol.client import notice, notice_inexact
 from ft_worker.state import tree
 from ft_worker.state.implicit_state import Modes
-from ft_worker.state.stateful import Stateful
+from ft_worker.state.stateful import ModuleStateful, Stateful, named_like
 
 _HOOKS = "on_save_checkpoint", "on_load_checkpoint"
 _HAS_RUN = "ft_has_run"
@@ -62,8 +62,9 @@ def _attributes_of(trainer: Any, on_unsaved: Callable[[str], None]) -> Attribute
         seen[name := type(each).__name__] += 1
         bases = {kind.__name__ for kind in type(each).__mro__ if kind.__module__.startswith((*PACKAGES, "ft_worker."))}
         has_own_state = _has_checkpoint_hooks(each) or type(each).state_dict.__module__ != package.Callback.__module__
-        attributes.add(f"{name} {seen[name]}", each, tracks_public=bases == {"Callback"}, has_own_state=has_own_state)
-    attributes.add_held_modules()
+        is_own, also = bases == {"Callback"}, private.unsaved_attributes(trainer, each)
+        attributes.add(f"{name} {seen[name]}", each, tracks_public=is_own, has_own_state=has_own_state, also=also)
+    attributes.add_held_objects()
     return attributes
 
 
@@ -75,11 +76,11 @@ def _name_of(trainer: Any) -> str:
     return describe(module, kinds)
 
 
-class _LenientModule(Stateful):
+class _LenientModule(ModuleStateful):
     """A module with `strict_loading=False`, whose `state_dict` may leave out what is frozen."""
 
     def load_state_dict(self, state: Any) -> None:
-        self.owner.load_state_dict(state, strict=False)
+        self.owner.load_state_dict(named_like(state, self.owner.state_dict()), strict=False)
 
 
 class _Schedulers(Stateful):
@@ -140,12 +141,15 @@ class _TrainerParts(Stateful):
         checkpointers = {name: private.unsaved_fields(each) for name, each in self._checkpointers().items()}
         states = {name: state for name, each in self._stateful().items() if (state := capture(each.state_dict, name))}
         metrics = {name: capture(partial(private.metric_state, each), name) for name, each in self._metrics.items()}
+        stale = self._modes.parameters if private.steps_on_old_gradients(self.owner) else []
         return {
             "states": states,
             "checkpointers": checkpointers,
             "metrics": metrics,
             "hooks": capture(self._hooks.save, "on_save_checkpoint"),
             "attributes": self._attributes.state_dict(),
+            "tickets": [weight.data_ptr() == copy.data_ptr() for weight, copy in private.lottery_tickets(self.owner)],
+            "gradients": [each.grad for each in stale],
             "logged": private.logged(self.owner),
             **self._modes.state_dict(),
         }
@@ -153,6 +157,10 @@ class _TrainerParts(Stateful):
     def load_state_dict(self, state: Any) -> None:
         if "attributes" in state:
             self._attributes.load_state_dict(state["attributes"])
+        # On a CPU, the first reset makes a weight and its copy share their memory, and so later ones change nothing.
+        tickets = zip(private.lottery_tickets(self.owner), state.get("tickets", ()), strict=False)
+        for weight, copy in (pair for pair, is_shared in tickets if is_shared):
+            copy.data = weight.data
         self._hooks.load(self._filter.restore(self._hooks.save, state["hooks"], "on_save_checkpoint"))
         for name, each in self._checkpointers().items():
             _keep_earlier_folder(each, state["states"].get(name, {}).get("dirpath"))
@@ -165,6 +173,8 @@ class _TrainerParts(Stateful):
             private.set_metric_state(metric, self._filter.restore(get_state, state["metrics"][name], name))
         private.set_logged(self.owner, state["logged"])
         self._modes.load_state_dict(state)
+        for parameter, gradient in zip(self._modes.parameters, state.get("gradients", ()), strict=False):
+            parameter.grad = gradient
         older = tree.from_text(state.get("groups", "[]"))
         for optimizer, groups in zip(private.real_optimizers(self.owner), older, strict=False):
             self._regroup(optimizer, groups)

@@ -163,7 +163,7 @@ class _ScriptAttributes(Stateful):
             # Trainer may have loaded these from a checkpoint, and from a later one in a later attempt.
             always = each.state().get("attributes", ()) if isinstance(each, exportable) else ()
             attributes.add(name, each, always=[key for key in always if key in vars(each)])
-        attributes.add_held_modules()
+        attributes.add_held_objects()
 
     def load_state_dict(self, state: Any) -> None:
         if "tables" in state:
