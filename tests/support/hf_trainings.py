@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from transformers import (
     GPT2Config,
@@ -167,6 +168,27 @@ class Striker(TrainerCallback):
 LOADED = []
 EVALUATES = {"eval_strategy": "steps", "eval_steps": 2}
 BEST = EVALUATES | {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "load_best_model_at_end": True}
+
+
+def with_adalora(model, arguments, **options):
+    from peft import AdaLoraConfig, get_peft_model
+
+    class Reallocate(TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **_):
+            model.base_model.update_and_allocate(state.global_step)
+
+    budget = {"init_r": 4, "target_r": 2, "tinit": 1, "tfinal": 2, "deltaT": 2, "total_step": 6}
+    model = get_peft_model(model, AdaLoraConfig(target_modules=["c_attn", "c_fc"], fan_in_fan_out=True, **budget))
+    return Trainer(model, arguments, **options | {"callbacks": [Reallocate(), *options["callbacks"]]})
+
+
+class Rebuilder(TrainerCallback):
+    def on_step_begin(self, args, state, control, model, **_):
+        block = model.transformer.h[0]
+        if state.global_step == 1:
+            block.ln_1 = torch.compile(block.ln_1, backend="eager")
+        if state.global_step in (1, 4):
+            prune.l1_unstructured(block.mlp.c_fc, "weight", 0.2)
 
 
 def make_trainer(

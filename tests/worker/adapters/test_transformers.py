@@ -114,6 +114,8 @@ CASES = {
     ),
     "a callback with state": (lambda hf: {"callbacks": [hf.Meddler()], "ignore_data_skip": True}, steps(2, 4)),
     "groups that a callback adds": (lambda hf: {"callbacks": [hf.Unfreezer()]}, steps(2, 3, 4, 5)),
+    "AdaLoRA": (lambda hf: {"kind": hf.with_adalora, "remove_unused_columns": False}, steps(2, 5)),
+    "layers that are pruned and compiled": (lambda hf: {"callbacks": [hf.Rebuilder()]}, steps(2, 4)),
     "a subclass": (
         lambda hf: hf.EVALUATES | {"kind": hf.Annealing, "collator": hf.Masker(), "max_steps": 5},
         steps(3, 4),
@@ -142,6 +144,7 @@ CASES = {
 LONG = ("logs and a plateau scheduler by the epoch", "a subclass", "float32 moments for bfloat16 weights")
 LONG += ("groups that a callback adds",)
 LONG += tuple(each for each in CASES if "shuffled stream" in each)
+LONG += ("AdaLoRA", "layers that are pruned and compiled")
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in CASES])

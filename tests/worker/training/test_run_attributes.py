@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ft_worker as ft
 from ft_worker import torch_private
+from ft_worker.checkpoint.reader import open_checkpoint
 from ft_worker.protocol import client
 
 pytestmark = pytest.mark.slow
@@ -57,6 +58,7 @@ def test_a_librarys_object_comes_back_and_an_unchanged_setting_is_the_scripts(tm
     train(tmp_path / "parts", 2, in_step=widen)
     net = train(tmp_path / "parts", before=lambda net: setattr(net.wrapper, "tabsize", 3), in_step=widen)
     assert (net.wrapper.width, net.wrapper.tabsize) == (5, 3)
+    assert sorted(ft.load_checkpoint(tmp_path / "parts")) == ["model", "optimizer"]
     assert weights(net) == weights(train(tmp_path / "whole", in_step=widen))
 
 
@@ -68,7 +70,7 @@ def test_a_librarys_object_comes_back_and_an_unchanged_setting_is_the_scripts(tm
 def test_an_ordinary_model_gets_no_further_part_and_no_warning(tmp_path, capsys, change):
     for until in 2, 4:
         train(tmp_path, until, before=lambda net: net.body.__setitem__(0, change(net.body[0])))
-    assert sorted(ft.load_checkpoint(tmp_path)) == ["model", "optimizer"]
+    assert "ft_attributes" not in open_checkpoint(tmp_path, None).read_rank_file(0)["state"]
     assert "exact" not in capsys.readouterr().err
 
 

@@ -24,6 +24,7 @@ from ft_worker.errors import CheckpointError, DamagedCheckpoint
 from ft_worker.state import restore, tree
 from ft_worker.state.divergence import FiniteLimits, find_non_finite
 from ft_worker.state.saved import Offsets, Values, copy_values
+from ft_worker.state.state import ATTRIBUTES
 
 
 def load_checkpoint(
@@ -75,7 +76,8 @@ class CheckpointReader:
             )
         if rank is not None and not 0 <= rank < self.world_size:
             raise CheckpointError(f"{self.path} has no rank {rank}, but only those {ranks}")
-        outline = json.loads((own := self.read_rank_file(rank or 0))["state"])
+        parts = tree.items_in(json.loads((own := self.read_rank_file(rank or 0))["state"]))
+        outline = {"dict": [[name, each] for name, each in parts.items() if name != ATTRIBUTES]}
         saved = restore.saved_tensors(self, own, tree.specs_in(outline))
         with contextlib.closing(self):
             tensors = {key: each.read() for key, each in saved.items() if keys is None or key in keys}
