@@ -7,7 +7,7 @@ import statistics
 import pytest
 
 from ft_worker.checkpoint import folder
-from support.harness import DISK_ONLY, JOBS, ROOT
+from support.harness import DISK_ONLY, JOBS, ROOT, with_tmpfs_at
 
 
 def logged_losses(job):
@@ -83,6 +83,29 @@ def test_the_checkpoint_that_a_rollback_needs_is_kept_and_gives_the_same_bits(jo
     assert 18 <= job.events("resumed")[0]["step"] <= 30
     assert result(job) == from_memory
     assert len(folder.entries(job.checkpoints)) <= 3
+
+
+@pytest.mark.long
+def test_two_nodes_go_back_together_to_their_older_snapshots(nodes):
+    nodes.will_run("--nnodes=2", "--ft-on-spike=back=5,skip=8", JOBS / "garbage.py", json.dumps({"garbage": (40, 50)}))
+    first, second = nodes.begin("first", "second")
+    assert rollbacks(first.finish()) == rollbacks(second.finish()) == [(40, 35, 8), (36, 35, 8)]
+    assert [(each["origin"], each["step"] >= 28) for each in first.events("resumed")] == [("snapshot", True)] * 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("size", ["40m", "60m"])
+def test_with_no_room_for_older_snapshots_the_newest_still_serves_a_fault_and_the_disk_a_spike(job, size):
+    at = {
+        "net": "net.register_buffer('large', torch.zeros(1_500_000))",  # 12 MB a snapshot
+        "before_backward": "if (attempt, step) == (0, 10): dist.barrier(); die()\n"
+        "if (attempt, step) == (1, 19): loss = loss * 1e6",
+    }
+    flags = "--ft-snapshot-budget=100", "--ft-on-spike=back=8,skip=2"
+    job.train(*flags, at=at, launcher=with_tmpfs_at("/dev/shm", size=size), keep=1).finish()
+    after_fault, after_spike = job.events("resumed")
+    assert after_fault["step"] > 5 and 5 <= after_spike["step"] <= 11 and after_spike["path"]
+    assert rollbacks(job) == [(19, 11, 2)]
 
 
 @pytest.mark.long
@@ -169,6 +192,5 @@ def test_a_healthy_gpt_has_no_spike(job, seed):
 def test_a_gpt_that_is_given_garbage_is_repaired(job):
     clean, spoiled = train_gpt(job), train_gpt(job, garbage=(150, 189))
     repaired = train_gpt(job, "--ft-on-spike", "back=2,skip=15", garbage=(150, 189))
-    print(clean, spoiled, repaired)
     assert rollbacks(job) == [(150, 148, 15), (149, 148, 15), (149, 148, 15)]
     assert abs(repaired - clean) < 0.05 and spoiled > repaired + 0.1

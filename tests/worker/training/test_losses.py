@@ -56,6 +56,16 @@ def test_a_scalers_scale_and_the_batches_that_it_skips_are_left_out(training):
     assert training.losses.recent() == {1: 2, 2: 3, 3: 4}
 
 
+@pytest.mark.gpu
+def test_a_loss_on_a_gpu_is_kept_although_the_script_overwrites_it(training):
+    loss = training.weight.cuda() * 2
+    loss.backward()
+    loss.detach().zero_()
+    training.optimizer.step()
+    training.end_batch()
+    assert training.losses.recent() == {1: 2}
+
+
 def test_a_curve_is_short_and_valid_json_and_shows_a_spike():
     losses = dict.fromkeys(range(11, 1011), 1.0) | {35: 21.0, 1000: math.nan}
     curve = json.loads(json.dumps(curve_of(list(losses.items())), allow_nan=False))

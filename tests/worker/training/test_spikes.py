@@ -62,6 +62,10 @@ def test_the_way_back_never_cancels_an_earlier_skip(step, since, earlier, expect
     assert way_back(RULE, step, 3, since, [Rollback("spike", each + 5, each, 8) for each in earlier]) == expected
 
 
+def test_the_way_back_ends_where_the_user_has_gone_back_to():
+    assert way_back(RULE, 40, 1, 0, [Rollback("manual", 90, 38), Rollback("non_finite", 40, 39)]) == (38, 8)
+
+
 @pytest.mark.parametrize("every", [1, 3, 7, 30])
 def test_two_kept_saves_always_reach_far_enough_back_and_not_much_further(every):
     saved = {0}

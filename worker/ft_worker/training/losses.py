@@ -30,8 +30,11 @@ class Scalar:
         self._event: torch.cuda.Event | None = None
         self._value: torch.Tensor | float
         if tensor.is_cuda:
-            self._value = tensor.detach().to("cpu", non_blocking=True)
-            self._event = torch.cuda.current_stream(tensor.device).record_event()
+            # A script need not set the current device, and any call on another one would make a context there.
+            self._device = tensor.device
+            with torch.cuda.device(self._device):
+                self._value = tensor.detach().to("cpu", non_blocking=True)
+                self._event = torch.cuda.current_stream().record_event()
         else:
             self._value = tensor.item()
 
@@ -41,16 +44,23 @@ class Scalar:
         shards = torch_private.local_shards(value) if isinstance(value, torch.Tensor) else []
         if len(shards) != 1 or type(tensor := shards[0]) is not torch.Tensor or tensor.numel() != 1:
             return None
-        is_computed = tensor.is_cpu or (tensor.is_cuda and not torch.cuda.is_current_stream_capturing())
+        is_computed = tensor.is_cpu
+        if tensor.is_cuda:
+            with torch.cuda.device(tensor.device):
+                is_computed = not torch.cuda.is_current_stream_capturing()
         return cls(tensor) if is_computed and tensor.is_floating_point() else None
 
     @property
     def has_arrived(self) -> bool:
-        return self._event is None or self._event.query()
+        if self._event is None:
+            return True
+        with torch.cuda.device(self._device):
+            return bool(self._event.query())
 
     def __float__(self) -> float:
         if self._event is not None:
-            self._event.synchronize()
+            with torch.cuda.device(self._device):
+                self._event.synchronize()
         return float(self._value)
 
 

@@ -93,9 +93,11 @@ def way_back(rule: SpikeRule, step: int, batches: int, since: int, rollbacks: Se
     """Return to which step a spike in `step` sends the job, and how many batches it skips there.
 
     It never goes past an earlier skip, which would cancel that. Such a skip has been too short, so it is made longer,
-    at least to the end of the spike's `batches`.
+    at least to the end of the spike's `batches`. Nor does it go past `since` or a rollback by hand, since no older
+    checkpoint may be left.
     """
-    to_step = max(step - rule.back, since)
+    by_hand = [each.to_step for each in rollbacks if each.cause == "manual"][-1:]
+    to_step = max(step - rule.back, since, *(each for each in by_hand if each < step))
     if earlier := [each for each in skips(rollbacks) if to_step <= each < step]:
         return max(earlier), max(rule.skip, (step - max(earlier)) * batches)
     return to_step, rule.skip
