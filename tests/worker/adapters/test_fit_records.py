@@ -3,6 +3,7 @@
 import copy
 import csv
 import errno
+import itertools
 import logging
 import os
 import shutil
@@ -326,8 +327,8 @@ class Tuned(Line):
         return [optimizer], [{"scheduler": self.kind(optimizer, self.hparams.gamma), "interval": self.interval}]
 
 
-def rates(stop=None, max_epochs=2, **settings):
-    fit(model=(model := Tuned(**settings)), stop=stop, max_epochs=max_epochs)
+def rates(stop=None, **settings):
+    fit(model=(model := Tuned(**settings)), stop=stop)
     return model.rates
 
 
@@ -345,6 +346,27 @@ def test_a_launch_that_goes_on_takes_its_new_rate_and_schedule(played, change, s
     played.launch(lambda: rates(stop=5, **change), goes_on=True)
     found = played.restart(lambda: rates(**change))
     assert found == played.alone(rates)[:step] + played.alone(lambda: rates(**change))[step:]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_exact", [True, False], ids=["the script resumes too", "Lightning's own checkpoints"])
+def test_a_checkpoint_that_lightning_loads_does_not_undo_a_new_rate(played, capsys, is_exact):
+    def script(stop, rate):
+        model, last = Tuned(rate), ModelCheckpoint("own", "last", every_n_train_steps=1, enable_version_counter=False)
+        model.batches = None if is_exact else itertools.cycle([1])
+        trainer = make_trainer(".", [last, Stop(stop)], enable_checkpointing=True, max_epochs=3)
+        path = "own/last.ckpt" if is_exact and Path("own/last.ckpt").exists() else None
+        try:
+            trainer.fit(model, DataLoader(TensorDataset(torch.ones(6, 2), torch.ones(6, 1)), 2), ckpt_path=path)
+        finally:
+            seen.append(model.rates[-1])
+
+    seen = []
+    for stop, rate in (2, 0.1), (4, 0.01), (5, 0.01):
+        played.launch(lambda stop=stop, rate=rate: script(stop, rate), goes_on=True)
+    assert seen == [0.1 * 0.5, 0.01 * 0.5**3, 0.01 * 0.5**4]
+    said = capsys.readouterr().err
+    assert (said.count("new hyperparameters"), "own checkpoints" in said) == (1, not is_exact)
 
 
 @pytest.mark.long

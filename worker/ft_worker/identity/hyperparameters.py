@@ -42,7 +42,7 @@ _OPTION_WORDS = re.compile(
 _OPTION_NAMES = re.compile(r"(global_)?rank|out|user|(.*_)?(token|key)")  # but not `lora_rank` or `out_features`
 _TUNING_NAMES = re.compile(
     r"\b(lrs?|learning rates?|weight decay|wd|warm ?up|adamw? (betas?|eps|epsilon)"
-    r"|grad(ient)? clip|clip grad|max grad norm)\b|^(module )?(scheduler?|betas)\b"
+    r"|grad(ient)? clip|clip grad|max grad norm)\b|^(module )?sched(uler?)?\b"
 )
 
 

@@ -160,7 +160,8 @@ class Identity(msgspec.Struct, frozen=True):
             if (change := (key, now[name], before[name])) not in said:
                 said |= {change, ("", *change[1:])}
                 is_text = hyperparameters.TEXT in now[name] + before[name]
-                found.append(f"{name} has changed" if is_text else f"{name} is {now[name]}, and was {before[name]}")
+                values = f"is {_brief(now[name])}, and was {_brief(before[name])}"
+                found.append(f"{name} {'has changed' if is_text else values}")
         return found
 
     def is_other_trial(self, saved: "Identity") -> bool:
@@ -176,7 +177,8 @@ class Identity(msgspec.Struct, frozen=True):
         now, before = self.hyperparameters | self.lengths, saved.hyperparameters | saved.lengths
         names = changed_names(now, before)
         own = {each for each in names if _OF_A_SCHEDULE.fullmatch(each)}
-        values = {(now[each], before[each]) for each in own if now[each] not in ("True", "False")}
+        members = (zip(*(side[each].strip("()").split(", ") for side in (now, before)), strict=False) for each in own)
+        values = {pair for pairs in members for pair in pairs if pair[0] not in ("True", "False")}
         values |= {(format_value(new), format_value(old)) for new, old in self._changed_rates(saved)}
         if saved.schedulers is None:  # nothing says which of the schedulers could load their state
             own = {each for each in own if not each.startswith("scheduler ")}

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ft_worker.identity import functions, hyperparameters
@@ -23,6 +24,7 @@ Tables = dict[str, Table]  # by what follows a key in messages, such as " of sch
 RATE_KEYS = re.compile(r".*lrs?|base_values|eta_min")
 IN_FUNCTION = " in the function"
 PHASES = "_schedule_phases"  # all that OneCycleLR keeps of its `pct_start`
+_MOST_MEMBERS = 4096
 _IGNORED_KEYS = {"foreach", "fused", "capturable", "differentiable", "params", "param_names"}
 _PROGRESS_KEYS = re.compile(r"_.*(?<!milestones)|last_.*|best|num_bad_epochs|cooldown_counter|T_cur|T_i|verbose")
 _LENGTH_KEYS = re.compile(
@@ -70,7 +72,7 @@ class Schedules:
     def as_text(self) -> str:
         """Return the set-up's numbers. Its texts may be secrets, and are known by their digests only."""
         kept = {
-            where: {key: each for key, each in table.items() if _is_data(each, False)}
+            where: {key: each for key, each in table.items() if _is_numeric(each)}
             for where, table in self.first.items()
         }
         return tree.as_text(kept) if self.optimizers else ""
@@ -111,12 +113,18 @@ def copy_of(table: Mapping[str, object]) -> Table:
     return {key: copy.deepcopy(value) for key, value in table.items() if key not in _IGNORED_KEYS and _is_data(value)}
 
 
-def _is_data(value: object, may_be_text: bool = True) -> bool:
-    if type(value) is dict or isinstance(value, list | tuple | Counter):
-        return all(_is_data(each, may_be_text) for each in (value.values() if isinstance(value, dict) else value))
-    if isinstance(value, torch.Tensor):
-        return value.is_leaf and not value.dim()
-    return hyperparameters.is_plain(value) and (may_be_text or not isinstance(value, str))
+def _is_data(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return hyperparameters.is_plain(value) or (isinstance(value, torch.Tensor) and value.is_leaf and not value.dim())
+
+
+def _is_numeric(value: Any) -> bool:
+    """It goes into every snapshot, so a rate for each step, worked out ahead, is left out."""
+    if type(value) in (list, tuple, Counter):
+        members = [*value, *value.values()] if type(value) is Counter else value
+        return len(members) <= _MOST_MEMBERS and all(map(_is_numeric, members))
+    return value is None or type(value) in (bool, int, float, torch.Tensor) or isinstance(value, np.number)
 
 
 def _rate_of(optimizer: torch.optim.Optimizer, group: Mapping[str, object]) -> float:

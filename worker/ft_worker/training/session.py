@@ -256,6 +256,8 @@ class Session(abc.ABC, Generic[LoopsT]):
         """The script's state has been loaded. Put back all that is saved beside it."""
         self._after_loading()
         self.check.report_changes()
+        if progress.get("groups") and not self.check.is_same_program and self._peers.rank == 0:
+            client.notice("the groups that the training has added to its optimizer keep their own saved settings.")
         self._resumed_step = progress["step"]
         if not self.check.is_put_off:
             self.check.report_retuning(self._resumed_step)
