@@ -25,3 +25,14 @@ def test_a_layer_that_is_unfrozen_resumes_from_memory_to_the_same_bits(make_job,
     assert [each["step"] > 0 for each in job.events("resumed")] == [True, True]
     assert job.outcome == clean.outcome
     assert ("DDP does not all-reduce" in job.stderr) == (name == "frozen before DDP")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["frozen before DDP", "frozen after DDP"])
+def test_it_is_rescued_on_three_ranks_too(make_job, name):
+    options = SETUPS[name] | {"at": SETUPS[name]["at"] | {"after_step": ADD}, "save_every": None, "batches": 6}
+    clean = make_job("clean").train(ranks=3, **options).finish()
+    flags = "--ft-snapshot-budget", 0, "--ft-inject", "kill:rank=1:step=5,kill:rank=0:step=9"
+    job = make_job("job").train(*flags, ranks=3, **options).finish()
+    assert ["rescued" in each["origin"] for each in job.events("resumed")] == [True, True]
+    assert job.outcome == clean.outcome

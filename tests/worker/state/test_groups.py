@@ -98,7 +98,7 @@ GUARDS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("steps", [(2, 6, 9), pytest.param(range(1, 12), marks=pytest.mark.long)], ids=["some", "all"])
-@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("guard", [pytest.param(each, marks=[pytest.mark.long] * (each != "epoch")) for each in GUARDS])
 def test_a_group_that_is_added_resumes_at_any_step(tmp_path, guard, steps):
     assert len(check_resumes(tmp_path, steps, **GUARDS[guard])[1]) == 2
     assert "add_param_group" not in vars(torch.optim.Adam)

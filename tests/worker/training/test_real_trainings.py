@@ -1,6 +1,7 @@
 """Datasets, schedules and sweeps as people write them resume, or are refused for a true reason."""
 
 import contextlib
+import gc
 import itertools
 
 import pytest
@@ -90,6 +91,7 @@ def test_a_schedule_that_counts_batches_keeps_its_place_when_an_epoch_has_fewer(
         return seen
 
     rates(2, dies_at=10)
+    gc.collect()  # a new launch would not have the first one's loader
     assert rates(4) == [6, 7, 8]
 
 
