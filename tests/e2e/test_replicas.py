@@ -16,7 +16,8 @@ POST_LOCAL = {
     "from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager\n"
     "model.register_comm_hook(local.PostLocalSGDState(None, None, 7, False), local.post_localSGD_hook)\n"
     "averager = PeriodicModelAverager(period=4, warmup_steps=7)",
-    "after_step": "averager.average_parameters(model.parameters())",
+    "after_step": "for each in net.parameters(): each.grad = torch.zeros_like(each)  # or it is not averaged\n"
+    "averager.average_parameters(model.parameters()); optimizer.zero_grad()",
 }
 EDITS = {"after_step": "if step == 8 and rank == 1: net[0].weight.data[-1, -1] += 1"}
 

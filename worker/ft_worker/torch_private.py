@@ -533,6 +533,11 @@ def non_persistent_buffers(module: torch.nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Say whether its `step` calls them. That is set up by `Optimizer.__init__`, which a subclass may skip."""
+    return "_zero_grad_profile_name" in vars(optimizer)
+
+
 def has_state_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks)
 

@@ -117,20 +117,12 @@ def test_two_like_schedulers_that_the_state_lacks_are_refused_once_they_step(tmp
         train(tmp_path, lambda: [X], state=state, after_step=both[0].step)
 
 
-def test_an_optimizer_inside_one_that_does_not_save_it_must_be_in_the_state(tmp_path):
-    class Outer(torch.optim.Optimizer):
-        def __init__(self, inner):
-            super().__init__(inner.param_groups, {})
-            self.inner = inner
-
-        def step(self):
-            self.inner.step()
-
-    state = make()
-    state["optimizer"] = Outer(state["optimizer"])
-    with pytest.raises(ft.CheckpointError, match="lacks the script's Adam"):
-        train(tmp_path, lambda: [X], state=state)
-    assert train(tmp_path, lambda: [X], state=state | {"inner": state["optimizer"].inner})
+def test_an_optimizer_that_only_a_scheduler_holds_must_be_in_the_state(tmp_path):
+    optimizer = (state := make()).pop("optimizer")
+    given = {"model": state["model"], "scheduler": lr_scheduler.StepLR(optimizer, 1)}
+    with pytest.raises(ft.CheckpointError, match="lacks the script's Adam"), ft.Run(tmp_path, given) as run:
+        for _ in run.steps(2):
+            optimizer.step()
 
 
 def test_steps_that_an_iterator_feeds_are_refused_unless_the_script_skips_by_itself(tmp_path):

@@ -117,6 +117,11 @@ class AttributeTracker:
             if self._origins.modules:
                 self.add_model(*self._origins.modules.popitem())
 
+    def save_all_tensors(self) -> None:
+        """Save the tracked tensors even while they are unchanged, since another launch may give them other values."""
+        tensors = (path for path, each in self._origins.objects.items() if isinstance(each, torch.Tensor))
+        self._origins.written.update(path for path in tensors if not path.startswith("@"))
+
     def add_comm_hooks(self, ddp_modules: Iterable[torch.nn.Module]) -> None:
         """Track their communication hooks, also those that are registered until the training begins."""
         self._wrappers += ddp_modules

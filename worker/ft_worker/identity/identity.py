@@ -56,7 +56,12 @@ class Identity(msgspec.Struct, frozen=True):
         modules = [part for part in state.parts.values() if isinstance(part.owner, torch.nn.Module)]
         # FSDP1's shapes depend on the number of ranks. Loading checks them.
         weights = [each for part in modules if not part.is_gathered for each in part.owner.parameters()]
-        return cls.of_models([part.owner for part in modules], weights, schedules, data, settings)
+        identity = cls.of_models([part.owner for part in modules], weights, schedules, data, settings)
+        for number, each in enumerate(state.optimizers):
+            if (outer := state.outermost(each)) is not each:
+                identity.hyperparameters[f"optimizer {number}"] = type(outer).__name__
+                identity.hyperparameters[f"the optimizer inside optimizer {number}"] = type(each).__name__
+        return identity
 
     @classmethod
     def of_models(

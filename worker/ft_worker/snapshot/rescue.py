@@ -113,7 +113,7 @@ class Rescue:
         self, _optimizer: object, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[tuple[object, ...], dict[str, object]] | None:
         """Note that the weights are about to change. With a closure, as in Lightning, that is only once it has run."""
-        if not callable(closure := kwargs.get("closure")):
+        if not callable(closure := args[1] if len(args) == 2 else kwargs.get("closure")):
             self._note_step()
             return None
 
@@ -122,6 +122,8 @@ class Rescue:
             self._note_step()
             return loss
 
+        if len(args) == 2:  # the optimizer comes first. A wrapper passes the closure on like this
+            return (args[0], closure_then_note), kwargs
         return args, kwargs | {"closure": closure_then_note}
 
     def _note_step(self) -> None:

@@ -68,7 +68,7 @@ def restore(
     state.check(outlines)
     outlines |= dict.fromkeys(state.left_out)
     outlines.setdefault(ATTRIBUTES, None)
-    specs = {name: tree.specs_in(outlines[name]) for name in state.parts}
+    specs = {name: tree.specs_in(outlines[name]) for name in state.parts if name in outlines}
     if source.world_size != size:
         own = own | {"pieces": []}
     if source.world_size not in (1, size):
@@ -84,7 +84,7 @@ def restore(
         for spec in some:
             targets.check(name, spec)
     saved = saved_tensors(source, own, [spec for some in specs.values() for spec in some])
-    unread = {name: tree.join(outlines[name], lambda spec: saved[spec["key"]]) for name in state.parts}
+    unread = {name: tree.join(outlines[name], lambda spec: saved[spec["key"]]) for name in specs}
     with contextlib.closing(source):
         state.restore(unread, lambda name: targets.state_dicts(name, outlines[name], saved))
     return progress

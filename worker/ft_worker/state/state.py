@@ -11,9 +11,9 @@ from torch.optim.optimizer import StateDict
 from ft_worker import distributed, torch_private
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol.client import notice_inexact
-from ft_worker.state import tree
+from ft_worker.state import tree, wrappers
 from ft_worker.state.packing import pack
-from ft_worker.state.stateful import OptimizerStateful, Stateful, parameters_of, parts_of, wrapped_by
+from ft_worker.state.stateful import AttributeStateful, OptimizerStateful, Stateful, parameters_of, parts_of, wrapped_by
 
 ATTRIBUTES = "ft_attributes"  # the part that `Run` adds. Saved state has it only if it holds anything
 
@@ -99,7 +99,9 @@ def _parameters_in(owners: Collection[object]) -> list[torch.Tensor]:
 class State:
     def __init__(self, parts: Mapping[str, object]) -> None:
         self.parts = parts_of(parts)
-        self.owners = [part.owner for part in self.parts.values()]
+        self.implied = self.parts.keys() - parts.keys()  # the names that the script has not given
+        owners = (part.owner for part in self.parts.values())
+        self.owners = [each for each in owners if not self._only_passes_steps_on(each)]
         self.optimizers = [each for each in self.owners if isinstance(each, torch.optim.Optimizer)]
         self.is_gathered = any(part.is_gathered for part in self.parts.values())
         self.weights: dict[str, list[torch.Tensor]] = {}  # set by `inspect`: the parameters behind each key
@@ -115,6 +117,19 @@ class State:
     def add_attributes(self, part: Stateful) -> None:
         """It is loaded first, since it may change which tensors the modules have."""
         self.parts = {ATTRIBUTES: part, **self.parts}
+
+    def add_implied(self, name: str, owner: object) -> None:
+        """Save the attributes of a wrapper or an averager that the script has left out."""
+        self.parts[name] = AttributeStateful(owner)
+        self.implied.add(name)
+
+    def outermost(self, optimizer: torch.optim.Optimizer) -> object:
+        """Return the optimizer that the script has given, and in which this one was found, or else this one."""
+        given = [part.owner for name, part in self.parts.items() if name not in self.implied]
+        around = (
+            each for each in given if isinstance(each, torch.optim.Optimizer) and wrappers.leads_to(each, optimizer)
+        )
+        return optimizer if any(each is optimizer for each in given) else next(around, optimizer)
 
     def values(self) -> dict[str, object]:
         """Return what shows whether the state has changed. With FSDP1 all ranks must call it together."""
@@ -146,15 +161,26 @@ class State:
         return self._devices
 
     def check(self, saved: Mapping[str, object]) -> None:
-        theirs, ours = (sorted(each.keys() - {ATTRIBUTES}) for each in (saved, self.parts))
+        """Older releases saved no implied parts."""
+        optional = {ATTRIBUTES, *(self.implied - saved.keys())}
+        theirs, ours = (sorted(each.keys() - optional) for each in (saved, self.parts))
         if set(theirs) - self.left_out != set(ours) - self.left_out:
             raise CheckpointError(f"it holds the state {theirs}, but this job has {ours}")
 
     def restore(self, unread: Mapping[str, StateDict], read: Callable[[str], Iterable[Any]]) -> None:
         """`unread` has the parts' state dicts with `SavedTensor`s. `read` returns what to load into a part, in turn."""
         copies = self._missing_master_weights(unread)
-        is_retyped = any(_has_other_dtypes(part.owner, unread[name]) for name, part in self.parts.items())
-        for name, part in self.parts.items():
+        loaded = {id(part.owner) for name, part in self.parts.items() if name in unread}
+        with wrappers.keeping_containers(each for each in self.optimizers if id(each) in loaded):
+            self._load(unread, read)
+        with torch.no_grad():
+            for copy, weight in copies:
+                copy.copy_(weight)
+
+    def _load(self, unread: Mapping[str, StateDict], read: Callable[[str], Iterable[Any]]) -> None:
+        parts = {name: part for name, part in self.parts.items() if name in unread}
+        is_retyped = any(_has_other_dtypes(part.owner, unread[name]) for name, part in parts.items())
+        for name, part in parts.items():
             for values in () if name in self.left_out else read(name):
                 try:
                     if isinstance(part, OptimizerStateful):
@@ -168,9 +194,16 @@ class State:
                         raise
                     raise CheckpointError(f"its {name!r} does not fit: {' '.join(str(error).split())}") from error
                 del values  # before the next part is read
-        with torch.no_grad():
-            for copy, weight in copies:
-                copy.copy_(weight)
+
+    def _only_passes_steps_on(self, owner: object) -> bool:
+        """A wrapper is one of the optimizers only if it has hooks, and weights that none of those found in it has."""
+        if not any(part.owner is owner and isinstance(part, AttributeStateful) for part in self.parts.values()):
+            return False
+        if not (isinstance(owner, torch.optim.Optimizer) and torch_private.has_step_hooks(owner)):
+            return True
+        found = (self.parts[name] for name in self.implied if not isinstance(self.parts[name], AttributeStateful))
+        inner = [part.owner for part in found if isinstance(part.owner, torch.optim.Optimizer)]
+        return set(map(id, parameters_of(owner))) <= set(map(id, parameters_of(*inner)))
 
     def _describe_all(self) -> Description:
         return describe({name: pack(part.state_dict()) for name, part in self.parts.items()})
@@ -213,6 +246,7 @@ class State:
             if (
                 isinstance(part, OptimizerStateful)
                 and (extra := part.extra_parameters())
+                and name in saved
                 and part.key not in saved[name]
             ):
                 modules = (each for each in self.owners if isinstance(each, torch.nn.Module))

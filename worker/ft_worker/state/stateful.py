@@ -6,14 +6,14 @@ import itertools
 import sys
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch.optim.optimizer import StateDict
 
 from ft_worker import torch_private
-from ft_worker.state import fsdp1, schedulers
+from ft_worker.state import fsdp1, schedulers, wrappers
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import FullyShardedDataParallel
@@ -122,7 +122,7 @@ class OptimizerStateful(Stateful):
 
 
 class _OptimizerWrapper(OptimizerStateful):
-    """An object of the script's that saves optimizers of its own, as Lookahead does."""
+    """An object of the script's that saves optimizers of its own beside a model, as a trainer does."""
 
     key = "ft_parameters"
 
@@ -143,6 +143,28 @@ class _OptimizerWrapper(OptimizerStateful):
 
     def _load_own(self, state: StateDict, may_cast: bool) -> None:
         self.owner.load_state_dict(state)
+
+
+class AttributeStateful(Stateful):
+    """One of `wrappers`, or an averager. Its state is its attributes, which a tracker from a higher layer saves."""
+
+    key = "ft_attributes"
+    tracker: Any = None
+
+    def __init__(self, owner: object, as_before: Callable[[], Stateful] | None = None) -> None:
+        """Older releases saved its own state dict, which the result of `as_before` loads."""
+        super().__init__(owner)
+        self._as_before = as_before
+
+    def state_dict(self) -> object:
+        return {self.key: self.tracker and self.tracker.state_dict()}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        if self._as_before and not (isinstance(state, Mapping) and self.key in state):
+            self._as_before().load_state_dict(state)
+        else:
+            self.tracker.load_state_dict(state[self.key])
+            self.tracker.check_restored(is_in_epoch=True)
 
 
 class _HomeMadeScheduler(Stateful):
@@ -263,11 +285,27 @@ class Fsdp1Optimizer(_Fsdp1):
 
 
 def parts_of(state: Mapping[str, object]) -> dict[str, Stateful]:
+    """What a wrapper holds becomes a part too, with a name such as "optimizer/base_optimizer"."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict of names to objects, not a {type(state).__name__}")
     owners = {name: unwrapped(owner) for name, owner in state.items()}
     fsdp1_models, named = list(filter(_has_fsdp1, owners.values())), set(map(id, owners.values()))
-    return {name: _part(name, owner, fsdp1_models, named) for name, owner in owners.items()}
+    saved, parts = named | {id(each.owner) for each in owners.values() if isinstance(each, Stateful)}, {}
+
+    def add(name: str, owner: object) -> None:
+        plain = functools.partial(_part, name, owner, fsdp1_models, named)
+        if isinstance(owner, Stateful) or not (wrappers.is_wrapper(owner, saved) or wrappers.is_averager(owner)):
+            parts[name] = plain()
+            return
+        for path, each in wrappers.held_by(owner).items():
+            if id(inner := unwrapped(each)) not in saved:
+                saved.add(id(inner))
+                add(f"{name}/{path}", inner)
+        parts[name] = AttributeStateful(owner, plain)
+
+    for name, owner in owners.items():
+        add(name, owner)
+    return parts
 
 
 def plain_part(owner: object) -> Stateful:

@@ -15,10 +15,13 @@ from dataclasses import dataclass
 from types import FunctionType, ModuleType
 
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ft_worker.data.introspection import LoaderInfo
+from ft_worker.state import wrappers
 from ft_worker.state.state import State
+from ft_worker.state.stateful import AttributeStateful, unwrapped
 from ft_worker.training.missing_state import Updater, missing_among
 
 _KINDS = (DistributedDataParallel, DataLoader, Dataset, *typing.get_args(Updater))
@@ -50,6 +53,7 @@ class ScriptObjects:
     updaters: list[Updater]
     missing: list[Updater]  # those whose state a restart would lose
     loaders: list[DataLoader[object]]
+    unnamed: list[object]  # averagers, and wrappers around the state's optimizers, that are not in the state
     datasets: list[object]  # the one that is most likely to be trained on comes first
 
     @property
@@ -88,15 +92,30 @@ class HeapScanner:
         updaters = [each for each in found if isinstance(each, Updater)]
         loaders = [each for each in found if isinstance(each, DataLoader)]
         datasets = _rank_datasets(loaders, [each for each in found if isinstance(each, Dataset)])
-        return ScriptObjects(ddp_modules, updaters, missing_among(updaters, self._state), loaders, datasets)
+        missing, named = missing_among(updaters, self._state), {id(part.owner) for part in self._state.parts.values()}
+        unnamed = [each for each in found if id(each) not in named and self._is_part_of_steps(each)]
+        holders = [
+            *unnamed,
+            *(part.owner for part in self._state.parts.values() if isinstance(part, AttributeStateful)),
+        ]
+        held = {id(each) for holder in holders for each in vars(holder).values() if wrappers.is_averager(each)}
+        unnamed = [each for each in unnamed if id(each) not in held]
+        missing = [each for each in missing if not any(each is other for other in unnamed)]
+        return ScriptObjects(ddp_modules, updaters, missing, loaders, unnamed, datasets)
+
+    def _is_part_of_steps(self, found: object) -> bool:
+        is_wrapper = isinstance(found, Optimizer) and unwrapped(found) is found
+        return wrappers.is_averager(found) or (
+            is_wrapper and any(wrappers.leads_to(found, each) for each in self._state.optimizers)
+        )
 
 
 def _is_of_interest(kind: type) -> bool:
-    return issubclass(kind, _KINDS)
+    return issubclass(kind, (*_KINDS, *wrappers.averager_kinds()))
 
 
 def _doubtful(objects: ScriptObjects) -> list[object]:
-    return [*objects.missing, *(objects.ddp_modules if len(objects.ddp_modules) > 1 else ())]
+    return [*objects.missing, *objects.unnamed, *(objects.ddp_modules if len(objects.ddp_modules) > 1 else ())]
 
 
 def _rank_datasets(loaders: list[DataLoader[object]], others: list[Dataset[object]]) -> list[object]:

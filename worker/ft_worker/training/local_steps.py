@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ft_worker import torch_private
 from ft_worker.state.state import State
 from ft_worker.state.stateful import is_instance, trains
 
 if TYPE_CHECKING:
     from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
+_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook"
 _LOOKS = 4  # the first local steps may change nothing, as at a learning rate of 0. But a sign may also mislead for good
 
 
@@ -20,11 +22,6 @@ class LocalSteps:
     """A *local* step is one on gradients that DDP has not averaged over all ranks."""
 
     def __init__(self, state: State, ddp_modules: Sequence[DistributedDataParallel]) -> None:
-        hooks = "torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook"
-        states = (state for each in ddp_modules for _, state in each._comm_hooks)
-        self._warm_ups = [
-            cast("PostLocalSGDState", each) for each in states if is_instance(each, hooks, "PostLocalSGDState")
-        ]
         self._was_local, self._last, self._looks = False, -1, _LOOKS
         self._hooks = [
             optimizer.register_step_post_hook(functools.partial(self._after_step, model))
@@ -50,5 +47,8 @@ class LocalSteps:
     def _after_step(self, model: DistributedDataParallel, *_: object) -> None:
         """DDP clears this flag in a forward pass under `no_sync`. Later on, an evaluation's may clear it too."""
         if not torch.compiler.is_compiling():
-            is_past_warm_up = any(each.iter >= each.start_localSGD_iter for each in self._warm_ups)
-            self._was_local |= is_past_warm_up or not model.require_forward_param_sync
+            self._was_local |= not model.require_forward_param_sync
+            for _hook, state in torch_private.comm_hooks(model):
+                if is_instance(state, _HOOKS, "PostLocalSGDState"):
+                    warm_up = cast("PostLocalSGDState", state)
+                    self._was_local |= warm_up.iter >= warm_up.start_localSGD_iter

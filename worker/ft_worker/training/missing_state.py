@@ -20,7 +20,8 @@ from ft_worker.protocol.client import notice_inexact
 from ft_worker.state import tree
 from ft_worker.state.schedulers import is_scheduler, with_inner
 from ft_worker.state.state import State
-from ft_worker.state.stateful import parameters_of, plain_part, trains, unwrapped, wrapped_by
+from ft_worker.state.stateful import parameters_of, plain_part, trains, wrapped_by
+from ft_worker.state.wrappers import driven_by, leads_to
 from ft_worker.training.step_counter import StepCounter
 
 Updater = Optimizer | LRScheduler | GradScaler  # what takes part in updating the weights, and has a state of its own
@@ -53,15 +54,16 @@ class MissingState:
     def optimizers(self) -> list[Optimizer]:
         """The state's own, and then those that other kinds of objects in it hold."""
         held = (each for owner in self._state.owners for each in wrapped_by(owner) if isinstance(each, Optimizer))
-        return list({id(each): each for each in (*self._state.optimizers, *held)}.values())
+        others = (each for each in held if not any(leads_to(each, own) for own in self._state.optimizers))
+        return list({id(each): each for each in (*self._state.optimizers, *others)}.values())
 
     @property
     def schedulers(self) -> list[object]:
         """All that act on those optimizers: in the state, outside it, and inside a wrapper such as Accelerate's."""
-        optimizers, owners = set(map(id, self.optimizers)), [*self._state.owners, *self._saved_anyway.values()]
+        optimizers, owners = self.optimizers, [*self._state.owners, *self._saved_anyway.values()]
 
         def acts(each: object) -> bool:
-            return not hasattr(each, "param_groups") and id(unwrapped(getattr(each, "optimizer", None))) in optimizers
+            return not hasattr(each, "param_groups") and bool(driven_by(each, optimizers))
 
         own = [each for each in owners if acts(each) and not _held_by_plain(each)]
         held = (each for owner in owners for each in _held_by_plain(owner) if acts(each))
@@ -118,8 +120,8 @@ class MissingState:
         """Return the schedulers and scalers by names that are the same in each attempt."""
 
         def name_of(each: Updater) -> str:
-            own = getattr(each, "optimizer", None)
-            return f"{type(each).__name__}{[at for at, one in enumerate(self._state.optimizers) if one is own]}"
+            own = driven_by(each, self._state.optimizers)
+            return f"{type(each).__name__}{[at for at, one in enumerate(self._state.optimizers) if one in own]}"
 
         counts, named = Counter(map(name_of, missing)), dict[str, Updater]()
         new = Counter(name_of(each) for each in missing if each not in _saved_by_earlier_runs)
@@ -159,7 +161,7 @@ def missing_among(updaters: Sequence[Updater], state: State) -> list[Updater]:
             is_scheduled = any(getattr(one, "optimizer", None) is each for one in schedulers)
             return trains(each, state.parameters) and (is_scheduled or not _is_stateless(each))
         if isinstance(each, LRScheduler):
-            return any(getattr(each, "optimizer", None) is optimizer for optimizer in state.optimizers)
+            return bool(driven_by(each, state.optimizers))
         return each.is_enabled()
 
     return [each for each in updaters if id(each) not in saved and matters(each)]
@@ -172,10 +174,10 @@ def refuse(problem: str) -> None:
 
 
 def _ids_held_by(state: State) -> set[int]:
-    """Look one level down too: SequentialLR saves its schedulers, and a wrapper the optimizer in it."""
+    """Look one level down too: SequentialLR saves its schedulers, and a trainer the optimizer in it."""
     held = [
         each
-        for owner in state.owners
+        for owner in (part.owner for part in state.parts.values())
         for each in (owner, *getattr(owner, "__dict__", {}).values())
         if not _leaves_out(owner, each)
     ]
@@ -188,9 +190,7 @@ def _held_by_plain(owner: object) -> list[object]:
 
 
 def _leaves_out(owner: object, inner: object) -> bool:
-    """A wrapper such as SAM inherits a `state_dict` that knows nothing of the optimizer in it."""
-    is_inherited = getattr(type(owner), "state_dict", None) is Optimizer.state_dict
-    return is_inherited and isinstance(inner, Optimizer) and inner.state is not getattr(owner, "state", None)
+    return isinstance(owner, LRScheduler) and isinstance(inner, Optimizer)
 
 
 def _is_stateless(optimizer: Optimizer) -> bool:

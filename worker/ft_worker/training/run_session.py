@@ -20,8 +20,8 @@ from ft_worker.identity.identity import Identity, IdentityCheck
 from ft_worker.identity.schedules import Schedules
 from ft_worker.monitor.client import RankMonitorClient
 from ft_worker.protocol import env_vars
-from ft_worker.protocol.client import how_to_resume_anyway, notice
-from ft_worker.state import rng
+from ft_worker.protocol.client import how_to_resume_anyway, notice, notice_inexact
+from ft_worker.state import rng, wrappers
 from ft_worker.state.freezing import Freezing
 from ft_worker.state.serialize import fingerprint
 from ft_worker.state.state import State
@@ -37,6 +37,7 @@ from ft_worker.training.run_loops import RunLoops
 from ft_worker.training.save_markers import SaveMarkers
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.session import ANY_LAUNCH, Session
+from ft_worker.training.wrapper_attributes import add_unnamed
 
 _finished: dict[Path, str] = {}  # the folders that this process has finished, with the state that each began with
 
@@ -119,6 +120,7 @@ class RunSession(Session[RunLoops]):
 
     def _describe_training(self) -> tuple[list[DistributedDataParallel], IdentityCheck]:
         found = self._scanner.scan()
+        add_unnamed(self._state, found.unnamed)
         self.persistent_loaders = PersistentLoaders(found.loaders)
         self._resources.callback(self.persistent_loaders.take_back_generators)
         self._missing = MissingState(self._state, self._given, found.missing, found.updaters)
@@ -226,6 +228,8 @@ class RunSession(Session[RunLoops]):
     def on_first_loop(self) -> None:
         found = self._scanner.scan()
         self._missing.refuse_late_objects(found.missing)
+        for each in filter(wrappers.is_averager, found.unnamed):
+            notice_inexact(f"nothing saves the count of the script's {type(each).__name__}. Add it to the state")
         self._datasets.on_first_loop(found.datasets)
         self.attributes.track_hook_results(is_of_epoch=False, skips_loaded=True)
 

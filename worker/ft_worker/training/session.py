@@ -47,6 +47,7 @@ from ft_worker.training.schedule import Schedule
 from ft_worker.training.spikes import SpikeWatch
 from ft_worker.training.state_saver import StateSaver
 from ft_worker.training.step_counter import StepCounter
+from ft_worker.training.wrapper_attributes import track_wrappers
 
 ANY_LAUNCH = "*"  # as `finished_by`: the loops stay finished for later launches too
 
@@ -180,6 +181,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         ddp_modules, self.check = self._describe_training()
         self._bucket_orders = [BucketOrder(each) for each in ddp_modules]
         self.attributes.add_comm_hooks(ddp_modules)
+        track_wrappers(self._state)
         replicas = Replicas(replicated_parameters(self._state, ddp_modules), self._state.optimizers)
         given = self._peers.broadcast(SpikeRule.of_this_job())  # whatever the other nodes' flags
         rule = SpikeRule(*given) if given else None

@@ -384,6 +384,11 @@ def real_optimizers(trainer: Any) -> list[torch.optim.Optimizer]:
     return [each for each in trainer.optimizers if type(each).__name__ != "_MockOptimizer"]
 
 
+def averager_of(trainer: Any) -> object:
+    """Return what averages the weights under `DDPStrategy(model_averaging_period=...)`, or None."""
+    return getattr(trainer.strategy, "_model_averager", None)
+
+
 def logged(trainer: Any) -> dict[str, Any]:
     """Return what `self.log` has gathered in this epoch, and the metrics that schedulers and callbacks look at."""
     results = {}

@@ -44,6 +44,8 @@ class LightningState(FitState):
                 ),
             }
         )
+        if (averager := private.averager_of(trainer)) is not None:
+            self.add_implied("averager", averager)
 
 
 def _attributes_of(trainer: Any, on_unsaved: Callable[[str], None]) -> AttributeTracker:
