@@ -13,13 +13,14 @@ from ft_supervisor.events.reader import upgrade
 from ft_supervisor.events.redaction import Redactor
 from ft_supervisor.report import model
 from ft_supervisor.report.history import Attempt, Launch, Stretch, attempts_in
+from ft_supervisor.report.losses import Curve, Point
 from ft_supervisor.report.model import ChangeEntry, FaultEntry, Report, StragglerEntry, Totals, WarningEntry
 from ft_supervisor.report.spool import Spool
 from ft_supervisor.report.starts import StartEntry, start_entry
-from ft_supervisor.report.timeline import Span, Timeline, Use
+from ft_supervisor.report.timeline import Cost, Span, Timeline, Use
 
 MAX_CHART_ROWS = 32
-_MAX_SPANS = 1024
+_MAX_SPANS, _MAX_SKIPS = 1024, 1000
 _MAX_STEP_TIMES = 4096  # distinct ones, after which they are rounded
 
 
@@ -108,7 +109,8 @@ def _redacted(events: Iterable[schema.Event]) -> Iterator[schema.Event]:
             for each in event.ranks:
                 each.threads = each.threads if each.rank == event.rank else []
         has_free_text = isinstance(
-            event, schema.Fault | schema.Warning | schema.SaveFailed | schema.Resumed | schema.JobEnded
+            event,
+            schema.Fault | schema.Warning | schema.SaveFailed | schema.Resumed | schema.RolledBack | schema.JobEnded,
         )
         yield upgrade(redactor.record(schema.to_record(event))) if has_free_text else event
 
@@ -124,6 +126,9 @@ class _Builder:
         self._stragglers, self._starts = Spool[StragglerEntry](), Spool[StartEntry]()
         self._requests = Spool[model.RequestEntry]()
         self._retunings: list[model.RetuningEntry] = []
+        self._rollbacks, self._curve = Spool[model.RollbackEntry](), Curve()
+        self._abandoned: dict[Attempt, list[Point]] = {}  # by the pending attempts' rollbacks
+        self._skips: dict[tuple[int, int, int], model.SkipEntry] = {}  # by step, epoch and batch
         self._nodes, self._read_nodes = set[str](), set[str]()
         self._step_times = Counter[float]()
         self._step: int | None = None
@@ -177,6 +182,9 @@ class _Builder:
             changes=self._changes,
             requested_restarts=self._requests,
             retunings=self._retunings,
+            rollbacks=self._rollbacks,
+            skips=list(self._skips.values()),
+            losses=self._curve.points,
             starts=self._starts,
             warnings=listed,
             earlier_warnings=earlier,
@@ -186,6 +194,7 @@ class _Builder:
     def _count(self, attempt: Attempt) -> None:
         stretches = self._timeline.stretches[attempt]
         self._starts.extend(filter(None, [start_entry(attempt, self._launches - 1, self._restart_began(attempt))]))
+        self._follow_training(attempt)
         self._pending.append((self._launches - 1, attempt))
         self._charts.add_attempt(self._launches, attempt, stretches)
         self._stragglers.extend(model.straggler_entries(attempt, self._timeline, self._launches - 1))
@@ -205,6 +214,33 @@ class _Builder:
                 is_exact = len(self._step_times) < _MAX_STEP_TIMES
                 self._step_times[each.median if is_exact else float(f"{each.median:.3g}")] += each.steps
 
+    def _follow_training(self, attempt: Attempt) -> None:
+        """Add the attempt's losses and skips, and take off those that its rollbacks abandon."""
+        if event := attempt.rollback_before:
+            earlier = next((each for _, each in self._pending[-1:] if not each.rollback), None)
+            if earlier:
+                earlier.rollback, self._abandoned[earlier] = event, self._go_back(event)
+            else:
+                before = Attempt(attempt.number, attempt.started)
+                self._add_rollback(event, before, Cost(event.time), self._launches - 1, self._go_back(event))
+        self._curve.extend(attempt.losses.points)
+        self._skips |= {(each.step, each.epoch, each.batch): each for each in model.skip_entries(attempt)}
+        for key in list(self._skips)[:-_MAX_SKIPS] if attempt.skips else ():
+            del self._skips[key]
+        attempt.losses, attempt.skips = Curve(), []  # frees their memory
+        if attempt.rollback:
+            self._abandoned[attempt] = self._go_back(attempt.rollback)
+
+    def _go_back(self, event: schema.RolledBack) -> list[Point]:
+        self._skips = {key: each for key, each in self._skips.items() if each.step <= event.to_step}
+        return self._curve.cut_after(event.to_step)
+
+    def _add_rollback(
+        self, event: schema.RolledBack, attempt: Attempt, cost: Cost, launch: int, abandoned: list[Point]
+    ) -> None:
+        self._rollbacks.append(entry := model.rollback_entry(event, attempt, cost, launch, abandoned))
+        self._totals.add_rollback(entry)
+
     def _restart_began(self, attempt: Attempt) -> float | None:
         """Return when the fault of the attempt before was named, or else when its last step ended."""
         for launch, before in self._pending[-1:]:
@@ -220,6 +256,9 @@ class _Builder:
                 fault = model.fault_entry(attempt, self._timeline, launch, following, self._totals.has_steps)
                 self._faults.append(fault)
                 self._totals.add_fault(fault)
+            if attempt.rollback is not None:
+                cost, abandoned = self._timeline.costs[attempt], self._abandoned.pop(attempt)
+                self._add_rollback(attempt.rollback, attempt, cost, launch, abandoned)
             self._requests.extend(filter(None, [model.request_entry(attempt, self._timeline, launch)]))
             if following and next_launch == launch:
                 self._changes.extend(filter(None, [model.change_entry(attempt, following, self._timeline, launch)]))

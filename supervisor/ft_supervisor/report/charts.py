@@ -1,4 +1,4 @@
-"""The page's two charts, as SVG on one time axis. However long the run, they draw about one shape for a pixel."""
+"""The page's two charts over time, as SVG. However long the run, they draw about one shape for a pixel."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,10 +9,11 @@ from markupsafe import Markup
 from ft_supervisor.report import phrases
 from ft_supervisor.report.builder import MAX_CHART_ROWS, Bar, ChartData, ReportData
 from ft_supervisor.report.markup import tag
+from ft_supervisor.report.model import RollbackEntry
 from ft_supervisor.report.timeline import USES
 
-_WIDTH, _RIGHT = 1040, 12
-_HEAD, _FOOT = 24, 24
+WIDTH, RIGHT = 1040, 12
+_HEAD, FOOT = 24, 24
 _PLOT = 130
 _TICKS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
 _PRIORITY = {"detection": 3, "restart": 2, "redone": 1}  # decides which use is drawn where a pixel holds several
@@ -25,7 +26,7 @@ class _Axis:
     left: int  # the room for the rows' names
 
     def x(self, time: float) -> float:
-        return self.left + min(max((time - self.start) / self.seconds, 0.0), 1.0) * (_WIDTH - self.left - _RIGHT)
+        return self.left + min(max((time - self.start) / self.seconds, 0.0), 1.0) * (WIDTH - self.left - RIGHT)
 
     def grid(self, top: float, bottom: float) -> Iterator[Markup]:
         pitch = next((each for each in _TICKS if self.seconds / each <= 10), 86400 * math.ceil(self.seconds / 864000))
@@ -33,7 +34,7 @@ class _Axis:
         for index in range(int(self.seconds / pitch) + 1):
             x = self.x(self.start + index * pitch)
             yield tag("line", x1=x, x2=x, y1=top, y2=bottom + 4, class_="grid")
-            label, anchor = f"{index * pitch / (size or 1):g} {unit}", "end" if x > _WIDTH - 30 else "middle"
+            label, anchor = f"{index * pitch / (size or 1):g} {unit}", "end" if x > WIDTH - 30 else "middle"
             yield tag("text", label, x=x, y=bottom + 17, text_anchor=anchor)
 
 
@@ -56,7 +57,7 @@ def timeline(data: ReportData) -> Markup:
         shapes.append(tag("rect", title, x=x, y=_HEAD, width=width, height=height, class_=span.use))
     for row in range(rows):
         ranks, y = range(row * group, min((row + 1) * group, size)), _HEAD + row * pitch
-        shapes.append(tag("line", x1=axis.left, x2=_WIDTH - _RIGHT + 1, y1=y, y2=y, class_="gap"))
+        shapes.append(tag("line", x1=axis.left, x2=WIDTH - RIGHT + 1, y1=y, y2=y, class_="gap"))
         label = _row_label(ranks, data.charts, len(report.nodes) > 1)
         shapes.append(tag("text", label, x=axis.left - 10, y=y + pitch / 2 + 4, text_anchor="end"))
     shapes += _attempt_labels(data, axis, bottom)
@@ -75,7 +76,11 @@ def timeline(data: ReportData) -> Markup:
         x, title = axis.x(time), tag("title", description)
         dot = tag("circle", cx=x, cy=y, r=9), tag("text", str(number % 100), x=x, y=y + 4, text_anchor="middle")
         shapes.append(tag("a", title, *dot, href=f"#fault-{number}", class_="mark"))
-    return _chart("timeline", "Ranks and attempts over time", bottom + _FOOT, shapes)
+    went_back = {round(axis.x(each.time) / 4): (number, each) for number, each in enumerate(report.rollbacks, 1)}
+    shapes += [
+        rollback_mark(number, each, axis.x(each.time), middle(each.rank or 0)) for number, each in went_back.values()
+    ]
+    return chart("timeline", "Ranks and attempts over time", bottom + FOOT, shapes)
 
 
 def step_times(data: ReportData) -> Markup:
@@ -91,7 +96,7 @@ def step_times(data: ReportData) -> Markup:
         return tag("p", "No steps were seen.", class_="note")
     medians = sorted(each[2] for each in columns.values())
     highest = min(max(each[3] for each in columns.values()), 2 * medians[len(medians) * 9 // 10])
-    pitch = _round_up(max(highest, 1e-6) / 4)
+    pitch = round_up(max(highest, 1e-6) / 4)
     lines = math.ceil(highest / pitch) or 1
     top, bottom = 8.0, 8.0 + _PLOT
 
@@ -101,7 +106,7 @@ def step_times(data: ReportData) -> Markup:
     shapes = list(axis.grid(top, bottom))
     for level in (pitch * index for index in range(lines + 1)):
         label = f"{level * 1000:g} ms" if pitch * lines < 1 else f"{level:g} s"
-        shapes.append(tag("line", x1=axis.left, x2=_WIDTH - _RIGHT, y1=y(level), y2=y(level), class_="grid"))
+        shapes.append(tag("line", x1=axis.left, x2=WIDTH - RIGHT, y1=y(level), y2=y(level), class_="grid"))
         shapes.append(tag("text", label, x=axis.left - 10, y=y(level) + 4, text_anchor="end"))
     band, line = list[str](), list[str]()
     for left, right, median, longest, is_joined in columns.values():
@@ -110,7 +115,12 @@ def step_times(data: ReportData) -> Markup:
     shapes += [tag("path", d="".join(band), class_="band"), tag("path", d="".join(line), class_="median")]
     for x in {round(axis.x(fault.time)) for fault in data.report.faults}:
         shapes.append(tag("line", x1=x, x2=x, y1=top, y2=bottom, class_="fault"))
-    return _chart("step-times", "Step times", bottom + _FOOT, shapes)
+    return chart("step-times", "Step times", bottom + FOOT, shapes)
+
+
+def rollback_mark(number: int, entry: RollbackEntry, x: float, y: float) -> Markup:
+    dot = tag("circle", cx=x, cy=y, r=9), tag("text", str(number % 100), x=x, y=y + 4, text_anchor="middle")
+    return tag("a", tag("title", phrases.rollback(entry)), *dot, href=f"#rollback-{number}", class_="mark back")
 
 
 def _axis(data: ReportData) -> _Axis:
@@ -118,8 +128,8 @@ def _axis(data: ReportData) -> _Axis:
     return _Axis(data.report.started, max(data.report.wall_time, 0.001), 64 if is_small else 150)
 
 
-def _chart(name: str, label: str, height: float, shapes: list[Markup]) -> Markup:
-    return tag("svg", shapes, id=name, viewBox=f"0 0 {_WIDTH} {height:g}", role="img", aria_label=label)
+def chart(name: str, label: str, height: float, shapes: list[Markup]) -> Markup:
+    return tag("svg", shapes, id=name, viewBox=f"0 0 {WIDTH} {height:g}", role="img", aria_label=label)
 
 
 def _visible(bars: Iterable[Bar], axis: _Axis) -> list[Bar]:
@@ -144,7 +154,7 @@ def _row_label(ranks: range, charts: ChartData, names_nodes: bool) -> str:
 def _attempt_labels(data: ReportData, axis: _Axis, bottom: float) -> Iterator[Markup]:
     """Each attempt has a tick, and as much of a name as there is room for."""
     starts = {round(axis.x(each.time)): each for each in data.charts.starts}
-    for (x, (_, launch, number, nodes)), end in zip(starts.items(), [*list(starts)[1:], _WIDTH], strict=False):
+    for (x, (_, launch, number, nodes)), end in zip(starts.items(), [*list(starts)[1:], WIDTH], strict=False):
         name = f"attempt {number}"
         full = f"launch {launch}, {name}" if data.report.launches > 1 and number == 0 else name
         label = next((each for each in (full, name, str(number)) if 6.8 * len(each) + 8 <= end - x), "")
@@ -152,6 +162,6 @@ def _attempt_labels(data: ReportData, axis: _Axis, bottom: float) -> Iterator[Ma
         yield tag("text", label, tag("title", f"{name}, on {nodes}"), x=x + 5, y=15)
 
 
-def _round_up(value: float) -> float:
+def round_up(value: float) -> float:
     power: float = 10.0 ** math.floor(math.log10(value))
     return next(each * power for each in (1, 2, 5, 10, 20) if each * power >= value)

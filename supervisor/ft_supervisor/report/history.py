@@ -14,11 +14,13 @@ from typing import NamedTuple
 
 from ft_supervisor.events import schema
 from ft_supervisor.events.schema import Event, JobEnded
+from ft_supervisor.report.losses import Curve, points_in
 from ft_supervisor.report.spool import Spool
 
 _MAX_LATENESS = 4000  # events after the next attempt's start, in which another node may still log about an attempt
 _MAX_OPEN_ATTEMPTS = 2000  # behind an earlier launch that still writes
 _MAX_LAUNCHERS = 4096  # that are remembered
+_MAX_SKIP_EVENTS = 4096  # in one attempt. Beyond that, only those of rank 0 are kept
 # All nodes log nearly the same steps, so only the first few are kept in detail.
 _DETAILED_NODES, _MAX_STRETCHES, _MAX_COARSE_STRETCHES = 4, 4096, 32
 
@@ -86,6 +88,10 @@ class Attempt:
     size: int = 0  # the number of ranks. 0 if no log tells
     fault: schema.Fault | None = None
     restart_requested_at: float | None = None
+    rollback: schema.RolledBack | None = None  # that has ended it, or was made after its launch had ended
+    rollback_before: schema.RolledBack | None = None  # that was made while no job ran, and that it has resumed after
+    losses: Curve = field(default_factory=Curve)
+    skips: list[schema.Skipped] = field(default_factory=list)
     resumed: schema.Began | schema.Resumed | None = None
     retuned: list[schema.Retuned] = field(default_factory=list)
     start: schema.StartTimed | None = None  # of the node that the others have waited for
@@ -117,7 +123,15 @@ class Attempt:
                 self.fault = event
             # Of a script's several Runs, the one that the fault interrupted has `after_fault`.
             case schema.Resumed() | schema.Began() if not self.resumed or event.after_fault is not None:
+                if self.rollback and not self.resumed and not self.by_node:
+                    self.rollback_before, self.rollback = self.rollback, None
                 self.resumed = event
+            case schema.RolledBack():
+                self.rollback = min(self.rollback or event, event, key=lambda each: each.to_step)
+            case schema.Losses():
+                self.losses.extend(points_in(event))
+            case schema.Skipped() if len(self.skips) < _MAX_SKIP_EVENTS or event.rank == 0:
+                self.skips.append(event)
             case schema.StartTimed() if not self.start or event.time_alone > self.start.time_alone:
                 self.start = event
             case schema.Retuned():

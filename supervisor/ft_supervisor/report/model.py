@@ -1,20 +1,23 @@
 """A run's report as data. `--json` prints it, and the text, the page and the metrics are made from it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, groupby, islice
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from ft_supervisor.events import schema
 from ft_supervisor.events.console import describe_fault, describe_stall, native_lines
 from ft_supervisor.report.history import Attempt
+from ft_supervisor.report.losses import Point, coarsened
 from ft_supervisor.report.spool import Spool
 from ft_supervisor.report.starts import StartEntry
-from ft_supervisor.report.timeline import USES, Span, Timeline, Use
+from ft_supervisor.report.timeline import USES, Cost, Span, Timeline, Use
 
 _MAX_WARNING_TEXTS = 1000
+_MAX_SAMPLES, _MAX_ABANDONED_POINTS = 1024, 128  # of one skip, and of one rollback
 _NATIVE_FRAMES = 5  # the innermost. More would crowd out the script's own lines
 
 
@@ -87,6 +90,35 @@ class RetuningEntry:
     text: str
 
 
+@dataclass(frozen=True)
+class RollbackEntry:
+    time: float
+    launch: int
+    attempt: int  # that it has ended, or the last before it
+    cause: str
+    from_step: int
+    to_step: int
+    skip: int
+    rank: int | None
+    detail: str
+    cost: float | None  # the sum of the next two. None if a fault came with it, whose cost it is
+    restart: float
+    redone: float
+    losses: list[Point]  # of the steps that it has abandoned
+
+
+@dataclass(frozen=True)
+class SkipEntry:
+    """Batches of one epoch that were passed over."""
+
+    time: float
+    step: int
+    count: int
+    epoch: int
+    batch: int
+    samples: list[int]  # of all ranks, in the order of the ranks
+
+
 @dataclass
 class WarningEntry:
     """Something that went wrong and is no fault: a failed save, a damaged checkpoint, a rank that spins."""
@@ -118,6 +150,9 @@ class Report:
     changes: Spool[ChangeEntry]
     requested_restarts: Spool[RequestEntry]
     retunings: list[RetuningEntry]
+    rollbacks: Spool[RollbackEntry]
+    skips: list[SkipEntry]
+    losses: list[Point]
     starts: Spool[StartEntry]
     warnings: list[WarningEntry]
     earlier_warnings: int  # where there are too many to list
@@ -136,6 +171,8 @@ class Totals:
     detection: float = 0.0  # these three are the faults' costs
     restart: float = 0.0
     redone: float = 0.0
+    rollbacks: int = 0
+    rollback_cost: float = 0.0
     is_redone_unknown: bool = False  # an attempt has made steps after a fault, and nothing says from which it began
     culprit_nodes: Counter[str] = field(default_factory=Counter)
     culprit_ranks: Counter[int] = field(default_factory=Counter)
@@ -153,6 +190,10 @@ class Totals:
     def add_spans(self, spans: Iterable[Span]) -> None:
         for span in spans:
             self.seconds[span.use] += span.seconds
+
+    def add_rollback(self, rollback: RollbackEntry) -> None:
+        self.rollbacks += 1
+        self.rollback_cost += rollback.cost or 0.0
 
     def add_fault(self, fault: FaultEntry) -> None:
         self.faults += 1
@@ -233,11 +274,29 @@ def change_entry(before: Attempt, attempt: Attempt, timeline: Timeline, launch: 
 
 
 def request_entry(attempt: Attempt, timeline: Timeline, launch: int) -> RequestEntry | None:
-    if attempt.restart_requested_at is None:
+    if attempt.restart_requested_at is None or attempt.rollback:
         return None
     cost = timeline.costs[attempt]
     seconds = None if attempt.fault else cost.restart + cost.redone
     return RequestEntry(attempt.restart_requested_at, launch, attempt.number, seconds, cost.steps_redone)
+
+
+def rollback_entry(
+    event: schema.RolledBack, attempt: Attempt, cost: Cost, launch: int, abandoned: Sequence[Point] = ()
+) -> RollbackEntry:
+    about = event.cause, event.from_step, event.to_step, event.skip, event.rank, event.detail
+    restart, redone = (0.0, 0.0) if attempt.fault else (cost.restart, cost.redone)
+    total = None if attempt.fault else restart + redone
+    losses = coarsened(abandoned, _MAX_ABANDONED_POINTS)
+    return RollbackEntry(event.time, launch, attempt.number, *about, total, restart, redone, losses)
+
+
+def skip_entries(attempt: Attempt) -> Iterator[SkipEntry]:
+    in_order = sorted(attempt.skips, key=attrgetter("step", "epoch", "batch", "rank"))
+    for _, by_rank in groupby(in_order, attrgetter("step", "epoch", "batch")):
+        first, *others = by_rank
+        samples = list(islice(chain(first.samples, *(each.samples for each in others)), _MAX_SAMPLES))
+        yield SkipEntry(first.time, first.step, first.count, first.epoch, first.batch, samples)
 
 
 def warning_entry(event: schema.Event) -> WarningEntry | None:

@@ -4,10 +4,10 @@ from importlib import resources
 
 from markupsafe import Markup
 
-from ft_supervisor.report import charts, phrases
+from ft_supervisor.report import charts, loss_chart, phrases
 from ft_supervisor.report.builder import ReportData
 from ft_supervisor.report.markup import tag
-from ft_supervisor.report.model import FaultEntry, Report, Totals
+from ft_supervisor.report.model import FaultEntry, Report, RollbackEntry, Totals
 from ft_supervisor.report.starts import STAGES, StartEntry
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.text import clock
@@ -36,7 +36,10 @@ def render(data: ReportData, is_running: bool) -> str:
             tag("h2", "Step times ", tag("small", "the median, and a band up to the longest")),
             charts.step_times(data),
         ),
+        _loss(report),
         _section(_title("Faults", len(report.faults)), _faults(report, totals)),
+        _rollbacks(report),
+        _list(*phrases.skips(report)),
         [_start(start, report)] if (start := phrases.start_in_detail(report)) else [],
         _list(phrases.restarts_title(report), phrases.restarts(report)),
         _list(_title("Stragglers", len(report.stragglers)), stragglers, tag("i", class_="straggler")),
@@ -57,11 +60,13 @@ def _title(name: str, number: int) -> str:
 
 
 def _figures(report: Report, totals: Totals) -> Markup:
+    went_back = {f"in {phrases.count(totals.rollbacks, 'rollback')}": phrases.duration(totals.rollback_cost)}
     figures = {
         "goodput": "unknown" if report.goodput is None else f"{report.goodput:.1%}",
         "wall time": phrases.duration(report.wall_time),
         "fault" if len(report.faults) == 1 else "faults": f"{len(report.faults):,}",
         "lost to faults": phrases.duration(totals.detection + totals.restart + totals.redone),
+        **(went_back if totals.rollbacks else {}),
         "steps": "unknown" if report.step is None else f"{report.step:,}",
         "a step": "unknown" if report.step_time is None else phrases.duration(report.step_time),
     }
@@ -111,6 +116,36 @@ def _fault(number: int, fault: FaultEntry, report: Report) -> Markup:
         tag("td", phrases.duration(fault.redone), tag("small", steps), class_="time"),
         tag("td", tag("b", phrases.duration(fault.cost)), class_="time"),
         id=f"fault-{number}",
+    )
+
+
+def _loss(report: Report) -> str:
+    if not (chart := loss_chart.draw(report)):
+        return ""
+    legend = "rank 0's mean by step, and a band up to the highest"
+    legend += ". Dashed steps were abandoned, and a cross is NaN or infinity" * bool(report.rollbacks)
+    return tag("section", tag("h2", "Loss ", tag("small", legend)), chart)
+
+
+def _rollbacks(report: Report) -> str:
+    if not report.rollbacks:
+        return ""
+    costs = (tag("th", each, class_="time") for each in ("Restart", "Redone", "Cost"))
+    head = tag("tr", tag("th"), tag("th", "What happened"), costs)
+    rows = (_rollback(number, each, report) for number, each in report.rollbacks.latest(phrases.MAX_LISTED))
+    return _section(_title("Rollbacks", len(report.rollbacks)), tag("table", tag("thead", head), tag("tbody", rows)))
+
+
+def _rollback(number: int, entry: RollbackEntry, report: Report) -> Markup:
+    when = tag("small", f"{clock(entry.time)} · {phrases.which_attempt(entry, report)}")
+    return tag(
+        "tr",
+        tag("td", tag("span", str(number), class_="number back")),
+        tag("td", tag("b", phrases.cause(entry), class_="cause"), phrases.rollback(entry), when),
+        tag("td", phrases.duration(entry.restart), class_="time"),
+        tag("td", phrases.duration(entry.redone), tag("small", phrases.steps_abandoned(entry)), class_="time"),
+        tag("td", tag("b", "see the fault" if entry.cost is None else phrases.duration(entry.cost)), class_="time"),
+        id=f"rollback-{number}",
     )
 
 

@@ -2,13 +2,25 @@
 
 from collections import deque
 
-from ft_supervisor.report.model import ChangeEntry, FaultEntry, Report, RequestEntry, StragglerEntry, Totals
+from ft_supervisor.report.model import (
+    ChangeEntry,
+    FaultEntry,
+    Report,
+    RequestEntry,
+    RollbackEntry,
+    SkipEntry,
+    StragglerEntry,
+    Totals,
+)
 from ft_supervisor.report.starts import STAGES, SlowLine, StartEntry
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.text import clock, name_nodes, plural
+from ft_worker.protocol.messages import describe_skip
 
 MAX_LISTED = 1000  # faults, stragglers or changes. The JSON has all
 _MAX_WARNINGS = 20
+_MAX_SAMPLES = 16
+_CAUSES = {"non_finite": "not finite", "replicas": "replicas differ", "manual": "by hand"}
 _SLOW_IMPORT = 0.1  # seconds
 
 
@@ -40,7 +52,7 @@ def outcome(report: Report, is_running: bool) -> str:
     return f"Running. This is as of {last}." if is_running else f"Its launcher left no end. The last event: {last}."
 
 
-def which_attempt(entry: FaultEntry | StartEntry | RequestEntry, report: Report) -> str:
+def which_attempt(entry: FaultEntry | StartEntry | RequestEntry | RollbackEntry, report: Report) -> str:
     return f"launch {entry.launch + 1}, " * (report.launches > 1) + f"attempt {entry.attempt}"
 
 
@@ -157,6 +169,48 @@ def retunings(report: Report) -> tuple[str, list[tuple[float, str]]]:
     return f"{title(len(report.retunings), 'change')} of hyperparameters", lines
 
 
+def cause(entry: RollbackEntry) -> str:
+    return _CAUSES.get(entry.cause, entry.cause)
+
+
+def rollback(entry: RollbackEntry) -> str:
+    skip = f", to skip {count(entry.skip, 'batch')}" * bool(entry.skip)
+    return (
+        f"Back from step {entry.from_step:,} to step {entry.to_step:,}{skip}{': ' * bool(entry.detail)}{entry.detail}."
+    )
+
+
+def steps_abandoned(entry: RollbackEntry) -> str:
+    return count(max(entry.from_step - entry.to_step, 0), "step")
+
+
+def rollback_cost(entry: RollbackEntry) -> str:
+    if entry.cost is None:
+        return "Its cost counts as that of the attempt's fault."
+    parts = f"restart {duration(entry.restart)}, redone {duration(entry.redone)} ({steps_abandoned(entry)})"
+    return f"Cost {duration(entry.cost)}: {parts}."
+
+
+def skips(report: Report) -> tuple[str, list[tuple[float, str]]]:
+    """Return their title, and the time and the line of each."""
+    batches = count(sum(each.count for each in report.skips), "skipped batch")
+    return batches, [(each.time, _skip(each)) for each in report.skips]
+
+
+def _skip(entry: SkipEntry) -> str:
+    samples = ", ".join(map(str, entry.samples[:_MAX_SAMPLES])) + " and more" * (len(entry.samples) > _MAX_SAMPLES)
+    return describe_skip(entry.step, entry.count, entry.epoch, entry.batch) + f" Samples: {samples}." * bool(samples)
+
+
+def loss(report: Report) -> str:
+    """Return "" if no loss is known."""
+    ends = [
+        f"{'not finite' if each.mean is None else f'{each.mean:.4g}'} at step {each.step:,}"
+        for each in (*report.losses[:1], *report.losses[1:][-1:])
+    ]
+    return ", and ".join(ends)
+
+
 def lists(report: Report) -> list[list[tuple[float, str]]]:
     """Return the time and the line of each of the latest stragglers, changes of nodes, and warnings."""
     warnings = []
@@ -189,13 +243,15 @@ def caveat(totals: Totals) -> str:
 
 
 def summary(totals: Totals) -> list[str]:
-    """Return a line or two, or none for a job in which nothing was seen."""
+    """Return up to three lines, or none for a job in which nothing was seen."""
     lines = []
     if totals.faults:
         costs = totals.detection, totals.restart, totals.redone
         parts = "detection {}, restart {}, redone {}".format(*map(duration, costs))
         total = f"{count(totals.faults, 'fault')} cost {duration(sum(costs))}"
         lines.append(f"{total}: {parts}. {repeat_culprits(totals)}".strip())
+    if totals.rollbacks:
+        lines.append(f"{count(totals.rollbacks, 'rollback')} cost {duration(totals.rollback_cost)}.")
     if totals.goodput is not None:
         losses = sorted(((seconds, use) for use, seconds in totals.seconds.items() if use != "kept"), reverse=True)
         rest = ", ".join(f"{USES[use]} {duration(seconds)}" for seconds, use in losses[:3] if seconds)

@@ -1,17 +1,21 @@
 """The report, for a terminal."""
 
+import bisect
+from operator import attrgetter
+
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from ft_supervisor.report import phrases
+from ft_supervisor.report.losses import coarsened
 from ft_supervisor.report.model import Report, Totals
 from ft_supervisor.report.starts import STAGES
 from ft_supervisor.report.timeline import USES
 from ft_supervisor.text import clock, printable
 
-_BAR = 30
+_BAR, _CURVE = 30, 56
 _STACK_LINES = 8
 _COLOURS = {"kept": "green", "redone": "magenta", "detection": "red", "restart": "yellow"}
 
@@ -40,6 +44,17 @@ def show(report: Report, totals: Totals, is_running: bool, console: Console) -> 
             say("\n".join(["  ..."] * (len(lines) > _STACK_LINES) + lines[-_STACK_LINES:]), "dim", 5)
     if culprits := phrases.repeat_culprits(totals):
         say(culprits, "bold red", 2)
+    if report.rollbacks:
+        say()
+        say(phrases.title(len(report.rollbacks), "rollback"), "bold")
+    for number, back in report.rollbacks.latest(phrases.MAX_LISTED):
+        say(f"{number}. {clock(back.time)}, {phrases.which_attempt(back, report)}: {phrases.cause(back)}", "magenta", 2)
+        say(phrases.rollback(back), indent=5)
+        say(phrases.rollback_cost(back), indent=5)
+    if report.losses:
+        say()
+        say(f"The loss was {phrases.loss(report)}.", "bold")
+        say(_curve(report, "_.-=+*#@" if console.options.ascii_only else "▁▂▃▄▅▆▇█"), indent=2)
     if start := phrases.start_in_detail(report):
         say()
         say(f"{phrases.start_title(start, report)}. {phrases.setup(start)}".strip(), "bold")
@@ -52,6 +67,7 @@ def show(report: Report, totals: Totals, is_running: bool, console: Console) -> 
             say(sentence, "yellow", 2)
     stragglers, changes, warnings = phrases.lists(report)
     for title, entries in (
+        phrases.skips(report),
         (phrases.restarts_title(report), phrases.restarts(report)),
         (phrases.title(len(report.stragglers), "straggler"), stragglers),
         (f"{phrases.title(len(report.changes), 'change')} of nodes", changes),
@@ -69,6 +85,20 @@ def show(report: Report, totals: Totals, is_running: bool, console: Console) -> 
     console.print(Padding(_uses(report, "#" if console.options.ascii_only else "█"), (0, 0, 0, 2), expand=False))
     if caveat := phrases.caveat(totals):
         say(caveat, indent=2)
+
+
+def _curve(report: Report, levels: str) -> str:
+    """Return a row of bars, with an x for a loss that is not finite. A second row points at each rollback."""
+    points = coarsened(report.losses, _CURVE)
+    means = [each.mean for each in points if each.mean is not None]
+    low, high = min(means, default=0.0), max(means, default=0.0)
+    bars = (
+        "x" if each.mean is None else levels[round((each.mean - low) / (high - low or 1) * (len(levels) - 1))]
+        for each in points
+    )
+    places = {bisect.bisect_left(points[:-1], each.to_step, key=attrgetter("step")) for each in report.rollbacks}
+    marks = "".join(" ^"[at in places] for at in range(len(points))).rstrip()
+    return "".join(bars) + f"\n{marks} went back to here" * bool(marks)
 
 
 def _headline(report: Report) -> str:

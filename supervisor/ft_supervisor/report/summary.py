@@ -14,12 +14,20 @@ from ft_supervisor.events.schema import Event
 from ft_supervisor.report import phrases
 from ft_supervisor.report.builder import build_report
 from ft_supervisor.report.history import Attempt, Launch
-from ft_supervisor.report.model import Totals, fault_entry
+from ft_supervisor.report.model import Totals, fault_entry, rollback_entry
 from ft_supervisor.report.timeline import Timeline
 
 _MAX_STRETCHES = 128
 _MAX_LOG_BYTES = 4 << 20  # about 0.1 s of a grace period. Of a longer log, only this node's launch is summed up
-_OF_AN_ATTEMPT = (schema.Began, schema.Resumed, schema.Steps, schema.Fault, schema.NodeLost, schema.RestartRequested)
+_OF_AN_ATTEMPT = (
+    schema.Began,
+    schema.Resumed,
+    schema.Steps,
+    schema.Fault,
+    schema.NodeLost,
+    schema.RestartRequested,
+    schema.RolledBack,
+)
 _OF_A_LAUNCH = (schema.AttemptStarted, schema.Stall, schema.JobEnded, schema.Membership, schema.Joined, schema.NodeLeft)
 
 
@@ -53,7 +61,7 @@ class RunningTotals:
     def totals(self) -> Totals:
         launch, timeline, totals = copy.deepcopy((self._launch, self._timeline, self._final))
         timeline.end_launch(launch)
-        _add_faults(totals, timeline, timeline.costs)
+        _add_costs(totals, timeline, timeline.costs)
         totals.add_spans(timeline.spans)
         totals.wall_time = timeline.end - timeline.start
         return totals
@@ -62,17 +70,19 @@ class RunningTotals:
         timeline, final = self._timeline, self._final
         if self._launch.attempts:
             timeline.add_attempt(self._launch.attempts[0], event.time)
-            _add_faults(final, timeline, attempts := timeline.final_attempts())
+            _add_costs(final, timeline, attempts := timeline.final_attempts())
             final.add_spans(timeline.forget(attempts, _MAX_STRETCHES))
         self._launch.attempts = deque([Attempt(event.attempt, event.time, max_stretches=_MAX_STRETCHES)])
         if len(self._members) > 1:
             final.has_many_nodes = final.has_unread_nodes = True
 
 
-def _add_faults(totals: Totals, timeline: Timeline, attempts: Iterable[Attempt]) -> None:
+def _add_costs(totals: Totals, timeline: Timeline, attempts: Iterable[Attempt]) -> None:
     for attempt in attempts:
         if attempt.fault is not None:
             totals.add_fault(fault_entry(attempt, timeline, launch=0, following=None, log_has_steps=True))
+        if attempt.rollback is not None:
+            totals.add_rollback(rollback_entry(attempt.rollback, attempt, timeline.costs[attempt], launch=0))
 
 
 def handler(folder: str, shows_echoes: bool = True) -> Callable[[Event], None]:
@@ -87,7 +97,7 @@ def handler(folder: str, shows_echoes: bool = True) -> Callable[[Event], None]:
             data = build_report(_whole_run(folder, event))
             totals = data.totals if data else own.totals()
             lines = phrases.summary(totals)
-            if totals.faults and folder != os.devnull:
+            if (totals.faults or totals.rollbacks) and folder != os.devnull:
                 lines[-1] += f" More: ftctl report {shlex.quote(folder)}"
             for line in lines:
                 console.say(line)

@@ -50,6 +50,7 @@ class Metrics(Collector):
         self._faults = Counter[Labels]()
         self._stalls = self._save_failures = 0
         self._requests = Counter[Labels]()
+        self._rollbacks = Counter[Labels]()
         self._drains = Counter[Labels]()
         self._has_ranks = self._is_spare = False
         self._end: tuple[str, float] | None = None  # how and when the job has ended for this node
@@ -111,6 +112,8 @@ class Metrics(Collector):
                 self._faults[("cause", event.diagnosis), ("culprit_node", event.culprit_node)] += 1
             case schema.RestartRequested():
                 self._requests[()] += 1
+            case schema.RolledBack():
+                self._rollbacks[(("cause", event.cause),)] += 1
             case schema.Stall():
                 self._stalls += 1
             case schema.Straggler():
@@ -146,6 +149,7 @@ class Metrics(Collector):
         yield self._family("ft_save_failures_total", "Saves that have failed", {(): self._save_failures})
         yield self._family("ft_drains_total", "Nodes that have been drained", self._drains)
         yield self._family("ft_requested_restarts_total", "Restarts that were asked for", self._requests)
+        yield self._family("ft_rollbacks_total", "Times that the training has gone back", self._rollbacks)
         yield self._family("ft_stalls_total", "Warnings that the job makes no progress", {(): self._stalls})
 
     def _family(self, name: str, meaning: str, samples: Mapping[Labels, float]) -> Metric:

@@ -1,4 +1,4 @@
-"""Posts a sentence to a Slack-style webhook for a fault, a stall, a straggler and the job's end.
+"""Posts a sentence to a Slack-style webhook for a fault, a rollback, a stall, a straggler and the job's end.
 
 Whoever has the URL can post, and some services keep the secret in the host's name. So no message quotes any of it,
 nor the text of an error, which might.
@@ -18,6 +18,7 @@ from ft_supervisor.policy.notifications import RateLimit, Speaker
 from ft_supervisor.text import count, printable
 
 _HEADERS = {"Content-Type": "application/json", "User-Agent": "ft-supervisor"}  # some services turn urllib's away
+_POSTED = {"fault": "fault", "rolled_back": "rollback", "stall": "stall", "straggler": "straggler"}  # by event
 _TIMEOUT = 10.0
 _TRIES = 5
 _LONGEST_PAUSE = 60.0
@@ -36,8 +37,8 @@ class Webhook:
         self._posts: list[threading.Thread] = []
 
     def handle(self, record: schema.Record) -> None:
-        if record["kind"] in ("fault", "stall", "straggler") and not record.get("is_echo"):
-            event, kind = reader.upgrade(record), str(record["kind"])
+        if (kind := _POSTED.get(str(record["kind"]))) and not record.get("is_echo"):
+            event = reader.upgrade(record)
             self._hold(kind, f"run {event.run}: {console.describe(event)[1]}")
         elif record["kind"] == "job_ended":
             end = reader.upgrade(record)

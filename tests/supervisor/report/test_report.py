@@ -11,9 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ft_supervisor.events.reader import read_records, upgrade
-from ft_supervisor.report import page, phrases, summary
+from ft_supervisor.report import page, phrases, plain_text, summary
 from ft_supervisor.report.builder import build_report
+from ft_supervisor.report.losses import Curve, Point
 from ft_supervisor.report.spool import Spool
+from ft_supervisor.terminal import console_for
 from support.ftctl import ftctl
 from support.harness import DATA
 
@@ -238,3 +240,67 @@ def test_a_restart_on_request_is_no_fault_and_is_not_charged_for_the_stall_befor
     assert [(each.time, each.cost, each.steps_redone) for each in report.requested_restarts] == [(1012, 5, 1)]
     assert (report.seconds["paused"], report.seconds["restart"]) == (1000, 4)
     assert not (report.faults or report.changes)
+
+
+def losses(time, first, means, *where):
+    fields = {"steps": list(range(first, first + len(means))), "means": means, "highest": means}
+    return event(time, "losses", *where, first_step=first, **fields)
+
+
+SPIKE = {"cause": "spike", "from_step": 10, "to_step": 6, "skip": 2, "detail": "<b>a spike</b>", "rank": None}
+BEFORE_SPIKE = [
+    *(event(0, "job_started"), *assigned(1, 0, "ab"), event(2, "began"), steps(3, 1, 1), steps(12, 10, 9)),
+    *(losses(12, 1, [8, 7, 6, 5, 4, 3, 2, 2, 50, None]), event(11, "skipped", step=8, count=5, rank=0)),
+]
+
+
+def test_a_rollback_has_its_cost_its_abandoned_losses_and_its_skip_and_is_no_fault():
+    skip = {"step": 6, "count": 2, "epoch": 0, "batch": 6}
+    data = data_from(
+        [
+            *(*BEFORE_SPIKE, *on_each("ab", 12.5, "rolled_back", **SPIKE), *assigned(13, 1, "ab")),
+            *(event(14, "resumed", "a", 1, step=5), steps(16, 6, 1, "a", 1), steps(20, 10, 4, "a", 1)),
+            *(event(16, "skipped", node, 1, rank=rank, samples=[rank], **skip) for rank, node in enumerate("ab")),
+            losses(20, 6, [3, 2.5, 2, 1.5, 1], "a", 1),
+            event(20, "job_ended", "a", 1, exit_code=0, summary="finished."),
+        ]
+    )
+    report = data.report
+    ((rollback,), (skipped,)) = report.rollbacks, report.skips
+    assert (rollback.cost, rollback.restart, rollback.redone, report.seconds["kept"]) == (8, 3, 5, 10)
+    assert [(each.step, each.mean) for each in rollback.losses] == [(7, 2), (8, 2), (9, 50), (10, None)]
+    assert [each.mean for each in report.losses] == [8, 7, 6, 5, 4, 3, 2.5, 2, 1.5, 1]
+    assert (skipped.step, skipped.count, skipped.samples) == (6, 2, [0, 1])
+    assert not (report.faults or report.requested_restarts)
+    assert phrases.summary(data.totals)[0] == "1 rollback cost 8.00 s."
+    html = page.render(data, False)
+    assert html.count('href="#rollback-1"') == 2 and "Back from step 10 to step 6, to skip 2 batches: &lt;b&gt;" in html
+    assert re.search(r'<path d="M[^"]+" class="abandoned">.*<path d="M[^"]+" class="not-finite">', html)
+
+
+def test_a_rollback_of_a_stopped_job_abandons_the_steps_of_the_launch_before():
+    report = report_from(
+        [
+            *(*BEFORE_SPIKE, event(13, "job_ended", exit_code=75, summary="stopped.")),
+            *(event(100, "job_started"), started(101, 0), event(102, "rolled_back", **SPIKE | {"cause": "manual"})),
+            *(event(102, "resumed", step=6), steps(104, 7, 1), losses(104, 7, [1])),
+        ]
+    )
+    (rollback,) = report.rollbacks
+    assert (rollback.launch, rollback.redone, len(rollback.losses), report.skips) == (0, 4, 4, [])
+    assert [each.mean for each in report.losses] == [8, 7, 6, 5, 4, 3, 1]
+
+
+@pytest.mark.parametrize("means", [[None], [0.0], [-3.0, -3.0], [1e308, -1e308, 1e-300], [float("nan"), 3e38, -3e38]])
+def test_any_losses_can_be_drawn(means, capsys):
+    data = data_from([event(0, "job_started"), started(1, 0), losses(2, 1, means), event(3, "rolled_back", **SPIKE)])
+    assert not re.search(r"\b(nan|inf)\b", page.render(data, False))
+    plain_text.show(data.report, data.totals, False, console_for())
+    assert "^ went back to here" in capsys.readouterr().out
+
+
+def test_a_long_curve_keeps_its_mean_and_its_highest_loss_in_few_points():
+    curve = Curve()
+    curve.extend(Point(step, step, *[100.0 if step == 77 else 1.0] * 2) for step in range(1, 20_001))
+    assert len(curve.points) <= 2048 and max(each.highest for each in curve.points) == 100
+    assert sum((each.step - each.first_step + 1) * each.mean for each in curve.points) == pytest.approx(20_099)
