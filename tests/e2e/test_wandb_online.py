@@ -281,13 +281,49 @@ def test_the_steps_that_are_redone_after_a_divergence_replace_the_diverged_ones(
     if case == "has not got the rows":
         at["start"] += "; import atexit; atexit.register(os._exit, 1)"
     job.train(at=at, ranks=1).finish()  # another rank might raise first, and get this one killed before it uploads
-    run = server.only_run
+    run = min(server.runs.values(), key=lambda each: len(each.id))
     if case == "cannot rewind":
         assert (run.values("_step"), run.overwritten) == (TOY_STEPS, 0)
-        assert "the charts keep the diverged steps from 12 on" in job.stderr
+        assert "the charts keep the abandoned steps from 12 on" in job.stderr
     else:
         assert_whole(run, TOY_STEPS)
         assert run.rewinds == (case == "rewinds")
+
+
+# Each row says how many rollbacks came before it. It is logged before the step, and in two calls.
+GOING_BACK = TOY | {
+    "before_backward": "rank or wandb.log({'x': step}, step=10 * step)",
+    "after_step": """
+rank or wandb.log({'seen': len(run._session.rollbacks)}, step=10 * step)
+if (attempt, step) == (0, 12):
+    wandb.log({}, step=10 * step, commit=True), wandb.finish(exit_code=1), die()
+if step == 16 and not run._session.rollbacks:
+    from ft_worker.checkpoint.rollbacks import Rollback
+    wandb.finish(exit_code=1), run._session.ask_to_roll_back(Rollback("spike", step, 7))
+""",
+}
+
+
+@pytest.mark.long
+def test_a_rollback_rewinds_the_run_to_its_step_though_a_restart_has_come_between(job, server):
+    job.train(at=GOING_BACK, ranks=1).finish()
+    run = server.only_run
+    assert (run.values("x"), run.values("seen")) == (TOY_STEPS, [0] * 7 + [1] * 17)
+    assert (run.rewinds, run.overwritten, run.exit_code) == (1, 0, 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_offline", [False, True], ids=["refused", "offline"])
+def test_where_a_run_cannot_be_rewound_a_second_one_has_the_repaired_steps(job, server, is_offline):
+    server.can_rewind = False
+    job.env["WANDB_MODE"] = "offline" if is_offline else "online"
+    job.train(at=GOING_BACK, ranks=1).finish()
+    if is_offline:
+        sync(job, server)
+    run, second = sorted(server.runs.values(), key=lambda each: len(each.id))
+    assert (run.values("x"), run.values("seen")) == (TOY_STEPS, [0] * 16 + [1] * 8)
+    assert (second.values("_step"), second.values("seen")) == (list(range(80, 170, 10)), [1] * 9)
+    assert (run.exit_code, second.exit_code) == (0, 0) and f"go to the wandb run {second.id}." in job.stderr
 
 
 @pytest.mark.long

@@ -99,7 +99,7 @@ class WandbServer(ThreadingHTTPServer):
                 return {"model": {"id": "project", "name": "project", "bucket": run and self._describe(run)}}
             case "RewindRun":
                 run.lines[HISTORY], run.rewinds = run.lines_up_to(given["metricValue"]), run.rewinds + 1
-                run.lines[SUMMARY] = {0: json.dumps(run.rows[-1])}
+                run.lines[SUMMARY] = {0: json.dumps((run.rows or [{}])[-1])}
                 return {"rewindRun": {"rewoundRun": self._describe(run)}}
             case "RunStoppedStatus":
                 return {"project": {"run": {"stopped": bool(run and run.is_stopped)}}}

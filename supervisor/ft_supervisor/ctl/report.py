@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from pathlib import Path
 
 from ft_supervisor.control.client import is_launcher_alive
@@ -38,7 +39,7 @@ def _as_json(fields: dict[str, object]) -> Iterator[str]:
     """Yield a line for each entry, since there may be more of them than memory holds."""
     for index, (key, value) in enumerate(fields.items()):
         yield f"{',' if index else '{'}\n {json.dumps(key)}: "
-        if value and (isinstance(value, Spool) or (isinstance(value, list) and key == "warnings")):
+        if value and (isinstance(value, Spool) or (isinstance(value, list) and is_dataclass(value[0]))):
             yield from (
                 f"{',' if place else '['}\n  {json.dumps(each, default=vars)}" for place, each in enumerate(value)
             )

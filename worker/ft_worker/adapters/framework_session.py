@@ -207,6 +207,10 @@ class FrameworkSession:
     def is_stopping(self) -> bool:
         return bool(self._stop_signal)
 
+    @property
+    def step_under_way(self) -> int:
+        return self.steps.total
+
     def ask_to_save(self) -> None:
         self._coordinator.ask_to_save()
 

@@ -62,6 +62,11 @@ class Loops:
         return self._saved is not None
 
     @property
+    def is_in_batch(self) -> bool:
+        """Only `Run` tells. A framework logs a step after it."""
+        return False
+
+    @property
     def is_in_epoch_tail(self) -> bool:
         """Whether an epoch's code after one of its loops is running, so that the position moves on with no step."""
         return False

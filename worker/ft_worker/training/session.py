@@ -103,6 +103,11 @@ class Session(abc.ABC, Generic[LoopsT]):
             if self._has_begun and code not in (0, exit_codes.STOPPED, exit_codes.INTERRUPTED):
                 self._saver.after_exception()
 
+    @property
+    def step_under_way(self) -> int:
+        """The step whose batch the script is in, and between batches the last that is finished."""
+        return self.steps.total + (self.loops.is_in_batch and not self.steps.batch_has_stepped)
+
     def ask_to_save(self) -> None:
         """Have all ranks save at a coming boundary. Any thread may call it."""
         self._coordinator.ask_to_save()

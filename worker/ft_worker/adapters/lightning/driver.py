@@ -114,6 +114,7 @@ class LightningDriver(Driver[LightningLoops]):
         loggers.undo_wrong_moves(self._trainer, records)
 
     def loops(self, session: Session[Any]) -> LightningLoops:
+        self._fit_session = session
         return LightningLoops(session, self._trainer, self._loaders, self._state.attributes)
 
     def ddp_modules(self) -> list[DistributedDataParallel]:
@@ -144,6 +145,9 @@ class LightningDriver(Driver[LightningLoops]):
                 loops.begin_fast_forward()
             else:
                 loggers.drop_rows(None, self._trainer.loggers)
+            if loops is not None and self._trainer.is_global_zero:
+                folder, has_gone_back = self._fit_session.folder, bool(self._fit_session.rollbacks)
+                loggers.cut_abandoned_events(self._trainer.loggers, folder, has_gone_back, loops.saved_at)
             result = original()
             if loops := self._session.loops:
                 loops.end_training()

@@ -13,6 +13,7 @@ import itertools
 import json
 import locale
 import os
+import time
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -21,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from ft_worker.adapters import places, record_files
+from ft_worker.adapters import event_files, places, record_files
 from ft_worker.adapters.fit_start import FitStart
 from ft_worker.adapters.lightning import private
 from ft_worker.identity import datasets
@@ -182,6 +183,19 @@ def _oldest_in(folder: str) -> str:
 
 def _adapted(loggers: list[Any]) -> list[Any]:
     return [each for each in loggers if "ft_name" in vars(each)]
+
+
+def cut_abandoned_events(loggers: list[Any], state_folder: Path, has_gone_back: bool, saved_at: float | None) -> None:
+    """Call it on rank 0 as a fit begins. `saved_at` is the time of the state that it resumes from, if there is one."""
+    began = state_folder / "tensorboard-began"
+    for logger in (each for each in _adapted(loggers) if each.ft_name[0] == "TensorBoardLogger"):
+        try:
+            if has_gone_back:
+                event_files.cut_after(Path(logger.log_dir), saved_at or float(record_files.read(began)))
+            elif saved_at is None and not began.exists():
+                record_files.write(began, str(time.time()))
+        except (OSError, ValueError, ImportError) as error:
+            notice(f"TensorBoard may also show the steps that a rollback has abandoned: {error}.")
 
 
 # The rows of a CSVLogger. Its writer counts them in `ft_rows`, and `ft_doubtful` are those that may be logged again.

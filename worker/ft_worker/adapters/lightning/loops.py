@@ -6,6 +6,8 @@ the training and the epoch, and is then put back to the saved state, counters an
 """
 
 import contextlib
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +44,11 @@ class LightningLoops(Loops):
     def is_in_mid_epoch(self) -> bool:
         return self.is_resuming and self.position.done > 0
 
+    @property
+    def saved_at(self) -> float | None:
+        """The time of the state that has been loaded. Older releases did not save it."""
+        return self._own.get("time", math.inf) if self._own else None
+
     def resume(self, progress: Progress) -> None:
         super().resume(progress)
         self._own, self._was_final = progress["lightning"], progress["is_final"]
@@ -56,6 +63,7 @@ class LightningLoops(Loops):
             "loads": {kind: (each, private.reload_epoch(trainer, kind)) for kind, each in self._loads.items()},
             "has_workers": list(map(torch_private.has_live_workers, private.loaders_of(trainer, "val"))),
             "rows": loggers.count_rows(trainer.loggers),
+            "time": time.time(),
         }
         return super().progress_at(position) | {"lightning": own}
 

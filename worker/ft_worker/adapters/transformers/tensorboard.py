@@ -5,23 +5,17 @@ is. So the writer is moved afterwards, and the events that the resumed training 
 """
 
 import contextlib
-import os
 import shutil
-import struct
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from ft_worker.adapters import record_files
+from ft_worker.adapters import event_files, record_files
+from ft_worker.adapters.event_files import IsUndone
 from ft_worker.protocol import files
 from ft_worker.protocol.client import notice
 from ft_worker.state.stateful import is_instance
-
-IsUndone = Callable[[Any], bool]  # of an event, which has a `step` and a `wall_time`
-
-_HEADER, _FOOTER = struct.Struct("<QI"), 4  # around an event: its length and a checksum, and another checksum
 
 
 class _Log(msgspec.Struct):
@@ -46,8 +40,7 @@ def continue_log(trainer: Any, state_folder: Path, is_undone: IsUndone | None) -
 
 
 def _continue(callback: Any, folder: Path, record: Path, is_undone: IsUndone | None) -> None:
-    own = folder.glob(f"events.out.tfevents.*.{os.getpid()}.*")
-    if (new := max(own, key=lambda each: (each.stat().st_mtime_ns, each.name), default=None)) is None:
+    if (new := event_files.own_file(folder)) is None:
         return  # it is in an object store
     log = _read(record)
     earlier = [] if log is None else [each for each in _files_of(log) if each != new]
@@ -65,7 +58,7 @@ def _continue(callback: Any, folder: Path, record: Path, is_undone: IsUndone | N
     else:
         new.unlink()  # it has only what an earlier attempt has logged too, such as the arguments
         for each in earlier:
-            _cut(each, is_undone)
+            event_files.cut(each, is_undone)
     with contextlib.suppress(OSError):
         folder.rmdir()
 
@@ -78,25 +71,5 @@ def _read(record: Path) -> _Log | None:
 
 
 def _files_of(log: _Log) -> list[Path]:
-    found = Path(log.folder).glob("events.out.tfevents.*")
+    found = Path(log.folder).glob(event_files.PATTERN)
     return [each for each in found if each.name == log.first_file or each.name.endswith(log.suffix)]
-
-
-def _cut(path: Path, is_undone: IsUndone) -> None:
-    """Take the undone events off a file's end, and one that was left unfinished."""
-    from tensorboard.compat.proto.event_pb2 import Event
-
-    with open(path, "r+b") as file:
-        size, starts = os.fstat(file.fileno()).st_size, [0]
-        while len(header := file.read(_HEADER.size)) == _HEADER.size:
-            length = _HEADER.unpack(header)[0]
-            if not length or (end := file.tell() + length + _FOOTER) > size:  # a crashed node may leave zeros
-                break
-            starts.append(file.seek(end))
-        while len(starts) > 2:  # the first event gives the file's version
-            start = file.seek(starts[-2] + _HEADER.size)
-            if not is_undone(Event.FromString(file.read(starts[-1] - _FOOTER - start))):
-                break
-            starts.pop()
-        if starts[-1] < size:
-            file.truncate(starts[-1])

@@ -4,6 +4,7 @@ The choice of a run can be in the call's arguments, in its `settings`, or in the
 variables, settings files and `wandb.setup`.
 """
 
+import copy
 import multiprocessing
 import os
 import re
@@ -74,9 +75,7 @@ class Arguments:
     def init_with(self, init: Callable[..., Any], **choice: str | None) -> Any:
         """Call `init` with this choice in place of the script's. In a sweep only the process's own id counts."""
         given = {key: value for key, value in self.given.items() if _SETTINGS.get(key, key) not in _CHOICES}
-        if settings := given.get("settings"):
-            if not isinstance(settings, Mapping):
-                settings = {key: getattr(settings, key) for key in settings.model_fields_set}
+        if settings := self._given_settings():
             given["settings"] = {key: value for key, value in settings.items() if key not in _CHOICES}
         before = {key: getattr(self._process, key) for key in _CHOICES}
         try:
@@ -84,6 +83,19 @@ class Arguments:
             return init(**given)
         finally:
             self._choose(before)
+
+    def init_beside(self, init: Callable[..., Any], run: Any, run_id: str) -> Any:
+        """Begin or resume a second run that is only for charts, and leave `wandb.run` as it is."""
+        quiet = {"console": "off", "x_disable_stats": True, "x_disable_meta": True, "silent": True}
+        own = {"name": f"{run.name or run.id} (repaired)", "reinit": "create_new", "sync_tensorboard": False}
+        beside = copy.copy(self)
+        beside.given = self.given | own | {"settings": self._given_settings() | quiet}
+        return beside.init_with(init, run_id=run_id, resume="allow")
+
+    def _given_settings(self) -> dict[str, Any]:
+        if isinstance(settings := self.given.get("settings") or {}, Mapping):
+            return dict(settings)
+        return {key: getattr(settings, key) for key in settings.model_fields_set}
 
     def _choose(self, values: dict[str, Any]) -> None:
         for key, value in [*dict.fromkeys(_CHOICES).items(), *values.items()]:

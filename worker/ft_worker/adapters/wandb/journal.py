@@ -10,7 +10,6 @@ import functools
 import importlib
 import itertools
 import json
-import math
 import os
 import re
 import time
@@ -73,17 +72,35 @@ class Steps:
         return request, Part(step, ends_row, True, base64.b64encode(request.SerializeToString()).decode())
 
 
+class SecondRun(NamedTuple):
+    """Takes the rows that the job's run would drop, since it has abandoned ones in their place."""
+
+    run: Any
+    steps: range
+
+
+OnPart = Callable[[int, bool], None]  # gets its step, and whether the script has named that
+
+
 class Journal:
-    def __init__(self, path: Path, steps: Steps, on_part: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, path: Path, steps: Steps, on_part: OnPart = lambda *_: None, second: SecondRun | None = None
+    ) -> None:
         self._path, self._steps, self._on_part, self._fd = path, steps, on_part, _open(path)
+        self._second = second
         self._is_lost_since: float | None = None
 
     def publish(self, request: Any, deliver: Callable[[Any], None]) -> None:
+        is_named = request.HasField("step")
+        if self._second and is_named and request.step.num in self._second.steps:
+            self._deliver(request, _interface(self._second.run)._publish_partial_history)
+            self._on_part(request.step.num, True)
+            return
         request, part = self._steps.place(request)
         is_delivered = self._deliver(request, deliver)
         if part:
             self._append(part._replace(is_delivered=is_delivered))
-            self._on_part()
+            self._on_part(part.step, is_named)
 
     def _deliver(self, request: Any, deliver: Callable[[Any], None]) -> bool:
         """Slurm's SIGTERM ends the service too, and the script must still come to its save."""
@@ -111,6 +128,9 @@ class Journal:
 
     def close(self) -> None:
         os.close(self._fd)
+        if self._second:
+            with contextlib.suppress(ConnectionError):
+                self._second.run.finish()
 
 
 def wrap(interface_class: Any) -> None:
@@ -131,18 +151,17 @@ def next_step(run: Any) -> int:
     return int(run.step)
 
 
-def begin(run: Any, earlier: Record | None, on_part: Callable[[], None]) -> None:
-    """`earlier` is the record of the attempt that this one continues."""
+def begin(run: Any, earlier: Record | None, end: int | None, on_part: OnPart, second: SecondRun | None) -> None:
+    """`earlier` is the record of the attempt that this one continues. Its rows from step `end` on are abandoned."""
     _journals[run.id] = None
     path, deliver = path_of(run.id), _interface(run)._publish_partial_history
     step, parts = next_step(run), []
     if earlier and earlier.rows:
         if run.offline:  # the earlier folder has all that its service got, and `wandb sync` would shift a redone step
-            step = next((each.step + 1 for each in _newest_first(Path(earlier.rows)) if each.is_delivered), step)
+            step = after_delivered(earlier) or step
             deliver(_request(step={"num": step}, action={"flush": False}))
         newest = itertools.takewhile(lambda each: each.step >= step - 1, _newest_first(Path(earlier.rows)))
-        end = diverged_at(earlier) or math.inf
-        parts = [each for each in newest if each.step < end][::-1]
+        parts = [each for each in newest if end is None or each.step < end][::-1]
     last_row = [each for each in parts if each.step < step and each.is_delivered]
     steps = Steps(step, last_row)
     missing = [part for each in parts if (part := steps.place(each.request)[1])]
@@ -153,7 +172,13 @@ def begin(run: Any, earlier: Record | None, on_part: Callable[[], None]) -> None
         for name in _MEDIA.findall(base64.b64decode(part.message)):
             if earlier and os.path.isfile(file := os.path.join(earlier.files, os.fsdecode(name))):
                 run.save(file, base_path=earlier.files, policy="now")
-    _journals[run.id] = Journal(path, steps, on_part)
+    _journals[run.id] = Journal(path, steps, on_part, second)
+
+
+def after_delivered(record: Record) -> int:
+    """Return the step after the last row that wandb's service got."""
+    delivered = (each.step + 1 for each in _newest_first(Path(record.rows)) if each.is_delivered)
+    return next(delivered, record.repair.end if record.repair else 0)
 
 
 def diverged_at(record: Record) -> int | None:

@@ -29,6 +29,15 @@ class Call:
 
 
 @dataclass
+class Repair:
+    """Rows that are logged again after a rollback go to a second run, if wandb cannot rewind the first."""
+
+    id: str
+    first: int
+    end: int  # the step after the last
+
+
+@dataclass
 class Record:
     id: str
     call: Call
@@ -41,6 +50,8 @@ class Record:
     has_diverged: bool = False  # in that attempt
     checkpoints: str = ""  # the folder of the `Run` or fit that has logged to it
     job_end: int = 0  # what `job_end` gave in that attempt
+    rollback: str = ""  # the latest in that folder, as that attempt began
+    repair: Repair | None = None
 
     def has_id_of(self, call: Call) -> bool:
         return bool(call.id) and call.id in (self.call.id, digest(self.id)) and call.place == self.call.place
@@ -108,7 +119,8 @@ def editing(path: str) -> Iterator[list[Record]]:
 
 
 def _parse(row: dict[str, Any]) -> Record:
-    return Record(call=Call(**row.pop("call")), **row)
+    repair = row.pop("repair", None)
+    return Record(call=Call(**row.pop("call")), repair=repair and Repair(**repair), **row)
 
 
 def own_path() -> str:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import os
+import secrets
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,13 +13,15 @@ from typing import Any
 
 from ft_worker import active_session
 from ft_worker.adapters import places
-from ft_worker.adapters.wandb import journal, records
+from ft_worker.adapters.wandb import journal, records, rollbacks
 from ft_worker.adapters.wandb.arguments import Arguments
-from ft_worker.adapters.wandb.records import Call, Record
+from ft_worker.adapters.wandb.records import Call, Record, Repair
 from ft_worker.protocol import client, env_vars
 
 _ONLINE = ("online", "run")
 _IS_GONE = ("has not been initialized", "does not exist", "and deleted")  # in wandb's errors, which have no codes
+
+_KEPT = "wandb's charts may keep the steps that a rollback has abandoned"
 
 _paths: dict[str, str] = {}  # of the records of this process's runs, by id
 _checkpoints: dict[str, object] = {}  # the folder that each has in its record
@@ -69,9 +72,13 @@ def _start(wandb: Any, init: Callable[..., Any], arguments: Arguments, call: Cal
         elif active is None and (run_id := arguments.id_of_a_new_run()):
             claim = Record(run_id, call, attempt, launch=places.launch(), job_end=records.job_end())
             records.put(known, claim)
+    abandoned = None
+    with _never_failing(_KEPT):
+        abandoned = _first_abandoned(earlier) if earlier else None
+    end = abandoned[0] if abandoned else None
     try:
         if earlier:
-            run = _continue(wandb, init, arguments, earlier)
+            run = _continue(wandb, init, arguments, earlier, end)
         elif claim:
             run = arguments.init_with(init, run_id=claim.id, resume=arguments.setting("resume"))
         else:
@@ -83,11 +90,19 @@ def _start(wandb: Any, init: Callable[..., Any], arguments: Arguments, call: Cal
         _replace(path, claim, earlier)
         return run
     same = earlier if earlier and earlier.id == run.id else None
+    repair = second = None
     if run.settings.mode not in ("disabled", "shared"):
+        index = rollbacks.RowIndex(str(journal.path_of(run.id)))
+        with _never_failing(_KEPT):
+            if same and (repair := _repair_of(run, same, abandoned)):
+                steps = range(repair.first, repair.end)
+                second = journal.SecondRun(arguments.init_beside(init, run, repair.id), steps)
+            if not same or end is not None:
+                index.forget_from(end if same and end else 0)
         with _never_failing("a restart may leave a gap in wandb's charts"):
-            journal.begin(run, same, functools.partial(_note_the_session, run.id, shared))
+            journal.begin(run, same, end, functools.partial(_note_the_session, run.id, shared, index), second)
     with _never_failing():
-        if _replace(path, claim, _record_of(run, call, attempt, same)):
+        if _replace(path, claim, _record_of(run, call, attempt, same, repair)):
             _paths[run.id] = path
     return run
 
@@ -125,7 +140,8 @@ def _from_another_node(arguments: Arguments, call: Call) -> Record | None:
     return Record(run_id, call, "") if has_moved and (run_id := arguments.plain_id) else None
 
 
-def _continue(wandb: Any, init: Callable[..., Any], arguments: Arguments, earlier: Record) -> Any:
+def _continue(wandb: Any, init: Callable[..., Any], arguments: Arguments, earlier: Record, end: int | None) -> Any:
+    """Its rows from step `end` on are abandoned."""
     start = functools.partial(arguments.init_with, init)
     is_on_server = earlier.is_online and arguments.setting("mode") in _ONLINE and wandb.run is None
     try:
@@ -136,19 +152,35 @@ def _continue(wandb: Any, init: Callable[..., Any], arguments: Arguments, earlie
             raise
         client.notice(f"the wandb run {earlier.id} has been deleted, so the job goes on in a new one.")
         return start()
-    if not (is_on_server and (step := journal.diverged_at(earlier)) and journal.next_step(run) > step):
+    if not (is_on_server and end is not None and journal.next_step(run) > end):
         return run
-    run.finish(exit_code=1)  # wandb would keep the rows that are not finite, and drop those of the redone steps
+    run.finish(exit_code=1)  # wandb would keep the abandoned rows, and drop those of the redone steps
     try:
-        return start(run_id=earlier.id, resume_from=f"{earlier.id}?_step={step - 1}")
+        return start(run_id=earlier.id, resume_from=f"{earlier.id}?_step={max(end - 1, 0)}")
     except wandb.Error:
-        client.notice(f"wandb does not rewind its run, so the charts keep the diverged steps from {step} on.")
+        client.notice(f"wandb does not rewind its run, so the charts keep the abandoned steps from {end} on.")
         with contextlib.suppress(AttributeError):  # older releases free the id of a failed `init` themselves
             wandb.setup().assert_service().inform_finish(earlier.id)
         return start(run_id=earlier.id, resume="allow")
 
 
-def _record_of(run: Any, call: Call, attempt: str, earlier: Record | None) -> Record:
+def _first_abandoned(record: Record) -> tuple[int, bool] | None:
+    """Return the step of the first row that is abandoned, and whether the script has named it."""
+    diverged = journal.diverged_at(record)
+    return rollbacks.first_abandoned(record) or ((diverged, True) if diverged else None)
+
+
+def _repair_of(run: Any, earlier: Record, abandoned: tuple[int, bool] | None) -> Repair | None:
+    """Say which rows the run would drop. Rows that the script does not number are added to it in any case."""
+    end = journal.after_delivered(earlier) if run.offline else journal.next_step(run)
+    if abandoned and abandoned[1] and abandoned[0] < end:
+        repair = Repair(f"{run.id[:48]}-{secrets.token_hex(4)}", abandoned[0], end)
+        client.notice(f"the repaired steps {repair.first} to {end - 1} go to the wandb run {repair.id}.")
+        return repair
+    return earlier.repair if earlier.repair and earlier.repair.end == end else None
+
+
+def _record_of(run: Any, call: Call, attempt: str, earlier: Record | None, repair: Repair | None) -> Record:
     return Record(
         run.id,
         call,
@@ -159,15 +191,23 @@ def _record_of(run: Any, call: Call, attempt: str, earlier: Record | None) -> Re
         rows=str(journal.path_of(run.id)),
         checkpoints=earlier.checkpoints if earlier else "",
         job_end=records.job_end(),
+        rollback=rollbacks.latest_in(earlier.checkpoints) if earlier else "",
+        repair=repair,
     )
 
 
-def _note_the_session(run_id: str, shared: Path) -> None:
-    if (session := active_session.session) and run_id in _paths and _checkpoints.get(run_id) != session.folder:
+def _note_the_session(run_id: str, shared: Path, index: rollbacks.RowIndex, row: int, is_named: bool) -> None:
+    if not (session := active_session.session) or run_id not in _paths:
+        return
+    if _checkpoints.get(run_id) != session.folder:
         _checkpoints[run_id] = session.folder
         with _never_failing(), _editing(run_id) as record:
-            record.checkpoints = os.path.abspath(session.folder)
+            if record.checkpoints != (folder := os.path.abspath(session.folder)):  # another training counts anew
+                record.checkpoints, record.rollback = folder, rollbacks.latest_in(folder)
+                index.forget_from(0)
             records.leave_for_other_jobs(shared, record)
+    with _never_failing(_KEPT):
+        index.add(session.step_under_way, row, is_named)
 
 
 def _note_a_divergence() -> None:
