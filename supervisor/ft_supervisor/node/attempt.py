@@ -232,7 +232,7 @@ class Attempt:
             case "losses":
                 node.log.emit(msgspec.convert(message, schema.Losses))
             case "skipped":
-                node.log.emit(msgspec.convert(message, schema.Skipped))
+                node.log.emit(msgspec.convert({**message, "rank": rank.number}, schema.Skipped))
             case "saving" | "longest_step" | "earlier_save" | "advise_on_save":
                 node.saves.handle_message(message, request)
             case "warning" | "notice":

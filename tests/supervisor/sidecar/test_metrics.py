@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import yaml
 
+from ft_supervisor.events import schema
 from ft_supervisor.sidecar.metrics import Metrics
 from support.prometheus import MONITORING, needs_prometheus
 
@@ -146,6 +147,14 @@ def test_each_alert_of_a_living_run_fires_for_a_sick_one_and_none_for_a_healthy_
     expected = [{"labels": '{run="sick"}', "value": 7}]
     check = {"expr": 'count by (run) (ALERTS{alertstate="firing"})', "eval_time": "299m", "exp_samples": expected}
     check_with_promtool(tmp_path, [{"input_series": series, "promql_expr_test": [check]}])
+
+
+def test_a_rollback_is_counted_by_its_cause_and_not_as_a_fault():
+    metrics = Metrics()
+    metrics.handle(schema.to_record(schema.RolledBack("spike", 9, 5, 0, "", None)))
+    samples = {each.name: each for family in metrics.collect() for each in family.samples}
+    assert (samples["ft_rollbacks_total"].labels["cause"], samples["ft_rollbacks_total"].value) == ("spike", 1)
+    assert "ft_faults_total" not in samples
 
 
 def test_a_node_that_has_become_a_spare_shows_nothing_of_the_job():

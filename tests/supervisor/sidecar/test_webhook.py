@@ -37,13 +37,14 @@ def tell(url, *events):
     hook.wait(100)
 
 
-def test_a_stall_a_straggler_and_the_end_get_a_line_each_and_nothing_else_does():
-    stall = schema.Stall(60.0, False, None, [], None)
+def test_a_stall_a_straggler_a_rollback_and_the_end_get_a_line_each_and_nothing_else_does():
+    stall, back = schema.Stall(60.0, False, None, [], None), schema.RolledBack("spike", 9, 5, 0, "it has jumped", None)
     with WebhookServer() as server:
-        tell(server.url, stall, straggler(is_echo=True), schema.Saved(5, "p", 1.0), straggler(), END)
+        tell(server.url, stall, straggler(is_echo=True), schema.Saved(5, "p", 1.0), straggler(), back, END)
     assert sorted(server.texts) == [
         "run 7 has ended, with exit code 0: finished.",
         "run 7: busy, but no step, forward pass or collective for 60.0 s.",
+        "run 7: going back from step 9 to step 5: it has jumped.",
         "run 7: rank 1 (a) holds the others up: it spends 30 ms of a step outside collectives, and they 20 ms.",
     ]
 
