@@ -1,4 +1,4 @@
-"""Trains `char_gpt.py` in peace, then through a kill, a freeze and a SIGTERM, and compares and reports."""
+"""Trains `char_gpt.py` in peace, then through a kill, a NaN, a freeze and a SIGTERM, and compares and reports."""
 
 import re
 import subprocess
@@ -10,7 +10,7 @@ import torch
 
 import ft_worker as ft
 
-FAULTS = "--ft-run-id", "demo", "--ft-inject", "kill:rank=1:step=51,freeze:rank=0:step=101"
+FAULTS = "--ft-run-id", "demo", "--ft-inject", "kill:rank=1:step=51,nan:rank=1:step=76,freeze:rank=0:step=101"
 STOP_AT = 150
 
 
@@ -42,13 +42,14 @@ def main(root: Path) -> bool:
     clean, broken, losses = root / "clean", root / "broken", list[float]()
     print(">>> A clean run, to compare with", flush=True)
     codes = [train(clean, [])]
-    print(">>> The same job, with a SIGKILL to rank 1 and a SIGSTOP to rank 0", flush=True)
+    print(">>> The same job, with a SIGKILL to rank 1, a NaN in its gradients, and a SIGSTOP to rank 0", flush=True)
     codes.append(train(broken, losses, *FAULTS, stop_at=STOP_AT))
     print(">>> The same command again", flush=True)
     codes.append(train(broken, losses, *FAULTS))
-    faults = (broken / "events.jsonl").read_text().count('"kind": "fault"')
-    if codes != [0, 75, 0] or faults < 2:
-        print(f">>> The exit codes were {codes} instead of [0, 75, 0], and {faults} of 2 faults came.")
+    events = (broken / "events.jsonl").read_text()
+    faults = events.count('"kind": "fault"') + events.count('"kind": "passing_fault"')
+    if codes != [0, 75, 0] or faults < 3:
+        print(f">>> The exit codes were {codes} instead of [0, 75, 0], and {faults} of 3 faults came.")
         return False
 
     expected, found = (ft.load_checkpoint(each / "ckpt")["model"] for each in (clean, broken))

@@ -39,13 +39,9 @@ class Part(NamedTuple):
         return f"{json.dumps(self)}\n".encode()
 
     @property
-    def as_logged(self) -> Any:
-        return _request().FromString(base64.b64decode(self.message))
-
-    @property
     def request(self) -> Any:
         """The message that logs it again at the same step."""
-        request = self.as_logged
+        request = _request().FromString(base64.b64decode(self.message))
         request.step.num, request.action.flush = self.step, self.ends_row
         return request
 
@@ -179,21 +175,6 @@ def after_delivered(record: Record) -> int:
     """Return the step after the last row that wandb's service got."""
     delivered = (each.step + 1 for each in _newest_first(Path(record.rows)) if each.is_delivered)
     return next(delivered, record.repair.end if record.repair else 0)
-
-
-def diverged_at(record: Record) -> int | None:
-    """Return the step from which a value has not been finite again, if the script has named that step with `step=`."""
-    if not record.has_diverged or record.is_finished:
-        return None
-    since: dict[str, int] = {}
-    has_been_finite: set[str] = set()
-    for part in _newest_first(Path(record.rows)):
-        for item in (request := part.as_logged).item:
-            if item.value_json not in ("NaN", "Infinity", "-Infinity"):
-                has_been_finite.add(item.key)
-            elif item.key not in has_been_finite and request.HasField("step"):
-                since[item.key] = part.step
-    return min((step for key, step in since.items() if key in has_been_finite), default=None)
 
 
 def end(run_id: str) -> None:

@@ -47,7 +47,6 @@ class Record:
     is_online: bool = False  # the server has had it
     files: str = ""  # wandb's folder for that attempt's media
     rows: str = ""  # that attempt's journal
-    has_diverged: bool = False  # in that attempt
     checkpoints: str = ""  # the folder of the `Run` or fit that has logged to it
     job_end: int = 0  # what `job_end` gave in that attempt
     rollback: str = ""  # the latest in that folder, as that attempt began
@@ -119,6 +118,7 @@ def editing(path: str) -> Iterator[list[Record]]:
 
 
 def _parse(row: dict[str, Any]) -> Record:
+    row.pop("has_diverged", None)  # of earlier releases
     repair = row.pop("repair", None)
     return Record(call=Call(**row.pop("call")), repair=repair and Repair(**repair), **row)
 

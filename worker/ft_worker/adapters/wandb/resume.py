@@ -47,7 +47,6 @@ def wrap(wandb: Any) -> None:
     for name in ("finish", "__exit__"):
         setattr(run_class, name, _noting_the_finish(getattr(run_class, name)))
     _allow_changes_of(wandb.Config)
-    active_session.divergence_listeners.append(_note_a_divergence)
 
 
 def _bind(signature: inspect.Signature, positional: Any, options: Any) -> inspect.BoundArguments | None:
@@ -74,7 +73,7 @@ def _start(wandb: Any, init: Callable[..., Any], arguments: Arguments, call: Cal
             records.put(known, claim)
     abandoned = None
     with _never_failing(_KEPT):
-        abandoned = _first_abandoned(earlier) if earlier else None
+        abandoned = rollbacks.first_abandoned(earlier) if earlier else None
     end = abandoned[0] if abandoned else None
     try:
         if earlier:
@@ -164,12 +163,6 @@ def _continue(wandb: Any, init: Callable[..., Any], arguments: Arguments, earlie
         return start(run_id=earlier.id, resume="allow")
 
 
-def _first_abandoned(record: Record) -> tuple[int, bool] | None:
-    """Return the step of the first row that is abandoned, and whether the script has named it."""
-    diverged = journal.diverged_at(record)
-    return rollbacks.first_abandoned(record) or ((diverged, True) if diverged else None)
-
-
 def _repair_of(run: Any, earlier: Record, abandoned: tuple[int, bool] | None) -> Repair | None:
     """Say which rows the run would drop. Rows that the script does not number are added to it in any case."""
     end = journal.after_delivered(earlier) if run.offline else journal.next_step(run)
@@ -208,12 +201,6 @@ def _note_the_session(run_id: str, shared: Path, index: rollbacks.RowIndex, row:
             records.leave_for_other_jobs(shared, record)
     with _never_failing(_KEPT):
         index.add(session.step_under_way, row, is_named)
-
-
-def _note_a_divergence() -> None:
-    for run_id in _checkpoints:
-        with _never_failing(), _editing(run_id) as record:
-            record.has_diverged = True
 
 
 @contextlib.contextmanager
