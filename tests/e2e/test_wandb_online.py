@@ -278,9 +278,9 @@ def test_the_steps_that_are_redone_after_a_divergence_replace_the_diverged_ones(
         "after_backward": "if (attempt, step) == (0, 12): net[0].weight.grad[3, 3] = float('nan')",
         "after_step": "rank or wandb.log({'x': step + 0 * net[0].weight.sum().item(), 'never': 1e999}, step=step)",
     }
-    if case == "has not got the rows":
-        at["start"] += "; import atexit; atexit.register(os._exit, 1)"
-    job.train(at=at, ranks=1).finish()  # another rank might raise first, and get this one killed before it uploads
+    if case != "has not got the rows":
+        at["after_step"] += "\nif (attempt, step) == (0, 12): wandb.finish(exit_code=1)"
+    job.train(at=at, ranks=1).finish()
     run = min(server.runs.values(), key=lambda each: len(each.id))
     if case == "cannot rewind":
         assert (run.values("_step"), run.overwritten) == (TOY_STEPS, 0)
