@@ -1,6 +1,10 @@
 """Layers that a job unfreezes as it goes, and the groups that it adds for them, come through kills on several ranks."""
 
+import json
+
 import pytest
+
+from support.harness import FTCTL, TOY
 
 FREEZE = "net[0].requires_grad_(False)"
 HEAD = "optimizer = torch.optim.AdamW(net[1:].parameters(), 0.01); "
@@ -36,3 +40,12 @@ def test_it_is_rescued_on_three_ranks_too(make_job, name):
     job = make_job("job").train(*flags, ranks=3, **options).finish()
     assert ["rescued" in each["origin"] for each in job.events("resumed")] == [True, True]
     assert job.outcome == clean.outcome
+
+
+@pytest.mark.long
+def test_a_drill_knows_an_optimizer_that_has_gained_a_group(job):
+    script = job.write("toy.py", TOY.read_text().replace('"notes.jsonl"', 'settings["folder"] + ".notes"'))
+    at = SETUPS["frozen before DDP"]["at"] | {"after_step": ADD.replace("4", "1")}
+    settings = json.dumps({"at": at, "folder": "{dir}/checkpoints"})
+    job.execute(*FTCTL, "drill", "--faults", 2, "--", "--nproc-per-node", 2, script, settings).finish()
+    assert job.stdout.splitlines()[-1].startswith("Identical")

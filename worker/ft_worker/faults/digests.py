@@ -34,7 +34,7 @@ def of_generators() -> dict[str, str]:
 
 
 def of_shapes(optimizer: torch.optim.Optimizer) -> str:
-    return of([list(each.shape) for each in parameters_of(optimizer)])
+    return of([[] if torch.nn.parameter.is_lazy(each) else list(each.shape) for each in parameters_of(optimizer)])
 
 
 def has_only_zero_gradients(optimizer: torch.optim.Optimizer) -> bool:

@@ -3,12 +3,14 @@
 An unchanged script does not say where it has resumed. The parameters do: they are those of some earlier step.
 """
 
+import functools
 import json
 import os
 import sys
 import tempfile
 import time
 import warnings
+import weakref
 from collections import Counter, deque
 from pathlib import Path
 from types import ModuleType
@@ -36,10 +38,15 @@ class _Trace:
         self.steps: dict[str, int] = {}  # finished, by optimizer
         self._names: dict[Optimizer, str] = {}
         self._kinds = Counter[str]()
+        self._first_shapes: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
         self._open_rows: dict[Optimizer, Row] = {}
         self._inputs: deque[str] = deque(maxlen=_MAX_INPUTS)
         self._loaded = self._batch = ""
         self._has_saved = False
+
+    def note_optimizer(self, optimizer: "Optimizer") -> None:
+        """It is known by the shapes that it was made with, since a resumed one has its added groups at once."""
+        self._first_shapes[optimizer] = self._digests.of_shapes(optimizer)
 
     def note_batch(self, batch: object) -> None:
         self._loaded = self._digests.of(batch)
@@ -98,7 +105,8 @@ class _Trace:
 
     def _register(self, optimizer: "Optimizer", state: list[str]) -> Row:
         """Name an optimizer at its first step in this process, and find the step that it goes on from."""
-        kind = f"{type(optimizer).__name__} {self._digests.of_shapes(optimizer)[:6]}"
+        shapes = self._first_shapes.get(optimizer) or self._digests.of_shapes(optimizer)  # a copy has none
+        kind = f"{type(optimizer).__name__} {shapes[:6]}"
         self._kinds[kind] += 1
         self._names[optimizer] = name = f"{kind} {self._kinds[kind]}"
         if os.environ[env_vars.ATTEMPT] == "0" and not env_vars.goes_on():
@@ -139,11 +147,20 @@ def check_inside(path: Path) -> None:
 def _watch_torch(_: ModuleType) -> None:
     global _trace
     from torch.nn.modules.module import register_module_forward_pre_hook
+    from torch.optim import Optimizer
     from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
     from ft_worker import torch_private
 
-    _trace = _Trace()
+    _trace = trace = _Trace()
+    original = Optimizer.__init__
+
+    @functools.wraps(original)
+    def init(optimizer: Optimizer, *args: object, **kwargs: object) -> None:
+        original(optimizer, *args, **kwargs)  # type: ignore[arg-type]
+        trace.note_optimizer(optimizer)
+
+    Optimizer.__init__ = init  # type: ignore[method-assign, assignment]
     warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
     register_module_forward_pre_hook(_trace.before_forward)
     register_optimizer_step_pre_hook(_trace.before_step)
