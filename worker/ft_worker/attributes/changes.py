@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -95,9 +95,9 @@ class AttributeTable:
         self._set_at_start = {key: value for key, value in self._set_at_start.items() if self._live.get(key) is value}
         return sorted(self._set_at_start)
 
-    def plain_attributes(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
-        """Return the live attributes and their first values, if only assignment can change them and none has."""
-        return None if self.changed or self._contents or self._iterators else (self._live, self._first)
+    def plain_attributes(self) -> tuple[dict[str, Any], dict[str, Any], Collection[Contents]] | None:
+        """Return the live attributes, their first values and what those held, if none has changed."""
+        return None if self.changed or self._iterators else (self._live, self._first, self._contents.values())
 
     def iterators(self) -> list[str]:
         return [f"{self.owner}.{key} is an iterator" for key in sorted(self._iterators) if self.is_strict]
@@ -175,15 +175,22 @@ class UntouchedTables:
     def __init__(self, tables: dict[str, AttributeTable]) -> None:
         plain = {name: found for name, table in tables.items() if (found := table.plain_attributes())}
         self.others = {name: table for name, table in tables.items() if name not in plain}
-        self._is_known, self._lives = bool(tables), [live for live, _ in plain.values()]
+        self._is_known, self._lives = bool(tables), [live for live, _, _ in plain.values()]
         self._lengths = [*map(len, self._lives)]
-        self._holders = [live for live, first in plain.values() for _ in first]
-        self._keys = [key for _, first in plain.values() for key in first]
-        self._values = [value for _, first in plain.values() for value in first.values()]
+        self._holders = [live for live, first, _ in plain.values() for _ in first]
+        self._keys = [key for _, first, _ in plain.values() for key in first]
+        self._values = [value for _, first, _ in plain.values() for value in first.values()]
+        self._contents = merged = Contents()
+        for each in (each for _, _, contents in plain.values() for each in contents):
+            merged.views += each.views
+            merged.members += each.members
+            merged.lengths += each.lengths
+            merged.writable |= each.writable
 
-    def are_untouched(self) -> bool:
+    def are_untouched(self, written: set[str]) -> bool:
         is_same = all(map(operator.is_, map(dict.get, self._holders, self._keys), self._values))
-        return self._is_known and is_same and [*map(len, self._lives)] == self._lengths
+        is_same = is_same and [*map(len, self._lives)] == self._lengths
+        return self._is_known and is_same and self._contents.is_unchanged(written)
 
 
 class Submodules:

@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from ft_worker.attributes import holders, kinds
 from ft_worker.errors import CheckpointError
 from ft_worker.state import quantized
 from ft_worker.state.implicit_state import is_generator
-from ft_worker.state.placement import is_plain, leading_bytes_by_device
+from ft_worker.state.placement import QuickDigest, is_plain, leading_bytes_by_device
 from ft_worker.state.serialize import fingerprint
 
 _MAX_DEPTH, _MAX_MEMBERS, _SAMPLES = 8, 256, 16
@@ -49,6 +49,15 @@ class Contents:
         return is_same and self.writable.isdisjoint(written) and all(len(each) == size for each, size in self.lengths)
 
 
+class _Waiting(NamedTuple):
+    """The objects that have yet to be written to, by their paths."""
+
+    tensors: dict[str, torch.Tensor]
+    others: dict[str, Any]
+    digest: QuickDigest
+    written: int  # how many had been, when it was made
+
+
 class Origins:
     def __init__(self, elsewhere: Iterable[tuple[str, Any]]) -> None:
         """`elsewhere` has the objects that are saved in another way, such as the model's parameters."""
@@ -62,6 +71,7 @@ class Origins:
         self._signatures: dict[str, object] = {}
         self._uncounted: set[str] = set()
         self._of_tensors: object = None
+        self._waiting: _Waiting | None = None
         self._pickles: dict[str, int | None] = {}
         self._originals: dict[int, str | None] = {}
         self._layouts: set[object] = set()
@@ -73,7 +83,7 @@ class Origins:
 
     def add(self, path: str, value: Any, *, is_written: bool = False, is_broadcast: bool = False) -> Contents:
         """Track `value` and its members. `is_broadcast` is for a buffer that DDP rewrites, unchanged, at each step."""
-        contents, seen = Contents(), set[int]()
+        contents, seen, self._waiting = Contents(), set[int](), None
 
         def visit(path: str, value: Any, depth: int) -> None:
             if type(value) in kinds.SCALARS or id(value) in seen or kinds.is_leaf(value):
@@ -107,11 +117,12 @@ class Origins:
 
     def find_writes(self) -> None:
         """Add the paths of the objects that have changed to `written`. A path is never taken out again."""
-        if not (waiting := {path: self.objects[path] for path in self._signatures.keys() - self.written}):
-            return
-        tensors = {path: waiting.pop(path) for path in sorted(waiting) if _has_leading_bytes(waiting[path])}
-        counts = [self._count(path, each) for path, each in tensors.items()]
-        now = counts, leading_bytes_by_device(tensors.values())
+        if self._waiting is None or self._waiting.written != len(self.written):
+            others = {path: self.objects[path] for path in sorted(self._signatures.keys() - self.written)}
+            tensors = {path: others.pop(path) for path in list(others) if _has_leading_bytes(others[path])}
+            self._waiting = _Waiting(tensors, others, QuickDigest(), len(self.written))
+        tensors, waiting, digest, _ = self._waiting
+        now = tensors and ([*map(self._count, tensors, tensors.values())], digest.of([*tensors.values()]))
         if now != self._of_tensors:
             self._of_tensors, waiting = now, waiting | tensors
         self.written |= {at for at, each in waiting.items() if self._signature(at, each) != self._signatures[at]}
@@ -166,7 +177,8 @@ class Origins:
         """Return the members to look into, which in a large container are a few."""
         is_dict = isinstance(container, dict)
         view = dict.values(container) if is_dict else container
-        if len(view) > _MAX_COMPARED:
+        is_vocabulary = len(view) > _SMALL and type(next(iter(view))) is str
+        if is_vocabulary or len(view) > _MAX_COMPARED:
             contents.lengths.append((view, len(view)))
         else:
             contents.views += [view, dict.keys(container)] if is_dict else [view]

@@ -171,7 +171,7 @@ class AttributeTracker:
         encoder, tables, unsaveable = Encoder(self._origins), {}, self._submodules.replaced()
         if sum(map(len, map(torch_private.comm_hooks, self._wrappers))) != self._hook_count:
             unsaveable.append("a communication hook has been registered during the training")
-        are_untouched = self._untouched.are_untouched()
+        are_untouched = self._untouched.are_untouched(self._origins.written)
         for name, table in (self._untouched.others if are_untouched else self._tables).items():
             if saved := table.encode_changes(encoder, unsaveable):
                 tables[name] = saved, sorted(table.set_each_epoch), table.settings()

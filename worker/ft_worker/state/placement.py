@@ -30,6 +30,25 @@ _LEADING = 64  # elements of each parameter, in the quick digest
 _ALL_BELOW, _SAMPLE = 1 << 23, 4096  # fewer elements in all are hashed whole. Else a sample of each tensor, and its sum
 
 
+class QuickDigest:
+    """A digest of the start of each tensor. It keeps its views of them for as long as their memory is the same."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+        self._on_host: list[memoryview] = []
+        self._on_devices: dict[torch.device, list[torch.Tensor]] = {}
+
+    def of(self, tensors: Sequence[torch.Tensor]) -> int:
+        if (addresses := [each.data_ptr() for each in tensors]) != self._addresses:
+            views = list(map(leading_bytes, tensors))
+            self._addresses, self._on_host = addresses, [each.numpy().data for each in views if each.is_cpu]
+            self._on_devices = {each.device: [] for each in views if not each.is_cpu}
+            for each in views:
+                self._on_devices.get(each.device, []).append(each)
+        fetched = [torch.cat(views).cpu().numpy().data for views in self._on_devices.values()]
+        return xxhash.xxh3_64_intdigest(b"".join(self._on_host + fetched))
+
+
 class Replicas:
     """The tensors that are the same on all ranks, so that ranks can share the copying, and one can supply another.
 
@@ -41,9 +60,7 @@ class Replicas:
         self._parameters = [each for each in parameters if is_plain(each) and each.numel()]
         self.expected = {id(each) for each in parameters}  # whatever the digests go on to show
         self._optimizers = list(optimizers)
-        self._addresses: list[int] = []
-        self._on_host: list[memoryview] = []
-        self._on_devices: dict[torch.device, list[torch.Tensor]] = {}
+        self._quick_digest = QuickDigest()
 
     def __bool__(self) -> bool:
         return bool(self._parameters)
@@ -58,14 +75,7 @@ class Replicas:
 
     def quick_digest(self) -> int:
         """Return a digest of the start of each parameter. It is cheap enough for every snapshot."""
-        if (addresses := [each.data_ptr() for each in self._parameters]) != self._addresses:
-            views = list(map(leading_bytes, self._parameters))
-            self._addresses, self._on_host = addresses, [each.numpy().data for each in views if each.is_cpu]
-            self._on_devices = {each.device: [] for each in views if not each.is_cpu}
-            for each in views:
-                self._on_devices.get(each.device, []).append(each)
-        fetched = [torch.cat(views).cpu().numpy().data for views in self._on_devices.values()]
-        return xxhash.xxh3_64_intdigest(b"".join(self._on_host + fetched))
+        return self._quick_digest.of(self._parameters)
 
     def trust_only(self, parameters: bool, optimizer_state: bool) -> bool:
         """Stop treating as replicas what the digests show to differ. Return whether that changes anything."""
