@@ -114,6 +114,33 @@ def test_a_restart_asks_the_hub_only_for_what_the_cache_has_lost_and_after_train
     assert [each["step"] for each in job.events("resumed")] == [1, 2]
 
 
+WITH_A_STREAM = """
+import json, os, pathlib, sys
+from support.hf_trainings import Masker, make_trainer, outcome, shuffled_stream, strike_once
+
+def train(folder, call, strike=None):
+    options = {"max_steps": 14, "gradient_accumulation_steps": 1, "dataloader_num_workers": int(sys.argv[1])}
+    trainer = make_trainer(folder, strike, data=shuffled_stream(31), collator=Masker(), **options)
+    return outcome(trainer, call(type(trainer).train)(trainer))
+
+found = {"outcome": train("out", lambda call: call, lambda *at: strike_once("it", *at))}
+found["clean"] = train("clean", lambda call: call.__wrapped__, lambda *_: None)
+pathlib.Path(f"rank {os.environ['RANK']}.json").write_text(json.dumps(found))
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_shuffled_stream_that_one_rank_reads_for_all_goes_on_from_its_state(job, workers):
+    """Accelerate fills up the last batch of each epoch, which is the eighth, from the first."""
+    faults = {"1 it update 2": "SIGKILL", "0 it update 6": "SIGKILL", "1 it update 13": "SIGKILL"}
+    job.env |= {"FAULTS": json.dumps(faults), "PYTHONPATH": str(ROOT / "tests")}
+    job.start("--ft-snapshot-budget", 100, job.write("train.py", WITH_A_STREAM), workers).finish()
+    assert [each["step"] for each in job.events("resumed")] == [1, 5, 12]
+    assert "exact" not in job.stderr
+    outcomes_as_if_alone(job)
+
+
 WITH_TENSORBOARD = """
 import os, time
 from transformers.integrations import integration_utils

@@ -123,10 +123,24 @@ def long_unless(*quick, among):
     return [pytest.param(each, marks=[pytest.mark.long] * (each not in quick)) for each in among]
 
 
-@pytest.mark.parametrize("loader", long_unless("alone", "persistent workers", among=LOADERS))
+@pytest.mark.parametrize("loader", long_unless("alone", among=LOADERS))
 def test_a_stream_that_draws_random_numbers_goes_on_from_its_state(tmp_path, capsys, loader):
     assert_resumes_exactly(tmp_path, lambda: LOADERS[loader](Counting()), (0, 3, 1, 0, 2, 0, 0, 2, 3))
     assert "the stream" not in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_persistent_workers_go_on_with_a_stream_that_has_no_state(tmp_path, capsys):
+    class Plain(IterableDataset):
+        def __init__(self):
+            self.passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return ({"id": each + 100 * self.passes} for each in random.sample(range(50), 10))
+
+    assert_resumes_exactly(tmp_path, lambda: LOADERS["persistent workers"](Plain()), (1, 3, 0, 0, 1))
+    assert "exact" not in capsys.readouterr().err
 
 
 PIPELINES = """shuffle, shuffle as tensors, shards by node, rows by node, map before shuffle, map after shuffle, filter,
@@ -134,7 +148,7 @@ indices, random map, two shuffles, generator, interleave, interleave at random, 
 parquet, json lines, json lines in order, packed, packed and looping""".replace("\n", " ").split(", ")
 
 
-@pytest.mark.parametrize("pipeline", long_unless("shuffle as tensors", "packed and looping", among=PIPELINES))
+@pytest.mark.parametrize("pipeline", long_unless("packed and looping", among=PIPELINES))
 def test_a_hugging_face_stream_goes_on_from_its_state(tmp_path, capsys, monkeypatch, streams, pipeline):
     monkeypatch.setattr(shuffle, "_REDONE_ROWS", 0)  # so that even these small buffers hold rows
     assert_resumes_exactly(tmp_path, lambda: DataLoader(streams.PIPELINES[pipeline](tmp_path), 4))

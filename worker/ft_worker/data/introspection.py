@@ -30,7 +30,7 @@ class LoaderInfo:
 
         # The object whose state holds the position, if that is not a sampler. With workers, only their copies move.
         candidates = [loader, *[dataset] * (self.is_stream and not self.workers)]
-        self.stateful_source: Stateful | None = next(filter(_is_stateful, candidates), None)
+        self.stateful_source: Stateful | None = next(filter(is_stateful, candidates), None)
         self.stateful_stream = self._find_stateful_stream(dataset)
         self.is_index_based = (
             torch_private.is_stock_loader(loader) and not self.is_stream and self.stateful_source is None
@@ -42,7 +42,7 @@ class LoaderInfo:
         self.stateful_sampler: Stateful | None = None
         if self.is_index_based and self.resumable_sampler is None:
             others = (each for each in samplers if not isinstance(each, ResumableDistributedSampler))
-            self.stateful_sampler = next(filter(_is_stateful, others), None)
+            self.stateful_sampler = next(filter(is_stateful, others), None)
 
     @property
     def generators(self) -> list[torch.Generator]:
@@ -74,17 +74,19 @@ class LoaderInfo:
             if epoch is not None and hasattr(each, "set_epoch"):
                 each.set_epoch(epoch)
 
-    def _find_stateful_stream(self, dataset: object) -> Stateful | None:
+    def _find_stateful_stream(self, dataset: object) -> object:
         """Return the stream that a `StreamPass` can follow. A loader that reads in its own way keeps its own state."""
         loader = self.loader
         if isinstance(loader, IterableDataset):
-            return loader if _is_stateful(loader) else None
+            return loader if is_stateful(loader) else None
         is_torchdatas = getattr(getattr(type(loader), "__iter__", None), "__module__", "").startswith("torchdata.")
         if isinstance(loader, DataLoader) and (torch_private.is_stock_loader(loader) or is_torchdatas):
             can_follow = not self.workers or getattr(loader, "in_order", True)
         else:
-            can_follow = not (self.workers or _is_stateful(loader))
-        return dataset if can_follow and self.is_stream and _is_stateful(dataset) else None
+            can_follow = not (self.workers or is_stateful(loader))
+        # Persistent workers carry their random generators and their copy of the stream from pass to pass.
+        has_state = is_stateful(dataset) or (self.has_persistent_workers and not is_stateful(loader))
+        return dataset if can_follow and self.is_stream and has_state else None
 
     def _find_resumable_sampler(self) -> ResumableDistributedSampler | None:
         """Return a sampler that can start anywhere, if the batches are plain runs of its samples.
@@ -107,5 +109,5 @@ class LoaderInfo:
         return sampler
 
 
-def _is_stateful(part: object) -> TypeGuard[Stateful]:
+def is_stateful(part: object) -> TypeGuard[Stateful]:
     return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")

@@ -3,6 +3,8 @@
 The stream has one *reader* in each of its loader's workers, or else one in the rank (see `stream_reader.py`). The pass
 keeps each reader's place as of the batches that it has handed out, however many the workers have prefetched.
 
+A stream with no `state_dict` is followed too if its workers are persistent, since those carry state from pass to pass.
+
 A resume believes no state. It tries the readers' anchors, and then the start of the pass, until their digests match.
 """
 
@@ -24,7 +26,6 @@ _Fetches = Generator[tuple[object, Note], None, None]
 
 class StreamPass:
     def __init__(self, info: LoaderInfo) -> None:
-        assert info.stateful_stream is not None
         self._info, self._stream = info, info.stateful_stream
         kind = type(self._stream)
         self._name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("__main__.")

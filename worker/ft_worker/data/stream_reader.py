@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import get_worker_info
 
 from ft_worker import torch_private
 from ft_worker.data.digest import digest_of
 from ft_worker.data.hugging_face import states
-from ft_worker.data.introspection import Stateful
+from ft_worker.data.introspection import Stateful, is_stateful
 from ft_worker.state import rng, tree
 
 _SHARE_OF_TIME = 0.005  # for taking anchors
@@ -62,14 +63,21 @@ class Note:
     problem: str  # why the stream's state cannot be taken
 
 
+class Worker(NamedTuple):
+    number: int
+    first_attributes: dict[str, object]  # of its stream
+    is_new: bool  # it has not read its stream yet
+
+
 class Reader:
-    def __init__(self, stream: Stateful, plan: Plan | None, worker: int | None = None, is_new: bool = False) -> None:
-        """Make it just before `iter(stream)`. `is_new` says that the stream is a new worker's untouched copy."""
+    def __init__(self, stream: object, plan: Plan | None, worker: Worker | None = None) -> None:
+        """Make it just before `iter(stream)`."""
         states.install()
         self._stream, self._worker, self._problem = stream, worker, ""
         self._coming: dict[str, Any] = {}  # an anchor that is too recent to be used yet
         self._due, self._cost = 0.0, 1.0
         if plan is None:
+            is_new = worker is not None and worker.is_new
             # A persistent worker tells of its start before any worker's first batch, after which the job may end.
             self._goal, self._fetches_left = Place(), int(worker is not None and not is_new)
             self._place, self._told = Place(start="" if is_new else start_of(stream, worker)), vars(Place())
@@ -78,11 +86,13 @@ class Reader:
         (self._goal, self._fetches_left), self._place = plan, plan.place.at_anchor()
         self._told = dict(vars(self._place))
         start, anchor = _dict_in(plan.place.start), _dict_in(plan.place.anchor)
-        if "state" in (newest := anchor or start):
+        for name, count in start.get("counters", {}).items():
+            setattr(stream, name, count)
+        if "state" in (newest := anchor or start) and is_stateful(stream):
             states.load(stream, newest["state"])
         _set_generators(start.get("rng", {}))
         self._first_rng = rng.capture_host()
-        if "rng" in anchor:  # after `iter(stream)`, which may draw too
+        if "rng" in anchor:  # they are set after `iter(stream)`, which may draw too
             self._goal = replace(self._goal, draws={self._place.count: tree.as_text(anchor["rng"])})
 
     def read(self, fetch: Callable[[], object]) -> tuple[object, Note]:
@@ -97,10 +107,11 @@ class Reader:
                     self._fetch(fetch)
         now, told = dict(vars(self._place)), self._told
         self._told, changes = now, {name: value for name, value in now.items() if value is not told[name]}
-        return batch, Note(self._worker or 0, has_batch, changes, self._problem)
+        return batch, Note(self._worker.number if self._worker else 0, has_batch, changes, self._problem)
 
     def _fetch(self, fetch: Callable[[], object]) -> object:
-        place, before = self._place, rng.capture_host() if self._worker is None else None
+        place = self._place
+        before = None if self._worker or self._problem else rng.capture_host()
         batch = fetch()
         if before and (drawn := _differing(before, rng.capture_host())):
             place.draws = place.draws | {place.count: tree.as_text(drawn)}
@@ -111,19 +122,19 @@ class Reader:
             vars(place).update(self._coming)
             place.draws = {at: each for at, each in place.draws.items() if not 0 < at < place.anchor_count}
             self._coming = {}
-        if not (self._coming or self._problem) and self._is_anchor_due():
-            self._take_anchor()
+        if not (self._coming or self._problem) and self._is_anchor_due() and is_stateful(self._stream):
+            self._take_anchor(self._stream)
         return batch
 
     def _is_anchor_due(self) -> bool:
         draws = sum(map(len, self._place.draws.values()))
         return perf_counter() >= self._due or draws > max(_DRAWS_BYTES, len(self._place.anchor))
 
-    def _take_anchor(self) -> None:
+    def _take_anchor(self, stream: Stateful) -> None:
         began, place = perf_counter(), self._place
         drawn = {} if self._worker is None else {"rng": _differing(rng.capture_host(), self._first_rng)}
         try:
-            text = tree.as_text({"state": states.take(self._stream), **drawn})
+            text = tree.as_text({"state": states.take(stream), **drawn})
         except Exception as error:  # the script may never call it, so it must not end the training
             self._problem = f"{type(error).__name__}: {error}"
             return
@@ -140,27 +151,38 @@ class ReadInWorker:
     own_init: Callable[[int], None] | None
     plans: list[Plan] | None
 
-    def __call__(self, worker: int) -> None:
+    def __call__(self, number: int) -> None:
         info: Any = get_worker_info()
-        plan, is_new = self.plans[worker] if self.plans else None, True
+        plan = self.plans[number] if self.plans else None
         if plan and plan.place.start:  # the pass was read by a persistent worker, which an earlier pass had seeded
             torch_private.set_worker_seed(info, tree.from_text(plan.place.start)["seed"])
         if self.own_init is not None:
-            self.own_init(worker)
+            self.own_init(number)
+        worker = Worker(number, dict(getattr(info.dataset, "__dict__", {})), True)
 
         def begin_pass() -> Callable[[Callable[[], object]], object]:
-            nonlocal plan, is_new
-            reader, plan, is_new = Reader(info.dataset, plan, worker, is_new), None, False
+            nonlocal plan, worker
+            reader, plan, worker = Reader(info.dataset, plan, worker), None, worker._replace(is_new=False)
             return reader.read
 
         torch_private.around_fetches(info.dataset, begin_pass)
 
 
-def start_of(stream: Stateful, worker: int | None = None) -> str:
-    info: Any = get_worker_info()
-    start = {} if worker is None else {"rng": rng.capture_host(), "seed": info.seed}
-    with contextlib.suppress(Exception):  # a stream may have no state until it is read
-        return tree.as_text(start | {"state": states.take(stream)})
+def start_of(stream: object, worker: Worker | None = None) -> str:
+    start: dict[str, object] = {}
+    if worker is not None:
+        info: Any = get_worker_info()
+        start = {"rng": rng.capture_host(), "seed": info.seed}
+        if not is_stateful(stream):
+            first, numbers = worker.first_attributes, getattr(stream, "__dict__", {}).items()
+            start["counters"] = {
+                name: each
+                for name, each in numbers
+                if type(each) is type(first.get(name)) is int and each != first[name]
+            }
+    if is_stateful(stream):
+        with contextlib.suppress(Exception):  # a stream may have no state until it is read
+            return tree.as_text(start | {"state": states.take(stream)})
     return tree.as_text(start)
 
 
@@ -173,9 +195,7 @@ def _differing(these: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str,
 
     def values(name: str, state: Any) -> object:
         if name == "numpy":
-            return [bytes(each) if hasattr(each, "shape") else each for each in state["state"].values()], state.get(
-                "gauss"
-            )
+            return state.get("gauss"), [bytes(each) if np.ndim(each) else each for each in state["state"].values()]
         return state.tobytes() if name == "torch" else state
 
     return {name: state for name, state in these.items() if values(name, state) != values(name, others[name])}

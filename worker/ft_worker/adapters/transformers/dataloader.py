@@ -185,7 +185,8 @@ class ResumableLoaders:
     def _starting_workers(self, base: Any) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             if isinstance(base, DataLoader) and base.num_workers:
-                undo.enter_context(self._draws.watching(base))
+                if not self._stream:
+                    undo.enter_context(self._draws.watching(base))
                 undo.enter_context(shielding_spawned_workers(base))
             yield
 
