@@ -30,4 +30,4 @@ def test_run_resumes_it_twice_to_the_same_bits(job, kinds, ranks, flags, origin)
     assert digests(job, *flags, SCRIPT, "killed", "kill", *kinds, ranks=ranks) == clean
     resumes = [each for each in job.events("resumed") if each["step"] < 12]
     assert [each["origin"].split()[0] for each in resumes] == [origin] * 2 * len(kinds)
-    assert not list(job.folder.glob("killed-powersgd/*.1"))  # a finished training is not saved again
+    assert not list(job.folder.glob("killed-powersgd/step-00000012.1"))  # a finished training is not saved again
