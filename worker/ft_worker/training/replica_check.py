@@ -30,7 +30,7 @@ from ft_worker.training.non_finite import report_passing
 from ft_worker.training.progress import ReplicaProgress
 
 _KINDS = "weights", "optimizer state"  # of replicas, each with a digest of its own
-_TINY = 1 << 19  # bytes. So many are hashed in about 20 µs, at every snapshot and record whatever the budget
+_TINY = 1 << 20  # bytes, which take tens of microseconds. So many are hashed at each step, whatever the budget
 _SHARE = 0.15  # of the snapshots' budget, for digests between comparisons, and again for a small state's comparisons
 _EXCHANGE = 1e-3  # seconds that the store takes for a comparison
 _UNTIL_TIMED = 8  # snapshots to the next comparison, while no step has been timed

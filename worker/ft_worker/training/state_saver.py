@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ft_worker import distributed
+from ft_worker import distributed, torch_private
 from ft_worker.checkpoint import rollbacks
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.checkpoint.retention import Retention
@@ -81,6 +81,7 @@ class StateSaver:
         self._is_put_off = False  # the first snapshot
         self._is_timed = False
         self._kept_step: int | None = None
+        self._collectives = 0  # begun by the last boundary
         self._labels: Labels = {}
         self._began = self._left_at = 0.0
         self._longest_step = LongestStep()
@@ -298,8 +299,10 @@ class StateSaver:
         With no replicas, there may be no all-reduce that stops a rank from running two snapshots ahead of the others.
         """
         if not self._replicas and self.pool:
-            common = self.pool.common_sequences()
-            self._snapshots.keep(lambda header: header.sequence in common)
+            before, self._collectives = self._collectives, torch_private.collectives_begun()
+            if self._collectives == before:
+                common = self.pool.common_sequences()
+                self._snapshots.keep(lambda header: header.sequence in common)
         elif (step := self._replica_check.equal_at) != self._kept_step:
             self._kept_step = step
             self._snapshots.keep(lambda header: header.step == step and header.sequence > 0)
