@@ -95,7 +95,7 @@ def test_two_nodes_go_back_together_to_their_older_snapshots(nodes):
 
 @pytest.mark.long
 @pytest.mark.parametrize("size", ["40m", "60m"])
-def test_with_no_room_for_older_snapshots_the_newest_still_serves_a_fault_and_the_disk_a_spike(job, size):
+def test_with_no_room_for_older_snapshots_a_fault_still_has_one_and_a_spike_a_saved_state(job, size):
     at = {
         "net": "net.register_buffer('large', torch.zeros(1_500_000))",  # 12 MB a snapshot
         "before_backward": "if (attempt, step) == (0, 10): dist.barrier(); die()\n"
@@ -104,7 +104,7 @@ def test_with_no_room_for_older_snapshots_the_newest_still_serves_a_fault_and_th
     flags = "--ft-snapshot-budget=100", "--ft-on-spike=back=8,skip=2"
     job.train(*flags, at=at, launcher=with_tmpfs_at("/dev/shm", size=size), keep=1).finish()
     after_fault, after_spike = job.events("resumed")
-    assert after_fault["step"] > 5 and 5 <= after_spike["step"] <= 11 and after_spike["path"]
+    assert after_fault["origin"] == "snapshot" and 5 <= after_spike["step"] <= 11
     assert rollbacks(job) == [(19, 11, 2)]
 
 
