@@ -1,6 +1,7 @@
 """Small trainings with Hugging Face's Trainer, in many set-ups. As a script it runs two, with faults in them."""
 
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -147,6 +148,31 @@ class Annealing(Seq2SeqTrainer):
 class Streaming(Trainer):
     def get_train_dataloader(self):
         return DataLoader(self.train_dataset, 2, collate_fn=self.data_collator)
+
+
+class Jittered(Texts):
+    def __init__(self, length):
+        super().__init__(length)
+        self.transforms = [{"rng": random.Random(1)}]
+
+    def __getitem__(self, index):
+        return super().__getitem__((index + self.transforms[0]["rng"].randrange(9)) % 64)
+
+
+class Replaying(Trainer):
+    """It adds the loss on batches of two second loaders, of which Accelerate has prepared one."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.prepared = self.accelerator.prepare(DataLoader(Jittered(7), 2, shuffle=True, collate_fn=Masker()))
+        self.old, self.cycle = iter(self.prepared), itertools.cycle(DataLoader(Texts(6), 2, shuffle=True))
+
+    def compute_loss(self, model, inputs, *arguments, **options):
+        if (old := next(self.old, None)) is None:
+            self.old = iter(self.prepared)
+            old = next(self.old)
+        more = model(**old).loss + model(**next(self.cycle)).loss
+        return super().compute_loss(model, inputs, *arguments, **options) + more
 
 
 class Striker(TrainerCallback):

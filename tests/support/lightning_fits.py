@@ -1,6 +1,7 @@
 """Small Lightning fits, in many set-ups, that run in the test's own process."""
 
 import copy
+import itertools
 import random
 import signal
 
@@ -233,3 +234,41 @@ def outcome(trainer):
         "trained": trainer.lightning_module.trained,
         "random": [random.random(), np.random.rand(), torch.rand(1).item()],
     }
+
+
+class Jittered(Points):
+    def __init__(self, count):
+        super().__init__(count, noise=0)
+        self.transforms = [{"rng": np.random.default_rng(1)}]
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) + self.transforms[0]["rng"].random()
+
+
+class SemiSupervised(Unscheduled):
+    """It takes batches from second loaders, which it makes at three different times."""
+
+    def __init__(self, **options):
+        super().__init__(loader=lambda: DataLoader(Jittered(6), 2, shuffle=True, **options))
+        self.pool, self.unlabelled, self.of_epoch = DataLoader(Jittered(4), 2, shuffle=True, **options), None, None
+        self.cycle = itertools.cycle(shuffled(4, noise=0))
+
+    def endless(self):
+        while True:
+            yield from self.pool
+
+    def on_train_start(self):
+        self.noisy = shuffled(8)
+        self.batches = iter(self.noisy)
+
+    def on_train_epoch_start(self):
+        self.of_epoch = iter(shuffled(10))
+
+    def training_step(self, batch, index):
+        self.unlabelled = self.unlabelled or self.endless()
+        try:
+            more = next(self.batches)
+        except StopIteration:
+            self.batches = iter(self.noisy)
+            more = next(self.batches)
+        return super().training_step([batch, more, *map(next, (self.unlabelled, self.cycle, self.of_epoch))], index)

@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import sys
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
@@ -308,6 +309,142 @@ def replace_sampler(loader: Any, make_replacement: Callable[[Any], Any]) -> Iter
         yield replacement
     finally:
         vars(loader)[name] = original
+
+
+class LoaderListener(Protocol):
+    """Each method gets torch's own as `original`."""
+
+    def on_iter(self, loader: Any, original: Callable[[Any], Any]) -> Any: ...
+    def on_next(self, iterator: Any, original: Callable[[Any], Any]) -> Any: ...
+    def on_index(self, iterator: Any, original: Callable[[Any], Any]) -> Any: ...
+
+
+@contextlib.contextmanager
+def listening_to_loaders(listener: LoaderListener) -> Iterator[None]:
+    """In this scope, the listener begins each DataLoader's passes, and gives their batches and indices."""
+    iterator, pid = torch.utils.data.dataloader._BaseDataLoaderIter, os.getpid()
+
+    def replacement(original: Any, method: Any) -> Any:
+        return functools.wraps(original)(lambda self: method(self, original) if os.getpid() == pid else original(self))
+
+    with contextlib.ExitStack() as undo:
+        methods = {"__iter__": listener.on_iter, "__next__": listener.on_next, "_next_index": listener.on_index}
+        for name, method in methods.items():
+            kind = DataLoader if name == "__iter__" else iterator
+            undo.callback(setattr, kind, name, original := getattr(kind, name))
+            setattr(kind, name, replacement(original, method))
+        yield
+
+
+def is_loader_iterator(value: object) -> bool:
+    """Of torch's own DataLoader, and not of a subclass that brings its own."""
+    module = torch.utils.data.dataloader
+    return type(value) in (module._SingleProcessDataLoaderIter, module._MultiProcessingDataLoaderIter)
+
+
+def loader_parts(loader: Any) -> dict[str, Any]:
+    """Return the script's objects in a DataLoader."""
+    parts = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn", "generator")}
+    return parts | {"sampler": getattr(loader._index_sampler, "original", loader._index_sampler)}
+
+
+def indices_drawn(iterator: Any) -> int:
+    return int(getattr(iterator, "_send_idx", iterator._num_yielded))
+
+
+def pass_over_workers(iterator: Any, count: int) -> None:
+    """Have the next indices go to the worker that would get them after `count` more batches."""
+    for _ in range(count % (iterator._num_workers or 1)):
+        next(iterator._worker_queue_idx_cycle)
+
+
+def indices_of(iterator: Any) -> Iterator[object]:
+    """Return the indices that a DataLoader's iterator has yet to draw."""
+    indices: Iterator[object] = iterator._sampler_iter
+    return indices
+
+
+def put_back_indices(iterator: Any, indices: list[object]) -> None:
+    iterator._sampler_iter = itertools.chain(indices, iterator._sampler_iter)
+
+
+def makes_stock_iterator(loader: Any) -> bool:
+    return type(loader)._get_iterator is DataLoader._get_iterator
+
+
+def is_set_up(loader: Any) -> bool:
+    return "_DataLoader__initialized" in vars(loader)
+
+
+def copy_of_loader(loader: Any) -> Any:
+    """Return a plain loader with the same parts. It keeps no persistent workers alive, and is not `is_set_up`."""
+    twin = object.__new__(DataLoader)
+    vars(twin).update(vars(loader), _iterator=None)
+    vars(twin).pop("_DataLoader__initialized", None)
+    return twin
+
+
+def loader_of(iterator: Any, candidates: Iterable[Any]) -> Any:
+    """Return the loader that has made the iterator, or one like it if that is gone."""
+    sampler = getattr(iterator._index_sampler, "original", iterator._index_sampler)
+    for each in filter(is_set_up, candidates):
+        if each.dataset is iterator._dataset and each._index_sampler is sampler:
+            return each
+    loader = DataLoader(iterator._dataset, batch_size=None)
+    names = "num_workers", "collate_fn", "drop_last", "pin_memory", "timeout", "prefetch_factor", "worker_init_fn"
+    vars(loader).update({name: getattr(iterator, f"_{name}", None) for name in names})
+    vars(loader)["batch_sampler" if iterator._auto_collation else "sampler"] = sampler
+    loader.generator = getattr(getattr(sampler, "sampler", sampler), "generator", None)
+    return loader
+
+
+def begin_anew(iterator: Any, loader: Any) -> Any:
+    """Make an iterator that the script holds into a new one."""
+    if iterator._num_workers:
+        iterator._shutdown_workers()
+    iterator.__init__(loader)
+    return iterator
+
+
+def hand_over(iterator: Any, make_batches: Callable[[], Iterator[object]]) -> None:
+    """End the iterator's workers, and have it give other batches from now on."""
+    if iterator._num_workers:
+        iterator._shutdown_workers()
+    iterator._next_data = make_batches().__next__
+
+
+def is_held_by_script(iterator: Callable[[], object], loader: Any) -> bool:
+    """A loader with persistent workers keeps its iterator, so that outlives a loop that has been left."""
+    is_kept = getattr(loader, "_iterator", None) is iterator()
+    return iterator() is not None and (not is_kept or sys.getrefcount(iterator()) > 2)
+
+
+def load_batch(loader: Any, indices: object) -> object:
+    """Load it in this process."""
+    arguments = loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
+    return torch.utils.data._DatasetKind.create_fetcher(*arguments).fetch(indices)
+
+
+def worker_parts() -> dict[str, Any]:
+    """In a loader's worker, return its copies of the script's objects."""
+    variables = _worker_variables()
+    return {"dataset": variables["dataset"], "collate_fn": variables["collate_fn"], "init": variables["init_fn"]}
+
+
+def around_next_fetch(around: Callable[[Callable[[], object]], object]) -> None:
+    """In a loader's worker, have `around` give the next batch. It gets the means to load that."""
+    if (fetcher := _worker_variables().get("fetcher")) is not None:  # or `worker_init_fn` has raised
+
+        def fetch(indices: object) -> object:
+            del fetcher.fetch
+            return around(lambda: fetcher.fetch(indices))
+
+        fetcher.fetch = fetch
+
+
+def _worker_variables() -> Any:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next(each for each in frames if each.f_code.co_name == "_worker_loop").f_locals
 
 
 def local_shards(tensor: torch.Tensor) -> list[torch.Tensor]:

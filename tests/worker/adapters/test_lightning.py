@@ -31,6 +31,7 @@ from support.lightning_fits import (
     Model,
     Points,
     Remembers,
+    SemiSupervised,
     Stop,
     Stream,
     Thaw,
@@ -141,6 +142,11 @@ SETUPS = {
         Unscheduled(loader=lambda: [shuffled(6), shuffled(random_size())]),
         {"reload_dataloaders_every_n_epochs": 2, "max_epochs": 3, "limit_val_batches": 0},
     ),
+    "second loaders": lambda: (SemiSupervised(), {"limit_val_batches": 0}),
+    "second loaders, and generators in persistent workers": lambda: (
+        SemiSupervised(num_workers=2, persistent_workers=True),
+        {"limit_val_batches": 0, "max_epochs": 3},
+    ),
     "a stream": lambda: (Model(loader=lambda: DataLoader(Stream(), batch_size=2)), {}),
     "a shuffled stream": lambda: (Unscheduled(loader=packed), {"limit_val_batches": 0}),
     "a shuffled stream in persistent workers": lambda: (
@@ -169,6 +175,7 @@ LONG += (
     "pruning of each layer, for good",
     "layers that are compiled later",
 )
+LONG += ("second loaders, and generators in persistent workers",)
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.long] * (each in LONG)) for each in SETUPS])

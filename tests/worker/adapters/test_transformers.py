@@ -137,11 +137,22 @@ CASES = {
         lambda hf: hf.EVALUATES | {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
         steps(5),
     ),
+    "second loaders": (lambda hf: {"kind": hf.Replaying, "data": hf.Jittered(16)}, steps(1, 2, 3, 4, 6, 7)),
+    "random numbers in persistent workers": (
+        lambda hf: WORKERS | {"collator": hf.Masker(3), "data": hf.Jittered(16), "dataloader_persistent_workers": True},
+        steps(6, 8, 9, 14),
+    ),
     "two calls": (lambda hf: {"script": twice, "num_train_epochs": 1}, steps(2, 4)),
 }
 
 
-LONG = ("logs and a plateau scheduler by the epoch", "a subclass", "float32 moments for bfloat16 weights")
+LONG = (
+    "second loaders",
+    "random numbers in persistent workers",
+    "logs and a plateau scheduler by the epoch",
+    "a subclass",
+    "float32 moments for bfloat16 weights",
+)
 LONG += ("groups that a callback adds",)
 LONG += tuple(each for each in CASES if "shuffled stream" in each)
 LONG += ("AdaLoRA", "layers that are pruned and compiled")

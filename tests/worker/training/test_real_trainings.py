@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 
 import pytest
 import torch
@@ -123,21 +122,6 @@ def test_an_optimizer_that_only_a_scheduler_holds_must_be_in_the_state(tmp_path)
     with pytest.raises(ft.CheckpointError, match="lacks the script's Adam"), ft.Run(tmp_path, given) as run:
         for _ in run.steps(2):
             optimizer.step()
-
-
-def test_steps_that_an_iterator_feeds_are_refused_unless_the_script_skips_by_itself(tmp_path):
-    def loop(name, feed):
-        state, batches = make(), iter(DataLoader(X))
-        with ft.Run(tmp_path / name, state) as run:
-            batches = feed(run, batches)
-            for _ in run.steps(3):
-                step(state, next(batches))
-        return run.step
-
-    with pytest.raises(ft.CheckpointError, match=r"run\.batches\(loader\)"):
-        loop("plain", lambda _, batches: batches)
-    assert loop("skips", lambda run, batches: itertools.islice(batches, run.step, None)) == 3
-    assert loop("peeks", lambda _, batches: map(lambda x, _kept=batches: x, [next(batches)] * 3)) == 3
 
 
 @pytest.mark.parametrize(

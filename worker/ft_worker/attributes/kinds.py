@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from ft_worker.attributes.loader_iterators import reads_loader
 from ft_worker.protocol import user_code
 
 T = TypeVar("T")
@@ -68,6 +69,8 @@ def is_stateful(value: Any) -> bool:
 
 def is_handle(value: Any) -> bool:
     if isinstance(value, io.IOBase | Dataset | DataLoader | Sampler | types.ModuleType | torch.Future):
+        return True
+    if reads_loader(value):
         return True
     return not isinstance(value, torch.nn.Module) and any(_is_handle_class(each) for each in type(value).__mro__)
 

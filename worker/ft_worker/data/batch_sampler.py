@@ -18,6 +18,7 @@ import torch
 import xxhash
 
 from ft_worker.data.introspection import Stateful
+from ft_worker.data.worker_states import Request
 from ft_worker.state import tree
 
 
@@ -65,7 +66,7 @@ class SeededBatchSampler:
         if self._resumed_at and self._resumed_at[0] == done:
             return self._resumed_at[1]
         last, after = self._recent.get(done, (None, None))
-        return {"last": _digest(last), "before": self._recent.get(done - 1, (None, None))[1], "after": after}
+        return {"last": digest_of(last), "before": self._recent.get(done - 1, (None, None))[1], "after": after}
 
     def samples(self, done: int) -> list[int]:
         """Return the indices of a recent batch, counted from 1, if they are whole numbers."""
@@ -88,7 +89,7 @@ class SeededBatchSampler:
                 self._count += 1
             if count:
                 self._draw()
-            last = _digest(self._recent[done][0]) if done in self._recent else None
+            last = digest_of(self._recent[done][0]) if done in self._recent else None
             if count == 0 or (self._count == done and cursor.get("last") in (None, last)):
                 self._resumed_at = (done, cursor) if cursor else None
                 self._recent[done] = None, after if cursor else self._state()  # it may not show what it has just loaded
@@ -115,13 +116,14 @@ class SeededBatchSampler:
 
 def indices_of(drawn: object) -> list[int]:
     """Return the dataset's indices in what a loader has drawn from its sampler, if they are whole numbers."""
+    drawn = drawn.indices if isinstance(drawn, Request) else drawn
     indices: Any = drawn.indices if isinstance(drawn, _Seeded) else drawn
     with contextlib.suppress(TypeError):
         return list(map(operator.index, indices if isinstance(indices, Iterable) else [indices]))
     return []
 
 
-def _digest(indices: object) -> int | None:
+def digest_of(indices: object) -> int | None:
     is_plain = type(indices) is int or (type(indices) is list and all(type(each) is int for each in indices[:1]))
     return zlib.crc32(repr(indices).encode()) if is_plain else None
 
@@ -137,8 +139,12 @@ class _Seeded:
 
 
 def _seed_worker(name: str, indices: object) -> object:
+    seed_generators(name)
+    return indices
+
+
+def seed_generators(name: str) -> None:
     seed = xxhash.xxh3_128_intdigest(name.encode())
     random.seed(seed)
     torch.default_generator.manual_seed(seed >> 65)
     np.random.seed([seed >> shift & 0xFFFFFFFF for shift in (32, 0)])
-    return indices

@@ -1,6 +1,7 @@
 """Makes passes over a script's loaders that another attempt can pick up in the middle."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,9 +11,11 @@ import numpy as np
 import torch
 import xxhash
 from numpy.typing import NDArray
+from torch.utils.data import DataLoader
 
 from ft_worker import distributed, torch_private
 from ft_worker.data.batch_sampler import Cursor, SamplerProxy, SeededBatchSampler
+from ft_worker.data.generators import GeneratorStates, OwnGenerators
 from ft_worker.data.introspection import LoaderInfo
 from ft_worker.data.stream import StreamPass, is_stream_cursor
 from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
@@ -43,6 +46,7 @@ class PassState:
     dealt_batches: int = 0  # by each rank, until then
     first_batch: Fingerprint | None = None
     workers: int = 0  # the number of workers that loaded the first batch
+    own: GeneratorStates = field(default_factory=dict)  # of the generators inside the loader's parts
 
 
 class LoaderPass:
@@ -53,6 +57,10 @@ class LoaderPass:
         self._sampler: SeededBatchSampler | None = None
         self._source_state: object = None
         self._stream = None if self.info.stateful_stream is None else StreamPass(self.info)
+
+    @functools.cached_property
+    def own_generators(self) -> OwnGenerators:
+        return OwnGenerators.of(self.info.loader)
 
     def start(self, was_used_before: bool, *, is_seed_drawn: bool = False) -> Iterator[Any]:
         """`was_used_before` says that an earlier attempt used the loader, so its persistent workers would be running.
@@ -72,6 +80,7 @@ class LoaderPass:
                 None if info.stateful_sampler is None else copy.deepcopy(info.stateful_sampler.state_dict()),
                 info.length,
                 distributed.world_size(),
+                own=self.own_generators.state(),
             )
         )
         if info.resumable_sampler is not None:
@@ -99,6 +108,8 @@ class LoaderPass:
             )
         if info.workers and not getattr(info.loader, "in_order", True):
             notice_inexact("the loader has in_order=False")
+        if not isinstance(info.loader, DataLoader | Iterator) and state.own.keys() - self.own_generators.found().keys():
+            next(iter(info.loader), None)  # which makes the generators that are left to the first use
         self._rewind()
         if info.resumable_sampler is not None:
             own_samples = (done - state.dealt_batches) * (info.batch_size or 1)
@@ -169,6 +180,7 @@ class LoaderPass:
     def _rewind(self) -> None:
         rng.restore(self._state.first_rng)
         rng.set_states(self.info.generators, self._state.generators)
+        self.own_generators.rewind(self._state.own)
 
     def _iterate(self, position: Callable[[SeededBatchSampler], None]) -> Iterator[object]:
         info, state = self.info, self._state
@@ -197,9 +209,10 @@ class LoaderPass:
 
     def _seek(self, sampler: SeededBatchSampler, cursor: Cursor, done: int, skip: int) -> None:
         rng_state, generators, stateful = rng.capture_host(), self.info.generators, self.info.stateful_sampler
-        states = rng.states_of(generators)
+        states, own = rng.states_of(generators), self.own_generators.state()
 
         def rewind() -> None:
+            self.own_generators.restore(own)
             rng.restore(rng_state)
             rng.set_states(generators, states)
             if stateful is not None and self._state.sampler_state is not None:
@@ -305,11 +318,12 @@ class LoaderStates:
             raise CheckpointError(f"cannot resume: the dataset's length is {length}, but it was {saved['length']}")
         if "cursor" in saved and not is_under_way and saved["world_size"] == distributed.world_size():
             # Samplers disagree on what their state means between passes, so the end of the last one is played again.
-            rng_state = rng.capture_host()
+            rng_state, own = rng.capture_host(), last.own_generators.state()
             rest = last.resume(saved["bookmark"], saved["cursor"], saved["done"], lambda: None)
             for _ in rest if saved["is_exhausted"] else ():
                 pass
             rng.restore(rng_state)
+            last.own_generators.rewind(own)
         generators = last.info.generators
         for generator, state in zip(generators, saved["generators"], strict=False):
             if not any(generator is each for each in self._restored):  # loaders may share one
@@ -317,6 +331,10 @@ class LoaderStates:
                 self._restored.append(generator)
         self._last[loop] = last, generators, saved.copy()
         return True
+
+    def keep_as_they_are(self, generators: Iterable[object]) -> None:
+        """They have been restored at the position, and the script may seed them anew before it gets to their loops."""
+        self._restored += [each for each in generators if isinstance(each, torch.Generator)]
 
     def resume_pass(
         self, loop: str, current: LoaderPass, state_text: str, cursor: str, done: int, on_progress: Callable[[], None]

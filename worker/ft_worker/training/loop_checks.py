@@ -1,6 +1,5 @@
 """Deals with the iterators and loaders around `Run`'s loops that would not resume exactly by themselves."""
 
-import gc
 import itertools
 import sys
 import traceback
@@ -10,15 +9,15 @@ from types import CodeType, FrameType, GeneratorType
 
 import torch
 import xxhash
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader
 
+from ft_worker.attributes.loader_iterators import held_by
 from ft_worker.errors import CheckpointError
 from ft_worker.protocol import files
 from ft_worker.protocol.client import notice_inexact
-from ft_worker.torch_private import has_live_workers, iterator_progress
-from ft_worker.training import heap_scan, missing_state
+from ft_worker.torch_private import has_live_workers
+from ft_worker.training import heap_scan
 from ft_worker.training.dataset_check import fingerprint_of
-from ft_worker.training.step_counter import StepCounter
 
 # The iterators that count, with what to write instead.
 _COUNTING: dict[type, str] = {
@@ -27,60 +26,29 @@ _COUNTING: dict[type, str] = {
     zip: "For an index, write run.batch or run.enumerate. For data, write run.batches(zip(...)) or run.batches(loader)",
 }
 _STARTING_ANEW: tuple[type, ...] = (type(iter(range(0))), type(iter([])), itertools.count, itertools.cycle)
-# Any other sampler, and a stream, may know its position, or draw each batch afresh.
-_STATELESS_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 
 
 class IteratorCheck:
-    """Refuses two kinds of iterator that would start anew after a resume.
-
-    One counts around a training loop of `Run`'s, as `enumerate` does. The other is a DataLoader's own, from which the
-    script feeds `run.steps` with `next`.
-    """
+    """Refuses an iterator that counts around a training loop of `Run`'s, as `enumerate` does. It would start anew."""
 
     def __init__(self) -> None:
         """Call it as `Run` is entered. A generator that is running then holds the whole training."""
         self._outside = {frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1))}
         self._checked_places: set[tuple[tuple[CodeType, int], ...]] = set()
-        self._loaders_seen_at: int | None = None  # the step
-        self._batches_taken = weakref.WeakKeyDictionary[object, int]()  # by then, from each loader's iterator
 
-    def allow_loader_iterators(self) -> None:
-        self._loaders_seen_at = 0
-
-    def on_training(self, step: int, *, has_loader: bool) -> None:
+    def on_training(self) -> None:
         """Call it from inside the loop's generator. It looks once for each place in the script."""
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]  # this one would make a cycle
         if (place := tuple((each.f_code, each.f_lineno) for each in frames)) in self._checked_places:
             return
         self._checked_places.add(place)
-        found = heap_scan.objects_of(lambda kind: kind in _COUNTING or _is_loader_iterator(kind))
-        for wrapper in (each for each in found if type(each) in _COUNTING):
+        for wrapper in heap_scan.objects_of(_COUNTING.__contains__):
             inner = _iterators_in(wrapper)
             if any(self._leads_to_loop(each, frames) for each in inner) and (
                 type(wrapper) is not zip or any(map(_starts_anew, inner))
             ):
                 problem = f"{type(wrapper).__name__} around a loop of Run's would start anew after a resume"
                 raise CheckpointError(f"{problem}. {_COUNTING[type(wrapper)]}")
-        if not has_loader and self._loaders_seen_at is None:
-            self._loaders_seen_at = step
-            for each in (each for each in found if type(each) not in _COUNTING):
-                indices, count = iterator_progress(each)
-                if count and type(indices.sampler if type(indices) is BatchSampler else indices) in _STATELESS_SAMPLERS:
-                    self._batches_taken[each] = count
-
-    def on_boundary(self, steps: StepCounter) -> None:
-        """A loader's iterator that has moved on by the next step feeds the training, and is not left from a peek."""
-        if not self._batches_taken or steps.total == self._loaders_seen_at:
-            return
-        has_moved = any(iterator_progress(each)[1] > count for each, count in self._batches_taken.items())
-        self._batches_taken.clear()
-        if has_moved:
-            missing_state.refuse(
-                "the script takes its batches from a loader's iterator, which would start anew after a resume. Write "
-                "`for epoch in run.epochs(count): for batch in run.batches(loader):`, and end both with "
-                "`if run.step >= steps: break`"
-            )
 
     def _leads_to_loop(self, iterator: object, frames: list[FrameType]) -> bool:
         """Whether it reads from the running loop of `Run`'s, directly or through other generators such as tqdm's."""
@@ -172,8 +140,7 @@ def _is_loader_iterator(kind: type) -> bool:
 
 def _iterators_in(wrapper: object) -> list[object]:
     """Return the iterators that it holds, also inside a tuple, which is where `zip` and `map` keep theirs."""
-    held = (each for some in gc.get_referents(wrapper) for each in (some if type(some) is tuple else [some]))
-    return [each for each in held if hasattr(type(each), "__next__")]
+    return [each for each in held_by(wrapper) if hasattr(type(each), "__next__")]
 
 
 def _starts_anew(iterator: object) -> bool:

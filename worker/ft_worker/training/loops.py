@@ -16,6 +16,7 @@ from ft_worker.protocol.client import notice
 from ft_worker.state import rng
 from ft_worker.state.rng import RngStateCache
 from ft_worker.training.progress import Progress
+from ft_worker.training.second_loaders import SecondLoaders
 from ft_worker.training.skips import Skips
 from ft_worker.training.step_counter import StepCounter
 
@@ -55,6 +56,7 @@ class Loops:
         self._saved: Progress | None = None  # an earlier attempt's, until its position has been reached
         self._loader_states, self._global_batch, self._rng = LoaderStates(), GlobalBatch(), RngStateCache()
         self._steps, self._monitor, self._listener = listener.steps, listener.monitor, listener
+        self.second_loaders = SecondLoaders(lambda: listener.monitor.heartbeat_writer.excuse_silence())
         self.skips = Skips(lambda: listener.monitor.heartbeat_writer.excuse_silence())
 
     @property
@@ -75,6 +77,7 @@ class Loops:
         """Have the loops fast-forward to where `progress` was made."""
         self.position, self._saved = Position(*progress["position"]), progress
         self._loader_states.load_state(progress["loaders"])
+        self.second_loaders.load_state(progress.get("second_loaders"))
         self._global_batch = GlobalBatch(progress["global_batch"])
         self.skips.load_state(progress.get("skips", self.skips.state()))
         rng.restore(progress["rng"])
@@ -89,13 +92,14 @@ class Loops:
             "bookmark": bookmark,
             "cursor": cursor,
             "loaders": self._loader_states.state(),
+            "second_loaders": self.second_loaders.state(),
             "global_batch": self._global_batch.factors,
             "skips": self.skips.state(),
         }
 
     def close(self) -> None:
         """Let go of the script's loaders, so that their workers end with them."""
-        self._loader_states = LoaderStates()
+        self._loader_states, self.second_loaders = LoaderStates(), SecondLoaders(lambda: None)
 
     def _place_in_pass(self, position: Position) -> tuple[str | None, str]:
         return None, ""
@@ -104,6 +108,7 @@ class Loops:
         if saved := self._saved:
             self._saved = None
             self._listener.on_position_reached()
+            self._loader_states.keep_as_they_are(self.second_loaders.reach_position())
             rng.restore(saved["rng"])  # again, since the code on the way here may have drawn random numbers
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypedDict, cast
 
 from ft_worker.data.loader import SavedLoader
 from ft_worker.state import tree
+from ft_worker.training.second_loaders import SavedLoaders
 from ft_worker.training.skips import SavedSkips
 
 
@@ -33,6 +34,7 @@ class _OptionalProgress(TypedDict, total=False):
     schedulers: tuple[list[str], list[int]]  # from `Run`: their names in the state, and the outermost ones' steps
     freezing: list[list[bytes]]  # from `Run`: the layers that the training has frozen or unfrozen
     spikes: str  # from `Session`: the history by which `--ft-on-spike` judges a step
+    second_loaders: SavedLoaders | None  # from `Loops`
     lightning: dict[str, Any]
     transformers: dict[str, Any]
 

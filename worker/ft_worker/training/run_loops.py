@@ -1,7 +1,9 @@
 """The loops that `Run` hands to a script: they keep a position, fast-forward to a saved one, and find boundaries."""
 
+import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -15,8 +17,10 @@ from ft_worker.state import rng, tree
 from ft_worker.training.loop_checks import PersistentLoaders
 from ft_worker.training.loops import LoopListener, Loops, Position
 from ft_worker.training.progress import Progress
+from ft_worker.training.second_loaders import members_to_skip
 
 T = TypeVar("T")
+_AT_END = "end"  # as the cursor of a loop that has no pass of its own
 
 _MOST_SOURCES = 8  # that are remembered as those of training loops
 
@@ -160,6 +164,9 @@ class RunLoops(Loops):
         was_used = states.restore(loop, loader, is_under_way=start is not None and start.done > 0)
         if start is None:
             return
+        if (others := members_to_skip(loader)) is not None and not (saved and saved["bookmark"] and start.done):
+            yield from self._zipped(loader, others, start)
+            return
         with self._undoing_evaluation():
             self._pass = this = LoaderPass(loader, start.epoch if self._epoch is not None else None, str(here[:3]))
             self._listener.on_pass(this.info.loader, is_resumed=bool(saved and start.done))
@@ -175,6 +182,16 @@ class RunLoops(Loops):
                 yield from self._run(batches, start, this.info.batch_size, this.info.batch_count)
             finally:
                 self._loader_states.end(loop, self.position.done)
+
+    def _zipped(self, batches: Iterable[T], others: list[Iterator[object]], start: Position) -> Iterator[T]:
+        """The loaders in a `zip` are second loaders, so none of their batches need be read again."""
+        with self._undoing_evaluation():
+            self._pass, self._source = None, "zip None"
+            self._listener.on_pass(batches, is_resumed=bool(self._saved and start.done))
+            for each in others:
+                collections.deque(itertools.islice(each, start.done), 0)
+            has_ended = self._saved is not None and self._saved["cursor"] == _AT_END and start.done
+            yield from self._run(iter(() if has_ended else batches), start, None, None)
 
     def steps(self, count: int) -> Iterator[int]:
         if self.is_in_batch:
@@ -198,7 +215,7 @@ class RunLoops(Loops):
 
     def _place_in_pass(self, position: Position) -> tuple[str | None, str]:
         if self._pass is None or not position.done:
-            return None, ""
+            return None, _AT_END if position.done and self._is_loop_finished else ""
         return self._pass.state_text, self._pass.cursor(position.done)
 
     def _record_or_replay_rng(self, kind: str, where: Position) -> None:
@@ -247,6 +264,7 @@ class RunLoops(Loops):
 
     def _run(self, items: Iterator[T], start: Position, batch_size: int | None, length: int | None) -> Iterator[T]:
         self._end_fast_forward()
+        self.second_loaders.begin_batches()
         self._steps.count_steps_outside_batch()
         self.position, self.has_ended_early, self._is_loop_finished, this = start, True, False, object()
         before = None if self._steps.has_waiting_gradients() else self._steps.signature()

@@ -66,12 +66,12 @@ class RunSession(Session[RunLoops]):
         self._step_to_resume: int | None = None
         self._as_loaded = ""  # the state's fingerprint, if the code before the loops must leave it unchanged
         self._has_saved_ahead = False  # by `save`, with a position that the script had yet to reach
-        self._has_trained = self._has_loader = False
+        self._has_trained = False
         self._in_training_mode = [each for each in state.owners if isinstance(each, Module) and each.training]
 
     def step_for_script(self) -> int:
         if not self.loops.has_begun:  # the script may be about to skip that many batches itself
-            self._iterators.allow_loader_iterators()
+            self.loops.second_loaders.may_skip_to = self.steps.total
         return self.steps.total
 
     def save(self, metric: float | None, wait: bool) -> Path | None:
@@ -241,10 +241,9 @@ class RunSession(Session[RunLoops]):
             )
         self._missing.check()
         self._datasets.on_pass(loader, is_resumed=is_resumed)
-        self._has_loader = loader is not None
 
     def on_training(self) -> None:
-        self._iterators.on_training(self.steps.total, has_loader=self._has_loader)
+        self._iterators.on_training()
         self._missing.check()
         self._datasets.on_training()
         if self._peers.rank == 0:
@@ -274,7 +273,6 @@ class RunSession(Session[RunLoops]):
             self.steps.go_back_to(self._step_to_resume)
 
     def on_boundary(self) -> None:
-        self._iterators.on_boundary(self.steps)
         self.persistent_loaders.take_back_generators(only_used=True)
         self._markers.confirm()
         self._check_groups()

@@ -44,6 +44,7 @@ from ft_worker.training.non_finite import NonFiniteCheck
 from ft_worker.training.progress import Progress, upgrade
 from ft_worker.training.replica_check import ReplicaCheck
 from ft_worker.training.schedule import Schedule
+from ft_worker.training.second_loaders import for_added_rank
 from ft_worker.training.spikes import SpikeWatch
 from ft_worker.training.state_saver import StateSaver
 from ft_worker.training.step_counter import StepCounter
@@ -172,6 +173,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         self.signals = StopSignals(functools.partial(exits.ask_to_stop, self._coordinator))
         resources.callback(self.signals.restore)
         resources.enter_context(shielding_forked_workers(self.signals.numbers))
+        resources.enter_context(self.loops.second_loaders.watching())
         resources.callback(checkpoints.release)
         with self._section("resume"):
             self._state.inspect()  # state that cannot be saved fails now, not at the first save
@@ -279,6 +281,7 @@ class Session(abc.ABC, Generic[LoopsT]):
             notice_inexact("a checkpoint of format 1 does not say in which order DDP summed the gradients")
         if self._peers.rank >= saved_ranks:
             progress["rng"] = rng.derive_for_rank(progress["rng"], self._peers.rank)
+            progress["second_loaders"] = for_added_rank(progress.get("second_loaders"))
         self.loops.resume(progress)
 
     # What the loops call

@@ -98,6 +98,7 @@ class LightningLoops(Loops):
             if self.position.loop == _BEFORE_VALIDATION:
                 self._has_counted = True
                 private.end_batch(self._trainer)
+        self.second_loaders.begin_batches()
         self.skips.begin_loop()
         self._skip_if_due()
 

@@ -22,7 +22,9 @@ from torch.utils.data import DataLoader
 from ft_worker import torch_private
 from ft_worker.adapters.transformers.streams import TrainingStream
 from ft_worker.data.batch_sampler import SamplerProxy
+from ft_worker.data.generators import OwnGenerators
 from ft_worker.data.introspection import LoaderInfo
+from ft_worker.data.worker_states import States
 from ft_worker.data.workers import restart_unshielded_workers, shielding_spawned_workers
 from ft_worker.distributed import Peers
 from ft_worker.identity.identity import IdentityCheck
@@ -31,6 +33,7 @@ from ft_worker.state import rng, tree
 from ft_worker.state.implicit_state import generator_state, is_generator, restore_generator
 from ft_worker.state.rng import RngStateCache
 from ft_worker.state.serialize import serialize
+from ft_worker.training.second_loaders import SecondLoaders
 
 _Point = dict[str, Any]  # the random generators, and the attributes of the loader's parts
 
@@ -53,10 +56,13 @@ class _PassState:
     is_exhausted: bool = False
     have_workers_drawn: bool = False
     cursors: list[str] = field(default_factory=list)  # of a stream that has a state, before the last two fetches
+    workers: tuple[int, dict[int, States]] | None = None  # their number, and their states after some counts of batches
 
 
 class ResumableLoaders:
-    def __init__(self, trainer: Any, check: IdentityCheck, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self, trainer: Any, check: IdentityCheck, watcher: SecondLoaders, on_progress: Callable[[], None]
+    ) -> None:
         base = _base_of(trainer.callback_handler.train_dataloader)
         loading = _within([getattr(base, "dataset", None), trainer.data_collator], "dataset", "data_collator")
         sampling = _within([base], "batch_sampler", "sampler")
@@ -67,18 +73,29 @@ class ResumableLoaders:
         self._worker_starts: dict[int, _Point] = {}  # by loader
         self._draws, self._check = _WorkerDraws(), check
         self._has_drawn_from_training = False
+        self._given: States | None = None  # to the workers of a resumed pass, which had begun with `_first_states`
+        self._first_states: States = {}
+        self._watcher, self._base, self._own = watcher, base, OwnGenerators.of(base)
 
     def position(self) -> dict[str, Any] | None:
         if self._state is None:
             return None
         has_drawn = self._state.have_workers_drawn or bool(self._draws)
-        return vars(self._state) | {"have_workers_drawn": has_drawn}
+        return vars(self._state) | {"have_workers_drawn": has_drawn, "workers": self._workers_at(self._state.done)}
+
+    def _workers_at(self, done: int) -> tuple[int, dict[int, States]] | None:
+        """Return the states from which a resume may begin. For a stream there are none."""
+        if (states := self._watcher.workers_of(self._base)) is None:
+            return None
+        skip = _whole_rounds(done, count := self._base.num_workers)
+        first = self._first_states if states.first is self._given else states.first
+        return count, {skip: states.after(skip), 0: first}
 
     def batches_done(self) -> int:
         return self._state.done if self._state else 0
 
     def start(self, loader: Any) -> Iterator[Any]:
-        base = _base_of(loader)
+        self._base = base = _base_of(loader)
         restart_unshielded_workers(base)
         if torch_private.has_live_workers(base):
             had_drawn = self._state is not None and self._state.have_workers_drawn
@@ -95,6 +112,9 @@ class ResumableLoaders:
         """All ranks call it, since a loader may have collectives. The caller then restores the generators."""
         base, state, peers = _base_of(loader), _PassState(**saved), Peers.of_default_group()
         restart_unshielded_workers(base)
+        self._base = base
+        has_other_workers = (state.workers or (0,))[0] not in (0, getattr(base, "num_workers", 0))
+        state.workers = None if has_other_workers else state.workers
         self._stream = stream = _stream_of(loader)
         skip = peers.decide(stream.load(state.cursors, state.done) if stream else self._skippable(loader, state), min)
         batches, digest = self._replay(loader, state, skip)
@@ -102,13 +122,15 @@ class ResumableLoaders:
             state.digest = digest
         first = digest
         # Other data give the same batch twice. Random numbers from a source that cannot be seen do not.
-        for _ in range(2 if skip else 1):
+        for _ in range(0 if has_other_workers else 2 if skip else 1):
             if peers.decide(digest != state.digest, any):
                 first, (batches, digest) = digest, self._replay(loader, state, 0)
         cause = ""
         if getattr(base, "num_workers", 0) and not getattr(base, "in_order", True):
             cause = "the loader has in_order=False"
-        elif state.birth and not (stream and stream.is_loaded) and self._may_have_drawn(state):
+        elif has_other_workers and digest != state.digest:
+            cause = "the loader has another number of workers, which draw other random numbers"
+        elif state.birth and not (state.workers or (stream and stream.is_loaded)) and self._may_have_drawn(state):
             cause = "random numbers that persistent workers draw start anew"
         elif digest != state.digest and (digest != first or self._has_drawn_from_training):
             cause = (
@@ -128,9 +150,9 @@ class ResumableLoaders:
         info = LoaderInfo(_base_of(loader))
         if not info.is_index_based or hasattr(loader, "slice_fn"):  # Accelerate's dispatcher loads for all ranks
             return 0
-        if info.workers and self._may_have_drawn(state):
+        if info.workers and not state.workers and self._may_have_drawn(state):
             return 0
-        return max(state.done - 3, 0) // (info.workers or 1) * (info.workers or 1)
+        return _whole_rounds(state.done, info.workers)
 
     def _may_have_drawn(self, state: _PassState) -> bool:
         """Whether workers may have drawn random numbers. Draws from a dataset's or collator's generator are unseen."""
@@ -148,6 +170,9 @@ class ResumableLoaders:
                 self._go_back(state.birth)
                 start_workers(base)
             self._go_back(state.start)
+            if state.workers:
+                self._given, self._first_states = dict(state.workers[1][skip]), state.workers[1][0]
+                self._watcher.give_workers(base, self._given, skip)
             if skip and not stream:
                 proxy = undo.enter_context(torch_private.replace_sampler(base, SamplerProxy))
                 proxy.next_pass = _after(skip, proxy.original)
@@ -185,17 +210,18 @@ class ResumableLoaders:
     def _starting_workers(self, base: Any) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             if isinstance(base, DataLoader) and base.num_workers:
-                if not self._stream:
+                if LoaderInfo(base).is_stream and not self._stream:  # the others' workers send their states
                     undo.enter_context(self._draws.watching(base))
                 undo.enter_context(shielding_spawned_workers(base))
             yield
 
     def _point(self) -> _Point:
-        return {"rng": self._rng.capture(), "counters": self.attributes.state_dict()}
+        return {"rng": self._rng.capture(), "counters": self.attributes.state_dict(), "own": self._own.state()}
 
     def _go_back(self, point: _Point) -> None:
         rng.restore(point["rng"])
         self.attributes.load_state_dict(point["counters"])
+        self._own.restore(point.get("own", {}))
 
 
 def start_workers(loader: Any) -> None:
@@ -211,6 +237,10 @@ def start_workers(loader: Any) -> None:
 def _stream_of(loader: Any) -> TrainingStream | None:
     info = LoaderInfo(_base_of(loader))
     return None if info.stateful_stream is None else TrainingStream(loader, info)
+
+
+def _whole_rounds(done: int, workers: int) -> int:
+    return max(done - 3, 0) // (workers or 1) * (workers or 1)
 
 
 def _base_of(loader: Any) -> Any:

@@ -30,7 +30,9 @@ class TrainerLoops(Loops):
     def __init__(self, session: LoopListener, trainer: Any, check: IdentityCheck, attributes: AttributeTracker) -> None:
         super().__init__(session)
         self._trainer, self._check, self._attributes = trainer, check, attributes
-        self._loaders = ResumableLoaders(trainer, check, lambda: session.monitor.heartbeat_writer.excuse_silence())
+        self._loaders = ResumableLoaders(
+            trainer, check, self.second_loaders, lambda: session.monitor.heartbeat_writer.excuse_silence()
+        )
         self._own: dict[str, Any] = {}  # the part of the saved progress that is this class's
         self._number = self._trained = 0  # of the epoch, and its batches so far
         self._skipped = 0  # by Trainer itself, in the epoch in which it resumed from one of its checkpoints
@@ -184,6 +186,7 @@ class TrainerLoops(Loops):
 
     def _skipping(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Trainer counts only the batches that it gets, and copes with an epoch that has fewer than its length."""
+        self.second_loaders.begin_batches()
         while True:
             if (step := self._steps.finished) >= self.skips.due_after:
                 index, size = self._skipped + self._loaders.batches_done(), self._batching["accumulation"]
