@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from ft_supervisor.agent import recovery
 from ft_supervisor.agent.shutdown import ExitStatus, Shutdown
 from ft_supervisor.config import slurm
+from ft_supervisor.control import rollback_service
 from ft_supervisor.control.server import ControlServer
 from ft_supervisor.events import schema
 from ft_supervisor.monitor.progress import ProgressMonitor
@@ -99,6 +100,7 @@ class Job:
         )
         self._defect = recovery.end_ranks(attempt, result, node) or attempt.defect or attempt.exclusion or self._defect
         self._progress.end()
+        rollback_service.after_attempt(node, attempt, result.last_step)
 
     def _kill_ranks(self) -> None:
         """End an attempt that the job goes on without."""

@@ -47,6 +47,7 @@ class JobStatus(msgspec.Struct):
     total_steps: int | None = None
     step_time: float | None = None
     seconds_left: float | None = None
+    folder: str | None = None
     checkpoint: Checkpoint | None = None
     failed_save: str | None = None
     resumed: Resume | None = None
@@ -232,6 +233,7 @@ def _status_of_nodes(run: str, nodes: dict[str, NodeStatus]) -> JobStatus:
         total_steps=total,
         step_time=step_time,
         seconds_left=max(total - step, 0) * step_time if total and step_time and step is not None else None,
+        folder=next((each.folder for each in members.values() if each.folder), None),
         checkpoint=max((each.checkpoint for each in nodes.values()), key=lambda latest: latest[0])[1],
         failed_save=max((each.failed_save for each in nodes.values()), key=lambda latest: latest[0])[1],
         resumed=next((each.resumed for each in members.values() if each.resumed), None),

@@ -15,6 +15,7 @@ from ft_supervisor.config import faults
 from ft_supervisor.errors import BadInput
 from ft_supervisor.events import schema
 from ft_supervisor.policy.restarts import Resumability
+from ft_supervisor.policy.updates import GoBack
 from ft_worker.protocol import ipc
 from ft_worker.protocol.messages import Injection
 
@@ -46,6 +47,11 @@ class Restart(Request, tag="restart"):
     is_forced: bool
 
 
+class RollBack(Request, tag="roll_back"):
+    attempt: int
+    go_back: GoBack
+
+
 class Inject(Request, tag="inject"):
     fault: str
     fields: dict[str, str]
@@ -63,7 +69,7 @@ class GetOutcome(Request, tag="outcome"):
     name: str
 
 
-AnyRequest = GetStatus | Save | Stop | Drain | Restart | Inject | GetOutcome
+AnyRequest = GetStatus | Save | Stop | Drain | Restart | RollBack | Inject | GetOutcome
 
 
 class Checkpoint(Struct):
@@ -108,6 +114,7 @@ class NodeStatus(Struct):
     resumed: Resume | None = None  # in this attempt
     resumability: Resumability = Resumability.UNKNOWN
     lacks_state: bool = False  # only known while it is stalled
+    folder: str | None = None  # of the training's checkpoints. Only the node of rank 0 knows it
 
 
 class Outcome(Struct):

@@ -1,6 +1,7 @@
 """Takes `ftctl`'s requests on a socket that only the job's owner can open. No request can crash the launcher."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -8,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from ft_supervisor.control import protocol, restarter
+from ft_supervisor.control import protocol, restarter, rollback_service
 from ft_supervisor.control.drainer import Drainer
 from ft_supervisor.control.injector import FaultInjector, FaultRequested, comes_from_outside
 from ft_supervisor.control.protocol import Answer, NodeStatus
@@ -33,6 +34,7 @@ class ControlServer:
         self._has_probes = "probe" in node.environment.common[env_vars.FEATURES].split()
         node.rdzv.subscribe(protocol.Save, lambda _: self._ask_for_save())
         node.rdzv.subscribe(protocol.Stop, self._name_the_stop)
+        node.rdzv.subscribe(rollback_service.WentBack, functools.partial(rollback_service.log, node))
         # Beside the ranks' socket, in a folder that only the owner can enter.
         path = os.path.join(os.path.dirname(node.environment.common[env_vars.SOCKET]), "control")
         self.listener = Listener(path, node.loop, self._read)
@@ -74,7 +76,9 @@ class ControlServer:
                 self._with_statuses(lambda nodes: reply(self._status(nodes)))
             case protocol.Drain() if request.node in rdzv.job_state.drains:  # `ftctl` waits, also through an outage
                 reply(self._drainer.serve(request))
-            case protocol.Save() | protocol.Drain() | protocol.Restart() | protocol.Inject() if not rdzv.has_lease:
+            case protocol.Save() | protocol.Drain() | protocol.Restart() | protocol.RollBack() | protocol.Inject() if (
+                not rdzv.has_lease
+            ):
                 raise BadInput("this machine's launcher is not in touch with the job's other nodes")
             case protocol.Save() if not self._has_probes:
                 raise BadInput(f"this job cannot be asked to save: {_NO_PROBE}")
@@ -89,6 +93,8 @@ class ControlServer:
                 reply(self._drainer.serve(request))
             case protocol.Restart():
                 self._restart(request, reply, may_look_again=not rdzv.is_single_node)
+            case protocol.RollBack():
+                reply(rollback_service.serve(self._node, request))
             case protocol.Inject():
                 fault = request.read()
                 if not (self._has_probes or comes_from_outside(fault)):

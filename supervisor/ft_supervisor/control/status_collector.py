@@ -109,6 +109,7 @@ class StatusCollector:
             resumed=self._resumed,
             resumability=attempt.resumability() if attempt else restarts.Resumability.UNKNOWN,
             lacks_state=attempt is not None and attempt.awaited is not None and attempt.lacks_state(),
+            folder=attempt.training_folder() if attempt else None,
         )
 
     def _state(self) -> str:

@@ -9,7 +9,7 @@ from ft_supervisor.config import log_root
 from ft_supervisor.events import reader, schema
 from ft_supervisor.terminal import say
 from ft_worker.adapters.framework_checkpoints import FrameworkCheckpoints
-from ft_worker.checkpoint import disk, folder
+from ft_worker.checkpoint import branch, disk, folder
 from ft_worker.errors import CheckpointError
 
 _FIT = re.compile(r"(fit|train)-\d+")
@@ -22,21 +22,31 @@ def find(path: Path) -> list[Path]:
 
     A run's folder, its log folder and its id stand for the folder of each fit, and those that the event log names.
     """
-    if folder.locate(path := _folder_of(path)):
+    if holds_any(path := _folder_of(path)):
         return [path]
     by_real_path = {each.resolve(): each for each in (*_reported(path), *_fits_in(path))}
-    times = {each: _last_saved(entries) for each in by_real_path.values() if (entries := folder.entries(each))}
+    times = {each: _last_saved(each) for each in by_real_path.values() if holds_any(each)}
     return sorted(times, key=lambda each: (times[each], each)) or [path]
 
 
-def newest(path: Path) -> Path:
+def holds_any(path: Path) -> bool:
+    """Abandoned checkpoints count too, and the start of a branch."""
+    return bool(folder.locate(path) or folder.abandoned_in(path) or disk.exists(path / branch.START))
+
+
+def last(path: Path) -> Path:
     """Return the one that was last saved to. If there are others, say which it is."""
-    *others, last = find(path)
-    if not folder.locate(last) and (own := frameworks_own(path)):
-        raise CheckpointError(f"{path} holds no checkpoint to export. {' '.join(own)} Load that one as it is")
+    *others, found = find(path)
     if others:
-        say(f"{path} has checkpoints in {len(others) + 1} folders. Taking {last}, which was saved to last.")
-    return last
+        say(f"{path} has checkpoints in {len(others) + 1} folders. Taking {found}, which was saved to last.")
+    return found
+
+
+def newest(path: Path) -> Path:
+    """As `last`, for an export."""
+    if not folder.locate(found := last(path)) and (own := frameworks_own(path)):
+        raise CheckpointError(f"{path} holds no checkpoint to export. {' '.join(own)} Load that one as it is")
+    return found
 
 
 def frameworks_own(path: Path) -> list[str]:
@@ -73,5 +83,11 @@ def _reported(log_folder: Path) -> list[Path]:
     return [each for each in found if os.path.isdir(each) and not any(map(each.is_relative_to, originals))]
 
 
-def _last_saved(entries: list[folder.Entry]) -> float:
-    return max((each.manifest.created for each in entries if each.manifest), default=0.0)
+def _started(path: Path) -> float:
+    """A branch that has yet to save is newer than its parent."""
+    return os.path.getmtime(path / branch.START) if disk.exists(path / branch.START) else 0.0
+
+
+def _last_saved(path: Path) -> float:
+    entries = [*folder.entries(path), *folder.abandoned_in(path)]
+    return max((each.manifest.created for each in entries if each.manifest), default=_started(path))

@@ -25,6 +25,7 @@ class _Row(msgspec.Struct, kw_only=True):
     created: float | None = None
     metric: float | None = None
     is_permanent: bool | None = None
+    is_abandoned: bool = False
     problem: str | None = None
     path: str
 
@@ -32,6 +33,8 @@ class _Row(msgspec.Struct, kw_only=True):
 def show(path: Path, verify: bool, as_json: bool) -> int:
     folders = checkpoint_folders.find(path)
     rows = [_row(entry.path, verify) for each in reversed(folders) for entry in folder.locate(each)]
+    abandoned = (entry.path for each in reversed(folders) for entry in folder.abandoned_in(each))
+    rows += (msgspec.structs.replace(_row(each, verify), is_abandoned=True) for each in abandoned)
     rows = [each for each in rows if folder.is_checkpoint(Path(each.path))]  # a live job may have just pruned one
     if as_json:
         print(json.dumps(msgspec.to_builtins(rows), indent=1))
@@ -74,6 +77,7 @@ def _table(rows: list[_Row], good_state: str, name_of: Callable[[Path], str]) ->
         if row.bytes is not None and row.created is not None:
             metric = "" if row.metric is None else f"{row.metric:g}"
             facts = [str(row.step), str(row.world_size), filesize.decimal(row.bytes), clock(row.created), metric]
-        state = f"unusable: {row.problem}" if row.problem else good_state + ", kept for good" * bool(row.is_permanent)
+        fate = ", abandoned" if row.is_abandoned else ", kept for good" * bool(row.is_permanent)
+        state = f"unusable: {row.problem}" if row.problem else good_state + fate
         table.add_row(name_of(Path(row.path)), *facts, state, style="red" if row.problem else None)
     return table

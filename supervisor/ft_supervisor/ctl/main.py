@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ft_supervisor.control.actions import Failed
-from ft_supervisor.ctl import checkpoints, doctor, drill, export, live, report, selftest, store
+from ft_supervisor.ctl import checkpoints, doctor, drill, export, live, report, rollback, selftest, store
 from ft_supervisor.errors import BadInput
 from ft_supervisor.terminal import one_line
 from ft_worker.errors import CheckpointError
@@ -74,6 +74,15 @@ def _parser() -> argparse.ArgumentParser:
     ):
         parser.add_argument("run", nargs="?", help=run_help)
         parser.add_argument("--no-wait", action="store_true", help="return once the job has the request")
+
+    parser = add("rollback", rollback.roll_back, "have a running or a stopped job go back to an earlier step")
+    parser.add_argument("run", nargs="?", help=f"{run_help}. For a stopped job, also its folder of checkpoints")
+    parser.add_argument(
+        "--to", dest="to_step", type=int, required=True, metavar="STEP", help="the last step that stands"
+    )
+    parser.add_argument("--skip", type=int, default=0, metavar="N", help="pass over N batches after that step")
+    parser.add_argument("--force", action="store_true", help="with no state up to that step, train from the start")
+    parser.add_argument("--no-wait", action="store_true", help="return once a running job has the request")
 
     kinds = "kinds:\n" + "".join(f"  {kind:20}{meaning}\n" for kind, meaning in FAULT_KINDS.items())
     parser = add("inject", live.inject, "break a rank or a node", kinds)

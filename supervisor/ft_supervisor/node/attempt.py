@@ -27,7 +27,16 @@ from ft_supervisor.ranks.rescue import Rescuers
 from ft_supervisor.ranks.seed import new_seed
 from ft_supervisor.warm.template_client import ForkedStarter
 from ft_worker.protocol import slot
-from ft_worker.protocol.messages import Began, FaultDue, GiveUp, MonitorSettings, RankMessage, Resumed, Rollback
+from ft_worker.protocol.messages import (
+    Began,
+    FaultDue,
+    GiveUp,
+    MonitorSettings,
+    RankMessage,
+    Resumed,
+    Rollback,
+    Training,
+)
 
 # In place of a script that must not start. All nodes then end the job as for a rank's own refusal, and save its state.
 _FAIL_AT_ONCE = [sys.executable, "-IS", "-c", "raise SystemExit(1)"]
@@ -71,6 +80,7 @@ class Attempt:
         self.awaited: set[int] | None = None  # while the job is stalled: the ranks that others wait for, if any
         self.uses_run: bool = assignment.uses_run
         self.saved_step: int | None = previous.saved_step if previous else None
+        self.training: Training | None = previous.training if previous else None  # on the node of rank 0
         self._node, self._injector, self._is_after_setup = node, injector, assignment.is_after_setup
         self._startup = StartupRequests(node.source, node.agreed_values, node.loop)
         self._max_restarts = node.rdzv.job_state.history.most_restarts(node.spec.budget)
@@ -153,6 +163,11 @@ class Attempt:
         earlier = Resumability.EARLIER if self._node.could_resume or self.uses_run else Resumability.UNKNOWN
         return max([earlier, *(rank.resumability() for rank in self.group.all_ranks)])
 
+    def training_folder(self) -> str | None:
+        """Return the folder of the last exact training, unless the script has gone on to one that is not."""
+        folder = self.training["folder"] if self.training and self.assignment.group_rank == 0 else None
+        return folder if self._folder in (None, folder) else None
+
     def lacks_state(self) -> bool:
         """Say whether `Run` has made steps, and this node knows of no checkpoint, snapshot or rescue."""
         has_state = self.saved_step is not None or self.rescuers or self._node.saves.pace.bytes_in_memory
@@ -227,6 +242,10 @@ class Attempt:
                 node.log.emit(
                     schema.BadStep(message["step"], message["culprit"], message["tensor"], message["samples"])
                 )
+            case "training":
+                self.training = message
+                for each in message["rollbacks"]:
+                    node.log.emit(schema.RolledBack(*each))
             case "save_failed":
                 node.log.emit(schema.SaveFailed(message["step"], message["text"]))
             case "losses":

@@ -28,7 +28,7 @@ class MembershipLog:
         if isinstance(update, updates.RestartAttempt) and update.rollback:
             if is_echo:
                 log.emit(schema.RolledBack(*update.rollback, is_echo=True))
-        elif state.restart is update and not was_restarting:  # once, even if it is forced later
+        elif state.restart is update and not (was_restarting or update.go_back):  # once, even if it is forced later
             log.emit(schema.RestartRequested(is_echo=is_echo))
         if state.end or self._rdzv.is_single_node:
             return

@@ -4,7 +4,7 @@ A node of another release must be able to read the log, or it would take a runni
 the tags and the field names in the store are pinned (`tag=`, `rename=`), and a new field needs a default.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -89,12 +89,22 @@ class DrainNode(Struct, frozen=True, tag="Drain"):
     is_unhealthy: bool = False
 
 
+class GoBack(NamedTuple):
+    """What `ftctl rollback` asks for."""
+
+    folder: str
+    to_step: int
+    skip: int
+    is_forced: bool  # even if the training must begin again
+
+
 class RestartAttempt(Struct, frozen=True, tag="Restart"):
     """Ends an attempt with no fault: at the next step boundary, or at once if the job is stalled."""
 
     attempt: int
     is_forced: bool = False  # at once in any case
     rollback: Rollback | None = None  # that the ranks have noted, and now wait with
+    go_back: GoBack | None = None  # one that is to be noted once the ranks are gone
 
 
 class RequestAnalysis(Struct, frozen=True, tag="Call"):

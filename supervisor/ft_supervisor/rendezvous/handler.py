@@ -118,8 +118,10 @@ class RendezvousHandler:
         """Have the job go on without that node from the next step boundary, if it can."""
         self._submit(updates.DrainNode(node, reason, is_unhealthy))
 
-    def request_restart(self, is_forced: bool, rollback: Rollback | None = None) -> None:
-        self._submit(updates.RestartAttempt(self.job_state.attempt, is_forced, rollback))
+    def request_restart(
+        self, is_forced: bool, rollback: Rollback | None = None, go_back: updates.GoBack | None = None
+    ) -> None:
+        self._submit(updates.RestartAttempt(self.job_state.attempt, is_forced, rollback, go_back))
 
     def share_values(self, values: Mapping[str, object]) -> None:
         """Add to every node's `job_state.shared_values`."""

@@ -112,7 +112,7 @@ class SnapshotService:
             request.send_reply(self._claim(message["folder"], (request.attempt, request.rank)))
         elif message["kind"] == "await_compiled":
             _reply_in_background(request.keep_connection(), functools.partial(_wait_for, self._fetching_compiled))
-        elif (cache := self._find(message["folder"])) is None:
+        elif (cache := self.find(message["folder"])) is None:
             if message["kind"] not in ("release_buffers", "prune_snapshots"):
                 raise ValueError("it asks for buffers that this job does not have")
         elif message["kind"] == "open_buffers" and 0 <= message["index"] < message["count"]:
@@ -142,7 +142,7 @@ class SnapshotService:
     def _claim(self, folder: str, claim: tuple[int, int]) -> messages.LockReply:
         try:
             # Opening and closing the file a second time would drop the lock.
-            if (cache := self._find(folder)) is None:
+            if (cache := self.find(folder)) is None:
                 cache = SnapshotCache(Path(folder), FolderLock(Path(folder), self._job))
                 self.caches += (cache,)
                 if self._has_lost_node and self._rdzv.is_leader:
@@ -218,7 +218,7 @@ class SnapshotService:
             while self._fetched:
                 os.close(self._fetched.popitem()[1])
 
-    def _find(self, folder: str) -> SnapshotCache | None:
+    def find(self, folder: str) -> SnapshotCache | None:
         """The path counts first, since the folder may have been removed. Another path may lead to the same one."""
         same = (each for each in self.caches if each.lock.guards(Path(folder)) and each.lock.guards(each.path))
         return next((each for each in self.caches if each.path == Path(folder)), None) or next(same, None)

@@ -29,7 +29,7 @@ def test_a_checkpoint_as_the_folder_is_refused_with_a_way_back_to_it_that_works(
     count(tmp_path / "all")
     shutil.copytree(tmp_path / "all" / "step-00000002", tmp_path / "best")
     for name in ("all/step-00000002", "all/step-2", "best"):
-        with pytest.raises(ft.CheckpointError, match=r"names one checkpoint.*cp -r"):
+        with pytest.raises(ft.CheckpointError, match=r"names one checkpoint.*ftctl rollback.*start_from"):
             count(tmp_path / name)
     shutil.copytree(tmp_path / "all" / "step-00000002", tmp_path / "earlier" / "step-00000002")
     assert (count(tmp_path / "earlier"), count(tmp_path / "step-1")) == (2, 0)

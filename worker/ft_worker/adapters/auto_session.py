@@ -6,6 +6,7 @@ loops of each batch. All ranks must do so together. Where the fit's state cannot
 """
 
 import contextlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -19,7 +20,7 @@ from ft_worker.adapters.fit_data import FitData
 from ft_worker.adapters.fit_records import LoggerRecord, RecordKeeper
 from ft_worker.adapters.fit_start import FitStart
 from ft_worker.adapters.places import Place
-from ft_worker.checkpoint import file_system
+from ft_worker.checkpoint import file_system, script_checkpoints
 from ft_worker.checkpoint.failures import failing_together
 from ft_worker.checkpoint.manager import CheckpointManager
 from ft_worker.distributed import Peers
@@ -126,6 +127,11 @@ class AutoSession(Generic[LoopsT]):
     def check_finite(self) -> None:
         if self._session is not None:
             self._session.check_finite()
+
+    def note_own_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Call it before the framework writes one for the script, so that a rollback can take it out of the way."""
+        if (session := self._session) is not None and distributed.rank() == 0:
+            script_checkpoints.note(session.folder, path, session.steps.total, session.rollbacks)
 
     def _make_session(self) -> Session[LoopsT] | None:
         """Return a session on all ranks, or on none."""

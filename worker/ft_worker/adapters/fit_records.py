@@ -106,6 +106,14 @@ def earlier_fit(place: Place, identity: Identity, start: FitStart) -> tuple[Path
     return (None, False) if record is None else (_folder_of(place, record), record.is_finished)
 
 
+def reopen(fit_folder: Path) -> None:
+    """Note that a fit, which may have finished, has steps to take again. No job may be using it."""
+    path = fit_folder.parent / _RECORDS / f"{fit_folder.name}.json"
+    with disk.suppress_answers(msgspec.DecodeError):  # the folder of a `Run` has no record
+        record = msgspec.structs.replace(msgspec.json.decode(path.read_bytes(), type=FitRecord), is_finished=False)
+        files.write_atomically(path, msgspec.json.encode(record))
+
+
 def _folder_of(place: Place, record: FitRecord) -> Path:
     return place.folder / f"{place.kind}-{record.number}"
 

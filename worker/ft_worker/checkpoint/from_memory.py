@@ -120,7 +120,7 @@ def _gather(
 
 def _is_abandoned(root: Path, header: Header, snapshot: GlobalSnapshot) -> bool:
     with contextlib.suppress(OSError, CheckpointError):  # a checkpoint of it would be known as abandoned too
-        return rollbacks.read(root).abandons(header.step, snapshot.metadata)
+        return bool(rollbacks.read(root).abandons(header.step, snapshot.metadata))
     return False
 
 

@@ -11,7 +11,7 @@ from typing import Literal
 import msgspec
 import torch
 
-from ft_worker.checkpoint import disk, failures, file_system, folder, retention, rollbacks
+from ft_worker.checkpoint import disk, failures, file_system, folder, retention, rollbacks, script_checkpoints
 from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.listing import Listing
 from ft_worker.checkpoint.lock import LOCK_FILE, FolderLock, token_in
@@ -99,12 +99,12 @@ class CheckpointManager:
             self.newest_step = step
             if above is not None and step <= above:
                 return
-            manifest, problem = self._verify(self.root / name)
+            manifest, problem = self.verify(self.root / name)
             if FROZEN_FILE.match(problem):
                 live = live_tensors()
                 with self.failing_together():
                     repair(self.root / name, live, self.peers.rank, self.peers.size)
-                manifest, problem = self._verify(self.root / name)
+                manifest, problem = self.verify(self.root / name)
             if manifest is not None and not (problem := check(self.root / name, manifest)):
                 yield self.root / name, manifest
             else:
@@ -126,6 +126,8 @@ class CheckpointManager:
         folder.clear_scratch(self.root)
         for path, number in self._abandoned.items():
             folder.abandon(path, number)
+        with contextlib.suppress(OSError):  # they are the script's, and the training does not depend on them
+            script_checkpoints.abandon(self.root, self.rollbacks)
         removable = {each.path for each in retention.removable(self.root, self.lineage)} if self._damage else set()
         for each in self._found:
             if each.path in self._damage:
@@ -134,6 +136,17 @@ class CheckpointManager:
                 client.warn(f"skipped {each.path}: {self._damage[each.path]}. {fate}.")
             elif each.manifest and each.step >= self.newest_step and not retention.is_in(self.lineage, each.manifest):
                 client.notice(f"{each.path} is another training's, and is neither resumed nor removed.")
+
+    def report(self, history: History) -> None:
+        """On rank 0, tell the launcher which training this is, and of rollbacks that were made in its absence."""
+        is_ours = history.lineage == self.lineage
+        unlogged = list(history.rollbacks[-history.unlogged :]) if is_ours and history.unlogged else []
+        client.send({"kind": "training", "folder": str(self.root), "lineage": self.lineage, "rollbacks": unlogged})
+        for each in () if client.is_supervised() else unlogged:
+            client.print_line(f"{each}.")
+        if unlogged:
+            with contextlib.suppress(OSError):  # the next attempt logs them again
+                rollbacks.write(self.root, self.lineage, self.rollbacks)
 
     def add_rollback(self, rollback: Rollback) -> None:
         """Return once it is on disk. Raise OSError if it cannot be written."""
@@ -240,7 +253,7 @@ class CheckpointManager:
             client.notice(f"{error}. That checkpoint is not the newest, and is left as it is.")
             return found
 
-    def _verify(self, checkpoint: Path) -> tuple[Manifest | None, str]:
+    def verify(self, checkpoint: Path) -> tuple[Manifest | None, str]:
         """Each rank reads a share of the files. Damage counts once a rank far from its finder has seen it too."""
         rank, size = self.peers.rank, self.peers.size
         with self.failing_together():

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ft_worker.checkpoint import archives, folder, rollbacks
+from ft_worker.checkpoint import archives, folder, rollbacks, script_checkpoints
 from ft_worker.checkpoint.folder import Entry
 from ft_worker.checkpoint.manifest import Manifest, rank_file
 from ft_worker.checkpoint.rollbacks import Rollback
@@ -92,12 +92,15 @@ def abandoned(lineage: str, known: Sequence[Rollback], entries: Sequence[Entry])
     return {path: number for path, each in own if (number := rollbacks.abandoned_by(known, each.step, each.rollbacks))}
 
 
-def add_rollback(root: Path, lineage: str, known: Sequence[Rollback], rollback: Rollback) -> None:
+def add_rollback(
+    root: Path, lineage: str, known: Sequence[Rollback], rollback: Rollback, *, is_logged: bool = True
+) -> None:
     """Write it to the folder's file, and rename the checkpoints that it abandons. The caller holds the lock."""
-    rollbacks.write(root, lineage, known := [*known, rollback])
+    rollbacks.write(root, lineage, known := [*known, rollback], 0 if is_logged else rollbacks.read(root).unlogged + 1)
     with contextlib.suppress(OSError):  # the next resume renames them
         for path, number in abandoned(lineage, known, folder.scan(root)).items():
             folder.abandon(path, number)
+        script_checkpoints.abandon(root, known)
 
 
 def removable(root: Path, lineage: str) -> list[Entry]:

@@ -31,14 +31,16 @@ class History(NamedTuple):
     lineage: str = ""
     written: float = 0.0
     rollbacks: Sequence[Rollback] = ()
+    unlogged: int = 0  # the last so many were made while the job was stopped, and are in no event log yet
 
     def of(self, lineage: str, entries: Iterable[Entry] = ()) -> list[Rollback]:
         """Return a training's rollbacks. Its checkpoints know them too, so one can be copied without the file."""
         seen = [each.manifest.rollbacks for each in entries if each.manifest and each.manifest.lineage == lineage]
         return max([list(self.rollbacks) if lineage == self.lineage else [], *seen], key=len)
 
-    def abandons(self, step: int, snapshot: "Metadata") -> bool:
-        return bool(abandoned_by(self.of(snapshot["lineage"]), step, from_text(snapshot["rollbacks"])))
+    def abandons(self, step: int, snapshot: "Metadata") -> int:
+        """Return as `abandoned_by` does."""
+        return abandoned_by(self.of(snapshot["lineage"]), step, from_text(snapshot["rollbacks"]))
 
 
 def abandoned_by(rollbacks: Sequence[Rollback], step: int, seen: Sequence[Rollback]) -> int:
@@ -79,7 +81,7 @@ def read(root: Path) -> History:
     try:
         content = json.loads(disk.retry(root / FILE, (root / FILE).read_bytes))
         listed = [Rollback(**each) for each in content["rollbacks"]]
-        return msgspec.convert([content["lineage"], content["written"], listed], History)
+        return msgspec.convert([content["lineage"], content["written"], listed, content["unlogged"]], History)
     except (FileNotFoundError, NotADirectoryError):
         return History()
     except (PermissionError, ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
@@ -88,9 +90,10 @@ def read(root: Path) -> History:
         ) from error
 
 
-def write(root: Path, lineage: str, rollbacks: Sequence[Rollback]) -> None:
+def write(root: Path, lineage: str, rollbacks: Sequence[Rollback], unlogged: int = 0) -> None:
     """Only the holder of the folder's lock may call it."""
-    content = {"lineage": lineage, "written": time.time(), "rollbacks": [each._asdict() for each in rollbacks]}
+    listed = [each._asdict() for each in rollbacks]
+    content = {"lineage": lineage, "written": time.time(), "rollbacks": listed, "unlogged": unlogged}
 
     def replace() -> None:
         with open(scratch := root / f".{FILE}.new", "w") as file:

@@ -151,7 +151,9 @@ def _try_to_write(
                 with contextlib.suppress(OSError, CheckpointError):  # it is committed, and the next save prunes again
                     confirm_lock()
                     # If the training has gone back meanwhile, this one must not push out the one that it needs.
-                    if not rollbacks.read(root).abandons(step, snapshot.metadata):
+                    if number := rollbacks.read(root).abandons(step, snapshot.metadata):
+                        path = folder.abandon(path, number)
+                    else:
                         listing.prune(root, lineage, retention, step)
                 return path.name, "", False
         with contextlib.suppress(OSError, CheckpointError):  # the first problem is the one to report

@@ -160,6 +160,13 @@ class BadStep(TypedDict):  # a replay has made the state non-finite again
     samples: list[int]
 
 
+class Training(TypedDict):  # from rank 0, once it has its state
+    kind: Literal["training"]
+    folder: str
+    lineage: str
+    rollbacks: list[Rollback]  # that were made while the job was stopped
+
+
 class Saving(TypedDict):  # from each rank, as its part of a checkpoint begins, makes progress and ends
     kind: Literal["saving"]
     state: Literal["writing", "saved", "ended"]
@@ -478,7 +485,7 @@ BufferMessage = OpenBuffers | ReleaseBuffers | RegisterRanks | ListSnapshots | F
 FolderMessage = LockFolder | GetSnapshotSettings | AwaitCompiled | BufferMessage
 ProcessMessage = Attach | OpenConnection | Raised | RankStarted | ChildExited | StopSignal | StopJob | GiveUp | FaultDue
 SetupMessage = SetupForked | SetupRepeated
-TrainingMessage = Losses | RolledBack | BadStep | Skipped
+TrainingMessage = Losses | RolledBack | Training | BadStep | Skipped
 # All that the launcher receives.
 RankMessage = ProcessMessage | Report | SaveMessage | StartupMessage | SetupMessage | FolderMessage | TrainingMessage
 FolderReply = LockReply | SnapshotSettings | ListSnapshotsReply | FetchSnapshotReply

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, TypedDict
 
 import torch
@@ -54,27 +54,40 @@ def own_file(source: Source, rank: int) -> RankFile:
 
 
 def restore(
-    source: Source, rank: int, size: int, state: State, check: Check | None = None, own: RankFile | None = None
+    source: Source,
+    rank: int,
+    size: int,
+    state: State,
+    check: Check | None = None,
+    own: RankFile | None = None,
+    only: Collection[str] | None = None,
 ) -> dict[str, Any]:
     """Return this rank's progress. `own` is its file, if that has been read already.
 
     `check` may raise CheckpointError, before anything is loaded. After any later error the state may be half loaded.
+    With `only`, the other parts stay as they are, and the source need not have them.
     """
     own = own or own_file(source, rank)
     progress = progress_in(own)
     if check is not None:
         check(progress)
     outlines = tree.items_in(json.loads(own["state"]))
-    state.check(outlines)
+    if only is None:
+        state.check(outlines)
+    elif missing := sorted({*only} - (outlines.keys() & state.parts.keys())):
+        raise CheckpointError(
+            f"it holds the state {sorted(outlines.keys() - {ATTRIBUTES})}, and {missing} is asked for"
+        )
     outlines |= dict.fromkeys(state.left_out)
     outlines.setdefault(ATTRIBUTES, None)
-    specs = {name: tree.specs_in(outlines[name]) for name in state.parts if name in outlines}
+    names = [name for name in state.parts if name in outlines and (only is None or state.is_among(name, only))]
+    specs = {name: tree.specs_in(outlines[name]) for name in names}
     if source.world_size != size:
         own = own | {"pieces": []}
     if source.world_size not in (1, size):
         owners = {spec["key"]: state.parts[name].owner for name, some in specs.items() for spec in some}
         for key in (each for each in source.read_rank_file(1)["tensors"] if not each.startswith(f"{ATTRIBUTES}.")):
-            if key not in owners or isinstance(owners[key], torch.optim.Optimizer):
+            if isinstance(owners[key], torch.optim.Optimizer) if key in owners else only is None:
                 raise CheckpointError(
                     f"its {key!r} is one rank's part of a whole, so it needs the {source.world_size} ranks that saved "
                     f"it, and this job has {size}"

@@ -131,6 +131,10 @@ class State:
         )
         return optimizer if any(each is optimizer for each in given) else next(around, optimizer)
 
+    def is_among(self, name: str, given: Collection[str]) -> bool:
+        """An implied part goes with the one in which it was found."""
+        return name in given or (name in self.implied and any(name.startswith(f"{each}/") for each in given))
+
     def values(self) -> dict[str, object]:
         """Return what shows whether the state has changed. With FSDP1 all ranks must call it together."""
         return {name: part.live_state() for name, part in self.parts.items()}
@@ -240,14 +244,14 @@ class State:
         return {id(each): each for each in held}
 
     def _missing_master_weights(self, saved: Mapping[str, StateDict]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Formats 1 and 2 lack master weights. Pair each with the weight that it is still a copy of."""
+        """Formats 1 and 2 lack master weights, and a branch may not take them. Pair each with the weight it copies."""
         pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
         for name, part in self.parts.items():
             if (
                 isinstance(part, OptimizerStateful)
                 and (extra := part.extra_parameters())
-                and name in saved
-                and part.key not in saved[name]
+                and (name in saved or name not in self.implied)
+                and part.key not in saved.get(name, ())
             ):
                 modules = (each for each in self.owners if isinstance(each, torch.nn.Module))
                 weights = [each for module in modules for each in module.parameters() if id(each) not in self.stepped]
@@ -255,7 +259,10 @@ class State:
                     matches = (at for at, each in enumerate(weights) if _is_copy(copy, each))
                     if (place := next(matches, None)) is not None:
                         pairs.append((copy, weights.pop(place)))
-                notice_inexact(f"the checkpoint lacks {len(extra)} tensors that {name!r} steps on and no module holds")
+                if name in saved:
+                    notice_inexact(
+                        f"the checkpoint lacks {len(extra)} tensors that {name!r} steps on and no module holds"
+                    )
         return pairs
 
 

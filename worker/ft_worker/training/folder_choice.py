@@ -72,11 +72,10 @@ def check(name: str, path: Path | None = None) -> None:
     if not has_checkpoints(path) and (
         checkpoint_folder.is_checkpoint(path) or (_STEP.fullmatch(path.name) and has_checkpoints(path.parent))
     ):
-        source = shlex.quote(str(path)) if path.exists() else f"{shlex.quote(str(path.parent))}/step-NNNNNNNN"
         raise CheckpointError(
             f"{path} names one checkpoint, and not a folder of them. To resume from the newest, give the folder "
-            f"{path.parent}. To go back to this one, run `mkdir earlier && cp -r {source} earlier/`, "
-            'and give the folder "earlier"'
+            f"{path.parent}. To go back to this one, run `ftctl rollback --to STEP {shlex.quote(str(path.parent))}` "
+            "first. To begin a branch from it, give Run a new folder, and the checkpoint as start_from"
         )
 
 

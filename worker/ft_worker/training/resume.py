@@ -59,11 +59,11 @@ def resume(
     is_wanted: IsWanted | None = None,
     fit: str = "",
     prepare: restore.Check | None = None,
+    load_start: Callable[[ResumeResult], str | None] = lambda _: None,
 ) -> ResumeResult:
     """A state that is not wanted is passed over for an older one, and its checkpoint is left as it is.
 
-    `fit` names the framework's call that trains, if it is one. `check` and then `prepare` get the progress before
-    anything is loaded, and only `prepare` may run collectives.
+    `fit` names the framework's call that trains, if it is one. `load_start` is `BranchStart.load`.
     """
 
     def is_usable(snapshot: RankSnapshot) -> bool:
@@ -93,14 +93,9 @@ def resume(
         result.source, origin = memory.snapshot, candidate.origin
         result.unsaved = next((sequence for sequence, step in memory.unsaved if step >= checkpoints.newest_step), 0)
     if result.source:
-        with checkpoints.failing_together(prefix := f"cannot resume from {result.path or 'the state in memory'}: "):
-            progress = restore.progress_in(own := restore.own_file(result.source, peers.rank))
-            if check:
-                check(progress)
-        if prepare:
-            prepare(progress)
-        with checkpoints.failing_together(prefix):
-            result.progress = restore.restore(result.source, peers.rank, peers.size, state, own=own)
+        prefix = f"cannot resume from {result.path or 'the state in memory'}: "
+        result.progress = load(checkpoints, result.source, state, check, prepare, prefix)
+    origin = load_start(result) or origin
     # Any later snapshot belongs to steps that will now be done again.
     sequence = candidate.header.sequence if candidate else 0
     for buffer in pool.of(node.index).all if pool else ():
@@ -108,12 +103,34 @@ def resume(
             buffer.clear()
     node.prune(sequence)
     checkpoints.clean_up()
+    if peers.rank == 0:
+        checkpoints.report(history)
     if peers.rank == 0 and result.progress:
         path = str(result.path or "")
         client.report({"kind": "resumed", "step": result.progress["step"], "origin": origin, "path": path})
     elif peers.rank == 0:
         client.report({"kind": "began", "folder": str(checkpoints.root), "exact_fit": fit})
     return result
+
+
+def load(
+    checkpoints: CheckpointManager,
+    source: restore.Source,
+    state: State,
+    check: restore.Check | None,
+    prepare: restore.Check | None,
+    prefix: str,
+) -> dict[str, Any]:
+    """`check` and then `prepare` get the progress before anything is loaded. Only `prepare` may run collectives."""
+    peers = checkpoints.peers
+    with checkpoints.failing_together(prefix):
+        progress = restore.progress_in(own := restore.own_file(source, peers.rank))
+        if check:
+            check(progress)
+    if prepare:
+        prepare(progress)
+    with checkpoints.failing_together(prefix):
+        return restore.restore(source, peers.rank, peers.size, state, own=own)
 
 
 def _is_wanted_on_disk(peers: Peers, reader: CheckpointReader, is_wanted: IsWanted) -> bool:

@@ -12,6 +12,7 @@ from ft_worker.monitor.sections import own_timeout
 from ft_worker.protocol.durations import parse_duration
 from ft_worker.startup import setup_end
 from ft_worker.state.state import State
+from ft_worker.training.branch_start import BranchStart
 from ft_worker.training.run_session import RunSession
 from ft_worker.training.schedule import Schedule
 
@@ -34,6 +35,9 @@ class Run:
         keep_best: How many more stay for the `metric` that `save` was given.
         best: Whether the best metric is the lowest or the highest.
         keep_every: Every so many steps, a checkpoint is saved that stays for good.
+        start_from: A checkpoint, or another run's folder for its newest. While `folder` has no state of its own, the
+            training begins from that one, with its step, data position and generators.
+        start_parts: The names in `state` that are taken from `start_from`, if not all. The step is then 0.
 
     Attributes:
         monitor: The run's `RankMonitorClient`. Timeouts that are calculated on it are saved with the checkpoints.
@@ -49,10 +53,13 @@ class Run:
         keep_best: int = 0,
         best: Literal["min", "max"] = "min",
         keep_every: int | None = None,
+        start_from: str | os.PathLike[str] | None = None,
+        start_parts: Iterable[str] | None = None,
     ) -> None:
         self._schedule = Schedule(save_every, keep, keep_best, best, keep_every)
         self._folder, self._state = Path(folder).absolute(), State(state)
         self._name, self._given = os.fspath(folder), state
+        self._start = BranchStart(start_from, start_parts, self._state)
         self.monitor = RankMonitorClient()
         self._session: RunSession | None = None
         self._is_entered = False
@@ -111,7 +118,9 @@ class Run:
         setup_end.reach()
         state = copy.copy(self._state)  # it notes its devices, which may be others at the next entry
         state.new_schedulers = set()
-        self._session = RunSession(state, self._given, self._folder, self._name, self._schedule, self.monitor)
+        self._session = RunSession(
+            state, self._given, self._folder, self._name, self._schedule, self.monitor, self._start
+        )
         self._session.__enter__()
         self._is_entered = True
         return self

@@ -26,6 +26,7 @@ from ft_worker.state.freezing import Freezing
 from ft_worker.state.serialize import fingerprint
 from ft_worker.state.state import State
 from ft_worker.training import carried_variables, folder_choice, resume
+from ft_worker.training.branch_start import BranchStart
 from ft_worker.training.dataset_check import DatasetCheck, fingerprint_of
 from ft_worker.training.heap_scan import HeapScanner
 from ft_worker.training.loop_checks import IteratorCheck, PersistentLoaders
@@ -51,13 +52,14 @@ class RunSession(Session[RunLoops]):
         folder_name: str,
         schedule: Schedule,
         monitor: RankMonitorClient,
+        start: BranchStart,
     ) -> None:
         """`given` is the script's own dict of `state`, and `folder_name` is the folder as the script has spelled it."""
         state.add_attributes(part := RunAttributes(state))
         super().__init__(state, folder, schedule, monitor)
         self.attributes = part.owner
         self.loops = RunLoops(self)
-        self._given, self._folder_name = given, folder_name
+        self._given, self._folder_name, self._start = given, folder_name, start
         self._scanner, self._iterators = HeapScanner(state), IteratorCheck()
         # The state's fingerprint, and the progress, as the latest training loop of an epoch ended.
         self._at_loop_end: tuple[str, dict[str, object]] | None = None
@@ -116,7 +118,8 @@ class RunSession(Session[RunLoops]):
 
     def _open_folder(self) -> CheckpointManager:
         peers = Peers.of_default_group()
-        return CheckpointManager(peers, folder_choice.agree_on(peers, self._folder_name, self.folder))
+        self._start.check_folder(root := folder_choice.agree_on(peers, self._folder_name, self.folder))
+        return CheckpointManager(peers, root)
 
     def _describe_training(self) -> tuple[list[DistributedDataParallel], IdentityCheck]:
         found = self._scanner.scan()
@@ -149,6 +152,9 @@ class RunSession(Session[RunLoops]):
                 + how_to_resume_anyway()
             )
         return resumed
+
+    def _load_start(self, found: resume.ResumeResult) -> str | None:
+        return self._start.load(self._checkpoints, self._state, self._before_loading, self._restore_buckets, found)
 
     def _resume_from(self, progress: Progress, saved_ranks: int) -> None:
         self._saved_missing_state, self._was_finished_by = progress["unnamed"], progress["finished_by"]

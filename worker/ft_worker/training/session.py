@@ -236,7 +236,11 @@ class Session(abc.ABC, Generic[LoopsT]):
             is_wanted,
             self._fit_name,
             self._restore_buckets,
+            self._load_start,
         )
+
+    def _load_start(self, found: resume.ResumeResult) -> str | None:
+        return None
 
     def _before_loading(self, progress: dict[str, Any]) -> None:
         # After a `break` at the bottom of its loop, the next trial of a sweep would take a step, and so pass for more.

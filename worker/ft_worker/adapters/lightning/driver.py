@@ -20,6 +20,7 @@ from ft_worker.adapters.lightning.fallback import LightningFallback
 from ft_worker.adapters.lightning.loops import LightningLoops, conditions_of_load
 from ft_worker.adapters.lightning.state import LightningState
 from ft_worker.data.workers import shielding_forked_workers
+from ft_worker.errors import CheckpointError
 from ft_worker.identity.schedules import Schedules
 from ft_worker.monitor.sections import in_checkpoint_section
 from ft_worker.training.coordinator import stop_signals
@@ -143,6 +144,11 @@ class LightningDriver(Driver[LightningLoops]):
         with self._session:
             if (loops := self._session.loops) is not None and loops.is_resuming:
                 loops.begin_fast_forward()
+            elif lost := getattr(self._trainer, "ft_abandoned_start", None):
+                raise CheckpointError(
+                    f"the fit must begin again, and a rollback has abandoned its ckpt_path {lost}, which it had "
+                    "written itself. Give it another, or none"
+                )
             else:
                 loggers.drop_rows(None, self._trainer.loggers)
             if loops is not None and self._trainer.is_global_zero:
@@ -200,8 +206,9 @@ class LightningDriver(Driver[LightningLoops]):
     def before_own_load(self, original: Callable[[], None]) -> None:
         self._session.before_own_load(original)
 
-    def save(self, original: Callable[[], None]) -> None:
+    def save(self, original: Any) -> None:
         self._session.check_finite()
+        self._session.note_own_checkpoint(original.args[0] if original.args else original.keywords["filepath"])
         original()
 
     def wrap_loaders(self, loaders: list[Any]) -> list[Any]:

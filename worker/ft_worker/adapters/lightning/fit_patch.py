@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from ft_worker.adapters.fit_data import FitOutline
 from ft_worker.adapters.fit_start import FitStart
 from ft_worker.adapters.lightning import loggers, private, subprocess_ranks
 from ft_worker.adapters.lightning.callback import LightningCallback, start_of_fit
+from ft_worker.checkpoint import disk, rollbacks, script_checkpoints
 from ft_worker.startup import setup_end
 
 
@@ -37,6 +39,9 @@ def adapt(package: ModuleType) -> None:
         callback = own or LightningCallback()
         resume = _choose(trainer, callback.own_place() or place, start, given["model"], data)
         given["ckpt_path"] = resume.path or given.get("ckpt_path")
+        trainer.ft_abandoned_start = None
+        if _is_abandoned(given["ckpt_path"], callback.own_place() or place):  # our own state takes its place
+            trainer.ft_abandoned_start, given["ckpt_path"] = given["ckpt_path"], None
         if own is None:
             callback.is_added_by_launcher, trainer.callbacks = True, [callback, *trainer.callbacks]
         callback.prepare_fit(place, start, resume)
@@ -51,6 +56,14 @@ def adapt(package: ModuleType) -> None:
     if not releases.problem(package, private.RELEASES):
         subprocess_ranks.adapt(package)
         loggers.adapt(package)
+
+
+def _is_abandoned(ckpt_path: Any, place: places.Place) -> bool:
+    """A script may name a file that the fit writes again and again, such as last.ckpt."""
+    if not isinstance(ckpt_path, str | Path) or disk.exists(path := Path(ckpt_path)):
+        return False
+    has_gone_back = any(disk.exists(each / rollbacks.FILE) for each in disk.glob(place.folder, f"{place.kind}-*"))
+    return has_gone_back and path.name in script_checkpoints.moved_from(path.parent)
 
 
 def _choose(trainer: Any, place: places.Place, start: FitStart, module: Any, data: Any) -> framework_session.Resume:

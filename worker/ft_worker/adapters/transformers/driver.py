@@ -152,6 +152,7 @@ class TrainerDriver(Driver[TrainerLoops]):
 
     def save(self, original: Call) -> None:
         self._session.check_finite()
+        self._session.note_own_checkpoint(self._own_checkpoints.next_path)
         original()
 
     def finalize(self, original: Call) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ft_worker import distributed
-from ft_worker.checkpoint import disk
+from ft_worker.checkpoint import disk, script_checkpoints
 from ft_worker.distributed import Peers
 from ft_worker.protocol import files
 from ft_worker.protocol.client import notice
@@ -21,6 +21,10 @@ class OwnCheckpoints:
         self._markers = folder / f"saves-{files.digest(os.fsencode(os.path.abspath(trainer.args.output_dir)))}"
         if not disk.exists(self._markers) and len(older := disk.glob(folder, "train-*-saves")) == 1:  # an old release's
             self._markers = older[0]
+
+    @property
+    def next_path(self) -> Path:
+        return Path(self._trainer.args.output_dir, f"checkpoint-{self._trainer.state.global_step}")
 
     def write(self, original: Callable[[], Any]) -> None:
         marker = self._markers / f"checkpoint-{self._trainer.state.global_step}.{distributed.rank()}"
@@ -52,6 +56,8 @@ class OwnCheckpoints:
         found = [each for each in disk.glob(output, "checkpoint-*") if re.fullmatch(r"checkpoint-\d+", each.name)]
         found.sort(key=lambda each: int(each.name.partition("-")[2]))
         intact = [each for each in found if self._is_intact(each)]
+        if given is True and not found and script_checkpoints.moved_from(output):
+            return True, None  # a rollback has abandoned them all
         if given is True:
             named = found[-1] if found else None
         else:
@@ -59,7 +65,7 @@ class OwnCheckpoints:
         if named is None or self._is_intact(named):
             return False, None
         instead = f"Trainer loads {intact[-1]} instead" if intact else "Trainer does not load it"
-        notice(f"an earlier attempt has deleted {named} or left it unfinished, so {instead}.")
+        notice(f"an earlier attempt has abandoned or deleted {named} or left it unfinished, so {instead}.")
         return True, str(intact[-1]) if intact else None
 
     def _is_intact(self, checkpoint: Path) -> bool:
