@@ -129,6 +129,15 @@ def test_a_stream_that_draws_random_numbers_goes_on_from_its_state(tmp_path, cap
     assert "the stream" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("loader", long_unless("alone", among=["alone", "two workers", "persistent workers"]))
+def test_a_generator_that_a_streams_state_leaves_out_goes_on_too(tmp_path, capsys, loader):
+    def make_loader():
+        return LOADERS[loader](Counting(noise=np.random.default_rng(1).random))
+
+    assert_resumes_exactly(tmp_path, make_loader, (2, 2, 0, 3, 1))
+    assert "the stream" not in capsys.readouterr().err
+
+
 @pytest.mark.long
 def test_persistent_workers_go_on_with_a_stream_that_has_no_state(tmp_path, capsys):
     class Plain(IterableDataset):

@@ -8,12 +8,14 @@ A stream with no `state_dict` is followed too if its workers are persistent, sin
 A resume believes no state. It tries the readers' anchors, and then the start of the pass, until their digests match.
 """
 
+import functools
 import json
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ft_worker import torch_private
+from ft_worker.data.generators import OwnGenerators
 from ft_worker.data.introspection import LoaderInfo
 from ft_worker.data.stream_reader import Note, Place, Plan, Reader, ReadInWorker, start_of
 from ft_worker.data.workers import shielding_spawned_workers
@@ -38,6 +40,10 @@ class StreamPass:
     @property
     def count(self) -> int:
         return sum(each.count for each in self._places)
+
+    @functools.cached_property
+    def _own(self) -> OwnGenerators:
+        return OwnGenerators({"dataset": self._stream, "collate_fn": getattr(self._info.loader, "collate_fn", None)})
 
     def start(self) -> Iterator[object]:
         return self._batches(self._open(None))
@@ -140,7 +146,7 @@ class StreamPass:
     def _from_starts(self, saved: list[Place]) -> list[list[Place]]:
         """Streams disagree on what their state means between passes, so a new stream's is tried too."""
         if self._fresh is None:
-            self._fresh = "" if self._info.workers else start_of(self._stream)
+            self._fresh = "" if self._info.workers else start_of(self._stream, self._own)
         starts = [each.without_anchor() for each in saved]
         return [starts, [replace(each, start=self._fresh) for each in starts]]
 
@@ -167,10 +173,10 @@ class StreamPass:
             each.first_digest *= each.count > 0
         torch_private.drop_iterator(loader, keeps=_Unnoted if plans is None else None)
         if not info.workers:
-            reader, batches = Reader(self._stream, plans[0] if plans else None), iter(loader)
+            reader, batches = Reader(self._stream, self._own, plans[0] if plans else None), iter(loader)
             return _calling(lambda: reader.read(batches.__next__))
         own = loader.worker_init_fn
-        loader.worker_init_fn = ReadInWorker(own, plans)
+        loader.worker_init_fn = ReadInWorker(own, loader.collate_fn, plans)
         try:
             with shielding_spawned_workers(loader):
                 noted = iter(loader)

@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 
 from ft_worker import torch_private
 from ft_worker.data.digest import digest_of
+from ft_worker.data.generators import GeneratorStates, OwnGenerators
 from ft_worker.data.hugging_face import states
 from ft_worker.data.introspection import Stateful, is_stateful
 from ft_worker.state import rng, tree
@@ -70,17 +71,18 @@ class Worker(NamedTuple):
 
 
 class Reader:
-    def __init__(self, stream: object, plan: Plan | None, worker: Worker | None = None) -> None:
-        """Make it just before `iter(stream)`."""
+    def __init__(self, stream: object, own: OwnGenerators, plan: Plan | None, worker: Worker | None = None) -> None:
+        """Make it just before `iter(stream)`. `own` has the generators that the stream and its collator keep."""
         states.install()
         self._stream, self._worker, self._problem = stream, worker, ""
         self._coming: dict[str, Any] = {}  # an anchor that is too recent to be used yet
-        self._due, self._cost = 0.0, 1.0
+        self._due, self._cost, self._own = 0.0, 1.0, own
+        self._own_at_anchor: GeneratorStates = {}
         if plan is None:
             is_new = worker is not None and worker.is_new
             # A persistent worker tells of its start before any worker's first batch, after which the job may end.
             self._goal, self._fetches_left = Place(), int(worker is not None and not is_new)
-            self._place, self._told = Place(start="" if is_new else start_of(stream, worker)), vars(Place())
+            self._place, self._told = Place(start="" if is_new else start_of(stream, own, worker)), vars(Place())
             self._first_rng = rng.capture_host()
             return
         (self._goal, self._fetches_left), self._place = plan, plan.place.at_anchor()
@@ -91,7 +93,8 @@ class Reader:
         if "state" in (newest := anchor or start) and is_stateful(stream):
             states.load(stream, newest["state"])
         _set_generators(start.get("rng", {}))
-        self._first_rng = rng.capture_host()
+        own.restore(start.get("own", {}))
+        self._first_rng, self._own_at_anchor = rng.capture_host(), anchor.get("own", {})
         if "rng" in anchor:  # they are set after `iter(stream)`, which may draw too
             self._goal = replace(self._goal, draws={self._place.count: tree.as_text(anchor["rng"])})
 
@@ -103,6 +106,9 @@ class Reader:
             self._fetches_left -= 1
             if self._place.count < self._goal.count:
                 _set_generators(_dict_in(self._goal.draws.get(self._place.count, "")))
+                if self._own_at_anchor:
+                    self._own.restore(self._own_at_anchor)
+                    self._own_at_anchor = {}
                 with contextlib.suppress(StopIteration):
                     self._fetch(fetch)
         now, told = dict(vars(self._place)), self._told
@@ -134,7 +140,7 @@ class Reader:
         began, place = perf_counter(), self._place
         drawn = {} if self._worker is None else {"rng": _differing(rng.capture_host(), self._first_rng)}
         try:
-            text = tree.as_text({"state": states.take(stream), **drawn})
+            text = tree.as_text({"state": states.take(stream), "own": self._own.state(), **drawn})
         except Exception as error:  # the script may never call it, so it must not end the training
             self._problem = f"{type(error).__name__}: {error}"
             return
@@ -149,6 +155,7 @@ class ReadInWorker:
     """A loader's `worker_init_fn`. It has the worker send `(batch, note)` in the place of each batch."""
 
     own_init: Callable[[int], None] | None
+    collate: object
     plans: list[Plan] | None
 
     def __call__(self, number: int) -> None:
@@ -159,20 +166,21 @@ class ReadInWorker:
         if self.own_init is not None:
             self.own_init(number)
         worker = Worker(number, dict(getattr(info.dataset, "__dict__", {})), True)
+        own = OwnGenerators({"dataset": info.dataset, "collate_fn": self.collate})
 
         def begin_pass() -> Callable[[Callable[[], object]], object]:
             nonlocal plan, worker
-            reader, plan, worker = Reader(info.dataset, plan, worker), None, worker._replace(is_new=False)
+            reader, plan, worker = Reader(info.dataset, own, plan, worker), None, worker._replace(is_new=False)
             return reader.read
 
         torch_private.around_fetches(info.dataset, begin_pass)
 
 
-def start_of(stream: object, worker: Worker | None = None) -> str:
-    start: dict[str, object] = {}
+def start_of(stream: object, own: OwnGenerators, worker: Worker | None = None) -> str:
+    start: dict[str, object] = {"own": own.state()}
     if worker is not None:
         info: Any = get_worker_info()
-        start = {"rng": rng.capture_host(), "seed": info.seed}
+        start |= {"rng": rng.capture_host(), "seed": info.seed}
         if not is_stateful(stream):
             first, numbers = worker.first_attributes, getattr(stream, "__dict__", {}).items()
             start["counters"] = {
