@@ -182,7 +182,7 @@ def cases(names, quick):
     return [pytest.param(each, marks=[pytest.mark.long] * (each not in quick)) for each in names]
 
 
-@pytest.mark.parametrize("name", cases(OWN, ["made on first use", "in persistent workers"]))
+@pytest.mark.parametrize("name", cases(OWN, ["in persistent workers"]))
 @pytest.mark.parametrize("is_wrapped", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_loaders_own_generators_resume_exact(tmp_path, capsys, name, is_wrapped):
     def script(enter, step):
@@ -308,7 +308,7 @@ SECOND = {
     "a cycle": lambda: itertools.cycle(shuffled(transform=Jitter())),
     "a cycle and workers": lambda: itertools.cycle(shuffled(**WORKERS)),
 }
-QUICK = ["a generator function", "an iterator", "a cycle"]
+QUICK = ["a generator function", "a cycle"]
 
 
 @pytest.mark.parametrize("name", cases(SECOND, QUICK))
