@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from support.environments import launcher_with
-from support.harness import LAUNCHER
+from support.ftctl import ftctl
+from support.harness import JOBS, LAUNCHER
 from support.nodes import ENDLESS
 from support.wandb_server import WandbServer
 
@@ -324,6 +325,19 @@ def test_where_a_run_cannot_be_rewound_a_second_one_has_the_repaired_steps(job, 
     assert (run.values("x"), run.values("seen")) == (TOY_STEPS, [0] * 16 + [1] * 8)
     assert (second.values("_step"), second.values("seen")) == (list(range(80, 170, 10)), [1] * 9)
     assert (run.exit_code, second.exit_code) == (0, 0) and f"go to the wandb run {second.id}." in job.stderr
+
+
+@pytest.mark.long
+def test_a_rollback_by_hand_of_a_stopped_job_is_in_its_charts_and_its_report(job, server):
+    at = TOY | {"after_step": "rank or wandb.log({'x': step, 'seen': len(run._session.rollbacks)}, step=step)"}
+    job.train("--ft-run-id", "job", at=at | {"before_leaving": "die(signal.SIGTERM)"}, ranks=1).finish(75)
+    ftctl("rollback", job.checkpoints, "--to=17", "--skip=2")
+    job.execute(*LAUNCHER, "--log-dir", "logs", "--ft-run-id", "job", JOBS / "toy.py", json.dumps({"at": at})).finish()
+    assert_whole(server.only_run, TOY_STEPS[:-2])
+    assert server.only_run.values("seen") == [0] * 17 + [1] * 5
+    report = json.loads(ftctl("report", job.folder / "logs", "--json").stdout)
+    assert [(each["to_step"], len(each["losses"])) for each in report["rollbacks"]] == [(17, 7)]
+    assert [each["step"] for each in report["losses"]] == TOY_STEPS[:-2]
 
 
 @pytest.mark.long

@@ -23,6 +23,8 @@ MAX_CHART_ROWS = 32
 _MAX_SPANS, _MAX_SKIPS = 1024, 1000
 _MAX_STEP_TIMES = 4096  # distinct ones, after which they are rounded
 
+_WentBack = tuple[schema.RolledBack, list[Point]]  # with the losses that it has abandoned
+
 
 class Bar(NamedTuple):
     start: float
@@ -127,7 +129,7 @@ class _Builder:
         self._requests = Spool[model.RequestEntry]()
         self._retunings: list[model.RetuningEntry] = []
         self._rollbacks, self._curve = Spool[model.RollbackEntry](), Curve()
-        self._abandoned: dict[Attempt, list[Point]] = {}  # by the pending attempts' rollbacks
+        self._went_back: dict[Attempt, list[_WentBack]] = {}  # for the pending attempts
         self._skips: dict[tuple[int, int, int], model.SkipEntry] = {}  # by step, epoch and batch
         self._nodes, self._read_nodes = set[str](), set[str]()
         self._step_times = Counter[float]()
@@ -216,30 +218,28 @@ class _Builder:
 
     def _follow_training(self, attempt: Attempt) -> None:
         """Add the attempt's losses and skips, and take off those that its rollbacks abandon."""
-        if event := attempt.rollback_before:
-            earlier = next((each for _, each in self._pending[-1:] if not each.rollback), None)
-            if earlier:
-                earlier.rollback, self._abandoned[earlier] = event, self._go_back(event)
+        for each in map(self._go_back, attempt.rollbacks_before):
+            if self._pending:
+                self._went_back[self._pending[-1][1]].append(each)
             else:
-                before = Attempt(attempt.number, attempt.started)
-                self._add_rollback(event, before, Cost(event.time), self._launches - 1, self._go_back(event))
+                self._add_rollbacks([each], Attempt(attempt.number, attempt.started), Cost(0.0), self._launches - 1)
         self._curve.extend(attempt.losses.points)
         self._skips |= {(each.step, each.epoch, each.batch): each for each in model.skip_entries(attempt)}
         for key in list(self._skips)[:-_MAX_SKIPS] if attempt.skips else ():
             del self._skips[key]
         attempt.losses, attempt.skips = Curve(), []  # frees their memory
-        if attempt.rollback:
-            self._abandoned[attempt] = self._go_back(attempt.rollback)
+        self._went_back[attempt] = list(map(self._go_back, attempt.rollbacks))
 
-    def _go_back(self, event: schema.RolledBack) -> list[Point]:
+    def _go_back(self, event: schema.RolledBack) -> _WentBack:
         self._skips = {key: each for key, each in self._skips.items() if each.step <= event.to_step}
-        return self._curve.cut_after(event.to_step)
+        return event, self._curve.cut_after(event.to_step)
 
-    def _add_rollback(
-        self, event: schema.RolledBack, attempt: Attempt, cost: Cost, launch: int, abandoned: list[Point]
-    ) -> None:
-        self._rollbacks.append(entry := model.rollback_entry(event, attempt, cost, launch, abandoned))
-        self._totals.add_rollback(entry)
+    def _add_rollbacks(self, went_back: list[_WentBack], attempt: Attempt, cost: Cost, launch: int) -> None:
+        """Of several in a row, the first has the cost."""
+        for index, (event, abandoned) in enumerate(went_back):
+            entry = model.rollback_entry(event, attempt, Cost(0.0) if index else cost, launch, abandoned)
+            self._rollbacks.append(entry)
+            self._totals.add_rollback(entry)
 
     def _restart_began(self, attempt: Attempt) -> float | None:
         """Return when the fault of the attempt before was named, or else when its last step ended."""
@@ -256,9 +256,7 @@ class _Builder:
                 fault = model.fault_entry(attempt, self._timeline, launch, following, self._totals.has_steps)
                 self._faults.append(fault)
                 self._totals.add_fault(fault)
-            if attempt.rollback is not None:
-                cost, abandoned = self._timeline.costs[attempt], self._abandoned.pop(attempt)
-                self._add_rollback(attempt.rollback, attempt, cost, launch, abandoned)
+            self._add_rollbacks(self._went_back.pop(attempt), attempt, self._timeline.costs[attempt], launch)
             self._requests.extend(filter(None, [model.request_entry(attempt, self._timeline, launch)]))
             if following and next_launch == launch:
                 self._changes.extend(filter(None, [model.change_entry(attempt, following, self._timeline, launch)]))

@@ -88,8 +88,8 @@ class Attempt:
     size: int = 0  # the number of ranks. 0 if no log tells
     fault: schema.Fault | None = None
     restart_requested_at: float | None = None
-    rollback: schema.RolledBack | None = None  # that has ended it, or was made after its launch had ended
-    rollback_before: schema.RolledBack | None = None  # that was made while no job ran, and that it has resumed after
+    rollbacks: list[schema.RolledBack] = field(default_factory=list)  # that have ended it
+    rollbacks_before: list[schema.RolledBack] = field(default_factory=list)  # made while no job ran
     losses: Curve = field(default_factory=Curve)
     skips: list[schema.Skipped] = field(default_factory=list)
     resumed: schema.Began | schema.Resumed | None = None
@@ -123,11 +123,11 @@ class Attempt:
                 self.fault = event
             # Of a script's several Runs, the one that the fault interrupted has `after_fault`.
             case schema.Resumed() | schema.Began() if not self.resumed or event.after_fault is not None:
-                if self.rollback and not self.resumed and not self.by_node:
-                    self.rollback_before, self.rollback = self.rollback, None
+                if not self.resumed and not self.by_node:
+                    self.rollbacks_before, self.rollbacks = self.rollbacks, []
                 self.resumed = event
-            case schema.RolledBack():
-                self.rollback = min(self.rollback or event, event, key=lambda each: each.to_step)
+            case schema.RolledBack() if not self.rollbacks or self.rollbacks[0].node == event.node:  # all nodes log it
+                self.rollbacks.append(event)
             case schema.Losses():
                 self.losses.extend(points_in(event))
             case schema.Skipped() if len(self.skips) < _MAX_SKIP_EVENTS or event.rank == 0:

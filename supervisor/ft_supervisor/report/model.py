@@ -274,7 +274,7 @@ def change_entry(before: Attempt, attempt: Attempt, timeline: Timeline, launch: 
 
 
 def request_entry(attempt: Attempt, timeline: Timeline, launch: int) -> RequestEntry | None:
-    if attempt.restart_requested_at is None or attempt.rollback:
+    if attempt.restart_requested_at is None or attempt.rollbacks:
         return None
     cost = timeline.costs[attempt]
     seconds = None if attempt.fault else cost.restart + cost.redone

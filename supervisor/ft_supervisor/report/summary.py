@@ -81,8 +81,8 @@ def _add_costs(totals: Totals, timeline: Timeline, attempts: Iterable[Attempt]) 
     for attempt in attempts:
         if attempt.fault is not None:
             totals.add_fault(fault_entry(attempt, timeline, launch=0, following=None, log_has_steps=True))
-        if attempt.rollback is not None:
-            totals.add_rollback(rollback_entry(attempt.rollback, attempt, timeline.costs[attempt], launch=0))
+        for event in attempt.rollbacks[:1]:
+            totals.add_rollback(rollback_entry(event, attempt, timeline.costs[attempt], launch=0))
 
 
 def handler(folder: str, shows_echoes: bool = True) -> Callable[[Event], None]:

@@ -278,17 +278,17 @@ def test_a_rollback_has_its_cost_its_abandoned_losses_and_its_skip_and_is_no_fau
     assert re.search(r'<path d="M[^"]+" class="abandoned">.*<path d="M[^"]+" class="not-finite">', html)
 
 
-def test_a_rollback_of_a_stopped_job_abandons_the_steps_of_the_launch_before():
+def test_rollbacks_of_a_stopped_job_abandon_the_steps_of_the_launch_before():
     report = report_from(
         [
             *(*BEFORE_SPIKE, event(13, "job_ended", exit_code=75, summary="stopped.")),
             *(event(100, "job_started"), started(101, 0), event(102, "rolled_back", **SPIKE | {"cause": "manual"})),
-            *(event(102, "resumed", step=6), steps(104, 7, 1), losses(104, 7, [1])),
+            event(102, "rolled_back", **SPIKE | {"cause": "manual", "from_step": 6, "to_step": 5}),
+            *(event(102, "resumed", step=5), steps(104, 6, 1), losses(104, 6, [1])),
         ]
     )
-    (rollback,) = report.rollbacks
-    assert (rollback.launch, rollback.redone, len(rollback.losses), report.skips) == (0, 4, 4, [])
-    assert [each.mean for each in report.losses] == [8, 7, 6, 5, 4, 3, 1]
+    assert [(each.launch, each.redone, len(each.losses)) for each in report.rollbacks] == [(0, 5, 4), (0, 0, 1)]
+    assert [each.mean for each in report.losses] == [8, 7, 6, 5, 4, 1] and not report.skips
 
 
 @pytest.mark.parametrize("means", [[None], [0.0], [-3.0, -3.0], [1e308, -1e308, 1e-300], [float("nan"), 3e38, -3e38]])
