@@ -177,6 +177,18 @@ def after_delivered(record: Record) -> int:
     return next(delivered, record.repair.end if record.repair else 0)
 
 
+def first_not_finite(record: Record, since: int) -> int | None:
+    """Return the first step from `since` on that has NaN or an infinity for a key which had been finite before."""
+    steps, has_been_finite = dict[str, int](), set[str]()
+    for part in _newest_first(Path(record.rows)):
+        for item in part.request.item:
+            if item.value_json not in ("NaN", "Infinity", "-Infinity"):
+                has_been_finite.add(item.key)
+            elif item.key not in has_been_finite:
+                steps[item.key] = part.step
+    return min((step for key, step in steps.items() if key in has_been_finite and step >= since), default=None)
+
+
 def end(run_id: str) -> None:
     if journal := _journals.pop(run_id, None):
         journal.close()

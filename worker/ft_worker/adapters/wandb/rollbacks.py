@@ -9,10 +9,13 @@ import os
 import struct
 from pathlib import Path
 
+from ft_worker.adapters.wandb import journal
 from ft_worker.adapters.wandb.records import Record
 from ft_worker.protocol import files
+from ft_worker.protocol.messages import Rollback
 
 _ENTRY = struct.Struct("<qq?")  # the training's step, the row's step, and whether the script has named that
+_LATE = 2  # steps, by which a NaN that the script has logged may be found later
 
 
 class RowIndex:
@@ -43,14 +46,14 @@ class RowIndex:
         return []
 
 
-def made_in(checkpoints: str) -> list[tuple[str, int]]:
-    """Return a name for each rollback in this folder, and the step that it goes back to."""
+def made_in(checkpoints: str) -> list[tuple[str, Rollback]]:
+    """Return each rollback in this folder, after a name for it."""
     if not checkpoints:
         return []
     from ft_worker.checkpoint import rollbacks  # a plain script's environment may lack its imports
 
     history = rollbacks.read(Path(checkpoints))
-    return [(f"{history.lineage}/{number}", each.to_step) for number, each in enumerate(history.rollbacks)]
+    return [(f"{history.lineage}/{number}", each) for number, each in enumerate(history.rollbacks)]
 
 
 def latest_in(checkpoints: str) -> str:
@@ -59,7 +62,14 @@ def latest_in(checkpoints: str) -> str:
 
 def first_abandoned(record: Record) -> tuple[int, bool] | None:
     """As `RowIndex.first_after`, for the rollbacks since the attempt of this record began."""
-    steps = list[int]()
-    for name, step in made_in(record.checkpoints):
-        steps = [] if name == record.rollback else [*steps, step]
-    return RowIndex(record.rows).first_after(min(steps)) if steps and record.rows else None
+    new = list[Rollback]()
+    for name, each in made_in(record.checkpoints):
+        new = [] if name == record.rollback else [*new, each]
+    if not (new and record.rows):
+        return None
+    index, step = RowIndex(record.rows), min(each.to_step for each in new)
+    found = [index.first_after(step)]
+    if any(each.cause == "non_finite" for each in new) and (earlier := index.first_after(step - _LATE)):
+        row = journal.first_not_finite(record, earlier[0])
+        found.append(None if row is None else (row, earlier[1]))
+    return min(filter(None, found), default=None)
