@@ -280,7 +280,9 @@ def test_the_steps_that_are_redone_after_a_divergence_replace_the_diverged_ones(
         "after_step": "rank or wandb.log({'x': step + 0 * net[0].weight.sum().item(), 'never': 1e999}, step=step)",
     }
     if case != "has not got the rows":
-        at["after_step"] += "\nif (attempt, step) == (0, 12): wandb.finish(exit_code=1)"
+        at["entered"] = (
+            "import ft_worker.active_session as a; a.divergence_listeners.append(lambda: wandb.finish(exit_code=1))"
+        )
     job.train(at=at, ranks=1).finish()
     run = min(server.runs.values(), key=lambda each: len(each.id))
     if case == "cannot rewind":

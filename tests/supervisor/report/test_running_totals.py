@@ -37,7 +37,7 @@ def launch(attempts, seed, stretches=4, counted_by="run", furthest_back=3):
             yield event("steps", count + paused, step=step, count=count, counted_by=counted_by, ago=0, **times)
         if chance.random() < 0.1:
             yield event("restart_requested", 5 * chance.random())
-        if chance.random() < 0.1:
+        if attempt % 7 == 3:
             yield event("rolled_back", 0, cause="spike", from_step=step, to_step=max(step - 1, 0))
         if chance.random() < 0.9:
             yield event("fault", 2 * chance.random(), cause="exit", diagnosis="exit", rank=chance.randrange(2))
