@@ -68,7 +68,8 @@ class Packed(IterableDataset):
             yield {"id": torch.tensor(row)}
 
     def set_epoch(self, epoch):
-        for each in self.sources:
+        # Persistent workers share the epoch, and would race with this as they loop in the batches that they prefetch.
+        for each in () if self.loops else self.sources:
             each.set_epoch(epoch)
 
     def state_dict(self):
