@@ -61,7 +61,7 @@ def test_a_stop_that_comes_with_a_rollback_saves_nothing_that_is_abandoned(job, 
 
 @pytest.mark.long
 def test_a_kill_after_the_rollback_is_noted_does_not_undo_it(job, clean_outcome):
-    dies = "import ft_worker.active_session as each; each.divergence_listeners.append(die)"
+    dies = "from ft_worker.training import exits; exits.after_rollback = lambda *_: die()"
     job.train(at={"after_step": asking(7, then=dies)}).finish()
     assert job.outcome == clean_outcome() and job.events("resumed")[0]["step"] == 5
 

@@ -66,7 +66,9 @@ def after_step(step, writer):
     writer.flush()
     step == 8 and active_session.session.ask_to_save()
     go_back_at(step, 12, int(sys.argv[1]), 3)
-active_session.divergence_listeners.append(lambda: wandb.finish(exit_code=1))  # so that the server has all rows
+from ft_worker.training import exits
+# So that the server has all rows:
+exits.after_rollback = lambda *each, go=exits.after_rollback: (wandb.finish(exit_code=1), go(*each))
 class Net(torch.nn.Linear):
     def forward(self, x):
         return {{"loss": 0 * super().forward(x).sum() + x.sum()}}

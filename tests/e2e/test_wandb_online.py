@@ -281,7 +281,8 @@ def test_the_steps_that_are_redone_after_a_divergence_replace_the_diverged_ones(
     }
     if case != "has not got the rows":
         at["entered"] = (
-            "import ft_worker.active_session as a; a.divergence_listeners.append(lambda: wandb.finish(exit_code=1))"
+            "from ft_worker.training import exits\n"
+            "exits.after_rollback = lambda *each, go=exits.after_rollback: (wandb.finish(exit_code=1), go(*each))"
         )
     job.train(at=at, ranks=1).finish()
     run = min(server.runs.values(), key=lambda each: len(each.id))

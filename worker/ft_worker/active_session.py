@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from pathlib import Path
 
 
@@ -23,4 +22,3 @@ class Session(Protocol):
 
 
 session: Session | None = None
-divergence_listeners: "list[Callable[[], None]]" = []  # called before a restart that goes back to a finite state

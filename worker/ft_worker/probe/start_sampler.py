@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import defaultdict
 from time import monotonic
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Literal, NamedTuple
 
 from ft_worker import active_session
@@ -54,7 +54,7 @@ class StartSampler:
         self.step_end: tuple[Frame, ...] = ()
         self.ended_at: float | None = None
         self.has_session = False
-        self._main, self._roles = threading.get_ident(), dict[CodeType, _Role]()
+        self._main, self._roles = threading.get_ident(), dict[tuple[str, str], _Role]()
         self._began = self._sampled_at = monotonic()
         self._resumed_step: int | None = None
         self._last: Sample | None = None
@@ -105,9 +105,10 @@ class StartSampler:
         """Return the user's lines, the calls below the innermost of them, and all calls."""
         lines, inner, calls = list[Frame](), set[Call](), set[Call]()
         while frame is not None:
-            if (code := frame.f_code) not in self._roles:
-                self._roles[code] = _role_of(code.co_filename, code.co_name)
-            if (role := self._roles[code]) == "user":
+            code = frame.f_code  # one that dynamo has made may not be hashable
+            if (key := (code.co_filename, code.co_name)) not in self._roles:
+                self._roles[key] = _role_of(*key)
+            if (role := self._roles[key]) == "user":
                 lines.append((code.co_filename, frame.f_lineno or 0, code.co_name))
             elif role:
                 calls.add(role)

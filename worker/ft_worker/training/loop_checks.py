@@ -5,7 +5,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterable
-from types import CodeType, FrameType, GeneratorType
+from types import FrameType, GeneratorType
 
 import torch
 import xxhash
@@ -33,13 +33,13 @@ class IteratorCheck:
 
     def __init__(self) -> None:
         """Call it as `Run` is entered. A generator that is running then holds the whole training."""
-        self._outside = {frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1))}
-        self._checked_places: set[tuple[tuple[CodeType, int], ...]] = set()
+        self._outside = {id(frame.f_code) for frame, _ in traceback.walk_stack(sys._getframe(1))}
+        self._checked_places: set[tuple[tuple[str, int], ...]] = set()
 
     def on_training(self) -> None:
         """Call it from inside the loop's generator. It looks once for each place in the script."""
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]  # this one would make a cycle
-        if (place := tuple((each.f_code, each.f_lineno) for each in frames)) in self._checked_places:
+        if (place := tuple((each.f_code.co_filename, each.f_lineno) for each in frames)) in self._checked_places:
             return
         self._checked_places.add(place)
         for wrapper in heap_scan.objects_of(_COUNTING.__contains__):
@@ -53,7 +53,7 @@ class IteratorCheck:
     def _leads_to_loop(self, iterator: object, frames: list[FrameType]) -> bool:
         """Whether it reads from the running loop of `Run`'s, directly or through other generators such as tqdm's."""
         if type(iterator) is GeneratorType:
-            return iterator.gi_frame in frames and iterator.gi_code not in self._outside
+            return iterator.gi_frame in frames and id(iterator.gi_code) not in self._outside
         is_builtin = type(iterator) in (*_COUNTING, map, filter)
         return is_builtin and any(self._leads_to_loop(each, frames) for each in _iterators_in(iterator))
 

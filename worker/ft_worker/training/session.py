@@ -132,8 +132,6 @@ class Session(abc.ABC, Generic[LoopsT]):
         with self._section("checkpoint"):
             self._checkpoints.add_rollback(rollback)
             self._saver.before_restart()
-            for listener in active_session.divergence_listeners:
-                listener()
         exits.after_rollback(self._peers, self.signals, rollback)
 
     def check_finite(self) -> None:
