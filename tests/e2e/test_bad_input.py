@@ -52,7 +52,10 @@ def test_no_message_from_a_rank_ends_the_launcher(job):
             send(data, [0, 1]).close()
         odd = {
             str: ["", "\0", "\ud800", "x" * 5000], int: [-1, 0, 10**400], float: [float("nan"), -1e308],
-            list[int]: [[], [None], [[-1]], [-1]], bool: [True],
+            list[int]: [[], [None], [[-1]], [-1]], bool: [True], int | None: [None, -1, 10**400],
+            list[float | None]: [[], [None], [float("nan")], [-1e308] * 3],
+            messages.Rollback: (rollbacks := [["manual", -1, 10**400, -1, "\ud800", -1], ["spike", 0, 0]]),
+            list[messages.Rollback]: [[], rollbacks],
         }
         def fields_of(kind, turn):
             def value(hint):
@@ -67,7 +70,7 @@ def test_no_message_from_a_rank_ends_the_launcher(job):
         for kind, each in {**kinds, "unknown": messages.Attach}.items():
             for turn in range(4) if kind != "lock_folder" else ():
                 content = fields_of(each, turn)
-                as_it_is = [{}] * (kind != "stop_job")  # which asks for just that
+                as_it_is = [{}] * (kind not in ("stop_job", "rolled_back"))  # which end the attempt
                 for extra in (*as_it_is, {"rank": 7}, {"rank": -1}, {"attempt": None}, dict.fromkeys(content, [])):
                     send(json.dumps({"kind": kind, "attempt": 0, "rank": 0, **content, **extra}).encode()).close()
         for folder in odd[str][1:]:

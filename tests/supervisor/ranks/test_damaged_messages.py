@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+from types import UnionType
 from typing import Literal, get_args, get_origin
 
 import msgspec
@@ -11,21 +12,27 @@ from hypothesis import strategies as st
 
 from ft_supervisor.ranks.message_server import MessageParser
 from ft_worker.protocol import ipc
-from ft_worker.protocol.messages import RankMessage
+from ft_worker.protocol.messages import RankMessage, Rollback
 from support.fuzzing import damaged, json_values
 
 TYPES = {kind: each for each in get_args(RankMessage) for kind in get_args(each.__annotations__["kind"])}
 
 
 def field_types(kind):
+    return {name: types_of(each) for name, each in TYPES[kind].__annotations__.items() if name != "kind"}
+
+
+def types_of(hint):
     """A `TypedDict` is a plain dict at run time."""
-    fields = {name: get_origin(each) or each for name, each in TYPES[kind].__annotations__.items() if name != "kind"}
-    return {name: str if each is Literal else dict if issubclass(each, dict) else each for name, each in fields.items()}
+    if (kind := get_origin(hint) or hint) is UnionType:
+        return get_args(hint)
+    return (str if kind is Literal else dict if issubclass(kind, dict) else kind,)
 
 
 def plain_message(kind):
     choices = {name: each for name, each in TYPES[kind].__annotations__.items() if get_origin(each) is Literal}
-    message = {name: each() for name, each in field_types(kind).items()}
+    types = field_types(kind).items()
+    message = {name: Rollback("manual", 1, 0) if each is Rollback else each() for name, (each, *_) in types}
     return message | {name: get_args(each)[0] for name, each in choices.items()} | {"kind": kind}
 
 
@@ -41,4 +48,5 @@ def test_a_message_has_its_kinds_fields_or_is_refused(kind, data):
         theirs.send(data.draw(st.just(whole := json.dumps(message).encode()) | damaged(whole)))
         parsed = MessageParser(RankMessage).parse(ipc.receive(ours)[0])
         found = {name: type(value) for name, value in parsed.items() if name != "kind"}
-        assert found == field_types(parsed["kind"])
+        expected = field_types(parsed["kind"])
+        assert found.keys() == expected.keys() and all(found[name] in expected[name] for name in found)

@@ -73,6 +73,7 @@ STORED = [
     {"type": "Leave", "node": "a", "signal": 15},
     {"type": "Stop", "node": "a", "signal": 10},
     {"type": "GiveWay", "node": "a", "reason": "it is slow"},
+    {"type": "CountFault", "node": "a"},
     {"type": "Drain", "node": "a", "reason": "ftctl drain", "is_unhealthy": False},  # from protocol 4 on
     {"type": "Restart", "attempt": 0, "is_forced": False},  # from protocol 6 on
     {"type": "Call", "why": "overdue"},

@@ -369,8 +369,8 @@ def test_with_trainers_own_checkpoints_a_stop_loses_no_step_and_leaves_the_outpu
 def test_trainers_own_checkpoint_is_passed_over_if_damaged_and_refused_if_of_another_training(hf, tmp_path, capsys):
     for stop in steps(1, 4):
         attempt(hf, tmp_path, stop, **OWN_LOOP)
-    with pytest.raises(ft.CheckpointError, match=r"learning_rate is 0\.1, and was 0\.05"):
-        attempt(hf, tmp_path, learning_rate=0.1, **OWN_LOOP)
+    with pytest.raises(ft.CheckpointError, match="another training: optim is"):
+        attempt(hf, tmp_path, optim="sgd", **OWN_LOOP)
     _, newer = sorted(tmp_path.glob("transformers/train-0/framework/step-*/*/optimizer.pt"))
     newer.write_bytes(b"cut short")
     capsys.readouterr()
