@@ -104,6 +104,32 @@ def test_a_skip_gives_the_same_bits_with_a_kill_and_after_an_exit(job, make_job,
 
 
 @long
+@pytest.mark.parametrize(
+    "check", ["assert loss.isfinite()", "dist.all_reduce(loss := loss.detach()); loss.isfinite() or sys.exit(1)"]
+)
+def test_a_script_that_gives_up_on_the_loss_of_a_step_it_has_taken_has_that_step_skipped(job, make_job, check):
+    job.train("--ft-max-skips=2", at=BAD_SAMPLE | {"after_step": check}).finish()
+    assert not job.events("fault")
+    assert job.outcome == (other := make_job("other")).train("--ft-max-skips=2", at=BAD_SAMPLE).finish().outcome
+    assert fields(job, "bad_step", "step", "rank", "samples") == fields(other, "bad_step", "step", "rank", "samples")
+
+
+@long
+def test_no_node_is_blamed_for_a_step_that_the_user_has_repaired(job, clean_outcome):
+    job.train(at={"before_backward": "if (rank, step) == (1, 12): loss = loss / 0"}).finish(93)
+    assert job.train().finish().outcome == clean_outcome()
+    assert not job.events("passing_fault")
+
+
+@long
+def test_the_samples_of_an_evaluation_are_not_blamed(job):
+    evaluate = "with torch.no_grad(): list(torch.utils.data.DataLoader([torch.tensor(float('nan'))]))"
+    job.train(at={"before_backward": f"{evaluate}\nif (rank, step) == (1, 12): loss = loss / 0"}).finish(93)
+    (ids,) = {tuple(each["ids"]) for each in job.notes("step", rank=1, step=12)}
+    assert fields(job, "bad_step", "tensor", "samples") == [("the loss, which is inf", list(ids))]
+
+
+@long
 def test_a_second_passing_nan_in_the_replay_is_not_taken_for_bad_data(job, clean_outcome):
     at = {"before_backward": "if (rank, attempt, step) in ((1, 0, 14), (0, 1, 12)): loss = loss * float('nan')"}
     assert job.train(*DISK_ONLY, "--ft-max-skips=1", at=at).finish().outcome == clean_outcome()

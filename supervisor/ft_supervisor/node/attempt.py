@@ -234,6 +234,8 @@ class Attempt:
             case "rolled_back":
                 node.log.emit(schema.RolledBack(*(rollback := Rollback(*message["rollback"]))))
                 node.rdzv.request_restart(is_forced=True, rollback=rollback)
+            case "passing_fault" if self.number == 0:
+                pass  # the fault was an earlier launch's, and the user may have repaired its cause
             case "passing_fault":
                 node.log.emit(schema.PassingFault(message["step"], message["culprit"]))
                 if message["culprit"] is not None:

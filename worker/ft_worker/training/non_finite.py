@@ -4,7 +4,9 @@ A fault that the replay does not show again was *passing*, as a flaky GPU's is. 
 the data's or the model's. The step's batches are then skipped, or the job ends.
 """
 
+import contextlib
 import math
+import time
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, NoReturn, Protocol
 
@@ -26,6 +28,7 @@ from ft_worker.training.step_evidence import GradientLog, StepInspection
 
 _FUTILE = 3  # rollbacks in a row that got no further
 _BRIEF_WAIT, _LONG_WAIT = 2.0, 10.0  # seconds, for the other ranks to find the same
+_GLANCE = 0.01  # seconds, in which an idle GPU shows its weights. One that is stuck must not be waited for
 _SHOWN_SAMPLES, _LOGGED_SAMPLES = 32, 1024
 
 Verdict = Literal["new", "repeated", "futile"]
@@ -79,6 +82,7 @@ class Training(Protocol):
     @property
     def rollbacks(self) -> list[Rollback]: ...
     def ask_to_roll_back(self, rollback: Rollback) -> None: ...
+    def grant(self, asked: Rollback) -> NoReturn: ...
     def roll_back(self, rollback: Rollback) -> NoReturn: ...
 
 
@@ -98,7 +102,7 @@ class NonFiniteCheck:
         self._step_before, self._batches = self._step, 0  # the step that ended there began after this one
         self._suspect = next(filter(_is_replay, training.rollbacks[-1:]), None)
         self._inspection: StepInspection | None = None
-        self._is_handled = False
+        self._has_arrived = False
         if self._suspect and self._step < self._suspect.from_step:
             self._inspection = StepInspection(state)
             self._inspection.begin_step(is_suspect=self._step >= self._suspect.to_step)
@@ -107,13 +111,7 @@ class NonFiniteCheck:
         """All ranks call it before the boundary's snapshot, with what the check of the last checkpoint has found."""
         self._count()
         self._weights.at_boundary()
-        if self._inspection and self._suspect and self._step <= self._suspect.from_step:
-            self._peers.broadcast(None)  # before the section opens, so a rank that never comes is not excused
-            with own_timeout(self._training.monitor, "snapshot"):
-                problem = self._peers.first_problem(self._weights.find_non_finite_in_state())
-            if problem:
-                self.handle(NonFiniteState(self._step, problem))
-            self._inspection.begin_step(is_suspect=self._step >= self._suspect.to_step)
+        if self._check_replayed_step():
             return
         self.end_replay()
         if found := in_checkpoint or (self._find() if self._weights.sample.is_non_finite() else None):
@@ -127,14 +125,26 @@ class NonFiniteCheck:
     def check_now(self) -> None:
         """Any one rank may call it. If the others do not find the same, the error is an ordinary fault."""
         if found := self._find():
-            if self._do_all_come(_LONG_WAIT):
-                self.handle(found)
+            self._handle_if_all_come(found, _LONG_WAIT)
             raise found
 
     def after_exception(self) -> None:
-        """A script may raise on the loss of weights that a GPU has spoiled since the last look at them."""
-        if self._weights.sample.is_non_finite() and not self._is_handled and self._do_all_come(_BRIEF_WAIT):
-            self.handle(self._find() or NonFiniteState(self._step, "the weights hold NaN or an infinity"))
+        """A script may raise on the loss of a step that it has just taken, or of weights that a GPU has spoiled."""
+        if self._has_arrived:
+            return
+        if self._training.steps.total != self._step:
+            with contextlib.suppress(RuntimeError):  # the device may be what has failed
+                self._weights.at_boundary()
+                time.sleep(_GLANCE)
+        if self._weights.sample.is_non_finite():
+            found = NonFiniteState(self._training.steps.total, "the weights hold NaN or an infinity")
+            self._handle_if_all_come(found, _BRIEF_WAIT)
+
+    def arrive(self) -> None:
+        """Say that this rank is about to handle a NaN with all others, so that one which has left the loop joins in."""
+        if not self._has_arrived:
+            self._has_arrived = True
+            self._peers.arrive("non_finite")
 
     def end_replay(self) -> None:
         """Call it when nothing more can happen in the replayed step."""
@@ -146,7 +156,7 @@ class NonFiniteCheck:
 
     def handle(self, found: NonFiniteState) -> NoReturn:
         """All ranks call it together. The job goes back, or they raise CheckpointError."""
-        training, self._is_handled = self._training, True
+        training, self._has_arrived = self._training, True
         self._count(may_be_in_step=True)
         losses = training.losses.recent()
         bad_steps = self._gradients.non_finite_steps() | {at for at, loss in losses.items() if not math.isfinite(loss)}
@@ -172,10 +182,27 @@ class NonFiniteCheck:
         problem = self._weights.find_non_finite()
         return NonFiniteState(self._training.steps.total, problem) if problem else None
 
-    def _do_all_come(self, timeout: float) -> bool:
-        self._is_handled = True
-        self._peers.arrive("non_finite")
-        return self._peers.have_all_arrived("non_finite", timeout)
+    def _handle_if_all_come(self, found: NonFiniteState, timeout: float) -> None:
+        """The others may be at the boundary, so this makes the same exchanges as they do there."""
+        self.arrive()
+        if self._peers.have_all_arrived("non_finite", timeout):
+            self._check_replayed_step()
+            self._training.grant(_rollback_of(self._find() or found))
+
+    def _check_replayed_step(self) -> bool:
+        """Return whether the last step is one of a replay."""
+        step = self._training.steps.total
+        if not (self._inspection and self._suspect and step <= self._suspect.from_step):
+            return False
+        if self._find():
+            self.arrive()
+        self._peers.broadcast(None)  # before the section opens, so a rank that never comes is not excused
+        with own_timeout(self._training.monitor, "snapshot"):
+            problem = self._peers.first_problem(self._weights.find_non_finite_in_state())
+        if problem:
+            self.handle(NonFiniteState(step, problem))
+        self._inspection.begin_step(is_suspect=step >= self._suspect.to_step)
+        return True
 
     def _count(self, *, may_be_in_step: bool = False) -> None:
         steps, skips = self._training.steps, self._training.loops.skips

@@ -88,7 +88,7 @@ class Session(abc.ABC, Generic[LoopsT]):
         try:
             if self._is_normal_end(error):
                 self._finish()
-            elif isinstance(error, Exception) and not isinstance(error, CheckpointError):
+            elif isinstance(error, Exception | SystemExit) and not isinstance(error, CheckpointError):
                 self._non_finite.after_exception()
         except BaseException as failure:
             error = failure
@@ -323,7 +323,7 @@ class Session(abc.ABC, Generic[LoopsT]):
             self._coordinator.ask_to_compare()
         request = self._coordinator.at_boundary()
         if request.rollback:
-            self._grant(earliest([request.rollback, self._coordinator.rollback]) or request.rollback)
+            self.grant(earliest([request.rollback, self._coordinator.rollback]) or request.rollback)
         saver.is_doubted = self._coordinator.rollback is not None
         is_due, stop_signal = False, request.stop_signal
         if not stop_signal and (self._must_save_again(step, position) or request.save or self._schedule.is_due(step)):
@@ -369,10 +369,12 @@ class Session(abc.ABC, Generic[LoopsT]):
     def _meet_before_save(self) -> None:
         """Return once all ranks are here, unless one has asked for a rollback whose boundary is still to come."""
         if asked := self._peers.decide(self._coordinator.rollback, earliest):
-            self._grant(asked)
+            self.grant(asked)
 
-    def _grant(self, asked: Rollback) -> NoReturn:
+    def grant(self, asked: Rollback) -> NoReturn:
         """The ranks may hold different requests, so they agree on one first."""
+        if asked.cause == "non_finite":
+            self._non_finite.arrive()
         asked = Rollback(*self._peers.decide(asked, lambda by_rank: earliest(by_rank) or asked))
         if asked.cause == "non_finite":
             self._non_finite.handle(NonFiniteState(asked.from_step, asked.detail))

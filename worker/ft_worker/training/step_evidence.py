@@ -95,6 +95,8 @@ class StepInspection:
         return tensor, [index for each in fetches for index in each.indices]
 
     def _note_fetch(self, iterator: object, drawn: object, batch: object) -> None:
+        if not torch.is_grad_enabled():  # an evaluation's
+            return
         fetch = _Fetch(indices := indices_of(drawn))
         for name, tensor in _tensors_in(batch, "batch"):
             if live_level_of(tensor) == NAN:
