@@ -336,10 +336,19 @@ def listening_to_loaders(listener: LoaderListener) -> Iterator[None]:
         yield
 
 
+LOADER_ITERATORS = (
+    torch.utils.data.dataloader._SingleProcessDataLoaderIter,
+    torch.utils.data.dataloader._MultiProcessingDataLoaderIter,
+)
+
+
 def is_loader_iterator(value: object) -> bool:
     """Of torch's own DataLoader, and not of a subclass that brings its own."""
-    module = torch.utils.data.dataloader
-    return type(value) in (module._SingleProcessDataLoaderIter, module._MultiProcessingDataLoaderIter)
+    return type(value) in LOADER_ITERATORS
+
+
+def dataset_of(iterator: Any) -> object:
+    return iterator._dataset
 
 
 def loader_parts(loader: Any) -> dict[str, Any]:

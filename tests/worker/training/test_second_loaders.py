@@ -1,5 +1,6 @@
 """Loaders that a script advances itself, and the generators inside any loader, resume on the next batch and draw."""
 
+import collections
 import contextlib
 import functools
 import gc
@@ -12,8 +13,10 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ft_worker as ft
+from ft_worker.attributes.loader_iterators import reads_loader
 from ft_worker.data.generators import OwnGenerators
 from ft_worker.protocol import client
 
@@ -66,6 +69,24 @@ class Lazy:
         if self.pid != os.getpid():
             self.pid, self.inner = os.getpid(), SimpleNamespace(rng=np.random.default_rng(torch.initial_seed()))
         return value + self.inner.rng.random()
+
+
+class Dice(random.Random):
+    def __call__(self, value):
+        return value + self.random()
+
+
+class Legacy(np.random.RandomState):
+    def __call__(self, value):
+        return value + self.rand()
+
+
+class LazyDice:
+    dice = None
+
+    def __call__(self, value):
+        self.dice = self.dice or Dice(1)
+        return self.dice(value) + random.SystemRandom().randrange(1)
 
 
 def seed_in_worker(worker):
@@ -146,12 +167,17 @@ def start(folder, script, dies_at=None):
     return notes["seen"]
 
 
-def assert_exact(tmp_path, capsys, script, steps=range(1, 12)):
+GOES_ON = "goes on where it was, which is wrong if each epoch begins it anew"
+
+
+def assert_exact(tmp_path, capsys, script, steps=range(1, 12), doubts=()):
     expected = start(tmp_path / "clean", script)
     for step in steps:
         assert start(tmp_path / "broken", script, step) == expected[:step]
     assert start(tmp_path / "broken", script) == expected
-    assert "exact" not in capsys.readouterr().err
+    lines = [each for each in capsys.readouterr().err.splitlines() if "exact" in each]
+    assert len(lines) == len(doubts), lines
+    assert all(doubt in line for doubt, line in zip(doubts, lines, strict=True))
     return expected
 
 
@@ -168,6 +194,9 @@ def without_run(script):
 OWN = {
     "nested": lambda: DataLoader(Subset(Items(8, Jitter()), range(8)), 2),
     "made on first use": lambda: sharded(8, Lazy()),
+    "of a subclass": lambda: sharded(8, Legacy(1)),
+    "of a subclass, made on first use": lambda: sharded(8, LazyDice()),
+    "of a subclass, made in workers": lambda: sharded(8, LazyDice(), **WORKERS),
     "a collator's": lambda: sharded(8, collate_fn=functools.partial(collate, random.Random(7))),
     "a sampler's": lambda: DataLoader(Items(8), 2, sampler=OwnShuffle(8)),
     "a stream's": lambda: DataLoader(Stream()),
@@ -219,6 +248,32 @@ def test_generators_go_on_from_epoch_to_epoch_only_if_the_script_lets_them(tmp_p
                 run.save()
 
     assert_exact(tmp_path, capsys, script, range(1, 6))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", [None, 1, 2, "epoch"])
+def test_a_generator_that_each_epoch_seeds_begins_anew_after_a_resume_between_epochs(tmp_path, capsys, seed):
+    def script(enter, step):
+        transforms, shuffle = [Jitter(), Jitter()], torch.Generator().manual_seed(1)
+        with enter() as run:
+            for epoch in run.epochs(4):
+                if seed:
+                    transforms[0].python.seed(epoch if seed == "epoch" else seed)
+                if seed == "epoch":
+                    shuffle = torch.Generator().manual_seed(epoch)
+                elif seed and shuffles_alike:
+                    shuffle.manual_seed(seed)
+                for batch in run.batches(DataLoader(Items(4, transforms[0]), 2, shuffle=True, generator=shuffle)):
+                    step(batch)
+                step(*sharded(3, transforms[1]))
+                run.save()
+
+    shuffles_alike = False
+    doubts = ["the generator of a new loader goes on where it was"] * (seed != "epoch")
+    assert_exact(tmp_path / "from the first end", capsys, script, [1, 3, 4, 6, 7], doubts)
+    shuffles_alike = True
+    client._noticed.clear()
+    assert_exact(tmp_path / "from the second", capsys, script, [1, 4, 6, 7, 9])
 
 
 SHARED = random.Random(8)
@@ -326,7 +381,8 @@ def test_a_second_loader_gives_the_batches_that_it_would_without_run_and_resumes
                 getattr(run, "save", int)()
 
     steps = [1, 4, 7, 8, 9]
-    expected = assert_exact(tmp_path, capsys, script, steps)
+    doubts = [GOES_ON] * ("first use" in name and loop != "steps")
+    expected = assert_exact(tmp_path, capsys, script, steps, doubts)
     if not (loop == "zip" and "persistent" in name):  # there `Run` gives the loader a generator
         assert expected == without_run(script)
 
@@ -340,7 +396,53 @@ def test_a_cycle_whose_dataset_draws_from_the_global_generators_resumes_exact(tm
                 step(next(second))
 
     seen = assert_exact(tmp_path, capsys, script)
-    assert [each[0] for each in seen] == [each[0] for each in seen[:4]] * 3
+    assert seen == without_run(script)
+
+
+@pytest.mark.long
+def test_a_cycle_whose_draws_are_too_many_to_save_is_named_and_keeps_its_numbers(tmp_path, capsys):
+    def script(enter, step):
+        second = itertools.cycle(shuffled(600))
+        with enter() as run:
+            for _ in run.steps(2):
+                step(*itertools.islice(second, 200))
+
+    assert start(tmp_path / "clean", script) == without_run(script)
+    assert "itertools.cycle keeps too many batches" in capsys.readouterr().err
+    start(tmp_path / "broken", script, 1)
+    client._noticed.clear(), capsys.readouterr()
+    start(tmp_path / "broken", script)
+    assert "itertools.cycle keeps too many batches" in capsys.readouterr().err
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("make", [iter, endless])
+def test_an_iterator_that_each_epoch_makes_on_first_use_is_exact_or_named(tmp_path, capsys, make):
+    def script(enter, step):
+        second = shuffled(15)
+        with enter() as run:
+            for _ in run.epochs(4):
+                batches = None
+                for batch in run.batches(DataLoader(range(3))):
+                    step(batch, next(batches := batches or make(second)))
+
+    assert_exact(tmp_path, capsys, script, [2, 4, 5, 6, 7, 9, 10])
+    start(tmp_path / "at the first end", script, 3)
+    start(tmp_path / "at the first end", script)
+    assert GOES_ON in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_an_iterator_for_each_step_that_is_taken_for_the_first_steps_is_named(tmp_path, capsys):
+    def script(enter, step):
+        second = sharded()
+        with enter() as run:
+            for _ in run.steps(3):
+                step(next(batches := iter(second)), next(batches))
+
+    start(tmp_path, script, 1)
+    start(tmp_path, script)
+    assert "was taken for the old one" in capsys.readouterr().err
 
 
 @pytest.mark.long
@@ -450,3 +552,94 @@ def test_a_prefetcher_that_keeps_a_batch_ahead_is_named_at_the_first_start(tmp_p
 
     start(tmp_path, script)
     assert "may not be exact: Ahead keeps a batch ahead of the loader over Items" in capsys.readouterr().err
+
+
+def one_ahead(loader):
+    batches = iter(loader)
+    ahead = next(batches)
+    for batch in batches:
+        yield ahead
+        ahead = batch
+
+
+def one_behind(loader):
+    last = None
+    for batch in loader:
+        if last is not None:
+            yield last
+        last = batch
+
+
+def queued(loader):
+    queue = collections.deque()
+    for batch in endless(loader):
+        queue.append(batch.float())
+        if len(queue) > 1:
+            yield queue.popleft()
+
+
+def split(loader):
+    for batch in loader:
+        yield from batch.split(1)
+
+
+def renewing(loader):
+    batches, count = iter(loader), 0
+    while True:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            batches = iter(loader)
+            batch = next(batches)
+        count += len(batch)
+        batch = batch.float()
+        yield batch
+
+
+@pytest.mark.parametrize("name", cases(["one_ahead", "one_behind", "queued", "split", "renewing"], ["queued"]))
+def test_a_generator_function_that_keeps_batches_is_named_at_the_first_start(tmp_path, capsys, name):
+    def script(enter, step):
+        second = globals()[name](sharded())
+        with enter() as run:
+            for _ in run.steps(1):
+                step(next(second))
+
+    start(tmp_path, script)
+    assert (f"{name} keeps batches of the loader over Items" in capsys.readouterr().err) == (name != "renewing")
+
+
+class Nesting(IterableDataset):
+    def __iter__(self):
+        yield from Resumable()
+
+
+UNSAVED = {
+    "a stream": lambda: (stream := Resumable(), stream),
+    "a stream in a generator function": lambda: (stream := Resumable(), (each for each in stream)),
+    "a StatefulDataLoader": lambda: (loader := StatefulDataLoader(Resumable()), loader),
+    "a StatefulDataLoader in a generator function": lambda: (
+        loader := StatefulDataLoader(Resumable()),
+        endless(loader),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", cases(UNSAVED, ["a stream"]))
+@pytest.mark.parametrize("is_saved", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_stream_or_another_kind_of_loader_is_named_unless_it_is_in_the_state(tmp_path, capsys, name, is_saved):
+    source, second = UNSAVED[name]()
+    validation = StatefulDataLoader(Items(4))
+    with ft.Run(tmp_path, {"notes": {}} | ({"source": source} if is_saved else {})) as run:
+        batches, peeked = iter(second), iter(DataLoader(Nesting()))
+        next(peeked)
+        for _ in run.batches(Nesting()):
+            next(batches), next(iter(validation))
+    lines = [each for each in capsys.readouterr().err.splitlines() if "exact" in each]
+    assert [("nothing saves the script's place in" in each, "Resumable" in each) for each in lines] == [
+        (True, True)
+    ] * (not is_saved)
+
+
+def test_an_attribute_that_reads_a_stateful_loader_is_not_taken_for_a_second_loader():
+    assert reads_loader(endless(sharded()))
+    assert not reads_loader(endless(StatefulDataLoader(Items(4))))

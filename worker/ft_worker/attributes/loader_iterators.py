@@ -23,6 +23,8 @@ def reads_loader(iterator: object, depth: int = 0) -> bool:
     names = iterator.gi_code.co_names
     held += [getattr(each, "__dict__", {}).get(name) for each in held for name in names]  # such as `self.loader`
     held += [iterator.gi_frame.f_globals.get(name) for name in names if iterator.gi_frame]
+    if any(isinstance(each, DataLoader) and not torch_private.makes_stock_iterator(each) for each in held):
+        return False
     is_loader = (isinstance(each, DataLoader) or each is DataLoader or reads_loader(each, depth + 1) for each in held)
     return any(is_loader) or any(name.endswith("dataloader") for name in names)
 

@@ -139,12 +139,8 @@ class _Seeded:
 
 
 def _seed_worker(name: str, indices: object) -> object:
-    seed_generators(name)
-    return indices
-
-
-def seed_generators(name: str) -> None:
     seed = xxhash.xxh3_128_intdigest(name.encode())
     random.seed(seed)
     torch.default_generator.manual_seed(seed >> 65)
     np.random.seed([seed >> shift & 0xFFFFFFFF for shift in (32, 0)])
+    return indices

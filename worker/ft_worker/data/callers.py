@@ -38,10 +38,15 @@ class Caller(NamedTuple):
 
 
 def find() -> Caller:
-    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    frames = [each for each in stack if not _HOOKS.match(_module_of(each))]
+    frames = _frames()
     generators = list(itertools.takewhile(_is_scripts_generator, frames))
     return Caller(_role_in(frames), frames[0], generators[-1] if generators else None)
+
+
+def scripts_generators() -> list[FrameType]:
+    """Return the script's own among the generators that have called the loader."""
+    generators = itertools.takewhile(_is_scripts_generator, _frames())
+    return [each for each in generators if user_code.is_user_file(each.f_code.co_filename)]
 
 
 def name_of(generator: FrameType) -> str:
@@ -79,6 +84,11 @@ def may_raise(caller: Caller) -> bool:
 @functools.cache
 def _has_raise(code: CodeType) -> bool:
     return any(each.opname == "RAISE_VARARGS" for each in dis.get_instructions(code))
+
+
+def _frames() -> list[FrameType]:
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    return [each for each in stack if not _HOOKS.match(_module_of(each))]
 
 
 def _is_scripts_generator(frame: FrameType) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ft_worker import torch_private
 from ft_worker.protocol import user_code
-from ft_worker.state.implicit_state import generator_state, is_generator, restore_generator
+from ft_worker.state.implicit_state import generator_state, is_generator, is_generator_or_subclass, restore_generator
 
 GeneratorStates = dict[str, tuple[str, object]]  # by path, such as "dataset.transform.rng"
 
@@ -21,7 +21,7 @@ _MOST_VISITS, _MOST_MEMBERS, _MOST_WATCHED = 4096, 128, 128
 _LIKELY_NAME = re.compile("rng|random|generator", re.IGNORECASE)
 _NO_PARTS = re.compile(r"logging|torch\.optim\.|ft_worker\.(?!data\.workers|.*transformers\.dataloader)")
 _LEAVES = (int, float, str, bytes, torch.Tensor, np.ndarray, np.generic, types.ModuleType)
-_WRAPPER = "source"
+_WRAPPER, _SUBCLASS = "source", "subclass of "
 _CONTAINERS = (dict, list, tuple)
 _is_user_class = functools.cache(user_code.is_user_class)
 
@@ -58,6 +58,7 @@ class OwnGenerators:
         self._roots = dict(roots)
         self._were_none: set[str] = set()
         self._found: dict[str, object] = {}
+        self._rewound: dict[str, object] = {}  # those that `rewind` has taken from their places
         self._places: dict[str, _Place] = {}
         self._watched: list[tuple[_Place, object]] = []
         self._tables: list[Sized] = []
@@ -80,16 +81,17 @@ class OwnGenerators:
         return place and place.owner
 
     def state(self) -> GeneratorStates:
-        return {path: generator_state(each) for path, each in self.found().items()}
+        return {path: _state_of(each) for path, each in self.found().items()}
 
     def restore(self, state: GeneratorStates) -> list[str]:
         """Make the generators that their owners have yet to. Return the paths that lead nowhere."""
         found, missing = self.found(), []
-        for path, saved in state.items():
+        for path, (kind, saved) in state.items():
+            plain_kind, old = kind.removeprefix(_SUBCLASS), self._rewound.get(path)
             if path in found:
-                restore_generator(found[path], *saved)
-            elif (place := self._place_of(path)) is not None:
-                place.set(restore_generator(None, *saved))
+                restore_generator(found[path], plain_kind, saved)
+            elif (place := self._place_of(path)) is not None and (kind == plain_kind or old is not None):
+                place.set(restore_generator(old, plain_kind, saved))
                 self._lengths = [-1]
             else:
                 missing.append(path)
@@ -99,6 +101,7 @@ class OwnGenerators:
         """Like `restore`, but generators that have been made since go back to being None."""
         for path in self.found().keys() - state.keys():
             if path in self._were_none:
+                self._rewound[path] = self._found[path]
                 self._places[path].set(None)
         self.restore(state)
 
@@ -118,12 +121,12 @@ class OwnGenerators:
             is_scripts = _is_scripts(place.owner)
             may_change = value is None or callable(value) or isinstance(value, Dataset)
             is_likely = (is_scripts and may_change) or (value is None and _LIKELY_NAME.search(str(place.key)))
-            if is_generator(value) or (is_likely and len(self._watched) < _MOST_WATCHED):
+            if is_generator_or_subclass(value) or (is_likely and len(self._watched) < _MOST_WATCHED):
                 self._watched.append((place, value))
             if value is None or id(value) in seen:
                 continue
             seen.add(id(value))
-            if is_generator(value):
+            if is_generator_or_subclass(value):
                 if _has_state(value):
                     self._found[path] = value
             elif len(queue) < _MOST_VISITS and (_WRAPPER in self._roots or not isinstance(value, DataLoader)):
@@ -136,6 +139,11 @@ class OwnGenerators:
                     self._tables.append(table)
         self._places, self._lengths = dict(queue), [*map(len, self._tables)]
         self._were_none |= {path for path, each in queue if each.get() is None}
+
+
+def _state_of(generator: object) -> tuple[str, object]:
+    kind, state = generator_state(generator)
+    return kind if is_generator(generator) else _SUBCLASS + kind, state
 
 
 def _is_leaf(value: object) -> bool:

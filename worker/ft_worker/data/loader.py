@@ -283,6 +283,9 @@ class SavedLoader(TypedDict, total=False):
     length: int | None
     is_steady: bool  # the last two passes had the same loader and length
     is_exhausted: bool
+    seeded_anew: (
+        list[bool] | None
+    )  # the generators that were newly seeded as the last pass began. None if it was the first
     # For a loader or sampler with a state of its own, how the last pass began and where it ended.
     bookmark: str
     cursor: str
@@ -308,8 +311,11 @@ class LoaderStates:
             state[loop] = {"is_exhausted": last.is_exhausted, **saved, "generators": rng.states_of(generators)}
         return state
 
-    def restore(self, loop: str, source: Iterable[object], *, is_under_way: bool) -> bool:
-        """Put the loader back as an earlier attempt left it, and return whether one had used it."""
+    def restore(self, loop: str, source: Iterable[object], *, is_under_way: bool, is_late: bool = False) -> bool:
+        """Put the loader back as an earlier attempt left it, and return whether one had used it.
+
+        `is_late` says that the script has passed the position, and may have made or seeded the generators since.
+        """
         if (saved := self._pending.pop(loop, None)) is None:
             return False
         last = LoaderPass(source, saved.get("epoch"), "")
@@ -325,9 +331,10 @@ class LoaderStates:
             rng.restore(rng_state)
             last.own_generators.rewind(own)
         generators = last.info.generators
-        for generator, state in zip(generators, saved["generators"], strict=False):
+        for at, (generator, state) in enumerate(zip(generators, saved["generators"], strict=False)):
             if not any(generator is each for each in self._restored):  # loaders may share one
-                rng.set_states([generator], [state])
+                if not (is_late and _begins_anew(last.info, at, saved)):
+                    rng.set_states([generator], [state])
                 self._restored.append(generator)
         self._last[loop] = last, generators, saved.copy()
         return True
@@ -341,7 +348,7 @@ class LoaderStates:
     ) -> Iterator[Any]:
         """Begin a pass of which an earlier attempt had finished `done` batches, and return the rest."""
         was_exhausted = loop in self._last and self._last[loop][2].get("is_exhausted")
-        self.begin(loop, current)
+        self.begin(loop, current, is_resumed=True)
         # The pass replays its own draws, and others may have drawn from its generators since it began.
         states = rng.states_of(self._restored)
         batches = current.resume(state_text, cursor, done, on_progress)
@@ -350,10 +357,13 @@ class LoaderStates:
         rng.set_states(self._restored, states)
         return batches
 
-    def begin(self, loop: str, current: LoaderPass) -> None:
+    def begin(self, loop: str, current: LoaderPass, *, is_resumed: bool = False) -> None:
         info, last = current.info, self._last.pop(loop, None)
         is_steady = last is not None and last[0].info.loader is info.loader and last[2].get("length") == info.length
         self._last[loop] = current, info.generators, {"length": info.length, "is_steady": is_steady}
+        is_later = last is not None and not is_resumed
+        earlier = last[2].get("seeded_anew") if last else None
+        self._last[loop][2]["seeded_anew"] = list(map(_is_newly_seeded, info.generators)) if is_later else earlier
         if len(self._last) > _MAX_LOOPS:
             del self._last[next(iter(self._last))]
 
@@ -363,6 +373,26 @@ class LoaderStates:
             if last.info.carries_state:
                 saved |= {"bookmark": last.state_text, "cursor": last.cursor(done), "done": done, "epoch": last.epoch}
                 saved |= {"is_exhausted": last.is_exhausted, "world_size": distributed.world_size()}
+
+
+def _is_newly_seeded(generator: torch.Generator) -> bool:
+    return torch.equal(
+        generator.get_state(), torch.Generator(generator.device).manual_seed(generator.initial_seed()).get_state()
+    )
+
+
+def _begins_anew(info: LoaderInfo, at: int, saved: SavedLoader) -> bool:
+    """Whether the script seeds a generator for each epoch. Its state cannot show that if the seed is always the same."""
+    if "seeded_anew" not in saved or info.has_persistent_workers:  # `Run` may have given it the generator
+        return False
+    generator, seeded_anew = info.generators[at], saved["seeded_anew"]
+    rng.set_states([earlier := torch.Generator(generator.device)], [saved["generators"][at]])
+    if earlier.initial_seed() != generator.initial_seed():
+        return True
+    if seeded_anew is None and not _is_newly_seeded(earlier):
+        problem = "the generator of a new loader goes on where it was, which is wrong if each epoch seeds it anew"
+        notice_inexact(f"{problem}. Make the loader before the loops, or add the epoch to the seed", if_drawn=True)
+    return bool(seeded_anew and seeded_anew[at])
 
 
 def _differ(length: int | None, other: int | None) -> bool:

@@ -113,9 +113,14 @@ class LoaderGenerators:
         self._kept: dict[str, KnownLoader] = {}
         self._pending: list[SavedGenerators] = []
         self._old_owners: dict[int, object] = {}  # those that there were at the position, by id
+        # Their generators that have been moved on, by id: each alone, its first state and a digest of the new one.
+        self._moved: dict[int, tuple[OwnGenerators, GeneratorStates, int]] = {}
+        self._untouched: set[int] = set()
 
     def know(self, loader: DataLoader[object]) -> KnownLoader:
         if (known := self._by_loader.get(loader)) is None:
+            for each in OwnGenerators.of(loader).found().values() if self._moved else ():
+                self._move_back(each)
             known = self._by_loader[loader] = KnownLoader(loader, list(self._used))
         return known
 
@@ -147,7 +152,31 @@ class LoaderGenerators:
                 known.restore(saved, () if known.is_read_again else self._unrestored(known, saved["own"]), loader)
                 self.use(known, loader)
         self._old_owners = {id(each): each for each in owners} if self._pending else {}
-        return [each for known in self._used if known.is_restored for each in known.generators.found().values()]
+        restored = [each for known in self._used if known.is_restored for each in known.generators.found().values()]
+        held = {id(each) for known in self._by_loader.values() for each in known.generators.found().values()}
+        self._untouched = held - set(map(id, restored))
+        for owner in self._old_owners.values():
+            for each in OwnGenerators({"owner": owner}).found().values():
+                if id(each) not in held and id(each) not in self._moved:
+                    self._move_on(each, owner)
+        return restored
+
+    def _move_on(self, generator: object, owner: object) -> None:
+        """It waits for a loader. Left in its first state, it would not show whether the script seeds it so again."""
+        origin, alone = (owner_name(owner), _digest(generator_state(generator))), OwnGenerators({"": generator})
+        for saved in self._pending:
+            for path in (path for path, each in saved["origins"].items() if tuple(each) == origin):
+                first = alone.state()
+                alone.restore({"": saved["own"][path]})
+                self._moved[id(generator)] = alone, first, _digest(alone.state())
+                return
+
+    def _move_back(self, generator: object) -> None:
+        if id(generator) in self._moved:
+            alone, first, digest = self._moved.pop(id(generator))
+            if _digest(alone.state()) == digest:
+                alone.restore(first)
+                self._untouched.add(id(generator))
 
     def _unrestored(self, known: KnownLoader, paths: Iterable[str]) -> list[str]:
         """Loaders may share a generator, and an entry that no loader has taken may be an old one."""
@@ -168,7 +197,8 @@ class LoaderGenerators:
 
         def goes_on(path: str, origin: tuple[str, int | None]) -> bool:
             is_old = id(known.generators.owner_of(path)) in self._old_owners
-            return is_old and known.origin_of(path) == tuple(origin)
+            is_untouched = origin[1] is None or id(known.generators.found().get(path)) in self._untouched
+            return is_old and is_untouched and known.origin_of(path) == tuple(origin)
 
         for saved in () if known.is_restored else sorted(self._pending, key=known.likeness, reverse=True):
             is_same = is_made_again and saved["kind"] == known.kind

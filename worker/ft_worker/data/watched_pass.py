@@ -3,18 +3,17 @@
 import copy
 import functools
 import itertools
+import pickle
 import re
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypedDict
 
-import torch
-import xxhash
 from torch.utils.data import DataLoader
 
 from ft_worker import distributed, torch_private
-from ft_worker.data.batch_sampler import digest_of, seed_generators
+from ft_worker.data.batch_sampler import digest_of
 from ft_worker.data.callers import Role
 from ft_worker.data.introspection import LoaderInfo
 from ft_worker.data.loader_generators import KnownLoader
@@ -26,6 +25,7 @@ from ft_worker.state import rng, tree
 Batches = Iterator[object]  # a DataLoader's own iterator
 
 _COUNTERS = re.compile("epoch|seed|pass|iter", re.IGNORECASE)
+_MOST_DRAWS = 1 << 20  # characters, which go into every snapshot
 
 
 class SavedPosition(TypedDict):
@@ -42,6 +42,7 @@ class SavedPosition(TypedDict):
     cursor: str  # of a stream that has a state
     before_last: str  # the generators before the last batch, if that has been fetched ahead
     cycled: int | None  # how many batches `itertools.cycle` has given again, if that reads the pass
+    draws: dict[int, str] | None  # by batch of that pass: the global generators that it drew from. None if too many
 
 
 class WatchedPass:
@@ -53,11 +54,11 @@ class WatchedPass:
         self._original, self._info = weakref.ref(loader), LoaderInfo(self.loader)
         self._iterator: Callable[[], Batches | None] = lambda: None
         self._start = self._at_shuffle = self._before_last = _Text(None)
-        self._shuffles_with = self._seed = ""
+        self._shuffles_with = ""
         self._first_indices: int | None = None
         self._indices: deque[object] = deque(maxlen=loader.num_workers * (loader.prefetch_factor or 0) + 2)
         self._expected: tuple[int | None, int | None] = (None, None)
-        self._trainings_rng: dict[str, object] | None = None  # while a batch for a cycle is loaded
+        self._draws: dict[int, str] | None = {}
         self._ahead: list[object] = []
         self._cycle: list[object] | None = None
         self._cycled = 0
@@ -126,7 +127,6 @@ class WatchedPass:
             torch_private.pass_over_workers(iterator, self.drawn)
         if not self.drawn and self.role is Role.SCRIPT:
             self._at_shuffle = _Text(self._generators())
-            self._seed = xxhash.xxh3_64_hexdigest(torch.get_rng_state().numpy().data)
         indices = draw()
         if self.known.indices is None and not self._info.is_stream and digest_of(indices) is not None:
             self.known.indices = copy.copy(indices)
@@ -134,10 +134,6 @@ class WatchedPass:
             self._first_indices = digest_of(indices)
         self._indices.append(indices)
         self.drawn += 1
-        if self._cycle is not None and not self._info.workers:
-            # A resume loads this batch again, so what it draws must not depend on what the training has drawn.
-            self._trainings_rng = rng.capture_host()
-            seed_generators(f"{self._seed}/{self.drawn}")
         return self.workers.request(self.drawn - 1, indices) if self.workers else indices
 
     def next_batch(self, fetch: Callable[[], object]) -> object:
@@ -178,6 +174,7 @@ class WatchedPass:
             "cursor": self._stream.cursor() if self._stream else "",
             "before_last": self._before_last.text if is_ahead else "",
             "cycled": None if self._cycle is None else self._cycled,
+            "draws": self._draws,
         }
 
     def resume(self, saved: SavedPosition, begin: Callable[[], Batches], on_progress: Callable[[], None]) -> Batches:
@@ -193,6 +190,7 @@ class WatchedPass:
         self._expected = saved["indices"] if before[:2] == self.layout[:2] else (None, None)
         self._cycle = None if saved["cycled"] is None else self._cycle or []
         self._shuffles_with = saved["at_shuffle"]
+        self._keep_draws(saved["draws"])
         self._cycled, is_read_again = saved["cycled"] or 0, self._cycle is not None or self._info.is_stream
         if self._info.workers and not getattr(self.loader, "in_order", True):
             notice_inexact(f"{self.known.name} has in_order=False")
@@ -256,13 +254,25 @@ class WatchedPass:
             notice_inexact(f"the sampler of {self.known.name} gives other indices than before", if_drawn=True)
 
     def _fetch_for_cycle(self, fetch: Callable[[], object], kept: list[object]) -> object:
-        try:
+        """A resume loads the batch again, and needs the generators as the training had left them for it."""
+        if self._info.workers or (draws := self._draws) is None:
             kept.append(fetch())
-        finally:
-            if self._trainings_rng is not None:
-                rng.restore(self._trainings_rng)
-            self._trainings_rng = None
+            return kept[-1]
+        if self.done in draws:
+            rng.restore(rng.capture_host() | tree.from_text(draws[self.done]))
+        before = rng.capture_host()
+        kept.append(fetch())
+        after = rng.capture_host()
+        if drawn := {name: state for name, state in before.items() if pickle.dumps(state) != pickle.dumps(after[name])}:
+            draws = draws | {self.done: tree.as_text(drawn)}
+            self._keep_draws(draws if sum(map(len, draws.values())) <= _MOST_DRAWS else None)
         return kept[-1]
+
+    def _keep_draws(self, draws: dict[int, str] | None) -> None:
+        self._draws = draws
+        if draws is None:
+            problem = f"itertools.cycle keeps too many batches for which {self.known.name} has drawn random numbers"
+            notice_inexact(f"{problem}. Give the loader workers, or write a generator function that loops")
 
     def _generators(self) -> dict[str, object]:
         return {"rng": rng.capture_host(), "own": self.known.generators.state()}

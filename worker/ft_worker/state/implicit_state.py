@@ -13,6 +13,11 @@ def is_generator(value: object) -> bool:
     return type(value) in _GENERATORS
 
 
+def is_generator_or_subclass(value: object) -> bool:
+    """A subclass may have more state than is saved, and `restore_generator` cannot make one."""
+    return issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
 def generator_state(generator: Any) -> tuple[str, Any]:
     """Return the kind of a random generator, and its state with no tensor in it."""
     if isinstance(generator, torch.Generator):
@@ -26,7 +31,7 @@ def generator_state(generator: Any) -> tuple[str, Any]:
 
 def restore_generator(current: Any, kind: str, state: Any) -> Any:
     """Return `current` in that state, or a new generator if the owner has yet to make its own."""
-    current = current if is_generator(current) else None
+    current = current if is_generator_or_subclass(current) else None
     if kind == "numpy":
         current = current or np.random.Generator(getattr(np.random, state["bit_generator"])())
         current.bit_generator.state = state

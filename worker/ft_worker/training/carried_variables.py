@@ -7,6 +7,7 @@ named only if it leads to a condition, to a call whose result is used, or to a l
 
 import ast
 import builtins
+import functools
 import linecache
 import os
 import re
@@ -50,6 +51,38 @@ def carried_at(source: str, line: int) -> list[str]:
         return []
     carried = {name for each in loops for name in _carried_by(each)}
     return sorted(carried & _influential(loops[0]) - _set_anew(tree, loops[0]))
+
+
+@functools.cache
+def keeps_batches(file: str, line: int) -> bool:
+    """Whether a generator function that takes a batch in this line may have some of it left after a `yield`."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError, RecursionError):
+        return False
+    statements = (each for each in ast.walk(tree) if isinstance(each, ast.stmt))
+    around = [each for each in statements if each.lineno <= line <= (each.end_lineno or 0)]  # from the outside in
+    turns = [each for each in around if isinstance(each, ast.For | ast.While | ast.FunctionDef) and _yields(each)]
+    if not turns or not isinstance(fetch := around[-1], ast.For | ast.Assign):
+        return False
+    inside = [each for part in turns[-1].body for each in ast.walk(part)]
+    if any(isinstance(each, ast.For | ast.While | ast.YieldFrom) and _yields(each) for each in inside):
+        return True  # it yields more than once for this batch
+    batches = _names(fetch.target) if isinstance(fetch, ast.For) else _names(*fetch.targets)
+    for node in inside * 2:
+        match node:
+            case ast.Assign(targets, value) if batches & _names(value):
+                batches |= _names(*(each for each in targets if isinstance(each, ast.Name | ast.Tuple)))
+            case ast.Call(ast.Attribute(ast.Name(name), "append" | "appendleft" | "extend" | "put"), arguments):
+                batches |= {name} if batches & _names(*arguments) else set()
+    uses = _in_order(
+        [fetch.target, *fetch.body] if fetch is turns[-1] and isinstance(fetch, ast.For) else turns[-1].body
+    )
+    return any(name in batches and not is_store for name, is_store in dict(reversed(list(uses))).items())
+
+
+def _yields(node: ast.AST) -> bool:
+    return any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(node))
 
 
 def _is_runs_loop_around(loop: ast.For, line: int) -> bool:

@@ -161,7 +161,8 @@ class RunLoops(Loops):
             return
         here, start = self._begin_loop()
         loop, saved, states = f"{here.stage}/{here.loop}", self._saved, self._loader_states
-        was_used = states.restore(loop, loader, is_under_way=start is not None and start.done > 0)
+        is_under_way = start is not None and start.done > 0
+        was_used = states.restore(loop, loader, is_under_way=is_under_way, is_late=saved is None)
         if start is None:
             return
         if (others := members_to_skip(loader)) is not None and not (saved and saved["bookmark"] and start.done):
@@ -264,7 +265,7 @@ class RunLoops(Loops):
 
     def _run(self, items: Iterator[T], start: Position, batch_size: int | None, length: int | None) -> Iterator[T]:
         self._end_fast_forward()
-        self.second_loaders.begin_batches()
+        self.second_loaders.begin_batches(is_under_way=start.done > 0)
         self._steps.count_steps_outside_batch()
         self.position, self.has_ended_early, self._is_loop_finished, this = start, True, False, object()
         before = None if self._steps.has_waiting_gradients() else self._steps.signature()

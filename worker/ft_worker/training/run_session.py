@@ -38,6 +38,7 @@ from ft_worker.training.run_loops import RunLoops
 from ft_worker.training.save_markers import SaveMarkers
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.session import ANY_LAUNCH, Session
+from ft_worker.training.unsaved_iterators import UnsavedIterators
 from ft_worker.training.wrapper_attributes import add_unnamed
 
 _finished: dict[Path, str] = {}  # the folders that this process has finished, with the state that each began with
@@ -61,6 +62,7 @@ class RunSession(Session[RunLoops]):
         self.loops = RunLoops(self)
         self._given, self._folder_name, self._start = given, folder_name, start
         self._scanner, self._iterators = HeapScanner(state), IteratorCheck()
+        self._unsaved = UnsavedIterators(state)
         # The state's fingerprint, and the progress, as the latest training loop of an epoch ended.
         self._at_loop_end: tuple[str, dict[str, object]] | None = None
         self._saved_missing_state = self._checked_groups = ""
@@ -246,10 +248,12 @@ class RunSession(Session[RunLoops]):
                 "write DataLoader(data, batch_size, sampler=ft.ResumableDistributedSampler(data))"
             )
         self._missing.check()
+        self._unsaved.on_pass(loader)
         self._datasets.on_pass(loader, is_resumed=is_resumed)
 
     def on_training(self) -> None:
         self._iterators.on_training()
+        self._unsaved.on_training()
         self._missing.check()
         self._datasets.on_training()
         if self._peers.rank == 0:
@@ -281,6 +285,7 @@ class RunSession(Session[RunLoops]):
     def on_boundary(self) -> None:
         self.persistent_loaders.take_back_generators(only_used=True)
         self._markers.confirm()
+        self._unsaved.on_boundary(self.loops.second_loaders.other_iterators)
         self._check_groups()
         super().on_boundary()
 

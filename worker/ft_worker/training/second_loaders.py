@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType, GeneratorType
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from torch.utils.data import DataLoader
 
@@ -31,9 +31,10 @@ from ft_worker.data.watched_pass import Batches, SavedPosition, WatchedPass, par
 from ft_worker.data.worker_states import States, WorkerStates
 from ft_worker.protocol.client import notice_inexact
 from ft_worker.protocol.user_code import is_user_class
-from ft_worker.training import heap_scan
+from ft_worker.training import carried_variables, heap_scan
 
 Loader = DataLoader[object]
+Lifetime = Literal["unknown", "epoch", "training"]  # how long the script keeps an iterator that it makes on first use
 
 _MOST_UNUSED = 8  # of an earlier attempt's loaders, whose workers' states are passed on
 
@@ -46,6 +47,7 @@ class SavedPass(About):
     generator: str  # the name of the generator function that reads it, if one does
     numbers: dict[str, int]  # that function's variables as the pass began
     is_made_on_first_use: bool
+    lifetime: Lifetime
     has_generator: bool
     iteration: int | None  # of Accelerate's loader
 
@@ -72,6 +74,8 @@ class _History:
     epochs: SamplerEpochs
     last: WatchedPass | None = None
     is_made_on_first_use: bool | None = None
+    lifetime: Lifetime = "unknown"
+    used_at: int = 0
     is_checked: bool = False  # for a cycle
     has_resumed: bool = False
     has_ended_pass: bool = False  # the one before the last
@@ -100,6 +104,8 @@ class _Use:
 class SecondLoaders:
     def __init__(self, on_progress: Callable[[], None]) -> None:
         self.may_skip_to: int | None = None  # the step, if the script has asked for it before its loops
+        # Those of loaders that are not watched, such as a `StatefulDataLoader`, and whether the script reads them.
+        self.other_iterators = weakref.WeakKeyDictionary[Batches, bool]()
         self._on_progress, self._generators = on_progress, LoaderGenerators()
         self._uses = weakref.WeakKeyDictionary[Batches, _Use]()
         self._histories = weakref.WeakKeyDictionary[KnownLoader, _History]()
@@ -107,7 +113,7 @@ class SecondLoaders:
         self._clock, self._turns, self._emptied = itertools.count(1), Counter[str](), Counter[str]()
         self._passes: list[SavedPass] = []  # an earlier attempt's, until the script uses them
         self._workers: list[SavedWorkers] = []
-        self._is_resuming = self._is_in_loop = False
+        self._is_resuming = self._is_in_loop = self._is_in_later_loop = False  # than that of the position
         self._loop_began_at = 0
         self._old_generators: list[weakref.ref[object]] = []  # that there were at the position
         self._old_loaders = weakref.WeakSet[Loader]()
@@ -158,11 +164,12 @@ class SecondLoaders:
         self._skipping = [each for each in found if type(each) is itertools.islice and self.may_skip_to]
         return restored
 
-    def begin_batches(self) -> None:
+    def begin_batches(self, *, is_under_way: bool) -> None:
         """A generator that the script has made since the position, at an epoch's top, begins anew as it always does."""
         self.reach_position()
         self._loop_began_at = next(self._clock)
         was_in_loop, self._is_in_loop = self._is_in_loop, True
+        self._is_in_later_loop = was_in_loop or not is_under_way
         if not (was_in_loop or self._old_generators) and any(each["generator"] for each in self._passes):
             found = self._saved_generators_among(heap_scan.objects_of(lambda kind: kind is GeneratorType))
             self._replaced = {callers.name_of(each.gi_frame) for each in found if each.gi_frame}
@@ -212,9 +219,14 @@ class SecondLoaders:
             if not (_is_main_thread() and torch_private.is_loader_iterator(iterator)):
                 if use and use.current.role is Role.SCRIPT and not use.current.done:
                     notice_inexact(f"another thread reads {use.current.known.name}", if_drawn=True)
+                if not (torch_private.is_loader_iterator(iterator) or iterator in self.other_iterators):
+                    self.other_iterators[iterator] = callers.find().role is Role.SCRIPT
                 return use.current.next_batch(lambda: original(iterator)) if use else original(iterator)
             use = self._check(use or self._adopt(iterator), iterator)
-        use.used_at, use.is_replaced, use.successors = next(self._clock), False, []
+        if use.used_at < self._loop_began_at and use.current.done:
+            use.history.lifetime = "training"
+        use.used_at = use.history.used_at = next(self._clock)
+        use.is_replaced, use.successors = False, []
         use.history.is_shared |= use.history.last is not use.current
         return use.current.next_batch(lambda: original(iterator))
 
@@ -244,8 +256,14 @@ class SecondLoaders:
             self._replace_older(use)
             is_left_early = history.last is not None and not history.last.is_exhausted
             history.has_ended_pass = history.last is not None and not is_left_early
-            if history.is_made_on_first_use is None or is_left_early:
-                history.is_made_on_first_use = not is_left_early and (self._is_in_loop or bool(use.generator))
+            if history.is_made_on_first_use is None:
+                history.is_made_on_first_use = self._is_in_loop or bool(use.generator)
+            if is_left_early and history.is_made_on_first_use and history.used_at < self._loop_began_at:
+                history.lifetime = "epoch"
+            elif is_left_early:
+                if history.is_made_on_first_use and history.has_resumed and not use.generator:
+                    notice_inexact(f"a new iterator of {current.known.name} was taken for the old one", if_drawn=True)
+                history.is_made_on_first_use = False
             if use.generator and not self._is_resuming:
                 self._turns[f"{use.generator} {current.known.kind}"] += 1
             current.note_start()
@@ -317,6 +335,10 @@ class SecondLoaders:
         if not use.history.is_checked:
             if name := callers.prefetcher(callers.find(), has_fetched_before=current.done > 0):
                 notice_inexact(f"{name} keeps a batch ahead of {current.known.name}, which is not saved", if_drawn=True)
+            for frame in callers.scripts_generators():
+                if carried_variables.keeps_batches(frame.f_code.co_filename, frame.f_lineno):
+                    problem = f"{frame.f_code.co_name} keeps batches of {current.known.name} between its yields"
+                    notice_inexact(f"{problem}, and they are not saved", if_drawn=True)
             self._look_for_cycle(use, iterator)
         if use.may_be_saved_one and not self._is_resuming:
             use.may_be_saved_one = False
@@ -361,6 +383,7 @@ class SecondLoaders:
             "numbers": use.numbers,
             "has_generator": use.current.loader.generator is not None,
             "is_made_on_first_use": bool(use.history.is_made_on_first_use),
+            "lifetime": use.history.lifetime,
             "iteration": None if use.iteration is None else use.iteration + use.current.is_exhausted,
         }
 
@@ -388,14 +411,15 @@ class SecondLoaders:
 
     def _is_made_again(self, use: _Use, caller: Caller, saved: SavedPass) -> bool:
         """Whether a pass that begins after the position takes the place of that one, and does not follow it."""
+        is_kept = saved["is_made_on_first_use"] and not (saved["lifetime"] == "epoch" and self._is_in_later_loop)
         if not use.generator:
             is_over = saved["position"]["is_exhausted"] or isinstance(sys.exc_info()[1], StopIteration)
-            return saved["is_made_on_first_use"] and self._is_in_loop and not is_over and not use.history.last
+            return is_kept and self._is_in_loop and not is_over and not use.history.last
         old = [getattr(each(), "gi_frame", None) for each in self._old_generators]
         if any(each is caller.generator for each in old):
             return id(caller.generator) not in self._resumed_generators
         is_first = not old and use.history.last is None
-        return saved["is_made_on_first_use"] and is_first and use.generator not in self._replaced
+        return is_kept and is_first and use.generator not in self._replaced
 
     def _is_finished_turn(self, use: _Use, caller: Caller) -> bool:
         """A generator function gets empty passes in the place of those that it had finished, so that it counts them."""
@@ -418,10 +442,15 @@ class SecondLoaders:
         if saved is None:
             return None
         if self._is_made_again(use, caller, saved) and not self._skips_by_itself(use):
+            is_old = any(getattr(each(), "gi_frame", each) is caller.generator for each in self._old_generators)
+            if saved["lifetime"] == "unknown" and self._is_in_later_loop and not is_old:
+                problem = f"{use.current.known.name} goes on where it was, which is wrong if each epoch begins it anew"
+                notice_inexact(f"{problem}. Make its iterator before the loop over batches", if_drawn=True)
             remove(self._passes, saved)
             return saved
         if not use.history.has_resumed and id(caller.generator) not in self._resumed_generators:
             use.follows, use.history.is_made_on_first_use = saved, saved["is_made_on_first_use"]
+            use.history.lifetime = saved["lifetime"]
         return None
 
     def _claim(self, use: _Use) -> SavedPass | None:
@@ -442,7 +471,7 @@ class SecondLoaders:
         if not saved["has_generator"]:
             loader.generator = use.current.loader.generator = None  # `Run` may have lent it one
         use.is_checked, use.history.is_made_on_first_use = True, saved["is_made_on_first_use"]
-        use.history.has_resumed = True
+        use.history.has_resumed, use.history.lifetime = True, saved["lifetime"]
         use.history.is_shared |= self._most_like(use) is not None
         use.generator, use.numbers = saved["generator"], saved["numbers"]
         if workers := use.current.known.most_like(each for each in self._workers if each["role"] == Role.SCRIPT.name):

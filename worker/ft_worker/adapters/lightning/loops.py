@@ -98,7 +98,7 @@ class LightningLoops(Loops):
             if self.position.loop == _BEFORE_VALIDATION:
                 self._has_counted = True
                 private.end_batch(self._trainer)
-        self.second_loaders.begin_batches()
+        self.second_loaders.begin_batches(is_under_way=self.position.done > 0)
         self.skips.begin_loop()
         self._skip_if_due()
 

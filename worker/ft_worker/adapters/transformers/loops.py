@@ -186,7 +186,7 @@ class TrainerLoops(Loops):
 
     def _skipping(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Trainer counts only the batches that it gets, and copes with an epoch that has fewer than its length."""
-        self.second_loaders.begin_batches()
+        self.second_loaders.begin_batches(is_under_way=self._trained > 0)
         while True:
             if (step := self._steps.finished) >= self.skips.due_after:
                 index, size = self._skipped + self._loaders.batches_done(), self._batching["accumulation"]
