@@ -185,7 +185,9 @@ def test_a_fit_that_stops_at_every_boundary_ends_as_lightning_alone_does(tmp_pat
     trainer, trained = fit_in_pieces(tmp_path, SETUPS[name])
     assert outcome(trainer) == expected
     assert trained == alone.lightning_module.trained
-    assert "exact" not in capsys.readouterr().err
+    doubts = [each for each in capsys.readouterr().err.splitlines() if "exact" in each]
+    # At the first epoch's end, an iterator that is made on first use might be one of each epoch's.
+    assert all("second loaders" in name and "wrong if each epoch begins it anew" in each for each in doubts)
 
 
 def plain():

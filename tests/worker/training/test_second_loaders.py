@@ -390,7 +390,8 @@ def test_a_second_loader_gives_the_batches_that_it_would_without_run_and_resumes
 @pytest.mark.long
 def test_a_cycle_whose_dataset_draws_from_the_global_generators_resumes_exact(tmp_path, capsys):
     def script(enter, step):
-        second = itertools.cycle(shuffled())
+        jitter = Jitter()
+        second = itertools.cycle(shuffled(transform=lambda value: noisy(jitter(value))))
         with enter() as run:
             for _ in run.steps(12):
                 step(next(second))

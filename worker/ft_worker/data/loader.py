@@ -382,7 +382,7 @@ def _is_newly_seeded(generator: torch.Generator) -> bool:
 
 
 def _begins_anew(info: LoaderInfo, at: int, saved: SavedLoader) -> bool:
-    """Whether the script seeds a generator for each epoch. Its state cannot show that if the seed is always the same."""
+    """Whether the script seeds a generator for each epoch. Its state cannot show that if the seed never changes."""
     if "seeded_anew" not in saved or info.has_persistent_workers:  # `Run` may have given it the generator
         return False
     generator, seeded_anew = info.generators[at], saved["seeded_anew"]

@@ -14,7 +14,7 @@ from ft_worker import torch_private
 from ft_worker.data.generators import GeneratorStates, OwnGenerators
 from ft_worker.identity import datasets
 from ft_worker.protocol.client import notice_inexact
-from ft_worker.state import tree
+from ft_worker.state import rng, tree
 from ft_worker.state.implicit_state import generator_state
 
 _MOST_KEPT = 8  # loaders that are gone, and whose generators the next epoch's may have again
@@ -94,10 +94,11 @@ class KnownLoader:
         is_unused = self.indices is None and not loader.num_workers
         self.indices = indices = saved["indices"]
         if is_unused and indices is not None and any(each.startswith(("dataset", "collate")) for each in paths):
-            others = self.generators.state()
+            others, shared = self.generators.state(), rng.capture_host()
             with contextlib.suppress(LookupError):  # the script has changed its data on purpose
                 torch_private.load_batch(loader, indices)  # which makes or seeds those that are left to the first use
             self.generators.restore(others)
+            rng.restore(shared)
         for path in self.generators.restore({path: saved["own"][path] for path in paths}):
             if path != "generator":  # `Run` gives some loaders one, and restores that itself
                 notice_inexact(f"the generator {path} of {self.name} is no longer there")
