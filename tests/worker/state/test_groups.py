@@ -44,16 +44,30 @@ class Forgetful:
         vars(self).update(state)
 
 
+class SharesGroups(torch.optim.Optimizer):
+    """Like timm's Lookahead, it inherits `add_param_group`."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.defaults, self.state = inner, inner.param_groups, inner.defaults, {}
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self):
+        self.inner.step()
+
+
 def wrapped(optimizer):
     return WarmUpThen(optimizer, lr_scheduler.CosineAnnealingLR(optimizer, 12))
 
 
-def train(folder, dies_at=None, at_epoch=None, at_step=None, schedule=None, is_in_state=True):
+def train(folder, dies_at=None, at_epoch=None, at_step=None, schedule=None, is_in_state=True, wrap=None):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
     model[:2].requires_grad_(False).eval()
     optimizer = torch.optim.Adam(model[2].named_parameters(), 0.1)
     scheduler = (schedule or (lambda each: lr_scheduler.LambdaLR(each, lambda step: 0.9**step)))(optimizer)
+    optimizer = wrap(optimizer) if wrap else optimizer
     state = {"model": model, "optimizer": optimizer} | ({"scheduler": scheduler} if is_in_state else {})
 
     def unfreeze(function=halving, parameters=None):
@@ -102,6 +116,13 @@ GUARDS = {
 def test_a_group_that_is_added_resumes_at_any_step(tmp_path, guard, steps):
     assert len(check_resumes(tmp_path, steps, **GUARDS[guard])[1]) == 2
     assert "add_param_group" not in vars(torch.optim.Adam)
+
+
+@pytest.mark.long
+def test_a_group_that_is_added_to_a_wrapper_resumes(tmp_path):
+    before = torch.optim.Optimizer.add_param_group
+    assert len(check_resumes(tmp_path, (2, 6, 9), wrap=SharesGroups, **GUARDS["epoch"])[1]) == 2
+    assert torch.optim.Optimizer.add_param_group is before
 
 
 @pytest.mark.parametrize(

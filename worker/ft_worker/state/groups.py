@@ -71,7 +71,7 @@ class Groups:
         self.as_text()
         if not self._is_patched:
             self._is_patched = True
-            for kind in set(map(type, self._state.optimizers)):
+            for kind in {Optimizer, *map(type, self._state.optimizers)}:  # a wrapper may inherit the method
                 self._allow_adding_again(kind)
 
     def close(self) -> None:
