@@ -137,6 +137,10 @@ SETUPS = {
         Unscheduled(loader=lambda: shuffled(4)),
         {"callbacks": [callbacks.ModelPruning("random_unstructured", amount=0.2, **LOCALLY)], "max_epochs": 3},
     ),
+    "an average of layers that are compiled later": lambda: (
+        Compiles(loader=lambda: shuffled(4)),
+        {"callbacks": [callbacks.EMAWeightAveraging(decay=0.5)], "limit_val_batches": 0},
+    ),
     "layers that are compiled later": lambda: (Compiles(loader=lambda: shuffled(4)), {"limit_val_batches": 0}),
     "two loaders, made anew each second epoch": lambda: (
         Unscheduled(loader=lambda: [shuffled(6), shuffled(random_size())]),
@@ -174,6 +178,7 @@ LONG += (
     "stochastic weight averaging with BatchNorm",
     "pruning of each layer, for good",
     "layers that are compiled later",
+    "an average of layers that are compiled later",
 )
 LONG += ("second loaders, and generators in persistent workers",)
 

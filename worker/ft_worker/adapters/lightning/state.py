@@ -24,6 +24,7 @@ from ft_worker.state.stateful import ModuleStateful, Stateful, named_like
 
 _HOOKS = "on_save_checkpoint", "on_load_checkpoint"
 _HAS_RUN = "ft_has_run"
+_WEIGHTS = "ft_weights"  # the entries that hold the module's own state dict, whose keys change when a layer is compiled
 
 
 class LightningState(FitState):
@@ -237,12 +238,16 @@ class _CheckpointHooks:
             original, keys = before.get(key, (None, None))
             return key not in before or value is not original or (keys is not None and not keys.issuperset(value))
 
-        return {_HAS_RUN: True} | {key: value for key, value in checkpoint.items() if is_theirs(key, value)}
+        theirs = {key: value for key, value in checkpoint.items() if is_theirs(key, value)}
+        weights = [key for key, value in theirs.items() if value is before["state_dict"][0]]
+        return {_HAS_RUN: True, _WEIGHTS: weights} | theirs
 
     def load(self, saved: dict[str, Any]) -> None:
         if not (saved and self._owners):
             return
-        checkpoint = self._checkpoint() | {key: value for key, value in saved.items() if key != _HAS_RUN}
+        checkpoint = self._checkpoint()
+        weights = {key: named_like(saved[key], checkpoint["state_dict"]) for key in saved.get(_WEIGHTS, ())}
+        checkpoint |= {key: value for key, value in saved.items() if key not in (_HAS_RUN, _WEIGHTS)} | weights
         for owner, arguments in reversed(self._owners):
             try:
                 owner.on_load_checkpoint(*arguments, checkpoint)
