@@ -6,6 +6,7 @@ from support.harness import JOBS
 
 SCRIPT = JOBS / "hidden_state.py"
 KINDS = "powersgd", "late-powersgd", "slots", "closure", "attributes", "pruned", "compiled", "adalora"
+KINDS += "forward", "optimizer"
 
 
 def digests(job, *arguments, ranks):

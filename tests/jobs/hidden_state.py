@@ -76,6 +76,22 @@ def hook_with_closure():
     return default_hooks.fp16_compress_wrapper(hook)
 
 
+class Noisy(torch.optim.RMSprop):
+    """It keeps slow weights, a count and a generator outside of its `state`."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.slow, self._count, self.generator = {}, 0, torch.Generator().manual_seed(1)
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        self._count += 1
+        for each in self.param_groups[0]["params"]:
+            each.add_(torch.randn(each.shape, generator=self.generator) / 100 / self._count)
+            each.copy_(self.slow.setdefault(each, each.clone()).lerp_(each, 0.5))
+
+
 def adalora():
     from peft import AdaLoraConfig, get_peft_model
 
@@ -88,8 +104,8 @@ def train(folder, kind, fail):
     CALLS = 0
     torch.manual_seed(0)
     net = {"attributes": Remembers, "adalora": adalora}.get(kind, Net)()
-    model = DistributedDataParallel(net, bucket_cap_mb=None if kind == "compiled" else 0.002)
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    model = DistributedDataParallel(net, bucket_cap_mb=None if kind in ("compiled", "forward") else 0.002)
+    optimizer = (Noisy if kind == "optimizer" else torch.optim.SGD)(model.parameters(), 0.05, momentum=0.9)
     compression = powerSGD_hook.PowerSGDState(None, 2, start_powerSGD_iter=2)
     # With several buckets, PowerSGD's collectives come in another order on each rank under gloo.
     compress = functools.partial(model.register_comm_hook, compression, waiting_powersgd_hook)
@@ -108,6 +124,8 @@ def train(folder, kind, fail):
             fail(step)
             if kind == "compiled" and step == 2:
                 net.body = torch.compile(net.body, backend="eager")
+            if kind == "forward" and step == 2:
+                net.forward = torch.compile(net.forward, backend="eager")
             if kind == "pruned" and step in (2, 4, 9):
                 prune.l1_unstructured(net.body[3], "weight", 0.2)
             model(torch.randn(4, 8)).backward()
@@ -116,6 +134,7 @@ def train(folder, kind, fail):
                 net.base_model.update_and_allocate(step)
             optimizer.zero_grad()
     weights = b"".join(each.numpy().tobytes() for each in net.state_dict().values())
+    weights += bytes("forward" in vars(net))
     return hashlib.sha256(weights + f"{compression.iter} {CALLS} {list(net.state_dict())}".encode()).hexdigest()
 
 

@@ -143,6 +143,11 @@ def compiled_calls(modules: Iterable[torch.nn.Module]) -> Iterator[object]:
     return filter(None, map(dict.get, map(vars, modules), itertools.repeat("_compiled_call_impl")))
 
 
+def is_compiled_function(value: object) -> bool:
+    marks = vars(value) if inspect.isfunction(value) else {}
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+
 def compile_options(compiled: Any) -> dict[str, Any] | None:
     """Return the arguments of `torch.compile` that decide the bits of what it has made, if they are plain values."""
     is_module = isinstance(compiled, torch.nn.Module)
@@ -677,6 +682,11 @@ def has_stock_loading(model: torch.nn.Module) -> bool:
 
 def non_persistent_buffers(module: torch.nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def optimizer_hook_names(optimizer: object) -> list[str]:
+    """Return the attributes in which torch keeps its hooks."""
+    return [each for each in vars(optimizer) if each.startswith("_optimizer_") and each.endswith("_hooks")]
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -11,6 +11,7 @@ from ft_worker import torch_private
 from ft_worker.protocol.client import notice_inexact
 
 _ITSELF = ""  # in the place of a submodule's name, for a layer that `Module.compile` has compiled
+_FORWARD = "forward"  # and for one whose method the script has replaced by a compiled one
 
 
 class Structure:
@@ -75,6 +76,7 @@ class Structure:
             *itertools.chain.from_iterable(self._submodules),
             *itertools.chain.from_iterable(map(dict.values, filter(None, self._hooks))),
             *torch_private.compiled_calls(self._layers.values()),
+            *filter(None, map(dict.get, map(vars, self._layers.values()), itertools.repeat(_FORWARD))),
         ]
         if len(now) == len(self._seen) and all(map(operator.is_, now, self._seen)):
             return
@@ -84,6 +86,8 @@ class Structure:
             children = torch_private.state_tables(layer)[2].items()
             found = [(key, each) for key, each in children if torch_private.is_compiled_wrapper(each)]
             found += [(_ITSELF, each) for each in torch_private.compiled_calls([layer])]
+            if torch_private.is_compiled_function(forward := vars(layer).get(_FORWARD)):
+                found.append((_FORWARD, forward))
             for key, each in found:
                 self._compiled[name, key] = torch_private.compile_options(each)
 

@@ -86,7 +86,7 @@ def restore(
         own = own | {"pieces": []}
     if source.world_size not in (1, size):
         owners = {spec["key"]: state.parts[name].owner for name, some in specs.items() for spec in some}
-        for key in (each for each in source.read_rank_file(1)["tensors"] if not each.startswith(f"{ATTRIBUTES}.")):
+        for key in (each for each in source.read_rank_file(1)["tensors"] if f"/{ATTRIBUTES}." not in f"/{each}"):
             if isinstance(owners[key], torch.optim.Optimizer) if key in owners else only is None:
                 raise CheckpointError(
                     f"its {key!r} is one rank's part of a whole, so it needs the {source.world_size} ranks that saved "

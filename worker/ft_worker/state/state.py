@@ -167,6 +167,7 @@ class State:
     def check(self, saved: Mapping[str, object]) -> None:
         """Older releases saved no implied parts."""
         optional = {ATTRIBUTES, *(self.implied - saved.keys())}
+        optional.update(each for each in saved if each.endswith(f"/{ATTRIBUTES}"))  # of a home-made optimizer
         theirs, ours = (sorted(each.keys() - optional) for each in (saved, self.parts))
         if set(theirs) - self.left_out != set(ours) - self.left_out:
             raise CheckpointError(f"it holds the state {theirs}, but this job has {ours}")

@@ -82,7 +82,7 @@ class ReplicaCheck:
         self.equal_at: int | None = None  # the step of the last comparison. None until the training's first
         self._peers, self._state, self._replicas = peers, state, replicas
         self._local_steps, self._roll_back = local_steps, roll_back
-        owners = (part.owner for part in state.parts.values() if isinstance(part.owner, torch.optim.Optimizer))
+        owners = {part.owner: 0 for part in state.parts.values() if isinstance(part.owner, torch.optim.Optimizer)}
         self._optimizers = [each for each in owners if isinstance(getattr(each, "state", None), dict)]  # wrappers too
         self._hybrid = [] if replicas else [each for each in state.parameters if _is_hybrid(each)]
         self._group, self._weight = (
