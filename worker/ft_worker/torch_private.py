@@ -383,7 +383,7 @@ def put_back_indices(iterator: Any, indices: list[object]) -> None:
 
 
 def makes_stock_iterator(loader: Any) -> bool:
-    return type(loader)._get_iterator is DataLoader._get_iterator
+    return loader.__class__._get_iterator is DataLoader._get_iterator  # Accelerate's gives that of the one inside
 
 
 def is_set_up(loader: Any) -> bool:
