@@ -78,3 +78,16 @@ def test_a_checkpoint_with_the_wrappers_own_state_dict_still_resumes(tmp_path, m
         patch.setattr(wrappers, "held_by", lambda _: {})
         train(tmp_path / "stopped", Whole, [4])
     assert train(tmp_path / "stopped", Whole, [8]) == train(tmp_path / "clean", Whole, [8])
+
+
+def test_a_step_that_calls_its_base_classes_counts_once(tmp_path):
+    class Subclass(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    model = torch.nn.Linear(1, 1)
+    torch.optim.SGD(model.parameters())  # torch gives a class's `step` its hooks when the first instance is made
+    with ft.Run(tmp_path, {"model": model, "optimizer": (optimizer := Subclass(model.parameters()))}) as run:
+        for _ in run.steps(3):
+            optimizer.step()
+    assert run.step == 3

@@ -38,6 +38,7 @@ class StepCounter:
         self.began_at = 0.0  # when the latest batch that stepped first called an optimizer, by `perf_counter`
         self._optimizers = optimizers
         self._in_batch = Counter[int]()  # the steps of the batch under way, by the optimizer's id
+        self._is_stepping = dict.fromkeys(map(id, optimizers), False)
         self._is_accumulating = False
         self._last_step: dict[int, tuple[int, object]] = {}  # by the optimizer's id: when, and on which gradients
         self._hooks = [each.register_step_post_hook(self._count) for each in optimizers]
@@ -92,12 +93,16 @@ class StepCounter:
         for hook in self._hooks:
             hook.remove()
 
-    def _note_start(self, *_: object) -> None:
+    def _note_start(self, optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
+        self._is_stepping[id(optimizer)] = True
         if not self._in_batch and not torch.compiler.is_compiling():
             self.began_at = time.perf_counter()
 
     def _count(self, optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
-        self._in_batch[id(optimizer)] += 1
+        """A `step` that calls its base class's may run the hooks twice, one pair inside the other."""
+        if self._is_stepping[id(optimizer)]:
+            self._is_stepping[id(optimizer)] = False
+            self._in_batch[id(optimizer)] += 1
 
     def _is_behind(self, optimizer: torch.optim.Optimizer) -> bool:
         """Say whether it has new gradients, on which no optimizer has stepped in this batch."""
