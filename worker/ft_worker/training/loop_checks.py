@@ -4,7 +4,7 @@ import itertools
 import sys
 import traceback
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FrameType, GeneratorType
 
 import torch
@@ -36,19 +36,24 @@ class IteratorCheck:
         self._outside = {id(frame.f_code) for frame, _ in traceback.walk_stack(sys._getframe(1))}
         self._checked_places: set[tuple[tuple[str, int], ...]] = set()
 
-    def on_training(self) -> None:
-        """Call it from inside the loop's generator. It looks once for each place in the script."""
+    def on_training(self, is_also_wanted: Callable[[type], bool]) -> list[object]:
+        """Call it from inside the loop's generator. It looks once for each place in the script.
+
+        A walk of the heap is slow, so it returns the objects of other kinds that it has met, if it has looked.
+        """
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]  # this one would make a cycle
         if (place := tuple((each.f_code.co_filename, each.f_lineno) for each in frames)) in self._checked_places:
-            return
+            return []
         self._checked_places.add(place)
-        for wrapper in heap_scan.objects_of(_COUNTING.__contains__):
+        found = heap_scan.objects_of(lambda kind: kind in _COUNTING or is_also_wanted(kind))
+        for wrapper in (each for each in found if type(each) in _COUNTING):
             inner = _iterators_in(wrapper)
             if any(self._leads_to_loop(each, frames) for each in inner) and (
                 type(wrapper) is not zip or any(map(_starts_anew, inner))
             ):
                 problem = f"{type(wrapper).__name__} around a loop of Run's would start anew after a resume"
                 raise CheckpointError(f"{problem}. {_COUNTING[type(wrapper)]}")
+        return [each for each in found if type(each) not in _COUNTING]
 
     def _leads_to_loop(self, iterator: object, frames: list[FrameType]) -> bool:
         """Whether it reads from the running loop of `Run`'s, directly or through other generators such as tqdm's."""

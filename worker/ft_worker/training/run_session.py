@@ -38,7 +38,7 @@ from ft_worker.training.run_loops import RunLoops
 from ft_worker.training.save_markers import SaveMarkers
 from ft_worker.training.schedule import Schedule
 from ft_worker.training.session import ANY_LAUNCH, Session
-from ft_worker.training.unsaved_iterators import UnsavedIterators
+from ft_worker.training.unsaved_iterators import UnsavedIterators, is_of_interest
 from ft_worker.training.wrapper_attributes import add_unnamed
 
 _finished: dict[Path, str] = {}  # the folders that this process has finished, with the state that each began with
@@ -252,8 +252,7 @@ class RunSession(Session[RunLoops]):
         self._datasets.on_pass(loader, is_resumed=is_resumed)
 
     def on_training(self) -> None:
-        self._iterators.on_training()
-        self._unsaved.on_training()
+        self._unsaved.on_training(self._iterators.on_training(is_of_interest))
         self._missing.check()
         self._datasets.on_training()
         if self._peers.rank == 0:

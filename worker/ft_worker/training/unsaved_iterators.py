@@ -32,11 +32,12 @@ class UnsavedIterators:
     def on_pass(self, source: object) -> None:
         self._source = [] if self._has_looked else [source, *held_by(source)]
 
-    def on_training(self) -> None:
-        """Look once, at the first boundary."""
-        if not self._has_looked and self._bare_streams():
+    def on_training(self, found: list[object]) -> None:
+        """Look once, at the first boundary. `found` has the heap's objects that are of interest, and is used up."""
+        if not self._has_looked and self._bare_streams(found):
+            found.clear()
             gc.collect()  # they may be garbage
-            for name in self._bare_streams():
+            for name in self._bare_streams(heap_scan.objects_of(is_of_interest)):
                 advice = "Read it through a DataLoader, or add it to the state if it has a state_dict"
                 notice_inexact(f"nothing saves the script's place in {name}. {advice}", if_drawn=True)
         self._has_looked, self._source = True, []
@@ -55,8 +56,7 @@ class UnsavedIterators:
     def _saved(self) -> list[object]:
         return [part.owner for part in self._state.parts.values()]
 
-    def _bare_streams(self) -> list[str]:
-        found = heap_scan.objects_of(_is_of_interest)
+    def _bare_streams(self, found: list[object]) -> list[str]:
         readers: dict[int, list[object]] = {}  # the generators that are under way, by the id of a stream that they hold
         streams = [each for each in found if issubclass(type(each), IterableDataset) and hasattr(each, "__next__")]
         for each in found:
@@ -72,7 +72,7 @@ class UnsavedIterators:
         return [type(each).__name__ for each in streams if id(each) not in covered]
 
 
-def _is_of_interest(kind: type) -> bool:
+def is_of_interest(kind: type) -> bool:
     return issubclass(kind, GeneratorType | DataLoader | Dataset) or kind in torch_private.LOADER_ITERATORS
 
 
