@@ -97,17 +97,17 @@ class _Hooked:
 
 def _watch_variables(fork: "SetupFork", undo: contextlib.ExitStack) -> None:
     plain: Any = type(os.environ)
-    copying: dict[int, CodeType] = {}  # a library that goes through all variables only passes them on
+    copying: set[CodeType] = set()  # a library that goes through all variables only passes them on
 
     def iterate(environ: object) -> Any:
         if not user_code.is_user_file((code := _caller(sys._getframe(1)).f_code).co_filename):
-            copying[id(code)] = code
+            copying.add(code)
         return plain.__iter__(environ)
 
     def read(environ: object, name: str) -> Any:
         if name in _OF_THE_ATTEMPT and (frame := sys._getframe(1)).f_code.co_name not in ("setdefault", "__contains__"):
             caller = _caller(frame)
-            if id(caller.f_code) not in copying and not _module_of(caller).startswith(_OURS):
+            if caller.f_code not in copying and not _module_of(caller).startswith(_OURS):
                 fork.fork_before(f"the read of {name}")
         return plain.__getitem__(environ, name)
 

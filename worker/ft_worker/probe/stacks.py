@@ -22,15 +22,30 @@ _PEER = re.compile(r"(?:->|<-)(\d+)$")  # as in "nccl:recv 0<-1", by the ranks' 
 _Json = dict[str, Any]
 
 
-def current_frames() -> dict[int, FrameType]:
-    """In the first releases of Python 3.11, a collection in the midst of this call can deadlock the process."""
-    if not ((3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()):
-        return sys._current_frames()
-    gc.disable()
+def current_stacks() -> dict[int, list[FrameType]]:
+    """Return the frames of each other thread, the innermost first.
+
+    Python 3.11 makes the object for a frame on first use, and may collect garbage in the midst of that. The other
+    thread can then run on and leave the frame, whose memory is read all the same. Or the process deadlocks.
+    """
+    is_paused = sys.version_info[:2] == (3, 11) and gc.isenabled()
+    if is_paused:
+        gc.disable()
     try:
-        return sys._current_frames()
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]  # its own would make a cycle
+        return {ident: stack_from(frame) for ident, frame in frames.items()}
     finally:
-        gc.enable()
+        if is_paused:
+            gc.enable()
+
+
+def stack_from(frame: FrameType | None) -> list[FrameType]:
+    stack = []
+    while frame is not None:
+        stack.append(frame)
+        frame = frame.f_back
+    return stack
 
 
 class StackReader:
@@ -45,8 +60,7 @@ class StackReader:
         self._has_run = [True, False]
 
     def read(self) -> list[ThreadStack]:
-        frames = current_frames()
-        del frames[threading.get_ident()]
+        frames = current_stacks()
         names = {each.ident: each.name for each in threading.enumerate()}
         threads, room = list[ThreadStack](), _MAX_CHARACTERS
         for ident in sorted(frames, key=lambda each: each != self._main)[:_MAX_THREADS]:
@@ -73,14 +87,11 @@ class StackReader:
                 self._has_run.reverse()  # the queue is full
         return False
 
-    def _walk(self, frame: FrameType | None) -> list[FrameType]:
+    def _walk(self, stack: list[FrameType]) -> list[FrameType]:
         """Return the stack, outermost first, and count the forward passes in it that are new."""
-        stack = []
-        while frame is not None:
+        for frame in stack:
             if frame.f_code.co_filename.endswith("/torch/nn/modules/module.py"):
                 self.forwards += _is_new(frame)
-            stack.append(frame)
-            frame = frame.f_back
         return stack[::-1]
 
     def _find_calls(self, stack: list[FrameType]) -> None:

@@ -5,11 +5,11 @@ import sys
 import threading
 from collections import defaultdict
 from time import monotonic
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
 from ft_worker import active_session
-from ft_worker.probe.stacks import current_frames
+from ft_worker.probe.stacks import current_stacks, stack_from
 from ft_worker.protocol.torch_calls import SETUP_CALLS, waiting_call
 from ft_worker.protocol.user_code import Frame, is_user_file
 
@@ -54,7 +54,7 @@ class StartSampler:
         self.step_end: tuple[Frame, ...] = ()
         self.ended_at: float | None = None
         self.has_session = False
-        self._main, self._roles = threading.get_ident(), dict[tuple[str, str], _Role]()
+        self._main, self._roles = threading.get_ident(), dict[CodeType, _Role]()
         self._began = self._sampled_at = monotonic()
         self._resumed_step: int | None = None
         self._last: Sample | None = None
@@ -67,9 +67,9 @@ class StartSampler:
 
     def sample(self) -> None:
         """Native code that holds the GIL delays this until it returns, which is still on the same line."""
-        now, frame = monotonic(), current_frames().get(self._main)
+        now, stack = monotonic(), current_stacks().get(self._main, [])
         if (ended_at := self.ended_at) is None:
-            lines, calls, outer_calls = self._read(frame)
+            lines, calls, outer_calls = self._read(stack)
             if self.setup_end is None and (outer_calls & {"group", "fit", "resume"} or active_session.session):
                 self.setup_end = lines
             self.has_session |= "resume" in outer_calls or active_session.session is not None
@@ -84,11 +84,11 @@ class StartSampler:
 
     def end_setup(self) -> None:
         if self.setup_end is None:
-            self.setup_end = self._read(sys._getframe())[0]
+            self.setup_end = self._read(stack_from(sys._getframe(1)))[0]
 
     def end_step(self) -> None:
         if self.ended_at is None:
-            lines, _, calls = self._read(sys._getframe())
+            lines, _, calls = self._read(stack_from(sys._getframe(1)))
             if not calls & {"load", "resume"}:  # those step an optimizer only to have it make its state
                 self.has_session |= active_session.session is not None
                 self.step_end, self.ended_at = lines, monotonic()
@@ -101,19 +101,17 @@ class StartSampler:
                 if session.steps.total > self._resumed_step and self.ended_at is None:
                     self.step_end, self.ended_at = lines, now
 
-    def _read(self, frame: FrameType | None) -> tuple[tuple[Frame, ...], set[Call], set[Call]]:
+    def _read(self, stack: list[FrameType]) -> tuple[tuple[Frame, ...], set[Call], set[Call]]:
         """Return the user's lines, the calls below the innermost of them, and all calls."""
         lines, inner, calls = list[Frame](), set[Call](), set[Call]()
-        while frame is not None:
-            code = frame.f_code  # one that dynamo has made may not be hashable
-            if (key := (code.co_filename, code.co_name)) not in self._roles:
-                self._roles[key] = _role_of(*key)
-            if (role := self._roles[key]) == "user":
+        for frame in stack:
+            if (code := frame.f_code) not in self._roles:
+                self._roles[code] = _role_of(code.co_filename, code.co_name)
+            if (role := self._roles[code]) == "user":
                 lines.append((code.co_filename, frame.f_lineno or 0, code.co_name))
             elif role:
                 calls.add(role)
                 inner.update(() if lines else [role])
-            frame = frame.f_back
         return tuple(reversed(lines))[:_MAX_DEPTH], inner, calls
 
 
