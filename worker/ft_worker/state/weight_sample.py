@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from ft_worker import torch_private
+from ft_worker.state.placement import is_plain
 
 _TENSORS, _ELEMENTS = 8, 16
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -49,5 +50,4 @@ def _shard_of(weight: torch.Tensor) -> torch.Tensor:
 
 def _is_usable(shard: torch.Tensor) -> bool:
     """An empty shard has no address, and nor has one whose memory has been given back."""
-    is_plain = type(shard) in (torch.Tensor, torch.nn.Parameter) and shard.layout == torch.strided
-    return is_plain and shard.dtype in _DTYPES and shard.numel() > 0 and shard.data_ptr() != 0
+    return is_plain(shard) and shard.dtype in _DTYPES and shard.numel() > 0 and shard.data_ptr() != 0

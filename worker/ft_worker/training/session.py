@@ -125,9 +125,8 @@ class Session(abc.ABC, Generic[LoopsT]):
     def roll_back(self, rollback: Rollback) -> NoReturn:
         """Have the job restart from the newest state up to `rollback.to_step`. That is no fault.
 
-        All ranks call it at one boundary, before its snapshot. With no launcher of ours, it raises an error.
+        All ranks call it before a boundary's snapshot, as they have agreed. With no launcher of ours, it raises.
         """
-        rollback = Rollback(*self._peers.decide(rollback, lambda by_rank: earliest(by_rank) or rollback))
         self.losses.flush()
         with self._section("checkpoint"):
             self._checkpoints.add_rollback(rollback)
